@@ -1,0 +1,144 @@
+//! The unary ops and their derivatives on spans of floats, for ops and GEMM epilogues alike.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use super::simd::{Real, Simd, Span, Vector, dispatch, map_vectors, math};
+use crate::ops::elementwise::{Derivative, UnaryOp};
+
+/// GELU's tanh form is `x sigmoid(x (LINEAR + CUBIC x^2))`.
+const LINEAR: f64 = 1.595_769_121_605_730_7;
+const CUBIC: f64 = LINEAR * 0.044_715;
+
+/// The work for one element, where an addition costs 1.
+pub fn cost(op: UnaryOp) -> usize {
+    use UnaryOp::*;
+    if matches!(op, Identity | Neg | Abs | Square | Relu) { 1 } else { 4 }
+}
+
+#[inline(never)]
+pub fn activate<T: Real>(simd: Simd, op: UnaryOp, x: Span<T>, out: Span<T>) {
+    dispatch!(simd, activate_with::<T>(op, x, out));
+}
+
+/// `dx = dy * derivative`.
+#[inline(never)]
+pub fn derive<T: Real>(
+    simd: Simd,
+    derivative: &Derivative,
+    saved: Span<T>,
+    dy: Span<T>,
+    dx: Span<T>,
+) {
+    dispatch!(simd, derive_with::<T>(derivative.op, derivative.from_output, saved, dy, dx));
+}
+
+#[inline(always)]
+fn activate_with<V: Vector>(op: UnaryOp, input: Span<V::Lane>, out: Span<V::Lane>) {
+    macro_rules! map {
+        (|$x:ident| $formula:expr) => {
+            map_vectors(
+                [input],
+                out,
+                #[inline(always)]
+                |[$x]: [V; 1]| $formula,
+            )
+        };
+    }
+    match op {
+        UnaryOp::Identity => map!(|x| x),
+        UnaryOp::Neg => map!(|x| -x),
+        UnaryOp::Abs => map!(|x| x.abs()),
+        UnaryOp::Square => map!(|x| x * x),
+        UnaryOp::Sqrt => map!(|x| x.sqrt()),
+        UnaryOp::Exp => map!(|x| math::exp(x)),
+        UnaryOp::Ln => map!(|x| math::ln(x)),
+        UnaryOp::Relu => map!(|x| x.floored(V::of(0.0))),
+        UnaryOp::Sigmoid => map!(|x| math::sigmoid(x)),
+        UnaryOp::Tanh => map!(|x| math::tanh(x)),
+        UnaryOp::Silu => map!(|x| gated(x, math::sigmoid(x))),
+        UnaryOp::Softplus => map!(|x| math::softplus(x)),
+        UnaryOp::Gelu => map!(|x| gated(x, math::normal_cdf_and_pdf(x).0)),
+        UnaryOp::GeluTanh => map!(|x| gated(x, math::sigmoid(gelu_argument(x)))),
+        UnaryOp::Erf => map!(|x| math::erf(x)),
+    }
+}
+
+#[inline(always)]
+fn derive_with<V: Vector>(
+    op: UnaryOp,
+    from_output: bool,
+    saved: Span<V::Lane>,
+    dy: Span<V::Lane>,
+    dx: Span<V::Lane>,
+) {
+    let (zero, one) = (V::of(0.0), V::of(1.0));
+    macro_rules! map {
+        (|$saved:pat_param, $dy:ident| $formula:expr) => {
+            map_vectors(
+                [saved, dy],
+                dx,
+                #[inline(always)]
+                |[$saved, $dy]: [V; 2]| $formula,
+            )
+        };
+    }
+    match (op, from_output) {
+        (UnaryOp::Identity, _) => map!(|_, dy| dy),
+        (UnaryOp::Neg, _) => map!(|_, dy| -dy),
+        (UnaryOp::Relu, _) => map!(|x, dy| V::select(x.at_most(zero), zero, dy)),
+        (UnaryOp::Abs, _) => {
+            map!(|x, dy| dy * V::select(zero.less(x.abs()), one.with_sign_of(x), x))
+        }
+        (UnaryOp::Square, _) => map!(|x, dy| dy * (x + x)),
+        (UnaryOp::Ln, _) => map!(|x, dy| dy / x),
+        (UnaryOp::Sqrt, true) => map!(|y, dy| dy / (y + y)),
+        (UnaryOp::Sqrt, false) => map!(|x, dy| dy / (x.sqrt() * V::of(2.0))),
+        (UnaryOp::Exp, true) => map!(|y, dy| dy * y),
+        (UnaryOp::Exp, false) => map!(|x, dy| dy * math::exp(x)),
+        (UnaryOp::Sigmoid, true) => map!(|y, dy| dy * (y * (one - y))),
+        (UnaryOp::Sigmoid, false) => map!(|x, dy| dy * math::sigmoid_slope(math::decay(x))),
+        (UnaryOp::Tanh, true) => map!(|y, dy| dy * y.mul_add(-y, one)),
+        (UnaryOp::Tanh, false) => {
+            map!(|x, dy| dy * (math::sigmoid_slope(math::decay(x + x)) * V::of(4.0)))
+        }
+        (UnaryOp::Softplus, _) => map!(|x, dy| dy * math::sigmoid(x)),
+        (UnaryOp::Erf, _) => map!(|x, dy| dy * (math::decay(x * x) * V::of(FRAC_2_SQRT_PI))),
+        (UnaryOp::Silu, _) => map!(|x, dy| dy * gated_slope(x, bounded(x))),
+        (UnaryOp::GeluTanh, _) => map!(|x, dy| {
+            let x = bounded(x);
+            dy * gated_slope(
+                gelu_argument(x),
+                x * (x * x).mul_add(V::of(3.0 * CUBIC), V::of(LINEAR)),
+            )
+        }),
+        (UnaryOp::Gelu, _) => map!(|x, dy| {
+            let (cdf, pdf) = math::normal_cdf_and_pdf(x);
+            dy * bounded(x).mul_add(pdf, cdf)
+        }),
+    }
+}
+
+/// Every gate has saturated by here, and a finite factor keeps `infinity * 0` out of the result.
+const SATURATED: f64 = 1e4;
+
+#[inline(always)]
+fn bounded<V: Vector>(x: V) -> V {
+    x.floored(V::of(-SATURATED)).capped(V::of(SATURATED))
+}
+
+#[inline(always)]
+fn gated<V: Vector>(x: V, gate: V) -> V {
+    x.floored(V::of(-SATURATED)) * gate
+}
+
+/// The derivative of `x sigmoid(u)`, given `u` and `x du/dx`.
+#[inline(always)]
+fn gated_slope<V: Vector>(argument: V, growth: V) -> V {
+    let decay = math::decay(argument);
+    growth.mul_add(math::sigmoid_slope(decay), math::sigmoid_from(argument, decay))
+}
+
+#[inline(always)]
+fn gelu_argument<V: Vector>(x: V) -> V {
+    x * (x * x).mul_add(V::of(CUBIC), V::of(LINEAR))
+}

@@ -1,0 +1,104 @@
+//! Matrix products. The path and the blocks of the depth follow from shapes and strides alone, and
+//! every element of a block takes the same steps, so sharing out rows and columns changes no bit.
+
+mod blocked;
+mod epilogue;
+mod matrix;
+mod pack;
+mod partition;
+mod skinny;
+mod tile;
+
+use self::matrix::Matrix;
+use super::Cpu;
+use super::element::with_element;
+use super::simd::Simd;
+use super::strip::Strip;
+use super::walk::{Track, Walk};
+use crate::base::Result;
+use crate::memory::View;
+use crate::ops::Checked;
+use crate::ops::matmul::*;
+
+impl Kernels for Cpu {
+    fn gemm(&mut self, op: Checked<Gemm>) -> Result {
+        if op.c.count() == 0 {
+            return Ok(());
+        }
+        let batch = Batch::new(self.simd, &op);
+        with_element!(
+            op.a.dtype(), T => match skinny::suits(&batch.first) {
+                true => skinny::multiply::<T>(self, &batch),
+                false => blocked::multiply::<T>(self, &batch),
+            },
+            blocked::multiply::<T>(self, &batch)
+        )
+    }
+}
+
+/// One product of a batch.
+#[derive(Clone, Copy)]
+struct Product<'a> {
+    op: &'a Gemm,
+    a: Matrix,
+    b: Matrix,
+    bias: Option<Strip>,
+    c: Matrix,
+    /// The epilogue's operand, or `c` again if it has none.
+    companion: Matrix,
+}
+
+struct Batch<'a> {
+    first: Product<'a>,
+    starts: Walk<4>,
+    /// Whether this computes `c' = b' a'`, which writes a column-major `c` along its columns.
+    swapped: bool,
+}
+
+impl<'a> Batch<'a> {
+    fn new(simd: Simd, op: &'a Gemm) -> Self {
+        let views = [&op.a, &op.b, &op.c, op.companion().unwrap_or(&op.c)];
+        let shape = op.c.shape().without_last(2);
+        let track = |view: &View| Track {
+            layout: view.layout().without_last(2).stretched(&shape),
+            ..view.into()
+        };
+        let [mut a, mut b, c, companion] = views.map(|view| Matrix::of(simd, view));
+        if op.alpha == 0.0 {
+            // As in BLAS, the factors are then not read, so their NaNs do not spread.
+            (a, b) = (a.block(0..a.rows, 0..0), b.block(0..0, 0..b.cols));
+        }
+        let runs_down = if c.cols == 1 { a.runs_down() } else { c.runs_down() };
+        let bias = op.bias.map(|bias| Strip::whole(simd, &bias));
+        let swapped = runs_down && bias.is_none();
+        let first = match swapped {
+            true => Product {
+                op,
+                bias,
+                a: b.transposed(),
+                b: a.transposed(),
+                c: c.transposed(),
+                companion: companion.transposed(),
+            },
+            false => Product { op, a, b, bias, c, companion },
+        };
+        Self { first, starts: Walk::ordered(simd, views.map(track)), swapped }
+    }
+
+    fn count(&self) -> usize {
+        self.starts.count()
+    }
+
+    fn product(&self, index: usize) -> Product<'a> {
+        let mut starts = self.starts.addresses(index);
+        if self.swapped {
+            starts.swap(0, 1);
+        }
+        let Product { op, a, b, bias, c, companion } = self.first;
+        // SAFETY: each address starts a matrix of the operand whose layout it is given.
+        let [a, b, c, companion] = unsafe {
+            [a.moved(starts[0]), b.moved(starts[1]), c.moved(starts[2]), companion.moved(starts[3])]
+        };
+        Product { op, a, b, bias, c, companion }
+    }
+}

@@ -1,0 +1,127 @@
+//! How a product is cut into tasks.
+
+use std::ops::Range;
+
+use super::tile::{TILE_ROWS, Tiling};
+use crate::cpu::strip::STAGE;
+
+/// The packed block of `b` takes half of a small second-level cache.
+const B_BLOCK_BYTES: usize = 256 << 10;
+const DEPTH_BYTES: usize = 2048;
+/// Few rows read `b` where it lies, and only so many of its rows can stream at once.
+const STREAMED_DEPTH: usize = 32;
+/// The block of `c` is revisited for each block of the depth, so it should stay in cache.
+const MAX_ROWS: usize = 1032;
+/// Fewer multiplications than this are not worth a task.
+const TASK_PRODUCTS: usize = 64 << 10;
+
+/// The order of the sums, which the number of threads has no say in.
+#[derive(Clone, Copy)]
+pub struct Depth {
+    /// Parts are summed apart and then added, so that a small but deep product has many tasks.
+    pub parts: usize,
+    pub block: usize,
+    len: usize,
+}
+
+impl Depth {
+    pub fn new(rows: usize, cols: usize, len: usize, element: usize, b_runs_down: bool) -> Self {
+        let parts = match rows.saturating_mul(cols) {
+            outputs if outputs <= 256 << 10 && len >= 8192 => {
+                (len / 2048).min(64).min((2 << 20) / outputs)
+            }
+            _ => 1,
+        };
+        let parts = 1 << parts.ilog2();
+        let streamed = rows <= TILE_ROWS && !b_runs_down;
+        let longest = if streamed { STREAMED_DEPTH } else { DEPTH_BYTES / element };
+        let part_len = len.div_ceil(parts).max(1);
+        Self {
+            parts,
+            block: part_len.div_ceil(part_len.div_ceil(longest)).next_multiple_of(8),
+            len,
+        }
+    }
+
+    pub fn part(&self, index: usize) -> Range<usize> {
+        share(self.len, 1, self.parts, index)
+    }
+}
+
+/// A grid of blocks over `c`.
+pub struct Grid {
+    rows: usize,
+    cols: usize,
+    tiling: Tiling,
+    row_parts: usize,
+    col_parts: usize,
+}
+
+impl Grid {
+    /// The grid that finishes soonest when `repeats` of it are shared among `threads`.
+    pub fn new(
+        (rows, cols): (usize, usize),
+        depth: &Depth,
+        tiling: Tiling,
+        element: usize,
+        repeats: usize,
+        threads: usize,
+    ) -> Self {
+        let (bands, panels) = (rows.div_ceil(tiling.rows), cols.div_ceil(tiling.cols));
+        let widest = (B_BLOCK_BYTES / (depth.block * element)).min(STAGE);
+        let least_cols = panels.div_ceil((widest / tiling.cols).max(1));
+        let least_rows = bands.div_ceil(MAX_ROWS / tiling.rows);
+        let products =
+            (rows * cols).saturating_mul(depth.len / depth.parts).saturating_mul(repeats);
+        let threads = threads.min(products / TASK_PRODUCTS).max(1);
+
+        // Packing a block of `b` costs as much as some more rows would, and fetching `a` as some more columns.
+        let time = |(row_parts, col_parts): &(usize, usize)| {
+            let (rows, cols) = (
+                bands.div_ceil(*row_parts) * tiling.rows,
+                panels.div_ceil(*col_parts) * tiling.cols,
+            );
+            (row_parts * col_parts * repeats)
+                .div_ceil(threads)
+                .saturating_mul(rows * cols + 8 * cols + 6 * rows)
+        };
+        let row_choices = least_rows..=bands.min(least_rows + threads - 1);
+        let choices = row_choices.flat_map(|row_parts| {
+            let enough = threads.div_ceil(row_parts * repeats).clamp(least_cols, panels);
+            (enough..=panels.min(enough + threads.min(4) - 1))
+                .map(move |col_parts| (row_parts, col_parts))
+        });
+        let (row_parts, col_parts) = choices.min_by_key(time).unwrap_or((least_rows, least_cols));
+        Self { rows, cols, tiling, row_parts, col_parts }
+    }
+
+    pub fn count(&self) -> usize {
+        self.row_parts * self.col_parts
+    }
+
+    pub fn block(&self, index: usize) -> (Range<usize>, Range<usize>) {
+        (
+            share(self.rows, self.tiling.rows, self.row_parts, index / self.col_parts),
+            share(self.cols, self.tiling.cols, self.col_parts, index % self.col_parts),
+        )
+    }
+
+    /// The rows and columns of the largest block, in whole tiles.
+    pub fn largest(&self) -> (usize, usize) {
+        let largest =
+            |len: usize, unit: usize, parts: usize| len.div_ceil(unit).div_ceil(parts) * unit;
+        (
+            largest(self.rows, self.tiling.rows, self.row_parts),
+            largest(self.cols, self.tiling.cols, self.col_parts),
+        )
+    }
+}
+
+/// One of `parts` nearly equal ranges that begin at multiples of `unit`.
+fn share(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let units = len.div_ceil(unit);
+    let start = |index: usize| {
+        ((index * (units / parts) + index * (units % parts) / parts) * unit).min(len)
+    };
+    start(index)..start(index + 1)
+}

@@ -1,0 +1,323 @@
+//! The innermost kernels: a few rows of `a`, which stay in the first-level cache, times the panels
+//! of `b`, which stream from the second.
+
+use std::mem::MaybeUninit;
+
+use super::matrix::{Dense, steps};
+use crate::cpu::element::Element;
+use crate::cpu::simd::{Isa, Real, Simd, SimdLevel, Span, Vector, dispatch, prefetch};
+use crate::cpu::strip::Strip;
+use crate::ops::matmul::Epilogue;
+
+pub const TILE_ROWS: usize = 6;
+/// Of the widest tile: four vectors of sixteen lanes.
+const MAX_TILE_COLS: usize = 64;
+const INTEGER_COLS: usize = 32;
+/// `matrixmultiply` does its own tiling, and gets blocks that are worth its packing.
+const PORTABLE: Tiling = Tiling { rows: 48, cols: 128 };
+
+/// `c = alpha * a b + beta * c + bias` for at most one tile's rows.
+#[derive(Clone, Copy)]
+pub struct Band<T> {
+    pub rows: usize,
+    pub cols: usize,
+    pub depth: usize,
+    pub a: *const T,
+    pub a_row_stride: usize,
+    pub a_step: usize,
+    /// Readable in whole vectors, also past the last column.
+    pub b: *const T,
+    pub b_panel_stride: usize,
+    pub b_step: usize,
+    pub alpha: T,
+    pub beta: T,
+    /// Null, or readable in whole vectors.
+    pub bias: *const T,
+    pub c: Dense<T>,
+}
+
+/// The most rows of a band, and the columns of a panel.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    pub rows: usize,
+    pub cols: usize,
+}
+
+pub trait Multiply: Element {
+    fn tiling(simd: Simd) -> Tiling;
+
+    /// # Safety
+    /// The band's pointers are valid for its sizes, laid out by [`Self::tiling`].
+    unsafe fn multiply(simd: Simd, band: &Band<Self>);
+
+    /// Applies the epilogue to a piece of a row of `c`. Only floats have one.
+    fn apply(_simd: Simd, _epilogue: &Epilogue, _values: Span<Self>, _companion: &Strip) {}
+}
+
+macro_rules! float_multiply {
+    ($type:ty, $portable:path) => {
+        impl Multiply for $type {
+            fn tiling(simd: Simd) -> Tiling {
+                match simd.level() {
+                    SimdLevel::Portable => PORTABLE,
+                    _ => Tiling { rows: TILE_ROWS, cols: dispatch!(simd, panel_cols::<$type>()) },
+                }
+            }
+
+            unsafe fn multiply(simd: Simd, band: &Band<Self>) {
+                // SAFETY: the caller vouches for the band.
+                unsafe {
+                    match simd.level() {
+                        SimdLevel::Portable => multiply_portably(band, $portable),
+                        _ => dispatch!(simd, multiply_band::<$type>(band)),
+                    }
+                }
+            }
+
+            fn apply(simd: Simd, epilogue: &Epilogue, values: Span<Self>, companion: &Strip) {
+                super::epilogue::apply(simd, epilogue, values, companion);
+            }
+        }
+    };
+}
+float_multiply!(f32, matrixmultiply::sgemm);
+float_multiply!(f64, matrixmultiply::dgemm);
+
+macro_rules! integer_multiply {
+    ($($type:ty),+) => {$(
+        impl Multiply for $type {
+            fn tiling(_: Simd) -> Tiling {
+                Tiling { rows: TILE_ROWS, cols: INTEGER_COLS }
+            }
+
+            unsafe fn multiply(simd: Simd, band: &Band<Self>) {
+                // SAFETY: the caller vouches for the band.
+                simd.vectorize(#[inline(always)] || unsafe { multiply_integers(band) });
+            }
+        }
+    )+};
+}
+integer_multiply!(i32, i64, u64);
+
+/// Six rows of these, the vectors of `b` and a broadcast fill the registers.
+const fn tile_vectors<V: Vector>() -> usize {
+    V::Isa::REGISTERS / 8
+}
+
+fn panel_cols<V: Vector>() -> usize {
+    tile_vectors::<V>() * V::LANES
+}
+
+#[inline(always)]
+unsafe fn multiply_band<V: Vector>(band: &Band<V::Lane>) {
+    if !V::Isa::FUSED {
+        unreachable!("the portable level has no tiles");
+    }
+    // SAFETY: the caller vouches for the band.
+    unsafe {
+        match band.rows {
+            1 => multiply_rows::<V, 1>(band),
+            2 => multiply_rows::<V, 2>(band),
+            3 => multiply_rows::<V, 3>(band),
+            4 => multiply_rows::<V, 4>(band),
+            5 => multiply_rows::<V, 5>(band),
+            _ => multiply_rows::<V, TILE_ROWS>(band),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_rows<V: Vector, const ROWS: usize>(band: &Band<V::Lane>) {
+    let width = panel_cols::<V>();
+    let mut edge = [MaybeUninit::<V::Lane>::uninit(); TILE_ROWS * MAX_TILE_COLS];
+    for (panel, col) in (0..band.cols).step_by(width).enumerate() {
+        let cols = width.min(band.cols - col);
+        // SAFETY: the panel's columns exist in `b`, `bias` and `c`. A tile that ends within a vector
+        // works on `edge` instead of `c`.
+        unsafe {
+            let c = Dense { first: band.c.first.add(col), pitch: band.c.pitch };
+            let ragged = !cols.is_multiple_of(V::LANES);
+            let out =
+                if ragged { Dense { first: edge.as_mut_ptr().cast(), pitch: width } } else { c };
+            if ragged && band.beta != V::Lane::ZERO {
+                out.first.write_bytes(0, ROWS * width);
+                copy_rows(c, out, ROWS, cols);
+            }
+            let tile = Tile {
+                b: band.b.add(panel * band.b_panel_stride),
+                bias: if band.bias.is_null() { band.bias } else { band.bias.add(col) },
+                // Each of the first tiles asks for one row of the next band.
+                upcoming: band.a.wrapping_add((ROWS + panel.min(ROWS - 1)) * band.a_row_stride),
+                out,
+            };
+            match cols.div_ceil(V::LANES) {
+                1 => tile.multiply::<V, ROWS, 1>(band),
+                3 if tile_vectors::<V>() > 2 => tile.multiply::<V, ROWS, 3>(band),
+                4 if tile_vectors::<V>() > 2 => tile.multiply::<V, ROWS, 4>(band),
+                _ => tile.multiply::<V, ROWS, 2>(band),
+            }
+            if ragged {
+                copy_rows(out, c, ROWS, cols);
+            }
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn copy_rows<T>(from: Dense<T>, to: Dense<T>, rows: usize, cols: usize) {
+    for row in 0..rows {
+        // SAFETY: the caller vouches for both blocks.
+        unsafe {
+            from.first
+                .add(row * from.pitch)
+                .copy_to_nonoverlapping(to.first.add(row * to.pitch), cols)
+        };
+    }
+}
+
+struct Tile<T> {
+    b: *const T,
+    bias: *const T,
+    upcoming: *const T,
+    out: Dense<T>,
+}
+
+impl<T: Real> Tile<T> {
+    #[inline(always)]
+    unsafe fn multiply<V: Vector<Lane = T>, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        band: &Band<T>,
+    ) {
+        const UNROLL: usize = 4;
+        let mut sums = [[V::of(0.0); VECTORS]; ROWS];
+        let (mut a, mut b, mut upcoming) = (band.a, self.b, self.upcoming);
+        let (a_row_stride, a_step, b_step) = (band.a_row_stride, band.a_step, band.b_step);
+        for row in 0..ROWS {
+            prefetch(self.out.first.wrapping_add(row * self.out.pitch + VECTORS * V::LANES - 1));
+        }
+
+        macro_rules! step {
+            () => {
+                // SAFETY: this runs `depth` times, over the band's rows and the panel's vectors.
+                unsafe {
+                    let mut vectors = [V::of(0.0); VECTORS];
+                    for (index, vector) in vectors.iter_mut().enumerate() {
+                        *vector = V::load(b.add(index * V::LANES));
+                    }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let factor = V::splat(a.add(row * a_row_stride).read());
+                        for (sum, vector) in sums.iter_mut().zip(vectors) {
+                            *sum = factor.mul_add(vector, *sum);
+                        }
+                    }
+                }
+                (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));
+            };
+        }
+        for _ in 0..band.depth / UNROLL {
+            prefetch(upcoming);
+            upcoming = upcoming.wrapping_add(UNROLL);
+            for _ in 0..UNROLL {
+                step!();
+            }
+        }
+        for _ in 0..band.depth % UNROLL {
+            step!();
+        }
+
+        for (row, sums) in sums.into_iter().enumerate() {
+            for (index, sum) in sums.into_iter().enumerate() {
+                // SAFETY: `out` and `bias` hold the tile's whole vectors.
+                unsafe {
+                    let out = self.out.first.add(row * self.out.pitch + index * V::LANES);
+                    let mut result = sum * V::splat(band.alpha);
+                    if band.beta != T::ZERO {
+                        result = V::load(out).mul_add(V::splat(band.beta), result);
+                    }
+                    if !self.bias.is_null() {
+                        result = result + V::load(self.bias.add(index * V::LANES));
+                    }
+                    result.store(out);
+                }
+            }
+        }
+    }
+}
+
+type PortableGemm<T> = unsafe fn(
+    usize,
+    usize,
+    usize,
+    T,
+    *const T,
+    isize,
+    isize,
+    *const T,
+    isize,
+    isize,
+    T,
+    *mut T,
+    isize,
+    isize,
+);
+
+unsafe fn multiply_portably<T: Real + Multiply>(band: &Band<T>, gemm: PortableGemm<T>) {
+    let Band { rows, depth, alpha, a, beta, c, .. } = *band;
+    let [a_row_stride, a_step, b_step, pitch] =
+        [band.a_row_stride, band.a_step, band.b_step, c.pitch].map(|stride| stride as isize);
+    // SAFETY: the caller vouches for the band.
+    unsafe {
+        for (panel, cols) in steps(band.cols, PORTABLE.cols).enumerate() {
+            let (b, out) = (band.b.add(panel * band.b_panel_stride), c.first.add(cols.start));
+            gemm(
+                rows,
+                depth,
+                cols.len(),
+                alpha,
+                a,
+                a_row_stride,
+                a_step,
+                b,
+                b_step,
+                1,
+                beta,
+                out,
+                pitch,
+                1,
+            );
+        }
+        for row in (0..rows).filter(|_| !band.bias.is_null()) {
+            for col in 0..band.cols {
+                let out = c.first.add(row * c.pitch + col);
+                *out = *out + *band.bias.add(col);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_integers<T: Element>(band: &Band<T>) {
+    for (panel, cols) in steps(band.cols, INTEGER_COLS).enumerate() {
+        for row in 0..band.rows {
+            let mut sums = [T::ZERO; INTEGER_COLS];
+            // SAFETY: the caller vouches for the band, whose panels are padded to their full width.
+            unsafe {
+                for step in 0..band.depth {
+                    let factor = *band.a.add(row * band.a_row_stride + step * band.a_step);
+                    let terms = &*band
+                        .b
+                        .add(panel * band.b_panel_stride + step * band.b_step)
+                        .cast::<[T; INTEGER_COLS]>();
+                    for (sum, term) in sums.iter_mut().zip(terms) {
+                        *sum = sum.plus(factor.times(*term));
+                    }
+                }
+                for (col, sum) in cols.clone().zip(sums) {
+                    let out = band.c.first.add(row * band.c.pitch + col);
+                    let kept = if band.beta == T::ZERO { T::ZERO } else { band.beta.times(*out) };
+                    *out = band.alpha.times(sum).plus(kept);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The CPU back end.
+
+mod activation;
+mod copy;
+mod element;
+mod elementwise;
+mod float_mode;
+mod gemm;
+mod index;
+mod loss;
+mod norm;
+mod pairwise;
+mod random;
+mod reduce;
+mod reducer;
+mod simd;
+mod softmax;
+mod strip;
+mod team;
+mod update;
+mod walk;
+mod workspace;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use float_mode::FloatMode;
+pub use simd::{Simd, SimdLevel};
+pub use team::is_helper_thread;
+
+use self::element::Element;
+use self::simd::Span;
+use self::strip::{STAGE, Strip};
+use self::team::Team;
+use self::walk::{Track, Walk};
+use self::workspace::Workspace;
+use crate::base::Result;
+use crate::memory::{Ledger, View};
+use crate::ops::Kernels;
+
+/// The least work that is worth handing to another thread, where adding two floats costs 1.
+const TASK_COST: usize = 16 << 10;
+
+pub struct Cpu {
+    simd: Simd,
+    team: Team,
+    workspace: Workspace,
+    /// For results that tasks share, while each also has a slot in `workspace`.
+    shared_workspace: Workspace,
+}
+
+impl Kernels for Cpu {}
+
+impl Cpu {
+    pub fn new(simd: Simd, threads: usize, ledger: &Arc<Ledger>) -> Self {
+        let workspace = || Workspace::new(Arc::clone(ledger));
+        Self {
+            simd,
+            team: Team::new(threads),
+            workspace: workspace(),
+            shared_workspace: workspace(),
+        }
+    }
+
+    /// Splits `0..count`, whose items cost `cost` each and do not affect one another.
+    fn for_ranges(&mut self, count: usize, cost: usize, visit: &(dyn Fn(Range<usize>) + Sync)) {
+        let split = Split::new(&self.team, count, cost);
+        self.team.run(split.tasks, &|task, _| visit(split.range(task)));
+    }
+
+    /// Visits operands of one shape in strips that fit a stage. Inputs broadcast to the first operand.
+    #[inline]
+    fn for_strips<const N: usize>(
+        &mut self,
+        views: [&View; N],
+        cost: usize,
+        visit: &(dyn Fn([Strip; N]) + Sync),
+    ) {
+        let count = views[0].count();
+        if count == 0 {
+            return;
+        }
+        if count <= STAGE
+            && views.iter().all(|view| view.count() == count && view.layout().is_packed())
+        {
+            // SAFETY: each view is `count` contiguous elements.
+            return visit(views.map(|view| unsafe {
+                Strip::new(self.simd, view.address(), view.dtype(), 1, count)
+            }));
+        }
+        let walk = Walk::unordered(
+            self.simd,
+            views.map(|view| Track::from(&view.stretched(views[0].shape()))),
+        );
+        // Whole cache lines, so that two threads never write to the same one.
+        self.for_ranges(count.div_ceil(64), 64 * cost, &|lines| {
+            walk.for_each(lines.start * 64..count.min(lines.end * 64), STAGE, |_, strips| {
+                visit(strips)
+            });
+        });
+    }
+}
+
+/// [`Cpu::for_ranges`] over rows of `len`, with `N` buffers of that length for staging them.
+fn for_rows<T: Element, const N: usize>(
+    team: &mut Team,
+    workspace: &mut Workspace,
+    (count, len, cost): (usize, usize, usize),
+    visit: &(dyn Fn(Range<usize>, [Span<T>; N]) + Sync),
+) -> Result {
+    let split = Split::new(team, count, len * cost + 64);
+    let threads = if split.tasks > 1 { team.threads() } else { split.tasks };
+    let buffers = workspace.slots::<T>(threads * N, len)?;
+    team.run(split.tasks, &|task, slot| {
+        visit(split.range(task), std::array::from_fn(|index| buffers.get(slot * N + index)));
+    });
+    Ok(())
+}
+
+/// Even shares of a range, a few for each thread so that a slow one is made up for.
+struct Split {
+    count: usize,
+    tasks: usize,
+}
+
+impl Split {
+    fn new(team: &Team, count: usize, cost: usize) -> Self {
+        let threads = team.threads();
+        let affordable = count.saturating_mul(cost) / TASK_COST;
+        let tasks = match affordable / threads {
+            _ if threads == 1 => 1,
+            0 => affordable.max(1),
+            rounds => rounds.min(8) * threads,
+        };
+        Self { count, tasks: tasks.min(count) }
+    }
+
+    fn range(&self, task: usize) -> Range<usize> {
+        let start =
+            |task: usize| task * (self.count / self.tasks) + task.min(self.count % self.tasks);
+        start(task)..start(task + 1)
+    }
+}

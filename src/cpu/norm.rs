@@ -1,0 +1,258 @@
+use std::cell::Cell;
+
+use super::element::with_real;
+use super::elementwise::write_gradient;
+use super::pairwise::Folds;
+use super::reduce::{COLUMNS, LEAF_ROWS};
+use super::simd::{Part, Real, Span, Vector, dispatch, each_part, sum_of};
+use super::strip::{Stage, Strip};
+use super::walk::Rows;
+use super::{Cpu, for_rows};
+use crate::base::Result;
+use crate::memory::View;
+use crate::ops::Checked;
+use crate::ops::norm::*;
+
+impl Kernels for Cpu {
+    fn layer_norm(&mut self, op: Checked<LayerNorm>) -> Result {
+        if op.x.count() == 0 {
+            return Ok(());
+        }
+        with_real!(op.x.dtype(), T => layer_norm::<T>(self, &op))
+    }
+
+    fn layer_norm_backward(&mut self, op: Checked<LayerNormBackward>) -> Result {
+        with_real!(op.x.dtype(), T => {
+            // First, because `dx` may replace what this reads.
+            parameter_gradients::<T>(self, &op)?;
+            op.dx.filter(|dx| dx.count() > 0).map_or(Ok(()), |dx| input_gradient::<T>(self, &op, &dx))
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Statistics {
+    mean: f64,
+    rstd: f64,
+}
+
+impl Statistics {
+    #[inline(always)]
+    fn normalize<V: Vector>(&self, x: V) -> V {
+        (x - V::of(self.mean)) * V::of(self.rstd)
+    }
+}
+
+fn layer_norm<T: Real>(cpu: &mut Cpu, op: &LayerNorm) -> Result {
+    let simd = cpu.simd;
+    let [x, out] = [&op.x, &op.out].map(|view| Rows::last(simd, view));
+    let [mean, rstd] = [op.mean, op.rstd].map(|view| view.map(|view| Rows::singles(simd, &view)));
+    let [weight, bias] =
+        [op.weight, op.bias].map(|view| view.map(|view| Strip::whole(simd, &view)));
+    for_rows::<T, 3>(
+        &mut cpu.team,
+        &mut cpu.workspace,
+        (x.count(), x.len(), 2),
+        &|rows, buffers| {
+            let weight = weight.as_ref().map(|weight| weight.read(buffers[1]));
+            let bias = bias.as_ref().map(|bias| bias.read(buffers[2]));
+            for row in rows {
+                let (x, out) = (x.row(row), out.row(row));
+                let (x, results) = (x.read(buffers[0]), out.target(buffers[0]));
+                let statistics =
+                    dispatch!(simd, normalize_row::<T>(x, weight, bias, op.eps, results));
+                out.commit(results);
+                mean.iter().for_each(|mean| mean.row(row).set(statistics.mean));
+                rstd.iter().for_each(|rstd| rstd.row(row).set(statistics.rstd));
+            }
+        },
+    )
+}
+
+#[inline(always)]
+fn normalize_row<V: Vector>(
+    x: Span<V::Lane>,
+    weight: Option<Span<V::Lane>>,
+    bias: Option<Span<V::Lane>>,
+    eps: f64,
+    out: Span<V::Lane>,
+) -> Statistics {
+    let len = x.len();
+    let mean = sum_of(
+        len,
+        #[inline(always)]
+        |part| part.load::<V>(x),
+    ) / len as f64;
+    let squares = sum_of(
+        len,
+        #[inline(always)]
+        |part| {
+            let deviation = part.load::<V>(x) - V::of(mean);
+            deviation * deviation
+        },
+    );
+    let statistics = Statistics { mean, rstd: 1.0 / (squares / len as f64 + eps).sqrt() };
+    let out = &out[..len];
+    each_part::<V>(
+        len,
+        #[inline(always)]
+        |part| {
+            let normalized = statistics.normalize(part.load::<V>(x));
+            part.store(
+                out,
+                normalized.mul_add(load_or(part, weight, 1.0), load_or(part, bias, 0.0)),
+            );
+        },
+    );
+    statistics
+}
+
+#[inline(always)]
+fn load_or<V: Vector>(part: Part, span: Option<Span<V::Lane>>, absent: f64) -> V {
+    match span {
+        Some(span) => part.load(span),
+        None => V::of(absent),
+    }
+}
+
+/// The operands that both halves of the backward pass read.
+struct Saved {
+    x: Rows,
+    dy: Rows,
+    mean: Rows,
+    rstd: Rows,
+}
+
+impl Saved {
+    fn new(cpu: &Cpu, op: &LayerNormBackward) -> Self {
+        let [x, dy] = [&op.x, &op.dy].map(|view| Rows::last(cpu.simd, view));
+        let [mean, rstd] = [&op.mean, &op.rstd].map(|view| Rows::singles(cpu.simd, view));
+        Self { x, dy, mean, rstd }
+    }
+
+    fn statistics(&self, row: usize) -> Statistics {
+        Statistics { mean: self.mean.row(row).get(), rstd: self.rstd.row(row).get() }
+    }
+}
+
+fn input_gradient<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward, dx: &View) -> Result {
+    let (simd, saved) = (cpu.simd, Saved::new(cpu, op));
+    let (dx, weight) = (Rows::last(simd, dx), op.weight.map(|view| Strip::whole(simd, &view)));
+    for_rows::<T, 3>(&mut cpu.team, &mut cpu.workspace, (dx.count(), dx.len(), 3), &|rows,
+                                                                                     [
+        first,
+        second,
+        third,
+    ]| {
+        let weight = weight.as_ref().map(|weight| weight.read(third));
+        for row in rows {
+            let (x, dy, statistics) = (saved.x.row(row), saved.dy.row(row), saved.statistics(row));
+            write_gradient(simd, op.mode, &dx.row(row), [first, second], |results| {
+                let (x, dy) = (x.read(first), dy.read(second));
+                dispatch!(simd, row_backward::<T>(x, weight, statistics, dy, results));
+            });
+        }
+    })
+}
+
+#[inline(always)]
+fn row_backward<V: Vector>(
+    x: Span<V::Lane>,
+    weight: Option<Span<V::Lane>>,
+    statistics: Statistics,
+    dy: Span<V::Lane>,
+    dx: Span<V::Lane>,
+) {
+    #[inline(always)]
+    fn weighted<V: Vector>(part: Part, dy: Span<V::Lane>, weight: Option<Span<V::Lane>>) -> V {
+        part.load::<V>(dy) * load_or(part, weight, 1.0)
+    }
+    let len = x.len();
+    let shift = sum_of(
+        len,
+        #[inline(always)]
+        |part| weighted::<V>(part, dy, weight),
+    ) / len as f64;
+    let tilt = sum_of(
+        len,
+        #[inline(always)]
+        |part| weighted::<V>(part, dy, weight) * statistics.normalize(part.load(x)),
+    ) / len as f64;
+    each_part::<V>(
+        len,
+        #[inline(always)]
+        |part| {
+            let centred = weighted::<V>(part, dy, weight) - V::of(shift);
+            let normalized = statistics.normalize(part.load::<V>(x));
+            part.store(dx, normalized.mul_add(V::of(-tilt), centred) * V::of(statistics.rstd));
+        },
+    );
+}
+
+fn parameter_gradients<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result {
+    if op.dweight.or(op.dbias).is_none() {
+        return Ok(());
+    }
+    let (simd, saved, width) = (cpu.simd, Saved::new(cpu, op), op.x.shape().width());
+    let columns = |block: usize| block * COLUMNS..width.min((block + 1) * COLUMNS);
+    Folds {
+        outputs: width.div_ceil(COLUMNS),
+        len: saved.x.count(),
+        leaf_len: LEAF_ROWS,
+        cost: 2 * COLUMNS,
+        leaf: &|block, rows| {
+            let (first, second, mut sums) = (Stage::new(), Stage::new(), [[T::ZERO; COLUMNS]; 2]);
+            let [dweight, dbias] =
+                sums.each_mut().map(|sums| Cell::from_mut(&mut sums[..]).as_slice_of_cells());
+            for row in rows {
+                let [x, dy] = [&saved.x, &saved.dy].map(|rows| rows.row(row).slice(columns(block)));
+                let (x, dy, statistics) =
+                    (x.read(first.span()), dy.read(second.span()), saved.statistics(row));
+                dispatch!(simd, add_row::<T>(x, statistics, dy, dweight, dbias));
+            }
+            sums
+        },
+        merge: &|a, b| {
+            [0, 1].map(|which| std::array::from_fn(|column| a[which][column] + b[which][column]))
+        },
+        finish: &|block, sums| {
+            for (gradient, sums) in [op.dweight, op.dbias].iter().zip(sums) {
+                let Some(gradient) = gradient else { continue };
+                let (out, first, second) = (
+                    Strip::whole(simd, gradient).slice(columns(block)),
+                    Stage::new(),
+                    Stage::new(),
+                );
+                write_gradient(
+                    simd,
+                    op.parameter_mode,
+                    &out,
+                    [first.span(), second.span()],
+                    |results| {
+                        results.iter().zip(sums).for_each(|(slot, sum)| slot.set(sum));
+                    },
+                );
+            }
+        },
+    }
+    .run(cpu)
+}
+
+#[inline(always)]
+fn add_row<V: Vector>(
+    x: Span<V::Lane>,
+    statistics: Statistics,
+    dy: Span<V::Lane>,
+    dweight: Span<V::Lane>,
+    dbias: Span<V::Lane>,
+) {
+    each_part::<V>(
+        x.len(),
+        #[inline(always)]
+        |part| {
+            let dy = part.load::<V>(dy);
+            part.store(dweight, dy.mul_add(statistics.normalize(part.load(x)), part.load(dweight)));
+            part.store(dbias, dy + part.load(dbias));
+        },
+    );
+}

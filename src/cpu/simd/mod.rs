@@ -1,0 +1,117 @@
+//! Kernels are written once over [`Vector`], and [`dispatch!`] picks the instruction set at run time.
+//!
+//! Code gets an instruction set only by being inlined into its entry point, which is why every
+//! function and closure on the way carries `#[inline(always)]`.
+
+mod lanes;
+pub mod math;
+mod polynomials;
+mod transpose;
+mod vector;
+
+pub use lanes::{Part, Span, each_part, map_chunks, map_vectors, max_of, sum_of};
+pub use transpose::{TRANSPOSE_BYTES, transpose_square};
+pub use vector::{Isa, Real, Vector};
+
+use crate::base::{Named, Result, ensure, named_enum};
+
+named_enum! {
+    pub enum SimdLevel { Portable = "portable", Avx2 = "avx2", Avx512 = "avx512", Neon = "neon" }
+}
+
+/// A level that this processor runs.
+#[derive(Clone, Copy)]
+pub struct Simd(SimdLevel);
+
+impl Simd {
+    pub fn new(level: SimdLevel) -> Result<Self> {
+        ensure!(
+            Self::runs(level),
+            Unsupported,
+            "this processor does not run the SIMD level {level}"
+        );
+        Ok(Self(level))
+    }
+
+    pub fn best() -> Self {
+        let mut levels = SimdLevel::ALL.iter().copied();
+        Self(levels.rfind(|&level| Self::runs(level)).unwrap_or(SimdLevel::Portable))
+    }
+
+    fn runs(level: SimdLevel) -> bool {
+        match level {
+            SimdLevel::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            SimdLevel::Avx2 => pulp::x86::V3::is_available(),
+            #[cfg(target_arch = "x86_64")]
+            SimdLevel::Avx512 => pulp::x86::V4::is_available(),
+            #[cfg(target_arch = "aarch64")]
+            SimdLevel::Neon => pulp::aarch64::Neon::is_available(),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn level(self) -> SimdLevel {
+        self.0
+    }
+
+    /// Compiles plain loops once per level, for the compiler to vectorize.
+    #[inline(always)]
+    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            SimdLevel::Avx2 => Avx2::enter(work),
+            #[cfg(target_arch = "x86_64")]
+            SimdLevel::Avx512 => Avx512::enter(work),
+            _ => work(),
+        }
+    }
+}
+
+/// Sixteen scalar lanes, so that the logic of AVX-512 also runs where that is absent.
+pub type Portable = pulp::Scalar512b;
+#[cfg(target_arch = "aarch64")]
+pub use pulp::aarch64::Neon;
+#[cfg(target_arch = "x86_64")]
+pub use pulp::x86::{V3 as Avx2, V4 as Avx512};
+
+/// Calls `kernel::<V>(...)` with the vector of `$real` at the given level. It is the only way in
+/// which a vector type is chosen, so holding one proves that the processor runs it.
+macro_rules! dispatch {
+    ($simd:expr, $kernel:ident::<$real:ty>($($argument:expr),* $(,)?)) => {{
+        use $crate::cpu::simd::{self as levels, SimdLevel as Level};
+        match $simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => levels::dispatch!(@ levels::Avx2, $kernel, $real, $($argument),*),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => levels::dispatch!(@ levels::Avx512, $kernel, $real, $($argument),*),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => levels::dispatch!(@ levels::Neon, $kernel, $real, $($argument),*),
+            _ => levels::dispatch!(@ levels::Portable, $kernel, $real, $($argument),*),
+        }
+    }};
+    (@ $isa:ty, $kernel:ident, $real:ty, $($argument:expr),*) => {
+        <$isa as $crate::cpu::simd::Isa>::enter(
+            #[inline(always)]
+            || $kernel::<<$real as $crate::cpu::simd::Real>::Vector<$isa>>($($argument),*),
+        )
+    };
+}
+pub(crate) use dispatch;
+
+/// Asks for a cache line early. Any address is allowed.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes no register.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

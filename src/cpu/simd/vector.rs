@@ -1,0 +1,322 @@
+//! One interface over `pulp`'s f32 and f64 vectors, with operators, so that a formula is written once.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use bytemuck::cast;
+use pulp::{Simd, WithSimd};
+
+use super::polynomials::{self, Polynomials};
+use crate::cpu::element::Element;
+
+pub trait Isa: Simd {
+    /// Whether the processor has a fused multiply-add; in software it would be very slow.
+    const FUSED: bool = true;
+    const REGISTERS: usize = 32;
+    const HAS_AVX: bool = false;
+
+    fn token() -> Self;
+
+    /// Runs `work` in a function that is compiled for this instruction set.
+    #[inline(always)]
+    fn enter<R>(work: impl FnOnce() -> R) -> R {
+        struct Work<F>(F);
+        impl<R, F: FnOnce() -> R> WithSimd for Work<F> {
+            type Output = R;
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, _: S) -> R {
+                self.0()
+            }
+        }
+        Self::token().vectorize(Work(work))
+    }
+}
+
+impl Isa for super::Portable {
+    const FUSED: bool = false;
+
+    #[inline(always)]
+    fn token() -> Self {
+        Self
+    }
+}
+
+macro_rules! native_isa {
+    ($architecture:literal, $isa:ty $(, $constant:ident: $type:ty = $value:expr)*) => {
+        #[cfg(target_arch = $architecture)]
+        impl Isa for $isa {
+            $(const $constant: $type = $value;)*
+
+            #[inline(always)]
+            fn token() -> Self {
+                // SAFETY: this type is chosen only from a `Simd`, which has detected its features.
+                unsafe { Self::new_unchecked() }
+            }
+        }
+    };
+}
+native_isa!("x86_64", super::Avx2, REGISTERS: usize = 16, HAS_AVX: bool = true);
+native_isa!("x86_64", super::Avx512, HAS_AVX: bool = true);
+native_isa!("aarch64", super::Neon);
+
+pub trait Arithmetic:
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+{
+}
+
+impl<T> Arithmetic for T where
+    T: Copy
+        + Add<Output = T>
+        + Sub<Output = T>
+        + Mul<Output = T>
+        + Div<Output = T>
+        + Neg<Output = T>
+{
+}
+
+/// f32 or f64.
+pub trait Real: Element + Arithmetic {
+    type Vector<I: Isa>: Vector<Lane = Self>;
+
+    const IS_F32: bool;
+    const POLYNOMIALS: Polynomials;
+}
+
+pub trait Vector: Arithmetic {
+    type Lane: Real;
+    type Isa: Isa;
+    type Mask: Copy;
+
+    const LANES: usize;
+
+    fn splat(value: Self::Lane) -> Self;
+    /// The first `lanes.len()` lanes; the rest are 0.
+    fn load_partial(lanes: &[Self::Lane]) -> Self;
+    fn store_partial(self, lanes: &mut [Self::Lane]);
+    /// `self * factor + term`.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    fn sqrt(self) -> Self;
+    fn less(self, other: Self) -> Self::Mask;
+    fn at_most(self, other: Self) -> Self::Mask;
+    fn equal(self, other: Self) -> Self::Mask;
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    /// Shifts each 32-bit word, also within an f64.
+    fn shift_words_left(self, bits: u32) -> Self;
+    fn shift_words_right(self, bits: u32) -> Self;
+    /// 0, 1, 2 and so on.
+    fn lane_numbers() -> Self;
+    fn sum(self) -> Self::Lane;
+    /// Unspecified if a lane is NaN.
+    fn largest(self) -> Self::Lane;
+
+    #[inline(always)]
+    fn of(value: f64) -> Self {
+        Self::splat(Self::Lane::from_f64(value))
+    }
+
+    /// # Safety
+    /// `LANES` elements are readable at `address`.
+    #[inline(always)]
+    unsafe fn load(address: *const Self::Lane) -> Self {
+        // SAFETY: a vector is exactly its lanes, and the caller vouches for them.
+        unsafe { address.cast::<Self>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `LANES` elements are writable at `address`.
+    #[inline(always)]
+    unsafe fn store(self, address: *mut Self::Lane) {
+        // SAFETY: a vector is exactly its lanes, and the caller vouches for them.
+        unsafe { address.cast::<Self>().write_unaligned(self) }
+    }
+
+    fn abs(self) -> Self;
+
+    /// For a value whose own sign bit is clear.
+    #[inline(always)]
+    fn with_sign_of(self, other: Self) -> Self {
+        self.or(other.and(Self::of(-0.0)))
+    }
+
+    /// Keeps a NaN in `self`.
+    #[inline(always)]
+    fn capped(self, most: Self) -> Self {
+        Self::select(most.less(self), most, self)
+    }
+
+    /// Keeps a NaN in `self`.
+    #[inline(always)]
+    fn floored(self, least: Self) -> Self {
+        Self::select(self.less(least), least, self)
+    }
+}
+
+macro_rules! operator {
+    ($vector:ident, $trait:ident::$method:ident, $instruction:ident) => {
+        impl<I: Isa> $trait for $vector<I> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(I::token().$instruction(self.0, other.0))
+            }
+        }
+    };
+}
+
+macro_rules! vector {
+    (
+        $vector:ident, $lane:ident, $raw:ident, $mask:ident, $polynomials:expr,
+        $add:ident $sub:ident $mul:ident $div:ident $neg:ident $abs:ident $splat:ident $load:ident $store:ident
+        $mul_add:ident $sqrt:ident $less:ident $at_most:ident $equal:ident $select:ident $and:ident $or:ident
+        $sum:ident $largest:ident
+    ) => {
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        pub struct $vector<I: Isa>(I::$raw);
+
+        impl Real for $lane {
+            type Vector<I: Isa> = $vector<I>;
+
+            const IS_F32: bool = size_of::<Self>() == 4;
+            const POLYNOMIALS: Polynomials = $polynomials;
+        }
+
+        operator!($vector, Add::add, $add);
+        operator!($vector, Sub::sub, $sub);
+        operator!($vector, Mul::mul, $mul);
+        operator!($vector, Div::div, $div);
+
+        impl<I: Isa> Neg for $vector<I> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn neg(self) -> Self {
+                Self(I::token().$neg(self.0))
+            }
+        }
+
+        impl<I: Isa> Vector for $vector<I> {
+            type Lane = $lane;
+            type Isa = I;
+            type Mask = I::$mask;
+
+            const LANES: usize = size_of::<Self>() / size_of::<$lane>();
+
+            #[inline(always)]
+            fn splat(value: $lane) -> Self {
+                Self(I::token().$splat(value))
+            }
+
+            #[inline(always)]
+            fn load_partial(lanes: &[$lane]) -> Self {
+                Self(I::token().$load(lanes))
+            }
+
+            #[inline(always)]
+            fn store_partial(self, lanes: &mut [$lane]) {
+                I::token().$store(lanes, self.0);
+            }
+
+            #[inline(always)]
+            fn mul_add(self, factor: Self, term: Self) -> Self {
+                if I::FUSED {
+                    Self(I::token().$mul_add(self.0, factor.0, term.0))
+                } else {
+                    self * factor + term
+                }
+            }
+
+            #[inline(always)]
+            fn sqrt(self) -> Self {
+                Self(I::token().$sqrt(self.0))
+            }
+
+            #[inline(always)]
+            fn abs(self) -> Self {
+                Self(I::token().$abs(self.0))
+            }
+
+            #[inline(always)]
+            fn less(self, other: Self) -> Self::Mask {
+                I::token().$less(self.0, other.0)
+            }
+
+            #[inline(always)]
+            fn at_most(self, other: Self) -> Self::Mask {
+                I::token().$at_most(self.0, other.0)
+            }
+
+            #[inline(always)]
+            fn equal(self, other: Self) -> Self::Mask {
+                I::token().$equal(self.0, other.0)
+            }
+
+            #[inline(always)]
+            fn select(mask: Self::Mask, yes: Self, no: Self) -> Self {
+                Self(I::token().$select(mask, yes.0, no.0))
+            }
+
+            #[inline(always)]
+            fn and(self, other: Self) -> Self {
+                Self(I::token().$and(self.0, other.0))
+            }
+
+            #[inline(always)]
+            fn or(self, other: Self) -> Self {
+                Self(I::token().$or(self.0, other.0))
+            }
+
+            #[inline(always)]
+            fn shift_words_left(self, bits: u32) -> Self {
+                let isa = I::token();
+                Self(cast(isa.wrapping_dyn_shl_u32s(cast(self.0), isa.splat_u32s(bits))))
+            }
+
+            #[inline(always)]
+            fn shift_words_right(self, bits: u32) -> Self {
+                let isa = I::token();
+                Self(cast(isa.wrapping_dyn_shr_u32s(cast(self.0), isa.splat_u32s(bits))))
+            }
+
+            #[inline(always)]
+            fn lane_numbers() -> Self {
+                const NUMBERS: [$lane; 16] =
+                    [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+                // SAFETY: no vector has more than 16 lanes.
+                unsafe { Self::load(NUMBERS.as_ptr()) }
+            }
+
+            #[inline(always)]
+            fn sum(self) -> $lane {
+                I::token().$sum(self.0)
+            }
+
+            #[inline(always)]
+            fn largest(self) -> $lane {
+                I::token().$largest(self.0)
+            }
+        }
+    };
+}
+
+vector! {
+    F32s, f32, f32s, m32s, polynomials::F32,
+    add_f32s sub_f32s mul_f32s div_f32s neg_f32s abs_f32s splat_f32s partial_load_f32s partial_store_f32s
+    mul_add_f32s sqrt_f32s less_than_f32s less_than_or_equal_f32s equal_f32s select_f32s and_f32s or_f32s
+    reduce_sum_f32s reduce_max_f32s
+}
+
+vector! {
+    F64s, f64, f64s, m64s, polynomials::F64,
+    add_f64s sub_f64s mul_f64s div_f64s neg_f64s abs_f64s splat_f64s partial_load_f64s partial_store_f64s
+    mul_add_f64s sqrt_f64s less_than_f64s less_than_or_equal_f64s equal_f64s select_f64s and_f64s or_f64s
+    reduce_sum_f64s reduce_max_f64s
+}

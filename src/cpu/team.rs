@@ -1,0 +1,220 @@
+//! A device's threads. The caller works too and never waits for a helper to wake. A woken helper
+//! keeps watching for the next op for a moment, because waking it again costs more than most ops.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use once_cell::sync::Lazy;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::FloatMode;
+use crate::base::log::{Level, log};
+
+/// How long a helper watches for more work before it goes back to sleep in the pool.
+const WATCH: Duration = Duration::from_micros(200);
+
+/// `Board::state` counts the helpers inside the job below this bit, and the jobs above it.
+const OPEN: u64 = 1 << 16;
+const NEXT_JOB: u64 = OPEN << 1;
+
+/// Takes the task's number, and the slot of the thread, which no other running task has.
+type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+thread_local! {
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn is_helper_thread() -> bool {
+    IS_HELPER.get()
+}
+
+/// Changes in the child of a `fork`, which inherits no threads.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+static WATCH_FORKS: Lazy<()> = Lazy::new(|| {
+    extern "C" fn count_fork() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    // SAFETY: the handler only increments an atomic, and the library is never unmapped.
+    unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+});
+
+pub struct Team {
+    threads: usize,
+    helpers: Option<Helpers>,
+}
+
+struct Helpers {
+    pool: ThreadPool,
+    board: Arc<Board>,
+    forks: u64,
+}
+
+/// Each thread starts on its own share of the tasks, which tends to be the memory that it worked
+/// on in the op before, and then takes from the others.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: AtomicUsize,
+}
+
+struct Board {
+    state: AtomicU64,
+    task: AtomicPtr<Task<'static>>,
+    shares: Box<[Share]>,
+    awake: AtomicUsize,
+    panicked: AtomicBool,
+}
+
+impl Team {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, helpers: None }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Runs tasks `0..count` and returns when all are done.
+    pub fn run(&mut self, count: usize, task: Task) {
+        match (count > 1).then(|| self.helpers()).flatten() {
+            Some(helpers) => helpers.run(count, task),
+            None => (0..count).for_each(|index| task(index, 0)),
+        }
+    }
+
+    /// Starts the threads on first use.
+    fn helpers(&mut self) -> Option<&Helpers> {
+        self.forget_if_forked();
+        if self.helpers.is_none() && self.threads > 1 {
+            match Helpers::start(self.threads) {
+                Ok(helpers) => self.helpers = Some(helpers),
+                Err(error) => {
+                    log(
+                        Level::Warning,
+                        format_args!("cannot start threads, so one does all the work: {error}"),
+                    );
+                    self.threads = 1;
+                }
+            }
+        }
+        self.helpers.as_ref()
+    }
+
+    /// Dropping an inherited pool would wait on locks that its lost threads may hold.
+    fn forget_if_forked(&mut self) {
+        std::mem::forget(self.helpers.take_if(|helpers| helpers.forks != FORKS.load(Relaxed)));
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.forget_if_forked();
+    }
+}
+
+impl Helpers {
+    fn start(threads: usize) -> Result<Self, rayon::ThreadPoolBuildError> {
+        Lazy::force(&WATCH_FORKS);
+        let pool = ThreadPoolBuilder::new()
+            .num_threads(threads - 1)
+            .thread_name(|index| format!("pulsatrix-{index}"))
+            .start_handler(|_| {
+                IS_HELPER.set(true);
+                FloatMode::STANDARD.install();
+            })
+            .build()?;
+        let board = Board {
+            state: AtomicU64::new(0),
+            task: AtomicPtr::default(),
+            shares: (0..threads).map(|_| Share::default()).collect(),
+            awake: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+        };
+        Ok(Self { pool, board: Arc::new(board), forks: FORKS.load(Relaxed) })
+    }
+
+    fn run(&self, count: usize, task: Task) {
+        let board = &*self.board;
+        let sharers = count.min(board.shares.len());
+        for (slot, share) in board.shares.iter().enumerate() {
+            share.next.store((count * slot / sharers).min(count), Relaxed);
+            share.end.store((count * (slot + 1) / sharers).min(count), Relaxed);
+        }
+        board.task.store(std::ptr::from_ref(&task).cast_mut().cast(), Relaxed);
+        board.state.fetch_add(NEXT_JOB | OPEN, Release);
+        for _ in board.awake.load(Relaxed)..sharers - 1 {
+            board.awake.fetch_add(1, Relaxed);
+            let board = Arc::clone(&self.board);
+            self.pool.spawn(move || board.watch());
+        }
+
+        board.work(task, 0);
+
+        board.state.fetch_and(!OPEN, AcqRel);
+        let mut rounds = 0;
+        while !board.state.load(Acquire).is_multiple_of(OPEN) {
+            pause(&mut rounds);
+        }
+        if board.panicked.swap(false, Relaxed) {
+            resume_unwind(Box::new("a kernel panicked"));
+        }
+    }
+}
+
+impl Board {
+    fn watch(&self) {
+        let slot = rayon::current_thread_index().map_or(0, |index| index + 1);
+        let (mut last_job, mut idle_since, mut rounds) = (0, Instant::now(), 0);
+        loop {
+            let state = self.state.load(Relaxed);
+            if state & OPEN == 0 || state / NEXT_JOB == last_job {
+                if pause(&mut rounds) && idle_since.elapsed() > WATCH {
+                    self.awake.fetch_sub(1, Relaxed);
+                    return;
+                }
+            } else if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
+                // SAFETY: the job was open when this thread entered it, and the caller, whose stack
+                // holds the task, waits until every thread that entered has left.
+                self.work(unsafe { *self.task.load(Relaxed) }, slot);
+                self.state.fetch_sub(1, Release);
+                (last_job, idle_since, rounds) = (state / NEXT_JOB, Instant::now(), 0);
+            }
+        }
+    }
+
+    fn work(&self, task: Task, slot: usize) {
+        let (before, after) = self.shares.split_at(slot);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for share in after.iter().chain(before) {
+                let end = share.end.load(Relaxed);
+                while share.next.load(Relaxed) < end {
+                    let index = share.next.fetch_add(1, Relaxed);
+                    if index < end {
+                        task(index, slot);
+                    }
+                }
+            }
+        }));
+        if outcome.is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+/// Spins, and now and then gives up the core, in case there are more threads than cores. Says
+/// whether it did.
+fn pause(rounds: &mut u32) -> bool {
+    *rounds = rounds.wrapping_add(1);
+    let yields = rounds.is_multiple_of(256);
+    if yields {
+        std::thread::yield_now()
+    } else {
+        std::hint::spin_loop()
+    }
+    yields
+}

@@ -1,0 +1,207 @@
+//! Visits operands of one shape together, in as few and as long runs as their strides allow.
+
+use std::ops::Range;
+
+use super::simd::Simd;
+use super::strip::Strip;
+use crate::base::{Dims, Dtype, Layout, MAX_RANK};
+use crate::memory::View;
+
+/// An operand as a walk sees it. Its layout may leave out axes that the kernel steps along itself.
+#[derive(Clone, Copy)]
+pub struct Track {
+    pub address: usize,
+    pub dtype: Dtype,
+    pub layout: Layout,
+}
+
+impl Track {
+    /// The first element of each row along `axis`.
+    pub fn without(view: &View, axis: usize) -> Self {
+        Self { layout: view.layout().without(axis), ..view.into() }
+    }
+
+    /// An operand with one element per row of `x`, whether or not it kept the axis.
+    pub fn reduced(view: &View, x: &View, axis: usize) -> Self {
+        if view.rank() == x.rank() { Self::without(view, axis) } else { view.into() }
+    }
+}
+
+impl From<&View> for Track {
+    fn from(view: &View) -> Self {
+        Self { address: view.address(), dtype: view.dtype(), layout: *view.layout() }
+    }
+}
+
+pub struct Walk<const N: usize> {
+    simd: Simd,
+    addresses: [usize; N],
+    dtypes: [Dtype; N],
+    /// From the innermost outward, with neighbours merged where every operand allows it.
+    axes: [Axis<N>; MAX_RANK],
+    rank: usize,
+    count: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Axis<const N: usize> {
+    pub extent: usize,
+    pub strides: [usize; N],
+}
+
+impl<const N: usize> Walk<N> {
+    /// In row-major order, so that a position is an element's index.
+    pub fn ordered(simd: Simd, tracks: [Track; N]) -> Self {
+        Self::new(simd, &tracks, (0..tracks[0].layout.shape.len()).rev().collect())
+    }
+
+    /// In the order in which the first operand lies in memory.
+    pub fn unordered(simd: Simd, tracks: [Track; N]) -> Self {
+        let strides = &tracks[0].layout.strides;
+        let mut order: Dims = (0..strides.len()).rev().collect();
+        order.sort_by_key(|&axis| strides[axis].wrapping_sub(1));
+        Self::new(simd, &tracks, order)
+    }
+
+    fn new(simd: Simd, tracks: &[Track; N], inside_out: Dims) -> Self {
+        let shape = &tracks[0].layout.shape;
+        assert!(tracks.iter().all(|track| track.layout.shape == *shape));
+        let mut axes = [Axis { extent: 1, strides: [1; N] }; MAX_RANK];
+        let mut rank = 0usize;
+        for &axis in inside_out.iter().filter(|&&axis| shape[axis] > 1) {
+            let strides = tracks.each_ref().map(|track| track.layout.strides[axis]);
+            let continues = |inner: &Axis<N>| {
+                strides == inner.strides.map(|stride| stride.wrapping_mul(inner.extent))
+            };
+            match rank.checked_sub(1).map(|last| &mut axes[last]) {
+                Some(inner) if continues(inner) => inner.extent *= shape[axis],
+                _ => {
+                    axes[rank] = Axis { extent: shape[axis], strides };
+                    rank += 1;
+                }
+            }
+        }
+        let (addresses, dtypes) =
+            (tracks.each_ref().map(|t| t.address), tracks.each_ref().map(|t| t.dtype));
+        Self { simd, addresses, dtypes, axes, rank: rank.max(1), count: shape.count() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The same walk over other memory.
+    ///
+    /// # Safety
+    /// Each address starts valid elements in the layout of the operand that it replaces.
+    pub unsafe fn moved(&self, addresses: [usize; N]) -> Self {
+        Self { addresses, ..*self }
+    }
+
+    pub fn axes(&self) -> &[Axis<N>] {
+        &self.axes[..self.rank]
+    }
+
+    /// Takes an axis out of the walk, for the caller to step along.
+    pub fn remove_axis(&mut self, index: usize) -> Axis<N> {
+        let axis = self.axes[index];
+        self.axes[index..].rotate_left(1);
+        self.axes[MAX_RANK - 1] = Axis { extent: 1, strides: [1; N] };
+        self.rank = (self.rank - 1).max(1);
+        self.count /= axis.extent;
+        axis
+    }
+
+    #[inline]
+    pub fn addresses(&self, position: usize) -> [usize; N] {
+        assert!(position < self.count);
+        let (mut addresses, mut rest) = (self.addresses, position);
+        for (index, axis) in self.axes().iter().enumerate() {
+            let step = if index + 1 == self.rank { rest } else { rest % axis.extent };
+            rest = if index + 1 == self.rank { 0 } else { rest / axis.extent };
+            for operand in 0..N {
+                addresses[operand] += step * axis.strides[operand] * self.dtypes[operand].size();
+            }
+        }
+        addresses
+    }
+
+    /// The one element of each operand at a position.
+    #[inline]
+    pub fn elements(&self, position: usize) -> [Strip; N] {
+        self.strips(position, 1)
+    }
+
+    #[inline]
+    fn strips(&self, position: usize, len: usize) -> [Strip; N] {
+        let addresses = self.addresses(position);
+        // SAFETY: callers keep `len` within the innermost axis, so these are the operands' elements.
+        std::array::from_fn(|operand| unsafe {
+            Strip::new(
+                self.simd,
+                addresses[operand],
+                self.dtypes[operand],
+                self.axes[0].strides[operand],
+                len,
+            )
+        })
+    }
+
+    /// Covers the positions with strips of at most `longest`, and gives each one's first position.
+    #[inline]
+    pub fn for_each(
+        &self,
+        positions: Range<usize>,
+        longest: usize,
+        mut visit: impl FnMut(usize, [Strip; N]),
+    ) {
+        let inner = self.axes[0].extent;
+        let mut position = positions.start;
+        while position < positions.end {
+            let within = if self.rank == 1 { position } else { position % inner };
+            let len = (inner - within).min(positions.end - position).min(longest);
+            visit(position, self.strips(position, len));
+            position += len;
+        }
+    }
+}
+
+/// The rows of an operand along one axis, numbered in row-major order.
+pub struct Rows {
+    starts: Walk<1>,
+    stride: usize,
+    len: usize,
+}
+
+impl Rows {
+    pub fn new(simd: Simd, view: &View, axis: usize) -> Self {
+        let starts = Walk::ordered(simd, [Track::without(view, axis)]);
+        Self { starts, stride: view.strides()[axis], len: view.shape()[axis] }
+    }
+
+    pub fn last(simd: Simd, view: &View) -> Self {
+        Self::new(simd, view, view.rank() - 1)
+    }
+
+    /// Rows of one, for an operand that has an element for each row of `x`.
+    pub fn singles(simd: Simd, view: &View) -> Self {
+        Self { starts: Walk::ordered(simd, [view.into()]), stride: 1, len: 1 }
+    }
+
+    pub fn count(&self) -> usize {
+        self.starts.count
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn row(&self, index: usize) -> Strip {
+        let [address] = self.starts.addresses(index);
+        // SAFETY: the address starts a row of the operand, which has this stride and length.
+        unsafe {
+            Strip::new(self.starts.simd, address, self.starts.dtypes[0], self.stride, self.len)
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Turns C arguments into checked Rust values.
+
+use std::ffi::{CStr, OsStr, c_char};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::base::{Named, Result, ensure, error};
+
+/// No struct of any later version will be larger, so a larger `struct_size` was never set.
+const MAX_STRUCT_BYTES: usize = 4096;
+
+#[inline]
+pub(super) fn required<T>(name: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| error!(Argument, "{name} is NULL"))
+}
+
+/// Checks the place for a result before the result is made.
+pub(super) fn produce<T>(
+    name: &str,
+    out: Option<&mut MaybeUninit<T>>,
+    make: impl FnOnce() -> Result<T>,
+) -> Result {
+    required(name, out)?.write(make()?);
+    Ok(())
+}
+
+#[inline]
+pub(super) fn decode<E: Named>(name: &str, value: u32) -> Result<E> {
+    let known = E::ALL.get(value as usize).copied();
+    known.ok_or_else(|| {
+        error!(Argument, "{name} is {value}, expected a constant from 0 to {}", E::ALL.len() - 1)
+    })
+}
+
+pub(super) fn boolean(name: &str, value: u32) -> Result<bool> {
+    ensure!(value <= 1, Argument, "{name} is {value}, expected 0 or 1");
+    Ok(value == 1)
+}
+
+#[inline]
+pub(super) fn known_flags(name: &str, flags: u64, known: u64) -> Result {
+    ensure!(flags & !known == 0, Argument, "{name} has the unknown bits {:#x}", flags & !known);
+    Ok(())
+}
+
+pub(super) unsafe fn c_string<'a>(name: &str, pointer: *const c_char) -> Result<&'a CStr> {
+    ensure!(!pointer.is_null(), Argument, "{name} is NULL");
+    // SAFETY: the caller passes a terminated string.
+    Ok(unsafe { CStr::from_ptr(pointer) })
+}
+
+pub(super) unsafe fn text<'a>(name: &str, pointer: *const c_char) -> Result<&'a str> {
+    // SAFETY: the caller passes a terminated string.
+    let string = unsafe { c_string(name, pointer) }?;
+    string.to_str().map_err(|_| error!(Argument, "{name} is {string:?}, which is not UTF-8"))
+}
+
+pub(super) unsafe fn optional_text<'a>(
+    name: &str,
+    pointer: *const c_char,
+) -> Result<Option<&'a str>> {
+    // SAFETY: the caller passes NULL or a terminated string.
+    (!pointer.is_null()).then(|| unsafe { text(name, pointer) }).transpose()
+}
+
+pub(super) unsafe fn file_path<'a>(pointer: *const c_char) -> Result<&'a Path> {
+    // SAFETY: the caller passes a terminated string.
+    Ok(Path::new(OsStr::from_bytes(unsafe { c_string("path", pointer) }?.to_bytes())))
+}
+
+/// An empty array may be NULL.
+pub(super) unsafe fn array<'a, T>(
+    name: &str,
+    first: *const T,
+    count: usize,
+    most: usize,
+) -> Result<&'a [T]> {
+    ensure!(count <= most, Argument, "{name} has {count} entries, expected at most {most}");
+    ensure!(count == 0 || !first.is_null(), Argument, "{name} is NULL");
+    // SAFETY: the caller passes `count` entries.
+    Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } })
+}
+
+/// A struct that begins with its size, and may be shorter or longer in the caller's header.
+///
+/// # Safety
+/// It is `repr(C)` without padding, its first field is `struct_size`, and any bits are valid for it.
+pub(super) unsafe trait Growable: Copy {}
+
+fn check_size(name: &str, size: usize) -> Result {
+    ensure!(
+        (size_of::<usize>()..=MAX_STRUCT_BYTES).contains(&size) && size.is_multiple_of(8),
+        Argument,
+        "the struct_size of {name} is {size}, which is not the size of such a struct"
+    );
+    Ok(())
+}
+
+/// Fields that the caller's struct lacks keep their defaults; those that this one lacks must be 0.
+pub(super) unsafe fn read_struct<S: Growable>(
+    name: &str,
+    pointer: *const S,
+    mut defaults: S,
+) -> Result<S> {
+    if pointer.is_null() {
+        return Ok(defaults);
+    }
+    // SAFETY: the caller's struct begins with its size, and has that many bytes.
+    let bytes = unsafe {
+        let size = pointer.cast::<usize>().read();
+        check_size(name, size)?;
+        std::slice::from_raw_parts(pointer.cast::<u8>(), size)
+    };
+    let (known, newer) = bytes.split_at(bytes.len().min(size_of::<S>()));
+    ensure!(
+        newer.iter().all(|&byte| byte == 0),
+        Unsupported,
+        "{name} sets a field that only a later version has"
+    );
+    // SAFETY: `known` is no longer than `S`, for which any bits are valid.
+    unsafe { known.as_ptr().copy_to_nonoverlapping((&raw mut defaults).cast(), known.len()) };
+    Ok(defaults)
+}
+
+/// The caller's struct, whose size has been checked.
+pub(super) struct StructOut<S> {
+    pointer: *mut S,
+    size: usize,
+}
+
+impl<S: Growable> StructOut<S> {
+    pub(super) unsafe fn sized(name: &str, pointer: *mut S, size: usize) -> Result<Self> {
+        ensure!(!pointer.is_null(), Argument, "{name} is NULL");
+        check_size(name, size)?;
+        Ok(Self { pointer, size })
+    }
+
+    /// For a result, whose `struct_size` the caller has set.
+    pub(super) unsafe fn new(name: &str, pointer: *mut S) -> Result<Self> {
+        ensure!(!pointer.is_null(), Argument, "{name} is NULL");
+        // SAFETY: the caller's struct begins with its size, and has that many bytes.
+        unsafe { Self::sized(name, pointer, pointer.cast::<usize>().read()) }
+    }
+
+    pub(super) unsafe fn optional(name: &str, pointer: *mut S) -> Result<Option<Self>> {
+        // SAFETY: as for `new`.
+        (!pointer.is_null()).then(|| unsafe { Self::new(name, pointer) }).transpose()
+    }
+
+    /// Fields of a later version become 0.
+    pub(super) fn write(self, value: S) {
+        let bytes = self.pointer.cast::<u8>();
+        // SAFETY: the struct has `size` bytes, at least those of its first field.
+        unsafe {
+            bytes.write_bytes(0, self.size);
+            bytes
+                .copy_from_nonoverlapping((&raw const value).cast(), self.size.min(size_of::<S>()));
+            bytes.cast::<usize>().write(self.size);
+        }
+    }
+}
+
+/// Declares structs [`Growable`], given the size that shows that they have no padding.
+macro_rules! growable {
+    ($($type:ty: $bytes:literal),+) => {$(
+        const _: () = assert!(size_of::<$type>() == $bytes && std::mem::offset_of!($type, struct_size) == 0);
+        // SAFETY: asserted above; the fields are numbers, raw pointers and optional functions.
+        unsafe impl $crate::ffi::arguments::Growable for $type {}
+    )+};
+}
+pub(super) use growable;
+
+/// Stores a result that the caller may have declined.
+pub(super) fn provide<T>(out: Option<&mut MaybeUninit<T>>, value: T) {
+    if let Some(out) = out {
+        out.write(value);
+    }
+}

@@ -1,0 +1,233 @@
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use super::arguments::*;
+use super::device::open_device;
+use super::guard::guard;
+use super::handles::{self, Handle};
+use super::tensor::{operand, optional};
+use super::{px_device, px_status, px_tensor, px_unary_op, px_write_mode};
+use crate::base::{Result, Scalar};
+use crate::device::{Blas, Device};
+use crate::ops::WriteMode;
+use crate::ops::elementwise::{Axpy, BinaryOp, BinaryScalar, Derivative};
+use crate::ops::matmul::{Gemm, Linear, LinearBackward, MathMode};
+use crate::ops::reduce::{Dot, Norm};
+
+/// Matrix and vector products on one device, in one math mode.
+pub struct px_blas;
+
+impl Handle for px_blas {
+    type Object = Blas;
+    const KIND: usize = 2;
+}
+
+/// A PX_MATH_ constant.
+pub type px_math_mode = u32;
+
+pub const PX_MATH_EXACT: px_math_mode = 0;
+/// Allows a device with tensor cores to round f32 factors to TF32. The CPU stays exact.
+pub const PX_MATH_TF32: px_math_mode = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_blas_options {
+    pub struct_size: usize,
+    /// PX_MATH_EXACT by default.
+    pub math_mode: px_math_mode,
+    /// 0.
+    pub reserved: u32,
+}
+
+growable!(px_blas_options: 16);
+
+const DEFAULTS: px_blas_options =
+    px_blas_options { struct_size: 0, math_mode: PX_MATH_EXACT, reserved: 0 };
+
+/// Sets the defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_blas_options_init(
+    options: *mut px_blas_options,
+    size: usize,
+) -> px_status {
+    // SAFETY: the struct has `size` bytes.
+    guard("px_blas_options_init", || {
+        unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
+    })
+}
+
+/// Makes a BLAS handle, whose calls run on the device's queue. Free it with px_blas_free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_blas_create(
+    device: *mut px_device,
+    options: *const px_blas_options,
+    out: Option<&mut MaybeUninit<*mut px_blas>>,
+) -> px_status {
+    guard("px_blas_create", || {
+        // SAFETY: a struct, as documented.
+        let options = unsafe { read_struct("options", options, DEFAULTS) }?;
+        decode::<MathMode>("math_mode", options.math_mode)?;
+        known_flags("reserved", options.reserved.into(), 0)?;
+        produce("out", out, || handles::insert(Blas { device: open_device(device)? }))
+    })
+}
+
+/// Frees the handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_blas_free(blas: *mut px_blas) -> px_status {
+    guard("px_blas_free", || handles::free("blas", blas))
+}
+
+/// `c = alpha * a b + beta * c`, for `a` of (..., m, k), `b` of (..., k, n) and `c` of (..., m, n).
+/// Leading axes are a batch and broadcast; a transpose is a view. With `beta` 0, `c` is not read,
+/// and with `alpha` 0, `a` and `b` are not.
+///
+/// Takes floats and integers, for which `alpha` and `beta` must be values of `c`'s dtype. `c` may
+/// be f32 for half factors and i32 for 8-bit ones.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_blas_gemm(
+    blas: *mut px_blas,
+    alpha: f64,
+    a: Option<&px_tensor>,
+    b: Option<&px_tensor>,
+    beta: f64,
+    c: Option<&px_tensor>,
+) -> px_status {
+    guard("px_blas_gemm", || {
+        device_of(blas)?.run(Gemm {
+            alpha,
+            beta,
+            ..Gemm::product(
+                *operand("a", a)?,
+                *operand("b", b)?,
+                WriteMode::Overwrite,
+                *operand("c", c)?,
+            )
+        })
+    })
+}
+
+/// The sum of the products of two float or integer tensors of one shape. `out` is a single element
+/// of their dtype, or of a wider one of the same sort.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_blas_dot(
+    blas: *mut px_blas,
+    x: Option<&px_tensor>,
+    y: Option<&px_tensor>,
+    out: Option<&px_tensor>,
+) -> px_status {
+    guard("px_blas_dot", || {
+        device_of(blas)?.run(Dot {
+            x: *operand("x", x)?,
+            y: *operand("y", y)?,
+            out: *operand("out", out)?,
+        })
+    })
+}
+
+/// The Euclidean norm of all of a float tensor, even where its squares overflow or vanish. `out`
+/// is a single element of its dtype, or f32 or f64 if that is wider.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_blas_nrm2(
+    blas: *mut px_blas,
+    x: Option<&px_tensor>,
+    out: Option<&px_tensor>,
+) -> px_status {
+    guard("px_blas_nrm2", || {
+        device_of(blas)?.run(Norm { x: *operand("x", x)?, out: *operand("out", out)? })
+    })
+}
+
+/// `y += alpha * x`, with the dtypes of px_blas_gemm. In place.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_blas_axpy(
+    blas: *mut px_blas,
+    alpha: f64,
+    x: Option<&px_tensor>,
+    y: Option<&px_tensor>,
+) -> px_status {
+    guard("px_blas_axpy", || {
+        device_of(blas)?.run(Axpy {
+            alpha,
+            factor: None,
+            x: *operand("x", x)?,
+            y: *operand("y", y)?,
+        })
+    })
+}
+
+/// `x *= alpha`, for floats, or for integers whose dtype holds `alpha`.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_blas_scal(blas: *mut px_blas, alpha: f64, x: Option<&px_tensor>) -> px_status {
+    guard("px_blas_scal", || {
+        let (device, x) = (device_of(blas)?, operand("x", x)?);
+        device.run(BinaryScalar { op: BinaryOp::Mul, a: *x, b: Scalar::Real(alpha), out: *x })
+    })
+}
+
+/// `out = activation(x weight' + bias)` in one pass, for floats: `x` is (..., inputs), `weight`
+/// (outputs, inputs), `bias` (outputs) and `out` (..., outputs). `bias` may be NULL, or f32 beside a
+/// half `x`. `preactivation`, unless NULL, gets the activation's input.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_linear(
+    device: *mut px_device,
+    x: Option<&px_tensor>,
+    weight: Option<&px_tensor>,
+    bias: Option<&px_tensor>,
+    activation: px_unary_op,
+    out: Option<&px_tensor>,
+    preactivation: Option<&px_tensor>,
+) -> px_status {
+    guard("px_linear", || {
+        open_device(device)?.linear(&Linear {
+            x: *operand("x", x)?,
+            weight: *operand("weight", weight)?,
+            bias: optional("bias", bias)?.view(),
+            activation: decode("activation", activation)?,
+            out: *operand("out", out)?,
+            preactivation: optional("preactivation", preactivation)?.view(),
+        })
+    })
+}
+
+/// The gradients of px_linear. `preactivation` and `y`, its two outputs, are needed as `x` and `y`
+/// are in px_unary_backward. Each output may be NULL, and `dweight` and `dbias` may be f32 beside a
+/// half `x`. An activation takes a temporary the size of `dy`.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_linear_backward(
+    device: *mut px_device,
+    x: Option<&px_tensor>,
+    weight: Option<&px_tensor>,
+    activation: px_unary_op,
+    preactivation: Option<&px_tensor>,
+    y: Option<&px_tensor>,
+    dy: Option<&px_tensor>,
+    mode: px_write_mode,
+    dx: Option<&px_tensor>,
+    dweight: Option<&px_tensor>,
+    dbias: Option<&px_tensor>,
+) -> px_status {
+    guard("px_linear_backward", || {
+        let (preactivation, y, dy) =
+            (optional("preactivation", preactivation)?, optional("y", y)?, operand("dy", dy)?);
+        open_device(device)?.linear_backward(&LinearBackward {
+            x: *operand("x", x)?,
+            weight: *operand("weight", weight)?,
+            derivative: Derivative::choose(
+                decode("activation", activation)?,
+                preactivation.view(),
+                y.view(),
+                &dy,
+            )?,
+            dy: *dy,
+            mode: decode("mode", mode)?,
+            dx: optional("dx", dx)?.view(),
+            dweight: optional("dweight", dweight)?.view(),
+            dbias: optional("dbias", dbias)?.view(),
+        })
+    })
+}
+
+fn device_of(blas: *mut px_blas) -> Result<Arc<Device>> {
+    Ok(Arc::clone(&handles::get("blas", blas)?.device))
+}

@@ -1,0 +1,42 @@
+//! The C ABI. Doc comments here become the header.
+//!
+//! An `unsafe` function trusts only that a pointer which is not NULL leads to what its
+//! documentation says. Handles are tokens, and are never followed.
+
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod arguments;
+mod guard;
+mod handles;
+
+// In the order of the header.
+mod status;
+
+mod device;
+
+mod buffer;
+
+mod tensor;
+
+mod elementwise;
+
+mod reduce;
+
+mod index;
+
+mod matmul;
+
+mod softmax;
+
+mod norm;
+
+mod loss;
+
+mod random;
+
+mod registry;
+
+pub use self::{
+    buffer::*, device::*, elementwise::*, index::*, loss::*, matmul::*, norm::*, random::*,
+    reduce::*, registry::*, softmax::*, status::*, tensor::*,
+};

@@ -1,0 +1,67 @@
+use super::arguments::decode;
+use super::device::open_device;
+use super::guard::guard;
+use super::tensor::{operand, optional};
+use super::{px_device, px_status, px_tensor, px_write_mode};
+use crate::ops::norm::{LayerNorm, LayerNormBackward};
+
+/// `out = (x - mean) * rstd * weight + bias` over the last axis of floats, where
+/// `rstd = 1 / sqrt(variance + eps)`. In place.
+///
+/// `weight` and `bias` are vectors as long as that axis, and may be f32 beside a half `x`. `mean`
+/// and `rstd` get one value per row, in any float dtype. Each of these four may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_layer_norm(
+    device: *mut px_device,
+    x: Option<&px_tensor>,
+    weight: Option<&px_tensor>,
+    bias: Option<&px_tensor>,
+    eps: f64,
+    out: Option<&px_tensor>,
+    mean: Option<&px_tensor>,
+    rstd: Option<&px_tensor>,
+) -> px_status {
+    guard("px_layer_norm", || {
+        open_device(device)?.run(LayerNorm {
+            x: *operand("x", x)?,
+            weight: optional("weight", weight)?.view(),
+            bias: optional("bias", bias)?.view(),
+            eps,
+            out: *operand("out", out)?,
+            mean: optional("mean", mean)?.view(),
+            rstd: optional("rstd", rstd)?.view(),
+        })
+    })
+}
+
+/// The gradients of px_layer_norm, from the `mean` and `rstd` that it wrote. `weight` and each
+/// output may be NULL. `dweight` and `dbias` may be f32 beside a half `x`. `dx` works in place.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_layer_norm_backward(
+    device: *mut px_device,
+    x: Option<&px_tensor>,
+    weight: Option<&px_tensor>,
+    mean: Option<&px_tensor>,
+    rstd: Option<&px_tensor>,
+    dy: Option<&px_tensor>,
+    mode: px_write_mode,
+    dx: Option<&px_tensor>,
+    dweight: Option<&px_tensor>,
+    dbias: Option<&px_tensor>,
+) -> px_status {
+    guard("px_layer_norm_backward", || {
+        let mode = decode("mode", mode)?;
+        open_device(device)?.run(LayerNormBackward {
+            x: *operand("x", x)?,
+            weight: optional("weight", weight)?.view(),
+            mean: *operand("mean", mean)?,
+            rstd: *operand("rstd", rstd)?,
+            dy: *operand("dy", dy)?,
+            mode,
+            dx: optional("dx", dx)?.view(),
+            dweight: optional("dweight", dweight)?.view(),
+            dbias: optional("dbias", dbias)?.view(),
+            parameter_mode: mode,
+        })
+    })
+}

@@ -1,0 +1,43 @@
+use super::arguments::decode;
+use super::device::open_device;
+use super::guard::guard;
+use super::tensor::operand;
+use super::{px_device, px_status, px_tensor, px_write_mode};
+use crate::ops::softmax::{Softmax, SoftmaxBackward};
+
+/// The softmax of floats along an axis. A row of only -inf gives zeros. In place.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_softmax(
+    device: *mut px_device,
+    x: Option<&px_tensor>,
+    axis: i32,
+    out: Option<&px_tensor>,
+) -> px_status {
+    guard("px_softmax", || {
+        let (device, x, out) = (open_device(device)?, operand("x", x)?, operand("out", out)?);
+        device.run(Softmax { x: *x, axis: x.shape().axis(axis)?, out: *out })
+    })
+}
+
+/// `dx = y * (dy - sum(y * dy))` along an axis, where `y` is the output of px_softmax. In place.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_softmax_backward(
+    device: *mut px_device,
+    y: Option<&px_tensor>,
+    dy: Option<&px_tensor>,
+    axis: i32,
+    mode: px_write_mode,
+    dx: Option<&px_tensor>,
+) -> px_status {
+    guard("px_softmax_backward", || {
+        let (device, y, dy, dx) =
+            (open_device(device)?, operand("y", y)?, operand("dy", dy)?, operand("dx", dx)?);
+        device.run(SoftmaxBackward {
+            y: *y,
+            dy: *dy,
+            axis: y.shape().axis(axis)?,
+            mode: decode("mode", mode)?,
+            dx: *dx,
+        })
+    })
+}

@@ -1,0 +1,22 @@
+//! Pulsatrix trains and runs neural networks behind a C ABI, which is this crate's only public
+//! surface. Each module imports only from those declared above it.
+
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("Pulsatrix needs a 64-bit little-endian target");
+
+mod base;
+
+#[allow(unsafe_code)]
+mod memory;
+
+mod ops;
+
+#[allow(unsafe_code)]
+mod cpu;
+
+mod device;
+
+#[allow(unsafe_code)]
+mod ffi;
+
+pub use ffi::*;

@@ -1,0 +1,61 @@
+use std::alloc::{self, Layout};
+
+use super::{ALIGNMENT, Allocator, MemoryKind};
+use crate::base::{Result, ensure};
+
+const HUGE_PAGE: usize = 2 << 20;
+/// From here on a block is mapped: its zeros are free, and it returns to the system on release.
+const MAPPED_BYTES: usize = 256 << 10;
+
+/// Ordinary process memory.
+pub struct HostAllocator;
+
+impl Allocator for HostAllocator {
+    fn allocate(&self, bytes: usize, _: MemoryKind) -> Result<usize> {
+        let address = if bytes >= MAPPED_BYTES {
+            map(bytes)
+        } else {
+            // SAFETY: the size is not zero.
+            unsafe { alloc::alloc_zeroed(small_layout(bytes)) as usize }
+        };
+        ensure!(address != 0, OutOfMemory, "cannot allocate {bytes} bytes of host memory");
+        Ok(address)
+    }
+
+    unsafe fn release(&self, address: usize, bytes: usize, _: MemoryKind) {
+        // SAFETY: the size selects the same way in which `allocate` got the block.
+        unsafe {
+            if bytes >= MAPPED_BYTES {
+                libc::munmap(address as *mut _, mapped_size(bytes));
+            } else {
+                alloc::dealloc(address as *mut u8, small_layout(bytes));
+            }
+        }
+    }
+}
+
+fn small_layout(bytes: usize) -> Layout {
+    Layout::from_size_align(bytes, ALIGNMENT).expect("the size is small")
+}
+
+/// Recent kernels align a mapping to huge pages if its size is a multiple of them.
+fn mapped_size(bytes: usize) -> usize {
+    if bytes >= HUGE_PAGE { bytes.next_multiple_of(HUGE_PAGE) } else { bytes }
+}
+
+fn map(bytes: usize) -> usize {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: an anonymous mapping at an address of the system's choice disturbs nothing.
+    let block =
+        unsafe { libc::mmap(std::ptr::null_mut(), mapped_size(bytes), access, flags, -1, 0) };
+    if block == libc::MAP_FAILED {
+        return 0;
+    }
+    #[cfg(target_os = "linux")]
+    if bytes >= HUGE_PAGE {
+        // SAFETY: the range was just mapped. This is advice, so a refusal does not matter.
+        unsafe { libc::madvise(block, bytes, libc::MADV_HUGEPAGE) };
+    }
+    block as usize
+}

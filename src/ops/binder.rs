@@ -1,0 +1,95 @@
+//! The checks that all ops share: device, writability and overlap.
+
+use std::ops::Deref;
+
+use crate::base::{Result, ensure};
+use crate::memory::{DeviceId, View, overlaps, overlaps_itself, same_elements};
+
+pub trait Op: Sized {
+    /// Checks shapes, dtypes and parameters.
+    fn check(&self) -> Result;
+
+    fn operands(&self) -> impl AsRef<[Operand<'_>]>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    name: &'static str,
+    view: Option<&'a View>,
+    written: bool,
+    may_equal: &'static [&'static str],
+}
+
+impl<'a> Operand<'a> {
+    #[inline(always)]
+    pub fn input(name: &'static str, view: impl Into<Option<&'a View>>) -> Self {
+        Self { name, view: view.into(), written: false, may_equal: &[] }
+    }
+
+    #[inline(always)]
+    pub fn output(name: &'static str, view: impl Into<Option<&'a View>>) -> Self {
+        Self { written: true, ..Self::input(name, view) }
+    }
+
+    /// Names the inputs that this output may replace in place.
+    #[inline(always)]
+    pub fn may_equal(self, inputs: &'static [&'static str]) -> Self {
+        Self { may_equal: inputs, ..self }
+    }
+}
+
+/// Proof that an op may run on the device that it was checked for.
+pub struct Checked<'a, O>(&'a O);
+
+impl<'a, O: Op> Checked<'a, O> {
+    #[inline]
+    pub fn new(op: &'a O, device: DeviceId) -> Result<Self> {
+        op.check()?;
+        bind(op.operands().as_ref(), device)?;
+        Ok(Self(op))
+    }
+
+    pub(super) fn trusted(op: &'a O) -> Self {
+        Self(op)
+    }
+}
+
+impl<O> Deref for Checked<'_, O> {
+    type Target = O;
+
+    fn deref(&self) -> &O {
+        self.0
+    }
+}
+
+pub fn bind(operands: &[Operand], device: DeviceId) -> Result {
+    for (position, operand) in operands.iter().enumerate() {
+        let (name, Some(view)) = (operand.name, operand.view) else { continue };
+        ensure!(view.device() == device, WrongDevice, "{name} belongs to another device");
+        if !operand.written {
+            continue;
+        }
+        ensure!(view.is_writable(), Argument, "{name} is an output, but its buffer is read-only");
+        ensure!(
+            !overlaps_itself(view),
+            Overlap,
+            "{name} overlaps itself: shape {}, strides {}",
+            view.shape(),
+            view.strides()
+        );
+        for (other_position, other) in operands.iter().enumerate() {
+            let Some(other_view) = other.view.filter(|_| other_position != position) else {
+                continue;
+            };
+            let in_place =
+                || operand.may_equal.contains(&other.name) && same_elements(view, other_view);
+            ensure!(
+                !overlaps(view, other_view) || in_place(),
+                Overlap,
+                "{name} overlaps {}",
+                other.name
+            );
+        }
+    }
+    Ok(())
+}

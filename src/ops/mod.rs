@@ -1,0 +1,107 @@
+//! What each op takes and checks. Back ends see an op only after [`Checked::new`] accepted it.
+
+mod binder;
+pub mod elementwise;
+mod expect;
+pub mod index;
+pub mod loss;
+pub mod matmul;
+pub mod norm;
+pub mod random;
+pub mod reduce;
+pub mod softmax;
+pub mod update;
+
+pub use binder::{Checked, Op, Operand, bind};
+pub use expect::{expect_dtype, expect_like, expect_shape};
+
+use crate::base::{Result, named_enum};
+use crate::memory::DeviceId;
+
+named_enum! {
+    /// What a backward op does with the values that its outputs already hold.
+    pub enum WriteMode { Overwrite = "overwrite", Accumulate = "accumulate" }
+}
+
+/// Everything that a back end computes.
+pub trait Kernels:
+    elementwise::Kernels
+    + index::Kernels
+    + loss::Kernels
+    + matmul::Kernels
+    + norm::Kernels
+    + random::Kernels
+    + reduce::Kernels
+    + softmax::Kernels
+    + update::Kernels
+{
+}
+
+/// An op for which back ends have a kernel.
+pub trait Primitive: Op + Into<AnyOp> {
+    fn launch(op: Checked<Self>, kernels: &mut dyn Kernels) -> Result;
+}
+
+/// Any checked op, owned, to be launched many times.
+pub struct Prepared(AnyOp);
+
+impl Prepared {
+    pub fn new(op: impl Primitive, device: DeviceId) -> Result<Self> {
+        Checked::new(&op, device)?;
+        Ok(Self(op.into()))
+    }
+}
+
+macro_rules! primitives {
+    ($($family:ident::$op:ident => $kernel:ident),+ $(,)?) => {
+        pub enum AnyOp { $($op($family::$op)),+ }
+
+        impl Prepared {
+            pub fn launch(&self, kernels: &mut dyn Kernels) -> Result {
+                match &self.0 { $(AnyOp::$op(op) => kernels.$kernel(Checked::trusted(op))),+ }
+            }
+        }
+
+        $(
+            impl From<$family::$op> for AnyOp {
+                fn from(op: $family::$op) -> Self {
+                    Self::$op(op)
+                }
+            }
+
+            impl Primitive for $family::$op {
+                #[inline]
+                fn launch(op: Checked<Self>, kernels: &mut dyn Kernels) -> Result {
+                    kernels.$kernel(op)
+                }
+            }
+        )+
+    };
+}
+
+primitives! {
+    elementwise::Axpy => axpy,
+    elementwise::Binary => binary,
+    elementwise::BinaryScalar => binary_scalar,
+    elementwise::Cast => cast,
+    elementwise::Compare => compare,
+    elementwise::Fill => fill,
+    elementwise::Unary => unary,
+    elementwise::UnaryBackward => unary_backward,
+    index::GatherRows => gather_rows,
+    loss::CrossEntropy => cross_entropy,
+    loss::CrossEntropyBackward => cross_entropy_backward,
+    loss::PointwiseLoss => pointwise_loss,
+    matmul::Gemm => gemm,
+    norm::LayerNorm => layer_norm,
+    norm::LayerNormBackward => layer_norm_backward,
+    random::Dropout => dropout,
+    random::Random => random,
+    reduce::Dot => dot,
+    reduce::Norm => norm,
+    reduce::Reduce => reduce,
+    softmax::Softmax => softmax,
+    softmax::SoftmaxBackward => softmax_backward,
+    update::RequireFinite => require_finite,
+    update::Update => update,
+}

@@ -1,0 +1,110 @@
+use bytemuck::{Pod, Zeroable};
+
+use super::expect::*;
+use super::{Checked, Op, Operand};
+use crate::base::{Dtype, Result, ensure};
+use crate::memory::View;
+
+pub trait Kernels {
+    fn require_finite(&mut self, op: Checked<RequireFinite>) -> Result;
+    fn update(&mut self, op: Checked<Update>) -> Result;
+}
+
+/// Raises a data fault, which keeps later updates from the weights, unless both f64 are finite.
+pub struct RequireFinite {
+    pub loss: Option<View>,
+    pub gradient_norm: View,
+}
+
+impl Op for RequireFinite {
+    fn check(&self) -> Result {
+        expect_f64("loss", self.loss.as_ref())?;
+        expect_f64("gradient_norm", Some(&self.gradient_norm))
+    }
+
+    fn operands(&self) -> impl AsRef<[Operand<'_>]> {
+        [Operand::input("loss", &self.loss), Operand::input("gradient_norm", &self.gradient_norm)]
+    }
+}
+
+/// The numbers of an update that change from step to step. They live on the device, so that the
+/// same op serves every step.
+///
+/// With `g = gradient_scale * clipping * gradient + coupled_decay * w`:
+/// `first = first_decay * first + first_gain * g`, `second = second_decay * second + second_gain * g^2`,
+/// `w = weight_keep * w + step * first / (sqrt(second) * second_scale + epsilon)`.
+/// Without `second` nothing is divided; without `first` its old value is 0.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Coefficients {
+    pub gradient_scale: f64,
+    /// The largest norm of the scaled gradient; 0 for no limit.
+    pub max_norm: f64,
+    pub coupled_decay: f64,
+    pub weight_keep: f64,
+    pub first_decay: f64,
+    pub first_gain: f64,
+    pub second_decay: f64,
+    pub second_gain: f64,
+    pub second_scale: f64,
+    pub epsilon: f64,
+    pub step: f64,
+}
+
+impl Coefficients {
+    pub const COUNT: usize = size_of::<Self>() / size_of::<f64>();
+
+    /// The factor on the stored gradient, whose norm is given.
+    pub fn gradient_factor(&self, norm: f64) -> f64 {
+        let clipping = self.max_norm / (norm * self.gradient_scale + 1e-6);
+        self.gradient_scale * if self.max_norm > 0.0 { clipping.min(1.0) } else { 1.0 }
+    }
+}
+
+/// One fused step of gradient descent, with or without momentum, or of Adam.
+pub struct Update {
+    pub coefficients: View,
+    pub gradient_norm: View,
+    pub gradient: View,
+    pub weights: View,
+    pub first: Option<View>,
+    pub second: Option<View>,
+}
+
+impl Op for Update {
+    fn check(&self) -> Result {
+        let weights = &self.weights;
+        expect_dtype("coefficients", &self.coefficients, Dtype::F64)?;
+        expect_shape("coefficients", &self.coefficients, &[Coefficients::COUNT].into())?;
+        expect_f64("gradient_norm", Some(&self.gradient_norm))?;
+        expect_float("parameters", weights)?;
+        expect_dtype_or_wider("gradient", &self.gradient, weights)?;
+        expect_shape("gradient", &self.gradient, weights.shape())?;
+        for moment in [&self.first, &self.second] {
+            expect_dtype("a moment", moment, weights.dtype().computed())?;
+            expect_shape("a moment", moment, weights.shape())?;
+        }
+        ensure!(
+            self.first.is_some() || self.second.is_none(),
+            Internal,
+            "a second moment needs a first"
+        );
+        Ok(())
+    }
+
+    fn operands(&self) -> impl AsRef<[Operand<'_>]> {
+        [
+            Operand::input("coefficients", &self.coefficients),
+            Operand::input("gradient_norm", &self.gradient_norm),
+            Operand::input("gradient", &self.gradient),
+            Operand::output("parameters", &self.weights),
+            Operand::output("the first moment", &self.first),
+            Operand::output("the second moment", &self.second),
+        ]
+    }
+}
+
+fn expect_f64(name: &str, view: Option<&View>) -> Result {
+    expect_dtype(name, view, Dtype::F64)?;
+    expect_single(name, view)
+}

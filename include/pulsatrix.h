@@ -31,6 +31,12 @@
 // The class that models leave out of the cross entropy, as in PyTorch.
 #define PX_IGNORE_INDEX -100
 
+// A flag of layers that have a bias by default.
+#define PX_LAYER_NO_BIAS 1
+
+// A flag of passes that compute gradients: layers act as in a prediction, so dropout is off.
+#define PX_PASS_INFERENCE 1
+
 // Matrix and vector products on one device, in one math mode.
 typedef struct px_blas px_blas;
 
@@ -39,6 +45,13 @@ typedef struct px_buffer px_buffer;
 
 // One ordered queue with threads of its own. Any thread may use it; calls take turns.
 typedef struct px_device px_device;
+
+// A graph of layers and its parameters, on one device. Add the layers first: the first call that
+// needs the parameters draws them and fixes the graph. Any thread may use it; calls take turns.
+typedef struct px_model px_model;
+
+// A method and its state, for the one set of parameters that it is first used with.
+typedef struct px_optimizer px_optimizer;
 
 // PX_OK or a PX_ERROR_ constant.
 typedef int32_t px_status;
@@ -194,6 +207,187 @@ typedef struct px_op_definition {
     px_release_callback release;
     void *user;
 } px_op_definition;
+
+typedef struct px_model_options {
+    size_t struct_size;
+    // Of the initial weights, the shuffling and the dropout masks. 0 by default.
+    uint64_t seed;
+    // The float dtype of parameters and activations; f32 by default.
+    px_dtype dtype;
+    // 0.
+    uint32_t reserved;
+} px_model_options;
+
+typedef struct px_model_summary {
+    // Set by the caller.
+    size_t struct_size;
+    px_dtype dtype;
+    uint32_t input_count;
+    uint32_t output_count;
+    // The named parameters.
+    uint32_t parameter_count;
+    // The length of the flat vector.
+    uint64_t weight_count;
+} px_model_summary;
+
+// A value in a model's graph. Each builder stores its result's in `out`, which may be NULL, and
+// any number of later layers may read it.
+typedef uint32_t px_node;
+
+// A PX_OPTIMIZER_ constant.
+typedef uint32_t px_optimizer_method;
+
+// A PX_LINE_SEARCH_ constant.
+typedef uint32_t px_line_search;
+
+typedef struct px_optimizer_options {
+    size_t struct_size;
+    px_optimizer_method method;
+    // Of L-BFGS; Armijo by default.
+    px_line_search line_search;
+    // 0.001 for Adam and AdamW, and otherwise 0.01.
+    double learning_rate;
+    // Of GD and SGD; 0.9.
+    double momentum;
+    // Of Adam and AdamW; 0.9, 0.999 and 1e-8.
+    double beta1;
+    double beta2;
+    double epsilon;
+    // AdamW shrinks the weights by `rate * weight_decay`, 0.01 by default. The others add
+    // `weight_decay * w` to the gradient, 0 by default.
+    double weight_decay;
+    // A longer gradient is scaled down to this norm. 0, the default, never clips.
+    double max_gradient_norm;
+    // So many gradients are averaged for each update; 1.
+    uint64_t accumulation_steps;
+    // Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0.
+    uint64_t warmup_steps;
+    // After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many updates,
+    // and stays there. 0, the default, keeps it.
+    uint64_t cosine_steps;
+    double min_learning_rate;
+    // After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1.
+    uint64_t decay_epochs;
+    double decay_factor;
+    // The pairs that L-BFGS keeps, 1 to 1024; 16.
+    uint64_t history;
+} px_optimizer_options;
+
+typedef struct px_optimizer_progress {
+    // Set by the caller.
+    size_t struct_size;
+    // Updates applied.
+    uint64_t steps;
+    uint64_t epochs;
+    // Of the next update, with the schedules applied.
+    double learning_rate;
+} px_optimizer_progress;
+
+// One entry of a history.
+typedef struct px_iteration {
+    double loss;
+    double gradient_norm;
+    // Since the call began.
+    double seconds;
+} px_iteration;
+
+typedef struct px_minimize_options {
+    size_t struct_size;
+    // 1000.
+    uint64_t max_iterations;
+    // 0, the default, sets no limit.
+    uint64_t max_evaluations;
+    // Stops at a gradient whose norm is at most this; 1e-7.
+    double gradient_tolerance;
+    // Stops when an iteration changes the loss by less than this fraction of it; 0.
+    double loss_tolerance;
+    // NULL, or room for `history_capacity` entries: the starting point, and then each iteration.
+    struct px_iteration *history;
+    size_t history_capacity;
+} px_minimize_options;
+
+// Stores the loss at `parameters` in `*loss`, and overwrites `gradient`. Both tensors are lent for
+// the call. Outside its domain an objective may give a loss that is not finite: L-BFGS then backs off.
+typedef px_status (*px_objective_callback)(void *user,
+                                           const struct px_tensor *parameters,
+                                           double *loss,
+                                           const struct px_tensor *gradient);
+
+// A PX_STOPPED_ constant: why a fit or a minimization ended.
+typedef uint32_t px_stop_reason;
+
+typedef struct px_minimize_result {
+    // Set by the caller.
+    size_t struct_size;
+    px_stop_reason stop_reason;
+    uint32_t reserved;
+    uint64_t iterations;
+    uint64_t evaluations;
+    // The entries of the history that were written.
+    size_t history_count;
+    // At the parameters as they are left.
+    double loss;
+    double gradient_norm;
+    double seconds;
+} px_minimize_result;
+
+// A PX_LOSS_ constant: a loss on a model's first output.
+typedef uint32_t px_loss;
+
+typedef struct px_evaluation {
+    // Set by the caller.
+    size_t struct_size;
+    double loss;
+    // For the cross entropy, the share of the rows that count whose largest logit is the
+    // target's; otherwise NaN.
+    double accuracy;
+} px_evaluation;
+
+// Where a fit stands. Counts and times are of this call.
+typedef struct px_fit_progress {
+    // Set by the caller where this is a result.
+    size_t struct_size;
+    px_stop_reason stop_reason;
+    uint32_t reserved;
+    // Those finished.
+    uint64_t epochs;
+    // Of the present epoch, which ends when this is `rows`.
+    uint64_t rows_done;
+    uint64_t rows;
+    // Of loss and gradient: one for each batch, and for each trial of L-BFGS.
+    uint64_t evaluations;
+    // The mean over the epoch's batches so far, each before its update; for L-BFGS, the loss now.
+    double loss;
+    // As px_model_evaluate gave them after the last epoch that ended; until then, NaN.
+    double validation_loss;
+    double validation_accuracy;
+    // Of the last batch.
+    double learning_rate;
+    double seconds;
+} px_fit_progress;
+
+// Returns PX_OK to go on or PX_STOP to end the fit; anything else fails it. It may predict with
+// the model, evaluate, clone or save it, but changing it is PX_ERROR_BUSY.
+typedef px_status (*px_fit_callback)(void *user, const struct px_fit_progress *progress);
+
+typedef struct px_fit_options {
+    size_t struct_size;
+    // How many to finish; 1. One that an earlier fit left unfinished is resumed, and counts.
+    uint64_t epochs;
+    // 128; 0 means all rows, which GD and L-BFGS always take. The last batch may be short.
+    uint64_t batch_size;
+    // 1, the default, draws a new order of the rows for each epoch; 0 keeps theirs.
+    uint32_t shuffle;
+    // 0.
+    uint32_t reserved;
+    // Both NULL, or data to evaluate after each epoch, with as many inputs as the fit has.
+    const struct px_tensor *validation_inputs;
+    const struct px_tensor *validation_targets;
+    // May be NULL. Runs after each epoch, and after every `progress_batches` unless that is 0.
+    px_fit_callback progress;
+    void *progress_user;
+    uint64_t progress_batches;
+} px_fit_options;
 
 #define PX_OK 0
 
@@ -395,6 +589,51 @@ typedef struct px_op_definition {
 
 // Allows a device with tensor cores to round f32 factors to TF32. The CPU stays exact.
 #define PX_MATH_TF32 1
+
+// `v = momentum * v - rate * g; w += v`. A fit gives it all rows in each step.
+#define PX_OPTIMIZER_GD 0
+
+// `v = momentum * v + g; w -= rate * v`, as in PyTorch.
+#define PX_OPTIMIZER_SGD 1
+
+#define PX_OPTIMIZER_ADAM 2
+
+#define PX_OPTIMIZER_ADAMW 3
+
+// It finds its steps by a line search, so it ignores the rate and refuses schedules, clipping,
+// decay and accumulation. A fit gives it all rows in each step.
+#define PX_OPTIMIZER_LBFGS 4
+
+#define PX_LINE_SEARCH_ARMIJO 0
+
+#define PX_LINE_SEARCH_STRONG_WOLFE 1
+
+// It is still running.
+#define PX_STOPPED_NOT_YET 0
+
+// It ran all its iterations or epochs.
+#define PX_STOPPED_ITERATIONS 1
+
+#define PX_STOPPED_EVALUATIONS 2
+
+#define PX_STOPPED_GRADIENT_TOLERANCE 3
+
+#define PX_STOPPED_LOSS_TOLERANCE 4
+
+// L-BFGS found no better point, even along the gradient: usually a minimum, to within rounding.
+#define PX_STOPPED_NO_PROGRESS 5
+
+#define PX_STOPPED_CALLBACK 6
+
+// px_mse_loss. The targets have the output's shape, where a last axis of 1 may be left out, and
+// any dtype.
+#define PX_LOSS_MSE 0
+
+// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX.
+#define PX_LOSS_CROSS_ENTROPY 1
+
+// px_bce_with_logits, with targets as for PX_LOSS_MSE.
+#define PX_LOSS_BCE_WITH_LOGITS 2
 
 #ifdef __cplusplus
 extern "C" {
@@ -804,6 +1043,260 @@ px_status px_op_call(struct px_device *device,
                      uint32_t input_count,
                      const struct px_tensor *outputs,
                      uint32_t output_count);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_model_options_init(struct px_model_options *options, size_t size);
+
+// Makes a model without layers. Free it with px_model_free.
+px_status px_model_create(struct px_device *device,
+                          const struct px_model_options *options,
+                          struct px_model **out);
+
+// Frees the model, and with it the views and names of its parameters.
+px_status px_model_free(struct px_model *model);
+
+// Makes an independent copy on any device, with the same parameters and random state.
+px_status px_model_clone(struct px_model *model, struct px_device *device, struct px_model **out);
+
+// Gives `model` the parameters of `source`, which has the same shapes on any device, in any dtype
+// and perhaps in a fit. No prediction or step of either sees half of the copy.
+px_status px_model_copy_parameters(struct px_model *model, struct px_model *source);
+
+// Counts what the model has so far.
+px_status px_model_summarize(struct px_model *model, struct px_model_summary *out);
+
+// Sets the dtype, rank and shape that an input has for a batch of one, and no buffer.
+px_status px_model_input_shape(struct px_model *model, uint32_t index, struct px_tensor *out);
+
+// The same for an output.
+px_status px_model_output_shape(struct px_model *model, uint32_t index, struct px_tensor *out);
+
+// Views a parameter and its gradient, such as "hidden.weight" of shape (units, inputs); either
+// output may be NULL. With a NULL name, views the flat vectors of all parameters, end to end in
+// the order of their layers. The views may be read and written between other calls on the model.
+// Their buffers are the model's: do not free them.
+px_status px_model_parameters(struct px_model *model,
+                              const char *name,
+                              struct px_tensor *values,
+                              struct px_tensor *gradient);
+
+// The name of a parameter, counted in the order of the flat vector. It lasts as long as the model.
+px_status px_model_parameter_name(struct px_model *model, uint32_t index, const char **out);
+
+// With `frozen` 1, a parameter gets a gradient of 0, at no cost, and the model's steps leave it
+// alone; 0 undoes that. `name` is that of a parameter, of a layer, or NULL for all.
+px_status px_model_freeze(struct px_model *model, const char *name, uint32_t frozen);
+
+// Adds an input, given the shape of one sample. Calls pass the inputs in the order in which they
+// were added, each with the batch as an extra first axis, in any dtype, which is cast.
+px_status px_model_input(struct px_model *model, uint32_t rank, const int64_t *shape, px_node *out);
+
+// Adds px_linear over the last axis, with the parameters "name.weight" and "name.bias"; a NULL
+// name becomes a number. Weights start normal with deviation `1 / sqrt(inputs)`, times `sqrt(2)`
+// for relu, and biases at 0. `flags` is 0 or PX_LAYER_NO_BIAS.
+px_status px_model_dense(struct px_model *model,
+                         const char *name,
+                         px_node input,
+                         int64_t units,
+                         px_unary_op activation,
+                         uint64_t flags,
+                         px_node *out);
+
+// Adds px_layer_norm over the last axis, with "name.weight" starting at 1 and "name.bias" at 0.
+// `name` and `flags` are as for px_model_dense.
+px_status px_model_layer_norm(struct px_model *model,
+                              const char *name,
+                              px_node input,
+                              double eps,
+                              uint64_t flags,
+                              px_node *out);
+
+// Adds px_unary.
+px_status px_model_activation(struct px_model *model, px_node input, px_unary_op op, px_node *out);
+
+// Adds the sum of two nodes of one shape: a residual connection, or branches that meet.
+px_status px_model_add(struct px_model *model, px_node a, px_node b, px_node *out);
+
+// Adds the elementwise product of two nodes of one shape: a gate.
+px_status px_model_multiply(struct px_model *model, px_node a, px_node b, px_node *out);
+
+// Adds px_softmax over the last axis. PX_LOSS_CROSS_ENTROPY has its own, and takes logits.
+px_status px_model_softmax(struct px_model *model, px_node input, px_node *out);
+
+// Adds px_dropout, with a new mask in each training pass. Predictions, evaluations and L-BFGS
+// pass the input on unchanged.
+px_status px_model_dropout(struct px_model *model, px_node input, double rate, px_node *out);
+
+// Adds a parameter for px_model_custom, which starts normal with that mean and deviation. It has
+// no batch axis. Layers that read the same node share it.
+px_status px_model_custom_parameter(struct px_model *model,
+                                    const char *name,
+                                    uint32_t rank,
+                                    const int64_t *shape,
+                                    double mean,
+                                    double deviation,
+                                    px_node *out);
+
+// Adds a registered op as a layer. Its inputs are any nodes, its parameters among them. The op
+// must also be registered wherever the model is loaded.
+px_status px_model_custom(struct px_model *model,
+                          const char *op,
+                          const px_node *inputs,
+                          uint32_t input_count,
+                          px_node *out);
+
+// Chooses up to 64 outputs, instead of the node that was added last. A loss applies to the first.
+px_status px_model_set_outputs(struct px_model *model,
+                               const px_node *outputs,
+                               uint32_t output_count);
+
+// Sets the method and its defaults. `size` is `sizeof *options`.
+px_status px_optimizer_options_init(struct px_optimizer_options *options,
+                                    size_t size,
+                                    px_optimizer_method method);
+
+// Makes an optimizer; NULL options give Adam. Free it with px_optimizer_free.
+px_status px_optimizer_create(struct px_device *device,
+                              const struct px_optimizer_options *options,
+                              struct px_optimizer **out);
+
+// Frees the optimizer.
+px_status px_optimizer_free(struct px_optimizer *optimizer);
+
+// Updates float `parameters`, of any shape, from their gradient in one pass; with accumulation,
+// only every so many calls. A gradient that is not finite is PX_ERROR_DATA and changes nothing.
+// L-BFGS is PX_ERROR_UNSUPPORTED. For a model, px_model_update also heeds what is frozen.
+px_status px_optimizer_step(struct px_optimizer *optimizer,
+                            const struct px_tensor *gradient,
+                            const struct px_tensor *parameters);
+
+// Counts an epoch for `decay_epochs`, in a loop of the caller's own. A fit does this itself, and a
+// minimization for each iteration.
+px_status px_optimizer_end_epoch(struct px_optimizer *optimizer);
+
+// Replaces `learning_rate`, to which the schedules still apply. A fit's callback may call it.
+px_status px_optimizer_set_learning_rate(struct px_optimizer *optimizer, double learning_rate);
+
+// Forgets all state and counts, so that the optimizer can serve other parameters or objectives.
+px_status px_optimizer_reset(struct px_optimizer *optimizer);
+
+// Reports how far the optimizer has come, in all calls and before any checkpoint.
+px_status px_optimizer_get_progress(struct px_optimizer *optimizer,
+                                    struct px_optimizer_progress *out);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_minimize_options_init(struct px_minimize_options *options, size_t size);
+
+// Minimizes an objective by any method, starting from and updating float `parameters` of any
+// shape. `result` may be NULL. A later call goes on with the optimizer's state.
+//
+// A loss or gradient that is not finite is PX_ERROR_DATA, except at a trial of L-BFGS, which
+// never leaves a worse point than it was given, even when the callback fails.
+px_status px_optimizer_minimize(struct px_optimizer *optimizer,
+                                px_objective_callback objective,
+                                void *user,
+                                const struct px_minimize_options *options,
+                                const struct px_tensor *parameters,
+                                struct px_minimize_result *result);
+
+// Computes every output for a batch of any size, into tensors of any float dtype. The first call
+// with a shape compiles a plan; later ones allocate no tensor or workspace.
+px_status px_model_predict(struct px_model *model,
+                           const struct px_tensor *inputs,
+                           uint32_t input_count,
+                           const struct px_tensor *outputs,
+                           uint32_t output_count);
+
+// Scores the model on any number of rows, 1024 at a time, without changing it.
+px_status px_model_evaluate(struct px_model *model,
+                            px_loss loss,
+                            const struct px_tensor *inputs,
+                            uint32_t input_count,
+                            const struct px_tensor *targets,
+                            struct px_evaluation *out);
+
+// Computes a batch's loss, and its gradient into the model's (see px_model_parameters). `flags` is
+// 0 or PX_PASS_INFERENCE. `loss_value` may be NULL, which spares a synchronization.
+px_status px_model_loss_and_gradient(struct px_model *model,
+                                     px_loss loss,
+                                     const struct px_tensor *inputs,
+                                     uint32_t input_count,
+                                     const struct px_tensor *targets,
+                                     uint64_t flags,
+                                     px_write_mode mode,
+                                     double *loss_value);
+
+// Like px_model_predict, but in training unless `flags` is PX_PASS_INFERENCE, and keeps what one
+// px_model_backward needs, copies of the inputs included. It ends any earlier forward pass.
+px_status px_model_forward(struct px_model *model,
+                           const struct px_tensor *inputs,
+                           uint32_t input_count,
+                           uint64_t flags,
+                           const struct px_tensor *outputs,
+                           uint32_t output_count);
+
+// Takes the gradient of any loss with respect to each output of the last px_model_forward, and
+// computes the model's gradient, to which `mode` applies. Unless `input_count` is 0, it also
+// overwrites the gradient of each input. PX_ERROR_STATE if no forward pass awaits it, or the model
+// has been updated or frozen since.
+px_status px_model_backward(struct px_model *model,
+                            const struct px_tensor *output_gradients,
+                            uint32_t output_count,
+                            px_write_mode mode,
+                            const struct px_tensor *input_gradients,
+                            uint32_t input_count);
+
+// px_optimizer_step on the model's gradient and those of its parameters that are not frozen.
+px_status px_model_update(struct px_model *model, struct px_optimizer *optimizer);
+
+// Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that batch.
+// `loss_value`, which may be NULL, gets the loss before the update. A loss or gradient that is
+// not finite is PX_ERROR_DATA, and does not reach the weights.
+px_status px_model_train_step(struct px_model *model,
+                              struct px_optimizer *optimizer,
+                              px_loss loss,
+                              const struct px_tensor *inputs,
+                              uint32_t input_count,
+                              const struct px_tensor *targets,
+                              double *loss_value);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_fit_options_init(struct px_fit_options *options, size_t size);
+
+// Trains on the rows of `inputs` and `targets`, with px_model_train_step on each batch. Other
+// threads get their turns between steps. `result` may be NULL.
+//
+// The optimizer keeps the position, so a fit that is stopped, saved, loaded and called again on
+// the same data gives the same bits as one that ran through. After an error the model has the
+// weights of the last step that succeeded.
+px_status px_model_fit(struct px_model *model,
+                       struct px_optimizer *optimizer,
+                       px_loss loss,
+                       const struct px_tensor *inputs,
+                       uint32_t input_count,
+                       const struct px_tensor *targets,
+                       const struct px_fit_options *options,
+                       struct px_fit_progress *result);
+
+// Loads an IDX file, gzipped or not, with a NULL `name`; or an entry of a safetensors file, whose
+// `name` may be NULL if it is the only one. The content tells the format. The dtype is the file's,
+// but i32 for IDX's 16-bit integers. Free `out->buffer` with px_buffer_free.
+px_status px_tensor_load(struct px_device *device,
+                         const char *path,
+                         const char *name,
+                         struct px_tensor *out);
+
+// Writes a checkpoint: one safetensors file with the graph, the parameters under their names, the
+// random state and, unless it is NULL, the optimizer. Whatever happens, the path then holds its
+// old content or all of the new.
+px_status px_model_save(struct px_model *model, struct px_optimizer *optimizer, const char *path);
+
+// Loads a checkpoint onto any device. Unless `optimizer` is NULL, it gets the stored optimizer, or
+// NULL if there is none. The caller frees both.
+px_status px_model_load(struct px_device *device,
+                        const char *path,
+                        struct px_model **model,
+                        struct px_optimizer **optimizer);
 
 #ifdef __cplusplus
 }  // extern "C"

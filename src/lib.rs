@@ -16,6 +16,14 @@ mod cpu;
 
 mod device;
 
+mod graph;
+
+mod io;
+mod nn;
+mod optim;
+
+mod model;
+
 #[allow(unsafe_code)]
 mod ffi;
 

@@ -36,7 +36,20 @@ mod random;
 
 mod registry;
 
+mod model;
+
+mod layers;
+
+mod optimizer;
+
+mod passes;
+
+mod fit;
+
+mod files;
+
 pub use self::{
-    buffer::*, device::*, elementwise::*, index::*, loss::*, matmul::*, norm::*, random::*,
-    reduce::*, registry::*, softmax::*, status::*, tensor::*,
+    buffer::*, device::*, elementwise::*, files::*, fit::*, index::*, layers::*, loss::*,
+    matmul::*, model::*, norm::*, optimizer::*, passes::*, random::*, reduce::*, registry::*,
+    softmax::*, status::*, tensor::*,
 };

@@ -351,12 +351,15 @@ pub(super) fn lend(device: &Arc<Device>, tensor: &Tensor) -> Result<(Lent<px_buf
     Ok((loan, described))
 }
 
+/// Few enough for the stack, as a rule.
+pub(super) type Tensors = smallvec::SmallVec<[Tensor; 2]>;
+
 pub(super) unsafe fn operands(
     name: &str,
     first: *const px_tensor,
     count: u32,
     most: usize,
-) -> Result<Vec<Tensor>> {
+) -> Result<Tensors> {
     // SAFETY: the caller passes `count` entries.
     let tensors = unsafe { array(name, first, count as usize, most) }?.iter().enumerate();
     tensors

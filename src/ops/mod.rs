@@ -13,7 +13,7 @@ pub mod softmax;
 pub mod update;
 
 pub use binder::{Checked, Op, Operand, bind};
-pub use expect::{expect_dtype, expect_like, expect_shape};
+pub use expect::{expect_dtype, expect_float, expect_like, expect_shape};
 
 use crate::base::{Result, named_enum};
 use crate::memory::DeviceId;

@@ -16,6 +16,20 @@ pub enum Distribution {
     Normal { mean: f64, deviation: f64 },
 }
 
+impl Distribution {
+    pub fn check(self) -> Result {
+        if let Distribution::Normal { mean, deviation } = self {
+            ensure!(mean.is_finite(), Argument, "mean is {mean}, expected a finite value");
+            ensure!(
+                deviation >= 0.0 && deviation.is_finite(),
+                Argument,
+                "deviation is {deviation}, expected a finite value of at least 0"
+            );
+        }
+        Ok(())
+    }
+}
+
 /// Element `i`, in row-major order, comes from draw `first + i`.
 pub struct Random {
     pub distribution: Distribution,
@@ -26,14 +40,7 @@ pub struct Random {
 
 impl Op for Random {
     fn check(&self) -> Result {
-        if let Distribution::Normal { mean, deviation } = self.distribution {
-            ensure!(mean.is_finite(), Argument, "mean is {mean}, expected a finite value");
-            ensure!(
-                deviation >= 0.0 && deviation.is_finite(),
-                Argument,
-                "deviation is {deviation}, expected a finite value of at least 0"
-            );
-        }
+        self.distribution.check()?;
         match self.distribution {
             Distribution::Bits => expect_dtype("out", &self.out, Dtype::U64),
             _ => expect_float("out", &self.out),

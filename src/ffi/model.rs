@@ -1,0 +1,283 @@
+//! A model's life and its parameters.
+
+use std::ffi::{CString, c_char};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use super::arguments::*;
+use super::device::open_device;
+use super::guard::guard;
+use super::handles::{self, Handle, Lent};
+use super::tensor::{describe, lend};
+use super::{PX_DTYPE_F32, px_buffer, px_device, px_dtype, px_status, px_tensor};
+use crate::base::{Result, error};
+use crate::graph::Graph;
+use crate::memory::Tensor;
+use crate::model::Model;
+
+/// A graph of layers and its parameters, on one device. Add the layers first: the first call that
+/// needs the parameters draws them and fixes the graph. Any thread may use it; calls take turns.
+pub struct px_model;
+
+impl Handle for px_model {
+    type Object = OpenModel;
+    const KIND: usize = 3;
+}
+
+/// A model, and what it has lent to the host for as long as it lives.
+pub(super) struct OpenModel {
+    model: Model,
+    /// Of the parameters and of the gradient.
+    buffers: [OnceCell<Lent<px_buffer>>; 2],
+    names: OnceCell<Vec<CString>>,
+}
+
+impl std::ops::Deref for OpenModel {
+    type Target = Model;
+
+    fn deref(&self) -> &Model {
+        &self.model
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_model_options {
+    pub struct_size: usize,
+    /// Of the initial weights, the shuffling and the dropout masks. 0 by default.
+    pub seed: u64,
+    /// The float dtype of parameters and activations; f32 by default.
+    pub dtype: px_dtype,
+    /// 0.
+    pub reserved: u32,
+}
+
+const DEFAULTS: px_model_options =
+    px_model_options { struct_size: 0, seed: 0, dtype: PX_DTYPE_F32, reserved: 0 };
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_model_summary {
+    /// Set by the caller.
+    pub struct_size: usize,
+    pub dtype: px_dtype,
+    pub input_count: u32,
+    pub output_count: u32,
+    /// The named parameters.
+    pub parameter_count: u32,
+    /// The length of the flat vector.
+    pub weight_count: u64,
+}
+
+growable!(px_model_options: 24, px_model_summary: 32);
+
+/// Sets the defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_options_init(
+    options: *mut px_model_options,
+    size: usize,
+) -> px_status {
+    // SAFETY: the struct has `size` bytes.
+    guard("px_model_options_init", || {
+        unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
+    })
+}
+
+/// Makes a model without layers. Free it with px_model_free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_create(
+    device: *mut px_device,
+    options: *const px_model_options,
+    out: Option<&mut MaybeUninit<*mut px_model>>,
+) -> px_status {
+    guard("px_model_create", || {
+        // SAFETY: a struct, as documented.
+        let options = unsafe { read_struct("options", options, DEFAULTS) }?;
+        known_flags("reserved", options.reserved.into(), 0)?;
+        produce("out", out, || {
+            give_model(Model::new(
+                open_device(device)?,
+                decode("dtype", options.dtype)?,
+                options.seed,
+            )?)
+        })
+    })
+}
+
+/// Frees the model, and with it the views and names of its parameters.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_free(model: *mut px_model) -> px_status {
+    guard("px_model_free", || handles::free("model", model))
+}
+
+/// Makes an independent copy on any device, with the same parameters and random state.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_clone(
+    model: *mut px_model,
+    device: *mut px_device,
+    out: Option<&mut MaybeUninit<*mut px_model>>,
+) -> px_status {
+    guard("px_model_clone", || {
+        produce("out", out, || give_model(open_model(model)?.clone_to(&open_device(device)?)?))
+    })
+}
+
+/// Gives `model` the parameters of `source`, which has the same shapes on any device, in any dtype
+/// and perhaps in a fit. No prediction or step of either sees half of the copy.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_copy_parameters(
+    model: *mut px_model,
+    source: *mut px_model,
+) -> px_status {
+    guard("px_model_copy_parameters", || {
+        open_model(model)?.copy_parameters_from(&handles::get("source", source)?.model)
+    })
+}
+
+/// Counts what the model has so far.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_summarize(
+    model: *mut px_model,
+    out: *mut px_model_summary,
+) -> px_status {
+    guard("px_model_summarize", || {
+        // SAFETY: a struct with its size set, as documented.
+        let out = unsafe { StructOut::new("out", out) }?;
+        let summary = open_model(model)?.inspect(|graph| {
+            Ok(px_model_summary {
+                struct_size: 0,
+                dtype: graph.dtype() as px_dtype,
+                input_count: graph.inputs().len() as u32,
+                output_count: graph.outputs().len() as u32,
+                parameter_count: graph.parameters().len() as u32,
+                weight_count: graph.parameter_count() as u64,
+            })
+        });
+        summary.map(|summary| out.write(summary))
+    })
+}
+
+/// Sets the dtype, rank and shape that an input has for a batch of one, and no buffer.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_input_shape(
+    model: *mut px_model,
+    index: u32,
+    out: Option<&mut MaybeUninit<px_tensor>>,
+) -> px_status {
+    guard("px_model_input_shape", || {
+        produce("out", out, || port_shape(model, "inputs", index, |graph| graph.inputs().to_vec()))
+    })
+}
+
+/// The same for an output.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_output_shape(
+    model: *mut px_model,
+    index: u32,
+    out: Option<&mut MaybeUninit<px_tensor>>,
+) -> px_status {
+    guard("px_model_output_shape", || {
+        produce("out", out, || port_shape(model, "outputs", index, Graph::outputs))
+    })
+}
+
+/// Views a parameter and its gradient, such as "hidden.weight" of shape (units, inputs); either
+/// output may be NULL. With a NULL name, views the flat vectors of all parameters, end to end in
+/// the order of their layers. The views may be read and written between other calls on the model.
+/// Their buffers are the model's: do not free them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_parameters(
+    model: *mut px_model,
+    name: *const c_char,
+    values: Option<&mut MaybeUninit<px_tensor>>,
+    gradient: Option<&mut MaybeUninit<px_tensor>>,
+) -> px_status {
+    guard("px_model_parameters", || {
+        // SAFETY: a string or NULL, as documented.
+        let (model, name) = (open_model(model)?, unsafe { optional_text("name", name) }?);
+        let (own_values, own_gradient) = model.parameters(name, gradient.is_some())?;
+        let lent_values = model.lend(0, &own_values)?;
+        if let Some(own) = own_gradient {
+            provide(gradient, model.lend(1, &own)?);
+        }
+        provide(values, lent_values);
+        Ok(())
+    })
+}
+
+/// The name of a parameter, counted in the order of the flat vector. It lasts as long as the model.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_parameter_name(
+    model: *mut px_model,
+    index: u32,
+    out: Option<&mut MaybeUninit<*const c_char>>,
+) -> px_status {
+    guard("px_model_parameter_name", || {
+        let model = open_model(model)?;
+        produce("out", out, || {
+            // The list is made once, so the graph must be fixed first.
+            model.parameters(None, false)?;
+            let names = model.inspect(|graph| {
+                Ok(model.names.get_or_init(|| {
+                    graph
+                        .parameters()
+                        .iter()
+                        .map(|own| CString::new(&*own.name).unwrap_or_default())
+                        .collect()
+                }))
+            })?;
+            let name = names.get(index as usize).map(|name| name.as_ptr());
+            name.ok_or_else(|| {
+                error!(Argument, "index is {index}, but the model has {} parameters", names.len())
+            })
+        })
+    })
+}
+
+/// With `frozen` 1, a parameter gets a gradient of 0, at no cost, and the model's steps leave it
+/// alone; 0 undoes that. `name` is that of a parameter, of a layer, or NULL for all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_freeze(
+    model: *mut px_model,
+    name: *const c_char,
+    frozen: u32,
+) -> px_status {
+    // SAFETY: a string or NULL, as documented.
+    guard("px_model_freeze", || {
+        open_model(model)?
+            .freeze(unsafe { optional_text("name", name) }?, boolean("frozen", frozen)?)
+    })
+}
+
+pub(super) fn open_model(model: *mut px_model) -> Result<Arc<OpenModel>> {
+    handles::get("model", model)
+}
+
+pub(super) fn give_model(model: Model) -> Result<*mut px_model> {
+    handles::insert(OpenModel { model, buffers: Default::default(), names: OnceCell::new() })
+}
+
+fn port_shape(
+    model: *mut px_model,
+    ports: &str,
+    index: u32,
+    list: impl FnOnce(&Graph) -> Vec<usize>,
+) -> Result<px_tensor> {
+    open_model(model)?.inspect(|graph| {
+        let nodes = list(graph);
+        let node = nodes.get(index as usize).ok_or_else(|| {
+            error!(Argument, "index is {index}, but the model has {} {ports}", nodes.len())
+        })?;
+        Ok(px_tensor::shaped(graph.dtype(), &graph.shape(*node)?))
+    })
+}
+
+impl OpenModel {
+    fn lend(&self, buffer: usize, tensor: &Tensor) -> Result<px_tensor> {
+        let loan = self.buffers[buffer]
+            .get_or_try_init(|| lend(self.device(), tensor).map(|(loan, _)| loan))?;
+        Ok(describe(loan.handle(), tensor.region().address(), tensor))
+    }
+}

@@ -1,0 +1,438 @@
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::arguments::*;
+use super::device::open_device;
+use super::guard::{call_back, guard};
+use super::handles::{self, Handle};
+use super::tensor::{lend, operand};
+use super::{px_device, px_status, px_tensor};
+use crate::base::{Result, ensure};
+use crate::optim::{Limits, Method, Optimizer, Point, Problem, Settings};
+
+/// A method and its state, for the one set of parameters that it is first used with.
+pub struct px_optimizer;
+
+impl Handle for px_optimizer {
+    type Object = Optimizer;
+    const KIND: usize = 4;
+}
+
+/// A PX_OPTIMIZER_ constant.
+pub type px_optimizer_method = u32;
+
+/// `v = momentum * v - rate * g; w += v`. A fit gives it all rows in each step.
+pub const PX_OPTIMIZER_GD: px_optimizer_method = 0;
+/// `v = momentum * v + g; w -= rate * v`, as in PyTorch.
+pub const PX_OPTIMIZER_SGD: px_optimizer_method = 1;
+pub const PX_OPTIMIZER_ADAM: px_optimizer_method = 2;
+pub const PX_OPTIMIZER_ADAMW: px_optimizer_method = 3;
+/// It finds its steps by a line search, so it ignores the rate and refuses schedules, clipping,
+/// decay and accumulation. A fit gives it all rows in each step.
+pub const PX_OPTIMIZER_LBFGS: px_optimizer_method = 4;
+
+/// A PX_LINE_SEARCH_ constant.
+pub type px_line_search = u32;
+
+pub const PX_LINE_SEARCH_ARMIJO: px_line_search = 0;
+pub const PX_LINE_SEARCH_STRONG_WOLFE: px_line_search = 1;
+
+/// A PX_STOPPED_ constant: why a fit or a minimization ended.
+pub type px_stop_reason = u32;
+
+/// It is still running.
+pub const PX_STOPPED_NOT_YET: px_stop_reason = 0;
+/// It ran all its iterations or epochs.
+pub const PX_STOPPED_ITERATIONS: px_stop_reason = 1;
+pub const PX_STOPPED_EVALUATIONS: px_stop_reason = 2;
+pub const PX_STOPPED_GRADIENT_TOLERANCE: px_stop_reason = 3;
+pub const PX_STOPPED_LOSS_TOLERANCE: px_stop_reason = 4;
+/// L-BFGS found no better point, even along the gradient: usually a minimum, to within rounding.
+pub const PX_STOPPED_NO_PROGRESS: px_stop_reason = 5;
+pub const PX_STOPPED_CALLBACK: px_stop_reason = 6;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_optimizer_options {
+    pub struct_size: usize,
+    pub method: px_optimizer_method,
+    /// Of L-BFGS; Armijo by default.
+    pub line_search: px_line_search,
+    /// 0.001 for Adam and AdamW, and otherwise 0.01.
+    pub learning_rate: f64,
+    /// Of GD and SGD; 0.9.
+    pub momentum: f64,
+    /// Of Adam and AdamW; 0.9, 0.999 and 1e-8.
+    pub beta1: f64,
+    pub beta2: f64,
+    pub epsilon: f64,
+    /// AdamW shrinks the weights by `rate * weight_decay`, 0.01 by default. The others add
+    /// `weight_decay * w` to the gradient, 0 by default.
+    pub weight_decay: f64,
+    /// A longer gradient is scaled down to this norm. 0, the default, never clips.
+    pub max_gradient_norm: f64,
+    /// So many gradients are averaged for each update; 1.
+    pub accumulation_steps: u64,
+    /// Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0.
+    pub warmup_steps: u64,
+    /// After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many updates,
+    /// and stays there. 0, the default, keeps it.
+    pub cosine_steps: u64,
+    pub min_learning_rate: f64,
+    /// After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1.
+    pub decay_epochs: u64,
+    pub decay_factor: f64,
+    /// The pairs that L-BFGS keeps, 1 to 1024; 16.
+    pub history: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_optimizer_progress {
+    /// Set by the caller.
+    pub struct_size: usize,
+    /// Updates applied.
+    pub steps: u64,
+    pub epochs: u64,
+    /// Of the next update, with the schedules applied.
+    pub learning_rate: f64,
+}
+
+/// Stores the loss at `parameters` in `*loss`, and overwrites `gradient`. Both tensors are lent for
+/// the call. Outside its domain an objective may give a loss that is not finite: L-BFGS then backs off.
+pub type px_objective_callback = Option<
+    unsafe extern "C" fn(
+        user: *mut c_void,
+        parameters: *const px_tensor,
+        loss: *mut f64,
+        gradient: *const px_tensor,
+    ) -> px_status,
+>;
+
+/// One entry of a history.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_iteration {
+    pub loss: f64,
+    pub gradient_norm: f64,
+    /// Since the call began.
+    pub seconds: f64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_minimize_options {
+    pub struct_size: usize,
+    /// 1000.
+    pub max_iterations: u64,
+    /// 0, the default, sets no limit.
+    pub max_evaluations: u64,
+    /// Stops at a gradient whose norm is at most this; 1e-7.
+    pub gradient_tolerance: f64,
+    /// Stops when an iteration changes the loss by less than this fraction of it; 0.
+    pub loss_tolerance: f64,
+    /// NULL, or room for `history_capacity` entries: the starting point, and then each iteration.
+    pub history: *mut px_iteration,
+    pub history_capacity: usize,
+}
+
+const MINIMIZE_DEFAULTS: px_minimize_options = px_minimize_options {
+    struct_size: 0,
+    max_iterations: 1000,
+    max_evaluations: 0,
+    gradient_tolerance: 1e-7,
+    loss_tolerance: 0.0,
+    history: std::ptr::null_mut(),
+    history_capacity: 0,
+};
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_minimize_result {
+    /// Set by the caller.
+    pub struct_size: usize,
+    pub stop_reason: px_stop_reason,
+    pub reserved: u32,
+    pub iterations: u64,
+    pub evaluations: u64,
+    /// The entries of the history that were written.
+    pub history_count: usize,
+    /// At the parameters as they are left.
+    pub loss: f64,
+    pub gradient_norm: f64,
+    pub seconds: f64,
+}
+
+growable!(px_optimizer_options: 128, px_optimizer_progress: 32, px_minimize_options: 56, px_minimize_result: 64);
+
+/// Sets the method and its defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_options_init(
+    options: *mut px_optimizer_options,
+    size: usize,
+    method: px_optimizer_method,
+) -> px_status {
+    guard("px_optimizer_options_init", || {
+        let defaults = defaults(decode("method", method)?);
+        // SAFETY: the struct has `size` bytes.
+        unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(defaults))
+    })
+}
+
+/// Makes an optimizer; NULL options give Adam. Free it with px_optimizer_free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_create(
+    device: *mut px_device,
+    options: *const px_optimizer_options,
+    out: Option<&mut MaybeUninit<*mut px_optimizer>>,
+) -> px_status {
+    guard("px_optimizer_create", || {
+        // SAFETY: a struct, as documented. Fields that it lacks take the defaults of its method.
+        let options = unsafe {
+            let method = read_struct("options", options, defaults(Method::Adam))?.method;
+            read_struct("options", options, defaults(decode("method", method)?))?
+        };
+        produce("out", out, || {
+            handles::insert(Optimizer::new(open_device(device)?, options.decode()?)?)
+        })
+    })
+}
+
+/// Frees the optimizer.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_optimizer_free(optimizer: *mut px_optimizer) -> px_status {
+    guard("px_optimizer_free", || handles::free("optimizer", optimizer))
+}
+
+/// Updates float `parameters`, of any shape, from their gradient in one pass; with accumulation,
+/// only every so many calls. A gradient that is not finite is PX_ERROR_DATA and changes nothing.
+/// L-BFGS is PX_ERROR_UNSUPPORTED. For a model, px_model_update also heeds what is frozen.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_optimizer_step(
+    optimizer: *mut px_optimizer,
+    gradient: Option<&px_tensor>,
+    parameters: Option<&px_tensor>,
+) -> px_status {
+    guard("px_optimizer_step", || {
+        let (optimizer, gradient, parameters) = (
+            open_optimizer(optimizer)?,
+            operand("gradient", gradient)?,
+            operand("parameters", parameters)?,
+        );
+        optimizer.change(|state| state.step(&parameters, &gradient, None, None))
+    })
+}
+
+/// Counts an epoch for `decay_epochs`, in a loop of the caller's own. A fit does this itself, and a
+/// minimization for each iteration.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_optimizer_end_epoch(optimizer: *mut px_optimizer) -> px_status {
+    guard("px_optimizer_end_epoch", || {
+        open_optimizer(optimizer)?.change(|state| {
+            state.end_epoch();
+            Ok(())
+        })
+    })
+}
+
+/// Replaces `learning_rate`, to which the schedules still apply. A fit's callback may call it.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_optimizer_set_learning_rate(
+    optimizer: *mut px_optimizer,
+    learning_rate: f64,
+) -> px_status {
+    guard("px_optimizer_set_learning_rate", || {
+        open_optimizer(optimizer)?.state.take(|state| state.set_learning_rate(learning_rate))
+    })
+}
+
+/// Forgets all state and counts, so that the optimizer can serve other parameters or objectives.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_optimizer_reset(optimizer: *mut px_optimizer) -> px_status {
+    guard("px_optimizer_reset", || {
+        open_optimizer(optimizer)?.change(|state| {
+            state.reset();
+            Ok(())
+        })
+    })
+}
+
+/// Reports how far the optimizer has come, in all calls and before any checkpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_get_progress(
+    optimizer: *mut px_optimizer,
+    out: *mut px_optimizer_progress,
+) -> px_status {
+    guard("px_optimizer_get_progress", || {
+        // SAFETY: a struct with its size set, as documented.
+        let out = unsafe { StructOut::new("out", out) }?;
+        open_optimizer(optimizer)?.state.take(|state| {
+            out.write(px_optimizer_progress {
+                struct_size: 0,
+                steps: state.progress.steps,
+                epochs: state.progress.epochs,
+                learning_rate: state.rate(),
+            });
+            Ok(())
+        })
+    })
+}
+
+/// Sets the defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_minimize_options_init(
+    options: *mut px_minimize_options,
+    size: usize,
+) -> px_status {
+    // SAFETY: the struct has `size` bytes.
+    guard("px_minimize_options_init", || {
+        unsafe { StructOut::sized("options", options, size) }
+            .map(|out| out.write(MINIMIZE_DEFAULTS))
+    })
+}
+
+/// Minimizes an objective by any method, starting from and updating float `parameters` of any
+/// shape. `result` may be NULL. A later call goes on with the optimizer's state.
+///
+/// A loss or gradient that is not finite is PX_ERROR_DATA, except at a trial of L-BFGS, which
+/// never leaves a worse point than it was given, even when the callback fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_minimize(
+    optimizer: *mut px_optimizer,
+    objective: px_objective_callback,
+    user: *mut c_void,
+    options: *const px_minimize_options,
+    parameters: Option<&px_tensor>,
+    result: *mut px_minimize_result,
+) -> px_status {
+    guard("px_optimizer_minimize", || {
+        let started = Instant::now();
+        let (optimizer, objective, parameters) = (
+            open_optimizer(optimizer)?,
+            required("objective", objective)?,
+            operand("parameters", parameters)?,
+        );
+        // SAFETY: two structs, as documented.
+        let (options, result) = unsafe {
+            (
+                read_struct("options", options, MINIMIZE_DEFAULTS)?,
+                StructOut::optional("result", result)?,
+            )
+        };
+        ensure!(
+            !options.history.is_null() || options.history_capacity == 0,
+            Argument,
+            "history is NULL, but history_capacity is not 0"
+        );
+
+        let gradient = optimizer.device.tensor(parameters.dtype(), *parameters.shape())?;
+        let (_point_loan, lent_point) =
+            lend(parameters.device(), &parameters.tensor().map(|view| view.read_only()))?;
+        let (_gradient_loan, lent_gradient) = lend(&optimizer.device, &gradient)?;
+        let evaluate = &mut || {
+            let mut loss = f64::NAN;
+            // SAFETY: the host gave this function for these arguments.
+            call_back("objective", || unsafe {
+                objective(user, &raw const lent_point, &raw mut loss, &raw const lent_gradient)
+            })
+            .map(|()| loss)
+        };
+        let max_evaluations =
+            if options.max_evaluations == 0 { u64::MAX } else { options.max_evaluations };
+        let mut problem = Problem {
+            point: *parameters,
+            gradient: *gradient,
+            frozen: &[],
+            evaluate,
+            evaluations: 0,
+            max_evaluations,
+        };
+        let limits = Limits {
+            max_iterations: options.max_iterations,
+            gradient_tolerance: options.gradient_tolerance,
+            loss_tolerance: options.loss_tolerance,
+        };
+
+        let (mut recorded, mut last) = (0, Point { loss: f64::NAN, gradient_norm: f64::NAN });
+        let record = &mut |point @ Point { loss, gradient_norm }| {
+            if recorded < options.history_capacity {
+                // SAFETY: the history has that capacity.
+                unsafe {
+                    options.history.add(recorded).write(px_iteration {
+                        loss,
+                        gradient_norm,
+                        seconds: started.elapsed().as_secs_f64(),
+                    })
+                };
+            }
+            (recorded, last) = (recorded + 1, point);
+        };
+        let stop_reason =
+            optimizer.change(|state| state.minimize(&mut problem, &limits, record))?;
+        if let Some(result) = result {
+            result.write(px_minimize_result {
+                struct_size: 0,
+                stop_reason: stop_reason as px_stop_reason,
+                reserved: 0,
+                iterations: recorded as u64 - 1,
+                evaluations: problem.evaluations,
+                history_count: recorded.min(options.history_capacity),
+                loss: last.loss,
+                gradient_norm: last.gradient_norm,
+                seconds: started.elapsed().as_secs_f64(),
+            });
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn open_optimizer(optimizer: *mut px_optimizer) -> Result<Arc<Optimizer>> {
+    handles::get("optimizer", optimizer)
+}
+
+fn defaults(method: Method) -> px_optimizer_options {
+    px_optimizer_options {
+        struct_size: 0,
+        method: method as px_optimizer_method,
+        line_search: PX_LINE_SEARCH_ARMIJO,
+        learning_rate: if matches!(method, Method::Adam | Method::AdamW) { 0.001 } else { 0.01 },
+        momentum: 0.9,
+        beta1: 0.9,
+        beta2: 0.999,
+        epsilon: 1e-8,
+        weight_decay: if method == Method::AdamW { 0.01 } else { 0.0 },
+        max_gradient_norm: 0.0,
+        accumulation_steps: 1,
+        warmup_steps: 0,
+        cosine_steps: 0,
+        min_learning_rate: 0.0,
+        decay_epochs: 0,
+        decay_factor: 0.1,
+        history: 16,
+    }
+}
+
+impl px_optimizer_options {
+    fn decode(&self) -> Result<Settings> {
+        Ok(Settings {
+            method: decode("method", self.method)?,
+            learning_rate: self.learning_rate,
+            momentum: self.momentum,
+            beta1: self.beta1,
+            beta2: self.beta2,
+            epsilon: self.epsilon,
+            weight_decay: self.weight_decay,
+            max_gradient_norm: self.max_gradient_norm,
+            accumulation_steps: self.accumulation_steps,
+            warmup_steps: self.warmup_steps,
+            cosine_steps: self.cosine_steps,
+            min_learning_rate: self.min_learning_rate,
+            decay_epochs: self.decay_epochs,
+            decay_factor: self.decay_factor,
+            history: self.history as usize,
+            line_search: decode("line_search", self.line_search)?,
+        })
+    }
+}

@@ -1,0 +1,213 @@
+//! A model's passes over one batch.
+
+use std::mem::MaybeUninit;
+
+use super::arguments::*;
+use super::guard::guard;
+use super::model::open_model;
+use super::optimizer::open_optimizer;
+use super::tensor::{Tensors, operand, operands};
+use super::{px_model, px_optimizer, px_status, px_tensor, px_write_mode};
+use crate::base::Result;
+use crate::graph::{Batch, MAX_PORTS};
+use crate::model::PassOptions;
+
+/// A PX_LOSS_ constant: a loss on a model's first output.
+pub type px_loss = u32;
+
+/// px_mse_loss. The targets have the output's shape, where a last axis of 1 may be left out, and
+/// any dtype.
+pub const PX_LOSS_MSE: px_loss = 0;
+/// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX.
+pub const PX_LOSS_CROSS_ENTROPY: px_loss = 1;
+/// px_bce_with_logits, with targets as for PX_LOSS_MSE.
+pub const PX_LOSS_BCE_WITH_LOGITS: px_loss = 2;
+
+/// A flag of passes that compute gradients: layers act as in a prediction, so dropout is off.
+pub const PX_PASS_INFERENCE: u64 = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_evaluation {
+    /// Set by the caller.
+    pub struct_size: usize,
+    pub loss: f64,
+    /// For the cross entropy, the share of the rows that count whose largest logit is the
+    /// target's; otherwise NaN.
+    pub accuracy: f64,
+}
+
+growable!(px_evaluation: 24);
+
+/// Computes every output for a batch of any size, into tensors of any float dtype. The first call
+/// with a shape compiles a plan; later ones allocate no tensor or workspace.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_predict(
+    model: *mut px_model,
+    inputs: *const px_tensor,
+    input_count: u32,
+    outputs: *const px_tensor,
+    output_count: u32,
+) -> px_status {
+    guard("px_model_predict", || {
+        // SAFETY: arrays with their counts, as documented.
+        let (inputs, outputs) = unsafe {
+            (ports("inputs", inputs, input_count)?, ports("outputs", outputs, output_count)?)
+        };
+        open_model(model)?.predict(&inputs, &outputs)
+    })
+}
+
+/// Scores the model on any number of rows, 1024 at a time, without changing it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_evaluate(
+    model: *mut px_model,
+    loss: px_loss,
+    inputs: *const px_tensor,
+    input_count: u32,
+    targets: Option<&px_tensor>,
+    out: *mut px_evaluation,
+) -> px_status {
+    guard("px_model_evaluate", || {
+        // SAFETY: an array with its count, and a struct with its size set, as documented.
+        let (data, out) =
+            unsafe { (labelled(inputs, input_count, targets)?, StructOut::new("out", out)?) };
+        let evaluation =
+            open_model(model)?.evaluate(decode("loss", loss)?, Batch::with_targets(&data))?;
+        out.write(px_evaluation {
+            struct_size: 0,
+            loss: evaluation.loss,
+            accuracy: evaluation.accuracy,
+        });
+        Ok(())
+    })
+}
+
+/// Computes a batch's loss, and its gradient into the model's (see px_model_parameters). `flags` is
+/// 0 or PX_PASS_INFERENCE. `loss_value` may be NULL, which spares a synchronization.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_loss_and_gradient(
+    model: *mut px_model,
+    loss: px_loss,
+    inputs: *const px_tensor,
+    input_count: u32,
+    targets: Option<&px_tensor>,
+    flags: u64,
+    mode: px_write_mode,
+    loss_value: Option<&mut MaybeUninit<f64>>,
+) -> px_status {
+    guard("px_model_loss_and_gradient", || {
+        // SAFETY: an array with its count, as documented.
+        let data = unsafe { labelled(inputs, input_count, targets) }?;
+        let options = PassOptions { mode: decode("mode", mode)?, dropout: has_dropout(flags)? };
+        let value = open_model(model)?.loss_and_gradient(
+            decode("loss", loss)?,
+            Batch::with_targets(&data),
+            options,
+            loss_value.is_some(),
+        )?;
+        provide(loss_value, value.unwrap_or(f64::NAN));
+        Ok(())
+    })
+}
+
+/// Like px_model_predict, but in training unless `flags` is PX_PASS_INFERENCE, and keeps what one
+/// px_model_backward needs, copies of the inputs included. It ends any earlier forward pass.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_forward(
+    model: *mut px_model,
+    inputs: *const px_tensor,
+    input_count: u32,
+    flags: u64,
+    outputs: *const px_tensor,
+    output_count: u32,
+) -> px_status {
+    guard("px_model_forward", || {
+        // SAFETY: arrays with their counts, as documented.
+        let (inputs, outputs) = unsafe {
+            (ports("inputs", inputs, input_count)?, ports("outputs", outputs, output_count)?)
+        };
+        open_model(model)?.forward(&inputs, has_dropout(flags)?, &outputs)
+    })
+}
+
+/// Takes the gradient of any loss with respect to each output of the last px_model_forward, and
+/// computes the model's gradient, to which `mode` applies. Unless `input_count` is 0, it also
+/// overwrites the gradient of each input. PX_ERROR_STATE if no forward pass awaits it, or the model
+/// has been updated or frozen since.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_backward(
+    model: *mut px_model,
+    output_gradients: *const px_tensor,
+    output_count: u32,
+    mode: px_write_mode,
+    input_gradients: *const px_tensor,
+    input_count: u32,
+) -> px_status {
+    guard("px_model_backward", || {
+        // SAFETY: arrays with their counts, as documented.
+        let (seeds, results) = unsafe {
+            (
+                ports("output_gradients", output_gradients, output_count)?,
+                ports("input_gradients", input_gradients, input_count)?,
+            )
+        };
+        open_model(model)?.backward(&seeds, decode("mode", mode)?, &results)
+    })
+}
+
+/// px_optimizer_step on the model's gradient and those of its parameters that are not frozen.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_update(model: *mut px_model, optimizer: *mut px_optimizer) -> px_status {
+    guard("px_model_update", || open_model(model)?.update(&*open_optimizer(optimizer)?))
+}
+
+/// Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that batch.
+/// `loss_value`, which may be NULL, gets the loss before the update. A loss or gradient that is
+/// not finite is PX_ERROR_DATA, and does not reach the weights.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_train_step(
+    model: *mut px_model,
+    optimizer: *mut px_optimizer,
+    loss: px_loss,
+    inputs: *const px_tensor,
+    input_count: u32,
+    targets: Option<&px_tensor>,
+    loss_value: Option<&mut MaybeUninit<f64>>,
+) -> px_status {
+    guard("px_model_train_step", || {
+        // SAFETY: an array with its count, as documented.
+        let (model, optimizer, data) = (open_model(model)?, open_optimizer(optimizer)?, unsafe {
+            labelled(inputs, input_count, targets)
+        }?);
+        let value = model.train_step(
+            &optimizer,
+            decode("loss", loss)?,
+            Batch::with_targets(&data),
+            loss_value.is_some(),
+        )?;
+        provide(loss_value, value.unwrap_or(f64::NAN));
+        Ok(())
+    })
+}
+
+fn has_dropout(flags: u64) -> Result<bool> {
+    known_flags("flags", flags, PX_PASS_INFERENCE).map(|()| flags == 0)
+}
+
+unsafe fn ports(name: &str, first: *const px_tensor, count: u32) -> Result<Tensors> {
+    // SAFETY: the caller passes `count` entries.
+    unsafe { operands(name, first, count, MAX_PORTS) }
+}
+
+/// The inputs and then the targets.
+pub(super) unsafe fn labelled(
+    inputs: *const px_tensor,
+    count: u32,
+    targets: Option<&px_tensor>,
+) -> Result<Tensors> {
+    // SAFETY: the caller passes `count` entries.
+    let mut tensors = unsafe { ports("inputs", inputs, count) }?;
+    tensors.push(operand("targets", targets)?.tensor());
+    Ok(tensors)
+}

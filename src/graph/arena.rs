@@ -1,0 +1,82 @@
+//! Gives each value a place in one block, which a later value takes over after its last use.
+
+use std::ops::Range;
+
+use super::program::{Instruction, Place, Program, ValueId};
+use crate::base::{Result, error};
+use crate::memory::ALIGNMENT;
+
+pub fn place(program: &mut Program) -> Result {
+    // Each event writes some values and reads others; the runner's copies are events too.
+    type Event = (Vec<ValueId>, Vec<ValueId>);
+    let event =
+        |instruction: &Instruction| (instruction.written().collect(), instruction.inputs.clone());
+    let mut events: Vec<Event> = vec![(program.ports.clone(), Vec::new())];
+    events.extend(program.forward.iter().map(event));
+    events.push((Vec::new(), program.outputs.clone()));
+    events.push((program.seeds.clone(), Vec::new()));
+    events.extend(program.backward.iter().map(event));
+    events.push((Vec::new(), program.input_gradients.clone()));
+
+    let mut last_use = vec![0; program.values.len()];
+    for (time, (written, read)) in events.iter().enumerate() {
+        written.iter().chain(read).for_each(|&value| last_use[value] = time);
+    }
+    let mut arena = Arena::default();
+    let mut held = vec![None; program.values.len()];
+    for (time, (written, read)) in events.iter().enumerate() {
+        for &id in written {
+            let value = &mut program.values[id];
+            if let Place::Arena(offset) = &mut value.place {
+                let range = arena
+                    .take(value.shape.bytes(value.dtype.size())?.next_multiple_of(ALIGNMENT))?;
+                *offset = range.start;
+                held[id] = Some(range);
+            }
+        }
+        let finished = written.iter().chain(read).filter(|&&value| last_use[value] == time);
+        finished.filter_map(|&value| held[value].take()).for_each(|range| arena.give_back(range));
+    }
+    program.arena_bytes = arena.end;
+    Ok(())
+}
+
+#[derive(Default)]
+struct Arena {
+    /// In order, and never adjacent.
+    gaps: Vec<Range<usize>>,
+    end: usize,
+}
+
+impl Arena {
+    /// From the smallest gap that fits, or else from the end.
+    fn take(&mut self, bytes: usize) -> Result<Range<usize>> {
+        if let Some(gap) =
+            self.gaps.iter_mut().filter(|gap| gap.len() >= bytes).min_by_key(|gap| gap.len())
+        {
+            gap.start += bytes;
+            let taken = gap.start - bytes..gap.start;
+            self.gaps.retain(|gap| !gap.is_empty());
+            return Ok(taken);
+        }
+        let start = self.gaps.pop_if(|gap| gap.end == self.end).map_or(self.end, |gap| gap.start);
+        self.end = start
+            .checked_add(bytes)
+            .ok_or_else(|| error!(OutOfMemory, "the activations overflow the address space"))?;
+        Ok(start..self.end)
+    }
+
+    fn give_back(&mut self, range: Range<usize>) {
+        if range.is_empty() {
+            return;
+        }
+        self.gaps.insert(self.gaps.partition_point(|gap| gap.start < range.start), range);
+        self.gaps.dedup_by(|next, gap| {
+            let adjacent = gap.end == next.start;
+            if adjacent {
+                gap.end = next.end;
+            }
+            adjacent
+        });
+    }
+}

@@ -1,0 +1,269 @@
+//! A model's static graph, and the plans that it is compiled into: lower the nodes, append the
+//! reverse walk, prune, fuse, place the values in an arena, and emit checked ops.
+
+mod arena;
+mod emit;
+mod lower;
+mod node;
+mod optimize;
+mod program;
+mod reverse;
+mod runner;
+mod signature;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use node::{Node, NodeId, NodeKind};
+pub use runner::{Runner, Storage};
+pub use signature::{Batch, Loss, Pass};
+
+use crate::base::{Context, Dims, Dtype, Result, ensure, error};
+use crate::device::DeviceKind;
+use crate::device::registry::{self, CustomOp};
+use crate::memory::View;
+
+pub const MAX_NODES: usize = 1 << 16;
+/// The most inputs, and the most outputs, of a model.
+pub const MAX_PORTS: usize = 64;
+
+/// A named part of the flat vector.
+#[derive(Clone)]
+pub struct Parameter {
+    pub name: String,
+    pub node: NodeId,
+    pub shape: Dims,
+    pub range: Range<usize>,
+    pub frozen: bool,
+}
+
+impl Parameter {
+    /// Its part of the parameters, or of their gradient.
+    pub fn of(&self, flat: &View) -> View {
+        flat.slice(self.range.clone()).reshaped(self.shape)
+    }
+}
+
+/// Nodes only refer to earlier ones, so their order is an order of evaluation.
+#[derive(Clone)]
+pub struct Graph {
+    dtype: Dtype,
+    device_kind: DeviceKind,
+    nodes: Vec<Node>,
+    /// With a batch of one.
+    shapes: Vec<Dims>,
+    custom_ops: HashMap<NodeId, Arc<dyn CustomOp>>,
+    inputs: Vec<NodeId>,
+    /// Empty until chosen; the last node serves then.
+    outputs: Vec<NodeId>,
+    parameters: Vec<Parameter>,
+    parameter_names: HashMap<String, usize>,
+}
+
+impl Graph {
+    pub fn new(dtype: Dtype, device_kind: DeviceKind) -> Result<Self> {
+        ensure!(
+            dtype.is_float(),
+            Dtype,
+            "the model's dtype is {dtype}, expected a floating-point dtype"
+        );
+        Ok(Self {
+            dtype,
+            device_kind,
+            nodes: Vec::new(),
+            shapes: Vec::new(),
+            custom_ops: HashMap::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            parameters: Vec::new(),
+            parameter_names: HashMap::new(),
+        })
+    }
+
+    /// Checks every node as its builder did, so a file cannot hold a graph that a program could not build.
+    pub fn from_nodes(
+        dtype: Dtype,
+        device_kind: DeviceKind,
+        nodes: &[Node],
+        outputs: &[NodeId],
+    ) -> Result<Self> {
+        let mut graph = Self::new(dtype, device_kind)?;
+        for (id, node) in nodes.iter().enumerate() {
+            graph.add(node.kind.clone(), &node.inputs).within(format_args!("node {id}"))?;
+        }
+        graph.set_outputs(outputs)?;
+        Ok(graph)
+    }
+
+    /// The same graph, with its custom ops looked up again if the kind of device differs.
+    pub fn for_device(&self, kind: DeviceKind) -> Result<Self> {
+        if kind == self.device_kind {
+            return Ok(self.clone());
+        }
+        let graph = Self::from_nodes(self.dtype, kind, &self.nodes, &self.outputs())?;
+        Ok(Self { parameters: self.parameters.clone(), ..graph })
+    }
+
+    pub fn add(&mut self, kind: NodeKind, inputs: &[NodeId]) -> Result<NodeId> {
+        let id = self.nodes.len();
+        ensure!(id < MAX_NODES, Unsupported, "a model has at most {MAX_NODES} nodes");
+        let input_shapes =
+            inputs.iter().map(|&input| self.shape(input)).collect::<Result<Vec<_>>>()?;
+        let custom = match &kind {
+            NodeKind::Custom { op } => Some(registry::find(op, self.device_kind, self.dtype)?),
+            _ => None,
+        };
+        let shape = kind.output_shape(self.dtype, 1, &input_shapes, custom.as_deref())?;
+        match &kind {
+            NodeKind::Input { .. } => {
+                ensure!(
+                    self.inputs.len() < MAX_PORTS,
+                    Unsupported,
+                    "a model has at most {MAX_PORTS} inputs"
+                );
+                self.inputs.push(id);
+            }
+            NodeKind::Parameter { name, .. } => self.add_parameter(name, id, shape)?,
+            _ => self.custom_ops.extend(custom.map(|op| (id, op))),
+        }
+        self.nodes.push(Node { kind, inputs: inputs.to_vec() });
+        self.shapes.push(shape);
+        Ok(id)
+    }
+
+    fn add_parameter(&mut self, name: &str, node: NodeId, shape: Dims) -> Result {
+        // A checkpoint keeps its other entries under such names.
+        let is_free = (1..=255).contains(&name.len())
+            && !name.contains(['/', '\0'])
+            && name != "__metadata__";
+        ensure!(is_free, Argument, "the name is {name:?}, expected 1 to 255 bytes without a slash");
+        ensure!(
+            !self.parameter_names.contains_key(name),
+            Argument,
+            "a parameter is already named {name:?}"
+        );
+        let start = self.parameter_count();
+        Dims::from([start + shape.count()])
+            .bytes(self.dtype.computed().size())
+            .within("the parameters")?;
+        self.parameter_names.insert(name.to_owned(), self.parameters.len());
+        self.parameters.push(Parameter {
+            name: name.to_owned(),
+            node,
+            shape,
+            range: start..start + shape.count(),
+            frozen: false,
+        });
+        Ok(())
+    }
+
+    /// Adds a layer's nodes, or none of them if it fails.
+    pub fn add_layer(&mut self, build: impl FnOnce(&mut Self) -> Result<NodeId>) -> Result<NodeId> {
+        let len = self.nodes.len();
+        build(self).inspect_err(|_| {
+            self.nodes.truncate(len);
+            self.shapes.truncate(len);
+            self.custom_ops.retain(|&node, _| node < len);
+            self.inputs.retain(|&node| node < len);
+            self.parameters.retain(|parameter| parameter.node < len);
+            self.parameter_names.retain(|_, &mut index| index < self.parameters.len());
+        })
+    }
+
+    pub fn set_outputs(&mut self, outputs: &[NodeId]) -> Result {
+        ensure!(
+            (1..=MAX_PORTS).contains(&outputs.len()),
+            Argument,
+            "there are {} outputs, expected 1 to {MAX_PORTS}",
+            outputs.len()
+        );
+        outputs.iter().try_for_each(|&output| self.shape(output).map(drop))?;
+        self.outputs = outputs.to_vec();
+        Ok(())
+    }
+
+    /// Fixes the outputs of a graph that is about to run.
+    pub fn complete(&mut self) -> Result {
+        ensure!(!self.inputs.is_empty(), State, "the model has no input yet");
+        self.outputs = self.outputs();
+        Ok(())
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn inputs(&self) -> &[NodeId] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> Vec<NodeId> {
+        if self.outputs.is_empty() {
+            Vec::from_iter(self.nodes.len().checked_sub(1))
+        } else {
+            self.outputs.clone()
+        }
+    }
+
+    /// With a batch of one.
+    pub fn shape(&self, node: NodeId) -> Result<Dims> {
+        let shape = self.shapes.get(node).copied();
+        shape.ok_or_else(|| {
+            error!(Argument, "node {node} does not exist; the model has {}", self.nodes.len())
+        })
+    }
+
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The length of the flat vector.
+    pub fn parameter_count(&self) -> usize {
+        self.parameters.last().map_or(0, |parameter| parameter.range.end)
+    }
+
+    pub fn parameter(&self, name: &str) -> Result<&Parameter> {
+        let index = self
+            .parameter_names
+            .get(name)
+            .ok_or_else(|| error!(NotFound, "the model has no parameter {name:?}"))?;
+        Ok(&self.parameters[*index])
+    }
+
+    /// Selects a parameter by its name, a layer's by theirs up to a dot, or with `None` all.
+    pub fn freeze(&mut self, name: Option<&str>, frozen: bool) -> Result {
+        let selects = |own: &str| {
+            name.is_none_or(|name| {
+                own.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            })
+        };
+        let selected = self.parameters.iter_mut().filter(|parameter| selects(&parameter.name));
+        let count = selected.map(|parameter| parameter.frozen = frozen).count();
+        ensure!(
+            count > 0 || name.is_none(),
+            NotFound,
+            "the model has no parameter or layer {:?}",
+            name.unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    /// Freezes exactly this parameter, and none whose name continues it.
+    pub fn freeze_exactly(&mut self, name: &str) -> Result {
+        self.parameter(name)?;
+        self.parameters[self.parameter_names[name]].frozen = true;
+        Ok(())
+    }
+
+    /// The longest runs of the flat vector that are frozen, or that are not.
+    pub fn ranges(&self, frozen: bool) -> impl Iterator<Item = Range<usize>> + Clone {
+        let runs = self.parameters.chunk_by(|a, b| a.frozen == b.frozen);
+        runs.filter(move |run| run[0].frozen == frozen)
+            .map(|run| run[0].range.start..run[run.len() - 1].range.end)
+    }
+}

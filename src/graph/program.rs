@@ -1,0 +1,125 @@
+//! A graph at fixed shapes, as a list of instructions in which each value is written once.
+
+use std::sync::Arc;
+
+use super::Loss;
+use crate::base::{Dims, Dtype};
+use crate::device::registry::CustomOp;
+use crate::ops::elementwise::{BinaryOp, UnaryOp};
+
+pub type ValueId = usize;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// At a byte offset, which the placement sets.
+    Arena(usize),
+    /// From an element of the flat vector.
+    Parameters(usize),
+    Gradient(usize),
+    /// The caller's tensor of that port, read where it is.
+    Port(usize),
+    Loss,
+    Tally,
+}
+
+pub struct Value {
+    pub dtype: Dtype,
+    pub shape: Dims,
+    pub place: Place,
+}
+
+/// A unary op whose derivative comes from its output, or else from its input.
+#[derive(Clone, Copy)]
+pub struct Slope {
+    pub op: UnaryOp,
+    pub from_output: bool,
+}
+
+/// Each with its inputs and its outputs.
+#[derive(Clone)]
+pub enum Action {
+    /// x, weight, bias? -> y, preactivation?
+    Linear(UnaryOp),
+    /// dy, weight, saved? -> dx
+    InputGradient(Option<Slope>),
+    /// dy, x -> dweight
+    WeightGradient,
+    /// dy -> dbias
+    BiasGradient,
+    /// x -> y
+    Unary(UnaryOp),
+    /// dy, saved -> dx
+    UnaryBackward(Slope),
+    /// a, b -> y
+    Binary(BinaryOp),
+    /// x -> y
+    Softmax,
+    /// y, dy -> dx
+    SoftmaxBackward,
+    /// x, weight, bias? -> y, mean?, rstd?
+    LayerNorm { eps: f64 },
+    /// x, weight, mean, rstd, dy -> dx?, dweight?, dbias?
+    LayerNormBackward,
+    /// x -> y, forward and backward alike
+    Dropout { rate: f64, stage: u32 },
+    /// prediction, targets -> loss, gradient?, tally?
+    Loss(Loss),
+    /// inputs... -> y
+    Custom(Arc<dyn CustomOp>, String),
+    /// y, dy, inputs... -> a gradient? for each input
+    CustomBackward(Arc<dyn CustomOp>, String),
+    /// gradient? -> its final place; without one, zeros
+    Store,
+}
+
+pub struct Instruction {
+    pub action: Action,
+    pub inputs: Vec<ValueId>,
+    /// `None` where nobody reads the result.
+    pub outputs: Vec<Option<ValueId>>,
+    /// Whether only the gradients of the model's inputs need it.
+    pub for_input_gradients: bool,
+}
+
+#[derive(Default)]
+pub struct Program {
+    pub values: Vec<Value>,
+    /// The half of a split pass that runs first, or all of any other.
+    pub forward: Vec<Instruction>,
+    pub backward: Vec<Instruction>,
+    /// One for each port. The runner copies into those that are in the arena.
+    pub ports: Vec<ValueId>,
+    /// What the runner copies out after the forward half.
+    pub outputs: Vec<ValueId>,
+    /// The outputs' gradients, which it copies in before the backward half.
+    pub seeds: Vec<ValueId>,
+    pub input_gradients: Vec<ValueId>,
+    pub arena_bytes: usize,
+}
+
+impl Program {
+    pub fn value(&mut self, dtype: Dtype, shape: Dims, place: Place) -> ValueId {
+        self.values.push(Value { dtype, shape, place });
+        self.values.len() - 1
+    }
+
+    /// A new value in the arena.
+    pub fn like(&mut self, other: ValueId) -> ValueId {
+        self.value(self.values[other].dtype, self.values[other].shape, Place::Arena(0))
+    }
+}
+
+impl Instruction {
+    pub fn new(action: Action, inputs: &[ValueId], outputs: &[ValueId]) -> Self {
+        Self {
+            action,
+            inputs: inputs.to_vec(),
+            outputs: outputs.iter().copied().map(Some).collect(),
+            for_input_gradients: false,
+        }
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = ValueId> {
+        self.outputs.iter().flatten().copied()
+    }
+}

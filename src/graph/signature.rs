@@ -1,0 +1,100 @@
+//! What a plan is compiled for.
+
+use super::Graph;
+use crate::base::{Dims, Dtype, Result, ensure, named_enum};
+use crate::memory::{DeviceId, Tensor, View};
+use crate::ops::{Operand, bind, expect_shape};
+
+named_enum! {
+    pub enum Loss { SquaredError = "squared_error", CrossEntropy = "cross_entropy", BceWithLogits = "bce_with_logits" }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pass {
+    Predict,
+    /// The loss alone, with dropout off.
+    Evaluate(Loss),
+    Gradient {
+        loss: Loss,
+        dropout: bool,
+    },
+    /// A forward half that keeps what the backward half, run later, needs.
+    Split {
+        dropout: bool,
+    },
+}
+
+/// Samples along the first axis of each tensor.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    pub inputs: &'a [Tensor],
+    pub targets: Option<&'a Tensor>,
+}
+
+impl<'a> Batch<'a> {
+    /// The last tensor is the targets.
+    pub fn with_targets(tensors: &'a [Tensor]) -> Self {
+        let (targets, inputs) = tensors.split_last().expect("there are targets");
+        Self { inputs, targets: Some(targets) }
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.iter().chain(self.targets)
+    }
+
+    /// Returns the number of samples. The rest of the targets' shape is the loss's to check.
+    pub fn check(&self, graph: &Graph, device: DeviceId) -> Result<usize> {
+        let (given, expected) = (self.inputs.len(), graph.inputs().len());
+        ensure!(
+            given == expected,
+            Argument,
+            "input_count is {given}, but the model has {expected} inputs"
+        );
+        let rows = self.inputs[0].shape().first().copied().unwrap_or(1);
+        for (input, &node) in self.inputs.iter().zip(graph.inputs()) {
+            bind(&[Operand::input("an input", &**input)], device)?;
+            expect_shape("an input", &**input, &graph.shape(node)?.with(0, rows))?;
+        }
+        if let Some(targets) = self.targets {
+            bind(&[Operand::input("targets", &**targets)], device)?;
+            let shape = targets.shape();
+            ensure!(
+                shape.first() == Some(&rows),
+                Shape,
+                "targets has shape {shape}, expected the {rows} rows of the input"
+            );
+        }
+        Ok(rows)
+    }
+}
+
+/// How a plan meets one of the caller's tensors.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Port {
+    pub dtype: Dtype,
+    pub shape: Dims,
+    pub packed: bool,
+}
+
+impl Port {
+    pub fn of(view: &View) -> Self {
+        Self { dtype: view.dtype(), shape: *view.shape(), packed: view.layout().is_packed() }
+    }
+}
+
+pub struct Signature {
+    pub pass: Pass,
+    /// The inputs, and then the targets if the pass has a loss.
+    pub ports: Vec<Port>,
+}
+
+impl Signature {
+    pub fn new(pass: Pass, batch: Batch) -> Self {
+        Self { pass, ports: batch.tensors().map(|tensor| Port::of(tensor)).collect() }
+    }
+
+    pub fn matches(&self, pass: Pass, batch: Batch) -> bool {
+        self.pass == pass
+            && self.ports.iter().copied().eq(batch.tensors().map(|tensor| Port::of(tensor)))
+    }
+}

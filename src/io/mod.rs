@@ -1,0 +1,36 @@
+//! File formats. Data moves in pieces, so a file is never held twice, and is read rather than
+//! mapped, so a file that shrinks meanwhile is an error and not a signal.
+
+mod file;
+mod idx;
+pub mod safetensors;
+
+use std::path::Path;
+
+use crate::base::{Context, Result, ensure};
+use crate::device::Device;
+use crate::memory::Tensor;
+
+/// Tells the format by the content. Only safetensors has named entries.
+pub fn load_tensor(device: &Device, path: &Path, name: Option<&str>) -> Result<Tensor> {
+    let load = || {
+        let mut input = file::Input::open(path)?;
+        let start = input.peek()?;
+        if safetensors::recognizes(&start, input.len) {
+            return safetensors::Reader::new(input)?.load(device, name);
+        }
+        ensure!(
+            idx::recognizes(&start),
+            Format,
+            "the file is truncated, or neither IDX nor safetensors"
+        );
+        ensure!(
+            name.is_none(),
+            NotFound,
+            "an IDX file has no names, but {:?} was asked for",
+            name.unwrap_or_default()
+        );
+        idx::load(device, input, &start)
+    };
+    load().within(path.display())
+}

@@ -1,0 +1,170 @@
+//! Safetensors: the length of a JSON header, the header, and the tensors' bytes. The `safetensors`
+//! crate parses, validates and prints the header.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::io::{BufReader, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use safetensors::tensor::{Dtype as Stored, Metadata, TensorInfo};
+
+use super::file::{self, Input, failure, for_pieces};
+use crate::base::{Dims, Dtype, Named, Result, ensure, error};
+use crate::device::Device;
+use crate::memory::{Tensor, View};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+fn stored(dtype: Dtype) -> Stored {
+    match dtype {
+        Dtype::F32 => Stored::F32,
+        Dtype::F64 => Stored::F64,
+        Dtype::F16 => Stored::F16,
+        Dtype::Bf16 => Stored::BF16,
+        Dtype::I8 => Stored::I8,
+        Dtype::U8 => Stored::U8,
+        Dtype::I32 => Stored::I32,
+        Dtype::I64 => Stored::I64,
+        Dtype::U64 => Stored::U64,
+        Dtype::Bool => Stored::BOOL,
+    }
+}
+
+fn header_len(start: &[u8]) -> Option<u64> {
+    let (len, rest) = start.split_first_chunk()?;
+    Some(u64::from_le_bytes(*len))
+        .filter(|&len| len <= MAX_HEADER_BYTES && rest.first() == Some(&b'{'))
+}
+
+/// A header of some lengths begins like IDX or gzip, so the length must fit the file too.
+pub(super) fn recognizes(start: &[u8], file_len: u64) -> bool {
+    header_len(start).is_some_and(|len| 8 + len <= file_len)
+}
+
+pub struct Reader {
+    input: Input,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl Reader {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(Input::open(path)?)
+    }
+
+    pub(super) fn new(mut input: Input) -> Result<Self> {
+        let len = header_len(&input.peek()?)
+            .ok_or_else(|| error!(Format, "the file is truncated, or is not safetensors"))?;
+        let data_start = 8 + len;
+        ensure!(data_start <= input.len, Format, "the file is truncated within its header");
+        let mut text = BufReader::new(&input.file).take(data_start);
+        text.read_exact(&mut [0; 8]).map_err(failure)?;
+        let header: Metadata = serde_json::from_reader(text)
+            .map_err(|cause| error!(Format, "the safetensors header is damaged: {cause}"))?;
+        let (found, expected) = (input.len - data_start, header.data_len() as u64);
+        ensure!(
+            found >= expected,
+            Format,
+            "the file is truncated: it has {found} of {expected} bytes of data"
+        );
+        ensure!(
+            found == expected,
+            Format,
+            "the file has {found} bytes of data, but its header describes {expected}"
+        );
+        Ok(Self { input, header, data_start })
+    }
+
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn data_bytes(&self) -> usize {
+        self.header.data_len()
+    }
+
+    /// Without a name, the file's only entry.
+    pub(super) fn load(&self, device: &Device, name: Option<&str>) -> Result<Tensor> {
+        let names = self.header.offset_keys();
+        ensure!(
+            name.is_some() || names.len() == 1,
+            Argument,
+            "name is NULL, but the file has {} entries",
+            names.len()
+        );
+        let name = name.unwrap_or_else(|| &names[0]);
+        let info = self.info(name)?;
+        let dtype = Dtype::ALL.iter().find(|&&dtype| stored(dtype) == info.dtype);
+        let dtype = dtype.ok_or_else(|| {
+            error!(Unsupported, "{name:?} has dtype {}, which no tensor can have", info.dtype)
+        })?;
+        let tensor = device.tensor(*dtype, Dims::new(&info.shape)?)?;
+        self.read(device, name, &tensor).map(|()| tensor)
+    }
+
+    /// Fills a packed tensor from an entry of the same dtype and shape.
+    pub fn read(&self, device: &Device, name: &str, tensor: &View) -> Result {
+        let (info, dtype, shape) = (self.info(name)?, stored(tensor.dtype()), tensor.shape());
+        ensure!(
+            info.dtype == dtype && info.shape == **shape,
+            Format,
+            "{name:?} is {} of shape {:?}, expected {dtype} of shape {shape}",
+            info.dtype,
+            info.shape
+        );
+        let mut offset = self.data_start + info.data_offsets.0 as u64;
+        for_pieces(tensor, |piece, bytes| {
+            self.input.file.read_exact_at(bytes, offset).map_err(failure)?;
+            offset += bytes.len() as u64;
+            device.write(piece, bytes)
+        })
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.header.info(name).ok_or_else(|| error!(NotFound, "the file has no entry {name:?}"))
+    }
+}
+
+/// Writes packed tensors, each aligned to its dtype, with one entry of metadata.
+pub fn save(
+    device: &Device,
+    path: &Path,
+    metadata: (&str, String),
+    mut tensors: Vec<(String, Tensor)>,
+) -> Result {
+    tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+    let mut end = 0;
+    let entries = tensors.iter().map(|(name, tensor)| {
+        end += tensor.bytes();
+        (
+            name.clone(),
+            TensorInfo {
+                dtype: stored(tensor.dtype()),
+                shape: tensor.shape().to_vec(),
+                data_offsets: (end - tensor.bytes(), end),
+            },
+        )
+    });
+    let header = Metadata::new(
+        Some(HashMap::from([(metadata.0.to_owned(), metadata.1)])),
+        entries.collect(),
+    );
+    let header = header.map_err(|cause| error!(Internal, "{cause}"))?;
+    let mut text = serde_json::to_vec(&header).map_err(|cause| error!(Internal, "{cause}"))?;
+    text.resize(text.len().next_multiple_of(8), b' ');
+    ensure!(
+        text.len() as u64 <= MAX_HEADER_BYTES,
+        Unsupported,
+        "the header would have {} bytes, more than safetensors allows",
+        text.len()
+    );
+
+    file::replace(path, |out| {
+        out.write_all(&(text.len() as u64).to_le_bytes())
+            .and_then(|()| out.write_all(&text))
+            .map_err(failure)?;
+        tensors.iter().try_for_each(|(_, tensor)| file::write_tensor(device, tensor, out))
+    })
+}

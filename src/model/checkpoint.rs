@@ -1,0 +1,204 @@
+//! A checkpoint is a safetensors file: the parameters under their names, the optimizer's vectors
+//! under `optimizer/`, and all else as JSON in the metadata.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Memory, Model, Needs, State};
+use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error};
+use crate::device::Device;
+use crate::graph::{Graph, Node, NodeId};
+use crate::io::safetensors::{self, Reader};
+use crate::memory::Tensor;
+use crate::optim::{self, Extent, Optimizer, Progress, Settings};
+
+const KEY: &str = "pulsatrix";
+const FORMAT: u64 = 1;
+
+#[derive(Deserialize)]
+struct Version {
+    format: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Description {
+    format: u64,
+    dtype: Dtype,
+    nodes: Vec<Node>,
+    outputs: Vec<NodeId>,
+    frozen: Vec<String>,
+    seed: u64,
+    passes: u64,
+    optimizer: Option<OptimizerDescription>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OptimizerDescription {
+    settings: Settings,
+    progress: Progress,
+    /// Absent before its first step.
+    extent: Option<Extent>,
+}
+
+impl Model {
+    pub fn save(&self, optimizer: Option<&Optimizer>, path: &Path) -> Result {
+        self.state.take(|state| match optimizer {
+            Some(optimizer) => {
+                ensure!(
+                    optimizer.device.id() == self.device.id(),
+                    WrongDevice,
+                    "the model and the optimizer belong to different devices"
+                );
+                optimizer.state.take(|optimizer| self.write(state, Some(optimizer), path))
+            }
+            None => self.write(state, None, path),
+        })
+    }
+
+    fn write(&self, state: &mut State, optimizer: Option<&optim::State>, path: &Path) -> Result {
+        let (seed, passes) = (state.seed, state.passes);
+        let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
+        let extent = optimizer.and_then(optim::State::extent);
+        ensure!(
+            serves(extent, graph),
+            State,
+            "the optimizer has state for other parameters than this model's"
+        );
+        let description = Description {
+            format: FORMAT,
+            dtype: graph.dtype(),
+            nodes: graph.nodes().to_vec(),
+            outputs: graph.outputs(),
+            frozen: graph
+                .parameters()
+                .iter()
+                .filter(|parameter| parameter.frozen)
+                .map(|parameter| parameter.name.clone())
+                .collect(),
+            seed,
+            passes,
+            optimizer: optimizer.map(|own| OptimizerDescription {
+                settings: own.settings,
+                progress: own.progress.clone(),
+                extent,
+            }),
+        };
+        let text =
+            serde_json::to_string(&description).map_err(|cause| error!(Internal, "{cause}"))?;
+        let entries = parameter_entries(graph, memory)
+            .chain(optimizer.into_iter().flat_map(optimizer_entries))
+            .collect();
+        safetensors::save(&self.device, path, (KEY, text), entries).within(path.display())
+    }
+
+    /// The optimizer is only read if it is wanted.
+    pub fn load(
+        device: &Arc<Device>,
+        path: &Path,
+        wants_optimizer: bool,
+    ) -> Result<(Self, Option<Optimizer>)> {
+        let load = || {
+            let file = Reader::open(path)?;
+            let mut description = describe(&file)?;
+            let stored_optimizer = description.optimizer.take().filter(|_| wants_optimizer);
+            let state = read_model(device, &file, &description)?;
+            let optimizer = stored_optimizer
+                .map(|stored| read_optimizer(device, &file, stored, &state.graph))
+                .transpose()?;
+            Ok((Self::with_state(Arc::clone(device), state), optimizer))
+        };
+        load().within(path.display())
+    }
+}
+
+fn describe(file: &Reader) -> Result<Description> {
+    let text = file.metadata(KEY).ok_or_else(|| {
+        error!(Format, "the file is safetensors, but not a checkpoint: it describes no model")
+    })?;
+    let damaged = |cause: serde_json::Error| {
+        error!(Format, "the checkpoint's description is damaged: {cause}")
+    };
+    let Version { format } = serde_json::from_str(text).map_err(damaged)?;
+    ensure!(
+        format == FORMAT,
+        Unsupported,
+        "the checkpoint has format {format}, but this version reads format {FORMAT}"
+    );
+    serde_json::from_str(text).map_err(damaged)
+}
+
+fn read_model(device: &Arc<Device>, file: &Reader, description: &Description) -> Result<State> {
+    let Description { dtype, seed, passes, .. } = *description;
+    // A custom op that is not registered is not the file's fault.
+    let mut graph =
+        Graph::from_nodes(dtype, device.kind(), &description.nodes, &description.outputs).map_err(
+            |error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::Unsupported | ErrorKind::Callback => error,
+                _ => as_damage(error),
+            },
+        )?;
+    graph.complete().map_err(as_damage)?;
+    description.frozen.iter().try_for_each(|name| graph.freeze_exactly(name)).map_err(as_damage)?;
+    let is_plausible =
+        graph.parameter_count() * dtype.size() <= file.data_bytes() && passes < 1 << 62;
+    ensure!(
+        is_plausible,
+        Format,
+        "the checkpoint is damaged: its description does not fit its data"
+    );
+
+    let memory = Memory::new(device, &graph, seed)?;
+    read_entries(device, file, parameter_entries(&graph, &memory))?;
+    Ok(State { graph, seed, passes, in_fit: false, memory: Some(memory) })
+}
+
+fn read_optimizer(
+    device: &Arc<Device>,
+    file: &Reader,
+    stored: OptimizerDescription,
+    graph: &Graph,
+) -> Result<Optimizer> {
+    ensure!(
+        serves(stored.extent, graph),
+        Format,
+        "the checkpoint is damaged: its optimizer is for other parameters"
+    );
+    let optimizer = Optimizer::new(Arc::clone(device), stored.settings).map_err(as_damage)?;
+    optimizer.state.take(|state| {
+        state.restore(stored.progress, stored.extent)?;
+        read_entries(device, file, optimizer_entries(state))
+    })?;
+    Ok(optimizer)
+}
+
+fn read_entries(
+    device: &Device,
+    file: &Reader,
+    mut entries: impl Iterator<Item = (String, Tensor)>,
+) -> Result {
+    let outcome = entries.try_for_each(|(name, tensor)| file.read(device, &name, &tensor));
+    outcome
+        .map_err(|error| if error.kind() == ErrorKind::NotFound { as_damage(error) } else { error })
+}
+
+fn as_damage(error: crate::base::Error) -> crate::base::Error {
+    error.with_kind(ErrorKind::Format).within("the checkpoint is damaged")
+}
+
+fn serves(extent: Option<Extent>, graph: &Graph) -> bool {
+    extent.is_none_or(|extent| {
+        extent == Extent { dtype: graph.dtype(), count: graph.parameter_count() }
+    })
+}
+
+fn parameter_entries(graph: &Graph, memory: &Memory) -> impl Iterator<Item = (String, Tensor)> {
+    graph.parameters().iter().map(|parameter| {
+        (parameter.name.clone(), memory.storage.parameters.map(|flat| parameter.of(flat)))
+    })
+}
+
+fn optimizer_entries(optimizer: &optim::State) -> impl Iterator<Item = (String, Tensor)> + use<> {
+    optimizer.vectors().into_iter().map(|(name, tensor)| (format!("optimizer/{name}"), tensor))
+}

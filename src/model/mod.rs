@@ -1,0 +1,232 @@
+//! A graph with its parameters on a device, and all that one does with it.
+
+mod checkpoint;
+mod fit;
+mod passes;
+
+use std::sync::Arc;
+
+pub use fit::{FitOptions, FitProgress};
+pub use passes::PassOptions;
+
+use crate::base::philox::{Stream, stage};
+use crate::base::{Context, Dims, Dtype, Result, Turn, ensure};
+use crate::device::Device;
+use crate::graph::{Graph, NodeId, NodeKind, Runner, Storage};
+use crate::memory::{Tensor, View};
+use crate::ops::random::{Distribution, Random};
+
+pub struct Model {
+    device: Arc<Device>,
+    state: Turn<State>,
+}
+
+struct State {
+    graph: Graph,
+    seed: u64,
+    /// The passes with dropout so far, which number their masks.
+    passes: u64,
+    in_fit: bool,
+    /// Made on first use, after which the graph is fixed.
+    memory: Option<Memory>,
+}
+
+struct Memory {
+    storage: Storage,
+    runner: Runner,
+    /// Apart, so that other calls between a forward and its backward pass disturb nothing.
+    split_runner: Option<Runner>,
+    awaits_backward: bool,
+}
+
+/// What a call needs to have in place.
+#[derive(Clone, Copy, PartialEq)]
+enum Needs {
+    Parameters,
+    Gradient,
+}
+
+impl Model {
+    pub fn new(device: Arc<Device>, dtype: Dtype, seed: u64) -> Result<Self> {
+        let state = State {
+            graph: Graph::new(dtype, device.kind())?,
+            seed,
+            passes: 0,
+            in_fit: false,
+            memory: None,
+        };
+        Ok(Self::with_state(device, state))
+    }
+
+    fn with_state(device: Arc<Device>, state: State) -> Self {
+        Self { device, state: Turn::new("model", state) }
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    pub fn add_layer(&self, build: impl FnOnce(&mut Graph) -> Result<NodeId>) -> Result<NodeId> {
+        self.change(|state| state.open_graph()?.add_layer(build))
+    }
+
+    pub fn set_outputs(&self, outputs: &[NodeId]) -> Result {
+        self.change(|state| state.open_graph()?.set_outputs(outputs))
+    }
+
+    pub fn inspect<R>(&self, look: impl FnOnce(&Graph) -> Result<R>) -> Result<R> {
+        self.state.take(|state| look(&state.graph))
+    }
+
+    /// The values, and the gradient if it is wanted, of one parameter or of the flat vector.
+    pub fn parameters(
+        &self,
+        name: Option<&str>,
+        with_gradient: bool,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        self.state.take(|state| {
+            let part = name.map(|name| state.graph.parameter(name).cloned()).transpose()?;
+            let (_, memory) = state.ready(
+                &self.device,
+                if with_gradient { Needs::Gradient } else { Needs::Parameters },
+            )?;
+            let select =
+                |flat: &Tensor| flat.map(|flat| part.as_ref().map_or(*flat, |part| part.of(flat)));
+            Ok((
+                select(&memory.storage.parameters),
+                memory.storage.gradient.as_ref().filter(|_| with_gradient).map(select),
+            ))
+        })
+    }
+
+    pub fn freeze(&self, name: Option<&str>, frozen: bool) -> Result {
+        self.change(|state| {
+            state.graph.freeze(name, frozen)?;
+            if let Some(memory) = &mut state.memory {
+                memory.runner.forget_plans();
+                memory.split_runner.iter_mut().for_each(Runner::forget_plans);
+                memory.awaits_backward = false;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn clone_to(&self, device: &Arc<Device>) -> Result<Self> {
+        self.state.take(|state| {
+            let (graph, source) = state.ready(&self.device, Needs::Parameters)?;
+            let graph = graph.for_device(device.kind())?;
+            let memory = Memory::new(device, &graph, source.storage.seed)?;
+            device.copy_from(
+                &self.device,
+                &source.storage.parameters,
+                &memory.storage.parameters,
+            )?;
+            Ok(Self::with_state(
+                Arc::clone(device),
+                State { graph, in_fit: false, memory: Some(memory), ..*state },
+            ))
+        })
+    }
+
+    /// Holds both models, so no call on either sees half of the copy.
+    pub fn copy_parameters_from(&self, source: &Self) -> Result {
+        if std::ptr::eq(self, source) {
+            return Ok(());
+        }
+        self.state.take_both(&source.state, |own, theirs| {
+            own.require_no_fit()?;
+            let shapes = |state: &State| {
+                state
+                    .graph
+                    .parameters()
+                    .iter()
+                    .map(|parameter| parameter.shape)
+                    .collect::<Vec<Dims>>()
+            };
+            let (expected, found) = (shapes(own), shapes(theirs));
+            ensure!(
+                found == expected,
+                Shape,
+                "the source's parameters have shapes {found:?}, expected {expected:?}"
+            );
+            let (from, to) = (
+                theirs.ready(&source.device, Needs::Parameters)?.1,
+                own.ready(&self.device, Needs::Parameters)?.1,
+            );
+            to.awaits_backward = false;
+            self.device.copy_from(&source.device, &from.storage.parameters, &to.storage.parameters)
+        })
+    }
+
+    /// For calls that a fit must not be interrupted by.
+    fn change<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.state.take(|state| state.require_no_fit().and_then(|()| work(state)))
+    }
+}
+
+impl State {
+    fn require_no_fit(&self) -> Result {
+        ensure!(
+            !self.in_fit,
+            Busy,
+            "the model is in a fit, during which it can be read but not changed"
+        );
+        Ok(())
+    }
+
+    fn open_graph(&mut self) -> Result<&mut Graph> {
+        ensure!(self.memory.is_none(), State, "the model has been used, so its layers are fixed");
+        Ok(&mut self.graph)
+    }
+
+    fn ready(&mut self, device: &Arc<Device>, needs: Needs) -> Result<(&Graph, &mut Memory)> {
+        let memory = match &mut self.memory {
+            Some(memory) => memory,
+            unmade => {
+                let memory = Memory::new(device, &self.graph, self.seed)?;
+                initialize(device, &self.graph, self.seed, &memory.storage.parameters)?;
+                self.graph.complete()?;
+                unmade.insert(memory)
+            }
+        };
+        if needs == Needs::Gradient && memory.storage.gradient.is_none() {
+            memory.storage.gradient = Some(
+                device
+                    .tensor(self.graph.dtype(), *memory.storage.parameters.shape())
+                    .within("the gradient")?,
+            );
+        }
+        Ok((&self.graph, memory))
+    }
+}
+
+impl Memory {
+    fn new(device: &Arc<Device>, graph: &Graph, seed: u64) -> Result<Self> {
+        let parameters =
+            device.tensor(graph.dtype(), [graph.parameter_count()]).within("the parameters")?;
+        Ok(Self {
+            storage: Storage { seed, parameters, gradient: None },
+            runner: Runner::new(device)?,
+            split_runner: None,
+            awaits_backward: false,
+        })
+    }
+}
+
+/// Each parameter has its own stream, so adding a layer does not change those before it.
+fn initialize(device: &Device, graph: &Graph, seed: u64, flat: &View) -> Result {
+    for (index, parameter) in graph.parameters().iter().enumerate() {
+        let NodeKind::Parameter { mean, deviation, .. } = graph.nodes()[parameter.node].kind else {
+            continue;
+        };
+        let (stream, out) =
+            (Stream::new(seed, stage::INITIALIZATION, index as u64), parameter.of(flat));
+        device.run(Random {
+            distribution: Distribution::Normal { mean, deviation },
+            stream,
+            first: 0,
+            out,
+        })?;
+    }
+    Ok(())
+}

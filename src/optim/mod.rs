@@ -1,0 +1,167 @@
+//! Optimizers. They run as ops on their device, and know nothing of models.
+
+mod first_order;
+mod lbfgs;
+mod line_search;
+mod minimize;
+mod settings;
+
+use std::sync::Arc;
+
+pub use lbfgs::{Point, Problem};
+pub use minimize::{Limits, StopReason};
+use serde::{Deserialize, Serialize};
+pub use settings::{LineSearch, Method, Settings};
+
+use self::first_order::Moments;
+use self::lbfgs::{History, Vectors};
+use crate::base::{Dtype, Result, Turn, ensure};
+use crate::device::Device;
+use crate::memory::{Tensor, View};
+use crate::ops::expect_float;
+
+pub struct Optimizer {
+    pub device: Arc<Device>,
+    pub state: Turn<State>,
+}
+
+/// How far training has come; with the vectors, all that resuming needs.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub steps: u64,
+    pub epochs: u64,
+    /// The rows of the present epoch that a fit has used, and how many its data had.
+    pub rows_done: usize,
+    pub rows: usize,
+    /// The gradients that have been added up for the next update.
+    pub accumulated: u64,
+    pub history: History,
+}
+
+/// The parameters that an optimizer serves, fixed by its first use.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Extent {
+    pub dtype: Dtype,
+    pub count: usize,
+}
+
+enum Memory {
+    FirstOrder(Moments),
+    Lbfgs(Box<Vectors>),
+}
+
+pub struct State {
+    pub settings: Settings,
+    pub progress: Progress,
+    pub in_fit: bool,
+    device: Arc<Device>,
+    memory: Option<(Extent, Memory)>,
+}
+
+impl Optimizer {
+    pub fn new(device: Arc<Device>, settings: Settings) -> Result<Self> {
+        settings.check()?;
+        let state = State {
+            settings,
+            progress: Progress::default(),
+            in_fit: false,
+            device: Arc::clone(&device),
+            memory: None,
+        };
+        Ok(Self { device, state: Turn::new("optimizer", state) })
+    }
+
+    /// For calls that a fit must not be interrupted by.
+    pub fn change<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.state.take(|state| {
+            ensure!(!state.in_fit, Busy, "the optimizer is in a fit");
+            work(state)
+        })
+    }
+}
+
+impl State {
+    pub fn rate(&self) -> f64 {
+        self.settings.rate(self.progress.steps, self.progress.epochs)
+    }
+
+    pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result {
+        let settings = Settings { learning_rate, ..self.settings };
+        settings.check().map(|()| self.settings = settings)
+    }
+
+    pub fn end_epoch(&mut self) {
+        self.progress.epochs += 1;
+        self.progress.rows_done = 0;
+    }
+
+    pub fn reset(&mut self) {
+        (self.progress, self.memory) = (Progress::default(), None);
+    }
+
+    pub fn extent(&self) -> Option<Extent> {
+        self.memory.as_ref().map(|(extent, _)| *extent)
+    }
+
+    /// Makes the vectors for these parameters, or checks that they are the ones it has.
+    pub fn attach(&mut self, parameters: &View) -> Result {
+        expect_float("parameters", parameters)?;
+        ensure!(
+            parameters.device() == self.device.id(),
+            WrongDevice,
+            "the parameters and the optimizer belong to different devices"
+        );
+        let extent @ Extent { dtype, count } =
+            Extent { dtype: parameters.dtype(), count: parameters.count() };
+        if let Some(known) = self.extent() {
+            ensure!(
+                known == extent,
+                State,
+                "there are {count} parameters of {dtype}, but the optimizer has state for {} of {}",
+                known.count,
+                known.dtype
+            );
+            return Ok(());
+        }
+        self.allocate(extent)
+    }
+
+    fn allocate(&mut self, extent: Extent) -> Result {
+        let memory = match self.settings.method {
+            Method::Lbfgs => {
+                Memory::Lbfgs(Box::new(Vectors::new(&self.device, extent, self.settings.history)?))
+            }
+            _ => Memory::FirstOrder(Moments::new(&self.device, extent, &self.settings)?),
+        };
+        self.memory = Some((extent, memory));
+        Ok(())
+    }
+
+    /// Takes up a stored position; the caller then fills [`Self::vectors`].
+    pub fn restore(&mut self, progress: Progress, extent: Option<Extent>) -> Result {
+        let fits = progress.accumulated < self.settings.accumulation_steps
+            && progress.rows_done <= progress.rows
+            && progress.steps.max(progress.epochs) < 1 << 62;
+        ensure!(
+            fits && progress.history.fits(self.settings.history),
+            Format,
+            "the optimizer's progress does not fit its settings"
+        );
+        ensure!(
+            extent.is_none_or(|extent| extent.dtype.is_float()),
+            Format,
+            "the optimizer's state is not for floats"
+        );
+        self.progress = progress;
+        extent.map_or(Ok(()), |extent| self.allocate(extent))
+    }
+
+    /// What a checkpoint stores, by name.
+    pub fn vectors(&self) -> Vec<(String, Tensor)> {
+        match &self.memory {
+            Some((_, Memory::FirstOrder(moments))) => moments.named(),
+            Some((_, Memory::Lbfgs(vectors))) => vectors.named(&self.progress.history),
+            None => Vec::new(),
+        }
+    }
+}

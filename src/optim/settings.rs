@@ -1,0 +1,163 @@
+use serde::{Deserialize, Serialize};
+
+use crate::base::{Result, ensure, named_enum};
+use crate::ops::update::Coefficients;
+
+const MAX_HISTORY: usize = 1024;
+
+named_enum! {
+    pub enum Method { Gd = "gd", Sgd = "sgd", Adam = "adam", AdamW = "adamw", Lbfgs = "lbfgs" }
+}
+
+named_enum! {
+    pub enum LineSearch { Armijo = "armijo", StrongWolfe = "strong_wolfe" }
+}
+
+/// The fields of `px_optimizer_options`, which documents them. Checkpoints store them by name.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub method: Method,
+    pub learning_rate: f64,
+    pub momentum: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    pub max_gradient_norm: f64,
+    pub accumulation_steps: u64,
+    pub warmup_steps: u64,
+    pub cosine_steps: u64,
+    pub min_learning_rate: f64,
+    pub decay_epochs: u64,
+    pub decay_factor: f64,
+    pub history: usize,
+    pub line_search: LineSearch,
+}
+
+impl Settings {
+    pub fn check(&self) -> Result {
+        let at_least_zero = [
+            ("learning_rate", self.learning_rate),
+            ("weight_decay", self.weight_decay),
+            ("max_gradient_norm", self.max_gradient_norm),
+            ("min_learning_rate", self.min_learning_rate),
+            ("decay_factor", self.decay_factor),
+        ];
+        for (name, value) in at_least_zero {
+            ensure!(
+                value >= 0.0 && value.is_finite(),
+                Argument,
+                "{name} is {value}, expected a finite value of at least 0"
+            );
+        }
+        for (name, value) in
+            [("momentum", self.momentum), ("beta1", self.beta1), ("beta2", self.beta2)]
+        {
+            ensure!(
+                (0.0..1.0).contains(&value),
+                Argument,
+                "{name} is {value}, expected at least 0 and less than 1"
+            );
+        }
+        // Below this it would vanish in f32, and a gradient of 0 would turn its weight into NaN.
+        ensure!(
+            (1e-37..=1e37).contains(&self.epsilon),
+            Argument,
+            "epsilon is {}, expected 1e-37 to 1e37",
+            self.epsilon
+        );
+        ensure!(
+            self.accumulation_steps > 0,
+            Argument,
+            "accumulation_steps is 0, expected at least 1"
+        );
+        ensure!(
+            (1..=MAX_HISTORY).contains(&self.history),
+            Argument,
+            "history is {}, expected 1 to {MAX_HISTORY}",
+            self.history
+        );
+
+        let alters_steps = [
+            ("weight_decay", self.weight_decay != 0.0),
+            ("max_gradient_norm", self.max_gradient_norm != 0.0),
+            ("accumulation_steps", self.accumulation_steps != 1),
+            ("warmup_steps", self.warmup_steps != 0),
+            ("cosine_steps", self.cosine_steps != 0),
+            ("decay_epochs", self.decay_epochs != 0),
+        ];
+        for (name, is_set) in alters_steps {
+            ensure!(
+                !is_set || self.method != Method::Lbfgs,
+                Argument,
+                "{name} is set, but L-BFGS finds its steps by a line search"
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether a fit takes all rows in each step.
+    pub fn is_full_batch(&self) -> bool {
+        matches!(self.method, Method::Gd | Method::Lbfgs)
+    }
+
+    /// How many moments each weight has.
+    pub fn moments(&self) -> usize {
+        match self.method {
+            Method::Adam | Method::AdamW => 2,
+            Method::Gd | Method::Sgd => usize::from(self.momentum > 0.0),
+            Method::Lbfgs => 0,
+        }
+    }
+
+    /// The rate of the update that follows so many updates and epochs.
+    pub fn rate(&self, steps: u64, epochs: u64) -> f64 {
+        let scheduled = match steps.checked_sub(self.warmup_steps) {
+            None => self.learning_rate * (steps + 1) as f64 / self.warmup_steps as f64,
+            Some(_) if self.cosine_steps == 0 => self.learning_rate,
+            Some(past) => {
+                let angle = std::f64::consts::PI * past.min(self.cosine_steps) as f64
+                    / self.cosine_steps as f64;
+                self.min_learning_rate
+                    + (self.learning_rate - self.min_learning_rate) * 0.5 * (1.0 + angle.cos())
+            }
+        };
+        scheduled
+            * self.decay_factor.powf(epochs.checked_div(self.decay_epochs).unwrap_or(0) as f64)
+    }
+
+    pub fn coefficients(&self, steps: u64, epochs: u64) -> Coefficients {
+        let rate = self.rate(steps, epochs);
+        let sgd = Coefficients {
+            gradient_scale: 1.0 / self.accumulation_steps as f64,
+            max_norm: self.max_gradient_norm,
+            coupled_decay: self.weight_decay,
+            weight_keep: 1.0,
+            first_decay: self.momentum,
+            first_gain: 1.0,
+            step: -rate,
+            ..Default::default()
+        };
+        let unbiased = |beta: f64| 1.0 - beta.powf(steps as f64 + 1.0);
+        let adam = Coefficients {
+            first_decay: self.beta1,
+            first_gain: 1.0 - self.beta1,
+            second_decay: self.beta2,
+            second_gain: 1.0 - self.beta2,
+            second_scale: 1.0 / unbiased(self.beta2).sqrt(),
+            epsilon: self.epsilon,
+            step: -rate / unbiased(self.beta1),
+            ..sgd
+        };
+        match self.method {
+            Method::Gd => Coefficients { first_gain: -rate, step: 1.0, ..sgd },
+            Method::Sgd | Method::Lbfgs => sgd,
+            Method::Adam => adam,
+            Method::AdamW => Coefficients {
+                coupled_decay: 0.0,
+                weight_keep: 1.0 - rate * self.weight_decay,
+                ..adam
+            },
+        }
+    }
+}

@@ -1,0 +1,1 @@
+"""Times Pulsatrix against its peers. Run it with `make bench`."""

@@ -1,0 +1,96 @@
+"""The library through its C ABI, with the declarations that its header gives."""
+
+import functools
+import re
+import subprocess
+from typing import Any
+
+import numpy as np
+from cffi import FFI
+from numpy.typing import NDArray
+
+from bench.arrays import Floats, empty
+from bench.workload import COMPILED, ROOT, BenchError, Settings
+
+HEADERS = (ROOT / "include" / "pulsatrix.h", ROOT / "bench" / "native" / "loops.h")
+
+
+def _declare() -> Any:
+    """Gives cffi the part of the headers that it parses: declarations and integer constants."""
+    source = "".join(header.read_text() for header in HEADERS)
+    source = re.sub(r"(?m)^#include.*$", "", source)
+    command = ["cc", "-E", "-P", "-dD", "-"]
+    output = subprocess.run(command, input=source, capture_output=True, text=True, check=True)
+    ffi = FFI()
+    ffi.cdef(re.sub(r"(?m)^#(?!define PX_).*$", "", output.stdout))
+    return ffi
+
+
+class Pulsatrix:
+    """The library and one CPU device. Handles last as long as the process, unless freed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.ffi = _declare()
+        self.lib = self.ffi.dlopen(str(settings.library))
+        self.loops = self.ffi.dlopen(str(COMPILED / "libloops.so"))
+        self.null = self.ffi.NULL
+        options = self.options("px_device_options", threads=settings.threads)
+        self.device = self.create("px_device *", self.lib.px_device_open, b"cpu", options)
+
+    def check(self, status: int) -> None:
+        if status != self.lib.PX_OK:
+            raise BenchError(self.text(self.lib.px_last_error()))
+
+    def text(self, pointer: Any) -> str:
+        return str(self.ffi.string(pointer), "utf-8")
+
+    def create(self, c_type: str, function: Any, *arguments: object) -> Any:
+        """Calls a function whose last parameter receives a handle or a node, and returns that."""
+        out = self.ffi.new(f"{c_type} *")
+        self.check(function(*arguments, out))
+        return out[0]
+
+    def options(self, struct: str, *arguments: object, **fields: object) -> Any:
+        """Makes a struct with its `_init` function, and then sets some fields."""
+        options = self.ffi.new(f"{struct} *")
+        initialize = getattr(self.lib, f"{struct}_init")
+        self.check(initialize(options, self.ffi.sizeof(struct), *arguments))
+        for name, value in fields.items():
+            setattr(options, name, value)
+        return options
+
+    def results(self, struct: str) -> Any:
+        return self.ffi.new(f"{struct} *", {"struct_size": self.ffi.sizeof(struct)})
+
+    def wrap(self, array: NDArray[Any]) -> Any:
+        """Views an array's memory as a tensor, which keeps the array alive."""
+        lib = self.lib
+        dtype = {"float32": lib.PX_DTYPE_F32, "int64": lib.PX_DTYPE_I64}[array.dtype.name]
+        extent = array.itemsize + sum(
+            (length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)
+        )
+        address = self.ffi.cast("void *", array.ctypes.data)
+        memory = (lib.PX_MEMORY_HOST, address, extent, 0, self.null, self.null)
+        buffer = self.create("px_buffer *", lib.px_buffer_wrap, self.device, *memory)
+        fields = {"buffer": buffer, "dtype": dtype, "rank": array.ndim, "shape": array.shape}
+        if not array.flags.c_contiguous:
+            fields["flags"] = lib.PX_TENSOR_STRIDED
+            fields["strides"] = [stride // array.itemsize for stride in array.strides]
+        tensor = self.ffi.new("px_tensor *", fields)
+        return self.ffi.gc(tensor, lambda _, _owner=array: lib.px_buffer_free(buffer))
+
+    def read(self, tensor: Any) -> Floats:
+        values = empty(*tensor.shape[0 : tensor.rank])
+        self.check(
+            self.lib.px_tensor_read(tensor, self.ffi.from_buffer(values.data), values.nbytes)
+        )
+        return values
+
+    def write(self, tensor: Any, values: Floats) -> None:
+        source = self.ffi.from_buffer(np.ascontiguousarray(values).data)
+        self.check(self.lib.px_tensor_write(tensor, source, values.nbytes))
+
+
+@functools.cache
+def pulsatrix(settings: Settings) -> Pulsatrix:
+    return Pulsatrix(settings)

@@ -1,0 +1,105 @@
+"""A times B transposed. Nobody may pack B ahead of the call."""
+
+import os
+from functools import partial
+
+import numpy as np
+from cffi import FFI
+
+from bench import onnx_runtime
+from bench.abi import pulsatrix
+from bench.arrays import Floats, empty, normal
+from bench.workload import (
+    COMPILED,
+    Case,
+    Contender,
+    Settings,
+    Trial,
+    Workload,
+    repeating,
+    writing_to,
+)
+
+SHAPES = {
+    f"{m}x{n}x{k}": (m, n, k)
+    for m, n, k in (
+        (64, 64, 64),
+        (128, 128, 784),
+        (256, 2304, 768),
+        (256, 768, 3072),
+        (1024, 1024, 1024),
+        (1, 3072, 768),
+        (60000, 128, 784),
+    )
+}
+
+
+def operands(case: Case) -> tuple[Floats, Floats, Floats]:
+    m, n, k = SHAPES[case.name]
+    return normal(m, k, seed=1), normal(n, k, seed=2), empty(m, n)
+
+
+def ours(settings: Settings, case: Case) -> Trial:
+    px = pulsatrix(settings)
+    a, b, c = operands(case)
+    blas = px.create("px_blas *", px.lib.px_blas_create, px.device, px.null)
+    tensors = px.wrap(a), px.wrap(b.T), px.wrap(c)
+
+    def run(repeats: int) -> int:
+        px.check(px.loops.repeat_gemm(px.lib.px_blas_gemm, blas, *tensors, repeats))
+        return repeats
+
+    return writing_to(c, run)
+
+
+def pytorch(_: Settings, case: Case) -> Trial:
+    import torch
+
+    a, b, c = operands(case)
+    left, right, out = torch.from_numpy(a), torch.from_numpy(b).T, torch.from_numpy(c)
+    return writing_to(c, repeating(partial(torch.mm, left, right, out=out)))
+
+
+def numpy(_: Settings, case: Case) -> Trial:
+    a, b, c = operands(case)
+    return writing_to(c, repeating(partial(np.matmul, a, b.T, out=c)))
+
+
+def onnx(settings: Settings, case: Case) -> Trial:
+    a, b, c = operands(case)
+    return onnx_runtime.operator_trial(settings, "Gemm", (a, b), c, transB=1)
+
+
+def crate(function: str, _: Settings, case: Case) -> Trial:
+    ffi = FFI()
+    ffi.cdef(f"void {function}(size_t, size_t, size_t, float *, float *, float *, size_t);")
+    # Its threads outlive the trial, so it must stay mapped.
+    flags = os.RTLD_NOW | os.RTLD_NODELETE
+    library = ffi.dlopen(str(COMPILED / "release" / "libpeer_crates.so"), flags)
+    a, b, c = operands(case)
+    pointers = [ffi.from_buffer("float[]", matrix.data) for matrix in (a, b, c)]
+
+    def run(repeats: int) -> int:
+        getattr(library, function)(*SHAPES[case.name], *pointers, repeats)
+        return repeats
+
+    return writing_to(c, run)
+
+
+WORKLOAD = Workload(
+    name="gemm",
+    description="m x n x k, packing included; we and the crates loop natively, the rest in Python",
+    cases=tuple(Case(name, flops=2 * m * n * k) for name, (m, n, k) in SHAPES.items()),
+    ours=ours,
+    peers=(
+        Contender("PyTorch", pytorch, ("torch",)),
+        Contender("NumPy", numpy),
+        Contender("gemm crate", partial(crate, "repeat_gemm")),
+        Contender("matrixmultiply", partial(crate, "repeat_matrixmultiply")),
+        Contender("ONNX Runtime", onnx, onnx_runtime.IMPORTS, eager=False),
+    ),
+    against_best=True,
+    must=1.0,
+    must_in_each_case=0.85,
+    goal=1.25,
+)

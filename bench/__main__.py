@@ -40,11 +40,7 @@ def main() -> None:
     runner.share_threads(settings.threads)
 
     ceilings = machine.measure_ceilings(settings.threads)
-    print(
-        f"{machine.processor()}, {settings.threads} threads, f32:",
-        f"FMA peak {ceilings.flops_per_second / 1e9:.0f} GFLOP/s,",
-        f"read {ceilings.read_bytes_per_second / 1e9:.1f} GB/s",
-    )
+    print(f"{machine.processor()}, {settings.threads} threads, f32: {ceilings}")
     print(", ".join(f"{name} {version}" for name, version in machine.versions(settings).items()))
     print(
         f"A ratio is a peer's time over ours: the median of {settings.rounds} rounds (and range)."
@@ -55,8 +51,9 @@ def main() -> None:
         print(f"\n{workload.name}: {workload.description}", flush=True)
         peers = [peer for peer in workload.peers if peer.eager or arguments.peers == "all"]
         measurements.append(measure(workload, peers, settings))
+        ceilings = machine.measure_ceilings(settings.threads, ceilings)
         report.print_details(measurements[-1], ceilings)
-    print()
+    print(f"\nAt best in this run: {ceilings}")
     report.print_summary(measurements, ceilings)
     report.write_json(measurements, ROOT / "build" / "bench.json")
 

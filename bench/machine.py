@@ -19,15 +19,24 @@ class Ceilings:
     flops_per_second: float
     read_bytes_per_second: float
 
+    def __str__(self) -> str:
+        peak, bandwidth = self.flops_per_second / 1e9, self.read_bytes_per_second / 1e9
+        return f"FMA peak {peak:.0f} GFLOP/s, read {bandwidth:.1f} GB/s"
+
     def least_seconds(self, case: Case) -> float:
         """A case's limit; 0 if it has none."""
         arithmetic = case.flops / self.flops_per_second
         return max(arithmetic, case.traffic_bytes / self.read_bytes_per_second)
 
 
-def measure_ceilings(threads: int) -> Ceilings:
+def measure_ceilings(threads: int, earlier: Ceilings | None = None) -> Ceilings:
+    """Keeps the best seen: a probe at a slow moment would flatter our share of the limit."""
     output = subprocess.check_output([COMPILED / "probe", str(threads)], text=True)
-    return Ceilings(*map(float, output.split()))
+    flops, read_bytes = map(float, output.split())
+    if earlier:
+        flops = max(flops, earlier.flops_per_second)
+        read_bytes = max(read_bytes, earlier.read_bytes_per_second)
+    return Ceilings(flops, read_bytes)
 
 
 def processor() -> str:

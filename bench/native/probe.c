@@ -1,6 +1,6 @@
 // Measures the machine's ceilings, and prints them as "FLOP/s bytes/s". Build it for this
 // processor (-march=native) with contraction on. Usage: probe THREADS
-#define _POSIX_C_SOURCE 200809L
+#define _POSIX_C_SOURCE 200809L // NOLINT(bugprone-reserved-identifier)
 
 #include <pthread.h>
 #include <stdio.h>
@@ -21,12 +21,13 @@ enum { VECTOR_BYTES = 16, CHAINS = 12 };
 
 enum {
     LANES = VECTOR_BYTES / sizeof(float),
-    FMA_STEPS = 20 * 1000 * 1000,
-    MEMORY_BYTES = 1 << 30, // Far more than any cache holds.
     STREAMS = 4,
     MAX_THREADS = 1024,
     ATTEMPTS = 7,
 };
+
+static const int FMA_STEPS = 20000000;
+static const size_t MEMORY_BYTES = 1UL << 30U; // Far more than any cache holds.
 
 typedef float vector __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -111,9 +112,9 @@ int main(int argc, char **argv) {
         workers[i].memory = (const vector *)memory + i * share;
         workers[i].vectors = share;
     }
-    const double flops = 2.0 * LANES * CHAINS * FMA_STEPS * (double)threads;
+    const double flops = (double)(threads * 2 * LANES * CHAINS) * FMA_STEPS;
     const double peak = flops / best_seconds(multiply_add, workers, threads);
-    const double bandwidth = MEMORY_BYTES / best_seconds(read_memory, workers, threads);
+    const double bandwidth = (double)MEMORY_BYTES / best_seconds(read_memory, workers, threads);
     printf("%g %g\n", peak, bandwidth);
     free(memory);
     return EXIT_SUCCESS;

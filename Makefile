@@ -1,6 +1,7 @@
 # make demo      trains on the slice of Fashion-MNIST in data/, or on DATA=dir
 # make examples  builds the library, and the examples into build/
 # make test      runs the Rust tests, and then the examples under CTest
+# make memcheck  runs the examples under valgrind
 # make lint      checks format, warnings and types, and what the library exports and links
 # make header    renews include/pulsatrix.h
 # make parity    compares results with PyTorch
@@ -10,9 +11,10 @@
 PYTHON ?= python3
 RELEASE_LIBRARY := target/release/libpulsatrix.so
 
-.PHONY: demo examples library test lint header parity bench
+.PHONY: demo examples library test memcheck lint header parity bench
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
+MAKEFLAGS += --no-print-directory
 
 # Python's tools go into target/NAME, as requirements/NAME.txt lists them.
 target/%/.installed: requirements/%.txt
@@ -39,6 +41,12 @@ demo: examples
 test: examples
 	cargo test --release
 	$(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
+
+# One fit of train_mlp is slow enough here; custom_layer and minimize cover L-BFGS.
+memcheck: examples
+	$(CMAKE_BIN)cmake -S examples-c -B build/memcheck --log-level=WARNING -DUNDER_VALGRIND=ON
+	$(CMAKE_BIN)cmake --build build/memcheck
+	$(CMAKE_BIN)ctest --test-dir build/memcheck --output-on-failure -E 'gd|armijo|wolfe'
 
 header:
 	PULSATRIX_WRITE_HEADER=1 cargo test --release --test header

@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.16)
+project(pulsatrix_examples C)
+
+get_filename_component(ROOT "${PROJECT_SOURCE_DIR}" DIRECTORY)
+set(PULSATRIX_LIBRARY "${ROOT}/target/release/libpulsatrix.so"
+    CACHE FILEPATH "What `cargo build --release` makes")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+set_property(GLOBAL PROPERTY RULE_MESSAGES OFF)
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+# `make lint` makes them errors; a newer compiler's warning should not stop a user's build.
+add_compile_options(-Wall -Wextra -Wpedantic)
+
+add_library(pulsatrix SHARED IMPORTED)
+set_target_properties(pulsatrix PROPERTIES
+  IMPORTED_LOCATION "${PULSATRIX_LIBRARY}"
+  IMPORTED_NO_SONAME ON
+  INTERFACE_INCLUDE_DIRECTORIES "${ROOT}/include")
+
+add_library(support STATIC
+  support/check.c support/curve.c support/dataset.c support/flags.c support/progress.c
+  support/report.c support/settings.c)
+target_link_libraries(support PUBLIC pulsatrix m)
+
+function(add_example source)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE support)
+endfunction()
+
+add_example(train_mlp.c)
+add_example(kernels.c)
+add_example(minimize.c)
+add_example(custom_layer.c)
+
+# Nothing else needs a C++ compiler.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  add_example(from_cpp.cpp)
+else()
+  message(WARNING "from_cpp is left out, for want of a C++ compiler")
+endif()
+
+enable_testing()
+include(tests.cmake)

@@ -17,6 +17,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// A flag of px_device_options: a GPU works on the caller's `stream`, and in its context.
+#define PX_OPEN_ADOPT_STREAM 1
+
+// A flag of px_device_options: a GPU does without cuBLASLt or hipBLAS, at a cost in speed.
+#define PX_OPEN_OWN_GEMM 2
+
+// What px_device_has_free_memory keeps in reserve: 256 MiB.
+#define PX_DEVICE_MEMORY_MARGIN 268435456
+
 // A flag of px_buffer_wrap: the buffer is refused as an output.
 #define PX_BUFFER_READ_ONLY 1
 
@@ -43,7 +52,7 @@ typedef struct px_blas px_blas;
 // Bytes that belong to one device.
 typedef struct px_buffer px_buffer;
 
-// One ordered queue with threads of its own. Any thread may use it; calls take turns.
+// One ordered queue with threads or a stream of its own. Any thread may use it; calls take turns.
 typedef struct px_device px_device;
 
 // A graph of layers and its parameters, on one device. Add the layers first: the first call that
@@ -91,6 +100,11 @@ typedef struct px_device_options {
     px_allocate_callback allocate;
     px_deallocate_callback deallocate;
     void *allocator_user;
+    // PX_OPEN_ flags; none by default.
+    uint64_t flags;
+    // With PX_OPEN_ADOPT_STREAM, a CUstream or hipStream_t, or NULL for the default stream. It must
+    // outlive the device and its children, and the library never destroys it.
+    void *stream;
 } px_device_options;
 
 // All that a device has allocated, workspace included; wrapped memory does not count.
@@ -102,6 +116,51 @@ typedef struct px_memory_stats {
     uint64_t allocations;
     uint64_t releases;
 } px_memory_stats;
+
+// A PX_DEVICE_ constant.
+typedef uint32_t px_device_kind;
+
+typedef struct px_backend_properties {
+    // Set by the caller.
+    size_t struct_size;
+    // 1 if it is in this build.
+    uint32_t compiled;
+    // 1 if its driver, compiler and BLAS library load.
+    uint32_t loads;
+    // In the vendor's encoding, such as 12040 for CUDA 12.4; 0 for the CPU, or unless it loads.
+    uint32_t driver_version;
+    uint32_t runtime_version;
+    // Unless it loads: why not, and what to install.
+    char reason[512];
+} px_backend_properties;
+
+typedef struct px_device_properties {
+    // Set by the caller.
+    size_t struct_size;
+    px_device_kind kind;
+    uint32_t index;
+    // For px_device_open, such as "cuda:0".
+    char id[24];
+    char name[256];
+    // "GPU-" and 32 hexadecimal digits in five groups; empty for the CPU.
+    char uuid[48];
+    // In bytes; 0 where the system does not say.
+    uint64_t total_memory;
+    uint64_t free_memory;
+    // Bit `1 << dtype` for each dtype that it computes on.
+    uint64_t dtypes;
+    // 0 for the CPU.
+    uint32_t threads_per_block;
+    uint32_t compute_major;
+    uint32_t compute_minor;
+    // 0 for a GPU.
+    uint32_t threads;
+    px_simd_level simd;
+    uint32_t reserved;
+} px_device_properties;
+
+// A PX_BEST_ constant.
+typedef uint32_t px_device_criterion;
 
 // Runs once, on any thread, when the library no longer needs what the caller gave it.
 typedef void (*px_release_callback)(void *user);
@@ -159,9 +218,6 @@ typedef struct px_blas_options {
     // 0.
     uint32_t reserved;
 } px_blas_options;
-
-// A PX_DEVICE_ constant.
-typedef uint32_t px_device_kind;
 
 // Sets `rank` and `shape` of each output from those of the inputs, or refuses them. The tensors
 // have no buffers. Outputs start as copies of the first input.
@@ -462,6 +518,9 @@ typedef struct px_fit_options {
 
 #define PX_DEVICE_HIP 2
 
+// Not in this build.
+#define PX_DEVICE_METAL 3
+
 // The best that the processor runs.
 #define PX_SIMD_AUTO 0
 
@@ -474,13 +533,21 @@ typedef struct px_fit_options {
 
 #define PX_SIMD_NEON 4
 
+// The device's own. On a GPU the host cannot touch it.
 #define PX_MEMORY_DEVICE 0
 
+// Pageable. A GPU's ops refuse it; px_copy, px_tensor_write and px_tensor_read take it.
 #define PX_MEMORY_HOST 1
 
+// Host memory that the GPU reaches too, so px_copy does not wait: synchronize before touching it.
 #define PX_MEMORY_PINNED 2
 
+// Moves to whichever side uses it: synchronize before touching it.
 #define PX_MEMORY_MANAGED 3
+
+#define PX_BEST_COMPUTE 0
+
+#define PX_BEST_BANDWIDTH 1
 
 #define PX_DTYPE_F32 0
 
@@ -670,8 +737,45 @@ px_status px_device_free(struct px_device *device);
 // when they return.
 px_status px_device_synchronize(struct px_device *device);
 
+// Gives a GPU's CUstream or hipStream_t, on which the caller may queue work of its own in order
+// with the library's. It lasts as long as the device. The CPU gives NULL.
+px_status px_device_stream(struct px_device *device, void **out);
+
 // Reports the device's use of memory since it was opened.
 px_status px_device_memory_stats(struct px_device *device, struct px_memory_stats *out);
+
+// Reports on a back end. One that does not load is no error.
+px_status px_backend_info(px_device_kind kind, struct px_backend_properties *out);
+
+// How many devices of a kind there are: 0 if its driver does not load.
+px_status px_device_count(px_device_kind kind, uint32_t *out);
+
+// Describes a device, open or not. For its free memory a GPU needs a context, which takes a moment.
+px_status px_device_info(px_device_kind kind, int32_t index, struct px_device_properties *out);
+
+// Describes an open device, with the threads and the SIMD level that it uses. Its free memory
+// includes what it keeps for reuse.
+px_status px_device_describe(struct px_device *device, struct px_device_properties *out);
+
+// Gives 1 if px_device_open should succeed for that name with the default options, and 0 if not.
+px_status px_device_is_available(const char *name, uint32_t *out);
+
+// Finds the device with exactly that UUID, or else the first whose name contains the text, in
+// the same letter case. PX_ERROR_NOT_FOUND if there is none.
+px_status px_device_find(const char *uuid_or_name, struct px_device_properties *out);
+
+// Picks the available GPU with the highest peak of f32 arithmetic or of memory traffic, or the
+// CPU if there is none. "auto" opens the best by compute.
+px_status px_device_best(px_device_criterion criterion, struct px_device_properties *out);
+
+// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not.
+px_status px_device_has_free_memory(struct px_device *device, uint64_t bytes, uint32_t *out);
+
+// "cpu", "cuda", "hip", "metal" or "unknown", in static storage.
+const char *px_device_kind_name(px_device_kind kind);
+
+// The reverse of px_device_kind_name, in any letter case.
+px_status px_device_kind_parse(const char *name, px_device_kind *out);
 
 // Allocates zeroed memory, aligned to 64 bytes. Free it with px_buffer_free.
 px_status px_buffer_alloc(struct px_device *device,
@@ -840,7 +944,8 @@ px_status px_blas_gemm(struct px_blas *blas,
                        const struct px_tensor *c);
 
 // The sum of the products of two float or integer tensors of one shape. `out` is a single element
-// of their dtype, or of a wider one of the same sort.
+// of their dtype, or of a wider one of the same sort. Floats are multiplied and summed as
+// precisely as their own dtype is computed, whatever that of `out`; so too in px_blas_nrm2.
 px_status px_blas_dot(struct px_blas *blas,
                       const struct px_tensor *x,
                       const struct px_tensor *y,

@@ -13,6 +13,8 @@ mod ops;
 
 #[allow(unsafe_code)]
 mod cpu;
+#[allow(unsafe_code)]
+mod gpu;
 
 mod device;
 

@@ -20,6 +20,8 @@ pub enum ErrorKind {
     State = 15,
     Busy = 16,
     Callback = 17,
+    Backend = 18,
+    DeviceLost = 19,
     Internal = 20,
 }
 
@@ -43,6 +45,12 @@ impl Error {
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.0 = kind;
         self
+    }
+
+    /// Adds what to do about it.
+    #[cold]
+    pub fn advising(self, advice: impl fmt::Display) -> Self {
+        Self::new(self.kind(), format_args!("{self}; {advice}"))
     }
 
     /// Says where the fault lies: in which argument, layer or file.

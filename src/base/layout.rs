@@ -62,6 +62,12 @@ impl Layout {
         Self { shape: self.shape.without(axis), strides: self.strides.without(axis) }
     }
 
+    pub fn without_first(&self, count: usize) -> Self {
+        let [shape, strides] =
+            [self.shape, self.strides].map(|dims| dims[count..].iter().copied().collect());
+        Self { shape, strides }
+    }
+
     pub fn without_last(&self, count: usize) -> Self {
         Self { shape: self.shape.without_last(count), strides: self.strides.without_last(count) }
     }

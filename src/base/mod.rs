@@ -1,5 +1,6 @@
 //! Vocabulary that every other module shares.
 
+mod axes;
 mod dims;
 mod dtype;
 mod fault;
@@ -9,6 +10,7 @@ pub mod philox;
 mod scalar;
 mod turn;
 
+pub use axes::{Axes, Axis};
 pub use dims::{Dims, MAX_RANK};
 pub use dtype::Dtype;
 pub use fault::{Context, Error, ErrorKind, Result};
@@ -21,7 +23,7 @@ pub use turn::Turn;
 macro_rules! named_enum {
     ($(#[$meta:meta])* pub enum $name:ident { $($variant:ident = $text:literal),+ $(,)? }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         pub enum $name { $(#[serde(rename = $text)] $variant),+ }
 
         impl $crate::base::Named for $name {

@@ -25,6 +25,12 @@ impl<T> Turn<T> {
         work(&mut state)
     }
 
+    /// Keeps other threads out while `work` takes several turns in a row.
+    pub fn hold<R>(&self, work: impl FnOnce() -> R) -> R {
+        let _guard = self.state.lock();
+        work()
+    }
+
     /// Takes two distinct turns, always in the same order, so that opposite calls cannot deadlock.
     pub fn take_both<R>(
         &self,

@@ -4,8 +4,8 @@ use super::Cpu;
 use super::element::{Element, with_element};
 use super::simd::{Simd, TRANSPOSE_BYTES, Vector, dispatch, transpose_square};
 use super::strip::{STAGE, Stage, Strip};
-use super::walk::{Axis, Track, Walk};
-use crate::base::{Dtype, Layout};
+use super::walk::{Track, Walk};
+use crate::base::{Axis, Dtype, Layout};
 use crate::memory::View;
 
 /// The side of a tile whose cache lines, read and written, fit the first-level cache.

@@ -5,7 +5,7 @@ use super::activation::{self, activate, derive};
 use super::element::{Element, with_element, with_real};
 use super::simd::{Real, Simd, Span, Vector, dispatch, map_chunks, map_vectors};
 use super::strip::{STAGE, Stage, Strip};
-use crate::base::{Dtype, Result, Scalar, ensure};
+use crate::base::{Result, ensure};
 use crate::ops::elementwise::*;
 use crate::ops::{Checked, WriteMode};
 
@@ -16,12 +16,7 @@ impl Kernels for Cpu {
     }
 
     fn fill(&mut self, op: Checked<Fill>) -> Result {
-        // A float goes through f64, so that it is rounded to a half type only once.
-        let dtype = match op.value {
-            Scalar::Real(_) if op.out.dtype().size() == 2 => Dtype::F64,
-            _ => op.out.dtype(),
-        };
-        with_element!(dtype, T => fill::<T>(self, &op));
+        with_element!(op.carrier(), T => fill::<T>(self, &op));
         Ok(())
     }
 

@@ -3,7 +3,7 @@ use parking_lot::Mutex;
 use super::Cpu;
 use super::strip::Strip;
 use super::walk::{Rows, Track, Walk};
-use crate::base::{Dtype, Error, Layout, Result, error};
+use crate::base::{Dtype, Error, Result, error};
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::index::*;
@@ -53,9 +53,7 @@ impl Kernels for Cpu {
 }
 
 fn trailing(view: &View, leading: usize) -> Track {
-    let [shape, strides] =
-        [view.shape(), view.strides()].map(|dims| dims[leading..].iter().copied().collect());
-    Track { layout: Layout { shape, strides }, ..view.into() }
+    Track { layout: view.layout().without_first(leading), ..view.into() }
 }
 
 #[inline]

@@ -223,15 +223,9 @@ fn parameter_gradients<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result
                     Stage::new(),
                     Stage::new(),
                 );
-                write_gradient(
-                    simd,
-                    op.parameter_mode,
-                    &out,
-                    [first.span(), second.span()],
-                    |results| {
-                        results.iter().zip(sums).for_each(|(slot, sum)| slot.set(sum));
-                    },
-                );
+                write_gradient(simd, op.mode, &out, [first.span(), second.span()], |results| {
+                    results.iter().zip(sums).for_each(|(slot, sum)| slot.set(sum));
+                });
             }
         },
     }

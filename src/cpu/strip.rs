@@ -105,16 +105,6 @@ impl Strip {
         self.direct().unwrap_or_else(|| &buffer[..self.len])
     }
 
-    /// [`Self::target`], holding the present values if they are needed.
-    #[inline(always)]
-    pub fn target_or_read<'a, T: Element>(
-        &'a self,
-        needed: bool,
-        buffer: Span<'a, T>,
-    ) -> Span<'a, T> {
-        if needed { self.read(buffer) } else { self.target(buffer) }
-    }
-
     #[inline(always)]
     pub fn commit<T: Element>(&self, results: Span<T>) {
         if results.as_ptr() as usize != self.address || self.dtype != T::DTYPE {

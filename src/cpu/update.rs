@@ -4,25 +4,18 @@ use super::Cpu;
 use super::element::with_real;
 use super::simd::{Real, Span, Vector, dispatch, each_part};
 use super::strip::{Stage, Strip};
-use crate::base::{Result, ensure};
+use crate::base::Result;
 use crate::ops::Checked;
 use crate::ops::update::*;
 
 impl Kernels for Cpu {
     fn require_finite(&mut self, op: Checked<RequireFinite>) -> Result {
-        let loss = op.loss.map_or(0.0, |loss| Strip::whole(self.simd, &loss).get::<f64>());
-        ensure!(
-            loss.is_finite(),
-            Data,
-            "the loss is {loss}, which is not finite; the update was not applied"
-        );
-        let norm = Strip::whole(self.simd, &op.gradient_norm).get::<f64>();
-        ensure!(
-            norm.is_finite(),
-            Data,
-            "the gradient is not finite (its norm is {norm}); the update was not applied"
-        );
-        Ok(())
+        let read = |view| Strip::whole(self.simd, &view).get::<f64>();
+        match (op.loss.map_or(0.0, read), read(op.gradient_norm)) {
+            (loss, _) if !loss.is_finite() => Err(RequireFinite::loss_fault(loss)),
+            (_, norm) if !norm.is_finite() => Err(RequireFinite::gradient_fault(norm)),
+            _ => Ok(()),
+        }
     }
 
     fn update(&mut self, op: Checked<Update>) -> Result {

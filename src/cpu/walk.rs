@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::simd::Simd;
 use super::strip::Strip;
-use crate::base::{Dims, Dtype, Layout, MAX_RANK};
+use crate::base::{Axes, Axis, Dtype, Layout};
 use crate::memory::View;
 
 /// An operand as a walk sees it. Its layout may leave out axes that the kernel steps along itself.
@@ -37,53 +37,25 @@ pub struct Walk<const N: usize> {
     simd: Simd,
     addresses: [usize; N],
     dtypes: [Dtype; N],
-    /// From the innermost outward, with neighbours merged where every operand allows it.
-    axes: [Axis<N>; MAX_RANK],
-    rank: usize,
+    axes: Axes<N>,
     count: usize,
-}
-
-#[derive(Clone, Copy)]
-pub struct Axis<const N: usize> {
-    pub extent: usize,
-    pub strides: [usize; N],
 }
 
 impl<const N: usize> Walk<N> {
     /// In row-major order, so that a position is an element's index.
     pub fn ordered(simd: Simd, tracks: [Track; N]) -> Self {
-        Self::new(simd, &tracks, (0..tracks[0].layout.shape.len()).rev().collect())
+        Self::new(simd, &tracks, Axes::ordered(tracks.each_ref().map(|track| &track.layout)))
     }
 
     /// In the order in which the first operand lies in memory.
     pub fn unordered(simd: Simd, tracks: [Track; N]) -> Self {
-        let strides = &tracks[0].layout.strides;
-        let mut order: Dims = (0..strides.len()).rev().collect();
-        order.sort_by_key(|&axis| strides[axis].wrapping_sub(1));
-        Self::new(simd, &tracks, order)
+        Self::new(simd, &tracks, Axes::unordered(tracks.each_ref().map(|track| &track.layout)))
     }
 
-    fn new(simd: Simd, tracks: &[Track; N], inside_out: Dims) -> Self {
-        let shape = &tracks[0].layout.shape;
-        assert!(tracks.iter().all(|track| track.layout.shape == *shape));
-        let mut axes = [Axis { extent: 1, strides: [1; N] }; MAX_RANK];
-        let mut rank = 0usize;
-        for &axis in inside_out.iter().filter(|&&axis| shape[axis] > 1) {
-            let strides = tracks.each_ref().map(|track| track.layout.strides[axis]);
-            let continues = |inner: &Axis<N>| {
-                strides == inner.strides.map(|stride| stride.wrapping_mul(inner.extent))
-            };
-            match rank.checked_sub(1).map(|last| &mut axes[last]) {
-                Some(inner) if continues(inner) => inner.extent *= shape[axis],
-                _ => {
-                    axes[rank] = Axis { extent: shape[axis], strides };
-                    rank += 1;
-                }
-            }
-        }
-        let (addresses, dtypes) =
-            (tracks.each_ref().map(|t| t.address), tracks.each_ref().map(|t| t.dtype));
-        Self { simd, addresses, dtypes, axes, rank: rank.max(1), count: shape.count() }
+    fn new(simd: Simd, tracks: &[Track; N], axes: Axes<N>) -> Self {
+        let addresses = tracks.each_ref().map(|track| track.address);
+        let dtypes = tracks.each_ref().map(|track| track.dtype);
+        Self { simd, addresses, dtypes, axes, count: tracks[0].layout.shape.count() }
     }
 
     pub fn count(&self) -> usize {
@@ -99,15 +71,12 @@ impl<const N: usize> Walk<N> {
     }
 
     pub fn axes(&self) -> &[Axis<N>] {
-        &self.axes[..self.rank]
+        &self.axes
     }
 
     /// Takes an axis out of the walk, for the caller to step along.
     pub fn remove_axis(&mut self, index: usize) -> Axis<N> {
-        let axis = self.axes[index];
-        self.axes[index..].rotate_left(1);
-        self.axes[MAX_RANK - 1] = Axis { extent: 1, strides: [1; N] };
-        self.rank = (self.rank - 1).max(1);
+        let axis = self.axes.remove(index);
         self.count /= axis.extent;
         axis
     }
@@ -117,19 +86,13 @@ impl<const N: usize> Walk<N> {
         assert!(position < self.count);
         let (mut addresses, mut rest) = (self.addresses, position);
         for (index, axis) in self.axes().iter().enumerate() {
-            let step = if index + 1 == self.rank { rest } else { rest % axis.extent };
-            rest = if index + 1 == self.rank { 0 } else { rest / axis.extent };
-            for operand in 0..N {
-                addresses[operand] += step * axis.strides[operand] * self.dtypes[operand].size();
+            let step = if index + 1 == self.axes.len() { rest } else { rest % axis.extent };
+            rest = if index + 1 == self.axes.len() { 0 } else { rest / axis.extent };
+            for (operand, address) in addresses.iter_mut().enumerate() {
+                *address += step * axis.strides[operand] * self.dtypes[operand].size();
             }
         }
         addresses
-    }
-
-    /// The one element of each operand at a position.
-    #[inline]
-    pub fn elements(&self, position: usize) -> [Strip; N] {
-        self.strips(position, 1)
     }
 
     #[inline]
@@ -158,7 +121,7 @@ impl<const N: usize> Walk<N> {
         let inner = self.axes[0].extent;
         let mut position = positions.start;
         while position < positions.end {
-            let within = if self.rank == 1 { position } else { position % inner };
+            let within = if self.axes.len() == 1 { position } else { position % inner };
             let len = (inner - within).min(positions.end - position).min(longest);
             visit(position, self.strips(position, len));
             position += len;

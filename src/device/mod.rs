@@ -1,5 +1,8 @@
 //! An opened device: its memory, and the queue on which its ops run in order.
 
+mod backend;
+mod copy;
+mod discovery;
 mod linear;
 mod open;
 pub mod registry;
@@ -7,55 +10,78 @@ pub mod registry;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+pub use discovery::{Criterion, Location, Properties};
 pub use open::{DeviceKind, DeviceOptions};
 
+use self::backend::Backend;
 use crate::base::{Dims, Dtype, Result, Turn, ensure};
-use crate::cpu::Cpu;
-use crate::memory::{Allocator, DeviceId, Ledger, MemoryKind, MemoryStats, Region, Tensor, View};
-use crate::ops::elementwise::Cast;
-use crate::ops::{Checked, Kernels, Operand, Prepared, Primitive, bind};
-
-/// What a kind of hardware provides besides its kernels.
-pub trait Backend: Kernels + Send {
-    /// `bytes` are the elements in row-major order, and have been consumed on return.
-    fn upload(&mut self, bytes: &[u8], dst: &View) -> Result;
-    /// Synchronizes.
-    fn download(&mut self, src: &View, bytes: &mut [u8]) -> Result;
-    /// Waits for the queue, and reports a fault that it met in the data.
-    fn synchronize(&mut self) -> Result;
-}
-
-impl Backend for Cpu {
-    fn upload(&mut self, bytes: &[u8], dst: &View) -> Result {
-        self.copy_in(bytes, dst);
-        Ok(())
-    }
-
-    fn download(&mut self, src: &View, bytes: &mut [u8]) -> Result {
-        self.copy_out(src, bytes);
-        Ok(())
-    }
-
-    fn synchronize(&mut self) -> Result {
-        Ok(())
-    }
-}
+use crate::cpu::SimdLevel;
+use crate::gpu::Pool;
+use crate::memory::{
+    Allocator, DeviceId, Heap, Ledger, MemoryKind, MemoryStats, Region, Tensor, View,
+};
+use crate::ops::matmul::MathMode;
+use crate::ops::{Checked, Operand, Prepared, Primitive, bind};
 
 pub struct Device {
-    kind: DeviceKind,
-    ledger: Arc<Ledger>,
-    allocator: Arc<dyn Allocator>,
+    location: Location,
     queue: Turn<Box<dyn Backend>>,
+    ledger: Arc<Ledger>,
+    heap: Arc<dyn Heap>,
+    /// The heap, unless the host brought an allocator.
+    allocator: Arc<dyn Allocator>,
+    /// A CPU's threads and SIMD level.
+    cpu: Option<(usize, SimdLevel)>,
+    gpu: Option<GpuParts>,
+}
+
+struct GpuParts {
+    stream: usize,
+    pool: Arc<Pool>,
+    /// Owns the GPU's pageable host memory, so that no kernel is ever given any.
+    host: Arc<Device>,
 }
 
 /// Matrix and vector products on a device.
 pub struct Blas {
     pub device: Arc<Device>,
+    pub math: MathMode,
 }
 
 impl Device {
     pub fn kind(&self) -> DeviceKind {
-        self.kind
+        self.location.kind
+    }
+
+    pub fn location(&self) -> Location {
+        self.location
+    }
+
+    pub fn properties(&self) -> Result<Properties> {
+        let (threads, simd) = self.cpu.unzip();
+        Ok(Properties { threads: threads.unwrap_or(0), simd, ..self.location.properties()? })
+    }
+
+    pub fn free_memory(&self) -> Result<usize> {
+        self.gpu.as_ref().map_or_else(|| self.location.free_memory(), |gpu| gpu.pool.free_memory())
+    }
+
+    pub fn stream(&self) -> Option<usize> {
+        self.gpu.as_ref().map(|gpu| gpu.stream)
+    }
+
+    /// The device that buffers of this kind belong to.
+    pub fn owner_of(self: Arc<Self>, kind: MemoryKind) -> Arc<Self> {
+        self.gpu
+            .as_ref()
+            .filter(|_| kind == MemoryKind::Host)
+            .map(|gpu| Arc::clone(&gpu.host))
+            .unwrap_or(self)
+    }
+
+    /// For releasing the host's memory after its last queued use.
+    pub fn heap(&self) -> Arc<dyn Heap> {
+        Arc::clone(&self.heap)
     }
 
     #[inline]
@@ -92,7 +118,23 @@ impl Device {
 
     /// Queues ops that were prepared for this device, in one turn.
     pub fn replay<'a>(&self, ops: impl IntoIterator<Item = &'a Prepared>) -> Result {
-        self.queue.take(|backend| ops.into_iter().try_for_each(|op| op.launch(&mut **backend)))
+        self.sequence(|| {
+            self.queue.take(|backend| ops.into_iter().try_for_each(|op| op.launch(&mut **backend)))
+        })
+    }
+
+    /// Runs ops that are likely to come again, which a GPU then replays as one graph. No other
+    /// thread gets a turn meanwhile, so `work` must not call the host.
+    pub fn sequence<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.queue.hold(|| {
+            self.queue.take(|backend| {
+                backend.begin_sequence();
+                Ok(())
+            })?;
+            let result = work();
+            let ended = self.queue.take(|backend| backend.end_sequence());
+            result.and_then(|result| ended.map(|()| result))
+        })
     }
 
     pub fn synchronize(&self) -> Result {
@@ -118,17 +160,6 @@ impl Device {
         let mut values = [0.0; N];
         self.read(src, &mut values)?;
         Ok(values)
-    }
-
-    /// Copies and casts from any device to this one, in order on both queues.
-    pub fn copy_from(&self, source: &Self, src: &View, dst: &View) -> Result {
-        if source.id() == self.id() {
-            return self.run(Cast { src: *src, dst: *dst });
-        }
-        bind(&[Operand::input("src", src)], source.id())?;
-        let op = Cast { src: src.lent_to(self.id()), dst: *dst };
-        let checked = Checked::new(&op, self.id())?;
-        self.queue.take_both(&source.queue, |backend, _| backend.cast(checked))
     }
 }
 

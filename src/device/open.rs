@@ -1,73 +1,128 @@
 use std::num::NonZero;
 use std::sync::Arc;
 
-use super::Device;
+use super::{Backend, Criterion, Device, GpuParts, Location};
 use crate::base::log::{Level, log};
-use crate::base::{Named, Result, Turn, ensure, error, named_enum};
+use crate::base::{Context as _, Named, Result, Turn, ensure, error, named_enum};
 use crate::cpu::{Cpu, Simd, SimdLevel};
-use crate::memory::{Allocator, HostAllocator, Ledger};
+use crate::gpu::driver::Vendor;
+use crate::gpu::{Context, Gpu, Pool};
+use crate::memory::{Allocator, Borrowing, Heap, HostAllocator, Ledger};
 
 const MAX_THREADS: usize = 1024;
 const THREADS_VARIABLE: &str = "PULSATRIX_NUM_THREADS";
 
 named_enum! {
-    pub enum DeviceKind { Cpu = "cpu", Cuda = "cuda", Hip = "hip" }
+    pub enum DeviceKind { Cpu = "cpu", Cuda = "cuda", Hip = "hip", Metal = "metal" }
 }
 
-#[derive(Default)]
+impl DeviceKind {
+    pub fn parse(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.name().eq_ignore_ascii_case(name))
+    }
+
+    /// `None` for the CPU, and an error for a back end that is not compiled in.
+    pub fn vendor(self) -> Result<Option<Vendor>> {
+        match self {
+            Self::Cpu => Ok(None),
+            Self::Cuda => Ok(Some(Vendor::Nvidia)),
+            Self::Hip => Ok(Some(Vendor::Amd)),
+            Self::Metal => Err(error!(Unavailable, "this build has no {self} back end")),
+        }
+    }
+}
+
 pub struct DeviceOptions {
     pub threads: Option<usize>,
     pub simd: Option<SimdLevel>,
+    /// Its memory need not be zeroed.
     pub allocator: Option<Arc<dyn Allocator>>,
+    pub stream: Option<usize>,
+    pub vendor_blas: bool,
 }
 
 impl Device {
-    pub fn open(name: &str, options: DeviceOptions) -> Result<Self> {
-        match parse_name(name)? {
-            None | Some((DeviceKind::Cpu, 0)) => Self::open_cpu(options),
-            Some((DeviceKind::Cpu, index)) => {
-                Err(error!(Unavailable, "the CPU has index 0, not {index}"))
-            }
-            Some((kind, _)) => Err(error!(Unavailable, "this build has no {kind} back end")),
+    pub fn open(name: &str, options: &DeviceOptions) -> Result<Self> {
+        if let Some(location) = Location::parse(name)? {
+            return Self::open_at(location, options).within(location);
         }
+        ensure!(
+            options.stream.is_none(),
+            Argument,
+            "a stream needs the name of its device, not auto"
+        );
+        let gpus = Location::ranked(Criterion::Compute, options.vendor_blas)
+            .into_iter()
+            .filter(|&location| location != Location::CPU);
+        for location in gpus {
+            match Self::open_at(location, options) {
+                Ok(device) => return Ok(device),
+                Err(error) => {
+                    log(Level::Warning, format_args!("auto passes over {location}: {error}"))
+                }
+            }
+        }
+        Self::open_at(Location::CPU, options)
     }
 
-    fn open_cpu(options: DeviceOptions) -> Result<Self> {
+    fn open_at(location: Location, options: &DeviceOptions) -> Result<Self> {
+        location.require_usable(options.vendor_blas)?;
         let threads = options.threads.map_or_else(default_threads, Ok)?;
         ensure!(
             threads <= MAX_THREADS,
             Argument,
             "threads is {threads}, expected at most {MAX_THREADS}"
         );
-        let simd = options.simd.map_or(Ok(Simd::best()), Simd::new)?;
-        log(Level::Info, format_args!("opened cpu: {threads} threads, {}", simd.level()));
-        let ledger = Ledger::new();
-        Ok(Self {
-            kind: DeviceKind::Cpu,
-            queue: Turn::new("device", Box::new(Cpu::new(simd, threads, &ledger))),
-            allocator: options.allocator.unwrap_or_else(|| Arc::new(HostAllocator)),
+        let (simd, ledger) = (options.simd.map_or(Ok(Simd::best()), Simd::new)?, Ledger::new());
+        let cpu = |ledger: Arc<Ledger>| {
+            let backend = Box::new(Cpu::new(simd, threads, &ledger));
+            Self {
+                cpu: Some((threads, simd.level())),
+                ..Self::assemble(Location::CPU, ledger, backend, Arc::new(HostAllocator), options)
+            }
+        };
+        let Some(vendor) = location.kind.vendor()? else {
+            ensure!(options.stream.is_none(), Argument, "the CPU has no stream to adopt");
+            log(Level::Info, format_args!("opened cpu: {threads} threads, {}", simd.level()));
+            return Ok(cpu(ledger));
+        };
+
+        let context = Arc::new(Context::open(vendor, location.index, options.stream)?);
+        let pool = Arc::new(Pool::new(Arc::clone(&context)));
+        let backend = Box::new(Gpu::new(&context, &pool, &ledger, options.vendor_blas)?);
+        let parts = GpuParts {
+            stream: context.stream,
+            pool: Arc::clone(&pool),
+            host: Arc::new(cpu(ledger.companion())),
+        };
+        log(Level::Info, format_args!("opened {location}: {}", location.properties()?.name));
+        Ok(Self { gpu: Some(parts), ..Self::assemble(location, ledger, backend, pool, options) })
+    }
+
+    fn assemble(
+        location: Location,
+        ledger: Arc<Ledger>,
+        backend: Box<dyn Backend>,
+        heap: Arc<dyn Heap>,
+        options: &DeviceOptions,
+    ) -> Self {
+        let allocator: Arc<dyn Allocator> = match options.allocator.clone() {
+            Some(lender) => Arc::new(Borrowing { lender, heap: Arc::clone(&heap) }),
+            None => Arc::clone(&heap) as _,
+        };
+        Self {
+            location,
+            queue: Turn::new("device", backend),
             ledger,
-        })
+            heap,
+            allocator,
+            cpu: None,
+            gpu: None,
+        }
     }
 }
 
-/// `None` stands for `auto`.
-fn parse_name(name: &str) -> Result<Option<(DeviceKind, usize)>> {
-    if name.eq_ignore_ascii_case("auto") {
-        return Ok(None);
-    }
-    let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
-    let kind = DeviceKind::ALL.iter().find(|known| known.name().eq_ignore_ascii_case(kind));
-    let kind = kind.ok_or_else(|| {
-        error!(Argument, "the device name is {name:?}, expected cpu, cuda:N, hip:N or auto")
-    })?;
-    let index = index.parse().map_err(|_| {
-        error!(Argument, "the index in {name:?} is not a whole number of at least 0")
-    })?;
-    Ok(Some((*kind, index)))
-}
-
-fn default_threads() -> Result<usize> {
+pub(super) fn default_threads() -> Result<usize> {
     let Some(text) = std::env::var_os(THREADS_VARIABLE).filter(|text| !text.is_empty()) else {
         return Ok(std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS));
     };

@@ -9,7 +9,7 @@ use super::handles::{self, Handle};
 use super::{px_device, px_memory_kind, px_status};
 use crate::base::ensure;
 use crate::device::Device;
-use crate::memory::{MemoryKind, Region};
+use crate::memory::Region;
 
 /// Bytes that belong to one device.
 pub struct px_buffer;
@@ -40,7 +40,8 @@ pub extern "C" fn px_buffer_alloc(
     out: Option<&mut MaybeUninit<*mut px_buffer>>,
 ) -> px_status {
     guard("px_buffer_alloc", || {
-        let (device, kind) = (open_device(device)?, decode("kind", kind)?);
+        let kind = decode("kind", kind)?;
+        let device = open_device(device)?.owner_of(kind);
         produce("out", out, || {
             handles::insert(Buffer {
                 region: device.allocate(bytes, kind)?,
@@ -66,8 +67,8 @@ pub unsafe extern "C" fn px_buffer_wrap(
     out: Option<&mut MaybeUninit<*mut px_buffer>>,
 ) -> px_status {
     guard("px_buffer_wrap", || {
-        let (device, user) = (open_device(device)?, User::new(user));
-        decode::<MemoryKind>("kind", kind)?;
+        let (device, user) =
+            (open_device(device)?.owner_of(decode("kind", kind)?), User::new(user));
         known_flags("flags", flags, PX_BUFFER_READ_ONLY)?;
         ensure!(!data.is_null() || bytes == 0, Argument, "data is NULL");
         ensure!(
@@ -78,7 +79,11 @@ pub unsafe extern "C" fn px_buffer_wrap(
         let buffer = || {
             // SAFETY: the caller keeps the memory valid until it is released.
             let region = unsafe { Region::foreign(data as usize, bytes, device.id()) };
-            let region = region.on_release(Box::new(move || run_release(release, user)));
+            let heap = device.heap();
+            let region = region.on_release(Box::new(move || {
+                heap.wait();
+                run_release(release, user);
+            }));
             Buffer { region: Arc::new(region), device, writable: flags == 0 }
         };
         produce("out", out, || handles::insert_with(buffer))

@@ -11,7 +11,7 @@ use crate::cpu::SimdLevel;
 use crate::device::{Device, DeviceOptions};
 use crate::memory::{ALIGNMENT, Allocator, MemoryKind};
 
-/// One ordered queue with threads of its own. Any thread may use it; calls take turns.
+/// One ordered queue with threads or a stream of its own. Any thread may use it; calls take turns.
 pub struct px_device;
 
 impl Handle for px_device {
@@ -25,6 +25,8 @@ pub type px_device_kind = u32;
 pub const PX_DEVICE_CPU: px_device_kind = 0;
 pub const PX_DEVICE_CUDA: px_device_kind = 1;
 pub const PX_DEVICE_HIP: px_device_kind = 2;
+/// Not in this build.
+pub const PX_DEVICE_METAL: px_device_kind = 3;
 
 /// A PX_SIMD_ constant. Results may differ in the last bits between levels.
 pub type px_simd_level = u32;
@@ -40,10 +42,19 @@ pub const PX_SIMD_NEON: px_simd_level = 4;
 /// A PX_MEMORY_ constant. On the CPU all kinds are ordinary memory.
 pub type px_memory_kind = u32;
 
+/// The device's own. On a GPU the host cannot touch it.
 pub const PX_MEMORY_DEVICE: px_memory_kind = 0;
+/// Pageable. A GPU's ops refuse it; px_copy, px_tensor_write and px_tensor_read take it.
 pub const PX_MEMORY_HOST: px_memory_kind = 1;
+/// Host memory that the GPU reaches too, so px_copy does not wait: synchronize before touching it.
 pub const PX_MEMORY_PINNED: px_memory_kind = 2;
+/// Moves to whichever side uses it: synchronize before touching it.
 pub const PX_MEMORY_MANAGED: px_memory_kind = 3;
+
+/// A flag of px_device_options: a GPU works on the caller's `stream`, and in its context.
+pub const PX_OPEN_ADOPT_STREAM: u64 = 1;
+/// A flag of px_device_options: a GPU does without cuBLASLt or hipBLAS, at a cost in speed.
+pub const PX_OPEN_OWN_GEMM: u64 = 2;
 
 /// Stores in `*out` the address of `bytes` (never 0) of memory with that alignment.
 pub type px_allocate_callback = Option<
@@ -76,6 +87,11 @@ pub struct px_device_options {
     pub allocate: px_allocate_callback,
     pub deallocate: px_deallocate_callback,
     pub allocator_user: *mut c_void,
+    /// PX_OPEN_ flags; none by default.
+    pub flags: u64,
+    /// With PX_OPEN_ADOPT_STREAM, a CUstream or hipStream_t, or NULL for the default stream. It must
+    /// outlive the device and its children, and the library never destroys it.
+    pub stream: *mut c_void,
 }
 
 const DEFAULTS: px_device_options = px_device_options {
@@ -85,6 +101,8 @@ const DEFAULTS: px_device_options = px_device_options {
     allocate: None,
     deallocate: None,
     allocator_user: std::ptr::null_mut(),
+    flags: 0,
+    stream: std::ptr::null_mut(),
 };
 
 /// All that a device has allocated, workspace included; wrapped memory does not count.
@@ -99,7 +117,7 @@ pub struct px_memory_stats {
     pub releases: u64,
 }
 
-growable!(px_device_options: 40, px_memory_stats: 40);
+growable!(px_device_options: 56, px_memory_stats: 40);
 
 /// Sets the defaults. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
@@ -107,8 +125,8 @@ pub unsafe extern "C" fn px_device_options_init(
     options: *mut px_device_options,
     size: usize,
 ) -> px_status {
-    // SAFETY: the struct has `size` bytes.
     guard("px_device_options_init", || {
+        // SAFETY: the struct has `size` bytes.
         unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
     })
 }
@@ -125,7 +143,7 @@ pub unsafe extern "C" fn px_device_open(
         // SAFETY: a string and a struct, as documented.
         let (name, options) =
             unsafe { (text("name", name)?, read_struct("options", options, DEFAULTS)?) };
-        produce("out", out, || handles::insert(Device::open(name, options.decode()?)?))
+        produce("out", out, || handles::insert(Device::open(name, &options.decode()?)?))
     })
 }
 
@@ -141,6 +159,18 @@ pub extern "C" fn px_device_free(device: *mut px_device) -> px_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_synchronize(device: *mut px_device) -> px_status {
     guard("px_device_synchronize", || open_device(device)?.synchronize())
+}
+
+/// Gives a GPU's CUstream or hipStream_t, on which the caller may queue work of its own in order
+/// with the library's. It lasts as long as the device. The CPU gives NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_device_stream(
+    device: *mut px_device,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
+) -> px_status {
+    guard("px_device_stream", || {
+        produce("out", out, || Ok(open_device(device)?.stream().unwrap_or(0) as *mut c_void))
+    })
 }
 
 /// Reports the device's use of memory since it was opened.
@@ -187,7 +217,16 @@ impl px_device_options {
             deallocate: self.deallocate,
             user: User::new(self.allocator_user),
         };
+        known_flags("flags", self.flags, PX_OPEN_ADOPT_STREAM | PX_OPEN_OWN_GEMM)?;
+        let adopts = self.flags & PX_OPEN_ADOPT_STREAM != 0;
+        ensure!(
+            adopts || self.stream.is_null(),
+            Argument,
+            "stream is set, but flags lacks PX_OPEN_ADOPT_STREAM"
+        );
         Ok(DeviceOptions {
+            stream: adopts.then_some(self.stream as usize),
+            vendor_blas: self.flags & PX_OPEN_OWN_GEMM == 0,
             threads: (self.threads > 0).then_some(self.threads as usize),
             simd: self.simd.checked_sub(1).map(|level| SimdLevel::ALL[level as usize]),
             allocator: self.allocate.map(|_| Arc::new(allocator) as Arc<dyn Allocator>),
@@ -218,16 +257,13 @@ impl Allocator for CallerAllocator {
             OutOfMemory,
             "cannot allocate {bytes} bytes: the allocate callback gave NULL"
         );
-        // SAFETY: the block has `bytes`, and nothing else uses it yet.
-        unsafe {
-            if !(data as usize).is_multiple_of(ALIGNMENT) {
-                self.release(data as usize, bytes, kind);
-                return Err(error!(
-                    Callback,
-                    "the allocate callback gave {data:?}, which is not aligned to {ALIGNMENT} bytes"
-                ));
-            }
-            data.cast::<u8>().write_bytes(0, bytes);
+        if !(data as usize).is_multiple_of(ALIGNMENT) {
+            // SAFETY: the block is the one just given, and nothing has used it.
+            unsafe { self.release(data as usize, bytes, kind) };
+            return Err(error!(
+                Callback,
+                "the allocate callback gave {data:?}, which is not aligned to {ALIGNMENT} bytes"
+            ));
         }
         Ok(data as usize)
     }

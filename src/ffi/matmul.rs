@@ -11,7 +11,7 @@ use crate::base::{Result, Scalar};
 use crate::device::{Blas, Device};
 use crate::ops::WriteMode;
 use crate::ops::elementwise::{Axpy, BinaryOp, BinaryScalar, Derivative};
-use crate::ops::matmul::{Gemm, Linear, LinearBackward, MathMode};
+use crate::ops::matmul::{Gemm, Linear, LinearBackward};
 use crate::ops::reduce::{Dot, Norm};
 
 /// Matrix and vector products on one device, in one math mode.
@@ -50,8 +50,8 @@ pub unsafe extern "C" fn px_blas_options_init(
     options: *mut px_blas_options,
     size: usize,
 ) -> px_status {
-    // SAFETY: the struct has `size` bytes.
     guard("px_blas_options_init", || {
+        // SAFETY: the struct has `size` bytes.
         unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
     })
 }
@@ -66,9 +66,9 @@ pub unsafe extern "C" fn px_blas_create(
     guard("px_blas_create", || {
         // SAFETY: a struct, as documented.
         let options = unsafe { read_struct("options", options, DEFAULTS) }?;
-        decode::<MathMode>("math_mode", options.math_mode)?;
+        let math = decode("math_mode", options.math_mode)?;
         known_flags("reserved", options.reserved.into(), 0)?;
-        produce("out", out, || handles::insert(Blas { device: open_device(device)? }))
+        produce("out", out, || handles::insert(Blas { device: open_device(device)?, math }))
     })
 }
 
@@ -94,9 +94,11 @@ pub extern "C" fn px_blas_gemm(
     c: Option<&px_tensor>,
 ) -> px_status {
     guard("px_blas_gemm", || {
-        device_of(blas)?.run(Gemm {
+        let blas = handles::get("blas", blas)?;
+        blas.device.run(Gemm {
             alpha,
             beta,
+            math: blas.math,
             ..Gemm::product(
                 *operand("a", a)?,
                 *operand("b", b)?,
@@ -108,7 +110,8 @@ pub extern "C" fn px_blas_gemm(
 }
 
 /// The sum of the products of two float or integer tensors of one shape. `out` is a single element
-/// of their dtype, or of a wider one of the same sort.
+/// of their dtype, or of a wider one of the same sort. Floats are multiplied and summed as
+/// precisely as their own dtype is computed, whatever that of `out`; so too in px_blas_nrm2.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_dot(
     blas: *mut px_blas,

@@ -14,6 +14,8 @@ mod status;
 
 mod device;
 
+mod discovery;
+
 mod buffer;
 
 mod tensor;
@@ -49,7 +51,7 @@ mod fit;
 mod files;
 
 pub use self::{
-    buffer::*, device::*, elementwise::*, files::*, fit::*, index::*, layers::*, loss::*,
-    matmul::*, model::*, norm::*, optimizer::*, passes::*, random::*, reduce::*, registry::*,
-    softmax::*, status::*, tensor::*,
+    buffer::*, device::*, discovery::*, elementwise::*, files::*, fit::*, index::*, layers::*,
+    loss::*, matmul::*, model::*, norm::*, optimizer::*, passes::*, random::*, reduce::*,
+    registry::*, softmax::*, status::*, tensor::*,
 };

@@ -61,7 +61,6 @@ pub extern "C" fn px_layer_norm_backward(
             dx: optional("dx", dx)?.view(),
             dweight: optional("dweight", dweight)?.view(),
             dbias: optional("dbias", dbias)?.view(),
-            parameter_mode: mode,
         })
     })
 }

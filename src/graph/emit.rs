@@ -147,7 +147,6 @@ pub fn emit(
             rstd: input(3)?,
             dy: input(4)?,
             mode,
-            parameter_mode: mode,
             dx: optional_output(0)?,
             dweight: optional_output(1)?,
             dbias: optional_output(2)?,

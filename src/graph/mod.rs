@@ -194,6 +194,10 @@ impl Graph {
         self.dtype
     }
 
+    pub fn has_custom_ops(&self) -> bool {
+        !self.custom_ops.is_empty()
+    }
+
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }

@@ -1,6 +1,6 @@
 use std::alloc::{self, Layout};
 
-use super::{ALIGNMENT, Allocator, MemoryKind};
+use super::{ALIGNMENT, Allocator, Heap, MemoryKind, View};
 use crate::base::{Result, ensure};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -32,6 +32,38 @@ impl Allocator for HostAllocator {
             }
         }
     }
+}
+
+impl Heap for HostAllocator {
+    unsafe fn clear(&self, address: usize, bytes: usize, _: MemoryKind) -> Result {
+        // SAFETY: the caller vouches for the block.
+        unsafe { (address as *mut u8).write_bytes(0, bytes) };
+        Ok(())
+    }
+
+    fn wait(&self) {}
+}
+
+/// The bytes of a packed view that belongs to a CPU device, whose turn the caller holds.
+pub fn with_host_bytes<R>(view: &View, work: impl FnOnce(&[u8]) -> R) -> R {
+    assert!(view.layout().is_packed());
+    // SAFETY: the view is these bytes, which no op changes during the turn.
+    work(if view.bytes() == 0 {
+        &[]
+    } else {
+        unsafe { std::slice::from_raw_parts(view.address() as *const u8, view.bytes()) }
+    })
+}
+
+/// [`with_host_bytes`], to write them.
+pub fn with_host_bytes_mut<R>(view: &View, work: impl FnOnce(&mut [u8]) -> R) -> R {
+    assert!(view.layout().is_packed() && view.is_writable());
+    // SAFETY: the view is these bytes, which no op touches during the turn.
+    work(if view.bytes() == 0 {
+        &mut []
+    } else {
+        unsafe { std::slice::from_raw_parts_mut(view.address() as *mut u8, view.bytes()) }
+    })
 }
 
 fn small_layout(bytes: usize) -> Layout {

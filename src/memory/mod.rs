@@ -1,11 +1,13 @@
 //! Owned regions of memory, and the typed views that ops work on.
 
+mod heap;
 mod host;
 mod overlap;
 mod region;
 mod view;
 
-pub use host::HostAllocator;
+pub use heap::{Allocator, Borrowing, Heap};
+pub use host::{HostAllocator, with_host_bytes, with_host_bytes_mut};
 pub use overlap::{overlaps, overlaps_itself, same_elements};
-pub use region::{ALIGNMENT, Allocator, DeviceId, Ledger, MemoryKind, MemoryStats, Region};
+pub use region::{ALIGNMENT, DeviceId, Ledger, MemoryKind, MemoryStats, Region};
 pub use view::{Tensor, View};

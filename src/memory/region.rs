@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::Allocator;
 use crate::base::{Result, ensure, named_enum};
 
 /// Of every allocation: a cache line, and the widest vector.
@@ -23,15 +24,6 @@ impl DeviceId {
     }
 }
 
-pub trait Allocator: Send + Sync {
-    /// The address of `bytes` (not 0) of zeroed memory, aligned to [`ALIGNMENT`].
-    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<usize>;
-
-    /// # Safety
-    /// The arguments describe a live allocation from this allocator that nothing uses any more.
-    unsafe fn release(&self, address: usize, bytes: usize, kind: MemoryKind);
-}
-
 #[derive(Clone, Copy, Default)]
 pub struct MemoryStats {
     pub bytes_in_use: usize,
@@ -43,12 +35,17 @@ pub struct MemoryStats {
 /// Counts what one device allocates.
 pub struct Ledger {
     pub device: DeviceId,
-    stats: Mutex<MemoryStats>,
+    stats: Arc<Mutex<MemoryStats>>,
 }
 
 impl Ledger {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { device: DeviceId::unique(), stats: Mutex::default() })
+        Arc::new(Self { device: DeviceId::unique(), stats: Arc::default() })
+    }
+
+    /// For another device whose memory counts as this one's.
+    pub fn companion(&self) -> Arc<Self> {
+        Arc::new(Self { device: DeviceId::unique(), stats: Arc::clone(&self.stats) })
     }
 
     pub fn stats(&self) -> MemoryStats {

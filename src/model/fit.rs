@@ -7,6 +7,7 @@ use super::passes::{Evaluation, Slices};
 use super::{Model, Needs, State};
 use crate::base::philox::{Stream, stage};
 use crate::base::{Context, Dtype, Result, ensure, error};
+use crate::device::DeviceKind;
 use crate::graph::{Batch, Loss, Pass};
 use crate::memory::Tensor;
 use crate::ops::elementwise::{Axpy, Fill};
@@ -107,8 +108,10 @@ impl<'a> Fit<'a> {
         } else {
             options.batch_size.min(rows)
         };
-        let shuffler = (options.shuffle && batch_size < rows)
-            .then(|| Shuffler::new(model, seed, data, rows, batch_size))
+        // A GPU gathers in any case: only a batch at a fixed address lets it replay the step as a graph.
+        let gathers = batch_size < rows && (options.shuffle || device.kind() != DeviceKind::Cpu);
+        let shuffler = gathers
+            .then(|| Shuffler::new(model, options.shuffle.then_some(seed), data, rows, batch_size))
             .transpose()?;
         let loss_sum = device.tensor(Dtype::F64, [])?;
 
@@ -249,7 +252,8 @@ impl Drop for Fit<'_> {
 
 /// Draws an order of the rows from the seed and the epoch alone, so a resumed fit finds it again.
 struct Shuffler {
-    seed: u64,
+    /// Without one the rows keep their order.
+    seed: Option<u64>,
     epoch: Option<u64>,
     host_order: Vec<i64>,
     order: Tensor,
@@ -257,7 +261,13 @@ struct Shuffler {
 }
 
 impl Shuffler {
-    fn new(model: &Model, seed: u64, data: Batch, rows: usize, batch_size: usize) -> Result<Self> {
+    fn new(
+        model: &Model,
+        seed: Option<u64>,
+        data: Batch,
+        rows: usize,
+        batch_size: usize,
+    ) -> Result<Self> {
         let mut host_order = Vec::new();
         host_order
             .try_reserve_exact(rows)
@@ -298,12 +308,14 @@ impl Shuffler {
 
     /// Fisher-Yates from the inside out.
     fn shuffle(&mut self, epoch: u64) {
-        let stream = Stream::new(self.seed, stage::SHUFFLE, epoch);
+        let stream = self.seed.map(|seed| Stream::new(seed, stage::SHUFFLE, epoch));
         self.host_order.clear();
         for row in 0..self.order.count() {
             self.host_order.push(row as i64);
-            let other = (u128::from(stream.draw(row as u64)) * (row as u128 + 1)) >> 64;
-            self.host_order.swap(row, other as usize);
+            if let Some(stream) = &stream {
+                let other = (u128::from(stream.draw(row as u64)) * (row as u128 + 1)) >> 64;
+                self.host_order.swap(row, other as usize);
+            }
         }
     }
 }

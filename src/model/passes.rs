@@ -155,9 +155,14 @@ impl Model {
         batch: Batch,
     ) -> Result<View> {
         self.check_step(state, optimizer, Pass::Gradient { loss, dropout: true }, batch)?;
-        let value = self.differentiate(state, loss, batch, PassOptions::TRAINING)?;
-        let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
-        memory.update(graph, optimizer, Some(value)).map(|()| value)
+        optimizer.write_coefficients()?;
+        let calls_host = state.graph.has_custom_ops();
+        let mut step = || {
+            let value = self.differentiate(state, loss, batch, PassOptions::TRAINING)?;
+            let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
+            memory.update(graph, optimizer, Some(value)).map(|()| value)
+        };
+        if calls_host { step() } else { self.device.sequence(step) }
     }
 
     /// One iteration, with dropout off: a line search needs the same function at every trial.

@@ -65,7 +65,11 @@ impl<O> Deref for Checked<'_, O> {
 pub fn bind(operands: &[Operand], device: DeviceId) -> Result {
     for (position, operand) in operands.iter().enumerate() {
         let (name, Some(view)) = (operand.name, operand.view) else { continue };
-        ensure!(view.device() == device, WrongDevice, "{name} belongs to another device");
+        ensure!(
+            view.device() == device,
+            WrongDevice,
+            "{name} belongs to another device, or is host memory"
+        );
         if !operand.written {
             continue;
         }

@@ -89,6 +89,17 @@ pub struct Fill {
 }
 
 impl Fill {
+    /// The type in which the value travels. On the way to a half type it keeps its own, so that it
+    /// is rounded only once.
+    pub fn carrier(&self) -> Dtype {
+        match self.value {
+            _ if self.out.dtype().size() != 2 => self.out.dtype(),
+            Scalar::Real(_) => Dtype::F64,
+            Scalar::Integer(..0) => Dtype::I64,
+            Scalar::Integer(_) => Dtype::U64,
+        }
+    }
+
     pub fn zeros(out: View) -> Self {
         Self { value: Scalar::Integer(0), out }
     }

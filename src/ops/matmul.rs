@@ -33,13 +33,23 @@ pub struct Gemm {
     pub beta: f64,
     pub bias: Option<View>,
     pub epilogue: Epilogue,
+    pub math: MathMode,
     pub c: View,
 }
 
 impl Gemm {
     pub fn product(a: View, b: View, mode: WriteMode, c: View) -> Self {
         let beta = if mode == WriteMode::Accumulate { 1.0 } else { 0.0 };
-        Self { alpha: 1.0, a, b, beta, bias: None, epilogue: Epilogue::None, c }
+        Self {
+            alpha: 1.0,
+            a,
+            b,
+            beta,
+            bias: None,
+            epilogue: Epilogue::None,
+            math: MathMode::Exact,
+            c,
+        }
     }
 
     /// The operand of the epilogue that has the shape of `c`.

@@ -50,9 +50,7 @@ pub struct LayerNormBackward {
     pub mean: View,
     pub rstd: View,
     pub dy: View,
-    /// Of `dx`; the parameters' gradients have a mode of their own.
     pub mode: WriteMode,
-    pub parameter_mode: WriteMode,
     pub dx: Option<View>,
     pub dweight: Option<View>,
     pub dbias: Option<View>,

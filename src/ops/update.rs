@@ -2,7 +2,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::expect::*;
 use super::{Checked, Op, Operand};
-use crate::base::{Dtype, Result, ensure};
+use crate::base::{Dtype, Error, Result, ensure, error};
 use crate::memory::View;
 
 pub trait Kernels {
@@ -14,6 +14,16 @@ pub trait Kernels {
 pub struct RequireFinite {
     pub loss: Option<View>,
     pub gradient_norm: View,
+}
+
+impl RequireFinite {
+    pub fn loss_fault(loss: f64) -> Error {
+        error!(Data, "the loss is {loss}, which is not finite; the update was not applied")
+    }
+
+    pub fn gradient_fault(norm: f64) -> Error {
+        error!(Data, "the gradient is not finite (its norm is {norm}); the update was not applied")
+    }
 }
 
 impl Op for RequireFinite {
@@ -35,7 +45,7 @@ impl Op for RequireFinite {
 /// `w = weight_keep * w + step * first / (sqrt(second) * second_scale + epsilon)`.
 /// Without `second` nothing is divided; without `first` its old value is 0.
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 pub struct Coefficients {
     pub gradient_scale: f64,
     /// The largest norm of the scaled gradient; 0 for no limit.

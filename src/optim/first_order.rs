@@ -16,6 +16,8 @@ pub struct Moments {
     second: Option<Tensor>,
     accumulated: Option<Tensor>,
     coefficients: Tensor,
+    /// What `coefficients` holds.
+    written: Option<Coefficients>,
     gradient_norm: Tensor,
 }
 
@@ -29,6 +31,7 @@ impl Moments {
             second: vector(settings.moments() >= 2)?,
             accumulated: vector(settings.accumulation_steps > 1)?,
             coefficients: device.tensor(Dtype::F64, [Coefficients::COUNT])?,
+            written: None,
             gradient_norm: device.tensor(Dtype::F64, [])?,
         })
     }
@@ -46,6 +49,19 @@ impl Moments {
 }
 
 impl State {
+    /// Sends the next update's numbers to the device. Done ahead of a step, it leaves the step's own
+    /// ops the same each time.
+    pub fn write_coefficients(&mut self) -> Result {
+        let wanted = self.settings.coefficients(self.progress.steps, self.progress.epochs);
+        if let Some((_, Memory::FirstOrder(moments))) = &mut self.memory
+            && moments.written != Some(wanted)
+        {
+            self.device.write(&moments.coefficients, &[wanted])?;
+            moments.written = Some(wanted);
+        }
+        Ok(())
+    }
+
     /// Takes one gradient, and updates the parameters unless more are to be added up first. `parts`
     /// limits the update to ranges of a flat vector. A loss or gradient that is not finite changes nothing.
     pub fn step(
@@ -66,6 +82,7 @@ impl State {
             self.device.id(),
         )?;
         self.attach(parameters)?;
+        self.write_coefficients()?;
         let Some((_, Memory::FirstOrder(moments))) = &self.memory else {
             unreachable!("it was just attached")
         };
@@ -95,8 +112,7 @@ impl State {
         }
 
         let coefficients = moments.coefficients.view();
-        device
-            .write(&coefficients, &[self.settings.coefficients(progress.steps, progress.epochs)])?;
+
         let update = |part: &dyn Fn(View) -> View| {
             let (first, second) =
                 (shaped(&moments.first).map(part), shaped(&moments.second).map(part));

@@ -1,0 +1,29 @@
+// A group of threads takes each row. In the backward pass `x` is the forward pass's output.
+struct Softmax {
+    Shape shape;
+    Operand x, dy, out;
+    u64 accumulates;
+    u64 width;
+};
+
+KERNEL(softmax, Softmax) {
+    for_groups(a.shape.strips, u32(a.width), [&](Group group) {
+        const Strip x = a.x.strip(a.shape, group.task), out = a.out.strip(a.shape, group.task);
+        const Exponentials row(group, a.shape, x);
+        group.for_packs(a.shape, [&](u64 index, u32 count) { out.store(index, count, row.probabilities(x.load(index, count))); });
+    });
+}
+
+KERNEL(softmax_backward, Softmax) {
+    for_groups(a.shape.strips, u32(a.width), [&](Group group) {
+        const Strip y = a.x.strip(a.shape, group.task), dy = a.dy.strip(a.shape, group.task);
+        const auto weighted = [&](u64 index, u32 count, T shift) {
+            const Pack<T> ys = y.load(index, count), dys = dy.load(index, count);
+            PACK_OF(products, ys.at[i] * (dys.at[i] - shift));
+            return products;
+        };
+        const T expected = group.sum_packs(a.shape, [&](u64 index, u32 count) { return weighted(index, count, 0); });
+        const Strip dx = a.out.strip(a.shape, group.task);
+        group.for_packs(a.shape, [&](u64 index, u32 count) { dx.write(a.accumulates, index, count, weighted(index, count, expected)); });
+    });
+}

@@ -1,0 +1,75 @@
+//! What a kind of hardware provides besides its kernels.
+
+use crate::base::Result;
+use crate::cpu::Cpu;
+use crate::gpu::Gpu;
+use crate::memory::View;
+use crate::ops::elementwise::{Cast, Kernels as _};
+use crate::ops::{Checked, Kernels};
+
+pub trait Backend: Kernels + Send {
+    /// `bytes` are the elements in row-major order, and have been consumed on return.
+    fn upload(&mut self, bytes: &[u8], dst: &View) -> Result;
+    /// Synchronizes.
+    fn download(&mut self, src: &View, bytes: &mut [u8]) -> Result;
+    /// A cast that may be between kinds of memory, for which a GPU has engines of its own.
+    fn transfer(&mut self, op: Checked<Cast>) -> Result;
+    /// Waits for the queue, and reports a fault that it met in the data.
+    fn synchronize(&mut self) -> Result;
+
+    /// Ops from here to the matching end are likely to come again just so.
+    fn begin_sequence(&mut self) {}
+
+    fn end_sequence(&mut self) -> Result {
+        Ok(())
+    }
+}
+
+impl Backend for Cpu {
+    fn upload(&mut self, bytes: &[u8], dst: &View) -> Result {
+        self.copy_in(bytes, dst);
+        Ok(())
+    }
+
+    fn download(&mut self, src: &View, bytes: &mut [u8]) -> Result {
+        self.copy_out(src, bytes);
+        Ok(())
+    }
+
+    fn transfer(&mut self, op: Checked<Cast>) -> Result {
+        self.cast(op)
+    }
+
+    fn synchronize(&mut self) -> Result {
+        Ok(())
+    }
+}
+
+impl Backend for Gpu {
+    fn upload(&mut self, bytes: &[u8], dst: &View) -> Result {
+        self.copy_in(bytes, dst)
+    }
+
+    fn download(&mut self, src: &View, bytes: &mut [u8]) -> Result {
+        self.copy_out(src, bytes)
+    }
+
+    fn transfer(&mut self, op: Checked<Cast>) -> Result {
+        let is_plain = op.src.dtype() == op.dst.dtype()
+            && op.src.layout().is_packed()
+            && op.dst.layout().is_packed();
+        if is_plain { self.copy_packed(&op.src, &op.dst) } else { self.cast(op) }
+    }
+
+    fn synchronize(&mut self) -> Result {
+        self.wait()
+    }
+
+    fn begin_sequence(&mut self) {
+        Gpu::begin_sequence(self);
+    }
+
+    fn end_sequence(&mut self) -> Result {
+        Gpu::end_sequence(self)
+    }
+}

@@ -1,0 +1,46 @@
+//! Copies between any two devices. Where a GPU is one of two, they go through packed host memory.
+
+use super::Device;
+use crate::base::Result;
+use crate::memory::{View, with_host_bytes, with_host_bytes_mut};
+use crate::ops::elementwise::Cast;
+use crate::ops::{Checked, Operand, bind, expect_shape};
+
+impl Device {
+    /// Copies and casts from any device to this one, in order on both queues.
+    pub fn copy_from(&self, source: &Self, src: &View, dst: &View) -> Result {
+        if source.id() == self.id() {
+            let op = Cast { src: *src, dst: *dst };
+            let checked = Checked::new(&op, self.id())?;
+            return self.queue.take(|backend| backend.transfer(checked));
+        }
+        bind(&[Operand::input("src", src)], source.id())?;
+        bind(&[Operand::output("dst", dst)], self.id())?;
+        expect_shape("dst", dst, src.shape())?;
+        let same_dtype = src.dtype() == dst.dtype();
+        match (source.gpu.as_ref(), self.gpu.as_ref()) {
+            (None, None) => {
+                let op = Cast { src: src.lent_to(self.id()), dst: *dst };
+                let checked = Checked::new(&op, self.id())?;
+                self.queue.take_both(&source.queue, |backend, _| backend.cast(checked))
+            }
+            (None, Some(_)) if src.layout().is_packed() && same_dtype => {
+                source.queue.hold(|| with_host_bytes(src, |bytes| self.write(dst, bytes)))
+            }
+            (Some(_), None) if dst.layout().is_packed() && same_dtype => {
+                self.queue.hold(|| with_host_bytes_mut(dst, |bytes| source.read(src, bytes)))
+            }
+            (None, Some(_)) if src.layout().is_packed() => {
+                self.copy_through(self, source, src, dst)
+            }
+            (Some(gpu), _) | (_, Some(gpu)) => self.copy_through(&gpu.host, source, src, dst),
+        }
+    }
+
+    /// In two steps, through a packed tensor of the source's dtype.
+    fn copy_through(&self, middle: &Self, source: &Self, src: &View, dst: &View) -> Result {
+        let staged = middle.tensor(src.dtype(), *src.shape())?;
+        middle.copy_from(source, src, &staged)?;
+        self.copy_from(middle, &staged, dst)
+    }
+}

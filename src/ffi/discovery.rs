@@ -1,0 +1,250 @@
+//! Finding devices. Asking about a GPU loads its driver; opening "cpu" never does.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use super::arguments::*;
+use super::device::open_device;
+use super::guard::guard;
+use super::{px_device, px_device_kind, px_simd_level, px_status};
+use crate::base::{Context, Dtype, Named, Result, ensure, error};
+use crate::device::{Criterion, DeviceKind, Location, Properties};
+
+/// What px_device_has_free_memory keeps in reserve: 256 MiB.
+pub const PX_DEVICE_MEMORY_MARGIN: u64 = 268435456;
+
+/// A PX_BEST_ constant.
+pub type px_device_criterion = u32;
+
+pub const PX_BEST_COMPUTE: px_device_criterion = 0;
+pub const PX_BEST_BANDWIDTH: px_device_criterion = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_backend_properties {
+    /// Set by the caller.
+    pub struct_size: usize,
+    /// 1 if it is in this build.
+    pub compiled: u32,
+    /// 1 if its driver, compiler and BLAS library load.
+    pub loads: u32,
+    /// In the vendor's encoding, such as 12040 for CUDA 12.4; 0 for the CPU, or unless it loads.
+    pub driver_version: u32,
+    pub runtime_version: u32,
+    /// Unless it loads: why not, and what to install.
+    pub reason: [c_char; 512],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_device_properties {
+    /// Set by the caller.
+    pub struct_size: usize,
+    pub kind: px_device_kind,
+    pub index: u32,
+    /// For px_device_open, such as "cuda:0".
+    pub id: [c_char; 24],
+    pub name: [c_char; 256],
+    /// "GPU-" and 32 hexadecimal digits in five groups; empty for the CPU.
+    pub uuid: [c_char; 48],
+    /// In bytes; 0 where the system does not say.
+    pub total_memory: u64,
+    pub free_memory: u64,
+    /// Bit `1 << dtype` for each dtype that it computes on.
+    pub dtypes: u64,
+    /// 0 for the CPU.
+    pub threads_per_block: u32,
+    pub compute_major: u32,
+    pub compute_minor: u32,
+    /// 0 for a GPU.
+    pub threads: u32,
+    pub simd: px_simd_level,
+    pub reserved: u32,
+}
+
+growable!(px_backend_properties: 536, px_device_properties: 392);
+
+/// Reports on a back end. One that does not load is no error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_backend_info(
+    kind: px_device_kind,
+    out: *mut px_backend_properties,
+) -> px_status {
+    guard("px_backend_info", || {
+        // SAFETY: a struct with its size set, as documented.
+        let (kind, out) =
+            (decode::<DeviceKind>("kind", kind)?, unsafe { StructOut::new("out", out) }?);
+        let versions = kind.versions();
+        let (driver_version, runtime_version) =
+            versions.as_ref().map_or((0, 0), |versions| *versions);
+        out.write(px_backend_properties {
+            struct_size: 0,
+            compiled: kind.vendor().is_ok().into(),
+            loads: versions.is_ok().into(),
+            driver_version,
+            runtime_version,
+            reason: c_array(&versions.err().map(|error| error.to_string()).unwrap_or_default()),
+        });
+        Ok(())
+    })
+}
+
+/// How many devices of a kind there are: 0 if its driver does not load.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_device_count(
+    kind: px_device_kind,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> px_status {
+    guard("px_device_count", || {
+        produce("out", out, || Ok(decode::<DeviceKind>("kind", kind)?.count() as u32))
+    })
+}
+
+/// Describes a device, open or not. For its free memory a GPU needs a context, which takes a moment.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_device_info(
+    kind: px_device_kind,
+    index: i32,
+    out: *mut px_device_properties,
+) -> px_status {
+    let locate = || {
+        ensure!(index >= 0, Argument, "index is {index}, which is negative");
+        Ok(Location { kind: decode("kind", kind)?, index: index as usize })
+    };
+    // SAFETY: a struct with its size set, as documented.
+    guard("px_device_info", || unsafe { report(out, locate) })
+}
+
+/// Describes an open device, with the threads and the SIMD level that it uses. Its free memory
+/// includes what it keeps for reuse.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_device_describe(
+    device: *mut px_device,
+    out: *mut px_device_properties,
+) -> px_status {
+    guard("px_device_describe", || {
+        // SAFETY: a struct with its size set, as documented.
+        let (device, out) = (open_device(device)?, unsafe { StructOut::new("out", out) }?);
+        out.write(encode(device.location(), &device.properties()?, device.free_memory()?));
+        Ok(())
+    })
+}
+
+/// Gives 1 if px_device_open should succeed for that name with the default options, and 0 if not.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_device_is_available(
+    name: *const c_char,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> px_status {
+    guard("px_device_is_available", || {
+        // SAFETY: a string, as documented.
+        let location = Location::parse(unsafe { text("name", name) }?)?;
+        produce("out", out, || {
+            Ok(location.is_none_or(|location| location.require_usable(true).is_ok()).into())
+        })
+    })
+}
+
+/// Finds the device with exactly that UUID, or else the first whose name contains the text, in
+/// the same letter case. PX_ERROR_NOT_FOUND if there is none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_device_find(
+    uuid_or_name: *const c_char,
+    out: *mut px_device_properties,
+) -> px_status {
+    // SAFETY: a string, and a struct with its size set, as documented.
+    guard("px_device_find", || unsafe {
+        report(out, || Location::find(text("uuid_or_name", uuid_or_name)?))
+    })
+}
+
+/// Picks the available GPU with the highest peak of f32 arithmetic or of memory traffic, or the
+/// CPU if there is none. "auto" opens the best by compute.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_device_best(
+    criterion: px_device_criterion,
+    out: *mut px_device_properties,
+) -> px_status {
+    // SAFETY: a struct with its size set, as documented.
+    guard("px_device_best", || unsafe {
+        report(out, || Ok(Location::ranked(decode::<Criterion>("criterion", criterion)?, true)[0]))
+    })
+}
+
+/// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_device_has_free_memory(
+    device: *mut px_device,
+    bytes: u64,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> px_status {
+    guard("px_device_has_free_memory", || {
+        produce("out", out, || {
+            Ok((open_device(device)?.free_memory()? as u64
+                >= bytes.saturating_add(PX_DEVICE_MEMORY_MARGIN))
+            .into())
+        })
+    })
+}
+
+/// "cpu", "cuda", "hip", "metal" or "unknown", in static storage.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_device_kind_name(kind: px_device_kind) -> *const c_char {
+    [c"cpu", c"cuda", c"hip", c"metal"].get(kind as usize).copied().unwrap_or(c"unknown").as_ptr()
+}
+
+/// The reverse of px_device_kind_name, in any letter case.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_device_kind_parse(
+    name: *const c_char,
+    out: Option<&mut MaybeUninit<px_device_kind>>,
+) -> px_status {
+    guard("px_device_kind_parse", || {
+        // SAFETY: a string, as documented.
+        let name = unsafe { text("name", name) }?;
+        let kind = DeviceKind::parse(name)
+            .ok_or_else(|| error!(Argument, "name is {name:?}, expected cpu, cuda, hip or metal"));
+        produce("out", out, || Ok(kind? as px_device_kind))
+    })
+}
+
+unsafe fn report(
+    out: *mut px_device_properties,
+    locate: impl FnOnce() -> Result<Location>,
+) -> Result {
+    // SAFETY: the caller passes a struct with its size set.
+    let (out, location) = (unsafe { StructOut::new("out", out) }?, locate()?);
+    // A device that refuses a context has nothing free for this process.
+    out.write(encode(
+        location,
+        &location.properties().within(location)?,
+        location.free_memory().unwrap_or(0),
+    ));
+    Ok(())
+}
+
+fn encode(location: Location, properties: &Properties, free_memory: usize) -> px_device_properties {
+    px_device_properties {
+        struct_size: 0,
+        kind: location.kind as px_device_kind,
+        index: location.index as u32,
+        id: c_array(&location.to_string()),
+        name: c_array(&properties.name),
+        uuid: c_array(&properties.uuid),
+        total_memory: properties.total_memory as u64,
+        free_memory: free_memory as u64,
+        dtypes: (1 << Dtype::ALL.len()) - 1,
+        threads_per_block: properties.threads_per_block,
+        compute_major: properties.capability.0,
+        compute_minor: properties.capability.1,
+        threads: properties.threads as u32,
+        simd: properties.simd.map_or(0, |level| level as px_simd_level + 1),
+        reserved: 0,
+    }
+}
+
+/// Cut to fit, and always terminated.
+fn c_array<const N: usize>(text: &str) -> [c_char; N] {
+    let bytes = &text.as_bytes()[..text.floor_char_boundary(N - 1)];
+    std::array::from_fn(|index| bytes.get(index).map_or(0, |&byte| byte as c_char))
+}

@@ -1,0 +1,178 @@
+//! The structs of `kernels/prelude.cuh` that say where elements are.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::driver::BLOCK;
+use crate::base::{Axes, Axis, Dims, Dtype, Layout, MAX_RANK, Scalar};
+use crate::memory::View;
+
+/// The neighbours that one thread takes at a time.
+pub const PACK: usize = 4;
+/// The kernels' dtype for the bits of a half type.
+const U16: u64 = 10;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Shape {
+    pub extents: [usize; MAX_RANK + 1],
+    pub strips: usize,
+    rank: usize,
+}
+
+impl Shape {
+    pub fn length(&self) -> usize {
+        self.extents[0]
+    }
+
+    pub fn packs(&self) -> usize {
+        self.strips * self.length().div_ceil(PACK)
+    }
+
+    /// A thread for each pack.
+    pub fn blocks(&self) -> usize {
+        self.packs().div_ceil(BLOCK)
+    }
+
+    /// The threads that share a strip: enough for about eight packs each, or one if there are few strips.
+    pub fn width(&self) -> usize {
+        let packs = self.length().div_ceil(PACK);
+        group_width(packs.min(32).max(if self.strips < 1024 { packs } else { packs / 8 }))
+    }
+
+    /// A group for each strip.
+    pub fn group_blocks(&self) -> usize {
+        if self.length() == 0 { 0 } else { self.strips.div_ceil(BLOCK / self.width()) }
+    }
+}
+
+pub fn group_width(threads: usize) -> usize {
+    threads.min(BLOCK).next_power_of_two()
+}
+
+/// All zeros if it is absent.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Operand {
+    address: usize,
+    pub strides: [usize; MAX_RANK + 1],
+    dtype: u64,
+}
+
+impl Operand {
+    /// The same elements as integers of their size, so that a copy keeps every bit.
+    pub fn as_bits(self, dtype: Dtype) -> Self {
+        let dtype = match dtype.size() {
+            1 => Dtype::U8 as u64,
+            2 => U16,
+            4 => Dtype::I32 as u64,
+            _ => Dtype::I64 as u64,
+        };
+        Self { dtype, ..self }
+    }
+}
+
+/// The type in which kernels hold [`Operand::as_bits`].
+pub fn bits_type(dtype: Dtype) -> Dtype {
+    if dtype.size() == 8 { Dtype::I64 } else { Dtype::I32 }
+}
+
+/// A scalar as kernels that compute in `dtype` take it.
+pub fn scalar_bits(value: Scalar, dtype: Dtype) -> u64 {
+    match (value, dtype.computed()) {
+        (Scalar::Integer(value), Dtype::F32) => f64::from(value as f32).to_bits(),
+        (_, Dtype::F32 | Dtype::F64) => value.real().to_bits(),
+        _ => value.integer() as u64,
+    }
+}
+
+/// An operand, if it is there, under a layout that may leave out or repeat axes.
+pub type Placed<'a> = Option<(&'a View, Layout)>;
+
+pub fn whole<'a>(view: impl Into<Option<&'a View>>) -> Placed<'a> {
+    view.into().map(|view| (view, *view.layout()))
+}
+
+/// One element for each row of `x` along `axis`, whether or not the view kept that axis.
+pub fn per_row<'a>(view: impl Into<Option<&'a View>>, x: &View, axis: usize) -> Placed<'a> {
+    view.into().map(|view| {
+        let mut strides = view.strides().iter().copied();
+        let stride = |index: usize| {
+            if index == axis && view.rank() < x.rank() { 0 } else { strides.next().unwrap_or(0) }
+        };
+        (
+            view,
+            Layout {
+                shape: *x.shape(),
+                strides: (0..x.rank()).map(stride).collect::<Dims>().with(axis, 0),
+            },
+        )
+    })
+}
+
+/// Operands of one shape, as a kernel takes them.
+pub struct Frame<const N: usize> {
+    pub shape: Shape,
+    pub operands: [Operand; N],
+}
+
+impl<const N: usize> Frame<N> {
+    /// In the order of the first operand's memory. The others broadcast to its shape.
+    pub fn unordered(placed: [Placed; N]) -> Self {
+        Self::of(&placed, Axes::unordered(layouts(&placed).each_ref()).iter().copied())
+    }
+
+    /// In row-major order, so that a position is an element's index.
+    pub fn ordered(placed: [Placed; N]) -> Self {
+        Self::of(&placed, Axes::ordered(layouts(&placed).each_ref()).iter().copied())
+    }
+
+    /// Each element as a strip of its own, in row-major order.
+    pub fn singles(placed: [Placed; N]) -> Self {
+        Self::with_strip(&placed, Axis::SINGLE, &Axes::ordered(layouts(&placed).each_ref()))
+    }
+
+    /// Strips along an axis.
+    pub fn rows(axis: usize, placed: [Placed; N]) -> Self {
+        let layouts = layouts(&placed);
+        let row = Axis {
+            extent: layouts[0].shape[axis],
+            strides: layouts.map(|layout| layout.strides[axis]),
+        };
+        Self::with_strip(
+            &placed,
+            row,
+            &Axes::ordered(layouts.map(|layout| layout.without(axis)).each_ref()),
+        )
+    }
+
+    pub fn with_strip(placed: &[Placed; N], strip: Axis<N>, others: &[Axis<N>]) -> Self {
+        Self::of(placed, [strip].into_iter().chain(others.iter().copied()))
+    }
+
+    /// An empty shape becomes one strip of no elements.
+    fn of(placed: &[Placed; N], axes: impl Iterator<Item = Axis<N>>) -> Self {
+        let mut shape = Shape { strips: 1, ..Default::default() };
+        let mut operands = placed.map(|placed| {
+            placed.map_or(Operand::default(), |(view, _)| Operand {
+                address: view.address(),
+                dtype: view.dtype() as u64,
+                ..Default::default()
+            })
+        });
+        let is_empty = placed[0].is_some_and(|(_, layout)| layout.shape.count() == 0);
+        for (index, axis) in axes.enumerate().filter(|_| !is_empty) {
+            (shape.extents[index], shape.rank) = (axis.extent, index + 1);
+            shape.strips *= if index == 0 { 1 } else { axis.extent };
+            for ((operand, placed), stride) in operands.iter_mut().zip(placed).zip(axis.strides) {
+                operand.strides[index] = if placed.is_some() { stride } else { 0 };
+            }
+        }
+        Self { shape, operands }
+    }
+}
+
+/// An absent operand takes the first one's layout, so that it never keeps axes apart.
+fn layouts<const N: usize>(placed: &[Placed; N]) -> [Layout; N] {
+    let (_, first) = placed[0].expect("the first operand is there");
+    placed.map(|placed| placed.map_or(first, |(_, layout)| layout.stretched(&first.shape)))
+}

@@ -1,0 +1,290 @@
+//! Products through cuBLASLt, with an algorithm kept for each shape.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ptr::{from_ref, null_mut};
+
+use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
+use cudarc::cublaslt::sys::{self, cublasComputeType_t::*, cublasLtEpilogue_t::*, cudaDataType};
+use once_cell::sync::OnceCell;
+
+use super::loader::{fetch, require_symbols};
+use super::{Blas, GemmCall, GemmShape, Handle};
+use crate::base::{Dtype, Result, error};
+
+/// What NVIDIA recommends for Hopper, and more than older cards use.
+const WORKSPACE_BYTES: usize = 32 << 20;
+const KEPT_PLANS: usize = 4096;
+const ALLOC_FAILED: u32 = 3;
+const FUNCTIONS: &str = "cublasLtCreate cublasLtDestroy cublasLtMatmulDescCreate cublasLtMatmulDescDestroy \
+    cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutCreate cublasLtMatrixLayoutDestroy cublasLtMatrixLayoutSetAttribute \
+    cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceDestroy cublasLtMatmulPreferenceSetAttribute \
+    cublasLtMatmulAlgoGetHeuristic cublasLtMatmul";
+
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        // SAFETY: the function exists, and its arguments are live places or handles of this library.
+        match unsafe { sys::$function($($argument),*) } as u32 {
+            0 => Ok(()),
+            ALLOC_FAILED => Err(error!(OutOfMemory, "{} is out of memory", stringify!($function))),
+            code => Err(error!(Backend, "{} failed with cuBLAS status {code}", stringify!($function))),
+        }
+    };
+}
+
+/// The library checks the value's size, so its type is part of the call.
+macro_rules! set {
+    ($function:ident($object:expr, $attribute:expr, $value:expr)) => {{
+        let value = $value;
+        call!($function($object, $attribute, from_ref(&value).cast(), size_of_val(&value)))
+    }};
+}
+
+pub fn require() -> Result {
+    static LOADED: OnceCell<()> = OnceCell::new();
+    let load = || {
+        // SAFETY: loading runs the library's initializers, as linking it would.
+        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
+        let advice = "install cuBLAS 12 or 13, from the CUDA toolkit or PyPI's nvidia-cublas, where the loader finds it";
+        require_symbols(
+            library.ok_or_else(|| error!(Unavailable, "libcublasLt.so was not found: {advice}"))?,
+            FUNCTIONS,
+        )
+    };
+    LOADED.get_or_try_init(load).copied()
+}
+
+pub fn open() -> Result<Box<dyn Blas>> {
+    require()?;
+    Ok(Box::new(CublasLt {
+        handle: fetch!(out => call!(cublasLtCreate(out)))?,
+        plans: HashMap::new(),
+    }))
+}
+
+struct CublasLt {
+    handle: sys::cublasLtHandle_t,
+    plans: HashMap<GemmShape, Option<Plan>>,
+}
+
+// SAFETY: the library's objects may be used from any thread, and these by one at a time.
+unsafe impl Send for CublasLt {}
+
+impl Drop for CublasLt {
+    fn drop(&mut self) {
+        let _ = call!(cublasLtDestroy(self.handle));
+    }
+}
+
+struct Plan {
+    operation: sys::cublasLtMatmulDesc_t,
+    layouts: [sys::cublasLtMatrixLayout_t; 3],
+    preference: sys::cublasLtMatmulPreference_t,
+    algorithm: sys::cublasLtMatmulAlgo_t,
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        let _ =
+            (!self.operation.is_null()).then(|| call!(cublasLtMatmulDescDestroy(self.operation)));
+        let _ = (!self.preference.is_null())
+            .then(|| call!(cublasLtMatmulPreferenceDestroy(self.preference)));
+        for layout in self.layouts.into_iter().filter(|layout| !layout.is_null()) {
+            let _ = call!(cublasLtMatrixLayoutDestroy(layout));
+        }
+    }
+}
+
+fn data_type(dtype: Dtype) -> cudaDataType {
+    match dtype {
+        Dtype::F64 => cudaDataType::CUDA_R_64F,
+        Dtype::F16 => cudaDataType::CUDA_R_16F,
+        Dtype::Bf16 => cudaDataType::CUDA_R_16BF,
+        _ => cudaDataType::CUDA_R_32F,
+    }
+}
+
+impl Plan {
+    fn new(handle: sys::cublasLtHandle_t, shape: &GemmShape) -> Result<Option<Self>> {
+        let algorithm = sys::cublasLtMatmulAlgo_t { data: [0; 8] };
+        let mut plan = Self {
+            operation: null_mut(),
+            layouts: [null_mut(); 3],
+            preference: null_mut(),
+            algorithm,
+        };
+        plan.describe_operation(shape)?;
+        plan.describe_matrices(shape)?;
+
+        let ([a, b, c], mut count) = (plan.layouts, 0);
+        let found = fetch!(out => call!(cublasLtMatmulAlgoGetHeuristic(handle, plan.operation, a, b, c, c, plan.preference, 1, out, &raw mut count)));
+        // The library reports a combination that it lacks as an error, or as no result.
+        let found = found.ok().filter(|found: &sys::cublasLtMatmulHeuristicResult_t| {
+            count > 0 && found.state as u32 == 0
+        });
+        Ok(found.map(|found| {
+            plan.algorithm = found.algo;
+            plan
+        }))
+    }
+
+    fn describe_operation(&mut self, shape: &GemmShape) -> Result {
+        let compute = match shape.factors {
+            Dtype::F64 => CUBLAS_COMPUTE_64F,
+            Dtype::F32 if shape.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => CUBLAS_COMPUTE_32F,
+        };
+        let epilogue = match (shape.bias.is_some(), shape.relu) {
+            (false, false) => CUBLASLT_EPILOGUE_DEFAULT,
+            (false, true) => CUBLASLT_EPILOGUE_RELU,
+            (true, false) => CUBLASLT_EPILOGUE_BIAS,
+            (true, true) => CUBLASLT_EPILOGUE_RELU_BIAS,
+        };
+        call!(cublasLtMatmulDescCreate(
+            &raw mut self.operation,
+            compute,
+            data_type(shape.factors.computed())
+        ))?;
+        // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
+        set!(cublasLtMatmulDescSetAttribute(
+            self.operation,
+            CUBLASLT_MATMUL_DESC_TRANSA,
+            i32::from(shape.matrices[0].transposed)
+        ))?;
+        set!(cublasLtMatmulDescSetAttribute(
+            self.operation,
+            CUBLASLT_MATMUL_DESC_TRANSB,
+            i32::from(shape.matrices[1].transposed)
+        ))?;
+        set!(cublasLtMatmulDescSetAttribute(
+            self.operation,
+            CUBLASLT_MATMUL_DESC_EPILOGUE,
+            epilogue as u32
+        ))?;
+        // The heuristic does not follow this pointer, but takes the bias's alignment from it.
+        shape.bias.map_or(Ok(()), |alignment| self.point_to_bias(alignment))
+    }
+
+    fn point_to_bias(&self, address: usize) -> Result {
+        set!(cublasLtMatmulDescSetAttribute(
+            self.operation,
+            CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+            address
+        ))
+    }
+
+    fn describe_matrices(&mut self, shape: &GemmShape) -> Result {
+        let [m, n, k] = shape.sizes.map(|size| size as u64);
+        let described = [(m, k, shape.factors), (k, n, shape.factors), (m, n, shape.result)];
+        for ((layout, stored), (rows, cols, dtype)) in
+            self.layouts.iter_mut().zip(shape.matrices).zip(described)
+        {
+            let (rows, cols) = if stored.transposed { (cols, rows) } else { (rows, cols) };
+            call!(cublasLtMatrixLayoutCreate(
+                layout,
+                data_type(dtype),
+                rows,
+                cols,
+                stored.leading as i64
+            ))?;
+            set!(cublasLtMatrixLayoutSetAttribute(
+                *layout,
+                CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                shape.batch as i32
+            ))?;
+            set!(cublasLtMatrixLayoutSetAttribute(
+                *layout,
+                CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                stored.batch_stride as i64
+            ))?;
+        }
+
+        call!(cublasLtMatmulPreferenceCreate(&raw mut self.preference))?;
+        set!(cublasLtMatmulPreferenceSetAttribute(
+            self.preference,
+            CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            WORKSPACE_BYTES as u64
+        ))?;
+        // Partial sums of a split depth stay in the compute type.
+        let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        set!(cublasLtMatmulPreferenceSetAttribute(
+            self.preference,
+            CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+            scheme
+        ))?;
+        let [a, b, c] = shape.matrices.map(|stored| stored.alignment as u32);
+        let alignments = [
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c),
+            (
+                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+                shape.bias.map_or(c, |bias| c.min(bias as u32)),
+            ),
+        ];
+        alignments.into_iter().try_for_each(|(which, bytes)| {
+            set!(cublasLtMatmulPreferenceSetAttribute(self.preference, which, bytes))
+        })
+    }
+}
+
+impl CublasLt {
+    fn plan(&mut self, shape: &GemmShape) -> Result<Option<&Plan>> {
+        if !self.plans.contains_key(shape) {
+            if self.plans.len() == KEPT_PLANS {
+                self.plans.clear();
+            }
+            self.plans.insert(*shape, Plan::new(self.handle, shape)?);
+        }
+        Ok(self.plans[shape].as_ref())
+    }
+}
+
+impl Blas for CublasLt {
+    fn workspace_bytes(&self) -> usize {
+        WORKSPACE_BYTES
+    }
+
+    fn prepare(&mut self, shape: &GemmShape) -> Result<bool> {
+        self.plan(shape).map(|plan| plan.is_some())
+    }
+
+    fn multiply(&mut self, call: &GemmCall, stream: Handle) -> Result {
+        let handle = self.handle;
+        let plan = self
+            .plan(&call.shape)?
+            .ok_or_else(|| error!(Backend, "cuBLASLt has withdrawn an algorithm"))?;
+        let [a, b, c, bias, workspace] = call.addresses.map(|address| address as *mut c_void);
+        call.shape.bias.map_or(Ok(()), |_| plan.point_to_bias(bias as usize))?;
+        let wide = call.alpha_beta.map(f64::from_bits);
+        let narrow = wide.map(|scalar| scalar as f32);
+        let [alpha, beta] = [0, 1].map(|which: usize| -> *const c_void {
+            if call.shape.factors == Dtype::F64 {
+                from_ref(&wide[which]).cast()
+            } else {
+                from_ref(&narrow[which]).cast()
+            }
+        });
+        let [a_layout, b_layout, c_layout] = plan.layouts;
+        call!(cublasLtMatmul(
+            handle,
+            plan.operation,
+            alpha,
+            a,
+            a_layout,
+            b,
+            b_layout,
+            beta,
+            c,
+            c_layout,
+            c,
+            c_layout,
+            &raw const plan.algorithm,
+            workspace,
+            WORKSPACE_BYTES,
+            stream as _
+        ))
+    }
+}

@@ -1,0 +1,115 @@
+//! Products of f32 and f64 through hipBLAS. Its functions for half types changed their enums
+//! between versions, so those go to the library's own kernel.
+
+use std::ffi::{c_int, c_longlong};
+
+use once_cell::sync::OnceCell;
+
+use super::loader::{fetch, function_table, open_rocm};
+use super::{Blas, GemmCall, GemmShape, Handle};
+use crate::base::{Dtype, Result, error};
+
+const OP_N: c_int = 111;
+const OP_T: c_int = 112;
+const ATOMICS_NOT_ALLOWED: c_int = 0;
+
+function_table!(Table {
+    hipblasCreate(*mut Handle) -> c_int;
+    hipblasDestroy(Handle) -> c_int;
+    hipblasSetStream(Handle, Handle) -> c_int;
+    hipblasSetAtomicsMode(Handle, c_int) -> c_int;
+    hipblasSgemmStridedBatched(Handle, c_int, c_int, c_int, c_int, c_int, *const f32, usize, c_int, c_longlong, usize, c_int, c_longlong, *const f32, usize, c_int, c_longlong, c_int) -> c_int;
+    hipblasDgemmStridedBatched(Handle, c_int, c_int, c_int, c_int, c_int, *const f64, usize, c_int, c_longlong, usize, c_int, c_longlong, *const f64, usize, c_int, c_longlong, c_int) -> c_int;
+});
+
+macro_rules! call {
+    ($table:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: the arguments are live places, handles of this library, and checked matrices.
+        match unsafe { ($table.$function)($($argument),*) } {
+            0 => Ok(()),
+            code => Err(error!(Backend, "{} failed with hipBLAS status {code}", stringify!($function))),
+        }
+    };
+}
+
+fn table() -> Result<&'static Table> {
+    static TABLE: OnceCell<Table> = OnceCell::new();
+    TABLE.get_or_try_init(|| {
+        Table::load(open_rocm("hipblas", &[3, 2, 1, 0], "install ROCm's hipblas")?)
+    })
+}
+
+pub fn require() -> Result {
+    table().map(drop)
+}
+
+pub fn open() -> Result<Box<dyn Blas>> {
+    let table = table()?;
+    let blas = Hipblas { table, handle: fetch!(out => call!(table.hipblasCreate(out)))? };
+    call!(table.hipblasSetAtomicsMode(blas.handle, ATOMICS_NOT_ALLOWED))?;
+    Ok(Box::new(blas))
+}
+
+struct Hipblas {
+    table: &'static Table,
+    handle: Handle,
+}
+
+impl Drop for Hipblas {
+    fn drop(&mut self) {
+        let table = self.table;
+        let _ = call!(table.hipblasDestroy(self.handle));
+    }
+}
+
+impl Blas for Hipblas {
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    fn prepare(&mut self, shape: &GemmShape) -> Result<bool> {
+        Ok(matches!(shape.factors, Dtype::F32 | Dtype::F64) && shape.bias.is_none() && !shape.relu)
+    }
+
+    fn multiply(&mut self, call: &GemmCall, stream: Handle) -> Result {
+        let (table, handle, shape) = (self.table, self.handle, &call.shape);
+        let ([m, n, k], batch, [a, b, c, ..]) =
+            (shape.sizes.map(|size| size as c_int), shape.batch as c_int, call.addresses);
+        let [op_a, op_b, _] =
+            shape.matrices.map(|stored| if stored.transposed { OP_T } else { OP_N });
+        let [lda, ldb, ldc] = shape.matrices.map(|stored| stored.leading as c_int);
+        let [step_a, step_b, step_c] =
+            shape.matrices.map(|stored| stored.batch_stride as c_longlong);
+        call!(table.hipblasSetStream(handle, stream))?;
+        macro_rules! gemm {
+            ($function:ident, $real:ty) => {{
+                let [alpha, beta] = call.alpha_beta.map(|bits| f64::from_bits(bits) as $real);
+                call!(table.$function(
+                    handle,
+                    op_a,
+                    op_b,
+                    m,
+                    n,
+                    k,
+                    &raw const alpha,
+                    a,
+                    lda,
+                    step_a,
+                    b,
+                    ldb,
+                    step_b,
+                    &raw const beta,
+                    c,
+                    ldc,
+                    step_c,
+                    batch
+                ))
+            }};
+        }
+        if shape.factors == Dtype::F64 {
+            gemm!(hipblasDgemmStridedBatched, f64)
+        } else {
+            gemm!(hipblasSgemmStridedBatched, f32)
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What the GPU layer needs of a vendor. Libraries load on first use, so none is needed to start.
+
+mod cublas;
+mod cuda;
+mod hip;
+mod hipblas;
+mod hiprtc;
+mod loader;
+mod nvrtc;
+
+use std::ffi::{CStr, c_char};
+
+use crate::base::{Dtype, Error, ErrorKind, Result};
+use crate::memory::MemoryKind;
+
+/// The vendors' handles, as numbers so that they cross threads.
+pub type Handle = usize;
+
+/// The threads of every launch's blocks.
+pub const BLOCK: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+impl Vendor {
+    /// The initialized driver, or why there is none and what to install.
+    pub fn driver(self) -> Result<&'static dyn Driver> {
+        match self {
+            Self::Nvidia => cuda::driver(),
+            Self::Amd => hip::driver(),
+        }
+    }
+
+    pub fn compiler(self) -> Result<&'static dyn Compiler> {
+        match self {
+            Self::Nvidia => nvrtc::compiler(),
+            Self::Amd => hiprtc::compiler(),
+        }
+    }
+
+    pub fn require_blas(self) -> Result {
+        match self {
+            Self::Nvidia => cublas::require(),
+            Self::Amd => hipblas::require(),
+        }
+    }
+
+    /// The device's context must be current.
+    pub fn blas(self) -> Result<Box<dyn Blas>> {
+        match self {
+            Self::Nvidia => cublas::open(),
+            Self::Amd => hipblas::open(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Attribute {
+    ComputeMode,
+    Major,
+    Minor,
+    ThreadsPerBlock,
+    WarpWidth,
+    Multiprocessors,
+    ClockKhz,
+    MemoryClockKhz,
+    MemoryBusBits,
+}
+
+/// The same in both vendors' enums.
+pub const COMPUTE_MODE_PROHIBITED: u32 = 2;
+
+/// From `allocate` on, a method acts in the context that [`Driver::enter`] made current. Handles
+/// and addresses are those that this driver gave; kernel arguments are the launcher's to get right.
+pub trait Driver: Sync {
+    /// Of the driver and of the runtime, in the vendor's encoding.
+    fn versions(&self) -> Result<(u32, u32)>;
+    fn count(&self) -> Result<usize>;
+    fn attribute(&self, index: usize, attribute: Attribute) -> Result<u32>;
+    fn name(&self, index: usize) -> Result<String>;
+    fn uuid(&self, index: usize) -> Result<[u8; 16]>;
+    fn total_memory(&self, index: usize) -> Result<usize>;
+
+    /// The context that every user of the device in this process shares.
+    fn retain_context(&self, index: usize) -> Result<Handle>;
+    fn release_context(&self, index: usize) -> Result;
+    fn context_of_stream(&self, stream: Handle) -> Result<Handle>;
+    /// Returns what [`Driver::leave`] needs to restore the host's.
+    fn enter(&self, context: Handle) -> Result<Handle>;
+    fn leave(&self, previous: Handle) -> Result;
+
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<usize>;
+    fn free(&self, address: usize, kind: MemoryKind) -> Result;
+    fn current_index(&self) -> Result<usize>;
+    fn free_memory(&self) -> Result<usize>;
+    /// Between any kinds of memory, which the addresses tell apart.
+    fn copy(&self, dst: usize, src: usize, bytes: usize, stream: Handle) -> Result;
+    fn clear(&self, address: usize, bytes: usize, stream: Handle) -> Result;
+
+    /// One that does not wait for the legacy default stream.
+    fn create_stream(&self) -> Result<Handle>;
+    fn destroy_stream(&self, stream: Handle) -> Result;
+    fn synchronize(&self, stream: Handle) -> Result;
+
+    fn load_module(&self, image: &[u8]) -> Result<Handle>;
+    fn unload_module(&self, module: Handle) -> Result;
+    fn function(&self, module: Handle, name: &CStr) -> Result<Handle>;
+    /// The kernel takes one struct, whose bytes these are.
+    fn launch(&self, function: Handle, blocks: u32, arguments: &[u64], stream: Handle) -> Result;
+
+    /// Other threads' calls stay legal meanwhile.
+    fn begin_capture(&self, stream: Handle) -> Result;
+    /// Ends the capture whatever else fails, and returns an executable graph.
+    fn end_capture(&self, stream: Handle) -> Result<Handle>;
+    fn launch_graph(&self, graph: Handle, stream: Handle) -> Result;
+    fn destroy_graph(&self, graph: Handle) -> Result;
+}
+
+pub trait Compiler: Sync {
+    fn version(&self) -> Result<(i32, i32)>;
+    /// The option that selects the current device, whose compute capability is given.
+    fn target_option(&self, capability: (u32, u32)) -> Result<Option<String>>;
+    /// Returns an image for [`Driver::load_module`].
+    fn compile(&self, source: &CStr, options: &[&CStr]) -> Result<Vec<u8>>;
+}
+
+/// A column-major matrix, as both vendors take it, and its successors in a batch.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Stored {
+    pub transposed: bool,
+    pub leading: usize,
+    pub batch_stride: usize,
+    /// Of the address, the columns and the successors, in bytes; at most 256.
+    pub alignment: usize,
+}
+
+/// `c = relu?(alpha op(a) op(b) + beta c + bias?)`, where `c` is m x n and the bias has m entries.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct GemmShape {
+    pub sizes: [usize; 3],
+    pub batch: usize,
+    pub matrices: [Stored; 3],
+    pub factors: Dtype,
+    pub result: Dtype,
+    pub tf32: bool,
+    /// The alignment of the bias, if there is one.
+    pub bias: Option<usize>,
+    pub relu: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct GemmCall {
+    pub shape: GemmShape,
+    /// The bits of two f64.
+    pub alpha_beta: [u64; 2],
+    /// Of a, b, c, the bias and the workspace.
+    pub addresses: [usize; 5],
+}
+
+pub trait Blas: Send {
+    fn workspace_bytes(&self) -> usize;
+    /// Picks and keeps an algorithm, never by timing; false if the library has none.
+    fn prepare(&mut self, shape: &GemmShape) -> Result<bool>;
+    fn multiply(&mut self, call: &GemmCall, stream: Handle) -> Result;
+}
+
+/// Both vendors number these alike: out of memory, and the faults that leave a context unusable.
+fn driver_error(call: &str, code: u32, name: *const c_char) -> Error {
+    let kind = match code {
+        2 => ErrorKind::OutOfMemory,
+        214 | 700 | 702 | 709 | 710 | 714..=719 => ErrorKind::DeviceLost,
+        _ => ErrorKind::Backend,
+    };
+    // SAFETY: the driver gave NULL or a static string.
+    let name = if name.is_null() { c"unknown" } else { unsafe { CStr::from_ptr(name) } };
+    Error::new(kind, format_args!("{call} failed with {} ({code})", name.to_string_lossy()))
+}
+
+fn terminated_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}

@@ -1,0 +1,65 @@
+//! The flag that kernels raise on a fault in the data, and that a synchronization reports.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::context::Context;
+use super::pool::Pool;
+use crate::base::{Result, error};
+use crate::memory::{Ledger, MemoryKind, Region};
+use crate::ops::update::RequireFinite;
+
+/// `Fault` of `kernels/prelude.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Record {
+    kind: u32,
+    is_unsigned: u32,
+    value: u64,
+    limit: u64,
+}
+
+pub struct Flag(Region);
+
+impl Flag {
+    /// It has a ledger of its own, so that a new device has allocated nothing.
+    pub fn new(pool: &Arc<Pool>) -> Result<Self> {
+        Ledger::new()
+            .allocate(Arc::clone(pool) as _, size_of::<Record>(), MemoryKind::Device)
+            .map(Self)
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.address()
+    }
+
+    /// Waits for the stream, and lowers the flag if it has to report it.
+    pub fn synchronize(&self, context: &Context) -> Result {
+        let mut record = Record::zeroed();
+        context.with(|driver| {
+            driver.copy(
+                (&raw mut record) as usize,
+                self.address(),
+                size_of::<Record>(),
+                context.stream,
+            )?;
+            driver.synchronize(context.stream)
+        })?;
+        let Record { kind, is_unsigned, value, limit } = record;
+        if kind == 0 {
+            return Ok(());
+        }
+        context.with(|driver| driver.clear(self.address(), size_of::<Record>(), context.stream))?;
+        let index = if is_unsigned == 0 { i128::from(value as i64) } else { value.into() };
+        Err(match kind {
+            1 => error!(Data, "div: an integer divisor is zero"),
+            2 => error!(Data, "gather_rows: index {index} is out of range for {limit} rows"),
+            3 => {
+                error!(Data, "cross_entropy: a target is {index}, out of range for {limit} classes")
+            }
+            4 => RequireFinite::loss_fault(f64::from_bits(value)),
+            _ => RequireFinite::gradient_fault(f64::from_bits(value)),
+        })
+    }
+}

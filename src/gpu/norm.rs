@@ -1,0 +1,108 @@
+use bytemuck::{Pod, Zeroable};
+
+use super::arguments::{Frame, Operand, PACK, Shape, per_row, whole};
+use super::driver::BLOCK;
+use super::programs::family;
+use super::{Gpu, Workspace};
+use crate::base::Result;
+use crate::memory::View;
+use crate::ops::Checked;
+use crate::ops::norm::*;
+
+family!("norm", integers: false, headers: ["activation.cuh"], Arguments: layer_norm layer_norm_backward layer_norm_parameters);
+
+const PART_ROWS: usize = 32;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+struct Arguments {
+    shape: Shape,
+    /// x, dy, the output, weight, bias, mean and rstd.
+    operands: [Operand; 7],
+    eps: f64,
+    accumulates: u64,
+    width: usize,
+    partials: usize,
+    part_rows: usize,
+}
+
+impl Arguments {
+    fn new(x: &View, [dy, out, weight, bias, mean, rstd]: [Option<&View>; 6]) -> Self {
+        let axis = x.rank() - 1;
+        let placed = [
+            whole(x),
+            whole(dy),
+            whole(out),
+            whole(weight),
+            whole(bias),
+            per_row(mean, x, axis),
+            per_row(rstd, x, axis),
+        ];
+        let Frame { shape, operands } = Frame::rows(axis, placed);
+        Self { shape, operands, width: shape.width(), ..Default::default() }
+    }
+}
+
+impl Kernels for Gpu {
+    fn layer_norm(&mut self, op: Checked<LayerNorm>) -> Result {
+        let arguments = Arguments::new(
+            &op.x,
+            [
+                None,
+                Some(&op.out),
+                op.weight.as_ref(),
+                op.bias.as_ref(),
+                op.mean.as_ref(),
+                op.rstd.as_ref(),
+            ],
+        );
+        self.launch(
+            &FAMILY,
+            "layer_norm",
+            op.x.dtype(),
+            arguments.shape.group_blocks(),
+            &Arguments { eps: op.eps, ..arguments },
+        )
+    }
+
+    fn layer_norm_backward(&mut self, op: Checked<LayerNormBackward>) -> Result {
+        let (dtype, length) = (op.x.dtype(), op.x.shape().width());
+        let arguments = Arguments::new(
+            &op.x,
+            [
+                Some(&op.dy),
+                op.dx.as_ref(),
+                op.weight.as_ref(),
+                None,
+                Some(&op.mean),
+                Some(&op.rstd),
+            ],
+        );
+        // First, because `dx` may replace what this reads.
+        if op.dweight.or(op.dbias).is_some() {
+            let parts = op.x.shape().without_last(1).count().div_ceil(PART_ROWS);
+            let partials = self.workspace(Workspace::Op, dtype.computed(), [parts, 2, length])?;
+            let blocks = (parts * length.div_ceil(PACK)).div_ceil(BLOCK);
+            self.launch(
+                &FAMILY,
+                "layer_norm_parameters",
+                dtype,
+                blocks,
+                &Arguments { partials: partials.address(), part_rows: PART_ROWS, ..arguments },
+            )?;
+            for (which, out) in [op.dweight, op.dbias].iter().enumerate() {
+                out.iter().try_for_each(|out| {
+                    self.add_up(&partials.swapped(0, 1).at(which), Some(0), op.mode, out)
+                })?;
+            }
+        }
+        let blocks = if op.dx.is_some() { arguments.shape.group_blocks() } else { 0 };
+        self.launch(
+            &FAMILY,
+            "layer_norm_backward",
+            dtype,
+            blocks,
+            &Arguments { accumulates: op.mode as u64, ..arguments },
+        )
+    }
+}

@@ -1,0 +1,74 @@
+//! Copies between the host and the card.
+
+use super::Gpu;
+use super::elementwise::PUT_BYTES;
+use crate::base::{Layout, Result};
+use crate::memory::View;
+use crate::ops::Checked;
+use crate::ops::elementwise::{Cast, Kernels};
+
+impl Gpu {
+    pub fn wait(&mut self) -> Result {
+        self.queue.flush()?;
+        self.fault.synchronize(&self.context)
+    }
+
+    /// In the stream's order. Both are packed, and of one dtype and size.
+    pub fn copy_packed(&mut self, src: &View, dst: &View) -> Result {
+        self.copy_bytes(dst.address(), src.address(), dst.bytes())
+    }
+
+    pub fn copy_in(&mut self, bytes: &[u8], dst: &View) -> Result {
+        self.through_packed(dst, |gpu, packed| {
+            if bytes.len() <= PUT_BYTES {
+                gpu.put(bytes, packed)?;
+            } else {
+                // From pinned memory the driver would go on reading after it returns.
+                gpu.copy_bytes(packed.address(), bytes.as_ptr() as usize, bytes.len())?;
+                gpu.context.synchronize()?;
+            }
+            gpu.move_unless_same(packed, dst)
+        })
+    }
+
+    pub fn copy_out(&mut self, src: &View, bytes: &mut [u8]) -> Result {
+        self.through_packed(src, |gpu, packed| {
+            gpu.move_unless_same(src, packed)?;
+            gpu.copy_bytes(bytes.as_mut_ptr() as usize, packed.address(), bytes.len())?;
+            gpu.wait()
+        })
+    }
+
+    fn copy_bytes(&mut self, dst: usize, src: usize, bytes: usize) -> Result {
+        self.queue.flush()?;
+        self.context.with(|driver| {
+            if bytes == 0 || dst == src {
+                Ok(())
+            } else {
+                driver.copy(dst, src, bytes, self.context.stream)
+            }
+        })
+    }
+
+    /// Gives `work` the view itself if it is packed, or else a temporary of its shape.
+    fn through_packed(
+        &mut self,
+        view: &View,
+        work: impl FnOnce(&mut Self, &View) -> Result,
+    ) -> Result {
+        if view.layout().is_packed() {
+            return work(self, view);
+        }
+        let temporary = self.allocate(view.bytes())?;
+        work(self, &View::new(&temporary, 0, view.dtype(), Layout::packed(*view.shape()))?)?;
+        self.queue.flush()
+    }
+
+    fn move_unless_same(&mut self, src: &View, dst: &View) -> Result {
+        if src == dst {
+            Ok(())
+        } else {
+            self.cast(Checked::new(&Cast { src: *src, dst: *dst }, self.ledger.device)?)
+        }
+    }
+}

@@ -1,0 +1,17 @@
+# Builds the stand-in libraries into OUT, which then goes on LD_LIBRARY_PATH. They are one library
+# under every vendor's name. Kernels that an older build compiled are dropped.
+
+OUT ?= ../../target/emulator
+NAMES := cuda nvrtc cublasLt amdhip64 hiprtc hipblas
+SOURCES := $(wildcard *.cpp)
+FLAGS := -std=c++17 -O1 -g1 -fPIC -Wall -Wextra -Werror $(if $(SANITIZE),-fsanitize=address --param=asan-stack=0)
+
+$(OUT)/libemulator.so: $(SOURCES:%.cpp=$(OUT)/%.o) shim.h
+	rm -rf $(OUT)/cache
+	cp shim.h threads.h $(OUT)
+	$(foreach name,$(NAMES),ln -sf libemulator.so $(OUT)/lib$(name).so;)
+	$(CXX) $(FLAGS) -shared -Wl,-soname,libemulator.so -Wl,-z,nodelete $(filter %.o,$^) -o $@
+
+$(OUT)/%.o: %.cpp machine.h threads.h Makefile
+	mkdir -p $(OUT)
+	$(CXX) $(FLAGS) -c $< -o $@

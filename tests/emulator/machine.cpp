@@ -1,0 +1,162 @@
+// Cards, settings, streams and graphs.
+#include "machine.h"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <set>
+
+Counters counters;
+
+namespace {
+
+// The second of each pair has less arithmetic and more bandwidth, and for AMD the other warp width.
+std::array<std::array<Card, CARDS>, 2> cards = {{
+    {{{"Emulated NVIDIA Fast", 9, 0, 32, 132, 1024}, {"Emulated NVIDIA Wide", 8, 0, 32, 108, 5120}}},
+    {{{"Emulated AMD Fast", 9, 4, 64, 120, 512}, {"Emulated AMD Wide", 11, 0, 32, 48, 4096}}},
+}};
+
+std::set<Stream *> streams;
+std::map<Card *, Stream> default_streams;
+thread_local bool is_capturing = false;
+
+Stream &resolve(Card &card, Stream *stream) {
+    if (!stream) return default_streams[&card];
+    require(streams.count(stream) == 1, "the stream does not exist");
+    require(stream->card == &card, "the stream is not of the current context");
+    return *stream;
+}
+
+void drain(Stream &stream) {
+    if (stream.queued.empty()) return;
+    expose_device_memory(true);
+    for (const Work &work : stream.queued) work();
+    stream.queued.clear();
+    expose_device_memory(false);
+}
+
+}  // namespace
+
+Card &card(Vendor vendor, int index) {
+    require(index >= 0 && index < CARDS, "the device does not exist");
+    return cards.at(size_t(vendor)).at(size_t(index));
+}
+
+size_t card_memory() {
+    const std::string bytes = setting("EMULATOR_MEMORY");
+    return bytes.empty() ? size_t(2) << 30 : std::stoul(bytes);
+}
+
+void describe_card(Vendor vendor, int index, char *name, int length) {
+    require(std::snprintf(name, size_t(length), "%s", card(vendor, index).name) < length, "the name is cut off");
+}
+
+void identify_card(Vendor vendor, int index, unsigned char *uuid) { std::memset(uuid, 0xA0 + 16 * int(vendor) + index, 16); }
+
+std::unique_lock<std::recursive_mutex> lock_machine() {
+    static std::recursive_mutex machine;
+    return std::unique_lock(machine);
+}
+
+std::string setting(const char *name) {
+    const char *value = std::getenv(name);
+    return value ? value : "";
+}
+
+bool injects(const char *fault) { return setting("EMULATOR_FAULT") == fault; }
+
+void require(bool condition, const char *rule) {
+    if (condition) return;
+    (void)std::fprintf(stderr, "emulator: %s\n", rule);
+    std::abort();
+}
+
+const char *status_name(int status) {
+    static const std::map<int, const char *> names = {
+        {OUT_OF_MEMORY, "OUT_OF_MEMORY"}, {STUB_LIBRARY, "STUB_LIBRARY"}, {NO_DEVICE, "NO_DEVICE"}, {ILLEGAL_ADDRESS, "ILLEGAL_ADDRESS"}};
+    return names.count(status) ? names.at(status) : "OTHER_ERROR";
+}
+
+extern "C" long emulator_counter(const char *name) {
+    const auto held = lock_machine();
+    const std::map<std::string, long> values = {
+        {"launches", counters.launches},
+        {"graph_launches", counters.graph_launches},
+        {"synchronizations", counters.synchronizations},
+        {"compilations", counters.compilations},
+        {"allocations", counters.allocations},
+        {"live_objects", counters.live_objects},
+        {"vendor_products", counters.vendor_products},
+        {"fused_products", counters.fused_products},
+    };
+    return values.at(name);
+}
+
+Status create_stream(Card &card, Stream **out) {
+    *out = new Stream{&card, {}, nullptr};
+    streams.insert(*out);
+    counters.live_objects++;
+    return SUCCESS;
+}
+
+Status destroy_stream(Stream *stream) {
+    require(streams.erase(stream) == 1, "the stream does not exist");
+    drain(*stream);
+    delete stream;
+    counters.live_objects--;
+    return SUCCESS;
+}
+
+Status enqueue(Card &card, Stream *stream, Work work) {
+    Stream &target = resolve(card, stream);
+    if (injects("lost")) return ILLEGAL_ADDRESS;
+    (target.capture ? *target.capture : target.queued).push_back(std::move(work));
+    return SUCCESS;
+}
+
+void require_no_capture() { require(!is_capturing, "this call is illegal during a capture"); }
+
+Status synchronize(Card &card, Stream *stream) {
+    require_no_capture();
+    counters.synchronizations++;
+    drain(resolve(card, stream));
+    return injects("lost") ? ILLEGAL_ADDRESS : SUCCESS;
+}
+
+Status begin_capture(Stream *stream) {
+    require(streams.count(stream) == 1 && !stream->capture, "a capture needs an idle stream that is not the default one");
+    if (injects("no-capture")) return CAPTURE_UNSUPPORTED;
+    stream->capture = new Graph;
+    is_capturing = true;
+    counters.live_objects++;
+    return SUCCESS;
+}
+
+Status end_capture(Stream *stream, Graph **out) {
+    require(is_capturing && stream->capture, "a capture must end on the thread that began it");
+    *out = stream->capture;
+    stream->capture = nullptr;
+    is_capturing = false;
+    return SUCCESS;
+}
+
+Status instantiate(const Graph *graph, Graph **out) {
+    *out = new Graph(*graph);
+    counters.live_objects++;
+    return SUCCESS;
+}
+
+Status destroy_graph(Graph *graph) {
+    delete graph;
+    counters.live_objects--;
+    return SUCCESS;
+}
+
+Status launch_graph(Card &card, const Graph *graph, Stream *stream) {
+    counters.graph_launches++;
+    return enqueue(card, stream, [copy = *graph] {
+        for (const Work &work : copy) work();
+    });
+}

@@ -1,0 +1,135 @@
+// The emulated GPUs behind every stand-in library. It is stricter than hardware: work runs only
+// when something waits for it, device memory is unreadable at all other times, and a call that the
+// vendors' manuals forbid ends the process with a message.
+//
+// Settings, from the environment:
+//   EMULATOR_ORDER=reversed   blocks, warps and threads run from the last to the first
+//   EMULATOR_MEMORY=bytes     the size of each card
+//   EMULATOR_FAULT=name       stub, prohibited, no-capture, no-algorithm or lost; read at each call
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "threads.h"
+
+// Both vendors number these alike.
+enum Status : std::uint16_t {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    STUB_LIBRARY = 34,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    NOT_FOUND = 500,
+    ILLEGAL_ADDRESS = 700,
+    CAPTURE_UNSUPPORTED = 900,
+};
+
+enum class Vendor : std::uint8_t { nvidia, amd };
+enum class Memory : std::uint8_t { device, pinned, managed };
+
+struct Card {
+    const char *name;
+    int major, minor, warp, multiprocessors, bus_bits;
+    size_t used = 0;
+};
+
+constexpr int CARDS = 2;
+Card &card(Vendor vendor, int index);
+size_t card_memory();
+void describe_card(Vendor vendor, int index, char *name, int length);
+void identify_card(Vendor vendor, int index, unsigned char *uuid);
+
+using Work = std::function<void()>;
+using Graph = std::vector<Work>;
+
+struct Stream {
+    Card *card = nullptr;
+    Graph queued;
+    Graph *capture = nullptr;
+};
+
+struct Module {
+    void *library;
+    int file;
+};
+
+// What tests read through `emulator_counter`.
+struct Counters {
+    long launches, graph_launches, synchronizations, compilations, allocations, live_objects, vendor_products, fused_products;
+};
+extern Counters counters;
+
+// Every entry point holds this.
+std::unique_lock<std::recursive_mutex> lock_machine();
+// The body of an entry point that is one expression.
+#define LOCKED(...)                       \
+    {                                     \
+        const auto held = lock_machine(); \
+        return __VA_ARGS__;               \
+    }
+
+template <class Value> int give(Value *out, Value value) {
+    *out = value;
+    return SUCCESS;
+}
+
+std::string setting(const char *name);
+bool injects(const char *fault);
+void require(bool condition, const char *rule);
+const char *status_name(int status);
+
+// The card whose context is current on this thread.
+Card &cuda_card();
+Card &hip_card();
+
+Status allocate(Card &card, Memory kind, size_t bytes, void **out);
+Status release(Memory kind, void *address);
+void require_reachable(const void *address, size_t bytes);
+Status copy(Card &card, void *dst, const void *src, size_t bytes, Stream *stream);
+Status clear(Card &card, void *address, int value, size_t bytes, Stream *stream);
+void expose_device_memory(bool exposed);
+
+Status create_stream(Card &card, Stream **out);
+Status destroy_stream(Stream *stream);
+// A null stream is the card's default one.
+Status enqueue(Card &card, Stream *stream, Work work);
+Status synchronize(Card &card, Stream *stream);
+void require_no_capture();
+Status begin_capture(Stream *stream);
+Status end_capture(Stream *stream, Graph **out);
+Status instantiate(const Graph *graph, Graph **out);
+Status destroy_graph(Graph *graph);
+Status launch_graph(Card &card, const Graph *graph, Stream *stream);
+
+Status load_module(const void *image, Module **out);
+Status unload_module(Module *module);
+Status find_kernel(const Module *module, const char *name, const EmulatedKernel **out);
+Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3], const unsigned (&block)[3], const void *arguments, Stream *stream);
+
+// A column-major matrix in a batch.
+struct Matrix {
+    enum Type : std::uint8_t { f32, f64, f16, bf16 } type;
+    const void *first;
+    int64_t rows, cols, leading, batch_stride;
+    bool transposed;
+
+    size_t element_bytes() const;
+};
+
+struct Product {
+    Matrix a, b, c, d;
+    int batch;
+    double alpha, beta;
+    const void *bias;
+    bool relu;
+};
+
+// Checks it as the BLAS manuals do, and queues it.
+Status multiply(Card &card, const Product &product, Stream *stream);

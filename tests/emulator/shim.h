@@ -1,0 +1,38 @@
+// What the stand-in compiler puts before a kernel's source, so that g++ can build it.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "threads.h"
+
+#define __device__
+// A block's threads are fibers of one host thread, and blocks run one at a time.
+#define __shared__ static
+#define threadIdx (emulator_position->thread)
+#define blockIdx (emulator_position->block)
+#define gridDim (emulator_position->grid)
+
+#define PX_ENTRY(name, Arguments)                                           \
+    static void name##_body(const Arguments &a);                            \
+    extern "C" const EmulatedKernel name = {                                \
+        sizeof(Arguments), PX_WARP,                                         \
+        [](const void *bytes) { name##_body(*(const Arguments *)bytes); }}; \
+    static void name##_body(const Arguments &a)
+
+inline void __syncthreads() { emulator_barrier(); }
+
+// Each vendor has only its own spelling.
+#if PX_HIP
+inline int __shfl_xor(int value, int mask) { return emulator_shuffle_xor(value, mask); }
+#else
+inline int __shfl_xor_sync(unsigned, int value, int mask) { return emulator_shuffle_xor(value, mask); }
+#endif
+
+inline unsigned atomicCAS(unsigned *place, unsigned expected, unsigned value) {
+    const unsigned found = *place;
+    if (found == expected) *place = value;
+    return found;
+}
+
+inline double cospi(double x) { return double(cosl(M_PIl * x)); }

@@ -1,0 +1,131 @@
+// Runs a block's threads as fibers. Each warp goes as far as it can before the next one starts,
+// which is the schedule under which a missing barrier shows.
+#include "threads.h"
+
+#include <sys/mman.h>
+
+#include <array>
+#include <cstdint>
+
+#include "machine.h"
+
+#ifndef __x86_64__
+#error "the fibers' context switch is written for x86-64"
+#endif
+
+// Saves the registers that a call preserves on this stack, and resumes another.
+extern "C" __attribute__((visibility("hidden"))) void switch_stacks(void **save, void *resume);
+asm(R"(
+    .pushsection .text
+    .type switch_stacks, @function
+switch_stacks:
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    pop %rcx
+    jmp *%rcx
+    .popsection
+)");
+
+namespace {
+
+constexpr unsigned MAX_THREADS = 256;
+// The odd size spreads the stacks' tops over the cache's sets.
+constexpr size_t STACK_BYTES = (128 << 10) + 320;
+
+enum class Waits : std::uint8_t { nothing, shuffle, barrier, next_block };
+
+struct Fiber {
+    void *stack = nullptr;
+    Waits waits = Waits::nothing;
+    int value = 0;
+    int mask = 0;
+};
+
+std::array<Fiber, MAX_THREADS> fibers;
+EmulatedPosition position;
+void *scheduler;
+const EmulatedKernel *running;
+const void *running_arguments;
+
+void wait_for(Waits what) {
+    Fiber &fiber = fibers[position.thread.x];
+    fiber.waits = what;
+    switch_stacks(&fiber.stack, scheduler);
+}
+
+[[noreturn]] void serve_blocks() {
+    for (;;) {
+        running->run(running_arguments);
+        wait_for(Waits::next_block);
+    }
+}
+
+void make_fibers() {
+    void *mapped = mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(mapped != MAP_FAILED, "no memory for the fibers");
+    for (size_t thread = 0; thread < MAX_THREADS; thread++) {
+        void **top = reinterpret_cast<void **>(static_cast<char *>(mapped) + (thread + 1) * STACK_BYTES);
+        top[-2] = reinterpret_cast<void *>(serve_blocks);
+        fibers[thread].stack = top - 8;
+    }
+}
+
+unsigned in_order(unsigned index, unsigned count) {
+    static const bool reversed = setting("EMULATOR_ORDER") == "reversed";
+    return reversed ? count - 1 - index : index;
+}
+
+// Until all of its threads wait at a barrier or have ended; says which.
+Waits run_warp(unsigned first, unsigned width) {
+    for (;;) {
+        for (unsigned lane = 0; lane < width; lane++) {
+            position.thread.x = first + in_order(lane, width);
+            switch_stacks(&scheduler, fibers[position.thread.x].stack);
+        }
+        std::array<int, 64> offered;
+        for (unsigned lane = 0; lane < width; lane++) {
+            require(fibers[first + lane].waits == fibers[first].waits, "a warp's threads diverge around a shuffle or a barrier");
+            offered[lane] = fibers[first + lane].value;
+        }
+        if (fibers[first].waits != Waits::shuffle) return fibers[first].waits;
+        for (unsigned lane = 0; lane < width; lane++) {
+            const unsigned source = lane ^ unsigned(fibers[first + lane].mask);
+            require(source < width, "a shuffle reaches outside its warp");
+            fibers[first + lane].value = offered[source];
+        }
+    }
+}
+
+}  // namespace
+
+EmulatedPosition *const emulator_position = &position;
+
+void emulator_barrier() { wait_for(Waits::barrier); }
+
+int emulator_shuffle_xor(int value, int mask) {
+    Fiber &fiber = fibers[position.thread.x];
+    fiber.value = value;
+    fiber.mask = mask;
+    wait_for(Waits::shuffle);
+    return fiber.value;
+}
+
+void run_grid(const EmulatedKernel &kernel, unsigned blocks, unsigned threads, const void *arguments) {
+    require(threads <= MAX_THREADS && threads % kernel.warp == 0, "a block is not whole warps within its launch bounds");
+    if (!fibers[0].stack) make_fibers();
+    running = &kernel;
+    running_arguments = arguments;
+    position.grid.x = blocks;
+    const unsigned warps = threads / kernel.warp;
+    for (unsigned block = 0; block < blocks; block++) {
+        position.block.x = in_order(block, blocks);
+        for (unsigned ended = 0; ended == 0;) {
+            for (unsigned warp = 0; warp < warps; warp++) {
+                ended += unsigned(run_warp(in_order(warp, warps) * kernel.warp, kernel.warp) == Waits::next_block);
+            }
+            require(ended == 0 || ended == warps, "some of a block's threads end while others wait at a barrier");
+        }
+    }
+}

@@ -117,7 +117,11 @@ macro_rules! element {
 
             #[inline(always)]
             fn narrowed(self) -> f32 {
-                if Self::DTYPE == Dtype::F32 { self.to_f32() } else { round_to_odd(self.to_f64()) }
+                match Self::DTYPE {
+                    Dtype::F32 => self.to_f32(),
+                    Dtype::I64 | Dtype::U64 => round_to_odd(integer_to_odd(self.to_i128())),
+                    _ => round_to_odd(self.to_f64()),
+                }
             }
 
             element!(@ plus $plus, minus $minus, times $times, over $over);
@@ -159,6 +163,15 @@ fn round_to_odd(value: f64) -> f32 {
     let back = f64::from(nearest);
     let truncated = nearest.to_bits() - u32::from(back.abs() > value.abs());
     f32::from_bits(truncated | u32::from(back != value))
+}
+
+/// The same for a 64-bit integer, which may have 11 bits more than an f64 holds.
+#[inline(always)]
+fn integer_to_odd(value: i128) -> f64 {
+    let magnitude = value.unsigned_abs() as u64;
+    let excess = if magnitude >> f64::MANTISSA_DIGITS == 0 { 0 } else { magnitude & 0x7FF };
+    let odd = ((magnitude - excess) | u64::from(excess != 0) << 11) as f64;
+    if value < 0 { -odd } else { odd }
 }
 
 /// Evaluates the expression with `$T` as the type in which `$dtype` is computed.

@@ -16,10 +16,12 @@ impl Kernels for Cpu {
     }
 
     fn fill(&mut self, op: Checked<Fill>) -> Result {
-        // A float goes through f64, so that it is rounded to a half type only once.
+        // The value keeps its own type on the way to a half type, so that it is rounded only once.
         let dtype = match op.value {
-            Scalar::Real(_) if op.out.dtype().size() == 2 => Dtype::F64,
-            _ => op.out.dtype(),
+            _ if op.out.dtype().size() != 2 => op.out.dtype(),
+            Scalar::Real(_) => Dtype::F64,
+            Scalar::Integer(..0) => Dtype::I64,
+            Scalar::Integer(_) => Dtype::U64,
         };
         with_element!(dtype, T => fill::<T>(self, &op));
         Ok(())

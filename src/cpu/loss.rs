@@ -151,16 +151,16 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
                 let (x, class) = (logits.row(row), targets.class(row));
                 let x = x.read(first);
                 let exponentials = Exponentials::of(simd, x, terms);
-                let loss =
-                    class.map_or(0.0, |class| row_loss(&exponentials, x[class].get().to_f64()));
-                sum += loss * weight;
+                let half_loss =
+                    class.map_or(0.0, |class| half_loss(&exponentials, x[class].get().to_f64()));
+                sum += half_loss * (2.0 * weight);
                 if op.tally.is_some() && class.is_some() {
                     correct += f64::from(
                         x.iter().position(|logit| logit.get().to_f64() == exponentials.largest)
                             == class,
                     );
                 }
-                row_losses.iter().for_each(|losses| losses.row(row).set(loss));
+                row_losses.iter().for_each(|losses| losses.row(row).set(2.0 * half_loss));
                 if let Some(out) = probabilities.as_ref().map(|rows| rows.row(row)) {
                     scale(simd, terms, exponentials.normalizer(), out.target(first));
                     out.commit(out.target(first));
@@ -192,11 +192,12 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
     Ok(())
 }
 
-fn row_loss(exponentials: &Exponentials, logit: f64) -> f64 {
+/// Halved, because a row's loss may overflow where the mean does not.
+fn half_loss(exponentials: &Exponentials, logit: f64) -> f64 {
     if exponentials.sum == 0.0 {
         f64::INFINITY
     } else {
-        exponentials.largest - logit + exponentials.sum.ln()
+        0.5 * exponentials.largest - 0.5 * logit + 0.5 * exponentials.sum.ln()
     }
 }
 

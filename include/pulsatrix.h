@@ -601,7 +601,8 @@ px_status px_blas_gemm(struct px_blas *blas,
                        const struct px_tensor *c);
 
 // The sum of the products of two float or integer tensors of one shape. `out` is a single element
-// of their dtype, or of a wider one of the same sort.
+// of their dtype, or of a wider one of the same sort. Floats are multiplied and summed as
+// precisely as their own dtype is computed, whatever that of `out`; so too in px_blas_nrm2.
 px_status px_blas_dot(struct px_blas *blas,
                       const struct px_tensor *x,
                       const struct px_tensor *y,

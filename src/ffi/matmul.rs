@@ -50,8 +50,8 @@ pub unsafe extern "C" fn px_blas_options_init(
     options: *mut px_blas_options,
     size: usize,
 ) -> px_status {
-    // SAFETY: the struct has `size` bytes.
     guard("px_blas_options_init", || {
+        // SAFETY: the struct has `size` bytes.
         unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
     })
 }
@@ -108,7 +108,8 @@ pub extern "C" fn px_blas_gemm(
 }
 
 /// The sum of the products of two float or integer tensors of one shape. `out` is a single element
-/// of their dtype, or of a wider one of the same sort.
+/// of their dtype, or of a wider one of the same sort. Floats are multiplied and summed as
+/// precisely as their own dtype is computed, whatever that of `out`; so too in px_blas_nrm2.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_dot(
     blas: *mut px_blas,

@@ -135,3 +135,33 @@ fn dropout<T: Real>(simd: Simd, op: &Dropout, draws: Span<u64>, x: &Strip, out: 
     combine(simd, BinaryOp::Mul, x.read(first.span()), factors, results);
     out.commit(results);
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::base::{Dtype, Named};
+    use crate::cpu::SimdLevel;
+
+    /// No seed is known to give these words, so the ABI's tests cannot reach them.
+    #[test]
+    fn extreme_draws_give_uniforms_below_one_and_finite_normals() {
+        let draws = [0, u64::MAX, u64::MAX << 32, u64::MAX >> 32].map(Cell::new);
+        for simd in SimdLevel::ALL.iter().filter_map(|&level| Simd::new(level).ok()) {
+            for dtype in [Dtype::F32, Dtype::F64, Dtype::F16, Dtype::Bf16] {
+                let storage = [0u64; 4].map(Cell::new);
+                // SAFETY: the cells have room for four elements of any dtype, and outlive the strip.
+                let out = unsafe { Strip::new(simd, storage.as_ptr() as usize, dtype, 1, 4) };
+                let results = || [0, 1, 2, 3].map(|index| out.slice(index..4).get::<f64>());
+
+                with_real!(dtype, T => uniform::<T>(simd, &draws, dtype.precision(), &out));
+                assert_eq!(results()[..2], [0.0, 1.0 - 0.5f64.powi(dtype.precision() as i32)]);
+
+                // No radius is larger than sqrt(-2 ln 2^-33).
+                normal(simd, &draws, 0.0, 1.0, &out);
+                assert!(results().iter().all(|value| value.abs() < 6.8), "{:?}", results());
+            }
+        }
+    }
+}

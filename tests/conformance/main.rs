@@ -1,0 +1,38 @@
+//! Judges every op of a device, through the C ABI, against the scalar reference.
+//!
+//! PULSATRIX_TEST_DEVICE names the device, by default "cpu", which runs at each SIMD level.
+//! PULSATRIX_TEST_SMALL=1 leaves out the large cases, for a slow device.
+
+#![allow(unsafe_code)]
+
+#[path = "../reference/mod.rs"]
+mod reference;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod accuracy;
+mod cases;
+mod copy;
+mod elementwise;
+mod index;
+mod judge;
+mod linear;
+mod loss;
+mod matmul;
+mod norm;
+mod properties;
+mod random;
+mod reduce;
+mod softmax;
+
+mod prelude {
+    pub use pulsatrix::*;
+
+    pub use crate::cases::*;
+    pub use crate::judge::*;
+    pub(crate) use crate::reference::{self, Estimate, exact, sum};
+    pub use crate::support::{Layout::*, *};
+
+    pub const INFINITY: f64 = f64::INFINITY;
+    pub const NAN: f64 = f64::NAN;
+}

@@ -1,0 +1,113 @@
+use crate::prelude::*;
+use crate::reference::reduce::{lines, pick};
+use crate::reference::softmax::*;
+
+/// Puts together the results of each line along an axis.
+fn along(case: &Case, axis: usize, of_line: &dyn Fn(&[usize]) -> Vec<Estimate>) -> Vec<Estimate> {
+    let mut results = vec![exact(NAN); case.count()];
+    for line in lines(case.shape, axis) {
+        line.iter().zip(of_line(&line)).for_each(|(&position, result)| results[position] = result);
+    }
+    results
+}
+
+pub fn check_softmax(case: &Case) {
+    let x = case.uniform(case.dtype, case.shape, case.layouts[0], -8.0, 8.0);
+    let logits = exacts(&x);
+    for axis in 0..case.shape.len() {
+        let (out, replaced) = (case.output(), case.writable(&x));
+        ok(px_softmax(case.handle, x.arg(), axis as i32, out.arg()));
+        ok(px_softmax(
+            case.handle,
+            replaced.arg(),
+            axis as i32 - case.shape.len() as i32,
+            replaced.arg(),
+        ));
+        let expected = along(case, axis, &|line| softmax(&pick(&logits, line)));
+        [out, replaced].iter().for_each(|found| expect_close("softmax", found, &expected));
+    }
+}
+
+#[test]
+fn forward() {
+    for_cases(FLOATS, &SHAPES[1..], &check_softmax);
+    for_large_cases(FLOATS, LARGE_SHAPES, &check_softmax);
+}
+
+fn check_backward(case: &Case) {
+    let (y, dy) = (case.uniform(case.dtype, case.shape, case.layouts[0], 0.0, 1.0), case.second());
+    let (outputs, gradients) = (exacts(&y), exacts(&dy));
+    for axis in 0..case.shape.len() {
+        let expected = along(case, axis, &|line| {
+            softmax_backward(&pick(&outputs, line), &pick(&gradients, line))
+        });
+        for mode in MODES {
+            let dx = case.gradient(mode, case.dtype, case.shape);
+            ok(px_softmax_backward(case.handle, y.arg(), dy.arg(), axis as i32, mode, dx.arg()));
+            dx.expect("dx", &expected);
+        }
+        let (for_y, for_dy) = (case.writable(&y), case.writable(&dy));
+        ok(px_softmax_backward(
+            case.handle,
+            for_y.arg(),
+            dy.arg(),
+            axis as i32,
+            PX_OVERWRITE,
+            for_y.arg(),
+        ));
+        ok(px_softmax_backward(
+            case.handle,
+            y.arg(),
+            for_dy.arg(),
+            axis as i32,
+            PX_OVERWRITE,
+            for_dy.arg(),
+        ));
+        [for_y, for_dy].iter().for_each(|found| expect_close("dx in place", found, &expected));
+    }
+}
+
+#[test]
+fn backward() {
+    for_cases(FLOATS, &SHAPES[1..], &check_backward);
+    for_large_cases(FLOATS, LARGE_SHAPES, &check_backward);
+}
+
+#[test]
+fn backward_matches_finite_differences() {
+    for device in devices() {
+        for axis in [0, 1] {
+            let [x, y, dy, dx] = [(); 4].map(|_| device.random(F64, &[3, 7], Packed));
+            let objective = || {
+                ok(px_softmax(device.handle, x.arg(), axis, y.arg()));
+                weighted_sum(&y, &dy)
+            };
+            objective();
+            ok(px_softmax_backward(device.handle, y.arg(), dy.arg(), axis, PX_OVERWRITE, dx.arg()));
+            expect_finite_differences("dx", &x, &dx, &objective);
+        }
+    }
+}
+
+#[test]
+fn extreme_rows() {
+    for device in devices() {
+        for &dtype in FLOATS {
+            let huge = dtype.largest();
+            let rows = [
+                ([-INFINITY; 3], [0.0; 3]),
+                ([-INFINITY, 5.0, 5.0], [0.0, 0.5, 0.5]),
+                ([huge, -huge, huge], [0.5, 0.0, 0.5]),
+                ([-huge, -huge, -INFINITY], [0.5, 0.5, 0.0]),
+                ([1.0, NAN, 2.0], [NAN; 3]),
+                ([-INFINITY, -INFINITY, NAN], [NAN; 3]),
+                ([INFINITY, 0.0, 1.0], [NAN; 3]),
+            ];
+            for (row, expected) in rows {
+                let x = device.vector(dtype, &row);
+                ok(px_softmax(device.handle, x.arg(), 0, x.arg()));
+                expect_same_reals(&format!("softmax of {row:?}"), &x.reals(), &expected);
+            }
+        }
+    }
+}

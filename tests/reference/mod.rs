@@ -1,0 +1,13 @@
+//! Every op in scalar f64 or exact integers, written from its formula. Floats carry a bound on the
+//! rounding error of that formula, from which the tests take their tolerances.
+
+pub mod elementwise;
+mod estimate;
+pub mod loss;
+pub mod matmul;
+pub mod norm;
+pub mod random;
+pub mod reduce;
+pub mod softmax;
+
+pub use estimate::{Estimate, exact, sum};

@@ -1,0 +1,166 @@
+//! One valid call of each built-in op, for tests that spoil it in every way.
+
+use crate::prelude::*;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Input,
+    OptionalInput,
+    Output,
+    OptionalOutput,
+}
+
+use Role::*;
+
+#[derive(Clone, Copy)]
+pub struct Operand {
+    pub role: Role,
+    pub shape: &'static [usize],
+    /// `None` is the dtype of the call.
+    pub dtype: Option<Dtype>,
+}
+
+type Run = Box<dyn Fn(&Device, &[Option<&px_tensor>]) -> px_status>;
+
+pub struct Call {
+    /// As the registry has it.
+    pub name: String,
+    pub operands: Vec<Operand>,
+    pub run: Run,
+}
+
+impl Call {
+    /// Ones are valid as any operand.
+    pub fn tensors(&self, device: &Device, dtype: Dtype) -> Vec<Tensor> {
+        let make = |operand: &Operand| {
+            device.uniform(operand.dtype.unwrap_or(dtype), operand.shape, Packed, 1.0, 1.0)
+        };
+        self.operands.iter().map(make).collect()
+    }
+
+    pub fn function(&self) -> String {
+        format!("px_{}:", self.name.split('.').next().unwrap())
+    }
+}
+
+pub fn calls() -> Vec<Call> {
+    let of = |role, shape| Operand { role, shape, dtype: None };
+    let typed = |dtype, operand| Operand { dtype: Some(dtype), ..operand };
+    let [x, maybe_x, out, maybe_out] =
+        [Input, OptionalInput, Output, OptionalOutput].map(|role| of(role, &[2, 2][..]));
+    let [line, maybe_line, line_out, maybe_line_out] =
+        [Input, OptionalInput, Output, OptionalOutput].map(|role| of(role, &[2][..]));
+    let (single, maybe_single, classes) =
+        (of(Output, &[]), of(OptionalOutput, &[]), typed(I64, line));
+
+    let mut calls = Vec::new();
+    macro_rules! add {
+        ($name:expr, $operands:expr, |$device:pat_param, $tensors:ident| $call:expr) => {
+            calls.push(Call {
+                name: $name.to_string(),
+                operands: $operands.to_vec(),
+                run: Box::new(move |$device, $tensors| $call),
+            })
+        };
+    }
+    let numbered = |names: &'static str| (0u32..).zip(names.split(' '));
+    for (op, name) in numbered(
+        "identity neg abs square sqrt exp ln relu sigmoid tanh silu softplus gelu gelu_tanh erf",
+    ) {
+        add!(format!("unary.{name}"), [x, out], |d, t| px_unary(d.handle, op, t[0], t[1]));
+        add!(format!("unary_backward.{name}"), [maybe_x, x, out], |d, t| px_unary_backward(
+            d.handle, op, t[0], None, t[1], 0, t[2]
+        ));
+    }
+    for (op, name) in numbered("add sub mul div min max") {
+        add!(format!("binary.{name}"), [x, x, out], |d, t| px_binary(
+            d.handle, op, t[0], t[1], t[2]
+        ));
+        add!(format!("binary_scalar.{name}"), [x, out], |d, t| px_binary_scalar(
+            d.handle,
+            op,
+            t[0],
+            px_scalar_i64(1),
+            t[1]
+        ));
+    }
+    for (op, name) in numbered("eq ne lt le gt ge") {
+        add!(format!("compare.{name}"), [x, x, typed(Bool, out)], |d, t| px_compare(
+            d.handle, op, t[0], t[1], t[2]
+        ));
+    }
+    for (op, name) in numbered("sum prod min max mean argmin argmax") {
+        let result = match op {
+            PX_REDUCE_MIN | PX_REDUCE_MAX => line_out,
+            PX_REDUCE_ARGMIN | PX_REDUCE_ARGMAX => typed(I64, line_out),
+            _ => typed(F64, line_out),
+        };
+        add!(format!("reduce.{name}"), [x, result], |d, t| px_reduce(d.handle, op, t[0], 0, t[1]));
+    }
+    add!("copy", [x, out], |_, t| px_copy(t[0], t[1]));
+    add!("fill", [out], |d, t| px_fill(d.handle, px_scalar_i64(0), t[0]));
+    add!("transpose", [x, out], |d, t| px_transpose(d.handle, t[0], 0, 1, t[1]));
+    add!("gather_rows", [x, classes, out], |d, t| px_gather_rows(d.handle, t[0], t[1], t[2]));
+    add!("blas_gemm", [x, x, out], |d, t| px_blas_gemm(d.blas, 1.0, t[0], t[1], 0.0, t[2]));
+    add!("blas_dot", [x, x, single], |d, t| px_blas_dot(d.blas, t[0], t[1], t[2]));
+    add!("blas_nrm2", [x, single], |d, t| px_blas_nrm2(d.blas, t[0], t[1]));
+    add!("blas_axpy", [x, out], |d, t| px_blas_axpy(d.blas, 1.0, t[0], t[1]));
+    add!("blas_scal", [out], |d, t| px_blas_scal(d.blas, 0.0, t[0]));
+    add!("linear", [x, x, maybe_line, out, maybe_out], |d, t| px_linear(
+        d.handle,
+        t[0],
+        t[1],
+        t[2],
+        PX_UNARY_RELU,
+        t[3],
+        t[4]
+    ));
+    add!("linear_backward", [x, x, maybe_x, x, maybe_out, maybe_out, maybe_line_out], |d, t| {
+        px_linear_backward(
+            d.handle,
+            t[0],
+            t[1],
+            PX_UNARY_RELU,
+            t[2],
+            None,
+            t[3],
+            0,
+            t[4],
+            t[5],
+            t[6],
+        )
+    });
+    add!("softmax", [x, out], |d, t| px_softmax(d.handle, t[0], 0, t[1]));
+    add!("softmax_backward", [x, x, out], |d, t| px_softmax_backward(
+        d.handle, t[0], t[1], 0, 0, t[2]
+    ));
+    add!("layer_norm", [x, maybe_line, maybe_line, out, maybe_line_out, maybe_line_out], |d, t| {
+        px_layer_norm(d.handle, t[0], t[1], t[2], 1e-5, t[3], t[4], t[5])
+    });
+    add!(
+        "layer_norm_backward",
+        [x, maybe_line, line, line, x, maybe_out, maybe_line_out, maybe_line_out],
+        |d, t| {
+            px_layer_norm_backward(d.handle, t[0], t[1], t[2], t[3], t[4], 0, t[5], t[6], t[7])
+        }
+    );
+    add!("mse_loss", [x, x, maybe_single, maybe_out], |d, t| px_mse_loss(
+        d.handle, t[0], t[1], t[2], t[3]
+    ));
+    add!("bce_with_logits", [x, x, maybe_single, maybe_out], |d, t| px_bce_with_logits(
+        d.handle, t[0], t[1], t[2], t[3]
+    ));
+    add!(
+        "cross_entropy",
+        [x, classes, maybe_single, maybe_line_out, maybe_out, maybe_out],
+        |d, t| { px_cross_entropy(d.handle, t[0], t[1], -1, t[2], t[3], t[4], t[5]) }
+    );
+    add!("cross_entropy_backward", [x, classes, line, out], |d, t| px_cross_entropy_backward(
+        d.handle, t[0], t[1], -1, t[2], 0, t[3]
+    ));
+    add!("philox_fill", [out], |d, t| px_philox_fill(d.handle, 0, 0, 0, 0, t[0]));
+    add!("random_uniform", [out], |d, t| px_random_uniform(d.handle, 0, 0, 0, 0, t[0]));
+    add!("random_normal", [out], |d, t| px_random_normal(d.handle, 0, 0, 0, 0, 0.0, 1.0, t[0]));
+    add!("dropout", [x, out], |d, t| px_dropout(d.handle, 0, 0, 0, 0, t[0], 0.5, t[1]));
+    calls
+}

@@ -1,0 +1,124 @@
+use crate::prelude::*;
+
+/// The options as a later header might declare them.
+#[repr(C)]
+struct Later {
+    known: px_device_options,
+    newer: u64,
+}
+
+fn open_later(options: &Later) -> px_status {
+    let mut device = MaybeUninit::new(null_mut());
+    // SAFETY: the struct has at least its `struct_size`; the handle is NULL or was written.
+    unsafe {
+        let status = px_device_open(c"cpu".as_ptr(), user(options).cast(), Some(&mut device));
+        ok(px_device_free(device.assume_init()));
+        status
+    }
+}
+
+#[test]
+fn device_names() {
+    let open = |name| open_status(name, &default_options());
+    [c"cpu", c"CPU", c"cpu:0", c"Auto"].map(open).into_iter().for_each(ok);
+    for name in [c"", c"tpu", c"cuda:", c"cuda:-1", c"hip:x", c"\xff"] {
+        refused(open(name), PX_ERROR_ARGUMENT, &["px_device_open"]);
+    }
+    refused(open(c"cuda:999"), PX_ERROR_UNAVAILABLE, &["cuda"]);
+    refused(open(c"HIP:999"), PX_ERROR_UNAVAILABLE, &["hip"]);
+    // SAFETY: NULL is refused before it is followed.
+    unsafe {
+        refused(
+            px_device_open(null(), null(), Some(&mut MaybeUninit::uninit())),
+            PX_ERROR_ARGUMENT,
+            &["name is NULL"],
+        );
+        refused(px_device_open(c"cpu".as_ptr(), null(), None), PX_ERROR_ARGUMENT, &["out is NULL"]);
+    }
+}
+
+#[test]
+fn device_options_out_of_range() {
+    let (defaults, bad) = (default_options(), |options, cause| {
+        refused(open_status(c"cpu", &options), PX_ERROR_ARGUMENT, &[cause])
+    });
+    bad(px_device_options { threads: 1025, ..defaults }, "threads is 1025");
+    bad(px_device_options { simd: 5, ..defaults }, "simd is 5");
+    for struct_size in [0, 4, 12, usize::MAX] {
+        bad(px_device_options { struct_size, ..defaults }, "struct_size");
+    }
+    let foreign = if cfg!(target_arch = "aarch64") { PX_SIMD_AVX2 } else { PX_SIMD_NEON };
+    refused(
+        open_status(c"cpu", &px_device_options { simd: foreign, ..defaults }),
+        PX_ERROR_UNSUPPORTED,
+        &[],
+    );
+}
+
+#[test]
+fn a_shorter_struct_is_neither_read_nor_written_past_its_size() {
+    let mut options = px_device_options { threads: 9999, ..default_options() };
+    // SAFETY: the struct is larger than the size given.
+    ok(unsafe { px_device_options_init(&mut options, 8) });
+    assert_eq!((options.struct_size, options.threads), (8, 9999));
+    ok(open_status(c"cpu", &options));
+
+    let device = Device::open();
+    let mut stats = px_memory_stats {
+        struct_size: 16,
+        bytes_in_use: 7,
+        peak_bytes: 7,
+        allocations: 7,
+        releases: 7,
+    };
+    // SAFETY: as above; NULL is refused before it is followed.
+    unsafe {
+        ok(px_device_memory_stats(device.handle, &mut stats));
+        assert_eq!((stats.struct_size, stats.bytes_in_use, stats.peak_bytes), (16, 0, 7));
+        stats.struct_size = 0;
+        refused(
+            px_device_memory_stats(device.handle, &mut stats),
+            PX_ERROR_ARGUMENT,
+            &["struct_size"],
+        );
+        refused(px_device_memory_stats(device.handle, null_mut()), PX_ERROR_ARGUMENT, &["NULL"]);
+        refused(px_device_options_init(null_mut(), 40), PX_ERROR_ARGUMENT, &["NULL"]);
+    }
+}
+
+#[test]
+fn a_longer_struct_is_accepted_while_its_new_fields_are_zero() {
+    let mut options = Later { known: default_options(), newer: 7 };
+    // SAFETY: the size is that of the struct.
+    ok(unsafe { px_device_options_init((&raw mut options).cast(), size_of::<Later>()) });
+    assert_eq!((options.known.struct_size, options.newer), (size_of::<Later>(), 0));
+    ok(open_later(&options));
+    refused(open_later(&Later { newer: 1, ..options }), PX_ERROR_UNSUPPORTED, &["later version"]);
+}
+
+#[test]
+fn blas_options() {
+    let device = Device::open();
+    let mut defaults = px_blas_options { struct_size: 0, math_mode: 7, reserved: 7 };
+    // SAFETY: the size is that of the struct.
+    ok(unsafe { px_blas_options_init(&mut defaults, size_of::<px_blas_options>()) });
+    assert_eq!((defaults.math_mode, defaults.reserved), (PX_MATH_EXACT, 0));
+    // SAFETY: the struct has its size set.
+    let create = |options: px_blas_options, out: Option<&mut _>| unsafe {
+        px_blas_create(device.handle, &options, out)
+    };
+    let out = &mut MaybeUninit::uninit();
+    refused(
+        create(px_blas_options { math_mode: 2, ..defaults }, Some(out)),
+        PX_ERROR_ARGUMENT,
+        &["math_mode is 2"],
+    );
+    refused(
+        create(px_blas_options { reserved: 1, ..defaults }, Some(out)),
+        PX_ERROR_ARGUMENT,
+        &["reserved"],
+    );
+    ok(px_blas_free(produced(|out| {
+        create(px_blas_options { math_mode: PX_MATH_TF32, ..defaults }, out)
+    })));
+}

@@ -101,12 +101,14 @@ impl Cpu {
     }
 }
 
+type VisitRows<'a, T, const N: usize> = &'a (dyn Fn(Range<usize>, [Span<T>; N]) + Sync);
+
 /// [`Cpu::for_ranges`] over rows of `len`, with `N` buffers of that length for staging them.
 fn for_rows<T: Element, const N: usize>(
     team: &mut Team,
     workspace: &mut Workspace,
     (count, len, cost): (usize, usize, usize),
-    visit: &(dyn Fn(Range<usize>, [Span<T>; N]) + Sync),
+    visit: VisitRows<T, N>,
 ) -> Result {
     let split = Split::new(team, count, len * cost + 64);
     let threads = if split.tasks > 1 { team.threads() } else { split.tasks };

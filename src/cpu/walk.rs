@@ -119,8 +119,8 @@ impl<const N: usize> Walk<N> {
         for (index, axis) in self.axes().iter().enumerate() {
             let step = if index + 1 == self.rank { rest } else { rest % axis.extent };
             rest = if index + 1 == self.rank { 0 } else { rest / axis.extent };
-            for operand in 0..N {
-                addresses[operand] += step * axis.strides[operand] * self.dtypes[operand].size();
+            for (operand, address) in addresses.iter_mut().enumerate() {
+                *address += step * axis.strides[operand] * self.dtypes[operand].size();
             }
         }
         addresses

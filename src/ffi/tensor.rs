@@ -101,10 +101,10 @@ pub unsafe extern "C" fn px_tensor_read(
     guard("px_tensor_read", || {
         let tensor = operand("tensor", tensor)?;
         check_host_bytes("dst", &tensor, dst, bytes)?;
-        // SAFETY: `dst` has `bytes`, is not NULL, and is apart from the tensor.
         let dst = if bytes == 0 {
             &mut []
         } else {
+            // SAFETY: `dst` has `bytes`, is not NULL, and is apart from the tensor.
             unsafe { std::slice::from_raw_parts_mut(dst.cast::<u8>(), bytes) }
         };
         tensor.device().read(&tensor, dst)

@@ -95,8 +95,8 @@ unsafe fn dots<V: Vector>(
     (few_rows, many_rows): (usize, usize),
     len: usize,
 ) -> [[V::Lane; GROUP]; 2] {
-    // SAFETY: the caller vouches for the rows. A short group repeats its last one.
     let row = |dense: Dense<V::Lane>, row: usize| -> Span<V::Lane> {
+        // SAFETY: the caller vouches for the rows. A short group repeats its last one.
         unsafe { std::slice::from_raw_parts(dense.first.add(row * dense.pitch).cast(), len) }
     };
     let many = [0, 1, 2, 3].map(|index: usize| row(many, index.min(many_rows - 1)));

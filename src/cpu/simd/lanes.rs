@@ -122,6 +122,7 @@ pub fn sum_of<V: Vector>(len: usize, term: impl Fn(Part) -> V) -> f64 {
     let mut start = 0;
     while start < len {
         let range = start..len.min(start + BLOCK);
+        #[expect(clippy::redundant_closure, reason = "a call through `&term` may not be inlined")]
         let block = fold_parts(
             range,
             V::of(0.0),

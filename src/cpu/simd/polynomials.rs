@@ -13,7 +13,6 @@ pub struct Polynomials {
     pub sine_over_turns: &'static [f64],
 }
 
-#[expect(clippy::approx_constant, reason = "leading terms come close to the series' own")]
 pub const F32: Polynomials = Polynomials {
     exp_tail: &[
         0.0013926203361634337,

@@ -82,6 +82,11 @@ impl Model {
         self.change(|state| {
             let passes = state.passes;
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
+            if memory.awaits_backward {
+                // Judged on the other runner, so that a refused call does not end the earlier pass.
+                memory.runner.prepare(graph, Pass::Predict, batch)?;
+                memory.runner.check_outputs(outputs)?;
+            }
             memory.awaits_backward = false;
             let runner = match &mut memory.split_runner {
                 Some(runner) => runner,

@@ -20,7 +20,15 @@ pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
     let outputs: Vec<_> = graph.outputs.iter().map(|&node| values[node]).collect();
 
     match signature.pass {
-        Pass::Predict => program.outputs = outputs,
+        Pass::Predict => {
+            // An input that is also an output is copied, since an earlier output may replace it.
+            for &output in &outputs {
+                if let place @ Place::Port(_) = &mut program.values[output].place {
+                    *place = Place::Arena(0);
+                }
+            }
+            program.outputs = outputs;
+        }
         Pass::Evaluate(loss) => drop(append_loss(&mut program, signature, loss, outputs[0])?),
         Pass::Gradient { loss, .. } => {
             let seed = append_loss(&mut program, signature, loss, outputs[0])?;

@@ -66,12 +66,24 @@ struct Pair {
 }
 
 impl History {
+    pub fn is_blank(&self) -> bool {
+        self.pairs.is_empty() && self.flat_steps == 0
+    }
+
+    fn clear(&mut self) {
+        self.pairs.clear();
+        self.flat_steps = 0;
+    }
+
+    /// Whether a ring of that capacity can have come to this: its slots fill in order, and then turn.
     pub fn fits(&self, capacity: usize) -> bool {
-        self.pairs.len() <= capacity
-            && self
-                .pairs
-                .iter()
-                .all(|pair| pair.slot < capacity && pair.curvature > 0.0 && pair.change > 0.0)
+        let len = self.pairs.len();
+        let oldest =
+            self.pairs.front().filter(|_| len == capacity).map_or(0, |pair| pair.slot % len);
+        len <= capacity
+            && self.pairs.iter().zip(oldest..).all(|(pair, position)| {
+                pair.slot == position % len && pair.curvature > 0.0 && pair.change > 0.0
+            })
     }
 }
 
@@ -121,10 +133,10 @@ impl State {
         let mut solver = self.solver(&problem.point)?;
         let mut outcome = solver.advance(problem, from);
         if matches!(outcome, Ok(None))
-            && !solver.history.pairs.is_empty()
+            && !solver.history.is_blank()
             && problem.evaluations < problem.max_evaluations
         {
-            *solver.history = History::default();
+            solver.history.clear();
             outcome = solver.advance(problem, from);
         }
         if let Ok(Some(_)) = outcome {
@@ -145,6 +157,8 @@ impl State {
             [0, 1, 2, 3, 4].map(|row| vectors.work.at(row));
         let (device, history, line_search) =
             (&*self.device, &mut self.progress.history, self.settings.line_search);
+        // All at once, so that no later step allocates.
+        history.pairs.reserve(self.settings.history - history.pairs.len());
         Ok(Solver {
             device,
             vectors,

@@ -140,7 +140,8 @@ impl State {
     /// Takes up a stored position; the caller then fills [`Self::vectors`].
     pub fn restore(&mut self, progress: Progress, extent: Option<Extent>) -> Result {
         let fits = progress.accumulated < self.settings.accumulation_steps
-            && progress.rows_done <= progress.rows
+            && progress.rows_done < progress.rows.max(1)
+            && (extent.is_some() || progress.accumulated == 0 && progress.history.is_blank())
             && progress.steps.max(progress.epochs) < 1 << 62;
         ensure!(
             fits && progress.history.fits(self.settings.history),

@@ -84,8 +84,8 @@ pub unsafe extern "C" fn px_fit_options_init(
     options: *mut px_fit_options,
     size: usize,
 ) -> px_status {
-    // SAFETY: the struct has `size` bytes.
     guard("px_fit_options_init", || {
+        // SAFETY: the struct has `size` bytes.
         unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
     })
 }

@@ -31,8 +31,8 @@ pub unsafe extern "C" fn px_model_input(
     shape: *const i64,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    // SAFETY: `shape` has `rank` entries.
     guard("px_model_input", || {
+        // SAFETY: `shape` has `rank` entries.
         add_node(model, NodeKind::Input { shape: unsafe { read_shape(rank, shape) }? }, &[], out)
     })
 }
@@ -193,11 +193,8 @@ pub unsafe extern "C" fn px_model_set_outputs(
 unsafe fn layer<'a>(name: *const c_char, input: px_node, flags: u64) -> Result<Layer<'a>> {
     known_flags("flags", flags, PX_LAYER_NO_BIAS)?;
     // SAFETY: the caller passes a string or NULL.
-    Ok(Layer {
-        name: unsafe { optional_text("name", name) }?,
-        input: input as NodeId,
-        has_bias: flags == 0,
-    })
+    let name = unsafe { optional_text("name", name) }?;
+    Ok(Layer { name, input: input as NodeId, has_bias: flags == 0 })
 }
 
 fn node_ids(nodes: &[px_node]) -> Vec<NodeId> {

@@ -79,8 +79,8 @@ pub unsafe extern "C" fn px_model_options_init(
     options: *mut px_model_options,
     size: usize,
 ) -> px_status {
-    // SAFETY: the struct has `size` bytes.
     guard("px_model_options_init", || {
+        // SAFETY: the struct has `size` bytes.
         unsafe { StructOut::sized("options", options, size) }.map(|out| out.write(DEFAULTS))
     })
 }
@@ -244,10 +244,10 @@ pub unsafe extern "C" fn px_model_freeze(
     name: *const c_char,
     frozen: u32,
 ) -> px_status {
-    // SAFETY: a string or NULL, as documented.
     guard("px_model_freeze", || {
-        open_model(model)?
-            .freeze(unsafe { optional_text("name", name) }?, boolean("frozen", frozen)?)
+        // SAFETY: a string or NULL, as documented.
+        let (model, name) = (open_model(model)?, unsafe { optional_text("name", name) }?);
+        model.freeze(name, boolean("frozen", frozen)?)
     })
 }
 

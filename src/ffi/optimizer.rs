@@ -286,8 +286,8 @@ pub unsafe extern "C" fn px_minimize_options_init(
     options: *mut px_minimize_options,
     size: usize,
 ) -> px_status {
-    // SAFETY: the struct has `size` bytes.
     guard("px_minimize_options_init", || {
+        // SAFETY: the struct has `size` bytes.
         unsafe { StructOut::sized("options", options, size) }
             .map(|out| out.write(MINIMIZE_DEFAULTS))
     })

@@ -22,9 +22,11 @@ pub struct FitOptions<'a> {
     pub validation: Option<Batch<'a>>,
     /// 0 to report only at the end of an epoch.
     pub report_batches: u64,
-    /// Returns whether to go on.
-    pub report: Option<&'a dyn Fn(&FitProgress) -> Result<bool>>,
+    pub report: Option<Report<'a>>,
 }
+
+/// Returns whether to go on.
+type Report<'a> = &'a dyn Fn(&FitProgress) -> Result<bool>;
 
 /// The fields of `px_fit_progress`, which documents them.
 #[derive(Clone, Copy)]

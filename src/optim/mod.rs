@@ -46,7 +46,7 @@ pub struct Extent {
 }
 
 enum Memory {
-    FirstOrder(Moments),
+    FirstOrder(Box<Moments>),
     Lbfgs(Box<Vectors>),
 }
 
@@ -131,7 +131,7 @@ impl State {
             Method::Lbfgs => {
                 Memory::Lbfgs(Box::new(Vectors::new(&self.device, extent, self.settings.history)?))
             }
-            _ => Memory::FirstOrder(Moments::new(&self.device, extent, &self.settings)?),
+            _ => Memory::FirstOrder(Box::new(Moments::new(&self.device, extent, &self.settings)?)),
         };
         self.memory = Some((extent, memory));
         Ok(())

@@ -113,7 +113,7 @@ impl Dtype {
         }
     }
 
-    pub(super) fn encode(self, value: f64) -> u64 {
+    pub fn encode(self, value: f64) -> u64 {
         match self {
             F32 => (value as f32).to_bits().into(),
             F64 => value.to_bits(),

@@ -1,0 +1,39 @@
+//! Models, optimizers and files, through the C ABI. Models are tiny, so that an emulator can run them.
+
+#![allow(unsafe_code)]
+
+#[path = "../reference/mod.rs"]
+#[allow(dead_code)]
+mod reference;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod calls;
+mod judge;
+mod network;
+
+mod arguments;
+mod builders;
+mod checkpoints;
+mod custom;
+mod files;
+mod fit;
+mod gradients;
+mod lbfgs;
+mod optimizers;
+mod passes;
+mod resume;
+mod threads;
+
+mod prelude {
+    pub use std::ffi::CStr;
+    pub use std::mem::MaybeUninit;
+    pub use std::ptr::{null, null_mut};
+
+    pub use pulsatrix::*;
+
+    pub use crate::calls::*;
+    pub use crate::judge::*;
+    pub use crate::network::{Layer::*, *};
+    pub use crate::support::{Layout::*, *};
+}

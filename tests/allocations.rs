@@ -1,0 +1,142 @@
+//! Warm calls allocate nothing. The heap is counted here, and the device counts its own blocks,
+//! since it maps the large ones.
+
+#![allow(unsafe_code)]
+
+#[path = "models/calls.rs"]
+#[allow(dead_code)]
+mod calls;
+mod support;
+
+use std::alloc::{self, GlobalAlloc, System};
+use std::cell::Cell;
+
+use calls::*;
+use pulsatrix::*;
+use support::{Layout::Packed, *};
+
+thread_local! {
+    /// For each thread, because tests run side by side.
+    static HEAP_ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it is the system's allocator. Growing and zeroing go through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: alloc::Layout) -> *mut u8 {
+        HEAP_ALLOCATIONS.set(HEAP_ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: alloc::Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+struct Bench {
+    device: Device,
+    /// With one thread all work is on the caller's, and a pool has no bookkeeping.
+    counts_heap: bool,
+    model: Model,
+    data: Data,
+}
+
+impl Bench {
+    fn each() -> impl Iterator<Item = Self> {
+        let (inputs, units, rows) = if skips_large() { (6, 4, 10) } else { (784, 128, 300) };
+        [(1, F32), (1, U8), (3, F32)].into_iter().map(move |(threads, dtype)| {
+            let device = Device::at(PX_SIMD_AUTO, threads);
+            let model = Model::new(&device, F32, 0);
+            let hidden = model.dense(c"hidden", model.input(&[inputs]), units, PX_UNARY_RELU);
+            let dropped = produced(|out| px_model_dropout(model.0, hidden, 0.1, out));
+            let normed = produced(|out| model.try_layer_norm(None, dropped, 1e-5, 0, out));
+            model.dense(c"logits", normed, 10, PX_UNARY_IDENTITY);
+            let data = Data::new(
+                vec![device.uniform(dtype, &[rows, inputs], Packed, 0.0, 2.0)],
+                device.uniform(I64, &[rows], Packed, 0.0, 10.0),
+                PX_LOSS_CROSS_ENTROPY,
+            );
+            Self { device, counts_heap: threads == 1 && is_cpu(), model, data }
+        })
+    }
+
+    /// Of the device and of the heap, so far.
+    fn counts(&self) -> [u64; 2] {
+        [
+            self.device.memory_stats().allocations,
+            if self.counts_heap { HEAP_ALLOCATIONS.get() } else { 0 },
+        ]
+    }
+
+    #[track_caller]
+    fn expect_only_the_first_allocates(&self, what: &str, call: impl Fn() -> px_status) {
+        let cold = self.counts();
+        ok(call());
+        let warm = self.counts();
+        assert!(
+            warm[0] > cold[0] && (warm[1] > cold[1] || !self.counts_heap),
+            "{what}: the counters are blind"
+        );
+        (0..3).for_each(|_| ok(call()));
+        assert_eq!(self.counts(), warm, "{what}");
+    }
+}
+
+#[test]
+fn a_warm_training_step() {
+    for bench in Bench::each() {
+        for method in METHODS {
+            let optimizer = Optimizer::new(&bench.device, method);
+            bench.expect_only_the_first_allocates(&format!("method {method}"), || {
+                bench.model.step(&optimizer, &bench.data);
+                bench.model.try_step(&optimizer, &bench.data, None)
+            });
+        }
+    }
+}
+
+#[test]
+fn a_warm_prediction_and_a_warm_split_pass() {
+    for bench in Bench::each() {
+        let (model, inputs) = (&bench.model, bench.data.views());
+        let outputs = model.outputs(&bench.device, bench.data.targets.count());
+        let outputs = views(&outputs);
+        bench.expect_only_the_first_allocates("a prediction", || {
+            model.try_predict(inputs, &outputs)
+        });
+        bench.expect_only_the_first_allocates("a split pass", || {
+            ok(model.try_forward(inputs, 0, &outputs));
+            model.backward(&outputs, PX_OVERWRITE, &[])
+        });
+    }
+}
+
+#[test]
+fn the_later_epochs_of_a_fit() {
+    for bench in Bench::each() {
+        for (method, shuffle) in
+            [(PX_OPTIMIZER_ADAM, 1), (PX_OPTIMIZER_SGD, 0), (PX_OPTIMIZER_LBFGS, 0)]
+        {
+            let options = px_fit_options {
+                shuffle,
+                validation_inputs: bench.data.views().as_ptr(),
+                validation_targets: &raw const bench.data.targets.raw,
+                // The last batch is short.
+                ..fit_options(7, bench.data.targets.count() as u64 * 2 / 5)
+            };
+            let (optimizer, mut counts) =
+                (Optimizer::new(&bench.device, method), Vec::with_capacity(7));
+            bench.model.watch_fit(&optimizer, &bench.data, options, &mut |_| {
+                counts.push(bench.counts());
+                PX_OK
+            });
+            assert_eq!(counts, [counts[0]; 7], "method {method}");
+        }
+    }
+}

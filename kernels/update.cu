@@ -1,6 +1,7 @@
 struct RequireFinite {
     const f64 *loss;
     const f64 *gradient_norm;
+    u64 *passes;
     Fault *fault;
 };
 
@@ -8,6 +9,7 @@ KERNEL(require_finite, RequireFinite) {
     if (threadIdx.x != 0) return;
     if (a.loss && *a.loss - *a.loss != 0) a.fault->raise(Fault::LOSS, bit_cast<u64>(*a.loss));
     if (*a.gradient_norm - *a.gradient_norm != 0) a.fault->raise(Fault::GRADIENT, bit_cast<u64>(*a.gradient_norm));
+    if (a.passes && *(volatile u32 *)&a.fault->kind == Fault::NONE) ++*a.passes;
 }
 
 // The host's `Coefficients`, where the formula stands.
@@ -33,7 +35,7 @@ KERNEL(update, Update) {
         const auto load = [&](const Operand &operand) { return operand.strip(a.shape, at.strip).load(at.index, at.count); };
         const auto store = [&](const Operand &operand, Pack<T> pack) { operand.strip(a.shape, at.strip).store(at.index, at.count, pack); };
         // All loads come first, so that they are in flight together.
-        const Pack<T> none = {}, weights = load(a.weights), gradient = load(a.gradient);
+        const Pack<T> none = {}, weights = c.weight_keep == 0 ? none : load(a.weights), gradient = load(a.gradient);
         const Pack<T> first = a.first.address ? load(a.first) : none, second = a.second.address ? load(a.second) : none;
 
         PACK_OF(slope, gradient.at[i] * factor + weights.at[i] * T(c.coupled_decay));

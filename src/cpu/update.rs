@@ -14,7 +14,11 @@ impl Kernels for Cpu {
         match (op.loss.map_or(0.0, read), read(op.gradient_norm)) {
             (loss, _) if !loss.is_finite() => Err(RequireFinite::loss_fault(loss)),
             (_, norm) if !norm.is_finite() => Err(RequireFinite::gradient_fault(norm)),
-            _ => Ok(()),
+            _ => {
+                let passes = op.passes.map(|passes| Strip::whole(self.simd, &passes));
+                passes.inspect(|passes| passes.set(passes.get::<u64>() + 1));
+                Ok(())
+            }
         }
     }
 
@@ -67,7 +71,7 @@ fn step<V: Vector>(
         weights.len(),
         #[inline(always)]
         |part| {
-            let weight = part.load::<V>(weights);
+            let weight = if c.weight_keep == 0.0 { V::of(0.0) } else { part.load(weights) };
             let slope = weight
                 .mul_add(V::of(c.coupled_decay), part.load::<V>(gradient) * V::of(gradient_factor));
             let mut direction = slope * V::of(c.first_gain);

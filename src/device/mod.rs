@@ -8,13 +8,14 @@ mod open;
 pub mod registry;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytemuck::Pod;
 pub use discovery::{Criterion, Location, Properties};
 pub use open::{DeviceKind, DeviceOptions};
 
 use self::backend::Backend;
-use crate::base::{Dims, Dtype, Result, Turn, ensure};
+use crate::base::{Dims, Dtype, ErrorKind, Result, Turn, ensure};
 use crate::cpu::SimdLevel;
 use crate::gpu::Pool;
 use crate::memory::{
@@ -33,6 +34,7 @@ pub struct Device {
     /// A CPU's threads and SIMD level.
     cpu: Option<(usize, SimdLevel)>,
     gpu: Option<GpuParts>,
+    late_faults: AtomicU64,
 }
 
 struct GpuParts {
@@ -138,7 +140,20 @@ impl Device {
     }
 
     pub fn synchronize(&self) -> Result {
-        self.queue.take(|backend| backend.synchronize())
+        self.waiting(|backend| backend.synchronize())
+    }
+
+    /// How many faults in the data a synchronization has reported, after their ops had returned.
+    pub fn late_faults(&self) -> u64 {
+        self.late_faults.load(Relaxed)
+    }
+
+    fn waiting(&self, wait: impl FnOnce(&mut dyn Backend) -> Result) -> Result {
+        self.queue.take(|backend| {
+            wait(&mut **backend).inspect_err(|error| {
+                self.late_faults.fetch_add((error.kind() == ErrorKind::Data).into(), Relaxed);
+            })
+        })
     }
 
     pub fn write<T: Pod>(&self, dst: &View, values: &[T]) -> Result {
@@ -152,7 +167,7 @@ impl Device {
         let bytes = bytemuck::cast_slice_mut(values);
         expect_bytes(src, bytes.len())?;
         bind(&[Operand::input("tensor", src)], self.id())?;
-        self.queue.take(|backend| backend.download(src, bytes))
+        self.waiting(|backend| backend.download(src, bytes))
     }
 
     /// Reads a view of `N` f64.

@@ -116,8 +116,7 @@ impl Device {
             ledger,
             heap,
             allocator,
-            cpu: None,
-            gpu: None,
+            cpu: None, gpu: None, late_faults: 0.into(),
         }
     }
 }

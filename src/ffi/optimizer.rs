@@ -269,6 +269,7 @@ pub unsafe extern "C" fn px_optimizer_get_progress(
         // SAFETY: a struct with its size set, as documented.
         let out = unsafe { StructOut::new("out", out) }?;
         open_optimizer(optimizer)?.state.take(|state| {
+            state.settle()?;
             out.write(px_optimizer_progress {
                 struct_size: 0,
                 steps: state.progress.steps,

@@ -14,6 +14,7 @@ family!("update", integers: false, headers: ["activation.cuh"], FiniteArguments:
 struct FiniteArguments {
     loss: usize,
     gradient_norm: usize,
+    passes: usize,
     fault: usize,
 }
 
@@ -37,7 +38,7 @@ impl Kernels for Gpu {
             "require_finite",
             Dtype::F32,
             1,
-            &FiniteArguments { loss, gradient_norm, fault: self.fault.address() },
+            &FiniteArguments { loss, gradient_norm, passes: op.passes.map_or(0, |passes| passes.address()), fault: self.fault.address() },
         )
     }
 

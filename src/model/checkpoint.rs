@@ -44,6 +44,7 @@ struct OptimizerDescription {
 
 impl Model {
     pub fn save(&self, optimizer: Option<&Optimizer>, path: &Path) -> Result {
+        self.device.synchronize()?;
         self.state.take(|state| match optimizer {
             Some(optimizer) => {
                 ensure!(
@@ -51,7 +52,10 @@ impl Model {
                     WrongDevice,
                     "the model and the optimizer belong to different devices"
                 );
-                optimizer.state.take(|optimizer| self.write(state, Some(optimizer), path))
+                optimizer.state.take(|optimizer| {
+                    optimizer.settle()?;
+                    self.write(state, Some(optimizer), path)
+                })
             }
             None => self.write(state, None, path),
         })

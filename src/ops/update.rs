@@ -14,6 +14,8 @@ pub trait Kernels {
 pub struct RequireFinite {
     pub loss: Option<View>,
     pub gradient_norm: View,
+    /// One u64 that counts the times this found no fault, its own or an earlier one.
+    pub passes: Option<View>,
 }
 
 impl RequireFinite {
@@ -29,11 +31,13 @@ impl RequireFinite {
 impl Op for RequireFinite {
     fn check(&self) -> Result {
         expect_f64("loss", self.loss.as_ref())?;
+        expect_dtype("passes", &self.passes, Dtype::U64)?;
+        expect_single("passes", &self.passes)?;
         expect_f64("gradient_norm", Some(&self.gradient_norm))
     }
 
     fn operands(&self) -> impl AsRef<[Operand<'_>]> {
-        [Operand::input("loss", &self.loss), Operand::input("gradient_norm", &self.gradient_norm)]
+        [Operand::input("loss", &self.loss), Operand::input("gradient_norm", &self.gradient_norm), Operand::output("passes", &self.passes)]
     }
 }
 
@@ -43,7 +47,8 @@ impl Op for RequireFinite {
 /// With `g = gradient_scale * clipping * gradient + coupled_decay * w`:
 /// `first = first_decay * first + first_gain * g`, `second = second_decay * second + second_gain * g^2`,
 /// `w = weight_keep * w + step * first / (sqrt(second) * second_scale + epsilon)`.
-/// Without `second` nothing is divided; without `first` its old value is 0.
+/// Without `second` nothing is divided; without `first` its old value is 0. With
+/// `weight_keep` 0 the weights are not read.
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 pub struct Coefficients {
@@ -63,6 +68,11 @@ pub struct Coefficients {
 
 impl Coefficients {
     pub const COUNT: usize = size_of::<Self>() / size_of::<f64>();
+
+    /// `w = keep * w + gradient`, for adding gradients up under the same guard as an update.
+    pub fn adding(keep: f64) -> Self {
+        Self { gradient_scale: 1.0, weight_keep: keep, first_gain: 1.0, step: 1.0, ..Default::default() }
+    }
 
     /// The factor on the stored gradient, whose norm is given.
     pub fn gradient_factor(&self, norm: f64) -> f64 {
@@ -88,7 +98,8 @@ impl Op for Update {
         expect_shape("coefficients", &self.coefficients, &[Coefficients::COUNT].into())?;
         expect_f64("gradient_norm", Some(&self.gradient_norm))?;
         expect_float("parameters", weights)?;
-        expect_dtype_or_wider("gradient", &self.gradient, weights)?;
+        let dtype = self.gradient.dtype();
+        ensure!(dtype.computed() == weights.dtype().computed(), Dtype, "gradient has dtype {dtype}, expected {}", weights.dtype());
         expect_shape("gradient", &self.gradient, weights.shape())?;
         for moment in [&self.first, &self.second] {
             expect_dtype("a moment", moment, weights.dtype().computed())?;

@@ -17,6 +17,9 @@
 namespace {
 
 constexpr size_t RANGE_BYTES = size_t(32) << 30;
+// Without protection keys only the start is guarded, because each change costs time per page.
+constexpr size_t GUARDED_BYTES = 64 << 10;
+constexpr int READ_WRITE = PROT_READ | PROT_WRITE;
 constexpr size_t ALIGNMENT = 256;
 // A NaN in every float type, so that reading memory before writing it shows.
 constexpr int GARBAGE = 0xFF;
@@ -28,12 +31,21 @@ struct Block {
 };
 
 std::map<const char *, Block> blocks;
-size_t range_used = 0;
+
+// A protection key switches access without a system call. Negative where the processor has none.
+int protection_key() {
+    static const int key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
+    return key;
+}
 
 char *range() {
-    static void *const start = mmap(nullptr, RANGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    require(start != MAP_FAILED, "no room for device memory");
-    return static_cast<char *>(start);
+    static char *const start = [] {
+        void *mapped = mmap(nullptr, RANGE_BYTES, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        require(mapped != MAP_FAILED, "no room for device memory");
+        require(protection_key() < 0 || pkey_mprotect(mapped, RANGE_BYTES, READ_WRITE, protection_key()) == 0, "pkey_mprotect failed");
+        return static_cast<char *>(mapped);
+    }();
+    return start;
 }
 
 size_t padded(size_t bytes) { return (bytes + 2 * ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
@@ -45,9 +57,7 @@ char *place(size_t bytes) {
         if (start + padded(bytes) <= next->first) break;
         start = next->first + padded(next->second.bytes);
     }
-    const size_t offset = size_t(start - range());
-    range_used = std::max(range_used, offset + padded(bytes));
-    return range() + offset;
+    return range() + (start - range());
 }
 
 const Block *find(const void *address, size_t bytes) {
@@ -63,7 +73,9 @@ const Block *find(const void *address, size_t bytes) {
 }  // namespace
 
 void expose_device_memory(bool exposed) {
-    require(mprotect(range(), range_used, exposed ? PROT_READ | PROT_WRITE : PROT_NONE) == 0, "mprotect failed");
+    const int failed = protection_key() >= 0 ? pkey_set(protection_key(), exposed ? 0 : PKEY_DISABLE_ACCESS)
+                                             : mprotect(range(), GUARDED_BYTES, exposed ? READ_WRITE : PROT_NONE);
+    require(failed == 0, "cannot change the protection of device memory");
 }
 
 Status allocate(Card &card, Memory kind, size_t bytes, void **out) {
@@ -74,7 +86,7 @@ Status allocate(Card &card, Memory kind, size_t bytes, void **out) {
     expose_device_memory(true);
     ASAN_POISON_MEMORY_REGION(start, padded(bytes));
     ASAN_UNPOISON_MEMORY_REGION(start, bytes);
-    std::memset(start, GARBAGE, bytes);
+    std::memset(start, GARBAGE, std::min(bytes, size_t(1) << 20));
     expose_device_memory(false);
     blocks[start] = {&card, kind, bytes};
     card.used += kind == Memory::device ? bytes : 0;

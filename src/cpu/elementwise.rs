@@ -16,18 +16,7 @@ impl Kernels for Cpu {
     }
 
     fn fill(&mut self, op: Checked<Fill>) -> Result {
-<<<<<<< HEAD
         with_element!(op.carrier(), T => fill::<T>(self, &op));
-=======
-        // The value keeps its own type on the way to a half type, so that it is rounded only once.
-        let dtype = match op.value {
-            _ if op.out.dtype().size() != 2 => op.out.dtype(),
-            Scalar::Real(_) => Dtype::F64,
-            Scalar::Integer(..0) => Dtype::I64,
-            Scalar::Integer(_) => Dtype::U64,
-        };
-        with_element!(dtype, T => fill::<T>(self, &op));
->>>>>>> main
         Ok(())
     }
 

@@ -86,13 +86,8 @@ impl<const N: usize> Walk<N> {
         assert!(position < self.count);
         let (mut addresses, mut rest) = (self.addresses, position);
         for (index, axis) in self.axes().iter().enumerate() {
-<<<<<<< HEAD
             let step = if index + 1 == self.axes.len() { rest } else { rest % axis.extent };
             rest = if index + 1 == self.axes.len() { 0 } else { rest / axis.extent };
-=======
-            let step = if index + 1 == self.rank { rest } else { rest % axis.extent };
-            rest = if index + 1 == self.rank { 0 } else { rest / axis.extent };
->>>>>>> main
             for (operand, address) in addresses.iter_mut().enumerate() {
                 *address += step * axis.strides[operand] * self.dtypes[operand].size();
             }

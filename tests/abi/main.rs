@@ -8,6 +8,7 @@ mod support;
 mod arguments;
 mod buffers;
 mod calls;
+mod discovery;
 mod handles;
 mod host;
 mod options;

@@ -4,8 +4,9 @@
 #![allow(dead_code, unused_imports)]
 
 mod device;
+mod discovery;
 mod dtype;
 mod expect;
 mod tensor;
 
-pub use self::{device::*, dtype::*, expect::*, tensor::*};
+pub use self::{device::*, discovery::*, dtype::*, expect::*, tensor::*};

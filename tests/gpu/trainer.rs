@@ -1,0 +1,75 @@
+//! A small classifier with its optimizer and one batch, the same on every device.
+
+use std::mem::MaybeUninit;
+
+use crate::prelude::*;
+
+const ROWS: usize = 24;
+const INPUTS: usize = 12;
+const CLASSES: usize = 4;
+
+pub struct Trainer {
+    model: *mut px_model,
+    optimizer: *mut px_optimizer,
+    inputs: Tensor,
+    targets: Tensor,
+}
+
+impl Trainer {
+    pub fn new(device: &Device, method: px_optimizer_method) -> Self {
+        let values: Vec<_> = (0..ROWS * INPUTS)
+            .map(|at| (split_mix(at as u64) % 200) as f64 / 100.0 - 1.0)
+            .collect();
+        let classes: Vec<_> = (0..ROWS).map(|row| (row % CLASSES) as i128).collect();
+        // SAFETY: names and options may be NULL, and the sizes are those of what they describe.
+        let (model, optimizer) = unsafe {
+            let model = produced(|out| px_model_create(device.handle, null(), out));
+            let mut node = produced(|out| px_model_input(model, 1, &(INPUTS as i64), out));
+            for (units, activation) in [(16, PX_UNARY_RELU), (CLASSES as i64, PX_UNARY_IDENTITY)] {
+                node =
+                    produced(|out| px_model_dense(model, null(), node, units, activation, 0, out));
+            }
+            let mut options = MaybeUninit::uninit();
+            ok(px_optimizer_options_init(options.as_mut_ptr(), size_of_val(&options), method));
+            let options = px_optimizer_options { learning_rate: 0.05, ..options.assume_init() };
+            (model, produced(|out| px_optimizer_create(device.handle, &options, out)))
+        };
+        Self {
+            model,
+            optimizer,
+            inputs: device.reals(F32, &[ROWS, INPUTS], Packed, &values),
+            targets: device.integers(I64, &[ROWS], Packed, &classes),
+        }
+    }
+
+    /// Does not ask for the loss, and so need not wait.
+    pub fn step(&self) {
+        ok(self.train(None));
+    }
+
+    pub fn loss_curve(&self, steps: usize) -> Vec<f64> {
+        (0..steps).map(|_| produced(|loss| self.train(loss))).collect()
+    }
+
+    pub fn weights(&self) -> Vec<f64> {
+        // SAFETY: a NULL name means all parameters.
+        read_reals(&produced(|out| unsafe { px_model_parameters(self.model, null(), out, None) }))
+    }
+
+    fn train(&self, loss: Option<&mut MaybeUninit<f64>>) -> px_status {
+        let (x, y) = (&self.inputs.raw, self.targets.arg());
+        // SAFETY: there is one input.
+        unsafe {
+            px_model_train_step(self.model, self.optimizer, PX_LOSS_CROSS_ENTROPY, x, 1, y, loss)
+        }
+    }
+}
+
+impl Drop for Trainer {
+    fn drop(&mut self) {
+        let statuses = [px_model_free(self.model), px_optimizer_free(self.optimizer)];
+        if !std::thread::panicking() {
+            statuses.into_iter().for_each(ok);
+        }
+    }
+}

@@ -37,6 +37,7 @@ add_example(train_mlp.c)
 add_example(kernels.c)
 add_example(minimize.c)
 add_example(custom_layer.c)
+add_example(devices.c)
 
 # Nothing else needs a C++ compiler.
 include(CheckLanguage)

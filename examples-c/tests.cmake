@@ -13,6 +13,14 @@ foreach(name kernels minimize custom_layer from_cpp)
   endif()
 endforeach()
 
+# Not under valgrind, which would judge whatever GPU driver is installed.
+add_test(NAME devices COMMAND devices)
+set_tests_properties(devices PROPERTIES PASS_REGULAR_EXPRESSION
+  "cpu back end: available.*metal back end: not available: .*auto means .*opened cpu")
+add_test(NAME devices.absent COMMAND devices --device cuda:999)
+set_tests_properties(devices.absent PROPERTIES PASS_REGULAR_EXPRESSION
+  "error: .*cuda:999.*(install|the index is 999)")
+
 set(TRAIN_MLP $<TARGET_FILE:train_mlp> --data "${ROOT}/data/fashion-mnist")
 
 function(expect_training name)

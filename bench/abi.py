@@ -2,7 +2,7 @@
 
 import functools
 import re
-import subprocess
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from cffi import FFI
 from numpy.typing import NDArray
 
 from bench.arrays import Floats, empty
-from bench.workload import COMPILED, ROOT, BenchError, Settings
+from bench.workload import COMPILED, ROOT, BenchError, Settings, Trial, writing_to
 
 HEADERS = (ROOT / "include" / "pulsatrix.h", ROOT / "bench" / "native" / "loops.h")
 
@@ -18,24 +18,24 @@ HEADERS = (ROOT / "include" / "pulsatrix.h", ROOT / "bench" / "native" / "loops.
 def _declare() -> Any:
     """Gives cffi the part of the headers that it parses: declarations and integer constants."""
     source = "".join(header.read_text() for header in HEADERS)
-    source = re.sub(r"(?m)^#include.*$", "", source)
-    command = ["cc", "-E", "-P", "-dD", "-"]
-    output = subprocess.run(command, input=source, capture_output=True, text=True, check=True)
+    source = re.sub(r"(?s)#ifdef __cplusplus.*?#endif", "", source)
     ffi = FFI()
-    ffi.cdef(re.sub(r"(?m)^#(?!define PX_).*$", "", output.stdout))
+    ffi.cdef(re.sub(r"(?m)^#(?!define PX_).*$", "", source))
     return ffi
 
 
 class Pulsatrix:
-    """The library and one CPU device. Handles last as long as the process, unless freed."""
+    """The library and one device. Handles last as long as the process, unless freed."""
 
     def __init__(self, settings: Settings) -> None:
         self.ffi = _declare()
         self.lib = self.ffi.dlopen(str(settings.library))
         self.loops = self.ffi.dlopen(str(COMPILED / "libloops.so"))
         self.null = self.ffi.NULL
+        self.on_gpu = settings.on_gpu
+        name = settings.device.encode()
         options = self.options("px_device_options", threads=settings.threads)
-        self.device = self.create("px_device *", self.lib.px_device_open, b"cpu", options)
+        self.device = self.create("px_device *", self.lib.px_device_open, name, options)
 
     def check(self, status: int) -> None:
         if status != self.lib.PX_OK:
@@ -78,6 +78,33 @@ class Pulsatrix:
             fields["strides"] = [stride // array.itemsize for stride in array.strides]
         tensor = self.ffi.new("px_tensor *", fields)
         return self.ffi.gc(tensor, lambda _, _owner=array: lib.px_buffer_free(buffer))
+
+    def place(self, array: NDArray[Any], dtype: int | None = None) -> Any:
+        """An operand with the array's values: on the CPU the array itself, on a GPU a copy."""
+        lib, host = self.lib, self.wrap(array)
+        if not self.on_gpu:
+            return host
+        tensor = self.ffi.new("px_tensor *")
+        dtype = host.dtype if dtype is None else dtype
+        self.check(lib.px_tensor_alloc(self.device, dtype, array.ndim, array.shape, tensor))
+        self.check(lib.px_copy(host, tensor))
+        return self.ffi.gc(tensor, lambda _, buffer=tensor.buffer: lib.px_buffer_free(buffer))
+
+    def wait(self) -> None:
+        self.check(self.lib.px_device_synchronize(self.device))
+
+    def writing_to(self, out: Floats, placed: Any, run: Callable[[int], int]) -> Trial:
+        """Makes a trial whose result is what one run leaves in the operand placed from `out`."""
+        if not self.on_gpu:
+            return writing_to(out, run)
+
+        def result() -> Floats:
+            self.check(self.lib.px_fill(self.device, self.lib.px_scalar_f64(np.nan), placed))
+            run(1)
+            self.check(self.lib.px_copy(placed, self.wrap(out)))
+            return out
+
+        return Trial(run, result, wait=self.wait)
 
     def read(self, tensor: Any) -> Floats:
         values = empty(*tensor.shape[0 : tensor.rank])

@@ -24,22 +24,25 @@ class Split:
     labels: NDArray[np.int64]
 
 
-def require_full_set(folder: Path) -> None:
+def require(folder: Path, *, full: bool) -> None:
     advice = "install Debian's dataset-fashion-mnist, or pass DATA=dir with its four .gz files"
     for split in ("train", "t10k"):
         for path in _paths(folder, split):
             if not path.is_file():
                 raise BenchError(f"{path} is missing: {advice}")
     rows = len(_read(_paths(folder, "train")[1], LABELS_HEADER_BYTES))
-    if rows != TRAINING_ROWS:
+    if full and rows != TRAINING_ROWS:
         raise BenchError(f"{folder} has {rows} training rows, not {TRAINING_ROWS}: {advice}")
 
 
-def load(folder: Path, split: str) -> Split:
-    """Loads "train" or "t10k", with the pixels divided by 255."""
+def load(folder: Path, split: str, rows: int | None = None) -> Split:
+    """Loads "train" or "t10k", with the pixels divided by 255, and cut or repeated to `rows`."""
     images_path, labels_path = _paths(folder, split)
     labels = _read(labels_path, LABELS_HEADER_BYTES).astype(np.int64)
     pixels = _read(images_path, IMAGES_HEADER_BYTES).reshape(len(labels), PIXELS)
+    if rows is not None and rows != len(labels):
+        picked = np.arange(rows) % len(labels)
+        pixels, labels = pixels[picked], labels[picked]
     images = empty(*pixels.shape)
     np.divide(pixels, np.float32(255), out=images)
     return Split(images, labels)

@@ -45,7 +45,7 @@ def _time_case(
 ) -> Timings:
     label = f"{workload.name}, {case.name}"
     results = {runner.name: runner.prepare(settings, case) for runner in runners}
-    _require_agreement(f"{label}: the result", results, workload.tolerance)
+    _require_agreement(f"{label}: the result", results, case.tolerance or workload.tolerance)
     for runner in runners:
         runner.warm_up(workload.repeats)
 

@@ -32,7 +32,7 @@ def print_details(measurement: Measurement, ceilings: Ceilings) -> None:
         [
             *by_case,
             ["ratio", "", *(str(ratio(measurement.timings, peer)) for peer in measurement.peers)],
-            ["peak memory", *(_size(peak.whole) for peak in memory)],
+            ["peak host memory", *(_size(peak.whole) for peak in memory)],
             ["  beyond imports", *(_size(peak.beyond_imports) for peak in memory)],
         ]
     )
@@ -48,13 +48,17 @@ def print_summary(measurements: Sequence[Measurement], ceilings: Ceilings) -> No
         must = overall.median >= workload.must and worst_case >= workload.must_in_each_case
         ahead_of_all = all(ratio(timings, peer).median > 1 for peer in measurement.peers)
         goal = must and overall.median >= workload.goal and ahead_of_all
+        style = "g"
+        if workload.against_limit:
+            share = geometric_mean(_shares(timings, ceilings))
+            must, goal, style = share >= workload.must, share >= workload.goal, ".0%"
         rows.append(
             [
                 workload.name,
                 named,
                 str(overall),
-                f"{workload.must:g} {'met' if must else 'missed'}",
-                f"{workload.goal:g} {'met' if goal else 'missed'}",
+                f"{workload.must:{style}} {'met' if must else 'missed'}",
+                f"{workload.goal:{style}} {'met' if goal else 'missed'}",
                 _share_of_limit(timings, ceilings),
                 _size(measurement.memory[OURS].whole),
                 _size(measurement.memory[measurement.peers[0]].whole),
@@ -63,11 +67,11 @@ def print_summary(measurements: Sequence[Measurement], ceilings: Ceilings) -> No
     _print_table(rows)
 
 
-def write_json(measurements: Sequence[Measurement], path: Path) -> None:
+def write_json(measurements: Sequence[Measurement], device: str, path: Path) -> None:
     rows = [
         {
             "workload": measurement.workload.name,
-            "device": "cpu",
+            "device": device,
             "peer": peer,
             "ratio": round(ratio(measurement.timings, peer).median, 3),
         }
@@ -78,8 +82,12 @@ def write_json(measurements: Sequence[Measurement], path: Path) -> None:
     path.write_text(json.dumps(rows, indent=2) + "\n")
 
 
+def _shares(cases: Sequence[Timings], ceilings: Ceilings) -> list[float]:
+    return [ceilings.least_seconds(each.case) / median(each.seconds[OURS]) for each in cases]
+
+
 def _share_of_limit(cases: Sequence[Timings], ceilings: Ceilings) -> str:
-    shares = [ceilings.least_seconds(each.case) / median(each.seconds[OURS]) for each in cases]
+    shares = _shares(cases, ceilings)
     return f"{geometric_mean(shares):.0%}" if all(shares) else "-"
 
 

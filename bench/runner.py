@@ -18,6 +18,9 @@ from bench.workload import BenchError, Case, Contender, Settings, Trial
 TIMING_SECONDS = 0.1
 NAP_SECONDS = 0.02
 MAX_NAPS = 250
+# A larger result is sampled, because it travels between processes.
+MAX_COMPARED = 1 << 24
+SAMPLE_STEP = 61
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Runner:
 # All below runs in the contender's process.
 
 _trial: Trial
+_on_gpu = False
 
 
 def _import(modules: tuple[str, ...]) -> int:
@@ -83,18 +87,19 @@ def _import(modules: tuple[str, ...]) -> int:
 
 
 def _prepare(contender: Contender, settings: Settings, case: Case) -> Floats:
-    global _trial
+    global _trial, _on_gpu
+    _on_gpu = settings.on_gpu
     globals().pop("_trial", None)  # The last case's operands must not add to this one's peak.
     _trial = contender.prepare(settings, case)
     result = _trial.result()
     _wait_until_idle()
-    return result
+    return result if result.size <= MAX_COMPARED else result.ravel()[::SAMPLE_STEP].copy()
 
 
 def _warm_up(repeats: int | None) -> int:
     """Returns the repeats for one timing."""
     if repeats is not None:
-        _trial.run(repeats)
+        _run(repeats)
     else:
         repeats = 1
         while (seconds := _run(repeats)[0]) < TIMING_SECONDS / 2:
@@ -119,11 +124,14 @@ def _outcome() -> Mapping[str, float]:
 def _run(repeats: int) -> tuple[float, int]:
     start = time.perf_counter()
     units = _trial.run(repeats)
+    _trial.wait()
     return time.perf_counter() - start, units
 
 
 def _wait_until_idle() -> None:
     """Pools spin for a while after their work, and would take cores from the next contender."""
+    if _on_gpu:  # A driver's threads need not sleep, and the work is not on these cores.
+        return
     for _ in range(MAX_NAPS):
         before = time.process_time()
         time.sleep(NAP_SECONDS)

@@ -21,6 +21,13 @@ class Settings:
     data: Path
     threads: int
     rounds: int
+    device: str = "cpu"
+    # Tiny sizes, to try the benchmark itself on an emulated GPU.
+    quick: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Case:
     name: str
     flops: float = 0
     traffic_bytes: float = 0
+    # Instead of the workload's, for a coarser dtype.
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Trial:
     result: Callable[[], Floats]
     # What the timed runs achieved, such as an accuracy.
     outcome: Callable[[], Mapping[str, float]] = dict
+    # Returns when a GPU has done the work that `run` queued.
+    wait: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,8 @@ class Workload:
     goal: float
     against_best: bool = False
     must_in_each_case: float = 0
+    # The targets are then shares of the limit, not ratios to a peer.
+    against_limit: bool = False
     # The largest difference between results, as a share of the largest value.
     tolerance: float = 1e-4
     # The same for outcomes, which rounding and shuffling drive apart.

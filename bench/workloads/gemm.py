@@ -1,12 +1,13 @@
 """A times B transposed. Nobody may pack B ahead of the call."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from cffi import FFI
 
-from bench import onnx_runtime
+from bench import onnx_runtime, torch_device
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
 from bench.workload import (
@@ -34,49 +35,60 @@ SHAPES = {
 }
 
 
-def operands(case: Case) -> tuple[Floats, Floats, Floats]:
-    m, n, k = SHAPES[case.name]
+GPU_SIDE, QUICK_SIDE = 8192, 48
+# One unit in the last place of the largest result.
+BF16_TOLERANCE = 2**-7
+
+
+def operands(settings: Settings, case: Case) -> tuple[Floats, Floats, Floats]:
+    m, n, k = [gpu_side(settings)] * 3 if settings.on_gpu else SHAPES[case.name]
     return normal(m, k, seed=1), normal(n, k, seed=2), empty(m, n)
+
+
+def gpu_side(settings: Settings) -> int:
+    return QUICK_SIDE if settings.quick else GPU_SIDE
 
 
 def ours(settings: Settings, case: Case) -> Trial:
     px = pulsatrix(settings)
-    a, b, c = operands(case)
+    a, b, c = operands(settings, case)
     blas = px.create("px_blas *", px.lib.px_blas_create, px.device, px.null)
-    tensors = px.wrap(a), px.wrap(b.T), px.wrap(c)
+    dtype = px.lib.PX_DTYPE_BF16 if case.name == "bf16" else None
+    tensors = [px.place(matrix, dtype) for matrix in (a, b, c)]
+    px.check(px.lib.px_view_transpose(tensors[1], 0, 1, tensors[1]))
 
     def run(repeats: int) -> int:
         px.check(px.loops.repeat_gemm(px.lib.px_blas_gemm, blas, *tensors, repeats))
         return repeats
 
-    return writing_to(c, run)
+    return px.writing_to(c, tensors[2], run)
 
 
-def pytorch(_: Settings, case: Case) -> Trial:
+def pytorch(settings: Settings, case: Case) -> Trial:
     import torch
 
-    a, b, c = operands(case)
-    left, right, out = torch.from_numpy(a), torch.from_numpy(b).T, torch.from_numpy(c)
-    return writing_to(c, repeating(partial(torch.mm, left, right, out=out)))
+    dtype = torch.bfloat16 if case.name == "bf16" else torch.float32
+    a, b, c = (torch_device.place(settings, each).to(dtype) for each in operands(settings, case))
+    return torch_device.trial(settings, partial(torch.mm, a, b.T, out=c))
 
 
-def numpy(_: Settings, case: Case) -> Trial:
-    a, b, c = operands(case)
+def numpy(settings: Settings, case: Case) -> Trial:
+    a, b, c = operands(settings, case)
     return writing_to(c, repeating(partial(np.matmul, a, b.T, out=c)))
 
 
 def onnx(settings: Settings, case: Case) -> Trial:
-    a, b, c = operands(case)
+    a, b, c = operands(settings, case)
     return onnx_runtime.operator_trial(settings, "Gemm", (a, b), c, transB=1)
 
 
-def crate(function: str, _: Settings, case: Case) -> Trial:
+def crate(function: str, settings: Settings, case: Case) -> Trial:
     ffi = FFI()
     ffi.cdef(f"void {function}(size_t, size_t, size_t, float *, float *, float *, size_t);")
     # Its threads outlive the trial, so it must stay mapped.
     flags = os.RTLD_NOW | os.RTLD_NODELETE
     library = ffi.dlopen(str(COMPILED / "release" / "libpeer_crates.so"), flags)
-    a, b, c = operands(case)
+    a, b, c = operands(settings, case)
     pointers = [ffi.from_buffer("float[]", matrix.data) for matrix in (a, b, c)]
 
     def run(repeats: int) -> int:
@@ -103,3 +115,18 @@ WORKLOAD = Workload(
     must_in_each_case=0.85,
     goal=1.25,
 )
+
+
+def on_gpu(settings: Settings) -> Workload:
+    side = gpu_side(settings)
+    flops = 2 * side**3
+    return replace(
+        WORKLOAD,
+        description=f"{side} cubed, without TF32",
+        cases=(Case("bf16", flops, tolerance=BF16_TOLERANCE), Case("f32", flops)),
+        peers=WORKLOAD.peers[:1],
+        against_best=False,
+        must=0.95,
+        must_in_each_case=0.95,
+        goal=1.0,
+    )

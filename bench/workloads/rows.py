@@ -1,32 +1,42 @@
 """Elementwise and row-wise ops on one matrix."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bench import onnx_runtime
+from bench import onnx_runtime, torch_device
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
-from bench.workload import Case, Contender, Settings, Trial, Workload, repeating, writing_to
+from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
 
 ROWS, COLUMNS = 1024, 768
-MATRIX_BYTES = 4 * ROWS * COLUMNS
+GPU_ROWS = 2**30 // (4 * COLUMNS)
+QUICK_ROWS = 16
 EPS = 1e-5
 
 
-def operands(case: Case) -> tuple[Floats, Floats, Floats, Floats]:
+def row_count(settings: Settings) -> int:
+    return (QUICK_ROWS if settings.quick else GPU_ROWS) if settings.on_gpu else ROWS
+
+
+def operands(settings: Settings, case: Case) -> tuple[Floats, Floats, Floats, Floats]:
     """The input, the weight and bias of the layer norm, and the output."""
-    out = empty(ROWS) if case.name == "sum" else empty(ROWS, COLUMNS)
-    return normal(ROWS, COLUMNS, seed=1), normal(COLUMNS, seed=2), normal(COLUMNS, seed=3), out
+    rows = row_count(settings)
+    out = empty(rows) if case.name == "sum" else empty(rows, COLUMNS)
+    x = normal(min(rows, ROWS), COLUMNS, seed=1)
+    if rows > ROWS:  # Drawing a gigabyte would take longer than timing it.
+        x = np.resize(x, (rows, COLUMNS))
+    return x, normal(COLUMNS, seed=2), normal(COLUMNS, seed=3), out
 
 
 def ours(settings: Settings, case: Case) -> Trial:
     px = pulsatrix(settings)
     lib = px.lib
-    arrays = operands(case)
-    x, weight, bias, out = map(px.wrap, arrays)
+    arrays = operands(settings, case)
+    x, weight, bias, out = map(px.place, arrays)
     function, *arguments = {
         "exp": (lib.px_unary, lib.PX_UNARY_EXP, x, out),
         "tanh": (lib.px_unary, lib.PX_UNARY_TANH, x, out),
@@ -35,14 +45,15 @@ def ours(settings: Settings, case: Case) -> Trial:
         "layer_norm": (lib.px_layer_norm, x, weight, bias, EPS, out, px.null, px.null),
         "sum": (lib.px_reduce, lib.PX_REDUCE_SUM, x, -1, out),
     }[case.name]
-    return writing_to(arrays[-1], repeating(lambda: px.check(function(px.device, *arguments))))
+    run = repeating(lambda: px.check(function(px.device, *arguments)))
+    return px.writing_to(arrays[-1], out, run)
 
 
-def pytorch(_: Settings, case: Case, *, compiled: bool = False) -> Trial:
+def pytorch(settings: Settings, case: Case, *, compiled: bool = False) -> Trial:
     import torch
     from torch.nn import functional
 
-    x, weight, bias, out = map(torch.from_numpy, operands(case))
+    x, weight, bias, out = map(partial(torch_device.place, settings), operands(settings, case))
     # Eager ops are spared an allocation wherever they take `out`; compiled ones would copy into it.
     into = {} if compiled else {"out": out}
     calls: dict[str, Callable[[], Any]] = {
@@ -54,11 +65,11 @@ def pytorch(_: Settings, case: Case, *, compiled: bool = False) -> Trial:
         "sum": lambda: torch.sum(x, -1, **into),
     }
     call = torch.compile(calls[case.name], fullgraph=True) if compiled else calls[case.name]
-    return Trial(repeating(call), lambda: call().numpy())
+    return torch_device.trial(settings, call)
 
 
 def onnx(settings: Settings, case: Case) -> Trial:
-    x, weight, bias, out = operands(case)
+    x, weight, bias, out = operands(settings, case)
     trial = partial(onnx_runtime.operator_trial, settings)
     trials: dict[str, Callable[[], Trial]] = {
         "exp": lambda: trial("Exp", [x], out),
@@ -71,16 +82,19 @@ def onnx(settings: Settings, case: Case) -> Trial:
     return trials[case.name]()
 
 
+def cases(rows: int) -> tuple[Case, ...]:
+    matrix_bytes = 4 * rows * COLUMNS
+    mapped = ("exp", "tanh", "gelu_tanh", "softmax", "layer_norm")
+    return (
+        *(Case(name, traffic_bytes=2 * matrix_bytes) for name in mapped),
+        Case("sum", traffic_bytes=matrix_bytes),
+    )
+
+
 WORKLOAD = Workload(
     name="rows",
     description=f"{ROWS}x{COLUMNS}; the limit is traffic at memory's speed, which a cache can beat",
-    cases=(
-        *(
-            Case(name, traffic_bytes=2 * MATRIX_BYTES)
-            for name in ("exp", "tanh", "gelu_tanh", "softmax", "layer_norm")
-        ),
-        Case("sum", traffic_bytes=MATRIX_BYTES),
-    ),
+    cases=cases(ROWS),
     ours=ours,
     peers=(
         Contender("PyTorch", pytorch, ("torch",)),
@@ -91,3 +105,16 @@ WORKLOAD = Workload(
     goal=3.5,
     tolerance=1e-5,
 )
+
+
+def on_gpu(settings: Settings) -> Workload:
+    rows = row_count(settings)
+    return replace(
+        WORKLOAD,
+        description=f"{rows}x{COLUMNS} of f32; the limit is traffic at the speed of a copy",
+        cases=cases(rows),
+        peers=WORKLOAD.peers[:2],
+        against_limit=True,
+        must=0.7,
+        goal=0.9,
+    )

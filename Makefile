@@ -1,17 +1,28 @@
 # make demo      trains on the slice of Fashion-MNIST in data/, or on DATA=dir
 # make examples  builds the library, and the examples into build/
-# make test      runs the Rust tests, and then the examples under CTest
+# make test      runs the Rust tests, the examples under CTest, and the GPU checks that need no GPU
 # make memcheck  runs the examples under valgrind
 # make lint      checks format, warnings and types, and what the library exports and links
 # make header    renews include/pulsatrix.h
 # make parity    compares results with PyTorch
 # make bench     compares speed with the peers. It takes ONLY="name ...", DATA=dir, THREADS=n,
-#                ROUNDS=n, PEERS=eager (without torch.compile and ONNX Runtime) and LIBRARY=file
+#                ROUNDS=n, PEERS=eager (without torch.compile and ONNX Runtime), LIBRARY=file and
+#                DEVICE=cuda:0
+#
+# Without a GPU:
+# make test-kernels    compiles every kernel with NVRTC and hipRTC; or add -nvidia or -amd
+# make test-emulated   runs the suites and a short training on emulated CUDA and HIP drivers
+# make test-sanitized  runs the conformance suite there under AddressSanitizer
+# make test-hip-sys    checks the table of HIP's functions against the hip-sys crate
+# With one:
+# make gpu-check       runs the suites on DEVICE, by default cuda:0
+# make gpu-kit         builds build/gpu-kit, which checks and times a GPU on another machine
 
 PYTHON ?= python3
 RELEASE_LIBRARY := target/release/libpulsatrix.so
 
-.PHONY: demo examples library test memcheck lint header parity bench
+.PHONY: demo examples library test memcheck lint header parity bench gpu-check gpu-kit
+.PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
 MAKEFLAGS += --no-print-directory
@@ -39,8 +50,37 @@ demo: examples
 		--save build/mlp.safetensors --curve build/loss.svg
 
 test: examples
-	cargo test --release
-	$(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
+	scripts/timed.sh "Rust tests" cargo test --release
+	scripts/timed.sh examples $(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
+	$(MAKE) test-kernels-nvidia
+	$(MAKE) test-emulated
+
+test-kernels: test-kernels-nvidia test-kernels-amd
+
+test-kernels-nvidia: target/nvrtc/.installed
+	scripts/test_kernels.sh nvidia
+
+test-kernels-amd:
+	scripts/test_kernels.sh amd
+
+test-emulated: examples
+	scripts/test_emulated.sh
+
+# hip:1 is AMD with warps of 32, which test-emulated leaves out.
+test-sanitized:
+	SANITIZE=1 scripts/timed.sh "conformance on emulated hip:1, under ASan" scripts/emulated.sh \
+		PULSATRIX_TEST_DEVICE=hip:1 "$$(scripts/test_binary.sh --test conformance)" --quiet
+
+# `cargo check` would not evaluate the assertions on the arguments' sizes. An rlib links nothing,
+# and with DOCS_RS the crate offers its bindings without looking for ROCm.
+test-hip-sys:
+	DOCS_RS=1 cargo rustc --lib --crate-type rlib --features hip-sys -- -C debuginfo=0 -D warnings
+
+gpu-check: examples
+	scripts/gpu_check.sh $(or $(DEVICE),cuda:0)
+
+gpu-kit: examples target/bench/libloops.so
+	scripts/build_gpu_kit.sh
 
 # One fit of train_mlp is slow enough here; custom_layer and minimize cover L-BFGS.
 memcheck: examples
@@ -74,7 +114,8 @@ target/bench/libloops.so: bench/native/loops.c bench/native/loops.h include/puls
 
 bench: $(if $(LIBRARY),,library) target/peers/.installed target/bench/probe target/bench/libloops.so
 	cargo build --quiet --release --manifest-path bench/crates/Cargo.toml --target-dir target/bench
-	target/peers/bin/python -m bench --library "$(or $(LIBRARY),$(RELEASE_LIBRARY))" \
+	target/peers/bin/python scripts/with_cuda_libraries.py target/peers/bin/python -m bench \
+		--library "$(or $(LIBRARY),$(RELEASE_LIBRARY))" --device $(or $(DEVICE),cpu) \
 		--data "$(or $(DATA),/usr/share/datasets/fashion-mnist)" \
 		$(if $(ONLY),--only $(ONLY)) $(if $(PEERS),--peers $(PEERS)) \
 		$(if $(THREADS),--threads $(THREADS)) $(if $(ROUNDS),--rounds $(ROUNDS))

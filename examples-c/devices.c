@@ -7,7 +7,7 @@
 #include "support/check.h"
 #include "support/flags.h"
 
-static double gibibytes(uint64_t bytes) { return (double)bytes / (1 << 30); }
+static double gibibytes(uint64_t bytes) { return (double)bytes / (1U << 30U); }
 
 static void show_device(px_device_kind kind, uint32_t index) {
     px_device_properties device = {.struct_size = sizeof device};

@@ -8,7 +8,7 @@ mapfile -t c_files < <(sources '*.c')
 mapfile -t cpp_files < <(sources '*.cpp')
 mapfile -t headers < <(sources '*.h')
 flags=(-Iinclude -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror)
-# The emulator is GNU C++: it switches stacks in assembly, and has half floats as a built-in type.
+# The emulator is GNU C++, so it goes without -Wpedantic; its .clang-tidy says what else it needs.
 emulator_flags=(-std=gnu++17 -Wall -Wextra -Wshadow -Wconversion -Werror)
 
 clang-format --dry-run --Werror "${c_files[@]}" "${cpp_files[@]}" "${headers[@]}" \

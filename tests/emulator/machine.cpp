@@ -67,8 +67,7 @@ std::string setting(const char *name) {
 
 bool injects(const char *fault) { return setting("EMULATOR_FAULT") == fault; }
 
-void require(bool condition, const char *rule) {
-    if (condition) return;
+void report_broken(const char *rule) {
     (void)std::fprintf(stderr, "emulator: %s\n", rule);
     std::abort();
 }

@@ -82,7 +82,11 @@ template <class Value> int give(Value *out, Value value) {
 
 std::string setting(const char *name);
 bool injects(const char *fault);
-void require(bool condition, const char *rule);
+[[noreturn]] void report_broken(const char *rule);
+// Inline, so that the static analyzer knows what holds afterwards.
+inline void require(bool condition, const char *rule) {
+    if (!condition) report_broken(rule);
+}
 const char *status_name(int status);
 
 // The card whose context is current on this thread.

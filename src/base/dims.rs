@@ -8,7 +8,7 @@ use super::{Error, Result, ensure, error};
 pub const MAX_RANK: usize = 8;
 
 /// A shape or a list of strides, held inline. Unused entries are zero.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<usize>", into = "Vec<usize>")]
 pub struct Dims {
     rank: usize,
@@ -39,11 +39,17 @@ impl Dims {
     /// The size of a packed tensor. The other extents of an empty one must not overflow either.
     #[inline]
     pub fn bytes(&self, element: usize) -> Result<usize> {
-        let mut extents = self.iter().filter(|&&extent| extent != 0);
-        match extents.try_fold(element, |bytes, &extent| bytes.checked_mul(extent)) {
+        match self.iter().try_fold(element, |bytes, &extent| bytes.checked_mul(extent.max(1))) {
             Some(bytes) if bytes <= isize::MAX as usize => Ok(self.count() * element),
             _ => Err(error!(Shape, "the shape {self} overflows the address space")),
         }
+    }
+
+    /// New entries are 0, if the rank has only ever grown.
+    #[inline]
+    pub fn set_rank(&mut self, rank: usize) {
+        assert!(rank <= MAX_RANK);
+        self.rank = rank;
     }
 
     #[inline]
@@ -93,6 +99,14 @@ impl Dims {
         let rank = self.rank as i32;
         ensure!((-rank..rank).contains(&axis), Shape, "axis {axis} is not in the shape {self}");
         Ok(axis.rem_euclid(rank) as usize)
+    }
+}
+
+impl PartialEq for Dims {
+    /// Ranks are low, so a loop beats the call to `memcmp` that comparing arrays makes.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.rank == other.rank && self.iter().zip(other.iter()).all(|(a, b)| a == b)
     }
 }
 

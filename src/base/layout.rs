@@ -8,15 +8,29 @@ pub struct Layout {
 }
 
 impl Layout {
+    pub const SCALAR: Self = Self { shape: Dims::SCALAR, strides: Dims::SCALAR };
+
     #[inline]
     pub fn packed(shape: Dims) -> Self {
-        let mut strides = Dims::zeros(shape.len());
+        let mut layout = Self { shape, strides: Dims::SCALAR };
+        layout.pack();
+        layout
+    }
+
+    /// Sets the strides to those of row-major order.
+    #[inline]
+    pub fn pack(&mut self) {
         let mut stride = 1usize;
-        for (slot, &extent) in strides.iter_mut().zip(shape.iter()).rev() {
+        self.strides.set_rank(self.shape.len());
+        for (slot, &extent) in self.strides.iter_mut().zip(self.shape.iter()).rev() {
             *slot = stride;
             stride = stride.saturating_mul(extent.max(1));
         }
-        Self { shape, strides }
+    }
+
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.shape.iter().fold(false, |empty, &extent| empty | (extent == 0))
     }
 
     /// The extent and stride of each axis along which the address moves or repeats.
@@ -34,13 +48,13 @@ impl Layout {
             expected *= extent;
             next
         });
-        dense || self.shape.contains(&0)
+        dense || self.is_empty()
     }
 
     /// The elements from the first to the last, or `None` if that overflows.
     #[inline]
     pub fn span(&self) -> Option<usize> {
-        if self.shape.contains(&0) {
+        if self.is_empty() {
             return Some(0);
         }
         self.axes().try_fold(1usize, |span, (extent, stride)| {
@@ -88,7 +102,7 @@ impl Layout {
             expected = expected.saturating_mul(extent);
             next
         });
-        (even || self.shape.contains(&0)).then(|| Self {
+        (even || self.is_empty()).then(|| Self {
             shape: [leading.shape.count(), self.shape.width()].into(),
             strides: [row_stride, self.strides.width()].into(),
         })

@@ -40,7 +40,7 @@ fn activate_with<V: Vector>(op: UnaryOp, input: Span<V::Lane>, out: Span<V::Lane
                 [input],
                 out,
                 #[inline(always)]
-                |[$x]: [V; 1]| $formula,
+                |[$x]: [V::Wide; 1]| $formula,
             )
         };
     }
@@ -52,7 +52,7 @@ fn activate_with<V: Vector>(op: UnaryOp, input: Span<V::Lane>, out: Span<V::Lane
         UnaryOp::Sqrt => map!(|x| x.sqrt()),
         UnaryOp::Exp => map!(|x| math::exp(x)),
         UnaryOp::Ln => map!(|x| math::ln(x)),
-        UnaryOp::Relu => map!(|x| x.floored(V::of(0.0))),
+        UnaryOp::Relu => map!(|x| x.floored(Vector::of(0.0))),
         UnaryOp::Sigmoid => map!(|x| math::sigmoid(x)),
         UnaryOp::Tanh => map!(|x| math::tanh(x)),
         UnaryOp::Silu => map!(|x| gated(x, math::sigmoid(x))),

@@ -80,9 +80,7 @@ impl Cpu {
         if count == 0 {
             return;
         }
-        if count <= STAGE
-            && views.iter().all(|view| view.count() == count && view.layout().is_packed())
-        {
+        if count <= STAGE && views.iter().all(|view| view.count() == count && view.is_packed()) {
             // SAFETY: each view is `count` contiguous elements.
             return visit(views.map(|view| unsafe {
                 Strip::new(self.simd, view.address(), view.dtype(), 1, count)

@@ -67,9 +67,7 @@ fn exponentiate<V: Vector>(x: Span<V::Lane>, terms: Span<V::Lane>) -> Exponentia
         x.len(),
         #[inline(always)]
         |part| {
-            let term = math::exp_of_negative(
-                part.padded(part.load::<V>(x) - V::splat(largest), V::of(0.0)),
-            );
+            let term = math::exp_of_negative(part.load::<V::Wide>(x) - Vector::splat(largest));
             part.store(terms, term);
             term
         },

@@ -55,9 +55,7 @@ impl Backend for Gpu {
     }
 
     fn transfer(&mut self, op: Checked<Cast>) -> Result {
-        let is_plain = op.src.dtype() == op.dst.dtype()
-            && op.src.layout().is_packed()
-            && op.dst.layout().is_packed();
+        let is_plain = op.src.dtype() == op.dst.dtype() && op.src.is_packed() && op.dst.is_packed();
         if is_plain { self.copy_packed(&op.src, &op.dst) } else { self.cast(op) }
     }
 

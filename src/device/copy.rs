@@ -24,15 +24,13 @@ impl Device {
                 let checked = Checked::new(&op, self.id())?;
                 self.queue.take_both(&source.queue, |backend, _| backend.cast(checked))
             }
-            (None, Some(_)) if src.layout().is_packed() && same_dtype => {
+            (None, Some(_)) if src.is_packed() && same_dtype => {
                 source.queue.hold(|| with_host_bytes(src, |bytes| self.write(dst, bytes)))
             }
-            (Some(_), None) if dst.layout().is_packed() && same_dtype => {
+            (Some(_), None) if dst.is_packed() && same_dtype => {
                 self.queue.hold(|| with_host_bytes_mut(dst, |bytes| source.read(src, bytes)))
             }
-            (None, Some(_)) if src.layout().is_packed() => {
-                self.copy_through(self, source, src, dst)
-            }
+            (None, Some(_)) if src.is_packed() => self.copy_through(self, source, src, dst),
             (Some(gpu), _) | (_, Some(gpu)) => self.copy_through(&gpu.host, source, src, dst),
         }
     }

@@ -113,8 +113,14 @@ impl Device {
 
     /// Checks an op and queues it.
     #[inline]
-    pub fn run<O: Primitive>(&self, op: O) -> Result {
-        let checked = Checked::new(&op, self.id())?;
+    pub fn run(&self, op: impl Primitive) -> Result {
+        self.launch(&op)
+    }
+
+    /// [`Self::run`] without a move.
+    #[inline]
+    pub fn launch<O: Primitive>(&self, op: &O) -> Result {
+        let checked = Checked::new(op, self.id())?;
         self.queue.take(|backend| O::launch(checked, &mut **backend))
     }
 

@@ -116,7 +116,9 @@ impl Device {
             ledger,
             heap,
             allocator,
-            cpu: None, gpu: None, late_faults: 0.into(),
+            cpu: None,
+            gpu: None,
+            late_faults: 0.into(),
         }
     }
 }

@@ -1,7 +1,7 @@
 use super::arguments::decode;
 use super::device::open_device;
 use super::guard::guard;
-use super::tensor::{operand, optional};
+use super::tensor::{operand, optional, run_op};
 use super::{
     PX_DTYPE_F64, PX_DTYPE_I64, PX_DTYPE_U64, px_device, px_dtype, px_status, px_tensor,
     px_write_mode,
@@ -124,9 +124,7 @@ pub extern "C" fn px_fill(
     value: px_scalar,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_fill", || {
-        open_device(device)?.run(Fill { value: value.decode()?, out: *operand("out", out)? })
-    })
+    guard("px_fill", || run_op!(open_device(device), Fill { value: value.decode()? }, out))
 }
 
 /// Copies `x`, of any dtype, with two axes exchanged. px_view_transpose does it without a copy.
@@ -154,13 +152,7 @@ pub extern "C" fn px_unary(
     x: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_unary", || {
-        open_device(device)?.run(Unary {
-            op: decode("op", op)?,
-            x: *operand("x", x)?,
-            out: *operand("out", out)?,
-        })
-    })
+    guard("px_unary", || run_op!(open_device(device), Unary { op: decode("op", op)? }, x, out))
 }
 
 /// `dx = dy * op'(x)` on floats. `y`, the forward output, may stand in for a NULL `x` with sqrt,
@@ -197,14 +189,7 @@ pub extern "C" fn px_binary(
     b: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_binary", || {
-        open_device(device)?.run(Binary {
-            op: decode("op", op)?,
-            a: *operand("a", a)?,
-            b: *operand("b", b)?,
-            out: *operand("out", out)?,
-        })
-    })
+    guard("px_binary", || run_op!(open_device(device), Binary { op: decode("op", op)? }, a, b, out))
 }
 
 /// `out = a op b` for a scalar `b`, which half types take in f32. In place.
@@ -217,12 +202,7 @@ pub extern "C" fn px_binary_scalar(
     out: Option<&px_tensor>,
 ) -> px_status {
     guard("px_binary_scalar", || {
-        open_device(device)?.run(BinaryScalar {
-            op: decode("op", op)?,
-            a: *operand("a", a)?,
-            b: b.decode()?,
-            out: *operand("out", out)?,
-        })
+        run_op!(open_device(device), BinaryScalar { op: decode("op", op)?, b: b.decode()? }, a, out)
     })
 }
 
@@ -236,11 +216,6 @@ pub extern "C" fn px_compare(
     out: Option<&px_tensor>,
 ) -> px_status {
     guard("px_compare", || {
-        open_device(device)?.run(Compare {
-            op: decode("op", op)?,
-            a: *operand("a", a)?,
-            b: *operand("b", b)?,
-            out: *operand("out", out)?,
-        })
+        run_op!(open_device(device), Compare { op: decode("op", op)? }, a, b, out)
     })
 }

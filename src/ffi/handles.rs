@@ -16,13 +16,15 @@ const KINDS: [&str; 5] = ["device", "buffer", "BLAS", "model", "optimizer"];
 /// An opaque C type, and the object that its handles stand for.
 pub(super) trait Handle: Sized {
     type Object: Any + Send + Sync;
-    /// An index into [`KINDS`].
+    /// An index into [`KINDS`] that no other type has.
     const KIND: usize;
 }
 
 #[derive(Default)]
 struct Slot {
     generation: u32,
+    /// `None` while it is vacant.
+    kind: Option<usize>,
     object: Option<Arc<dyn Any + Send + Sync>>,
     /// The library frees it; the host may not.
     lent: bool,
@@ -55,7 +57,7 @@ fn occupy<H: Handle>(make: impl FnOnce() -> Arc<H::Object>, lent: bool) -> Resul
     }
     let slot = &mut table.slots[index];
     slot.object = Some(make());
-    slot.lent = lent;
+    (slot.kind, slot.lent) = (Some(H::KIND), lent);
     Ok(((TAG | H::KIND) << KIND_SHIFT | (slot.generation as usize) << SLOT_BITS | index) as *mut H)
 }
 
@@ -65,14 +67,14 @@ impl Table {
         let token = handle as usize;
         let index = token & ((1 << SLOT_BITS) - 1);
         let slot = self.slots.get(index).filter(|_| token >> KIND_SHIFT == TAG | H::KIND)?;
-        let live = slot.generation == (token >> SLOT_BITS) as u32
-            && slot.object.as_ref()?.is::<H::Object>();
-        live.then_some(index)
+        (slot.generation == (token >> SLOT_BITS) as u32 && slot.kind == Some(H::KIND))
+            .then_some(index)
     }
 
     /// The caller drops the object after the lock, because that may run the host's callbacks.
     fn vacate(&mut self, index: usize) -> Option<Arc<dyn Any + Send + Sync>> {
         let slot = &mut self.slots[index];
+        slot.kind = None;
         let object = slot.object.take();
         // A slot that has used up its generations retires.
         if let Some(next) = slot.generation.checked_add(1) {
@@ -87,9 +89,11 @@ impl Table {
 #[inline]
 pub(super) fn get<H: Handle>(name: &str, handle: *mut H) -> Result<Arc<H::Object>> {
     let table = TABLE.read();
-    let object =
-        table.find(handle).and_then(|index| table.slots[index].object.clone()?.downcast().ok());
-    object.ok_or_else(|| invalid(name, handle as usize, H::KIND))
+    let object = table.find(handle).and_then(|index| table.slots[index].object.clone());
+    let object = object.ok_or_else(|| invalid(name, handle as usize, H::KIND))?;
+    debug_assert!(object.is::<H::Object>());
+    // SAFETY: the slot has this kind, so `occupy` filled it with this type.
+    Ok(unsafe { Arc::from_raw(Arc::into_raw(object).cast()) })
 }
 
 pub(super) fn free<H: Handle>(name: &str, handle: *mut H) -> Result {

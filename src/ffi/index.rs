@@ -1,6 +1,6 @@
 use super::device::open_device;
 use super::guard::guard;
-use super::tensor::operand;
+use super::tensor::run_op;
 use super::{px_device, px_status, px_tensor};
 use crate::ops::index::GatherRows;
 
@@ -14,11 +14,5 @@ pub extern "C" fn px_gather_rows(
     indices: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_gather_rows", || {
-        open_device(device)?.run(GatherRows {
-            table: *operand("table", table)?,
-            indices: *operand("indices", indices)?,
-            out: *operand("out", out)?,
-        })
-    })
+    guard("px_gather_rows", || run_op!(open_device(device), GatherRows {}, table, indices, out))
 }

@@ -5,7 +5,7 @@ use super::arguments::*;
 use super::device::open_device;
 use super::guard::guard;
 use super::handles::{self, Handle};
-use super::tensor::{operand, optional};
+use super::tensor::{operand, optional, run_op};
 use super::{px_device, px_status, px_tensor, px_unary_op, px_write_mode};
 use crate::base::{Result, Scalar};
 use crate::device::{Blas, Device};
@@ -119,13 +119,7 @@ pub extern "C" fn px_blas_dot(
     y: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_blas_dot", || {
-        device_of(blas)?.run(Dot {
-            x: *operand("x", x)?,
-            y: *operand("y", y)?,
-            out: *operand("out", out)?,
-        })
-    })
+    guard("px_blas_dot", || run_op!(device_of(blas), Dot {}, x, y, out))
 }
 
 /// The Euclidean norm of all of a float tensor, even where its squares overflow or vanish. `out`
@@ -136,9 +130,7 @@ pub extern "C" fn px_blas_nrm2(
     x: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_blas_nrm2", || {
-        device_of(blas)?.run(Norm { x: *operand("x", x)?, out: *operand("out", out)? })
-    })
+    guard("px_blas_nrm2", || run_op!(device_of(blas), Norm {}, x, out))
 }
 
 /// `y += alpha * x`, with the dtypes of px_blas_gemm. In place.
@@ -149,14 +141,7 @@ pub extern "C" fn px_blas_axpy(
     x: Option<&px_tensor>,
     y: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_blas_axpy", || {
-        device_of(blas)?.run(Axpy {
-            alpha,
-            factor: None,
-            x: *operand("x", x)?,
-            y: *operand("y", y)?,
-        })
-    })
+    guard("px_blas_axpy", || run_op!(device_of(blas), Axpy { alpha: alpha, factor: None }, x, y))
 }
 
 /// `x *= alpha`, for floats, or for integers whose dtype holds `alpha`.

@@ -8,7 +8,7 @@ use super::device::open_device;
 use super::guard::guard;
 use super::handles::{self, Lent};
 use super::{px_buffer, px_device, px_status};
-use crate::base::{Context, Dims, Dtype, Layout, MAX_RANK, Result, ensure, error};
+use crate::base::{Context, Dims, Dtype, MAX_RANK, Result, ensure};
 use crate::device::{Device, expect_bytes};
 use crate::memory::{Tensor, View};
 
@@ -169,7 +169,7 @@ pub unsafe extern "C" fn px_view_reshape(
             view.shape()
         );
         ensure!(
-            view.layout().is_packed(),
+            view.is_packed(),
             Shape,
             "the tensor has strides {}, expected it contiguous",
             view.strides()
@@ -234,13 +234,34 @@ impl std::ops::Deref for Held {
 }
 
 pub(super) fn operand(name: &str, tensor: Option<&px_tensor>) -> Result<Held> {
+    let mut view = View::NOWHERE;
+    let buffer = resolve(name, tensor, &mut view)?;
+    Ok(Held { buffer, view })
+}
+
+/// Makes a view that is [`View::NOWHERE`] the tensor's. It is valid while the buffer is held.
+pub(super) fn resolve(
+    name: &str,
+    tensor: Option<&px_tensor>,
+    view: &mut View,
+) -> Result<Arc<Buffer>> {
     let tensor = required(name, tensor)?;
     let buffer = handles::get("buffer", tensor.buffer).within(name)?;
-    match tensor.view(&buffer) {
-        Ok(view) => Ok(Held { buffer, view }),
-        Err(error) => Err(error.within(name)),
-    }
+    tensor.point(&buffer, view).within(name)?;
+    Ok(buffer)
 }
+
+/// Runs an op whose operands are required, and are named like its fields. They are resolved where
+/// the op holds them, because moving views would double the time of a small call.
+macro_rules! run_op {
+    ($device:expr, $op:ident { $($field:ident: $value:expr),* }, $($tensor:ident),+) => {{
+        let device = $device?;
+        let mut op = $op { $($field: $value,)* $($tensor: $crate::memory::View::NOWHERE),+ };
+        let _buffers = [$($crate::ffi::tensor::resolve(stringify!($tensor), $tensor, &mut op.$tensor)?),+];
+        device.launch(&op)
+    }};
+}
+pub(super) use run_op;
 
 /// An operand that may be NULL.
 pub(super) struct Optional(Option<Held>);
@@ -276,23 +297,29 @@ impl px_tensor {
         }
     }
 
-    #[inline]
     pub(super) fn dims(&self) -> Result<Dims> {
         check_rank(self.rank)?;
-        to_dims("shape", &self.shape[..self.rank as usize])
+        to_shape(&self.shape[..self.rank as usize])
     }
 
-    #[inline]
-    fn view(&self, buffer: &Buffer) -> Result<View> {
+    #[inline(always)]
+    fn point(&self, buffer: &Buffer, view: &mut View) -> Result {
         known_flags("flags", self.flags, PX_TENSOR_STRIDED)?;
-        let shape = self.dims()?;
-        let layout = match self.flags & PX_TENSOR_STRIDED {
-            0 => Layout::packed(shape),
-            _ => Layout { shape, strides: to_dims("strides", &self.strides[..shape.len()])? },
-        };
-        let view =
-            View::new(&buffer.region, self.offset as usize, decode("dtype", self.dtype)?, layout)?;
-        Ok(if buffer.writable { view } else { view.read_only() })
+        check_rank(self.rank)?;
+        let (rank, strided) = (self.rank as usize, self.flags == PX_TENSOR_STRIDED);
+        view.point(
+            &buffer.region,
+            self.offset as usize,
+            decode("dtype", self.dtype)?,
+            buffer.writable,
+            |layout| {
+                set_all("shape", &self.shape[..rank], &mut layout.shape)?;
+                if strided {
+                    set_all("strides", &self.strides[..rank], &mut layout.strides)?;
+                }
+                Ok(strided)
+            },
+        )
     }
 }
 
@@ -302,12 +329,19 @@ fn check_rank(rank: u32) -> Result {
     Ok(())
 }
 
-#[inline]
-fn to_dims(name: &str, values: &[i64]) -> Result<Dims> {
-    match values.iter().all(|&value| value >= 0) {
-        true => Ok(values.iter().map(|&value| value as usize).collect()),
-        false => Err(error!(Shape, "there is a negative entry in the {name} {values:?}")),
+#[inline(always)]
+fn set_all(name: &str, values: &[i64], dims: &mut Dims) -> Result {
+    dims.set_rank(values.len());
+    for (slot, &value) in dims.iter_mut().zip(values) {
+        ensure!(value >= 0, Shape, "there is a negative entry in the {name} {values:?}");
+        *slot = value as usize;
     }
+    Ok(())
+}
+
+fn to_shape(values: &[i64]) -> Result<Dims> {
+    let mut shape = Dims::SCALAR;
+    set_all("shape", values, &mut shape).map(|()| shape)
 }
 
 fn to_array(dims: &Dims) -> [i64; 8] {
@@ -317,7 +351,7 @@ fn to_array(dims: &Dims) -> [i64; 8] {
 pub(super) unsafe fn read_shape(rank: u32, shape: *const i64) -> Result<Dims> {
     check_rank(rank)?;
     // SAFETY: the caller passes `rank` entries.
-    to_dims("shape", unsafe { array("shape", shape, rank as usize, MAX_RANK) }?)
+    to_shape(unsafe { array("shape", shape, rank as usize, MAX_RANK) }?)
 }
 
 /// `base` is where the buffer starts.
@@ -325,7 +359,7 @@ pub(super) fn describe(buffer: *mut px_buffer, base: usize, view: &View) -> px_t
     px_tensor {
         buffer,
         offset: (view.address() - base) as u64,
-        flags: if view.layout().is_packed() { 0 } else { PX_TENSOR_STRIDED },
+        flags: if view.is_packed() { 0 } else { PX_TENSOR_STRIDED },
         strides: to_array(view.strides()),
         ..px_tensor::shaped(view.dtype(), view.shape())
     }

@@ -77,9 +77,8 @@ impl Gpu {
             return Ok(false);
         };
         // The library adds a bias along the rows of its result, which are this one's columns if swapped.
-        let bias = op
-            .bias
-            .filter(|bias| swapped && bias.dtype() == op.c.dtype() && bias.layout().is_packed());
+        let bias =
+            op.bias.filter(|bias| swapped && bias.dtype() == op.c.dtype() && bias.is_packed());
         let relu =
             matches!(op.epilogue, Epilogue::Activate { op: UnaryOp::Relu, preactivation: None })
                 && bias.is_some() == op.bias.is_some();

@@ -56,7 +56,7 @@ impl Gpu {
         view: &View,
         work: impl FnOnce(&mut Self, &View) -> Result,
     ) -> Result {
-        if view.layout().is_packed() {
+        if view.is_packed() {
             return work(self, view);
         }
         let temporary = self.allocate(view.bytes())?;

@@ -38,7 +38,12 @@ impl Kernels for Gpu {
             "require_finite",
             Dtype::F32,
             1,
-            &FiniteArguments { loss, gradient_norm, passes: op.passes.map_or(0, |passes| passes.address()), fault: self.fault.address() },
+            &FiniteArguments {
+                loss,
+                gradient_norm,
+                passes: op.passes.map_or(0, |passes| passes.address()),
+                fault: self.fault.address(),
+            },
         )
     }
 

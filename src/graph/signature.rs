@@ -78,7 +78,7 @@ pub struct Port {
 
 impl Port {
     pub fn of(view: &View) -> Self {
-        Self { dtype: view.dtype(), shape: *view.shape(), packed: view.layout().is_packed() }
+        Self { dtype: view.dtype(), shape: *view.shape(), packed: view.is_packed() }
     }
 }
 

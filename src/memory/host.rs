@@ -46,7 +46,7 @@ impl Heap for HostAllocator {
 
 /// The bytes of a packed view that belongs to a CPU device, whose turn the caller holds.
 pub fn with_host_bytes<R>(view: &View, work: impl FnOnce(&[u8]) -> R) -> R {
-    assert!(view.layout().is_packed());
+    assert!(view.is_packed());
     // SAFETY: the view is these bytes, which no op changes during the turn.
     work(if view.bytes() == 0 {
         &[]
@@ -57,7 +57,7 @@ pub fn with_host_bytes<R>(view: &View, work: impl FnOnce(&[u8]) -> R) -> R {
 
 /// [`with_host_bytes`], to write them.
 pub fn with_host_bytes_mut<R>(view: &View, work: impl FnOnce(&mut [u8]) -> R) -> R {
-    assert!(view.layout().is_packed() && view.is_writable());
+    assert!(view.is_packed() && view.is_writable());
     // SAFETY: the view is these bytes, which no op touches during the turn.
     work(if view.bytes() == 0 {
         &mut []

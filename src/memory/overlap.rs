@@ -6,7 +6,7 @@ use crate::base::MAX_RANK;
 /// Whether two elements of a view may have the same address.
 #[inline]
 pub fn overlaps_itself(view: &View) -> bool {
-    if view.layout().is_packed() {
+    if view.is_packed() {
         return false;
     }
     let mut axes = [(0, 1); MAX_RANK];

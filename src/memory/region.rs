@@ -18,6 +18,8 @@ named_enum! {
 pub struct DeviceId(u64);
 
 impl DeviceId {
+    pub const NONE: Self = Self(u64::MAX);
+
     pub fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))

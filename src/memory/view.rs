@@ -10,21 +10,66 @@ use crate::base::{Dims, Dtype, Layout, Result, ensure, error};
 pub struct View {
     address: usize,
     layout: Layout,
+    /// These three follow from the layout, and every check of an op asks for them.
+    count: usize,
+    span_bytes: usize,
+    packed: bool,
     dtype: Dtype,
     device: DeviceId,
     writable: bool,
 }
 
 impl View {
-    #[inline]
     pub fn new(region: &Region, offset: usize, dtype: Dtype, layout: Layout) -> Result<Self> {
-        let (size, available) = (dtype.size(), region.bytes());
-        layout.shape.bytes(size)?;
-        let end = layout.span().and_then(|span| span.checked_mul(size)?.checked_add(offset));
-        let end = end.ok_or_else(|| {
-            let strides = layout.strides;
-            error!(Bounds, "the offset {offset} and strides {strides} overflow the address space")
+        let mut view = Self::NOWHERE;
+        view.point(region, offset, dtype, true, |own| {
+            *own = layout;
+            Ok(true)
         })?;
+        Ok(view)
+    }
+
+    /// On no device, so that no op accepts it.
+    pub const NOWHERE: Self = Self {
+        address: 0,
+        layout: Layout::SCALAR,
+        count: 1,
+        span_bytes: 0,
+        packed: true,
+        dtype: Dtype::U8,
+        device: DeviceId::NONE,
+        writable: false,
+    };
+
+    /// [`Self::new`] in place. `lay_out` sets the shape, and says whether it set strides too; if not,
+    /// the view is packed.
+    #[inline(always)]
+    pub fn point(
+        &mut self,
+        region: &Region,
+        offset: usize,
+        dtype: Dtype,
+        writable: bool,
+        lay_out: impl FnOnce(&mut Layout) -> Result<bool>,
+    ) -> Result {
+        self.device = DeviceId::NONE;
+        let strided = lay_out(&mut self.layout)?;
+        if !strided {
+            self.layout.pack();
+        }
+        let (layout, size, available) = (&self.layout, dtype.size(), region.bytes());
+        let (bytes, packed) = (layout.shape.bytes(size)?, !strided || layout.is_packed());
+        let span_bytes = if packed {
+            Some(bytes)
+        } else {
+            layout.span().and_then(|span| span.checked_mul(size))
+        };
+        let Some(end) = span_bytes.and_then(|bytes| bytes.checked_add(offset)) else {
+            return Err(error!(
+                Bounds,
+                "the offset {offset} and strides {} overflow the address space", layout.strides
+            ));
+        };
         ensure!(
             end <= available,
             Bounds,
@@ -37,7 +82,28 @@ impl View {
             Argument,
             "the address at offset {offset} is not aligned to the {size} bytes of {dtype}"
         );
-        Ok(Self { address, layout, dtype, device: region.device(), writable: true })
+        (self.count, self.span_bytes, self.packed) =
+            (bytes >> size.trailing_zeros(), end - offset, packed);
+        (self.address, self.dtype, self.device, self.writable) =
+            (address, dtype, region.device(), writable);
+        Ok(())
+    }
+
+    /// Some or all of the same elements, from the same address.
+    fn with_layout(&self, layout: Layout) -> Self {
+        let span_bytes = layout.span().unwrap_or(0) * self.dtype.size();
+        Self {
+            layout,
+            count: layout.shape.count(),
+            span_bytes,
+            packed: layout.is_packed(),
+            ..*self
+        }
+    }
+
+    #[inline]
+    pub fn is_packed(&self) -> bool {
+        self.packed
     }
 
     #[inline]
@@ -82,7 +148,7 @@ impl View {
 
     #[inline]
     pub fn count(&self) -> usize {
-        self.shape().count()
+        self.count
     }
 
     /// The size of the elements, without the gaps between them.
@@ -93,7 +159,7 @@ impl View {
     /// From the first element to the end of the last.
     #[inline]
     pub fn addresses(&self) -> Range<usize> {
-        self.address..self.address + self.layout.span().unwrap_or(0) * self.dtype.size()
+        self.address..self.address + self.span_bytes
     }
 
     pub fn read_only(self) -> Self {
@@ -106,11 +172,11 @@ impl View {
     }
 
     pub fn stretched(&self, shape: &Dims) -> Self {
-        Self { layout: self.layout.stretched(shape), ..*self }
+        self.with_layout(self.layout.stretched(shape))
     }
 
     pub fn swapped(&self, first: usize, second: usize) -> Self {
-        Self { layout: self.layout.swapped(first, second), ..*self }
+        self.with_layout(self.layout.swapped(first, second))
     }
 
     /// With the last two axes exchanged.
@@ -119,14 +185,14 @@ impl View {
     }
 
     pub fn as_rows(&self) -> Option<Self> {
-        self.layout.as_rows().map(|layout| Self { layout, ..*self })
+        self.layout.as_rows().map(|layout| self.with_layout(layout))
     }
 
     /// A range of the first axis.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.shape()[0]);
-        let mut slice = *self;
-        slice.layout.shape[0] = range.len();
+        let mut slice =
+            self.with_layout(Layout { shape: self.shape().with(0, range.len()), ..self.layout });
         if slice.count() > 0 {
             slice.address += range.start * self.strides()[0] * self.dtype.size();
         }
@@ -135,13 +201,13 @@ impl View {
 
     /// One position of the first axis, which is dropped.
     pub fn at(&self, index: usize) -> Self {
-        Self { layout: self.layout.without(0), ..self.slice(index..index + 1) }
+        self.slice(index..index + 1).with_layout(self.layout.without(0))
     }
 
     /// Another shape for a packed view.
     pub fn reshaped(&self, shape: Dims) -> Self {
-        assert!(self.layout.is_packed() && shape.count() == self.count());
-        Self { layout: Layout::packed(shape), ..*self }
+        assert!(self.packed && shape.count() == self.count());
+        self.with_layout(Layout::packed(shape))
     }
 }
 

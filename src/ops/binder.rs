@@ -62,6 +62,7 @@ impl<O> Deref for Checked<'_, O> {
     }
 }
 
+#[inline]
 pub fn bind(operands: &[Operand], device: DeviceId) -> Result {
     for (position, operand) in operands.iter().enumerate() {
         let (name, Some(view)) = (operand.name, operand.view) else { continue };

@@ -37,7 +37,11 @@ impl Op for RequireFinite {
     }
 
     fn operands(&self) -> impl AsRef<[Operand<'_>]> {
-        [Operand::input("loss", &self.loss), Operand::input("gradient_norm", &self.gradient_norm), Operand::output("passes", &self.passes)]
+        [
+            Operand::input("loss", &self.loss),
+            Operand::input("gradient_norm", &self.gradient_norm),
+            Operand::output("passes", &self.passes),
+        ]
     }
 }
 
@@ -71,7 +75,13 @@ impl Coefficients {
 
     /// `w = keep * w + gradient`, for adding gradients up under the same guard as an update.
     pub fn adding(keep: f64) -> Self {
-        Self { gradient_scale: 1.0, weight_keep: keep, first_gain: 1.0, step: 1.0, ..Default::default() }
+        Self {
+            gradient_scale: 1.0,
+            weight_keep: keep,
+            first_gain: 1.0,
+            step: 1.0,
+            ..Default::default()
+        }
     }
 
     /// The factor on the stored gradient, whose norm is given.
@@ -99,7 +109,12 @@ impl Op for Update {
         expect_f64("gradient_norm", Some(&self.gradient_norm))?;
         expect_float("parameters", weights)?;
         let dtype = self.gradient.dtype();
-        ensure!(dtype.computed() == weights.dtype().computed(), Dtype, "gradient has dtype {dtype}, expected {}", weights.dtype());
+        ensure!(
+            dtype.computed() == weights.dtype().computed(),
+            Dtype,
+            "gradient has dtype {dtype}, expected {}",
+            weights.dtype()
+        );
         expect_shape("gradient", &self.gradient, weights.shape())?;
         for moment in [&self.first, &self.second] {
             expect_dtype("a moment", moment, weights.dtype().computed())?;

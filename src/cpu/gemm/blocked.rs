@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::matrix::{Dense, Matrix, steps};
+use super::matrix::{Dense, Lookahead, Matrix, steps};
 use super::pack::pack;
 use super::partition::{Depth, Grid};
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
@@ -21,7 +21,7 @@ const GROUP_ROWS: usize = 48;
 pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
     let Product { a, b, c, .. } = batch.first;
     let (simd, tiling, element) = (cpu.simd, T::tiling(cpu.simd), size_of::<T>());
-    let depth = Depth::new(c.rows, c.cols, a.cols, element, b.runs_down());
+    let depth = Depth::new(&a, &b, element);
     // The partial sums of a split product are kept for one product at a time.
     let repeats = if depth.parts > 1 { depth.parts } else { batch.count() };
     let grid = Grid::new((c.rows, c.cols), &depth, tiling, element, repeats, cpu.team.threads());
@@ -149,7 +149,15 @@ impl<T: Multiply> Worker<'_, T> {
             let (first, last) = (start == 0, depth.end == a.cols);
             let (b_panels, b_panel_stride) =
                 self.panels_of_b(&b.block(depth.clone(), 0..b.cols), a.rows);
+            // Few rows have too little work to hide the fetch behind.
+            let next_depth = depth.end..a.cols.min(depth.end + self.depth_block);
+            let tiles = a.rows.div_ceil(self.tiling.rows) * b.cols.div_ceil(self.tiling.cols);
+            let next_b = match a.rows >= GROUP_ROWS {
+                true => &Lookahead::new(&b.block(next_depth, 0..b.cols), tiles),
+                false => &Lookahead::default(),
+            };
             let template = Band {
+                next_b,
                 rows: 0,
                 cols: b.cols,
                 depth: depth.len(),

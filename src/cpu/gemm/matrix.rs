@@ -1,8 +1,9 @@
+use std::cell::Cell;
 use std::ops::Range;
 
 use crate::base::Dtype;
 use crate::cpu::element::Element;
-use crate::cpu::simd::{Simd, Span};
+use crate::cpu::simd::{Simd, Span, prefetch};
 use crate::cpu::strip::Strip;
 use crate::memory::View;
 
@@ -104,6 +105,43 @@ impl Matrix {
             }
             Dense { first: buffer.as_ptr() as *mut T, pitch: self.cols }
         })
+    }
+}
+
+/// Asks for a block's memory a little at a time, so that it arrives during other work.
+#[derive(Default)]
+pub struct Lookahead {
+    next: Cell<usize>,
+    lines_left: Cell<usize>,
+    line_bytes: usize,
+    pitch: usize,
+    lines_per_step: usize,
+}
+
+impl Lookahead {
+    /// Over so many steps. A block with no contiguous lines is left alone.
+    pub fn new(block: &Matrix, steps: usize) -> Self {
+        let lines = if block.runs_down() { block.transposed() } else { *block };
+        let size = lines.dtype.size();
+        Self {
+            next: lines.address.into(),
+            lines_left: if lines.col_stride == 1 && lines.cols > 0 { lines.rows } else { 0 }.into(),
+            line_bytes: lines.cols * size,
+            pitch: lines.row_stride.wrapping_mul(size),
+            lines_per_step: lines.rows.div_ceil(steps),
+        }
+    }
+
+    #[inline(always)]
+    pub fn advance(&self) {
+        let lines = self.lines_left.get().min(self.lines_per_step);
+        self.lines_left.set(self.lines_left.get() - lines);
+        for _ in 0..lines {
+            let start = self.next.replace(self.next.get().wrapping_add(self.pitch));
+            (start & !63..start + self.line_bytes)
+                .step_by(64)
+                .for_each(|address| prefetch(address as *const u8));
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::matrix::Matrix;
 use super::tile::{TILE_ROWS, Tiling};
 use crate::cpu::strip::STAGE;
 
@@ -25,7 +26,8 @@ pub struct Depth {
 }
 
 impl Depth {
-    pub fn new(rows: usize, cols: usize, len: usize, element: usize, b_runs_down: bool) -> Self {
+    pub fn new(a: &Matrix, b: &Matrix, element: usize) -> Self {
+        let (rows, cols, len) = (a.rows, b.cols, a.cols);
         let parts = match rows.saturating_mul(cols) {
             outputs if outputs <= 256 << 10 && len >= 8192 => {
                 (len / 2048).min(64).min((2 << 20) / outputs)
@@ -33,8 +35,12 @@ impl Depth {
             _ => 1,
         };
         let parts = 1 << parts.ilog2();
-        let streamed = rows <= TILE_ROWS && !b_runs_down;
-        let longest = if streamed { STREAMED_DEPTH } else { DEPTH_BYTES / element };
+        let longest = match (rows <= TILE_ROWS && !b.runs_down(), a.runs_down()) {
+            (true, _) => STREAMED_DEPTH,
+            // `a` is packed again for each block of columns, and a shallow block can be wider.
+            (false, true) => DEPTH_BYTES / 2 / element,
+            (false, false) => DEPTH_BYTES / element,
+        };
         let part_len = len.div_ceil(parts).max(1);
         Self {
             parts,

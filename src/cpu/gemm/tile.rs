@@ -3,7 +3,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::matrix::{Dense, steps};
+use super::matrix::{Dense, Lookahead, steps};
 use crate::cpu::element::Element;
 use crate::cpu::simd::{Isa, Real, Simd, SimdLevel, Span, Vector, dispatch, prefetch};
 use crate::cpu::strip::Strip;
@@ -18,7 +18,7 @@ const PORTABLE: Tiling = Tiling { rows: 48, cols: 128 };
 
 /// `c = alpha * a b + beta * c + bias` for at most one tile's rows.
 #[derive(Clone, Copy)]
-pub struct Band<T> {
+pub struct Band<'a, T> {
     pub rows: usize,
     pub cols: usize,
     pub depth: usize,
@@ -34,6 +34,7 @@ pub struct Band<T> {
     /// Null, or readable in whole vectors.
     pub bias: *const T,
     pub c: Dense<T>,
+    pub next_b: &'a Lookahead,
 }
 
 /// The most rows of a band, and the columns of a panel.
@@ -132,6 +133,7 @@ unsafe fn multiply_rows<V: Vector, const ROWS: usize>(band: &Band<V::Lane>) {
     let mut edge = [MaybeUninit::<V::Lane>::uninit(); TILE_ROWS * MAX_TILE_COLS];
     for (panel, col) in (0..band.cols).step_by(width).enumerate() {
         let cols = width.min(band.cols - col);
+        band.next_b.advance();
         // SAFETY: the panel's columns exist in `b`, `bias` and `c`. A tile that ends within a vector
         // works on `edge` instead of `c`.
         unsafe {

@@ -5,6 +5,7 @@
 
 mod lanes;
 pub mod math;
+mod pair;
 mod polynomials;
 mod transpose;
 mod vector;

@@ -14,6 +14,8 @@ pub trait Isa: Simd {
     const REGISTERS: usize = 32;
     const HAS_AVX: bool = false;
 
+    type Wide<V: Vector>: Vector<Lane = V::Lane>;
+
     fn token() -> Self;
 
     /// Runs `work` in a function that is compiled for this instruction set.
@@ -35,6 +37,8 @@ pub trait Isa: Simd {
 impl Isa for super::Portable {
     const FUSED: bool = false;
 
+    type Wide<V: Vector> = V;
+
     #[inline(always)]
     fn token() -> Self {
         Self
@@ -46,6 +50,8 @@ macro_rules! native_isa {
         #[cfg(target_arch = $architecture)]
         impl Isa for $isa {
             $(const $constant: $type = $value;)*
+
+            type Wide<V: Vector> = super::pair::Pair<V>;
 
             #[inline(always)]
             fn token() -> Self {
@@ -91,6 +97,8 @@ pub trait Vector: Arithmetic {
     type Lane: Real;
     type Isa: Isa;
     type Mask: Copy;
+    /// What a long formula runs best on.
+    type Wide: Vector<Lane = Self::Lane>;
 
     const LANES: usize;
 
@@ -145,17 +153,9 @@ pub trait Vector: Arithmetic {
         self.or(other.and(Self::of(-0.0)))
     }
 
-    /// Keeps a NaN in `self`.
-    #[inline(always)]
-    fn capped(self, most: Self) -> Self {
-        Self::select(most.less(self), most, self)
-    }
-
-    /// Keeps a NaN in `self`.
-    #[inline(always)]
-    fn floored(self, least: Self) -> Self {
-        Self::select(self.less(least), least, self)
-    }
+    /// Both keep a NaN in `self`.
+    fn capped(self, most: Self) -> Self;
+    fn floored(self, least: Self) -> Self;
 }
 
 macro_rules! operator {
@@ -176,7 +176,7 @@ macro_rules! vector {
         $vector:ident, $lane:ident, $raw:ident, $mask:ident, $polynomials:expr,
         $add:ident $sub:ident $mul:ident $div:ident $neg:ident $abs:ident $splat:ident $load:ident $store:ident
         $mul_add:ident $sqrt:ident $less:ident $at_most:ident $equal:ident $select:ident $and:ident $or:ident
-        $sum:ident $largest:ident
+        $sum:ident $largest:ident $min:ident $max:ident
     ) => {
         #[derive(Clone, Copy)]
         #[repr(transparent)]
@@ -207,6 +207,7 @@ macro_rules! vector {
             type Lane = $lane;
             type Isa = I;
             type Mask = I::$mask;
+            type Wide = I::Wide<Self>;
 
             const LANES: usize = size_of::<Self>() / size_of::<$lane>();
 
@@ -294,6 +295,23 @@ macro_rules! vector {
                 unsafe { Self::load(NUMBERS.as_ptr()) }
             }
 
+            // On x86 the instructions give their second operand if either is NaN.
+            #[inline(always)]
+            fn capped(self, most: Self) -> Self {
+                match I::HAS_AVX {
+                    true => Self(I::token().$min(most.0, self.0)),
+                    false => Self::select(most.less(self), most, self),
+                }
+            }
+
+            #[inline(always)]
+            fn floored(self, least: Self) -> Self {
+                match I::HAS_AVX {
+                    true => Self(I::token().$max(least.0, self.0)),
+                    false => Self::select(self.less(least), least, self),
+                }
+            }
+
             #[inline(always)]
             fn sum(self) -> $lane {
                 I::token().$sum(self.0)
@@ -311,12 +329,12 @@ vector! {
     F32s, f32, f32s, m32s, polynomials::F32,
     add_f32s sub_f32s mul_f32s div_f32s neg_f32s abs_f32s splat_f32s partial_load_f32s partial_store_f32s
     mul_add_f32s sqrt_f32s less_than_f32s less_than_or_equal_f32s equal_f32s select_f32s and_f32s or_f32s
-    reduce_sum_f32s reduce_max_f32s
+    reduce_sum_f32s reduce_max_f32s min_f32s max_f32s
 }
 
 vector! {
     F64s, f64, f64s, m64s, polynomials::F64,
     add_f64s sub_f64s mul_f64s div_f64s neg_f64s abs_f64s splat_f64s partial_load_f64s partial_store_f64s
     mul_add_f64s sqrt_f64s less_than_f64s less_than_or_equal_f64s equal_f64s select_f64s and_f64s or_f64s
-    reduce_sum_f64s reduce_max_f64s
+    reduce_sum_f64s reduce_max_f64s min_f64s max_f64s
 }

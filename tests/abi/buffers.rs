@@ -52,7 +52,7 @@ fn new_memory_is_zeroed_and_aligned() {
             assert_eq!(produced(|out| px_buffer_data(buffer, None, out)), bytes);
             let all = view(buffer, U8, &[bytes]);
             assert!(read_reals(&all) == vec![0.0; bytes]);
-            ok(px_fill(device.handle, px_scalar_i64(7), Some(&all)));
+            write_bytes(&all, &vec![7; bytes]);
             ok(px_buffer_free(buffer));
         }
     }

@@ -17,7 +17,7 @@ pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
             lower(&mut program, graph, signature, id, &values).within(format_args!("node {id}"))?,
         );
     }
-    let outputs: Vec<_> = graph.outputs.iter().map(|&node| values[node]).collect();
+    let outputs: Vec<_> = graph.outputs().iter().map(|&node| values[node]).collect();
 
     match signature.pass {
         Pass::Predict => {

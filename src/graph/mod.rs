@@ -183,10 +183,8 @@ impl Graph {
         Ok(())
     }
 
-    /// Fixes the outputs of a graph that is about to run.
-    pub fn complete(&mut self) -> Result {
+    pub fn require_input(&self) -> Result {
         ensure!(!self.inputs.is_empty(), State, "the model has no input yet");
-        self.outputs = self.outputs();
         Ok(())
     }
 

@@ -45,7 +45,7 @@ struct OptimizerDescription {
 impl Model {
     pub fn save(&self, optimizer: Option<&Optimizer>, path: &Path) -> Result {
         self.device.synchronize()?;
-        self.state.take(|state| match optimizer {
+        self.take(|state| match optimizer {
             Some(optimizer) => {
                 ensure!(
                     optimizer.device.id() == self.device.id(),
@@ -143,7 +143,7 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: &Description) ->
                 _ => as_damage(error),
             },
         )?;
-    graph.complete().map_err(as_damage)?;
+    graph.require_input().map_err(as_damage)?;
     description.frozen.iter().try_for_each(|name| graph.freeze_exactly(name)).map_err(as_damage)?;
     let is_plausible =
         graph.parameter_count() * dtype.size() <= file.data_bytes() && passes < 1 << 62;

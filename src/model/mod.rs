@@ -75,7 +75,7 @@ impl Model {
     }
 
     pub fn inspect<R>(&self, look: impl FnOnce(&Graph) -> Result<R>) -> Result<R> {
-        self.state.take(|state| look(&state.graph))
+        self.take(|state| look(&state.graph))
     }
 
     /// The values, and the gradient if it is wanted, of one parameter or of the flat vector.
@@ -84,7 +84,7 @@ impl Model {
         name: Option<&str>,
         with_gradient: bool,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        self.state.take(|state| {
+        self.take(|state| {
             let part = name.map(|name| state.graph.parameter(name).cloned()).transpose()?;
             let (_, memory) = state.ready(
                 &self.device,
@@ -112,7 +112,7 @@ impl Model {
     }
 
     pub fn clone_to(&self, device: &Arc<Device>) -> Result<Self> {
-        self.state.take(|state| {
+        self.take(|state| {
             let (graph, source) = state.ready(&self.device, Needs::Parameters)?;
             let graph = graph.for_device(device.kind())?;
             let memory = Memory::new(device, &graph, source.storage.seed)?;
@@ -158,9 +158,17 @@ impl Model {
         })
     }
 
+    /// A first use that fails leaves the model as it was, open to more layers.
+    fn take<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.state.take(|state| {
+            let was_unused = state.memory.is_none();
+            work(state).inspect_err(|_| drop(state.memory.take_if(|_| was_unused)))
+        })
+    }
+
     /// For calls that a fit must not be interrupted by.
     fn change<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        self.state.take(|state| state.require_no_fit().and_then(|()| work(state)))
+        self.take(|state| state.require_no_fit().and_then(|()| work(state)))
     }
 }
 
@@ -183,9 +191,9 @@ impl State {
         let memory = match &mut self.memory {
             Some(memory) => memory,
             unmade => {
+                self.graph.require_input()?;
                 let memory = Memory::new(device, &self.graph, self.seed)?;
                 initialize(device, &self.graph, self.seed, &memory.storage.parameters)?;
-                self.graph.complete()?;
                 unmade.insert(memory)
             }
         };

@@ -32,7 +32,7 @@ pub struct Evaluation {
 impl Model {
     pub fn predict(&self, inputs: &[Tensor], outputs: &[Tensor]) -> Result {
         let batch = Batch { inputs, targets: None };
-        self.state.take(|state| {
+        self.take(|state| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             memory.runner.prepare(graph, Pass::Predict, batch)?;
             memory.runner.check_outputs(outputs)?;
@@ -41,7 +41,7 @@ impl Model {
     }
 
     pub fn evaluate(&self, loss: Loss, data: Batch) -> Result<Evaluation> {
-        self.state.take(|state| {
+        self.take(|state| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             let rows = data.check(graph, self.device.id())?;
             let (mut total, mut counted, mut correct) = (0.0, 0.0, 0.0);

@@ -52,7 +52,7 @@ fn new_memory_is_zeroed_and_aligned() {
             assert_eq!(produced(|out| px_buffer_data(buffer, None, out)), bytes);
             let all = view(buffer, U8, &[bytes]);
             assert!(read_reals(&all) == vec![0.0; bytes]);
-            write_bytes(&all, &vec![7; bytes]);
+            ok(write_bytes(&all, &vec![7; bytes]));
             ok(px_buffer_free(buffer));
         }
     }

@@ -81,9 +81,10 @@ fn handles_may_be_freed_in_any_order() {
 #[test]
 fn a_buffer_may_be_freed_while_another_thread_uses_it() {
     let device = &Device::open();
+    let bytes = if skips_large() { 1 << 8 } else { 1 << 20 };
     for _ in 0..20 {
         let buffer =
-            produced(|out| px_buffer_alloc(device.handle, PX_MEMORY_DEVICE, 1 << 20, out)) as usize;
+            produced(|out| px_buffer_alloc(device.handle, PX_MEMORY_DEVICE, bytes, out)) as usize;
         let calls = &AtomicUsize::new(0);
         std::thread::scope(|scope| {
             let worker = scope.spawn(move || {
@@ -91,7 +92,7 @@ fn a_buffer_may_be_freed_while_another_thread_uses_it() {
                     let status = px_fill(
                         device.handle,
                         px_scalar_i64(1),
-                        Some(&view(buffer as _, U8, &[1 << 20])),
+                        Some(&view(buffer as _, U8, &[bytes])),
                     );
                     if status != PX_OK {
                         return refused(status, PX_ERROR_HANDLE, &["freed"]);

@@ -203,3 +203,14 @@ fn all_memory_goes_back_with_the_handles() {
     // The first round leaves the device's workspace.
     assert_eq!(train(), train());
 }
+
+#[test]
+fn a_refused_first_use_does_not_fix_the_graph() {
+    let device = Device::open();
+    let model = Model::new(&device, F32, 0);
+    let first = model.dense(c"first", model.input(&[3]), 2, PX_UNARY_TANH);
+    refused(model.try_predict(&[], &[]), PX_ERROR_ARGUMENT, &["input_count"]);
+    model.dense(c"second", first, 5, PX_UNARY_TANH);
+    let input = device.uniform(F32, &[1, 3], Packed, -1.0, 1.0);
+    assert_eq!(model.predict(&device, &[input]).len(), 5);
+}

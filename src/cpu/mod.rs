@@ -1,6 +1,7 @@
 //! The CPU back end.
 
 mod activation;
+mod columns;
 mod copy;
 mod element;
 mod elementwise;

@@ -1,9 +1,9 @@
 use std::cell::Cell;
 
+use super::columns::{COLUMNS, LEAF_ROWS};
 use super::element::with_real;
 use super::elementwise::write_gradient;
 use super::pairwise::Folds;
-use super::reduce::{COLUMNS, LEAF_ROWS};
 use super::simd::{Part, Real, Span, Vector, dispatch, each_part, sum_of};
 use super::strip::{Stage, Strip};
 use super::walk::Rows;

@@ -1,6 +1,7 @@
 use std::ops::Range;
 
 use super::Cpu;
+use super::columns::{COLUMNS, Columns, LEAF_ROWS};
 use super::element::{Element, with_element, with_real};
 use super::pairwise::{Folds, fold};
 use super::reducer::{ArgExtreme, ExactMean, Extreme, Product, Reducer, Sum};
@@ -11,11 +12,6 @@ use crate::base::{Dtype, Result};
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::reduce::*;
-
-/// How many neighbouring outputs are folded together where the reduced axis is an outer one, and
-/// how many rows of them are folded in sequence.
-pub const COLUMNS: usize = 128;
-pub const LEAF_ROWS: usize = 32;
 
 impl Kernels for Cpu {
     fn reduce(&mut self, op: Checked<Reduce>) -> Result {
@@ -130,10 +126,7 @@ fn reduce<R: Reducer>(cpu: &mut Cpu, op: &Reduce) -> Result {
         });
     };
 
-    let mut kept =
-        Walk::unordered(simd, [Track::without(x, axis), Track::reduced(&op.out, x, axis)]);
-    let across = kept.axes()[0];
-    if across.extent < 4 || across.strides[0] >= x.strides()[axis] || op.length() == 0 {
+    let Some(columns) = Columns::new(simd, [x, &op.out], axis) else {
         let rows = Rows::new(simd, x, axis);
         return fold_runs::<R>(cpu, op, &|row, range, visit| {
             rows.row(row)
@@ -141,29 +134,17 @@ fn reduce<R: Reducer>(cpu: &mut Cpu, op: &Reduce) -> Result {
                 .pieces()
                 .for_each(|(start, piece)| visit(range.start + start, piece));
         });
-    }
-
-    kept.remove_axis(0);
-    let blocks = across.extent.div_ceil(COLUMNS);
-    let pitch = x.strides()[axis].wrapping_mul(x.dtype().size());
-    // A block of the outputs (side 1), or of one row of their terms (side 0).
-    let block = |output: usize, side: usize, offset: usize| {
-        let (address, dtype) =
-            (kept.addresses(output / blocks)[side] + offset, [x.dtype(), op.out.dtype()][side]);
-        let start = output % blocks * COLUMNS;
-        // SAFETY: this is the axis that left the walk, moved by a multiple of `pitch` within `x`.
-        let line = unsafe { Strip::new(simd, address, dtype, across.strides[side], across.extent) };
-        line.slice(start..across.extent.min(start + COLUMNS))
     };
     Folds {
-        outputs: kept.count() * blocks,
+        outputs: columns.blocks(),
         len: op.length(),
         leaf_len: LEAF_ROWS,
-        cost: across.extent.min(COLUMNS) + 16,
+        cost: columns.width() + 16,
         leaf: &|output, rows| {
             let (stage, mut totals) = (Stage::new(), [R::NEUTRAL; COLUMNS]);
+            let block = columns.block(output);
             for row in rows {
-                let strip = block(output, 0, row * pitch);
+                let [strip, _] = block(row);
                 let terms = strip.read(stage.span());
                 simd.vectorize(
                     #[inline(always)]
@@ -178,7 +159,7 @@ fn reduce<R: Reducer>(cpu: &mut Cpu, op: &Reduce) -> Result {
         },
         merge: &|a, b| std::array::from_fn(|column| R::merge(a[column], b[column])),
         finish: &|output, totals| {
-            let out = block(output, 1, 0);
+            let [_, out] = columns.block(output)(0);
             (0..out.len())
                 .for_each(|column| R::write(totals[column], op, &out.slice(column..column + 1)));
         },

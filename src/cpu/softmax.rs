@@ -1,11 +1,18 @@
+use std::cell::Cell;
+use std::ops::Range;
+
+use super::columns::{COLUMNS, Columns, LEAF_ROWS};
 use super::element::{Element, with_real};
-use super::elementwise::write_gradient;
+use super::elementwise::{combine, write_gradient};
+use super::pairwise::fold_tree;
 use super::simd::{Real, Simd, Span, Vector, dispatch, map_vectors, math, max_of, sum_of};
+use super::strip::{Stage, Strip};
 use super::walk::Rows;
 use super::{Cpu, for_rows};
 use crate::base::Result;
-use crate::ops::Checked;
+use crate::ops::elementwise::BinaryOp;
 use crate::ops::softmax::*;
+use crate::ops::{Checked, WriteMode};
 
 impl Kernels for Cpu {
     fn softmax(&mut self, op: Checked<Softmax>) -> Result {
@@ -22,6 +29,14 @@ fn softmax<T: Real>(cpu: &mut Cpu, op: &Softmax) -> Result {
         return Ok(());
     }
     let simd = cpu.simd;
+    if let Some(columns) = Columns::new(simd, [&op.x, &op.out], op.axis) {
+        cpu.for_ranges(columns.blocks(), 8 * columns.rows() * columns.width(), &|blocks| {
+            blocks.for_each(|block| {
+                softmax_columns::<T>(simd, columns.rows(), &columns.block(block))
+            });
+        });
+        return Ok(());
+    }
     let [x, out] = [&op.x, &op.out].map(|view| Rows::new(simd, view, op.axis));
     for_rows::<T, 1>(
         &mut cpu.team,
@@ -94,6 +109,14 @@ fn softmax_backward<T: Real>(cpu: &mut Cpu, op: &SoftmaxBackward) -> Result {
         return Ok(());
     }
     let simd = cpu.simd;
+    if let Some(columns) = Columns::new(simd, [&op.y, &op.dy, &op.dx], op.axis) {
+        cpu.for_ranges(columns.blocks(), 2 * columns.rows() * columns.width(), &|blocks| {
+            blocks.for_each(|block| {
+                backward_columns::<T>(simd, op.mode, columns.rows(), &columns.block(block))
+            });
+        });
+        return Ok(());
+    }
     let [y, dy, dx] = [&op.y, &op.dy, &op.dx].map(|view| Rows::new(simd, view, op.axis));
     for_rows::<T, 2>(
         &mut cpu.team,
@@ -124,4 +147,110 @@ fn row_backward<V: Vector>(y: Span<V::Lane>, dy: Span<V::Lane>, dx: Span<V::Lane
         #[inline(always)]
         |[y, dy]: [V; 2]| y * (dy - expected),
     );
+}
+
+/// One value for each line of a block.
+type Lines<T> = [Cell<T>; COLUMNS];
+
+/// Each line's sum, in a tree, of what `add_row` adds to the sums that it is given.
+fn sum_down<T: Real>(rows: usize, add_row: &dyn Fn(usize, Span<T>)) -> Lines<T> {
+    let leaf = |rows: Range<usize>| {
+        let sums = [const { Cell::new(T::ZERO) }; COLUMNS];
+        rows.for_each(|row| add_row(row, &sums));
+        sums
+    };
+    fold_tree(0..rows, LEAF_ROWS, &leaf, &|a: Lines<T>, b| {
+        std::array::from_fn(|line| Cell::new(a[line].get() + b[line].get()))
+    })
+}
+
+/// The exponentials are computed twice, which spares keeping them in a half type.
+fn softmax_columns<T: Real>(simd: Simd, rows: usize, row: &dyn Fn(usize) -> [Strip; 2]) {
+    #[inline(always)]
+    fn add_terms<V: Vector>(x: Span<V::Lane>, largest: Span<V::Lane>, sums: Span<V::Lane>) {
+        map_vectors(
+            [x, largest, sums],
+            sums,
+            #[inline(always)]
+            |[x, largest, sum]: [V::Wide; 3]| sum + math::exp_of_negative(x - largest),
+        );
+    }
+    #[inline(always)]
+    fn normalize<V: Vector>(
+        x: Span<V::Lane>,
+        largest: Span<V::Lane>,
+        factors: Span<V::Lane>,
+        out: Span<V::Lane>,
+    ) {
+        map_vectors(
+            [x, largest, factors],
+            out,
+            #[inline(always)]
+            |[x, largest, factor]: [V::Wide; 3]| math::exp_of_negative(x - largest) * factor,
+        );
+    }
+
+    let (stage, largest) = (Stage::<T>::new(), [const { Cell::new(T::LOWEST) }; COLUMNS]);
+    let largest = &largest[..row(0)[0].len()];
+    (0..rows).for_each(|index| {
+        combine(simd, BinaryOp::Max, largest, row(index)[0].read(stage.span()), largest)
+    });
+    largest.iter().filter(|top| top.get() == T::LOWEST).for_each(|top| top.set(T::ZERO));
+    let factors = sum_down(rows, &|index, sums| {
+        dispatch!(
+            simd,
+            add_terms::<T>(row(index)[0].read(stage.span()), largest, &sums[..largest.len()])
+        )
+    });
+    factors.iter().filter(|sum| sum.get() != T::ZERO).for_each(|sum| sum.set(T::ONE / sum.get()));
+    for [x, out] in (0..rows).map(row) {
+        let (x, results) = (x.read(stage.span()), out.target(stage.span()));
+        dispatch!(simd, normalize::<T>(x, largest, &factors[..largest.len()], results));
+        out.commit(results);
+    }
+}
+
+fn backward_columns<T: Real>(
+    simd: Simd,
+    mode: WriteMode,
+    rows: usize,
+    row: &dyn Fn(usize) -> [Strip; 3],
+) {
+    #[inline(always)]
+    fn add_products<V: Vector>(y: Span<V::Lane>, dy: Span<V::Lane>, sums: Span<V::Lane>) {
+        map_vectors(
+            [y, dy, sums],
+            sums,
+            #[inline(always)]
+            |[y, dy, sum]: [V; 3]| y.mul_add(dy, sum),
+        );
+    }
+    #[inline(always)]
+    fn centre<V: Vector>(
+        y: Span<V::Lane>,
+        dy: Span<V::Lane>,
+        expected: Span<V::Lane>,
+        dx: Span<V::Lane>,
+    ) {
+        map_vectors(
+            [y, dy, expected],
+            dx,
+            #[inline(always)]
+            |[y, dy, expected]: [V; 3]| y * (dy - expected),
+        );
+    }
+
+    let stages = [Stage::<T>::new(), Stage::new()];
+    let [first, second] = stages.each_ref().map(Stage::span);
+    let expected = sum_down(rows, &|index, sums| {
+        let [y, dy, _] = row(index);
+        let (y, dy) = (y.read(first), dy.read(second));
+        dispatch!(simd, add_products::<T>(y, dy, &sums[..y.len()]));
+    });
+    for [y, dy, dx] in (0..rows).map(row) {
+        write_gradient(simd, mode, &dx, [first, second], |results| {
+            let (y, dy) = (y.read(first), dy.read(second));
+            dispatch!(simd, centre::<T>(y, dy, &expected[..y.len()], results));
+        });
+    }
 }

@@ -1,0 +1,89 @@
+//! For work along an outer axis: neighbouring lines of it are taken together, a row at a time, so
+//! that vectors run across them and memory is read in the order in which it lies.
+
+use super::simd::Simd;
+use super::strip::Strip;
+use super::walk::{Track, Walk};
+use crate::base::{Axis, Dtype};
+use crate::memory::View;
+
+/// The most lines in a block.
+pub const COLUMNS: usize = 128;
+/// How many rows are summed in sequence.
+pub const LEAF_ROWS: usize = 32;
+
+pub struct Columns<const N: usize> {
+    simd: Simd,
+    starts: Walk<N>,
+    across: Axis<N>,
+    dtypes: [Dtype; N],
+    /// Between rows, in bytes; 0 for an operand without the axis.
+    pitches: [usize; N],
+    rows: usize,
+}
+
+impl<const N: usize> Columns<N> {
+    /// `None` where the first operand is better read along the axis. The others have its shape, or
+    /// that shape reduced along the axis.
+    pub fn new(simd: Simd, views: [&View; N], axis: usize) -> Option<Self> {
+        let x = views[0];
+        let mut starts = Walk::unordered(simd, views.map(|view| Track::reduced(view, x, axis)));
+        let across = starts.axes()[0];
+        if across.extent < 4 || across.strides[0] >= x.strides()[axis] || x.count() == 0 {
+            return None;
+        }
+        starts.remove_axis(0);
+        let pitch = |view: &View| {
+            if view.shape() == x.shape() {
+                view.strides()[axis].wrapping_mul(view.dtype().size())
+            } else {
+                0
+            }
+        };
+        Some(Self {
+            simd,
+            starts,
+            across,
+            dtypes: views.map(View::dtype),
+            pitches: views.map(pitch),
+            rows: x.shape()[axis],
+        })
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.starts.count() * self.across.extent.div_ceil(COLUMNS)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Of the widest block.
+    pub fn width(&self) -> usize {
+        self.across.extent.min(COLUMNS)
+    }
+
+    /// Gives each operand's strip in a row of the block.
+    pub fn block(&self, index: usize) -> impl Fn(usize) -> [Strip; N] {
+        let per_start = self.across.extent.div_ceil(COLUMNS);
+        let (addresses, first) =
+            (self.starts.addresses(index / per_start), index % per_start * COLUMNS);
+        move |row| {
+            assert!(row < self.rows);
+            std::array::from_fn(|operand| {
+                let address = addresses[operand] + row * self.pitches[operand];
+                // SAFETY: this is the axis that left the walk, in one of the operand's rows.
+                let line = unsafe {
+                    Strip::new(
+                        self.simd,
+                        address,
+                        self.dtypes[operand],
+                        self.across.strides[operand],
+                        self.across.extent,
+                    )
+                };
+                line.slice(first..line.len().min(first + COLUMNS))
+            })
+        }
+    }
+}

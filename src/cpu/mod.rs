@@ -1,6 +1,7 @@
 //! The CPU back end.
 
 mod activation;
+mod columns;
 mod copy;
 mod element;
 mod elementwise;
@@ -80,9 +81,7 @@ impl Cpu {
         if count == 0 {
             return;
         }
-        if count <= STAGE
-            && views.iter().all(|view| view.count() == count && view.layout().is_packed())
-        {
+        if count <= STAGE && views.iter().all(|view| view.count() == count && view.is_packed()) {
             // SAFETY: each view is `count` contiguous elements.
             return visit(views.map(|view| unsafe {
                 Strip::new(self.simd, view.address(), view.dtype(), 1, count)

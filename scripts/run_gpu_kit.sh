@@ -44,7 +44,8 @@ if [[ $device != cuda:* && $device != hip:* ]] || ! bin/devices --device "$devic
     exit 1
 fi
 
-step conformance 180 bin/conformance ${quick:+softmax::}
+# It also compiles nearly all kernels, which the later steps find in the cache.
+step conformance 240 bin/conformance ${quick:+softmax::}
 step abi 60 bin/abi ${quick:+buffers::}
 step models 90 bin/models ${quick:+checkpoints::}
 for example in kernels minimize custom_layer; do

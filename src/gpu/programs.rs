@@ -58,6 +58,10 @@ impl Family {
         ];
         options
             .extend(self.kernels.iter().map(|(name, bytes)| format!("-DPX_BYTES_{name}={bytes}")));
+        if target.vendor == Vendor::Nvidia {
+            // Otherwise NVRTC 12.4 takes a generic lambda in a kernel for a host function.
+            options.push("-default-device".to_owned());
+        }
         options.extend(target.option.clone());
         (source, options)
     }

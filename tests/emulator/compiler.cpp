@@ -64,7 +64,7 @@ int compile(Program *program, int count, const char *const *options, bool needs_
     for (int index = 0; index < count; index++) {
         const std::string option = options[index];
         if (option.rfind("--gpu-architecture=sm_", 0) == 0) needs_architecture = false;
-        else words.push_back(option);
+        else if (option != "-default-device") words.push_back(option);
     }
     require(!needs_architecture, "without a real architecture NVRTC gives no cubin");
     words.insert(words.end(), {folder + "/kernels.cpp", library, "-o", folder + "/kernels.so"});

@@ -49,11 +49,13 @@ demo: examples
 	build/train_mlp --data "$(or $(DATA),data/fashion-mnist)" \
 		--save build/mlp.safetensors --curve build/loss.svg
 
+# It does not call `make test-emulated`: each `cargo build` after a `cargo test` builds the library
+# again, because the tests switch on more features of its dependencies.
 test: examples
 	scripts/timed.sh "Rust tests" cargo test --release
 	scripts/timed.sh examples $(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
 	$(MAKE) test-kernels-nvidia
-	$(MAKE) test-emulated
+	scripts/test_emulated.sh
 
 test-kernels: test-kernels-nvidia test-kernels-amd
 

@@ -1,6 +1,7 @@
 use parking_lot::Mutex;
 
 use super::Cpu;
+use super::simd::prefetch_bytes;
 use super::strip::Strip;
 use super::walk::{Rows, Track, Walk};
 use crate::base::{Dtype, Error, Result, error};
@@ -23,8 +24,11 @@ impl Kernels for Cpu {
         let row = Walk::unordered(simd, [trailing(&op.out, leading), trailing(&op.table, 1)]);
         let pitch = op.table.strides()[0].wrapping_mul(dtype.size());
 
+        // Rows are picked at random, so the processor cannot foresee the next one.
+        let fetched_bytes = (row.count() * dtype.size()).min(4096);
         let fault = FirstFault::default();
         self.for_ranges(indices.count(), row.count() + 32, &|positions| {
+            let end = positions.end;
             for position in positions {
                 let index = read_index(&indices.row(position), op.indices.dtype());
                 if !(0..table_rows as i128).contains(&index) {
@@ -34,6 +38,13 @@ impl Kernels for Cpu {
                             Data,
                             "gather_rows: index {index} is out of range for {table_rows} rows"
                         ),
+                    );
+                }
+                if position + 1 < end {
+                    let next = read_index(&indices.row(position + 1), op.indices.dtype()) as usize;
+                    prefetch_bytes(
+                        op.table.address().wrapping_add(next.wrapping_mul(pitch)),
+                        fetched_bytes,
                     );
                 }
                 if row.count() > 0 {

@@ -188,7 +188,7 @@ impl Strip {
         // SAFETY: both strips have `len` valid elements of this size.
         unsafe {
             if self.stride == 1 && source.stride == 1 {
-                return std::ptr::copy(from.cast::<u8>(), to.cast(), self.len * size_of::<B>());
+                return copy_bytes(self.simd, from.cast(), to.cast(), self.len * size_of::<B>());
             }
             for index in 0..self.len {
                 to.add(index * self.stride)
@@ -242,6 +242,22 @@ impl Strip {
                 values.iter().enumerate().for_each(|(index, value)| put(index * stride, value))
             }
         }
+    }
+}
+
+/// For a few pages, `memmove` takes a string instruction that is slow on memory that is not in cache.
+///
+/// # Safety
+/// Both ranges are valid, and either disjoint or the same.
+unsafe fn copy_bytes(simd: Simd, from: *const u8, to: *mut u8, bytes: usize) {
+    let lines = if (1 << 10..64 << 10).contains(&bytes) { bytes / 64 } else { 0 };
+    // SAFETY: the lines and the rest make up the ranges.
+    unsafe {
+        simd.vectorize(
+            #[inline(always)]
+            || (0..lines).for_each(|line| from.add(64 * line).copy_to(to.add(64 * line), 64)),
+        );
+        from.add(64 * lines).copy_to(to.add(64 * lines), bytes - 64 * lines);
     }
 }
 

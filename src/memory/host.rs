@@ -48,22 +48,19 @@ impl Heap for HostAllocator {
 pub fn with_host_bytes<R>(view: &View, work: impl FnOnce(&[u8]) -> R) -> R {
     assert!(view.is_packed());
     // SAFETY: the view is these bytes, which no op changes during the turn.
-    work(if view.bytes() == 0 {
-        &[]
-    } else {
-        unsafe { std::slice::from_raw_parts(view.address() as *const u8, view.bytes()) }
-    })
+    work(unsafe { std::slice::from_raw_parts(first_byte(view), view.bytes()) })
 }
 
 /// [`with_host_bytes`], to write them.
 pub fn with_host_bytes_mut<R>(view: &View, work: impl FnOnce(&mut [u8]) -> R) -> R {
     assert!(view.is_packed() && view.is_writable());
     // SAFETY: the view is these bytes, which no op touches during the turn.
-    work(if view.bytes() == 0 {
-        &mut []
-    } else {
-        unsafe { std::slice::from_raw_parts_mut(view.address() as *mut u8, view.bytes()) }
-    })
+    work(unsafe { std::slice::from_raw_parts_mut(first_byte(view), view.bytes()) })
+}
+
+/// An empty view may be at address 0, where no slice can start.
+fn first_byte(view: &View) -> *mut u8 {
+    view.address().max(1) as *mut u8
 }
 
 fn small_layout(bytes: usize) -> Layout {

@@ -191,8 +191,10 @@ impl<T: Multiply> Worker<'_, T> {
     /// The panels and the distance between them. `b` serves as it is if packing would not pay.
     fn panels_of_b(&self, b: &Matrix, rows: usize) -> (Dense<T>, usize) {
         let width = self.tiling.cols;
-        let fits_cache =
-            |dense: &Dense<T>| b.rows.saturating_mul(dense.pitch) <= (24 << 10) / size_of::<T>();
+        let fits_cache = |dense: &Dense<T>| {
+            b.rows.saturating_mul(dense.pitch) <= (24 << 10) / size_of::<T>()
+                && rows <= 4 * TILE_ROWS
+        };
         match b.direct().filter(|dense| {
             b.cols.is_multiple_of(width) && (rows <= TILE_ROWS || fits_cache(dense))
         }) {

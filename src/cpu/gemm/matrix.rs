@@ -3,7 +3,7 @@ use std::ops::Range;
 
 use crate::base::Dtype;
 use crate::cpu::element::Element;
-use crate::cpu::simd::{Simd, Span, prefetch};
+use crate::cpu::simd::{Simd, Span, prefetch_bytes};
 use crate::cpu::strip::Strip;
 use crate::memory::View;
 
@@ -134,13 +134,18 @@ impl Lookahead {
 
     #[inline(always)]
     pub fn advance(&self) {
+        if self.lines_left.get() > 0 {
+            self.fetch_lines();
+        }
+    }
+
+    #[inline(never)]
+    fn fetch_lines(&self) {
         let lines = self.lines_left.get().min(self.lines_per_step);
         self.lines_left.set(self.lines_left.get() - lines);
         for _ in 0..lines {
             let start = self.next.replace(self.next.get().wrapping_add(self.pitch));
-            (start & !63..start + self.line_bytes)
-                .step_by(64)
-                .for_each(|address| prefetch(address as *const u8));
+            prefetch_bytes(start, self.line_bytes);
         }
     }
 }

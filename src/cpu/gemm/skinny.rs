@@ -6,7 +6,7 @@ use super::tile::Multiply;
 use super::{Batch, Product};
 use crate::base::Result;
 use crate::cpu::element::Element;
-use crate::cpu::simd::{Real, Span, Vector, dispatch, each_part};
+use crate::cpu::simd::{Real, Span, Vector, dispatch, each_part, prefetch};
 use crate::cpu::strip::Stage;
 use crate::cpu::{Cpu, for_rows};
 
@@ -99,10 +99,11 @@ unsafe fn dots<V: Vector>(
         // SAFETY: the caller vouches for the rows. A short group repeats its last one.
         unsafe { std::slice::from_raw_parts(dense.first.add(row * dense.pitch).cast(), len) }
     };
+    let ahead = GROUP.wrapping_mul(many.pitch);
     let many = [0, 1, 2, 3].map(|index: usize| row(many, index.min(many_rows - 1)));
     match few_rows {
-        1 => [dots_of::<V, 1>([row(few, 0)], many, len)[0]; 2],
-        _ => dots_of::<V, 2>([row(few, 0), row(few, 1)], many, len),
+        1 => [dots_of::<V::Wide, 1>([row(few, 0)], many, len, ahead)[0]; 2],
+        _ => dots_of::<V, 2>([row(few, 0), row(few, 1)], many, len, ahead),
     }
 }
 
@@ -111,6 +112,7 @@ fn dots_of<V: Vector, const FEW: usize>(
     few: [Span<V::Lane>; FEW],
     many: [Span<V::Lane>; GROUP],
     len: usize,
+    ahead: usize,
 ) -> [[V::Lane; GROUP]; FEW] {
     let mut sums = [[V::of(0.0); GROUP]; FEW];
     each_part::<V>(
@@ -118,6 +120,8 @@ fn dots_of<V: Vector, const FEW: usize>(
         #[inline(always)]
         |part| {
             for (index, many) in many.into_iter().enumerate() {
+                // The processor's own prefetch loses track at each new row.
+                prefetch(many.as_ptr().wrapping_add(part.start).wrapping_add(ahead));
                 let many = part.load::<V>(&many[..len]);
                 for (sums, few) in sums.iter_mut().zip(few) {
                     sums[index] = many.mul_add(part.load(&few[..len]), sums[index]);

@@ -186,18 +186,18 @@ struct Tile<T> {
 
 impl<T: Real> Tile<T> {
     #[inline(always)]
-    unsafe fn multiply<V: Vector<Lane = T>, const ROWS: usize, const VECTORS: usize>(
+    unsafe fn sums<
+        V: Vector<Lane = T>,
+        const ROWS: usize,
+        const VECTORS: usize,
+        const UNROLL: usize,
+    >(
         &self,
         band: &Band<T>,
-    ) {
-        const UNROLL: usize = 4;
+        [a_row_stride, a_step, b_step]: [usize; 3],
+    ) -> [[V; VECTORS]; ROWS] {
         let mut sums = [[V::of(0.0); VECTORS]; ROWS];
         let (mut a, mut b, mut upcoming) = (band.a, self.b, self.upcoming);
-        let (a_row_stride, a_step, b_step) = (band.a_row_stride, band.a_step, band.b_step);
-        for row in 0..ROWS {
-            prefetch(self.out.first.wrapping_add(row * self.out.pitch + VECTORS * V::LANES - 1));
-        }
-
         macro_rules! step {
             () => {
                 // SAFETY: this runs `depth` times, over the band's rows and the panel's vectors.
@@ -217,8 +217,10 @@ impl<T: Real> Tile<T> {
             };
         }
         for _ in 0..band.depth / UNROLL {
-            prefetch(upcoming);
-            upcoming = upcoming.wrapping_add(UNROLL);
+            if UNROLL > 1 && a_step == 1 {
+                prefetch(upcoming);
+                upcoming = upcoming.wrapping_add(UNROLL);
+            }
             for _ in 0..UNROLL {
                 step!();
             }
@@ -226,6 +228,31 @@ impl<T: Real> Tile<T> {
         for _ in 0..band.depth % UNROLL {
             step!();
         }
+        sums
+    }
+
+    #[inline(always)]
+    unsafe fn multiply<V: Vector<Lane = T>, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        band: &Band<T>,
+    ) {
+        for row in 0..ROWS {
+            prefetch(self.out.first.wrapping_add(row * self.out.pitch + VECTORS * V::LANES - 1));
+        }
+        // With constant steps the loop needs no address arithmetic, so the usual cases get their own.
+        let (width, is_usual) = (panel_cols::<V>(), ROWS >= 4 && VECTORS == tile_vectors::<V>());
+        // SAFETY: each arm passes the band's own strides.
+        let sums: [[V; VECTORS]; ROWS] = unsafe {
+            match (band.a_row_stride, band.a_step, is_usual && band.b_step == width) {
+                (stride, 1, true) => self.sums::<V, ROWS, VECTORS, 4>(band, [stride, 1, width]),
+                (1, TILE_ROWS, true) => {
+                    self.sums::<V, ROWS, VECTORS, 4>(band, [1, TILE_ROWS, width])
+                }
+                (stride, step, _) => {
+                    self.sums::<V, ROWS, VECTORS, 1>(band, [stride, step, band.b_step])
+                }
+            }
+        };
 
         for (row, sums) in sums.into_iter().enumerate() {
             for (index, sum) in sums.into_iter().enumerate() {

@@ -116,3 +116,12 @@ pub fn prefetch<T>(address: *const T) {
     }
     let _ = address;
 }
+
+#[inline]
+pub fn prefetch_bytes(start: usize, bytes: usize) {
+    let mut line = start & !63;
+    while line < start.saturating_add(bytes) {
+        prefetch(line as *const u8);
+        line = line.saturating_add(64);
+    }
+}

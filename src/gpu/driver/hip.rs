@@ -132,12 +132,11 @@ pub fn driver() -> Result<&'static dyn Driver> {
 
 impl Hip {
     fn check(&self, call: &str, code: c_int) -> Result {
-        // SAFETY: it takes any code.
         if code == 0 {
-            Ok(())
-        } else {
-            Err(driver_error(call, code as u32, unsafe { (self.hipGetErrorName)(code) }))
+            return Ok(());
         }
+        // SAFETY: it takes any code.
+        Err(driver_error(call, code as u32, unsafe { (self.hipGetErrorName)(code) }))
     }
 }
 

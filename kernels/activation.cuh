@@ -1,16 +1,35 @@
 // The unary ops and their derivatives, for elementwise kernels and epilogues alike.
 
-enum UnaryOp { IDENTITY, NEG, ABS, SQUARE, SQRT, EXP, LN, RELU, SIGMOID, TANH, SILU, SOFTPLUS, GELU, GELU_TANH, ERF };
+enum UnaryOp {
+    IDENTITY,
+    NEG,
+    ABS,
+    SQUARE,
+    SQRT,
+    EXP,
+    LN,
+    RELU,
+    SIGMOID,
+    TANH,
+    SILU,
+    SOFTPLUS,
+    GELU,
+    GELU_TANH,
+    ERF
+};
 
 #if PX_FLOAT
 
-#define MATH(name)                                         \
-    DEVICE f32 name##_of(f32 x) { return name##f(x); }     \
+#define MATH(name)                                                                                 \
+    DEVICE f32 name##_of(f32 x) { return name##f(x); }                                             \
     DEVICE f64 name##_of(f64 x) { return name(x); }
-MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(log1p) MATH(tanh) MATH(erf) MATH(erfc)
+MATH(fabs)
+MATH(sqrt) MATH(exp) MATH(log) MATH(log1p) MATH(tanh) MATH(erf) MATH(erfc)
 #undef MATH
 
-DEVICE T infinity() { return T(bit_cast<f32>(0x7F800000u)); }
+    DEVICE T infinity() {
+    return T(bit_cast<f32>(0x7F800000u));
+}
 
 // e^-|x|, from which the logistic functions follow without overflow.
 DEVICE T decay(T x) { return exp_of(-fabs_of(x)); }
@@ -25,7 +44,9 @@ DEVICE T bounded(T x) { return lesser(greater(x, -SATURATED), SATURATED); }
 DEVICE T gated(T x, T gate) { return greater(x, -SATURATED) * gate; }
 
 // GELU's tanh form is x sigmoid(u). `cubic` is 1 for u, and 3 for x du/dx.
-DEVICE T gelu_argument(T x, T cubic = 1) { return x * T(1.5957691216057307) * (1 + cubic * T(0.044715) * x * x); }
+DEVICE T gelu_argument(T x, T cubic = 1) {
+    return x * T(1.5957691216057307) * (1 + cubic * T(0.044715) * x * x);
+}
 
 // The derivative of x sigmoid(u), given u and x du/dx.
 DEVICE T gated_slope(T argument, T growth) {
@@ -34,13 +55,13 @@ DEVICE T gated_slope(T argument, T growth) {
 }
 
 DEVICE Pack<T> derive(u32 op, bool from_output, Pack<T> saved, Pack<T> dy) {
-#define DERIVE(op, formula)                               \
-    case op:                                              \
-        UNROLL for (int i = 0; i < PACK; i++) {           \
-            const T x = saved.at[i], g = dy.at[i];        \
-            (void)x;                                      \
-            dy.at[i] = formula;                           \
-        }                                                 \
+#define DERIVE(op, formula)                                                                        \
+    case op:                                                                                       \
+        UNROLL for (int i = 0; i < PACK; i++) {                                                    \
+            const T x = saved.at[i], g = dy.at[i];                                                 \
+            (void)x;                                                                               \
+            dy.at[i] = formula;                                                                    \
+        }                                                                                          \
         break;
     switch (op) {
         DERIVE(NEG, -g)
@@ -54,7 +75,8 @@ DEVICE Pack<T> derive(u32 op, bool from_output, Pack<T> saved, Pack<T> dy) {
         DERIVE(TANH, g * (from_output ? (1 - x) * (1 + x) : 4 * sigmoid_slope(decay(x + x))))
         DERIVE(SILU, g * gated_slope(x, bounded(x)))
         DERIVE(SOFTPLUS, g * sigmoid(x))
-        DERIVE(GELU, g * (normal_cdf(x) + bounded(x) * T(0.39894228040143268) * decay(T(0.5) * x * x)))
+        DERIVE(GELU,
+               g * (normal_cdf(x) + bounded(x) * T(0.39894228040143268) * decay(T(0.5) * x * x)))
         DERIVE(GELU_TANH, g * gated_slope(gelu_argument(bounded(x)), gelu_argument(bounded(x), 3)))
         DERIVE(ERF, g * (T(1.1283791670955126) * decay(x * x)))
     }
@@ -65,12 +87,12 @@ DEVICE Pack<T> derive(u32 op, bool from_output, Pack<T> saved, Pack<T> dy) {
 #endif
 
 DEVICE Pack<T> activate(u32 op, Pack<T> pack) {
-#define ACTIVATE(op, formula)                     \
-    case op:                                      \
-        UNROLL for (int i = 0; i < PACK; i++) {   \
-            const T x = pack.at[i];               \
-            pack.at[i] = formula;                 \
-        }                                         \
+#define ACTIVATE(op, formula)                                                                      \
+    case op:                                                                                       \
+        UNROLL for (int i = 0; i < PACK; i++) {                                                    \
+            const T x = pack.at[i];                                                                \
+            pack.at[i] = formula;                                                                  \
+        }                                                                                          \
         break;
     switch (op) {
         ACTIVATE(SQUARE, times(x, x))

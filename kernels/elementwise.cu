@@ -6,7 +6,7 @@ struct Map {
     u64 op;
     u64 from_output;
     u64 accumulates;
-    u64 scalar;  // The bits of an f64 for floats, or else of an integer.
+    u64 scalar; // The bits of an f64 for floats, or else of an integer.
     const f64 *factor;
     Fault *fault;
 
@@ -32,16 +32,19 @@ KERNEL(transpose, Map) {
     const u64 width = a.shape.extents[0], height = a.shape.extents[1];
     const u64 across = divide_up(width, SIDE), down = divide_up(height, SIDE);
     const u32 fast = threadIdx.x % SIDE;
-    for (u64 task = blockIdx.x; task < across * down * (a.shape.strips / height); task += gridDim.x) {
+    for (u64 task = blockIdx.x; task < across * down * (a.shape.strips / height);
+         task += gridDim.x) {
         const u64 left = task % across * SIDE, top = task / across % down * SIDE;
         const u64 strip = task / across / down * height + top;
         const Strip source = a.x.strip(a.shape, strip + fast);
         for (u32 slow = threadIdx.x / SIDE; slow < SIDE; slow += BLOCK / SIDE) {
-            if (top + fast < height && left + slow < width) tile[fast][slow] = source.get(left + slow);
+            if (top + fast < height && left + slow < width)
+                tile[fast][slow] = source.get(left + slow);
         }
         __syncthreads();
         for (u32 slow = threadIdx.x / SIDE; slow < SIDE; slow += BLOCK / SIDE) {
-            if (top + slow < height && left + fast < width) a.out.strip(a.shape, strip + slow).set(left + fast, tile[slow][fast]);
+            if (top + slow < height && left + fast < width)
+                a.out.strip(a.shape, strip + slow).set(left + fast, tile[slow][fast]);
         }
         __syncthreads();
     }
@@ -78,7 +81,7 @@ KERNEL(binary, Map) {
         Pack<T> x = a.load(a.x, at);
         PACK_OF(y, a.number());
         if (a.y.address) y = a.load(a.y, at);
-#define COMBINE(op, formula) \
+#define COMBINE(op, formula)                                                                       \
     case op: UNROLL for (u32 i = 0; i < PACK; i++) x.at[i] = formula; break;
         switch (a.op) {
             COMBINE(ADD, plus(x.at[i], y.at[i]))
@@ -99,7 +102,11 @@ KERNEL(compare, Map) {
         const Pack<T> x = a.load(a.x, at), y = a.load(a.y, at);
         Pack<i32> flags;
         UNROLL for (int i = 0; i < PACK; i++) {
-            flags.at[i] = i32(a.op) >> (x.at[i] < y.at[i] ? 0 : x.at[i] == y.at[i] ? 1 : x.at[i] > y.at[i] ? 2 : 3) & 1;
+            flags.at[i] = i32(a.op) >> (x.at[i] < y.at[i]    ? 0
+                                        : x.at[i] == y.at[i] ? 1
+                                        : x.at[i] > y.at[i]  ? 2
+                                                             : 3) &
+                          1;
         }
         a.store(at, flags);
     });

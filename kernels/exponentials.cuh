@@ -8,12 +8,14 @@ struct Exponentials {
         T top = -infinity();
         group.for_packs(shape, [&](u64 index, u32 count) {
             const Pack<T> pack = x.load(index, count);
-            UNROLL for (u32 i = 0; i < PACK; i++) top = i < count && pack.at[i] > top ? pack.at[i] : top;
+            UNROLL for (u32 i = 0; i < PACK; i++) top =
+                i < count && pack.at[i] > top ? pack.at[i] : top;
         });
         top = group.fold(top, [](T a, T b) { return a > b ? a : b; });
         // The terms of a row of only -inf are then 0.
         largest = top == -infinity() ? T(0) : top;
-        sum = group.sum_packs(shape, [&](u64 index, u32 count) { return scaled(x.load(index, count), 1); });
+        sum = group.sum_packs(
+            shape, [&](u64 index, u32 count) { return scaled(x.load(index, count), 1); });
     }
 
     DEVICE Pack<T> scaled(Pack<T> x, T factor) const {

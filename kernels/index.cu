@@ -6,7 +6,7 @@ struct Gather {
     Shape places;
     Operand indices, starts;
     u64 table_rows;
-    u64 table_pitch;  // In bytes.
+    u64 table_pitch; // In bytes.
     u64 width;
     Fault *fault;
 };
@@ -16,7 +16,8 @@ KERNEL(gather_rows, Gather) {
     for_groups(a.places.strips, u32(a.width), [&](Group group) {
         if (!group.active) return;
         const u64 index = a.indices.strip(a.places, group.task).get<u64>();
-        if (index >= a.table_rows) return a.fault->raise(Fault::ROW_INDEX, index, a.table_rows, a.indices.dtype == U64);
+        if (index >= a.table_rows)
+            return a.fault->raise(Fault::ROW_INDEX, index, a.table_rows, a.indices.dtype == U64);
         const u64 start = a.starts.strip(a.places, group.task).address - a.starts.address;
         for (u64 pack = group.lane; pack < packs; pack += group.width) {
             const Place at(a.row, pack);

@@ -5,7 +5,7 @@ struct Pointwise {
     Operand prediction, target, gradient;
     u64 is_bce;
     f64 scale;
-    f64 *partials;  // One for each block.
+    f64 *partials; // One for each block.
 };
 
 KERNEL(pointwise_loss, Pointwise) {
@@ -31,7 +31,8 @@ KERNEL(pointwise_loss, Pointwise) {
             sum += i < at.count ? term : T(0);
         }
         total += sum;
-        if (a.gradient.address) a.gradient.strip(a.shape, at.strip).store(at.index, at.count, slopes);
+        if (a.gradient.address)
+            a.gradient.strip(a.shape, at.strip).store(at.index, at.count, slopes);
     });
     total = Group{0, true, BLOCK, threadIdx.x}.sum(total);
     if (threadIdx.x == 0) a.partials[blockIdx.x] = total;
@@ -46,17 +47,20 @@ struct CrossEntropy {
     u64 tallies;
     u64 width;
     f64 *counted;
-    f64 *partials;  // Each row's share of the loss, and then whether each row was right.
+    f64 *partials; // Each row's share of the loss, and then whether each row was right.
     Fault *fault;
 
     DEVICE u64 target(u64 row) const { return targets.strip(shape, row).get<u64>(); }
-    DEVICE bool ignores(u64 target) const { return target == u64(ignore_index) && (targets.dtype != U64 || ignore_index >= 0); }
+    DEVICE bool ignores(u64 target) const {
+        return target == u64(ignore_index) && (targets.dtype != U64 || ignore_index >= 0);
+    }
 };
 
 // One block.
 KERNEL(count_targets, CrossEntropy) {
     u64 counted = 0;
-    for (u64 row = threadIdx.x; row < a.shape.strips; row += BLOCK) counted += !a.ignores(a.target(row));
+    for (u64 row = threadIdx.x; row < a.shape.strips; row += BLOCK)
+        counted += !a.ignores(a.target(row));
     counted = Group{0, true, BLOCK, threadIdx.x}.sum(counted);
     if (threadIdx.x == 0) *a.counted = f64(counted);
 }
@@ -65,20 +69,24 @@ KERNEL(cross_entropy, CrossEntropy) {
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
         const u64 row = group.task, target = a.target(row), classes = a.shape.length();
         const bool counts = group.active && !a.ignores(target) && target < classes;
-        if (!a.ignores(target) && target >= classes) a.fault->raise(Fault::CLASS, target, classes, a.targets.dtype == U64);
+        if (!a.ignores(target) && target >= classes)
+            a.fault->raise(Fault::CLASS, target, classes, a.targets.dtype == U64);
         const Strip logits = a.logits.strip(a.shape, row);
         // Read before the folds, after which another thread may overwrite it in place.
         const T chosen = counts ? logits.get(target) : T(0);
         const Exponentials exponentials(group, a.shape, logits);
 
         u64 earlier_ties = 0;
-        const f64 weight = a.row_gradients.address ? a.row_gradients.strip(a.shape, row).get<f64>() : 1 / greater(*a.counted, 1.0);
+        const f64 weight = a.row_gradients.address ? a.row_gradients.strip(a.shape, row).get<f64>()
+                                                   : 1 / greater(*a.counted, 1.0);
         group.for_packs(a.shape, [&](u64 index, u32 count) {
             const Pack<T> x = logits.load(index, count), p = exponentials.probabilities(x);
-            UNROLL for (u32 i = 0; i < PACK; i++) earlier_ties += index + i < target && x.at[i] == chosen;
+            UNROLL for (u32 i = 0; i < PACK; i++) earlier_ties +=
+                index + i < target && x.at[i] == chosen;
             if (a.probabilities.address) a.probabilities.strip(a.shape, row).store(index, count, p);
             PACK_OF(slopes, counts ? (p.at[i] - T(index + i == target)) * T(weight) : T(0));
-            if (a.gradient.address) a.gradient.strip(a.shape, row).write(a.accumulates, index, count, slopes);
+            if (a.gradient.address)
+                a.gradient.strip(a.shape, row).write(a.accumulates, index, count, slopes);
         });
         if (a.tallies) earlier_ties = group.sum(earlier_ties);
         if (!group.active || group.lane != 0 || a.row_gradients.address) return;
@@ -88,6 +96,7 @@ KERNEL(cross_entropy, CrossEntropy) {
         const f64 half_loss = counts ? 0.5 * exponentials.largest - 0.5 * chosen + 0.5 * spread : 0;
         if (a.row_losses.address) a.row_losses.strip(a.shape, row).set(0, 2 * half_loss);
         a.partials[row] = half_loss * (2 * weight);
-        a.partials[a.shape.strips + row] = counts && chosen == exponentials.largest && earlier_ties == 0;
+        a.partials[a.shape.strips + row] =
+            counts && chosen == exponentials.largest && earlier_ties == 0;
     });
 }

@@ -20,7 +20,8 @@ struct Normalizer {
     T mean, rstd;
 
     static DEVICE Normalizer saved(const LayerNorm &a, u64 row) {
-        return {a.x.strip(a.shape, row), a.mean.strip(a.shape, row).get(), a.rstd.strip(a.shape, row).get()};
+        return {a.x.strip(a.shape, row), a.mean.strip(a.shape, row).get(),
+                a.rstd.strip(a.shape, row).get()};
     }
 
     DEVICE Pack<T> load(u64 index, u32 count) const {
@@ -34,14 +35,19 @@ KERNEL(layer_norm, LayerNorm) {
     const T length = T(a.shape.length());
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
         Normalizer row{a.x.strip(a.shape, group.task), 0, 1};
-        row.mean = group.sum_packs(a.shape, [&](u64 index, u32 count) { return row.x.load(index, count); }) / length;
-        const T squares = group.sum_packs(a.shape, [&](u64 index, u32 count) { return activate(SQUARE, row.load(index, count)); });
+        row.mean = group.sum_packs(a.shape, [&](u64 index, u32 count) {
+            return row.x.load(index, count);
+        }) / length;
+        const T squares = group.sum_packs(a.shape, [&](u64 index, u32 count) {
+            return activate(SQUARE, row.load(index, count));
+        });
         row.rstd = 1 / sqrt_of(squares / length + T(a.eps));
 
         const Strip out = a.out.strip(a.shape, group.task);
         group.for_packs(a.shape, [&](u64 index, u32 count) {
             const Pack<T> x = row.load(index, count);
-            const Pack<T> weight = a.load_or(a.weight, index, count, 1), bias = a.load_or(a.bias, index, count, 0);
+            const Pack<T> weight = a.load_or(a.weight, index, count, 1),
+                          bias = a.load_or(a.bias, index, count, 0);
             PACK_OF(y, x.at[i] * weight.at[i] + bias.at[i]);
             out.store(index, count, y);
         });
@@ -57,7 +63,8 @@ KERNEL(layer_norm_backward, LayerNorm) {
         const Normalizer row = Normalizer::saved(a, group.task);
         const Strip dy = a.dy.strip(a.shape, group.task), dx = a.out.strip(a.shape, group.task);
         const auto weighted = [&](u64 index, u32 count) {
-            const Pack<T> gradient = dy.load(index, count), weight = a.load_or(a.weight, index, count, 1);
+            const Pack<T> gradient = dy.load(index, count),
+                          weight = a.load_or(a.weight, index, count, 1);
             PACK_OF(products, gradient.at[i] * weight.at[i]);
             return products;
         };
@@ -78,18 +85,22 @@ KERNEL(layer_norm_backward, LayerNorm) {
 // A thread sums a pack of columns over one part of the rows; the host then sums the parts.
 KERNEL(layer_norm_parameters, LayerNorm) {
     const u64 packs = a.shape.packs_per_strip(), length = a.shape.length();
-    for (u64 task = thread_number(); task < packs * divide_up(a.shape.strips, a.part_rows); task += thread_count()) {
+    for (u64 task = thread_number(); task < packs * divide_up(a.shape.strips, a.part_rows);
+         task += thread_count()) {
         const u64 part = task / packs, index = task % packs * PACK;
         const u32 count = a.shape.count_from(index);
         Pack<T> dweight = {}, dbias = {};
-        for (u64 row = part * a.part_rows; row < lesser(a.shape.strips, (part + 1) * a.part_rows); row++) {
-            const Pack<T> x = Normalizer::saved(a, row).load(index, count), dy = a.dy.strip(a.shape, row).load(index, count);
+        for (u64 row = part * a.part_rows; row < lesser(a.shape.strips, (part + 1) * a.part_rows);
+             row++) {
+            const Pack<T> x = Normalizer::saved(a, row).load(index, count),
+                          dy = a.dy.strip(a.shape, row).load(index, count);
             UNROLL for (int i = 0; i < PACK; i++) {
                 dweight.at[i] += dy.at[i] * x.at[i];
                 dbias.at[i] += dy.at[i];
             }
         }
-        const Strip sums{u64(a.partials + 2 * part * length), 1, sizeof(T) == 4 ? u32(F32) : u32(F64)};
+        const Strip sums{u64(a.partials + 2 * part * length), 1,
+                         sizeof(T) == 4 ? u32(F32) : u32(F64)};
         sums.store(index, count, dweight);
         sums.store(length + index, count, dbias);
     }

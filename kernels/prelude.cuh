@@ -21,11 +21,11 @@ typedef PX_T T;
 enum { BLOCK = 256, PACK = 4, MAX_AXES = 9 };
 
 #ifndef PX_ENTRY
-#define PX_ENTRY(name, Arguments) \
+#define PX_ENTRY(name, Arguments)                                                                  \
     extern "C" __global__ void __launch_bounds__(BLOCK) name(const Arguments a)
 #endif
-#define KERNEL(name, Arguments)                                                    \
-    static_assert(sizeof(Arguments) == PX_BYTES_##name, "the host's struct differs"); \
+#define KERNEL(name, Arguments)                                                                    \
+    static_assert(sizeof(Arguments) == PX_BYTES_##name, "the host's struct differs");              \
     PX_ENTRY(name, Arguments)
 
 // The ABI's dtypes, and one that only carries the bits of half types.
@@ -45,8 +45,12 @@ DEVICE u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
 #if PX_FLOAT
 typedef T Wrapping;
 #else
-template <int bytes> struct Unsigned { typedef u64 Type; };
-template <> struct Unsigned<4> { typedef u32 Type; };
+template <int bytes> struct Unsigned {
+    typedef u64 Type;
+};
+template <> struct Unsigned<4> {
+    typedef u32 Type;
+};
 typedef Unsigned<sizeof(T)>::Type Wrapping;
 #endif
 DEVICE T plus(T a, T b) { return T(Wrapping(a) + Wrapping(b)); }
@@ -77,7 +81,8 @@ DEVICE u16 to_bf16(f32 value) {
     return value != value ? u16(bits >> 16 | 0x40) : u16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-// An f32 that rounds to a half type as the value would: truncated, with its last bit set if inexact.
+// An f32 that rounds to a half type as the value would: truncated, with its last bit set if
+// inexact.
 DEVICE f32 narrowed(f32 value) { return value; }
 DEVICE f32 narrowed(f64 value) {
     const f64 back = f64(f32(value));
@@ -106,44 +111,46 @@ template <class I, class V> DEVICE I to_integer(V value) {
 
 DEVICE u32 size_of(u32 dtype) { return 0x21884112284ull >> (4 * dtype) & 0xF; }
 
-template <class V> struct Pack { V at[PACK]; };
+template <class V> struct Pack {
+    V at[PACK];
+};
 template <class S, int count> struct alignas(sizeof(S) * count < 16 ? sizeof(S) * count : 16) Run {
     S at[count];
 };
 
 // One access of up to 16 bytes for `count` neighbours.
 template <int count, class V> DEVICE void load_run(u64 address, u32 dtype, V *values) {
-#define LOAD(dtype, S, decode)                                                \
-    case dtype: {                                                             \
-        const Run<S, count> run = *(const Run<S, count> *)address;            \
-        UNROLL for (int i = 0; i < count; i++) values[i] = V(decode(run.at[i])); \
+#define LOAD(dtype, S, decode)                                                                     \
+    case dtype: {                                                                                  \
+        const Run<S, count> run = *(const Run<S, count> *)address;                                 \
+        UNROLL for (int i = 0; i < count; i++) values[i] = V(decode(run.at[i]));                   \
     } break;
     switch (dtype) {
-        LOAD(F32, f32, ) LOAD(F64, f64, ) LOAD(F16, u16, from_f16) LOAD(BF16, u16, from_bf16)
-        LOAD(I8, i8, ) LOAD(U8, u8, ) LOAD(I32, i32, ) LOAD(I64, i64, ) LOAD(U64, u64, )
-        LOAD(U16, u16, )
-        default: LOAD(BOOL, u8, 0 !=)
+        LOAD(F32, f32, )
+        LOAD(F64, f64, ) LOAD(F16, u16, from_f16) LOAD(BF16, u16, from_bf16) LOAD(I8, i8, )
+            LOAD(U8, u8, ) LOAD(I32, i32, ) LOAD(I64, i64, ) LOAD(U64, u64, )
+                LOAD(U16, u16, ) default : LOAD(BOOL, u8, 0 !=)
     }
 #undef LOAD
 }
 
 template <int count, class V> DEVICE void store_run(u64 address, u32 dtype, const V *values) {
-#define STORE(dtype, S, encoded)                   \
-    case dtype: {                                  \
-        Run<S, count> run;                         \
-        UNROLL for (int i = 0; i < count; i++) {   \
-            const V value = values[i];             \
-            run.at[i] = encoded;                   \
-        }                                          \
-        *(Run<S, count> *)address = run;           \
+#define STORE(dtype, S, encoded)                                                                   \
+    case dtype: {                                                                                  \
+        Run<S, count> run;                                                                         \
+        UNROLL for (int i = 0; i < count; i++) {                                                   \
+            const V value = values[i];                                                             \
+            run.at[i] = encoded;                                                                   \
+        }                                                                                          \
+        *(Run<S, count> *)address = run;                                                           \
     } break;
     switch (dtype) {
-        STORE(F32, f32, f32(value)) STORE(F64, f64, f64(value))
-        STORE(F16, u16, to_f16(narrowed(value))) STORE(BF16, u16, to_bf16(narrowed(value)))
-        STORE(I8, i8, to_integer<i8>(value)) STORE(U8, u8, to_integer<u8>(value))
-        STORE(I32, i32, to_integer<i32>(value)) STORE(I64, i64, to_integer<i64>(value))
-        STORE(U64, u64, to_integer<u64>(value)) STORE(U16, u16, u16(value))
-        STORE(BOOL, u8, value != V(0))
+        STORE(F32, f32, f32(value))
+        STORE(F64, f64, f64(value)) STORE(F16, u16, to_f16(narrowed(value)))
+            STORE(BF16, u16, to_bf16(narrowed(value))) STORE(I8, i8, to_integer<i8>(value))
+                STORE(U8, u8, to_integer<u8>(value)) STORE(I32, i32, to_integer<i32>(value))
+                    STORE(I64, i64, to_integer<i64>(value)) STORE(U64, u64, to_integer<u64>(value))
+                        STORE(U16, u16, u16(value)) STORE(BOOL, u8, value != V(0))
     }
 #undef STORE
 }
@@ -154,13 +161,17 @@ template <class V> __device__ __attribute__((noinline)) V load_converted(u64 add
     return value;
 }
 
-template <class V> __device__ __attribute__((noinline)) void store_converted(u64 address, u32 dtype, V value) {
+template <class V>
+__device__ __attribute__((noinline)) void store_converted(u64 address, u32 dtype, V value) {
     store_run<1>(address, dtype, &value);
 }
 
 template <class V> DEVICE bool is_native(u32 dtype) {
     const bool is_float = V(0.5) != V(0), is_signed = V(-1) < V(0);
-    return dtype == (is_float ? (sizeof(V) == 4 ? F32 : F64) : sizeof(V) == 4 ? I32 : is_signed ? I64 : U64);
+    return dtype == (is_float         ? (sizeof(V) == 4 ? F32 : F64)
+                     : sizeof(V) == 4 ? I32
+                     : is_signed      ? I64
+                                      : U64);
 }
 
 // Evenly spaced elements. An absent operand has the address 0.
@@ -173,16 +184,20 @@ struct Strip {
     DEVICE u64 locate(u64 index) const { return address + index * stride * size_of(dtype); }
 
     template <class V = T> DEVICE V get(u64 index = 0) const {
-        return is_native<V>(dtype) ? *(const V *)locate(index) : load_converted<V>(locate(index), dtype);
+        return is_native<V>(dtype) ? *(const V *)locate(index)
+                                   : load_converted<V>(locate(index), dtype);
     }
 
     template <class V> DEVICE void set(u64 index, V value) const {
-        if (is_native<V>(dtype)) *(V *)locate(index) = value;
-        else store_converted(locate(index), dtype, value);
+        if (is_native<V>(dtype))
+            *(V *)locate(index) = value;
+        else
+            store_converted(locate(index), dtype, value);
     }
 
     DEVICE bool is_run(u64 index, u32 count) const {
-        return stride == 1 && count == PACK && (locate(index) & (lesser(PACK * size_of(dtype), 16u) - 1)) == 0;
+        return stride == 1 && count == PACK &&
+               (locate(index) & (lesser(PACK * size_of(dtype), 16u) - 1)) == 0;
     }
 
     // `count` elements from `index`; the rest of the pack is 0.
@@ -214,8 +229,8 @@ struct Strip {
 };
 
 // Declares a pack whose element `i` is the expression.
-#define PACK_OF(name, ...) \
-    Pack<T> name;          \
+#define PACK_OF(name, ...)                                                                         \
+    Pack<T> name;                                                                                  \
     UNROLL for (u32 i = 0; i < PACK; i++) name.at[i] = (__VA_ARGS__)
 
 // Axes from the innermost outward. Axis 0 runs along a strip, and the others number the strips.
@@ -263,7 +278,8 @@ DEVICE u64 thread_count() { return u64(gridDim.x) * BLOCK; }
 
 template <class Visit> DEVICE void for_packs(const Shape &shape, Visit visit) {
     const u64 packs = shape.strips * shape.packs_per_strip();
-    for (u64 pack = thread_number(); pack < packs; pack += thread_count()) visit(Place(shape, pack));
+    for (u64 pack = thread_number(); pack < packs; pack += thread_count())
+        visit(Place(shape, pack));
 }
 
 // Threads that work together
@@ -302,7 +318,8 @@ struct Group {
         __syncthreads();
         const u32 first = (threadIdx.x - lane) / PX_WARP;
         value = warps[first];
-        for (u32 warp = 1; warp < width / PX_WARP; warp++) value = merge(value, warps[first + warp]);
+        for (u32 warp = 1; warp < width / PX_WARP; warp++)
+            value = merge(value, warps[first + warp]);
         return value;
     }
 
@@ -337,7 +354,8 @@ struct Group {
 // An idle group still runs, on task 0, so that it can take part in the block's barriers.
 template <class Visit> DEVICE void for_groups(u64 tasks, u32 width, Visit visit) {
     const u32 per_block = BLOCK / width;
-    for (u64 first = u64(blockIdx.x) * per_block; first < tasks; first += u64(gridDim.x) * per_block) {
+    for (u64 first = u64(blockIdx.x) * per_block; first < tasks;
+         first += u64(gridDim.x) * per_block) {
         const u64 task = first + threadIdx.x / width;
         visit(Group{task < tasks ? task : 0, task < tasks, width, threadIdx.x % width});
     }
@@ -351,7 +369,8 @@ struct Fault {
     u64 value;
     u64 limit;
 
-    DEVICE void raise(Kind new_kind, u64 new_value = 0, u64 new_limit = 0, bool new_is_unsigned = false) {
+    DEVICE void raise(Kind new_kind, u64 new_value = 0, u64 new_limit = 0,
+                      bool new_is_unsigned = false) {
         if (atomicCAS(&kind, 0u, u32(new_kind)) != 0) return;
         value = new_value;
         limit = new_limit;

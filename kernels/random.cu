@@ -46,7 +46,8 @@ KERNEL(random_uniform, Random) {
 // Box-Muller in f64, as on the CPU, so that both round to the same weights.
 KERNEL(random_normal, Random) {
     a.fill([&](u64 draw) {
-        const f64 radius = (f64(u32(draw >> 32)) + 0.5) * 0x1p-32, turn = (f64(u32(draw)) + 0.5) * 0x1p-32;
+        const f64 radius = (f64(u32(draw >> 32)) + 0.5) * 0x1p-32,
+                  turn = (f64(u32(draw)) + 0.5) * 0x1p-32;
         return a.mean + a.scale * (sqrt(-2 * log(radius)) * cospi(2 * turn));
     });
 }

@@ -11,9 +11,9 @@ struct Reduce {
     u64 op;
     u64 accumulates;
     u64 parts;
-    u64 part_len;  // In packs along rows, and in terms down columns.
+    u64 part_len; // In packs along rows, and in terms down columns.
     u64 width;
-    u64 partials;  // The address of 32 bytes for each part of each output.
+    u64 partials; // The address of 32 bytes for each part of each output.
 
     DEVICE u64 length() const { return terms.strips * terms.length(); }
 
@@ -28,8 +28,10 @@ struct Reduce {
     }
 
     template <class R> DEVICE void deliver(R total, u64 output, u64 part) const {
-        if (parts > 1) partial<R>(output, part) = total;
-        else total.write(*this, out.strip(kept, output));
+        if (parts > 1)
+            partial<R>(output, part) = total;
+        else
+            total.write(*this, out.strip(kept, output));
     }
 };
 
@@ -45,8 +47,10 @@ struct Sum {
     static DEVICE Sum merge(Sum a, Sum b) { return {plus(a.value, b.value)}; }
 
     DEVICE void write(const Reduce &a, Strip out) const {
-        if (a.op == MEAN) out.set(0, f64(value) / f64(a.length()));
-        else out.set(0, a.accumulates ? plus(value, out.get()) : value);
+        if (a.op == MEAN)
+            out.set(0, f64(value) / f64(a.length()));
+        else
+            out.set(0, a.accumulates ? plus(value, out.get()) : value);
     }
 };
 
@@ -67,7 +71,8 @@ template <bool largest> struct Extreme {
     static DEVICE Extreme of(T term, u64 index) { return {term, i64(index)}; }
 
     DEVICE bool beats(Extreme other) const {
-        return (largest ? value > other.value : value < other.value) || (value != value && other.value == other.value);
+        return (largest ? value > other.value : value < other.value) ||
+               (value != value && other.value == other.value);
     }
 
     static DEVICE Extreme merge(Extreme a, Extreme b) {
@@ -76,8 +81,10 @@ template <bool largest> struct Extreme {
     }
 
     DEVICE void write(const Reduce &a, Strip out) const {
-        if (a.op == ARGMIN || a.op == ARGMAX) out.set(0, index);
-        else out.set(0, value);
+        if (a.op == ARGMIN || a.op == ARGMAX)
+            out.set(0, index);
+        else
+            out.set(0, value);
     }
 };
 
@@ -90,19 +97,24 @@ struct Norm {
     static DEVICE T edge() { return sizeof(T) == 4 ? T(0x1p32) : T(0x1p400); }
     static DEVICE T scale() { return sizeof(T) == 4 ? T(0x1p88) : T(0x1p600); }
     static DEVICE Norm neutral() { return {0, 0, 0}; }
-    static DEVICE Norm merge(Norm a, Norm b) { return {a.small + b.small, a.medium + b.medium, a.large + b.large}; }
+    static DEVICE Norm merge(Norm a, Norm b) {
+        return {a.small + b.small, a.medium + b.medium, a.large + b.large};
+    }
 
     static DEVICE Norm of(T term, u64) {
         const bool is_large = fabs_of(term) > edge(), is_small = fabs_of(term) < 1 / edge();
         const T scaled = term * (is_large ? 1 / scale() : is_small ? scale() : T(1));
         const T square = scaled * scaled;
-        return {is_small ? square : T(0), is_small || is_large ? T(0) : square, is_large ? square : T(0)};
+        return {is_small ? square : T(0), is_small || is_large ? T(0) : square,
+                is_large ? square : T(0)};
     }
 
     DEVICE void write(const Reduce &, Strip out) const {
         const f64 s = scale();
-        if (large > 0) out.set(0, sqrt(large + medium / s / s) * s);
-        else out.set(0, medium == 0 ? sqrt(f64(small)) / s : sqrt(medium + small / s / s));
+        if (large > 0)
+            out.set(0, sqrt(large + medium / s / s) * s);
+        else
+            out.set(0, medium == 0 ? sqrt(f64(small)) / s : sqrt(medium + small / s / s));
     }
 };
 
@@ -113,8 +125,12 @@ struct ExactMean {
     u64 low, high;
 
     static DEVICE ExactMean neutral() { return {0, 0}; }
-    static DEVICE ExactMean of(T term, u64) { return {u64(term), T(-1) < 0 && i64(term) < 0 ? ~u64(0) : 0}; }
-    static DEVICE ExactMean merge(ExactMean a, ExactMean b) { return {a.low + b.low, a.high + b.high + (a.low + b.low < a.low)}; }
+    static DEVICE ExactMean of(T term, u64) {
+        return {u64(term), T(-1) < 0 && i64(term) < 0 ? ~u64(0) : 0};
+    }
+    static DEVICE ExactMean merge(ExactMean a, ExactMean b) {
+        return {a.low + b.low, a.high + b.high + (a.low + b.low < a.low)};
+    }
 
     DEVICE void write(const Reduce &a, Strip out) const {
         const bool negative = i64(high) < 0;
@@ -133,15 +149,21 @@ struct ExactMean {
 #endif
 
 template <class Visit> DEVICE void with_reducer(u64 op, Visit visit) {
-    if (op == PROD) visit(Product::neutral());
-    else if (op == MIN || op == ARGMIN) visit(Extreme<false>::neutral());
-    else if (op == MAX || op == ARGMAX) visit(Extreme<true>::neutral());
+    if (op == PROD)
+        visit(Product::neutral());
+    else if (op == MIN || op == ARGMIN)
+        visit(Extreme<false>::neutral());
+    else if (op == MAX || op == ARGMAX)
+        visit(Extreme<true>::neutral());
 #if PX_FLOAT
-    else if (op == NORM) visit(Norm::neutral());
+    else if (op == NORM)
+        visit(Norm::neutral());
 #else
-    else if (op == MEAN) visit(ExactMean::neutral());
+    else if (op == MEAN)
+        visit(ExactMean::neutral());
 #endif
-    else visit(Sum::neutral());
+    else
+        visit(Sum::neutral());
 }
 
 template <class R> DEVICE R fold_totals(Group group, R total) {
@@ -154,19 +176,24 @@ KERNEL(reduce_rows, Reduce) {
         typedef decltype(neutral) R;
         for_groups(a.kept.strips * a.parts, u32(a.width), [&](Group group) {
             const u64 output = group.task / a.parts, part = group.task % a.parts;
-            const u64 end = group.active ? lesser(a.terms.strips * a.terms.packs_per_strip(), (part + 1) * a.part_len) : 0;
+            const u64 end = group.active ? lesser(a.terms.strips * a.terms.packs_per_strip(),
+                                                  (part + 1) * a.part_len)
+                                         : 0;
             const Strip first = a.terms_of(output, 0);
             R total = neutral;
             for (u64 pack = part * a.part_len + group.lane; pack < end; pack += group.width) {
                 const Place at(a.terms, pack);
-                Pack<T> terms = (at.strip == 0 ? first : a.terms_of(output, at.strip)).load(at.index, at.count);
+                Pack<T> terms =
+                    (at.strip == 0 ? first : a.terms_of(output, at.strip)).load(at.index, at.count);
                 if (a.y.address) {
                     const Pack<T> y = a.y.strip(a.terms, at.strip).load(at.index, at.count);
                     UNROLL for (int i = 0; i < PACK; i++) terms.at[i] = times(terms.at[i], y.at[i]);
                 }
                 R folded = R::of(terms.at[0], at.strip * a.terms.length() + at.index);
                 UNROLL for (u32 i = 1; i < PACK; i++) {
-                    if (i < at.count) folded = R::merge(folded, R::of(terms.at[i], at.strip * a.terms.length() + at.index + i));
+                    if (i < at.count)
+                        folded = R::merge(
+                            folded, R::of(terms.at[i], at.strip * a.terms.length() + at.index + i));
                 }
                 total = R::merge(total, folded);
             }
@@ -186,7 +213,8 @@ KERNEL(reduce_columns, Reduce) {
         const u64 bands = divide_up(a.kept.strips, COLUMNS);
         for (u64 task = blockIdx.x; task < bands * a.parts; task += gridDim.x) {
             const u64 output = task % bands * COLUMNS + column, part = task / bands;
-            const u64 end = output < a.kept.strips ? lesser(a.length(), (part + 1) * a.part_len) : 0;
+            const u64 end =
+                output < a.kept.strips ? lesser(a.length(), (part + 1) * a.part_len) : 0;
             const Strip terms = a.terms_of(output, 0);
             R total = neutral;
             for (u64 index = part * a.part_len + slice; index < end; index += SLICES) {
@@ -195,7 +223,8 @@ KERNEL(reduce_columns, Reduce) {
             totals[slice][column] = total;
             __syncthreads();
             if (slice == 0 && output < a.kept.strips) {
-                for (u32 other = 1; other < SLICES; other++) total = R::merge(total, totals[other][column]);
+                for (u32 other = 1; other < SLICES; other++)
+                    total = R::merge(total, totals[other][column]);
                 a.deliver(total, output, part);
             }
             __syncthreads();
@@ -208,7 +237,8 @@ KERNEL(reduce_parts, Reduce) {
         typedef decltype(neutral) R;
         for_groups(a.kept.strips, u32(a.width), [&](Group group) {
             R total = neutral;
-            for (u64 part = group.lane; part < a.parts; part += group.width) total = R::merge(total, a.partial<R>(group.task, part));
+            for (u64 part = group.lane; part < a.parts; part += group.width)
+                total = R::merge(total, a.partial<R>(group.task, part));
             total = fold_totals(group, total);
             if (group.active && group.lane == 0) total.write(a, a.out.strip(a.kept, group.task));
         });

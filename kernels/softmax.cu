@@ -10,7 +10,9 @@ KERNEL(softmax, Softmax) {
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
         const Strip x = a.x.strip(a.shape, group.task), out = a.out.strip(a.shape, group.task);
         const Exponentials row(group, a.shape, x);
-        group.for_packs(a.shape, [&](u64 index, u32 count) { out.store(index, count, row.probabilities(x.load(index, count))); });
+        group.for_packs(a.shape, [&](u64 index, u32 count) {
+            out.store(index, count, row.probabilities(x.load(index, count)));
+        });
     });
 }
 
@@ -22,8 +24,11 @@ KERNEL(softmax_backward, Softmax) {
             PACK_OF(products, ys.at[i] * (dys.at[i] - shift));
             return products;
         };
-        const T expected = group.sum_packs(a.shape, [&](u64 index, u32 count) { return weighted(index, count, 0); });
+        const T expected = group.sum_packs(
+            a.shape, [&](u64 index, u32 count) { return weighted(index, count, 0); });
         const Strip dx = a.out.strip(a.shape, group.task);
-        group.for_packs(a.shape, [&](u64 index, u32 count) { dx.write(a.accumulates, index, count, weighted(index, count, expected)); });
+        group.for_packs(a.shape, [&](u64 index, u32 count) {
+            dx.write(a.accumulates, index, count, weighted(index, count, expected));
+        });
     });
 }

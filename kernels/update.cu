@@ -8,7 +8,8 @@ struct RequireFinite {
 KERNEL(require_finite, RequireFinite) {
     if (threadIdx.x != 0) return;
     if (a.loss && *a.loss - *a.loss != 0) a.fault->raise(Fault::LOSS, bit_cast<u64>(*a.loss));
-    if (*a.gradient_norm - *a.gradient_norm != 0) a.fault->raise(Fault::GRADIENT, bit_cast<u64>(*a.gradient_norm));
+    if (*a.gradient_norm - *a.gradient_norm != 0)
+        a.fault->raise(Fault::GRADIENT, bit_cast<u64>(*a.gradient_norm));
     if (a.passes && *(volatile u32 *)&a.fault->kind == Fault::NONE) ++*a.passes;
 }
 
@@ -29,22 +30,32 @@ struct Update {
 KERNEL(update, Update) {
     if (a.fault->kind != Fault::NONE) return;
     const Coefficients c = *a.coefficients;
-    const f64 clipping = c.max_norm > 0 ? lesser(c.max_norm / (*a.gradient_norm * c.gradient_scale + 1e-6), 1.0) : 1.0;
+    const f64 clipping =
+        c.max_norm > 0 ? lesser(c.max_norm / (*a.gradient_norm * c.gradient_scale + 1e-6), 1.0)
+                       : 1.0;
     const T factor = T(c.gradient_scale * clipping);
     for_packs(a.shape, [&](Place at) {
-        const auto load = [&](const Operand &operand) { return operand.strip(a.shape, at.strip).load(at.index, at.count); };
-        const auto store = [&](const Operand &operand, Pack<T> pack) { operand.strip(a.shape, at.strip).store(at.index, at.count, pack); };
+        const auto load = [&](const Operand &operand) {
+            return operand.strip(a.shape, at.strip).load(at.index, at.count);
+        };
+        const auto store = [&](const Operand &operand, Pack<T> pack) {
+            operand.strip(a.shape, at.strip).store(at.index, at.count, pack);
+        };
         // All loads come first, so that they are in flight together.
-        const Pack<T> none = {}, weights = c.weight_keep == 0 ? none : load(a.weights), gradient = load(a.gradient);
-        const Pack<T> first = a.first.address ? load(a.first) : none, second = a.second.address ? load(a.second) : none;
+        const Pack<T> none = {}, weights = c.weight_keep == 0 ? none : load(a.weights),
+                      gradient = load(a.gradient);
+        const Pack<T> first = a.first.address ? load(a.first) : none,
+                      second = a.second.address ? load(a.second) : none;
 
         PACK_OF(slope, gradient.at[i] * factor + weights.at[i] * T(c.coupled_decay));
         PACK_OF(direction, first.at[i] * T(c.first_decay) + slope.at[i] * T(c.first_gain));
         if (a.first.address) store(a.first, direction);
         if (a.second.address) {
-            PACK_OF(square, second.at[i] * T(c.second_decay) + slope.at[i] * T(c.second_gain) * slope.at[i]);
+            PACK_OF(square, second.at[i] * T(c.second_decay) +
+                                slope.at[i] * T(c.second_gain) * slope.at[i]);
             store(a.second, square);
-            UNROLL for (int i = 0; i < PACK; i++) direction.at[i] /= sqrt_of(square.at[i]) * T(c.second_scale) + T(c.epsilon);
+            UNROLL for (int i = 0; i < PACK; i++) direction.at[i] /=
+                sqrt_of(square.at[i]) * T(c.second_scale) + T(c.epsilon);
         }
         PACK_OF(updated, weights.at[i] * T(c.weight_keep) + direction.at[i] * T(c.step));
         store(a.weights, updated);

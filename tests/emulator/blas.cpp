@@ -21,10 +21,10 @@ template <class To, class From> To reinterpret(From from) {
 
 double read(Matrix::Type type, const void *first, int64_t index) {
     switch (type) {
-        case Matrix::f64: return static_cast<const double *>(first)[index];
-        case Matrix::f32: return static_cast<const float *>(first)[index];
-        case Matrix::f16: return double(static_cast<const _Float16 *>(first)[index]);
-        default: return reinterpret<float>(uint32_t(static_cast<const uint16_t *>(first)[index]) << 16);
+    case Matrix::f64: return static_cast<const double *>(first)[index];
+    case Matrix::f32: return static_cast<const float *>(first)[index];
+    case Matrix::f16: return double(static_cast<const _Float16 *>(first)[index]);
+    default: return reinterpret<float>(uint32_t(static_cast<const uint16_t *>(first)[index]) << 16);
     }
 }
 
@@ -32,26 +32,33 @@ void write(const Matrix &matrix, int64_t index, double value) {
     void *first = const_cast<void *>(matrix.first);
     const auto bits = reinterpret<uint32_t>(float(value));
     switch (matrix.type) {
-        case Matrix::f64: static_cast<double *>(first)[index] = value; break;
-        case Matrix::f32: static_cast<float *>(first)[index] = float(value); break;
-        case Matrix::f16: static_cast<_Float16 *>(first)[index] = _Float16(float(value)); break;
-        default: static_cast<uint16_t *>(first)[index] = uint16_t(value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    case Matrix::f64: static_cast<double *>(first)[index] = value; break;
+    case Matrix::f32: static_cast<float *>(first)[index] = float(value); break;
+    case Matrix::f16: static_cast<_Float16 *>(first)[index] = _Float16(float(value)); break;
+    default:
+        static_cast<uint16_t *>(first)[index] =
+            uint16_t(value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
     }
 }
 
 int64_t index_of(const Matrix &matrix, int64_t product, int64_t row, int64_t col) {
-    return product * matrix.batch_stride + (matrix.transposed ? col + row * matrix.leading : row + col * matrix.leading);
+    return product * matrix.batch_stride +
+           (matrix.transposed ? col + row * matrix.leading : row + col * matrix.leading);
 }
 
 void compute(const Product &p) {
     const int64_t depth = p.a.transposed ? p.a.rows : p.a.cols;
     for (int64_t product = 0; product < p.batch; product++) {
-        const auto at = [&](const Matrix &matrix, int64_t row, int64_t col) { return read(matrix.type, matrix.first, index_of(matrix, product, row, col)); };
+        const auto at = [&](const Matrix &matrix, int64_t row, int64_t col) {
+            return read(matrix.type, matrix.first, index_of(matrix, product, row, col));
+        };
         for (int64_t col = 0; col < p.d.cols; col++) {
             for (int64_t row = 0; row < p.d.rows; row++) {
                 double sum = 0;
-                for (int64_t step = 0; step < depth; step++) sum += at(p.a, row, step) * at(p.b, step, col);
-                sum = p.alpha * sum + (p.beta == 0 ? 0 : p.beta * at(p.c, row, col)) + (p.bias ? read(p.d.type, p.bias, row) : 0);
+                for (int64_t step = 0; step < depth; step++)
+                    sum += at(p.a, row, step) * at(p.b, step, col);
+                sum = p.alpha * sum + (p.beta == 0 ? 0 : p.beta * at(p.c, row, col)) +
+                      (p.bias ? read(p.d.type, p.bias, row) : 0);
                 write(p.d, index_of(p.d, product, row, col), p.relu && sum < 0 ? 0 : sum);
             }
         }
@@ -71,8 +78,22 @@ struct Attributes {
     }
 };
 
-enum OperationAttribute : std::uint8_t { COMPUTE_TYPE = 0, SCALE_TYPE = 1, TRANSA = 3, TRANSB = 4, EPILOGUE = 7, BIAS_POINTER = 8 };
-enum LayoutAttribute : std::uint8_t { TYPE = 0, ROWS = 2, COLS = 3, LD = 4, BATCH_COUNT = 5, BATCH_OFFSET = 6 };
+enum OperationAttribute : std::uint8_t {
+    COMPUTE_TYPE = 0,
+    SCALE_TYPE = 1,
+    TRANSA = 3,
+    TRANSB = 4,
+    EPILOGUE = 7,
+    BIAS_POINTER = 8
+};
+enum LayoutAttribute : std::uint8_t {
+    TYPE = 0,
+    ROWS = 2,
+    COLS = 3,
+    LD = 4,
+    BATCH_COUNT = 5,
+    BATCH_OFFSET = 6
+};
 enum PreferenceAttribute : std::uint8_t { WORKSPACE = 1, REDUCTION = 3, ALIGNMENT_A = 5 };
 enum Epilogue : std::uint8_t { DEFAULT = 1, RELU = 2, BIAS = 4 };
 
@@ -97,9 +118,16 @@ template <class Object> int destroy(Object *object) {
 }
 
 Matrix matrix_of(Attributes *layout, const void *first, bool transposed) {
-    const std::map<uint64_t, Matrix::Type> types = {{0, Matrix::f32}, {1, Matrix::f64}, {2, Matrix::f16}, {14, Matrix::bf16}};
+    const std::map<uint64_t, Matrix::Type> types = {
+        {0, Matrix::f32}, {1, Matrix::f64}, {2, Matrix::f16}, {14, Matrix::bf16}};
     const auto value = [&](int attribute) { return int64_t(layout->values[attribute]); };
-    return {types.at(layout->values[TYPE]), first, value(ROWS), value(COLS), value(LD), value(BATCH_OFFSET), transposed};
+    return {types.at(layout->values[TYPE]),
+            first,
+            value(ROWS),
+            value(COLS),
+            value(LD),
+            value(BATCH_OFFSET),
+            transposed};
 }
 
 struct HipblasHandle {
@@ -109,7 +137,8 @@ struct HipblasHandle {
 };
 
 template <class Real>
-int hipblas_gemm(HipblasHandle *handle, int op_a, int op_b, const int (&sizes)[3], const Real *alpha, Matrix a, Matrix b, const Real *beta, Matrix c, int batch) {
+int hipblas_gemm(HipblasHandle *handle, int op_a, int op_b, const int (&sizes)[3],
+                 const Real *alpha, Matrix a, Matrix b, const Real *beta, Matrix c, int batch) {
     const auto held = lock_machine();
     require(handle->card == &hip_card(), "the handle is of another device");
     require(!handle->allows_atomics, "atomics would make the results differ from run to run");
@@ -123,20 +152,27 @@ int hipblas_gemm(HipblasHandle *handle, int op_a, int op_b, const int (&sizes)[3
         return matrix;
     };
     c = shaped(c, 111, m, n);
-    const Product product{shaped(a, op_a, m, k), shaped(b, op_b, k, n), c, c, batch, *alpha, *beta, nullptr, false};
+    const Product product{
+        shaped(a, op_a, m, k), shaped(b, op_b, k, n), c, c, batch, *alpha, *beta, nullptr, false};
     return multiply(hip_card(), product, handle->stream) == SUCCESS ? 0 : BLAS_EXECUTION_FAILED;
 }
 
-}  // namespace
+} // namespace
 
 Status multiply(Card &card, const Product &p, Stream *stream) {
-    const auto rows = [](const Matrix &matrix) { return matrix.transposed ? matrix.cols : matrix.rows; };
-    const auto cols = [](const Matrix &matrix) { return matrix.transposed ? matrix.rows : matrix.cols; };
-    require(rows(p.a) == p.d.rows && cols(p.b) == p.d.cols && cols(p.a) == rows(p.b), "the matrices' sizes do not fit");
+    const auto rows = [](const Matrix &matrix) {
+        return matrix.transposed ? matrix.cols : matrix.rows;
+    };
+    const auto cols = [](const Matrix &matrix) {
+        return matrix.transposed ? matrix.rows : matrix.cols;
+    };
+    require(rows(p.a) == p.d.rows && cols(p.b) == p.d.cols && cols(p.a) == rows(p.b),
+            "the matrices' sizes do not fit");
     for (const Matrix &matrix : {p.a, p.b, p.c, p.d}) {
         require(matrix.rows > 0 && matrix.cols > 0 && p.batch > 0, "a matrix is empty");
         require(matrix.leading >= matrix.rows, "a leading dimension is less than the rows");
-        const int64_t span = (p.batch - 1) * matrix.batch_stride + (matrix.cols - 1) * matrix.leading + matrix.rows;
+        const int64_t span =
+            (p.batch - 1) * matrix.batch_stride + (matrix.cols - 1) * matrix.leading + matrix.rows;
         require_reachable(matrix.first, size_t(span) * matrix.element_bytes());
     }
     if (p.bias) require_reachable(p.bias, size_t(p.d.rows) * p.d.element_bytes());
@@ -147,52 +183,73 @@ Status multiply(Card &card, const Product &p, Stream *stream) {
 
 extern "C" {
 
-int cublasLtCreate(Card ***out) LOCKED(create(out, &cuda_card()))
-int cublasLtDestroy(Card **handle) LOCKED(destroy(handle))
+int cublasLtCreate(Card ***out) LOCKED(create(out, &cuda_card())) int cublasLtDestroy(
+    Card **handle) LOCKED(destroy(handle))
 
-int cublasLtMatmulDescCreate(Attributes **out, unsigned compute, unsigned scale)
-    LOCKED(create(out, {{{TRANSA, 4}, {TRANSB, 4}, {EPILOGUE, 4}, {BIAS_POINTER, 8}}, {{COMPUTE_TYPE, compute}, {SCALE_TYPE, scale}, {EPILOGUE, DEFAULT}}}))
-int cublasLtMatrixLayoutCreate(Attributes **out, unsigned type, uint64_t rows, uint64_t cols, uint64_t leading)
-    LOCKED(create(out, {{{BATCH_COUNT, 4}, {BATCH_OFFSET, 8}}, {{TYPE, type}, {ROWS, rows}, {COLS, cols}, {LD, leading}, {BATCH_COUNT, 1}}}))
-int cublasLtMatmulPreferenceCreate(Attributes **out)
-    LOCKED(create(out, {{{WORKSPACE, 8}, {REDUCTION, 4}, {5, 4}, {6, 4}, {7, 4}, {8, 4}}, {{5, 256}, {6, 256}, {7, 256}, {8, 256}}}))
+    int cublasLtMatmulDescCreate(Attributes **out, unsigned compute, unsigned scale) LOCKED(create(
+        out, {{{TRANSA, 4}, {TRANSB, 4}, {EPILOGUE, 4}, {BIAS_POINTER, 8}},
+              {{COMPUTE_TYPE, compute},
+               {SCALE_TYPE, scale},
+               {EPILOGUE, DEFAULT}}})) int cublasLtMatrixLayoutCreate(Attributes **out,
+                                                                      unsigned type, uint64_t rows,
+                                                                      uint64_t cols,
+                                                                      uint64_t leading)
+        LOCKED(create(out,
+                      {{{BATCH_COUNT, 4}, {BATCH_OFFSET, 8}},
+                       {{TYPE, type},
+                        {ROWS, rows},
+                        {COLS, cols},
+                        {LD, leading},
+                        {BATCH_COUNT, 1}}})) int cublasLtMatmulPreferenceCreate(Attributes **out)
+            LOCKED(create(out, {{{WORKSPACE, 8}, {REDUCTION, 4}, {5, 4}, {6, 4}, {7, 4}, {8, 4}},
+                                {{5, 256}, {6, 256}, {7, 256}, {8, 256}}}))
 
-#define OBJECT(Kind)                                                                                              \
-    int cublasLt##Kind##Destroy(Attributes *object) LOCKED(destroy(object))                                       \
-    int cublasLt##Kind##SetAttribute(Attributes *object, int attribute, const void *value, size_t bytes) {        \
-        return object->set(attribute, value, bytes);                                                              \
+#define OBJECT(Kind)                                                                               \
+    int cublasLt##Kind##Destroy(Attributes *object)                                                \
+        LOCKED(destroy(object)) int cublasLt##Kind##SetAttribute(                                  \
+            Attributes *object, int attribute, const void *value, size_t bytes) {                  \
+        return object->set(attribute, value, bytes);                                               \
     }
-OBJECT(MatmulDesc)
-OBJECT(MatrixLayout)
-OBJECT(MatmulPreference)
+                OBJECT(MatmulDesc) OBJECT(MatrixLayout) OBJECT(MatmulPreference)
 
-int cublasLtMatmulAlgoGetHeuristic(Card **handle, Attributes *operation, Attributes *a, Attributes *b, Attributes *c, Attributes *d,
-                                   Attributes *preference, int wanted, Heuristic *results, int *count) {
+                    int cublasLtMatmulAlgoGetHeuristic(Card **handle, Attributes *operation,
+                                                       Attributes *a, Attributes *b, Attributes *c,
+                                                       Attributes *d, Attributes *preference,
+                                                       int wanted, Heuristic *results, int *count) {
     const auto held = lock_machine();
     require(*handle == &cuda_card() && wanted == 1, "the handle is of another context");
     const bool is_f64 = a->values[TYPE] == 1;
     const uint64_t compute = operation->values[COMPUTE_TYPE];
-    require(is_f64 ? compute == 70 : compute == 68 || (compute == 77 && a->values[TYPE] == 0), "the compute type does not fit the matrices");
-    require(operation->values[SCALE_TYPE] == uint64_t(is_f64), "the scale type does not fit the compute type");
-    require(a->values[TYPE] == b->values[TYPE] && c->values[TYPE] == d->values[TYPE], "the matrices' types do not fit");
+    require(is_f64 ? compute == 70 : compute == 68 || (compute == 77 && a->values[TYPE] == 0),
+            "the compute type does not fit the matrices");
+    require(operation->values[SCALE_TYPE] == uint64_t(is_f64),
+            "the scale type does not fit the compute type");
+    require(a->values[TYPE] == b->values[TYPE] && c->values[TYPE] == d->values[TYPE],
+            "the matrices' types do not fit");
     *count = 0;
-    if (injects("no-algorithm") || (is_f64 && operation->values[EPILOGUE] != DEFAULT)) return BLAS_NOT_SUPPORTED;
+    if (injects("no-algorithm") || (is_f64 && operation->values[EPILOGUE] != DEFAULT))
+        return BLAS_NOT_SUPPORTED;
     *results = {};
-    for (int which = 0; which < 4; which++) results->algorithm[which] = preference->values[ALIGNMENT_A + which];
+    for (int which = 0; which < 4; which++)
+        results->algorithm[which] = preference->values[ALIGNMENT_A + which];
     results->algorithm[4] = preference->values[WORKSPACE];
     return give(count, 1);
 }
 
-int cublasLtMatmul(Card **handle, Attributes *operation, const void *alpha, const void *a, Attributes *a_layout, const void *b, Attributes *b_layout,
-                   const void *beta, const void *c, Attributes *c_layout, void *d, Attributes *d_layout, const uint64_t *algorithm,
-                   void *workspace, size_t workspace_bytes, Stream *stream) {
+int cublasLtMatmul(Card **handle, Attributes *operation, const void *alpha, const void *a,
+                   Attributes *a_layout, const void *b, Attributes *b_layout, const void *beta,
+                   const void *c, Attributes *c_layout, void *d, Attributes *d_layout,
+                   const uint64_t *algorithm, void *workspace, size_t workspace_bytes,
+                   Stream *stream) {
     const auto held = lock_machine();
     require(*handle == &cuda_card(), "the handle is of another context");
     const void *matrices[] = {a, b, c, d};
     for (int which = 0; which < 4; which++) {
-        require(reinterpret_cast<uintptr_t>(matrices[which]) % algorithm[which] == 0, "a matrix is less aligned than the heuristic was told");
+        require(reinterpret_cast<uintptr_t>(matrices[which]) % algorithm[which] == 0,
+                "a matrix is less aligned than the heuristic was told");
     }
-    require(workspace_bytes >= algorithm[4] && reinterpret_cast<uintptr_t>(workspace) % 256 == 0, "the workspace is too small, or not aligned to 256 bytes");
+    require(workspace_bytes >= algorithm[4] && reinterpret_cast<uintptr_t>(workspace) % 256 == 0,
+            "the workspace is too small, or not aligned to 256 bytes");
     require_reachable(workspace, workspace_bytes);
 
     const Matrix::Type scale = operation->values[SCALE_TYPE] == 1 ? Matrix::f64 : Matrix::f32;
@@ -205,23 +262,30 @@ int cublasLtMatmul(Card **handle, Attributes *operation, const void *alpha, cons
         int(d_layout->values[BATCH_COUNT]),
         read(scale, alpha, 0),
         read(scale, beta, 0),
-        (epilogue & BIAS) != 0 ? reinterpret<const void *>(operation->values[BIAS_POINTER]) : nullptr,
+        (epilogue & BIAS) != 0 ? reinterpret<const void *>(operation->values[BIAS_POINTER])
+                               : nullptr,
         (epilogue & RELU) != 0,
     };
     return multiply(cuda_card(), product, stream) == SUCCESS ? 0 : BLAS_EXECUTION_FAILED;
 }
 
-int hipblasCreate(HipblasHandle **out) LOCKED(create(out, {&hip_card(), nullptr, true}))
-int hipblasDestroy(HipblasHandle *handle) LOCKED(destroy(handle))
-int hipblasSetStream(HipblasHandle *handle, Stream *stream) { return give(&handle->stream, stream); }
-int hipblasSetAtomicsMode(HipblasHandle *handle, int mode) { return give(&handle->allows_atomics, mode != 0); }
+int hipblasCreate(HipblasHandle **out)
+    LOCKED(create(out, {&hip_card(), nullptr, true})) int hipblasDestroy(HipblasHandle *handle)
+        LOCKED(destroy(handle)) int hipblasSetStream(HipblasHandle *handle, Stream *stream) {
+    return give(&handle->stream, stream);
+}
+int hipblasSetAtomicsMode(HipblasHandle *handle, int mode) {
+    return give(&handle->allows_atomics, mode != 0);
+}
 
-#define HIPBLAS_GEMM(letter, Real)                                                                                                    \
-    int hipblas##letter##gemmStridedBatched(HipblasHandle *handle, int op_a, int op_b, int m, int n, int k, const Real *alpha,         \
-                                            const void *a, int lda, long long step_a, const void *b, int ldb, long long step_b,        \
-                                            const Real *beta, void *c, int ldc, long long step_c, int batch) {                         \
-        return hipblas_gemm(handle, op_a, op_b, {m, n, k}, alpha, {{}, a, 0, 0, lda, step_a, false}, {{}, b, 0, 0, ldb, step_b, false}, \
-                            beta, {{}, c, 0, 0, ldc, step_c, false}, batch);                                                           \
+#define HIPBLAS_GEMM(letter, Real)                                                                 \
+    int hipblas##letter##gemmStridedBatched(                                                       \
+        HipblasHandle *handle, int op_a, int op_b, int m, int n, int k, const Real *alpha,         \
+        const void *a, int lda, long long step_a, const void *b, int ldb, long long step_b,        \
+        const Real *beta, void *c, int ldc, long long step_c, int batch) {                         \
+        return hipblas_gemm(handle, op_a, op_b, {m, n, k}, alpha,                                  \
+                            {{}, a, 0, 0, lda, step_a, false}, {{}, b, 0, 0, ldb, step_b, false},  \
+                            beta, {{}, c, 0, 0, ldc, step_c, false}, batch);                       \
     }
 HIPBLAS_GEMM(S, float)
 HIPBLAS_GEMM(D, double)

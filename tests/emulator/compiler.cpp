@@ -39,10 +39,12 @@ bool run(std::vector<std::string> words, const std::string &log) {
     char *environment[] = {path.data(), nullptr};
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT,
+                                     0600);
     pid_t child = 0;
     int status = -1;
-    if (posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environment) == 0) waitpid(child, &status, 0);
+    if (posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environment) == 0)
+        waitpid(child, &status, 0);
     posix_spawn_file_actions_destroy(&actions);
     return status == 0;
 }
@@ -53,18 +55,29 @@ int compile(Program *program, int count, const char *const *options, bool needs_
     std::ofstream(folder + "/kernels.cpp") << program->source;
 
     Dl_info self;
-    require(dladdr(reinterpret_cast<void *>(emulator_barrier), &self) != 0, "the emulator cannot find itself");
+    require(dladdr(reinterpret_cast<void *>(emulator_barrier), &self) != 0,
+            "the emulator cannot find itself");
     const std::filesystem::path library = std::filesystem::canonical(self.dli_fname);
-    std::vector<std::string> words = {"g++", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-fno-exceptions", "-include", library.parent_path() / "shim.h"};
+    std::vector<std::string> words = {"g++",
+                                      "-shared",
+                                      "-fPIC",
+                                      "-fno-gnu-unique",
+                                      "-fno-strict-aliasing",
+                                      "-fno-exceptions",
+                                      "-include",
+                                      library.parent_path() / "shim.h"};
 #ifdef __SANITIZE_ADDRESS__
-    words.insert(words.end(), {"-O0", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover", "--param=asan-stack=0"});
+    words.insert(words.end(), {"-O0", "-g1", "-fsanitize=address,alignment,bounds",
+                               "-fno-sanitize-recover", "--param=asan-stack=0"});
 #else
     words.emplace_back("-Og");
 #endif
     for (int index = 0; index < count; index++) {
         const std::string option = options[index];
-        if (option.rfind("--gpu-architecture=sm_", 0) == 0) needs_architecture = false;
-        else if (option != "-default-device") words.push_back(option);
+        if (option.rfind("--gpu-architecture=sm_", 0) == 0)
+            needs_architecture = false;
+        else if (option != "-default-device")
+            words.push_back(option);
     }
     require(!needs_architecture, "without a real architecture NVRTC gives no cubin");
     words.insert(words.end(), {folder + "/kernels.cpp", library, "-o", folder + "/kernels.so"});
@@ -85,24 +98,33 @@ int give_bytes(char *out, const std::string &bytes, size_t terminator) {
     return 0;
 }
 
-}  // namespace
+} // namespace
 
-#define COMPILER(prefix, Code, needs_architecture)                                                                          \
-    int prefix##Version(int *major, int *minor) { return give(major, 12) + give(minor, 0); }                                 \
-    int prefix##CreateProgram(Program **out, const char *source, const char *, int, const char *const *, const char *const *) { \
-        return give(out, new Program{source, "", ""});                                                                       \
-    }                                                                                                                        \
-    int prefix##CompileProgram(Program *program, int count, const char *const *options) {                                    \
-        return compile(program, count, options, needs_architecture);                                                         \
-    }                                                                                                                        \
-    int prefix##DestroyProgram(Program **program) {                                                                          \
-        delete *program;                                                                                                     \
-        return give<Program *>(program, nullptr);                                                                            \
-    }                                                                                                                        \
-    int prefix##GetProgramLogSize(Program *program, size_t *out) { return give(out, program->log.size() + 1); }              \
-    int prefix##GetProgramLog(Program *program, char *out) { return give_bytes(out, program->log, 1); }                      \
-    int prefix##Get##Code##Size(Program *program, size_t *out) { return give(out, program->image.size()); }                  \
-    int prefix##Get##Code(Program *program, char *out) { return give_bytes(out, program->image, 0); }
+#define COMPILER(prefix, Code, needs_architecture)                                                 \
+    int prefix##Version(int *major, int *minor) { return give(major, 12) + give(minor, 0); }       \
+    int prefix##CreateProgram(Program **out, const char *source, const char *, int,                \
+                              const char *const *, const char *const *) {                          \
+        return give(out, new Program{source, "", ""});                                             \
+    }                                                                                              \
+    int prefix##CompileProgram(Program *program, int count, const char *const *options) {          \
+        return compile(program, count, options, needs_architecture);                               \
+    }                                                                                              \
+    int prefix##DestroyProgram(Program **program) {                                                \
+        delete *program;                                                                           \
+        return give<Program *>(program, nullptr);                                                  \
+    }                                                                                              \
+    int prefix##GetProgramLogSize(Program *program, size_t *out) {                                 \
+        return give(out, program->log.size() + 1);                                                 \
+    }                                                                                              \
+    int prefix##GetProgramLog(Program *program, char *out) {                                       \
+        return give_bytes(out, program->log, 1);                                                   \
+    }                                                                                              \
+    int prefix##Get##Code##Size(Program *program, size_t *out) {                                   \
+        return give(out, program->image.size());                                                   \
+    }                                                                                              \
+    int prefix##Get##Code(Program *program, char *out) {                                           \
+        return give_bytes(out, program->image, 0);                                                 \
+    }
 
 extern "C" {
 COMPILER(nvrtc, CUBIN, true)
@@ -122,8 +144,11 @@ Status load_module(const void *image, Module **out) {
     if (header[0] != MAGIC) return INVALID_IMAGE;
     // The file stays open, because the loader tells libraries apart by their paths.
     const int file = memfd_create("kernels", MFD_CLOEXEC);
-    require(write(file, static_cast<const char *>(image) + sizeof header, header[1]) == ssize_t(header[1]), "cannot hold a module");
-    void *library = dlopen(("/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+    require(write(file, static_cast<const char *>(image) + sizeof header, header[1]) ==
+                ssize_t(header[1]),
+            "cannot hold a module");
+    void *library = dlopen(
+        ("/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
     require(library, dlerror());
     *out = new Module{library, file};
     counters.live_objects++;
@@ -143,13 +168,17 @@ Status find_kernel(const Module *module, const char *name, const EmulatedKernel 
     return *out ? SUCCESS : NOT_FOUND;
 }
 
-Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3], const unsigned (&block)[3], const void *arguments, Stream *stream) {
-    require(grid[0] > 0 && uint64_t(grid[0]) * block[0] < uint64_t(1) << 32, "the grid is empty, or has 2^32 threads");
+Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3],
+              const unsigned (&block)[3], const void *arguments, Stream *stream) {
+    require(grid[0] > 0 && uint64_t(grid[0]) * block[0] < uint64_t(1) << 32,
+            "the grid is empty, or has 2^32 threads");
     require(grid[1] * grid[2] * block[1] * block[2] == 1, "only one dimension is emulated");
     require(kernel->argument_bytes <= 4096, "a kernel's arguments exceed 4 KiB");
     require(kernel->warp == unsigned(card.warp), "the kernel was compiled for another warp width");
     std::vector<uint64_t> copied((kernel->argument_bytes + 7) / 8);
     std::memcpy(copied.data(), arguments, kernel->argument_bytes);
     counters.launches++;
-    return enqueue(card, stream, [=, blocks = grid[0], threads = block[0]] { run_grid(*kernel, blocks, threads, copied.data()); });
+    return enqueue(card, stream, [=, blocks = grid[0], threads = block[0]] {
+        run_grid(*kernel, blocks, threads, copied.data());
+    });
 }

@@ -14,7 +14,8 @@ namespace {
 
 // The second of each pair has less arithmetic and more bandwidth, and for AMD the other warp width.
 std::array<std::array<Card, CARDS>, 2> cards = {{
-    {{{"Emulated NVIDIA Fast", 9, 0, 32, 132, 1024}, {"Emulated NVIDIA Wide", 8, 0, 32, 108, 5120}}},
+    {{{"Emulated NVIDIA Fast", 9, 0, 32, 132, 1024},
+      {"Emulated NVIDIA Wide", 8, 0, 32, 108, 5120}}},
     {{{"Emulated AMD Fast", 9, 4, 64, 120, 512}, {"Emulated AMD Wide", 11, 0, 32, 48, 4096}}},
 }};
 
@@ -37,7 +38,7 @@ void drain(Stream &stream) {
     expose_device_memory(false);
 }
 
-}  // namespace
+} // namespace
 
 Card &card(Vendor vendor, int index) {
     require(index >= 0 && index < CARDS, "the device does not exist");
@@ -50,10 +51,13 @@ size_t card_memory() {
 }
 
 void describe_card(Vendor vendor, int index, char *name, int length) {
-    require(std::snprintf(name, size_t(length), "%s", card(vendor, index).name) < length, "the name is cut off");
+    require(std::snprintf(name, size_t(length), "%s", card(vendor, index).name) < length,
+            "the name is cut off");
 }
 
-void identify_card(Vendor vendor, int index, unsigned char *uuid) { std::memset(uuid, 0xA0 + 16 * int(vendor) + index, 16); }
+void identify_card(Vendor vendor, int index, unsigned char *uuid) {
+    std::memset(uuid, 0xA0 + 16 * int(vendor) + index, 16);
+}
 
 std::unique_lock<std::recursive_mutex> lock_machine() {
     static std::recursive_mutex machine;
@@ -73,8 +77,10 @@ void report_broken(const char *rule) {
 }
 
 const char *status_name(int status) {
-    static const std::map<int, const char *> names = {
-        {OUT_OF_MEMORY, "OUT_OF_MEMORY"}, {STUB_LIBRARY, "STUB_LIBRARY"}, {NO_DEVICE, "NO_DEVICE"}, {ILLEGAL_ADDRESS, "ILLEGAL_ADDRESS"}};
+    static const std::map<int, const char *> names = {{OUT_OF_MEMORY, "OUT_OF_MEMORY"},
+                                                      {STUB_LIBRARY, "STUB_LIBRARY"},
+                                                      {NO_DEVICE, "NO_DEVICE"},
+                                                      {ILLEGAL_ADDRESS, "ILLEGAL_ADDRESS"}};
     return names.count(status) ? names.at(status) : "OTHER_ERROR";
 }
 
@@ -125,7 +131,8 @@ Status synchronize(Card &card, Stream *stream) {
 }
 
 Status begin_capture(Stream *stream) {
-    require(streams.count(stream) == 1 && !stream->capture, "a capture needs an idle stream that is not the default one");
+    require(streams.count(stream) == 1 && !stream->capture,
+            "a capture needs an idle stream that is not the default one");
     if (injects("no-capture")) return CAPTURE_UNSUPPORTED;
     stream->capture = new Graph;
     is_capturing = true;

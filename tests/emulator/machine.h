@@ -62,17 +62,18 @@ struct Module {
 
 // What tests read through `emulator_counter`.
 struct Counters {
-    long launches, graph_launches, synchronizations, compilations, allocations, live_objects, vendor_products, fused_products;
+    long launches, graph_launches, synchronizations, compilations, allocations, live_objects,
+        vendor_products, fused_products;
 };
 extern Counters counters;
 
 // Every entry point holds this.
 std::unique_lock<std::recursive_mutex> lock_machine();
 // The body of an entry point that is one expression.
-#define LOCKED(...)                       \
-    {                                     \
-        const auto held = lock_machine(); \
-        return __VA_ARGS__;               \
+#define LOCKED(...)                                                                                \
+    {                                                                                              \
+        const auto held = lock_machine();                                                          \
+        return __VA_ARGS__;                                                                        \
     }
 
 template <class Value> int give(Value *out, Value value) {
@@ -115,7 +116,8 @@ Status launch_graph(Card &card, const Graph *graph, Stream *stream);
 Status load_module(const void *image, Module **out);
 Status unload_module(Module *module);
 Status find_kernel(const Module *module, const char *name, const EmulatedKernel **out);
-Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3], const unsigned (&block)[3], const void *arguments, Stream *stream);
+Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3],
+              const unsigned (&block)[3], const void *arguments, Stream *stream);
 
 // A column-major matrix in a batch.
 struct Matrix {

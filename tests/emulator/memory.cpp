@@ -40,9 +40,12 @@ int protection_key() {
 
 char *range() {
     static char *const start = [] {
-        void *mapped = mmap(nullptr, RANGE_BYTES, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        void *mapped = mmap(nullptr, RANGE_BYTES, READ_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         require(mapped != MAP_FAILED, "no room for device memory");
-        require(protection_key() < 0 || pkey_mprotect(mapped, RANGE_BYTES, READ_WRITE, protection_key()) == 0, "pkey_mprotect failed");
+        require(protection_key() < 0 ||
+                    pkey_mprotect(mapped, RANGE_BYTES, READ_WRITE, protection_key()) == 0,
+                "pkey_mprotect failed");
         return static_cast<char *>(mapped);
     }();
     return start;
@@ -53,7 +56,8 @@ size_t padded(size_t bytes) { return (bytes + 2 * ALIGNMENT - 1) / ALIGNMENT * A
 // The first gap that fits.
 char *place(size_t bytes) {
     const char *start = range();
-    for (auto next = blocks.lower_bound(start); next != blocks.end() && next->second.kind == Memory::device; ++next) {
+    for (auto next = blocks.lower_bound(start);
+         next != blocks.end() && next->second.kind == Memory::device; ++next) {
         if (start + padded(bytes) <= next->first) break;
         start = next->first + padded(next->second.bytes);
     }
@@ -70,19 +74,23 @@ const Block *find(const void *address, size_t bytes) {
     return &block;
 }
 
-}  // namespace
+} // namespace
 
 void expose_device_memory(bool exposed) {
-    const int failed = protection_key() >= 0 ? pkey_set(protection_key(), exposed ? 0 : PKEY_DISABLE_ACCESS)
-                                             : mprotect(range(), GUARDED_BYTES, exposed ? READ_WRITE : PROT_NONE);
+    const int failed = protection_key() >= 0
+                           ? pkey_set(protection_key(), exposed ? 0 : PKEY_DISABLE_ACCESS)
+                           : mprotect(range(), GUARDED_BYTES, exposed ? READ_WRITE : PROT_NONE);
     require(failed == 0, "cannot change the protection of device memory");
 }
 
 Status allocate(Card &card, Memory kind, size_t bytes, void **out) {
     require_no_capture();
     if (bytes == 0) return INVALID_VALUE;
-    if (bytes > card_memory() || (kind == Memory::device && card.used + bytes > card_memory())) return OUT_OF_MEMORY;
-    char *start = kind == Memory::device ? place(bytes) : static_cast<char *>(std::aligned_alloc(ALIGNMENT, padded(bytes)));
+    if (bytes > card_memory() || (kind == Memory::device && card.used + bytes > card_memory()))
+        return OUT_OF_MEMORY;
+    char *start = kind == Memory::device
+                      ? place(bytes)
+                      : static_cast<char *>(std::aligned_alloc(ALIGNMENT, padded(bytes)));
     expose_device_memory(true);
     ASAN_POISON_MEMORY_REGION(start, padded(bytes));
     ASAN_UNPOISON_MEMORY_REGION(start, bytes);
@@ -100,7 +108,9 @@ Status allocate(Card &card, Memory kind, size_t bytes, void **out) {
 Status release(Memory kind, void *address) {
     require_no_capture();
     const auto found = blocks.find(static_cast<char *>(address));
-    require(found != blocks.end() && (found->second.kind == Memory::pinned) == (kind == Memory::pinned), "this function did not allocate that address");
+    require(found != blocks.end() &&
+                (found->second.kind == Memory::pinned) == (kind == Memory::pinned),
+            "this function did not allocate that address");
     const Block block = found->second;
     blocks.erase(found);
     if (block.kind == Memory::device) {
@@ -113,11 +123,14 @@ Status release(Memory kind, void *address) {
     return SUCCESS;
 }
 
-void require_reachable(const void *address, size_t bytes) { require(find(address, bytes), "the GPU cannot reach that memory"); }
+void require_reachable(const void *address, size_t bytes) {
+    require(find(address, bytes), "the GPU cannot reach that memory");
+}
 
 // Pageable memory may be read or written at any time up to the next synchronization.
 Status copy(Card &card, void *dst, const void *src, size_t bytes, Stream *stream) {
-    require(find(dst, bytes) || find(src, bytes), "neither side of a copy is memory that the driver knows");
+    require(find(dst, bytes) || find(src, bytes),
+            "neither side of a copy is memory that the driver knows");
     return enqueue(card, stream, [=] {
         require(find(dst, bytes) || find(src, bytes), "memory was freed before a queued copy");
         std::memcpy(dst, src, bytes);

@@ -13,11 +13,11 @@
 #define blockIdx (emulator_position->block)
 #define gridDim (emulator_position->grid)
 
-#define PX_ENTRY(name, Arguments)                                           \
-    static void name##_body(const Arguments &a);                            \
-    extern "C" const EmulatedKernel name = {                                \
-        sizeof(Arguments), PX_WARP,                                         \
-        [](const void *bytes) { name##_body(*(const Arguments *)bytes); }}; \
+#define PX_ENTRY(name, Arguments)                                                                  \
+    static void name##_body(const Arguments &a);                                                   \
+    extern "C" const EmulatedKernel name = {sizeof(Arguments), PX_WARP, [](const void *bytes) {    \
+                                                name##_body(*(const Arguments *)bytes);            \
+                                            }};                                                    \
     static void name##_body(const Arguments &a)
 
 inline void __syncthreads() { emulator_barrier(); }
@@ -26,7 +26,9 @@ inline void __syncthreads() { emulator_barrier(); }
 #if PX_HIP
 inline int __shfl_xor(int value, int mask) { return emulator_shuffle_xor(value, mask); }
 #else
-inline int __shfl_xor_sync(unsigned, int value, int mask) { return emulator_shuffle_xor(value, mask); }
+inline int __shfl_xor_sync(unsigned, int value, int mask) {
+    return emulator_shuffle_xor(value, mask);
+}
 #endif
 
 inline unsigned atomicCAS(unsigned *place, unsigned expected, unsigned value) {

@@ -63,10 +63,12 @@ void wait_for(Waits what) {
 }
 
 void make_fibers() {
-    void *mapped = mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *mapped = mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(mapped != MAP_FAILED, "no memory for the fibers");
     for (size_t thread = 0; thread < MAX_THREADS; thread++) {
-        void **top = reinterpret_cast<void **>(static_cast<char *>(mapped) + (thread + 1) * STACK_BYTES);
+        void **top =
+            reinterpret_cast<void **>(static_cast<char *>(mapped) + (thread + 1) * STACK_BYTES);
         top[-2] = reinterpret_cast<void *>(serve_blocks);
         fibers[thread].stack = top - 8;
     }
@@ -86,7 +88,8 @@ Waits run_warp(unsigned first, unsigned width) {
         }
         std::array<int, 64> offered;
         for (unsigned lane = 0; lane < width; lane++) {
-            require(fibers[first + lane].waits == fibers[first].waits, "a warp's threads diverge around a shuffle or a barrier");
+            require(fibers[first + lane].waits == fibers[first].waits,
+                    "a warp's threads diverge around a shuffle or a barrier");
             offered[lane] = fibers[first + lane].value;
         }
         if (fibers[first].waits != Waits::shuffle) return fibers[first].waits;
@@ -98,7 +101,7 @@ Waits run_warp(unsigned first, unsigned width) {
     }
 }
 
-}  // namespace
+} // namespace
 
 EmulatedPosition *const emulator_position = &position;
 
@@ -112,8 +115,10 @@ int emulator_shuffle_xor(int value, int mask) {
     return fiber.value;
 }
 
-void run_grid(const EmulatedKernel &kernel, unsigned blocks, unsigned threads, const void *arguments) {
-    require(threads <= MAX_THREADS && threads % kernel.warp == 0, "a block is not whole warps within its launch bounds");
+void run_grid(const EmulatedKernel &kernel, unsigned blocks, unsigned threads,
+              const void *arguments) {
+    require(threads <= MAX_THREADS && threads % kernel.warp == 0,
+            "a block is not whole warps within its launch bounds");
     if (!fibers[0].stack) make_fibers();
     running = &kernel;
     running_arguments = arguments;
@@ -123,9 +128,11 @@ void run_grid(const EmulatedKernel &kernel, unsigned blocks, unsigned threads, c
         position.block.x = in_order(block, blocks);
         for (unsigned ended = 0; ended == 0;) {
             for (unsigned warp = 0; warp < warps; warp++) {
-                ended += unsigned(run_warp(in_order(warp, warps) * kernel.warp, kernel.warp) == Waits::next_block);
+                ended += unsigned(run_warp(in_order(warp, warps) * kernel.warp, kernel.warp) ==
+                                  Waits::next_block);
             }
-            require(ended == 0 || ended == warps, "some of a block's threads end while others wait at a barrier");
+            require(ended == 0 || ended == warps,
+                    "some of a block's threads end while others wait at a barrier");
         }
     }
 }

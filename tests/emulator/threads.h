@@ -19,4 +19,5 @@ void emulator_barrier();
 int emulator_shuffle_xor(int value, int mask);
 }
 
-void run_grid(const EmulatedKernel &kernel, unsigned blocks, unsigned threads, const void *arguments);
+void run_grid(const EmulatedKernel &kernel, unsigned blocks, unsigned threads,
+              const void *arguments);

@@ -14,7 +14,7 @@ const STREAMED_DEPTH: usize = 32;
 /// The block of `c` is revisited for each block of the depth, so it should stay in cache.
 const MAX_ROWS: usize = 1032;
 /// Fewer multiplications than this are not worth a task.
-const TASK_PRODUCTS: usize = 192 << 10;
+const TASK_PRODUCTS: usize = 64 << 10;
 
 /// Other ops share a tensor out by rows, so where threads share its columns instead, each element
 /// then moves between cores, at about the cost of this many multiplications.
@@ -91,9 +91,12 @@ impl Grid {
                 bands.div_ceil(*row_parts) * tiling.rows,
                 panels.div_ceil(*col_parts) * tiling.cols,
             );
-                        let interleaves = row_parts * repeats < threads;
-            let handover = if interleaves { rows * cols * HANDOVER_PRODUCTS / depth.len.max(1) } else { 0 };
-            (row_parts * col_parts * repeats).div_ceil(threads).saturating_mul(rows * cols + 8 * cols + 6 * rows + handover)
+            let interleaves = row_parts * repeats < threads;
+            let handover =
+                if interleaves { rows * cols * HANDOVER_PRODUCTS / depth.len.max(1) } else { 0 };
+            (row_parts * col_parts * repeats)
+                .div_ceil(threads)
+                .saturating_mul(rows * cols + 8 * cols + 6 * rows + handover)
         };
         let row_choices = least_rows..=bands.min(least_rows + threads - 1);
         let choices = row_choices.flat_map(|row_parts| {

@@ -83,6 +83,16 @@ impl Matrix {
         }
     }
 
+    /// The first row, and from there every so many.
+    #[inline]
+    pub fn every(&self, step: usize) -> Self {
+        Self {
+            rows: self.rows.div_ceil(step),
+            row_stride: self.row_stride.wrapping_mul(step),
+            ..*self
+        }
+    }
+
     #[inline]
     pub fn row(&self, index: usize) -> Strip {
         let row = self.block(index..index + 1, 0..self.cols);

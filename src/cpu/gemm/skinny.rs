@@ -6,7 +6,7 @@ use super::tile::Multiply;
 use super::{Batch, Product};
 use crate::base::Result;
 use crate::cpu::element::Element;
-use crate::cpu::simd::{Real, Span, Vector, dispatch, each_part, prefetch};
+use crate::cpu::simd::{Real, Span, Vector, dispatch, each_part};
 use crate::cpu::strip::Stage;
 use crate::cpu::{Cpu, for_rows};
 
@@ -14,7 +14,7 @@ const MAX_FEW: usize = 4;
 /// The rows of the long factor that go through the kernel together.
 const GROUP: usize = 4;
 /// The rows of the long factor whose results are finished together.
-const CHUNK: usize = 32;
+const CHUNK: usize = 128;
 const DEPTH_BLOCK: usize = 4096;
 
 pub fn suits(product: &Product) -> bool {
@@ -61,8 +61,12 @@ fn finish_chunk<T: Real + Multiply>(
     let mut totals = [0.0; MAX_FEW * CHUNK];
     for depth in steps(few.cols, DEPTH_BLOCK) {
         let few_dense = few.block(0..few.rows, depth.clone()).read(few_buffer);
-        for group in steps(many.rows, GROUP) {
-            let many_dense = many.block(group.clone(), depth.clone()).read(many_buffer);
+        // A group's rows lie far apart, so each continues the last group's as one long stream.
+        let spacing = many.rows.div_ceil(GROUP);
+        for first in 0..spacing {
+            let group = (first..many.rows).step_by(spacing);
+            let many_dense =
+                many.block(first..many.rows, depth.clone()).every(spacing).read(many_buffer);
             for pair in steps(few.rows, 2) {
                 let pair_dense = Dense {
                     first: few_dense.first.wrapping_add(pair.start * few_dense.pitch),
@@ -99,11 +103,10 @@ unsafe fn dots<V: Vector>(
         // SAFETY: the caller vouches for the rows. A short group repeats its last one.
         unsafe { std::slice::from_raw_parts(dense.first.add(row * dense.pitch).cast(), len) }
     };
-    let ahead = GROUP.wrapping_mul(many.pitch);
     let many = [0, 1, 2, 3].map(|index: usize| row(many, index.min(many_rows - 1)));
     match few_rows {
-        1 => [dots_of::<V::Wide, 1>([row(few, 0)], many, len, ahead)[0]; 2],
-        _ => dots_of::<V, 2>([row(few, 0), row(few, 1)], many, len, ahead),
+        1 => [dots_of::<V::Wide, 1>([row(few, 0)], many, len)[0]; 2],
+        _ => dots_of::<V, 2>([row(few, 0), row(few, 1)], many, len),
     }
 }
 
@@ -112,7 +115,6 @@ fn dots_of<V: Vector, const FEW: usize>(
     few: [Span<V::Lane>; FEW],
     many: [Span<V::Lane>; GROUP],
     len: usize,
-    ahead: usize,
 ) -> [[V::Lane; GROUP]; FEW] {
     let mut sums = [[V::of(0.0); GROUP]; FEW];
     each_part::<V>(
@@ -120,8 +122,6 @@ fn dots_of<V: Vector, const FEW: usize>(
         #[inline(always)]
         |part| {
             for (index, many) in many.into_iter().enumerate() {
-                // The processor's own prefetch loses track at each new row.
-                prefetch(many.as_ptr().wrapping_add(part.start).wrapping_add(ahead));
                 let many = part.load::<V>(&many[..len]);
                 for (sums, few) in sums.iter_mut().zip(few) {
                     sums[index] = many.mul_add(part.load(&few[..len]), sums[index]);

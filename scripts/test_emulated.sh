@@ -4,6 +4,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/scripts:$PATH
+if [[ $(uname -sm) != "Linux x86_64" ]]; then
+    echo "skipped: the emulated GPU checks, which need Linux on x86-64"
+    exit 0
+fi
 
 for suite in conformance abi models; do
     binary=$(test_binary.sh --test $suite)

@@ -5,6 +5,10 @@ use once_cell::sync::OnceCell;
 use super::driver::{Driver, Handle, Vendor};
 use crate::base::{ErrorKind, Result, ensure, error};
 
+/// Both vendors reserve these handles; 0 is the default stream too.
+const LEGACY_STREAM: Handle = 1;
+const PER_THREAD_STREAM: Handle = 2;
+
 pub struct Context {
     pub vendor: Vendor,
     pub index: usize,
@@ -36,8 +40,13 @@ impl Context {
 
     fn without_stream(vendor: Vendor, index: usize, adopted: Option<Handle>) -> Result<Self> {
         let driver = vendor.driver()?;
+        ensure!(
+            adopted != Some(PER_THREAD_STREAM),
+            Unsupported,
+            "the per-thread stream cannot be adopted, because any thread may use a device"
+        );
         // The default stream is in every context, so it gets the device's shared one.
-        let own_context = adopted.filter(|&stream| stream != 0);
+        let own_context = adopted.filter(|&stream| stream > LEGACY_STREAM);
         let handle = own_context.map_or_else(
             || driver.retain_context(index),
             |stream| driver.context_of_stream(stream),

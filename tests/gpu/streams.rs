@@ -52,6 +52,11 @@ fn a_stream_of_another_card_is_refused(gpu: &Vendor) {
     gpu.make_current(1);
     let status = open_status(&gpu.id(0), &adopting(gpu.create_stream()));
     refused(status, PX_ERROR_WRONG_DEVICE, &["stream", "device 1"]);
+    refused(
+        open_status(&gpu.id(1), &adopting(std::ptr::without_provenance_mut(2))),
+        PX_ERROR_UNSUPPORTED,
+        &["per-thread"],
+    );
     let without_flag = px_device_options { flags: 0, ..adopting(gpu.create_stream()) };
     refused(open_status(&gpu.id(1), &without_flag), PX_ERROR_ARGUMENT, &["PX_OPEN_ADOPT_STREAM"]);
 }

@@ -14,7 +14,9 @@ const STREAMED_DEPTH: usize = 32;
 /// The block of `c` is revisited for each block of the depth, so it should stay in cache.
 const MAX_ROWS: usize = 1032;
 /// Fewer multiplications than this are not worth a task.
-const TASK_PRODUCTS: usize = 64 << 10;
+const TASK_PRODUCTS: usize = 192 << 10;
+/// From so many on a thread, the wait for the last task matters more than packing again.
+const LONG_PRODUCTS: usize = 64 << 20;
 
 /// Other ops share a tensor out by rows, so where threads share its columns instead, each element
 /// then moves between cores, at about the cost of this many multiplications.
@@ -85,6 +87,8 @@ impl Grid {
             (rows * cols).saturating_mul(depth.len / depth.parts).saturating_mul(repeats);
         let threads = threads.min(products / TASK_PRODUCTS).max(1);
 
+        let is_long = threads > 1 && products / threads >= LONG_PRODUCTS;
+
         // Packing a block of `b` costs as much as some more rows would, and fetching `a` as some more columns.
         let time = |(row_parts, col_parts): &(usize, usize)| {
             let (rows, cols) = (
@@ -94,11 +98,13 @@ impl Grid {
             let interleaves = row_parts * repeats < threads;
             let handover =
                 if interleaves { rows * cols * HANDOVER_PRODUCTS / depth.len.max(1) } else { 0 };
-            (row_parts * col_parts * repeats)
-                .div_ceil(threads)
-                .saturating_mul(rows * cols + 8 * cols + 6 * rows + handover)
+            // Cores do not finish together: on average one waits for half a task.
+            let half_tasks =
+                2 * (row_parts * col_parts * repeats).div_ceil(threads) + usize::from(is_long);
+            half_tasks.saturating_mul(rows * cols + 8 * cols + 6 * rows + handover)
         };
-        let row_choices = least_rows..=bands.min(least_rows + threads - 1);
+        let row_choices =
+            least_rows..=bands.min(least_rows + threads - 1 + 2 * usize::from(is_long));
         let choices = row_choices.flat_map(|row_parts| {
             let enough = threads.div_ceil(row_parts * repeats).clamp(least_cols, panels);
             (enough..=panels.min(enough + threads.min(4) - 1))

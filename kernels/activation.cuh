@@ -24,12 +24,16 @@ enum UnaryOp {
     DEVICE f32 name##_of(f32 x) { return name##f(x); }                                             \
     DEVICE f64 name##_of(f64 x) { return name(x); }
 MATH(fabs)
-MATH(sqrt) MATH(exp) MATH(log) MATH(log1p) MATH(tanh) MATH(erf) MATH(erfc)
+MATH(sqrt)
+MATH(exp)
+MATH(log)
+MATH(log1p)
+MATH(tanh)
+MATH(erf)
+MATH(erfc)
 #undef MATH
 
-    DEVICE T infinity() {
-    return T(bit_cast<f32>(0x7F800000u));
-}
+DEVICE T infinity() { return T(bit_cast<f32>(0x7F800000u)); }
 
 // e^-|x|, from which the logistic functions follow without overflow.
 DEVICE T decay(T x) { return exp_of(-fabs_of(x)); }

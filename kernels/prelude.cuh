@@ -127,9 +127,16 @@ template <int count, class V> DEVICE void load_run(u64 address, u32 dtype, V *va
     } break;
     switch (dtype) {
         LOAD(F32, f32, )
-        LOAD(F64, f64, ) LOAD(F16, u16, from_f16) LOAD(BF16, u16, from_bf16) LOAD(I8, i8, )
-            LOAD(U8, u8, ) LOAD(I32, i32, ) LOAD(I64, i64, ) LOAD(U64, u64, )
-                LOAD(U16, u16, ) default : LOAD(BOOL, u8, 0 !=)
+        LOAD(F64, f64, )
+        LOAD(F16, u16, from_f16)
+        LOAD(BF16, u16, from_bf16)
+        LOAD(I8, i8, )
+        LOAD(U8, u8, )
+        LOAD(I32, i32, )
+        LOAD(I64, i64, )
+        LOAD(U64, u64, )
+        LOAD(U16, u16, )
+    default: LOAD(BOOL, u8, 0 !=)
     }
 #undef LOAD
 }
@@ -146,11 +153,16 @@ template <int count, class V> DEVICE void store_run(u64 address, u32 dtype, cons
     } break;
     switch (dtype) {
         STORE(F32, f32, f32(value))
-        STORE(F64, f64, f64(value)) STORE(F16, u16, to_f16(narrowed(value)))
-            STORE(BF16, u16, to_bf16(narrowed(value))) STORE(I8, i8, to_integer<i8>(value))
-                STORE(U8, u8, to_integer<u8>(value)) STORE(I32, i32, to_integer<i32>(value))
-                    STORE(I64, i64, to_integer<i64>(value)) STORE(U64, u64, to_integer<u64>(value))
-                        STORE(U16, u16, u16(value)) STORE(BOOL, u8, value != V(0))
+        STORE(F64, f64, f64(value))
+        STORE(F16, u16, to_f16(narrowed(value)))
+        STORE(BF16, u16, to_bf16(narrowed(value)))
+        STORE(I8, i8, to_integer<i8>(value))
+        STORE(U8, u8, to_integer<u8>(value))
+        STORE(I32, i32, to_integer<i32>(value))
+        STORE(I64, i64, to_integer<i64>(value))
+        STORE(U64, u64, to_integer<u64>(value))
+        STORE(U16, u16, u16(value))
+        STORE(BOOL, u8, value != V(0))
     }
 #undef STORE
 }

@@ -183,26 +183,29 @@ Status multiply(Card &card, const Product &p, Stream *stream) {
 
 extern "C" {
 
-int cublasLtCreate(Card ***out) LOCKED(create(out, &cuda_card())) int cublasLtDestroy(
-    Card **handle) LOCKED(destroy(handle))
+int cublasLtCreate(Card ***out) LOCKED(create(out, &cuda_card())) int cublasLtDestroy(Card **handle)
+    LOCKED(destroy(handle))
 
-    int cublasLtMatmulDescCreate(Attributes **out, unsigned compute, unsigned scale) LOCKED(create(
-        out, {{{TRANSA, 4}, {TRANSB, 4}, {EPILOGUE, 4}, {BIAS_POINTER, 8}},
-              {{COMPUTE_TYPE, compute},
-               {SCALE_TYPE, scale},
-               {EPILOGUE, DEFAULT}}})) int cublasLtMatrixLayoutCreate(Attributes **out,
-                                                                      unsigned type, uint64_t rows,
-                                                                      uint64_t cols,
-                                                                      uint64_t leading)
-        LOCKED(create(out,
-                      {{{BATCH_COUNT, 4}, {BATCH_OFFSET, 8}},
-                       {{TYPE, type},
-                        {ROWS, rows},
-                        {COLS, cols},
-                        {LD, leading},
-                        {BATCH_COUNT, 1}}})) int cublasLtMatmulPreferenceCreate(Attributes **out)
-            LOCKED(create(out, {{{WORKSPACE, 8}, {REDUCTION, 4}, {5, 4}, {6, 4}, {7, 4}, {8, 4}},
-                                {{5, 256}, {6, 256}, {7, 256}, {8, 256}}}))
+        int cublasLtMatmulDescCreate(Attributes **out, unsigned compute, unsigned scale)
+            LOCKED(create(out,
+                          {{{TRANSA, 4}, {TRANSB, 4}, {EPILOGUE, 4}, {BIAS_POINTER, 8}},
+                           {{COMPUTE_TYPE, compute},
+                            {SCALE_TYPE, scale},
+                            {EPILOGUE, DEFAULT}}})) int cublasLtMatrixLayoutCreate(Attributes **out,
+                                                                                   unsigned type,
+                                                                                   uint64_t rows,
+                                                                                   uint64_t cols,
+                                                                                   uint64_t leading)
+                LOCKED(create(out, {{{BATCH_COUNT, 4}, {BATCH_OFFSET, 8}},
+                                    {{TYPE, type},
+                                     {ROWS, rows},
+                                     {COLS, cols},
+                                     {LD, leading},
+                                     {BATCH_COUNT,
+                                      1}}})) int cublasLtMatmulPreferenceCreate(Attributes **out)
+                    LOCKED(create(out,
+                                  {{{WORKSPACE, 8}, {REDUCTION, 4}, {5, 4}, {6, 4}, {7, 4}, {8, 4}},
+                                   {{5, 256}, {6, 256}, {7, 256}, {8, 256}}}))
 
 #define OBJECT(Kind)                                                                               \
     int cublasLt##Kind##Destroy(Attributes *object)                                                \
@@ -210,12 +213,14 @@ int cublasLtCreate(Card ***out) LOCKED(create(out, &cuda_card())) int cublasLtDe
             Attributes *object, int attribute, const void *value, size_t bytes) {                  \
         return object->set(attribute, value, bytes);                                               \
     }
-                OBJECT(MatmulDesc) OBJECT(MatrixLayout) OBJECT(MatmulPreference)
+                        OBJECT(MatmulDesc)
+OBJECT(MatrixLayout)
+OBJECT(MatmulPreference)
 
-                    int cublasLtMatmulAlgoGetHeuristic(Card **handle, Attributes *operation,
-                                                       Attributes *a, Attributes *b, Attributes *c,
-                                                       Attributes *d, Attributes *preference,
-                                                       int wanted, Heuristic *results, int *count) {
+int cublasLtMatmulAlgoGetHeuristic(Card **handle, Attributes *operation, Attributes *a,
+                                   Attributes *b, Attributes *c, Attributes *d,
+                                   Attributes *preference, int wanted, Heuristic *results,
+                                   int *count) {
     const auto held = lock_machine();
     require(*handle == &cuda_card() && wanted == 1, "the handle is of another context");
     const bool is_f64 = a->values[TYPE] == 1;

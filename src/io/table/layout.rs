@@ -43,23 +43,29 @@ impl Layout {
             .separator
             .or(declared)
             .map_or_else(|| sample::find_separator(text, start), Ok)?;
-        let records = sample::read(text, start, separator)?;
+        let sample_from = |start| {
+            let records = sample::read(text, start, separator)?;
+            expect_room(records.iter().map(column_room).max().unwrap_or(0)).map(|()| records)
+        };
+        let mut records = sample_from(start)?;
         ensure!(!records.is_empty(), Format, "the file has no text from line {first_line} on");
-        expect_room(records.iter().map(column_room).max().unwrap_or(0))?;
 
         let wanted: Vec<_> = match &given {
             Some(schema) => schema.all().map(|column| &*column.name).collect(),
             None => options.names().collect(),
         };
-        let body = Body::of(&records);
         let header = match options.header {
-            Header::Found => body.find_header(&records, &wanted)?,
+            Header::Found => Body::of(&records).find_header(&records, &wanted)?,
             Header::Line(_) => Some(0),
             Header::Absent => None,
         };
+        // A title has no say in the rest, so a header that was found acts as one that was given.
+        if let Some(below_title @ 1..) = header {
+            records = sample_from(records[below_title].start)?;
+        }
+        let (body, header) = (Body::of(&records), header.and(records.first()));
         let comments = records.iter().take_while(|record| record.is_comment()).count();
-        let mut rows = &records[header.map_or(comments, |header| header + 1)..];
-        let header = header.map(|header| &records[header]);
+        let mut rows = &records[if header.is_some() { 1 } else { comments }..];
         let mut first_row = header.or(records[..comments].last()).map_or(start, |above| above.end);
         if let Some(units) = rows.first().filter(|row| header.is_some() && body.is_units(row)) {
             log(Level::Info, format_args!("line {} is taken for units", units.start.line));

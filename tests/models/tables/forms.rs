@@ -99,6 +99,18 @@ fn what_stands_around_the_table() {
 }
 
 #[test]
+fn a_title_has_no_say_in_how_the_rows_are_read() {
+    // Most lines are the title's, so they would decide which columns hold numbers.
+    let text = format!("{}size,price\n[cm],[EUR]\n1,2\n", "Notes\n".repeat(9));
+    let columns = [c"size".as_ptr(), c"price".as_ptr()];
+    let named = px_table_options { columns: columns.as_ptr(), column_count: 2, ..options() };
+    for header_line in [0, 10] {
+        let loaded = load(&text, px_table_options { header_line, ..named });
+        assert_eq!((loaded.summary.header_line, loaded.table.features), (10, vec![1.0, 2.0]));
+    }
+}
+
+#[test]
 fn spellings_of_numbers() {
     for minus_two in ["-2.0", "-2.", "-.2e1", "-20E-1", "−2", "(2)", "2-", "－２", " -2 ", "-002"]
     {

@@ -214,7 +214,7 @@ fn nan_and_infinity_reach_only_their_row_and_column() {
 }
 
 /// Deep and small, several blocks deep, wide, tall, and skinny in each direction.
-const LARGE_SIZES: [[usize; 3]; 17] = [
+const LARGE_SIZES: [[usize; 3]; 18] = [
     [7, 8200, 9],
     [1, 20_011, 1],
     [2, 9001, 19],
@@ -235,6 +235,8 @@ const LARGE_SIZES: [[usize; 3]; 17] = [
     // Turned, where `b` runs down: two blocks deep, and several groups of columns.
     [17, 1100, 481],
     [63, 170, 811],
+    // Turned, and its depth cut into parts.
+    [13, 8210, 67],
 ];
 
 #[test]

@@ -244,8 +244,7 @@ impl Multiplier {
                 let next = Matrix::packed(self.simd, rest, 1, rest.len().min(PANEL_DEPTH * width));
                 let next_b = &Lookahead::new(
                     &next,
-                    rows.div_ceil(height),
-                    part.len() / self.tiling.request_steps,
+                    rows.div_ceil(height) * (part.len() / self.tiling.request_steps),
                 );
                 for rows in even_bands(rows, height) {
                     let band = Band {

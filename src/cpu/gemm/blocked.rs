@@ -14,17 +14,19 @@ use crate::ops::elementwise::BinaryOp;
 pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
     let Product { a, b, c, .. } = batch.first;
     let (simd, tiling, element) = (cpu.simd, T::tiling(cpu.simd), size_of::<T>());
-    let turned = [b, a, c].map(Matrix::transposed);
-    let is_turned = is_worth_turning(&a, &b, tiling)
-        && Depth::new(&turned[0], &turned[1], tiling, element).parts == 1;
-    let [a, b, c] = if is_turned { turned } else { [a, b, c] };
+    let is_turned = is_worth_turning(&a, &b, tiling);
+    let [a, b] = if is_turned { [b, a].map(Matrix::transposed) } else { [a, b] };
     let depth = Depth::new(&a, &b, tiling, element);
     // The partial sums of a split product are kept for one product at a time.
     let repeats = if depth.parts > 1 { depth.parts } else { batch.count() };
-    let grid = Grid::new((c.rows, c.cols), &depth, tiling, element, repeats, cpu.team.threads());
+    let grid = Grid::new((a.rows, b.cols), &depth, tiling, element, repeats, cpu.team.threads());
+    let block_of_c = |task: usize| {
+        let (rows, cols) = grid.block(task % grid.count());
+        if is_turned { (cols, rows) } else { (rows, cols) }
+    };
 
     let (rows, cols) = grid.largest();
-    let staged_c = depth.parts == 1 && (is_turned || c.direct::<T>().is_none());
+    let staged_c = is_turned || depth.parts == 1 && c.direct::<T>().is_none();
     let (packed_rows, packed_cols) = match depth.resident {
         Resident::A => (rows, STREAMED_PANELS * tiling.cols),
         Resident::B if a.direct::<T>().is_some() && !depth.is_spaced => (0, cols),
@@ -50,12 +52,15 @@ pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
 
     if depth.parts == 1 {
         cpu.team.run(tasks, &|task, slot| {
-            let (rows, cols) = grid.block(task % grid.count());
-            let (worker, product) = (worker(slot), batch.product(task / grid.count()));
-            match is_turned {
-                true => worker.finish_turned(&product.block(cols, rows)),
-                false => worker.finish(&product.block(rows, cols)),
+            let (rows, cols) = block_of_c(task);
+            let product = batch.product(task / grid.count()).block(rows, cols);
+            if !is_turned {
+                return worker(slot).finish(&product);
             }
+            worker(slot).sum_turned(&product.a, &product.b, &|rows, cols, sums| {
+                let (rows_of_sums, done) = (sums.chunks(cols.len()), product.block(rows, cols));
+                rows_of_sums.enumerate().for_each(|(row, sums)| done.finish_row(row, sums));
+            });
         });
         return Ok(());
     }
@@ -63,13 +68,18 @@ pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
     let partials = cpu.shared_workspace.slots::<T>(depth.parts, c.rows * c.cols)?;
     for product in (0..batch.count()).map(|index| batch.product(index)) {
         cpu.team.run(tasks, &|task, slot| {
-            let (part, (rows, cols)) = (task / grid.count(), grid.block(task % grid.count()));
+            let (part, (rows, cols)) = (task / grid.count(), block_of_c(task));
             let sums = Matrix::packed(simd, partials.get(part), c.rows, c.cols)
                 .block(rows.clone(), cols.clone());
             let first_row = &partials.get(part)[cols.clone()];
             let (a, b) =
                 (product.a.block(rows, depth.part(part)), product.b.block(depth.part(part), cols));
-            if !(c.rows == 1 && T::multiply_row(&a, &b, first_row)) {
+            if is_turned {
+                worker(slot).sum_turned(&a, &b, &|rows, cols, turned| {
+                    let (pieces, to) = (turned.chunks(cols.len()), sums.block(rows, cols));
+                    pieces.enumerate().for_each(|(row, piece)| to.row(row).store_from(piece));
+                });
+            } else if !(c.rows == 1 && T::multiply_row(&a, &b, first_row)) {
                 worker(slot).sum(&a, &b, &Destination::plain(&sums), &|_, _| {});
             }
         });

@@ -1,12 +1,14 @@
 //! Products whose left factor is never laid out: its elements are found through two tables. With a
 //! convolution's pixels in one and its taps in the other, that is the matrix of its patches.
 
+use std::cell::Cell;
+
 use super::block::Block;
-use super::lookahead::{Lookahead, Run};
+use super::lookahead::{Cursor, Lookahead};
 use super::matrix::{Dense, Matrix, steps};
 use super::pack::pack;
-use super::tile::{TILE_ROWS, UNROLL};
-use crate::cpu::simd::{Isa, Real, Simd, Span, Vector, dispatch, prefetch};
+use super::tile::{TILE_ROWS, UNROLL, request_steps};
+use crate::cpu::simd::{Isa, Real, Simd, Span, Vector, dispatch};
 
 /// A panel of this depth stays in the first-level cache. It holds whole kernels of 3 x 3.
 const DEPTH: usize = 288;
@@ -61,7 +63,8 @@ impl<T: Real> Gathered<'_, T> {
                 .peek()
                 .filter(|_| in_place.is_none())
                 .map(|(rows, cols)| b.block(rows.clone(), cols.clone()));
-            let tiles = self.rows.len().div_ceil(TILE_ROWS);
+            let requests = self.rows.len().div_ceil(TILE_ROWS)
+                * (rows.len() / dispatch!(simd, request_steps::<T>()));
             let panel = Panel {
                 a: self.span.as_ptr().cast(),
                 rows: self.rows,
@@ -76,9 +79,8 @@ impl<T: Real> Gathered<'_, T> {
                 cols: cols.len(),
                 adds: adds || rows.start > 0,
                 c: Dense { first, pitch: c.pitch() }.from(0, cols.start),
-                next_b: &next.map_or_else(Lookahead::default, |next| {
-                    Lookahead::new(&next, tiles, rows.len() / UNROLL)
-                }),
+                next_b: &next
+                    .map_or_else(Lookahead::default, |next| Lookahead::new(&next, requests)),
             };
             // SAFETY: the tables stay within the span and `c` has whole vectors, as asserted above.
             unsafe { dispatch!(simd, multiply_panel::<T>(&panel)) };
@@ -127,14 +129,15 @@ unsafe fn multiply_panel<V: Vector>(panel: &Panel<V::Lane>) {
 unsafe fn multiply_tiles<V: Vector, const VECTORS: usize>(panel: &Panel<V::Lane>) {
     let Panel { a, steps, adds, c, .. } = *panel;
     let (unrolled, rest) = steps.as_chunks::<UNROLL>();
+    let idle = Cell::new(Cursor::along(panel.b, 0));
+    let cursor = panel.next_b.or(&idle);
     for (band, offsets) in panel.rows.chunks(TILE_ROWS).enumerate() {
         // A short band repeats its last row. Seeing where the rows come from, the compiler would
         // add the two offsets in every step.
         let rows: [_; TILE_ROWS] = std::hint::black_box(std::array::from_fn(|row| {
             a.wrapping_add(offsets[row.min(offsets.len() - 1)])
         }));
-        let Run { first: mut upcoming, step } =
-            panel.next_b.advance().unwrap_or(Run { first: panel.b as usize, step: 0 });
+        let mut upcoming = cursor.get();
         let (mut sums, mut b) = ([[V::of(0.0); VECTORS]; TILE_ROWS], panel.b);
         macro_rules! step {
             ($along:expr) => {
@@ -155,12 +158,14 @@ unsafe fn multiply_tiles<V: Vector, const VECTORS: usize>(panel: &Panel<V::Lane>
             };
         }
         for steps in unrolled {
-            prefetch(upcoming as *const u8);
-            upcoming = upcoming.wrapping_add(step);
+            for _ in 0..UNROLL / request_steps::<V>() {
+                upcoming.request();
+            }
             for &along in steps {
                 step!(along);
             }
         }
+        cursor.set(upcoming);
         for &along in rest {
             step!(along);
         }

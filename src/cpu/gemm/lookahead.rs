@@ -1,4 +1,5 @@
-//! Asks for a block's memory a little at a time, so that it arrives during other work.
+//! Asks for a block's memory a little at a time, so that it arrives during other work. Requests
+//! that come in bursts are mostly dropped.
 
 use std::cell::Cell;
 
@@ -7,74 +8,69 @@ use crate::cpu::simd::prefetch;
 
 const LINE_BYTES: usize = 64;
 
-/// Evenly spaced addresses, which a tile asks for one by one between its multiplications.
-#[derive(Clone, Copy)]
-pub struct Run {
-    pub first: usize,
-    pub step: usize,
-}
-
-/// A block as runs, which lie in a grid.
-#[derive(Default)]
-pub struct Lookahead {
-    first: usize,
+/// A place in a block, which a tile moves on between its multiplications.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    next: usize,
+    /// 0 once the block is through.
     step: usize,
-    slots: usize,
-    /// Across and down the grid: how many runs there are, how far apart, and which is next.
-    grid: [usize; 2],
-    distances: [usize; 2],
-    next: Cell<[usize; 2]>,
-    per_tile: usize,
+    row_end: usize,
+    /// From a row's end to the next one's start, and to its end.
+    gap: usize,
+    pitch: usize,
+    block_end: usize,
 }
 
-impl Lookahead {
-    /// Over so many tiles with `slots` requests each. A block with no contiguous lines is left alone.
-    pub fn new(block: &Matrix, tiles: usize, slots: usize) -> Self {
-        let Some([first, lines, bytes, pitch]) = block.lines().filter(|_| slots > 0) else {
-            return Self::default();
-        };
-        let (step, across, distances, down) = if lines >= slots && bytes < 8 * LINE_BYTES {
-            let distances = [LINE_BYTES, pitch.wrapping_mul(slots)];
-            (pitch, bytes.div_ceil(LINE_BYTES), distances, lines.div_ceil(slots))
-        } else {
-            let step = bytes.div_ceil(slots).min(LINE_BYTES);
-            (step, bytes.div_ceil(step * slots), [step * slots, pitch], lines)
-        };
-        let (grid, per_tile) = ([across, down], (across * down).div_ceil(tiles));
-        Self { first, step, slots, grid, distances, next: Cell::default(), per_tile }
-    }
-
-    /// The next tile's run.
+impl Cursor {
+    /// Along one row without an end.
     #[inline(always)]
-    pub fn advance(&self) -> Option<Run> {
-        let first = self.take_run()?;
-        if self.per_tile > 1 {
-            self.request_surplus();
-        }
-        Some(Run { first, step: self.step })
+    pub fn along<T>(first: *const T, step: usize) -> Self {
+        Self { next: first as usize, step, row_end: usize::MAX, ..Self::default() }
     }
 
     #[inline(always)]
-    fn take_run(&self) -> Option<usize> {
-        let [across, down] = self.next.get();
-        if down == self.grid[1] {
-            return None;
-        }
-        self.next.set(if across + 1 < self.grid[0] { [across + 1, down] } else { [0, down + 1] });
-        Some(
-            (self.first + across * self.distances[0])
-                .wrapping_add(down.wrapping_mul(self.distances[1])),
-        )
-    }
-
-    /// Where there are more runs than tiles, the others are asked for at once.
-    #[inline(never)]
-    fn request_surplus(&self) {
-        let skip = (LINE_BYTES / self.step.max(1)).max(1);
-        for first in (1..self.per_tile).map_while(|_| self.take_run()) {
-            for slot in (0..self.slots).step_by(skip) {
-                prefetch(first.wrapping_add(slot.wrapping_mul(self.step)) as *const u8);
+    pub fn request(&mut self) {
+        prefetch(self.next as *const u8);
+        self.next = self.next.wrapping_add(self.step);
+        if self.next >= self.row_end {
+            if self.row_end == self.block_end {
+                (self.next, self.step) = (self.row_end.wrapping_sub(LINE_BYTES), 0);
+            } else {
+                self.next = self.next.wrapping_add(self.gap);
+                self.row_end = self.row_end.wrapping_add(self.pitch);
             }
         }
+    }
+}
+
+/// A cursor that passes from tile to tile.
+#[derive(Default)]
+pub struct Lookahead(Cell<Cursor>);
+
+impl Lookahead {
+    /// Over so many requests, or as far as they reach. A block with no contiguous lines is left alone.
+    pub fn new(block: &Matrix, requests: usize) -> Self {
+        let Some([first, rows, bytes, pitch]) = block.lines().filter(|_| requests > 0) else {
+            return Self::default();
+        };
+        let (rows, bytes) =
+            if pitch <= bytes { (1, (rows - 1) * pitch + bytes) } else { (rows, bytes) };
+        // A row may then end in one more line.
+        let is_askew = !(first | pitch).is_multiple_of(LINE_BYTES);
+        let bytes = bytes.next_multiple_of(LINE_BYTES) + if is_askew { LINE_BYTES } else { 0 };
+        Self(Cell::new(Cursor {
+            next: first,
+            step: (rows * bytes).div_ceil(requests).min(LINE_BYTES),
+            row_end: first + bytes,
+            gap: pitch.wrapping_sub(bytes),
+            pitch,
+            block_end: first + (rows - 1) * pitch + bytes,
+        }))
+    }
+
+    /// Itself, or `idle` once there is nothing more to ask for.
+    #[inline(always)]
+    pub fn or<'a>(&'a self, idle: &'a Cell<Cursor>) -> &'a Cell<Cursor> {
+        if self.0.get().step > 0 { &self.0 } else { idle }
     }
 }

@@ -1,9 +1,10 @@
 //! The innermost kernels: bands of a few rows of `a` times panels of a few columns of `b`.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::lookahead::{Lookahead, Run};
+use super::lookahead::{Cursor, Lookahead};
 use super::matrix::{Dense, Matrix, steps};
 use crate::cpu::element::Element;
 use crate::cpu::simd::{
@@ -168,7 +169,7 @@ const fn is_wide<V: Vector>() -> bool {
     size_of::<V>() == 64
 }
 
-const fn request_steps<V: Vector>() -> usize {
+pub const fn request_steps<V: Vector>() -> usize {
     if is_wide::<V>() { UNROLL / 2 } else { UNROLL }
 }
 
@@ -199,16 +200,16 @@ unsafe fn multiply_rows<V: Vector, const ROWS: usize>(band: &Band<V::Lane>) {
         let col = panel * width;
         let cols = width.min(band.cols - col);
         // Each of the first tiles asks for one row of the next band, unless `a` is packed.
-        let next_row = Run {
-            first: a.wrapping_add((ROWS + panel.min(ROWS - 1)) * band.a_row_stride) as usize,
-            step: UNROLL * size_of::<V::Lane>(),
-        };
+        let next_row = a.wrapping_add((ROWS + panel.min(ROWS - 1)) * band.a_row_stride);
         let is_free = is_wide::<V>()
             || band.a_step != 1
             || panel >= ROWS
             || panel + 1 == band.cols.div_ceil(width);
-        let idle = if is_wide::<V>() { Run { first: a as usize, step: 0 } } else { next_row };
-        let upcoming = if is_free { band.next_b.advance() } else { None }.unwrap_or(idle);
+        let idle = &Cell::new(match is_wide::<V>() {
+            true => Cursor::along(a, 0),
+            false => Cursor::along(next_row, UNROLL * size_of::<V::Lane>()),
+        });
+        let upcoming = if is_free { band.next_b.or(idle) } else { idle };
         // SAFETY: the panel's columns exist in `b`, `bias` and `c`. A tile that ends within a vector
         // works on `edge` instead of `c`.
         unsafe {
@@ -273,17 +274,17 @@ unsafe fn copy_rows<V: Vector>(
     }
 }
 
-struct Tile<T> {
+struct Tile<'a, T> {
     a: *const T,
     b: *const T,
     bias: *const T,
-    upcoming: Run,
+    upcoming: &'a Cell<Cursor>,
     /// From each row of `a` to the one that a wide tile asks for.
     ahead: usize,
     out: Dense<T>,
 }
 
-impl<T: Real> Tile<T> {
+impl<T: Real> Tile<'_, T> {
     #[inline(always)]
     unsafe fn sums<
         V: Vector<Lane = T>,
@@ -296,7 +297,7 @@ impl<T: Real> Tile<T> {
         [a_row_stride, a_step, b_step]: [usize; 3],
     ) -> [[V; VECTORS]; ROWS] {
         let mut sums = [[V::of(0.0); VECTORS]; ROWS];
-        let (mut along, mut b, mut upcoming) = (0, self.b, self.upcoming.first);
+        let (mut along, mut b, mut upcoming) = (0, self.b, self.upcoming.get());
         let mut rows: [_; ROWS] =
             std::array::from_fn(|row| self.a.wrapping_add(row * a_row_stride));
         if STEPS > 1 && a_step == 1 {
@@ -323,8 +324,7 @@ impl<T: Real> Tile<T> {
         }
         for _ in 0..band.depth / STEPS {
             for _ in 0..STEPS / request_steps::<V>() {
-                prefetch(upcoming as *const u8);
-                upcoming = upcoming.wrapping_add(self.upcoming.step);
+                upcoming.request();
             }
             if STEPS > 1 && a_step == 1 && is_wide::<V>() {
                 let starts_line = (along * size_of::<T>()).is_multiple_of(64);
@@ -335,6 +335,9 @@ impl<T: Real> Tile<T> {
             for _ in 0..STEPS {
                 step!();
             }
+        }
+        if STEPS > 1 {
+            self.upcoming.set(upcoming);
         }
         for _ in 0..band.depth % STEPS {
             step!();

@@ -26,6 +26,8 @@ pub const TURNED_BLOCK: usize = TURNED_ROWS * TURNED_COLS;
 
 /// Is told of the rows and columns that are complete.
 type Done<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
+/// Is given their sums too, row after row.
+type Take<'a, T> = &'a dyn Fn(Range<usize>, Range<usize>, Span<T>);
 
 /// `out = alpha * sums + beta * out + bias`.
 pub struct Destination<'a, T> {
@@ -89,24 +91,19 @@ impl<T: Multiply> Worker<'_, T> {
         });
     }
 
-    /// The same through `c' = b' a'`.
-    pub fn finish_turned(&self, product: &Product) {
-        let Product { a, b, c, .. } = product;
-        let (sums, finished) = (Matrix::packed(c.simd, self.sums, c.cols, c.rows), Cell::new(0));
+    /// Multiplies through `c' = b' a'`, and hands over some rows and columns of `c` at a time.
+    pub fn sum_turned(&self, a: &Matrix, b: &Matrix, take: Take<T>) {
+        let (sums, finished) = (Matrix::packed(a.simd, self.sums, b.cols, a.rows), Cell::new(0));
         self.sum(&b.transposed(), &a.transposed(), &Destination::plain(&sums), &|done, _| {
             let ready =
-                if done.end == c.cols { done.end } else { done.end / TURNED_COLS * TURNED_COLS };
+                if done.end == b.cols { done.end } else { done.end / TURNED_COLS * TURNED_COLS };
             let first = finished.replace(ready);
             for cols in steps(ready - first, TURNED_COLS) {
                 let cols = first + cols.start..first + cols.end;
-                for rows in steps(c.rows, TURNED_ROWS) {
-                    let part = product.block(rows.clone(), cols.clone());
+                for rows in steps(a.rows, TURNED_ROWS) {
                     let source = sums.block(cols.clone(), rows.clone());
                     pack(&source.transposed(), cols.len(), Stage::new().span(), self.staging);
-                    for (row, sums) in self.staging.chunks(cols.len()).take(rows.len()).enumerate()
-                    {
-                        part.finish_row(row, sums);
-                    }
+                    take(rows.clone(), cols.clone(), &self.staging[..rows.len() * cols.len()]);
                 }
             }
         });
@@ -172,7 +169,7 @@ impl<T: Multiply> Worker<'_, T> {
         let tiles = a.rows.div_ceil(self.tiling.rows) * free_panels;
         // Few rows have too little work to hide the fetch behind.
         let next_b = if a.rows >= GROUP_ROWS {
-            &Lookahead::new(next_b, tiles, a.cols / self.tiling.request_steps)
+            &Lookahead::new(next_b, tiles * (a.cols / self.tiling.request_steps))
         } else {
             template.next_b
         };
@@ -201,8 +198,7 @@ impl<T: Multiply> Worker<'_, T> {
             };
             let next_b = &Lookahead::new(
                 &next,
-                STREAMED_PANELS * a.rows.div_ceil(height),
-                depth / self.tiling.request_steps,
+                STREAMED_PANELS * a.rows.div_ceil(height) * (depth / self.tiling.request_steps),
             );
             for cols in steps(group.len(), width) {
                 let template = template.for_cols(group.start + cols.start..group.start + cols.end);

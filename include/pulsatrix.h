@@ -237,7 +237,7 @@ typedef struct px_device_properties {
     // In bytes; 0 where the system does not say.
     uint64_t total_memory;
     uint64_t free_memory;
-    // Bit `1 << dtype` for each dtype that it computes on.
+    // Bit `1 << dtype` for each dtype that it stores. px_op_supported tells what it computes on.
     uint64_t dtypes;
     // 0 for the CPU.
     uint32_t threads_per_block;
@@ -491,7 +491,7 @@ typedef struct px_model_options {
     // The float dtype of the parameters, and of the activations unless `precision` says otherwise;
     // f32 by default.
     px_dtype dtype;
-    // PX_PRECISION_F32 by default.
+    // PX_PRECISION_FULL by default.
     px_precision precision;
 } px_model_options;
 
@@ -1034,7 +1034,8 @@ typedef struct px_pretrained_options {
 // The call does not fit what came before it.
 #define PX_ERROR_STATE 15
 
-// The object is in a fit, or in the call that this callback came from.
+// The object is in a fit, or in the call that this callback came from; or waiting for it could
+// deadlock, as when its call has been in a callback for 10 seconds.
 #define PX_ERROR_BUSY 16
 
 // A callback failed; the message has its status.
@@ -1278,8 +1279,8 @@ typedef struct px_pretrained_options {
 // `min(a, b)` and `max(a, b)`. A tie halves the gradient. The winner gets all relevance: `a` on a tie.
 #define PX_T_NORM_GODEL 2
 
-// In the model's own dtype: f32 unless it was given another.
-#define PX_PRECISION_F32 0
+// In the model's own dtype.
+#define PX_PRECISION_FULL 0
 
 // Dense layers multiply as with PX_MATH_TF32.
 #define PX_PRECISION_TF32 1
@@ -1498,7 +1499,8 @@ px_status px_device_find(const char *uuid_or_name, struct px_device_properties *
 px_status px_device_best(px_device_criterion criterion,
                          struct px_device_properties *out);
 
-// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not.
+// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not, or
+// if the system does not say.
 px_status px_device_has_free_memory(struct px_device *device, size_t bytes, px_bool *out);
 
 // "cpu", "cuda", "hip", "metal", "vulkan" or "unknown", in static storage.
@@ -3114,7 +3116,8 @@ px_status px_model_pool2d(struct px_model *model,
 // Adds px_batch_norm, with "name.weight" and "name.bias". "name.running_mean" and "name.running_var"
 // count among the parameters, and are always frozen. A training pass takes the batch's statistics
 // and moves the running ones. All passes in which dropout is off take the running ones, and so does
-// a layer whose weight is frozen.
+// a layer whose weight is frozen. A pass moves them even if its step then fails, and leaves them if
+// nothing that it computes depends on the layer.
 px_status px_model_batch_norm(struct px_model *model,
                               const char *name,
                               px_node input,
@@ -3298,7 +3301,7 @@ px_status px_model_output_shape(struct px_model *model, size_t index, struct px_
 
 // Sets the dtype, rank and shape that nodes have for these inputs, and no buffer, in the `count`
 // entries of `out`. With `nodes` NULL they are the outputs, so this tells what to allocate for
-// px_model_predict. No element is read, and nothing is compiled.
+// px_model_predict. The inputs need their buffers, but no element is read, and nothing is compiled.
 px_status px_model_infer_shapes(struct px_model *model,
                                 const struct px_tensor *inputs,
                                 size_t input_count,
@@ -3315,7 +3318,8 @@ px_status px_model_predict(struct px_model *model,
                            const struct px_tensor *outputs,
                            size_t output_count);
 
-// Scores the model on any number of rows, a limited number at a time, without changing it.
+// Scores the model on any number of rows, without changing it. It takes a limited number at a time,
+// unless the loss normalizes advantages over all of them.
 px_status px_model_evaluate(struct px_model *model,
                             px_loss loss,
                             const struct px_tensor *inputs,
@@ -3486,6 +3490,8 @@ px_status px_state_length(struct px_state *state, int64_t *out);
 // px_model_predict for the next piece of each sequence, which gives what the whole sequences would
 // give at these positions. The pieces of a state have one batch size, which is 1 with attention. No
 // layer may look at later positions or be masked, and none that sees a sequence may be custom.
+// After a fault in the data, such as a token out of range, reset the state: until then the CPU
+// refuses it with PX_ERROR_STATE, and a GPU's results are unspecified.
 px_status px_model_feed(struct px_model *model,
                         struct px_state *state,
                         const struct px_tensor *inputs,

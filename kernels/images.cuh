@@ -21,10 +21,6 @@ struct Divisor {
     }
 };
 
-DEVICE u32 count_within(u64 index, u64 extent) {
-    return index < extent ? u32(lesser(extent - index, u64(PACK))) : 0;
-}
-
 DEVICE Pack<T> load_aligned(const T *address) {
     return bit_cast<Pack<T>>(*(const Run<T, PACK> *)address);
 }

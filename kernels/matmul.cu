@@ -34,10 +34,6 @@ struct alignas(16) Slab {
     T at[SLAB][TILE + PACK];
 };
 
-DEVICE u32 count_within(u64 index, u64 extent) {
-    return index < extent ? u32(lesser(extent - index, u64(PACK))) : 0;
-}
-
 // Each thread fetches one pack of a (depth, extent) matrix, in the direction in which it is
 // contiguous.
 struct Fetch {

@@ -67,6 +67,11 @@ template <class V> DEVICE V lesser(V a, V b) { return a <= b || a != a ? a : b; 
 template <class V> DEVICE V greater(V a, V b) { return a >= b || a != a ? a : b; }
 DEVICE u64 divide_up(u64 a, u64 b) { return (a + b - 1) / b; }
 
+// The elements of a pack from `index` on that lie within the extent.
+DEVICE u32 count_within(u64 index, u64 extent) {
+    return index < extent ? u32(lesser(extent - index, u64(PACK))) : 0;
+}
+
 // Integers wrap, which C++ promises only for unsigned ones.
 #if PX_FLOAT
 typedef T Wrapping;

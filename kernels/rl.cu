@@ -298,6 +298,8 @@ struct TanhGaussian {
     DEVICE Pack<T> load(const Operand &operand, u64 row, u64 index, u32 count) const {
         return load_or_zeros(operand, shape, row, index, count);
     }
+
+    DEVICE T offset(T scale, T draw) const { return noise.address ? exp_of(scale) * draw : 0; }
 };
 
 KERNEL(tanh_gaussian, TanhGaussian) {
@@ -309,7 +311,7 @@ KERNEL(tanh_gaussian, TanhGaussian) {
             const Pack<T> mean = a.load(a.mean, row, index, count),
                           log_std = a.load(a.log_std, row, index, count),
                           noise = a.load(a.noise, row, index, count);
-            PACK_OF(u, mean.at[i] + exp_of(log_std.at[i]) * noise.at[i]);
+            PACK_OF(u, mean.at[i] + a.offset(log_std.at[i], noise.at[i]));
             PACK_OF(actions, tanh_of(u.at[i]));
             if (a.actions.address) a.actions.strip(a.shape, row).store(index, count, actions);
             PACK_OF(terms, 2 * (fabs_of(u.at[i]) + log1p_of(decay(2 * u.at[i]))) -
@@ -328,7 +330,7 @@ KERNEL(tanh_gaussian_backward, TanhGaussian) {
         const Pack<T> mean = load(a.mean), log_std = load(a.log_std), noise = load(a.noise),
                       dactions = load(a.actions);
         const T weight = get_or_zero(a.log_probabilities, a.shape, at.strip);
-        PACK_OF(offsets, exp_of(log_std.at[i]) * noise.at[i]);
+        PACK_OF(offsets, a.offset(log_std.at[i], noise.at[i]));
         PACK_OF(u, mean.at[i] + offsets.at[i]);
         PACK_OF(du, dactions.at[i] * (4 * sigmoid_slope(decay(2 * u.at[i]))) +
                         weight * (2 * tanh_of(u.at[i])));

@@ -44,7 +44,8 @@ struct Upstream {
         const f32 given = dy.get(sample, step, channel, there);
         if (!y || !there) return given;
         const f32 output = y.get(sample, step, channel);
-        return given / (output + f32(output >= 0 ? eps : -eps));
+        const f32 divisor = output + f32(output >= 0 ? eps : -eps);
+        return divisor == 0 ? 0 : given / divisor;
     }
 
     // What goes on to an input, given its gradient.

@@ -72,7 +72,7 @@ impl Bench {
 
     /// With dropout, where the architecture has it.
     fn transformers() -> impl Iterator<Item = Self> {
-        let precisions = [PX_PRECISION_F32, PX_PRECISION_BF16, PX_PRECISION_F16];
+        let precisions = [PX_PRECISION_FULL, PX_PRECISION_BF16, PX_PRECISION_F16];
         let names = ARCHITECTURES.into_iter().chain(SCANNING);
         names.flat_map(move |name| precisions.map(|precision| (name, precision))).map(
             |(name, precision)| {

@@ -36,7 +36,7 @@ def step_case(sizes: gpt2.Sizes, rows: int, length: int) -> Case:
 def ours(settings: Settings, _: Case) -> Trial:
     px = pulsatrix(settings)
     lib = px.lib
-    precision = lib.PX_PRECISION_BF16 if settings.on_gpu else lib.PX_PRECISION_F32
+    precision = lib.PX_PRECISION_BF16 if settings.on_gpu else lib.PX_PRECISION_FULL
     model = gpt2.our_model(px, gpt2.sizes(settings), precision=precision)
     fields = {"learning_rate": RATE, "weight_decay": WEIGHT_DECAY}
     adamw = px.options("px_optimizer_options", lib.PX_OPTIMIZER_ADAMW, **fields)

@@ -12,7 +12,7 @@ static const char USAGE[] =
     "--text FILE; --help after a command lists its flags";
 
 // In the order of the flag's words.
-static const px_precision PRECISIONS[] = {PX_PRECISION_F32, PX_PRECISION_TF32, PX_PRECISION_BF16,
+static const px_precision PRECISIONS[] = {PX_PRECISION_FULL, PX_PRECISION_TF32, PX_PRECISION_BF16,
                                           PX_PRECISION_F16};
 
 enum { MAX_FLAGS = 32 };
@@ -43,7 +43,7 @@ static void keep_one_copy(px_pretrained_options *loading) {
     const px_precision precision = loading->precision;
     if (precision == PX_PRECISION_BF16 || precision == PX_PRECISION_F16) {
         loading->dtype = precision == PX_PRECISION_BF16 ? PX_DTYPE_BF16 : PX_DTYPE_F16;
-        loading->precision = PX_PRECISION_F32;
+        loading->precision = PX_PRECISION_FULL;
     }
 }
 

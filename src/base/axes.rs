@@ -28,12 +28,10 @@ impl<const N: usize> Axes<N> {
 
     /// In the order in which the first operand lies in memory.
     pub fn unordered(layouts: [&Layout; N]) -> Self {
-        let strides = &layouts[0].strides;
-        let mut order: Dims = (0..strides.len()).rev().collect();
-        order.sort_by_key(|&axis| strides[axis].wrapping_sub(1));
-        Self::new(layouts, order)
+        Self::new(layouts, by_stride(&layouts[0].strides))
     }
 
+    #[inline(never)]
     fn new(layouts: [&Layout; N], inside_out: Dims) -> Self {
         let shape = &layouts[0].shape;
         assert!(layouts.iter().all(|layout| layout.shape == *shape));
@@ -61,6 +59,14 @@ impl<const N: usize> Axes<N> {
         self.len = (self.len - 1).max(1);
         axis
     }
+}
+
+/// The axes from the smallest stride up, and last those that repeat.
+#[inline(never)]
+fn by_stride(strides: &Dims) -> Dims {
+    let mut order: Dims = (0..strides.len()).rev().collect();
+    order.sort_by_key(|&axis| strides[axis].wrapping_sub(1));
+    order
 }
 
 impl<const N: usize> Deref for Axes<N> {

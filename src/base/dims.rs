@@ -58,6 +58,7 @@ impl Dims {
         self.rank += 1;
     }
 
+    #[inline(never)]
     pub fn without(&self, axis: usize) -> Self {
         self[..axis].iter().chain(&self[axis + 1..]).copied().collect()
     }
@@ -67,6 +68,7 @@ impl Dims {
         self
     }
 
+    #[inline(never)]
     pub fn without_last(&self, count: usize) -> Self {
         self[..self.rank - count].iter().copied().collect()
     }
@@ -81,6 +83,7 @@ impl Dims {
     }
 
     /// The shape to which NumPy's rules stretch both.
+    #[inline(never)]
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
         let (mut long, short) =
             if self.rank >= other.rank { (*self, other) } else { (*other, self) };

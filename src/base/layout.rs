@@ -61,6 +61,7 @@ impl Layout {
     }
 
     /// Repeats elements up to a shape that [`Dims::broadcast`] gave.
+    #[inline(never)]
     pub fn stretched(&self, shape: &Dims) -> Self {
         let mut strides = Dims::zeros(shape.len());
         let own = self.shape.iter().zip(self.strides.iter()).rev();
@@ -70,16 +71,19 @@ impl Layout {
         Self { shape: *shape, strides }
     }
 
+    #[inline(never)]
     pub fn without(&self, axis: usize) -> Self {
         Self { shape: self.shape.without(axis), strides: self.strides.without(axis) }
     }
 
+    #[inline(never)]
     pub fn without_first(&self, count: usize) -> Self {
         let [shape, strides] =
             [self.shape, self.strides].map(|dims| dims[count..].iter().copied().collect());
         Self { shape, strides }
     }
 
+    #[inline(never)]
     pub fn without_last(&self, count: usize) -> Self {
         Self { shape: self.shape.without_last(count), strides: self.strides.without_last(count) }
     }
@@ -91,6 +95,7 @@ impl Layout {
     }
 
     /// The same elements as a matrix whose rows are the last axis, if one stride reaches every row.
+    #[inline(never)]
     pub fn as_rows(&self) -> Option<Self> {
         let leading = self.without_last(1);
         let row_stride = leading.axes().next_back().map_or(0, |(_, stride)| stride);

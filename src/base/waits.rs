@@ -2,6 +2,7 @@
 //! and may wait for the host's other threads, so only this can tell a deadlock from a queue.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -16,22 +17,30 @@ type Thread = usize;
 
 enum Wait {
     Turn(Holder),
-    Callback { since: Instant },
+    /// Called from within so many others.
+    Callback {
+        since: Instant,
+        depth: usize,
+    },
 }
 
 /// A thread's last entry is its present wait.
 static WAITS: Global<Vec<(Thread, Wait)>> = Global::new(Vec::new());
 
-#[inline]
-fn this_thread() -> Thread {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+thread_local! {
+    /// The callbacks that this thread is within. Its address stands for the thread.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
-/// The thread that has a turn, or 0. It is read under the lock of [`WAITS`], which orders it with
-/// that thread's own waits.
+#[inline]
+fn this_thread() -> Thread {
+    DEPTH.with(|depth| std::ptr::from_ref(depth).addr())
+}
+
+/// The thread that has a turn, or 0, and its depth when it took it. They are read under the lock of
+/// [`WAITS`], which orders them with that thread's own waits.
 #[derive(Clone, Default)]
-pub struct Holder(Arc<AtomicUsize>);
+pub struct Holder(Arc<[AtomicUsize; 2]>);
 
 /// Dropped before the turn is given up.
 pub struct Claim<'a>(&'a AtomicUsize, Thread);
@@ -39,14 +48,17 @@ pub struct Claim<'a>(&'a AtomicUsize, Thread);
 impl Holder {
     #[inline]
     pub fn claim(&self) -> Claim<'_> {
-        let outer = self.thread();
-        self.0.store(this_thread(), Relaxed);
-        Claim(&self.0, outer)
+        let ([thread, depth], outer) = (&*self.0, self.thread());
+        if outer == 0 {
+            depth.store(DEPTH.get(), Relaxed);
+        }
+        thread.store(this_thread(), Relaxed);
+        Claim(thread, outer)
     }
 
     #[inline]
     fn thread(&self) -> Thread {
-        self.0.load(Relaxed)
+        self.0[0].load(Relaxed)
     }
 }
 
@@ -67,11 +79,12 @@ fn leave(waits: &mut Vec<(Thread, Wait)>) {
 pub fn for_callback<R>(callback: impl FnOnce() -> R) -> R {
     #[inline(never)]
     fn enter() {
-        let since = Instant::now();
-        WAITS.write().push((this_thread(), Wait::Callback { since }));
+        let (since, depth) = (Instant::now(), DEPTH.replace(DEPTH.get() + 1));
+        WAITS.write().push((this_thread(), Wait::Callback { since, depth }));
     }
     enter();
     let result = callback();
+    DEPTH.set(DEPTH.get() - 1);
     leave(&mut WAITS.write());
     result
 }
@@ -99,8 +112,11 @@ pub fn for_turn(owner: &str, holder: &Holder, attempt: &mut dyn FnMut(Duration) 
 fn review(owner: &str, holder: &Holder, waits: &[(Thread, Wait)]) -> Result {
     let wait_of = |thread| waits.iter().rfind(|(own, _)| *own == thread).map(|(_, wait)| wait);
     let mut thread = holder.thread();
+    // A turn that a callback took for a call of its own ends before the callback does.
+    let is_overdue = matches!(wait_of(thread), Some(&Wait::Callback { since, depth })
+        if depth >= holder.0[1].load(Relaxed) && since.elapsed() > PATIENCE);
     ensure!(
-        !matches!(wait_of(thread), Some(Wait::Callback { since }) if since.elapsed() > PATIENCE),
+        !is_overdue,
         Busy,
         "the {owner} is in use by a call whose callback has run for {PATIENCE:?}, and may be waiting for this thread"
     );

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
+use super::block::Block;
 use super::element::with_real;
 use super::elementwise::store_gradient;
-use super::gemm::Block;
 use super::images::{Images, Patch};
 use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, map_vectors, sum_rows};
 use super::strip::Strip;

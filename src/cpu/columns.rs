@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::gemm::Matrix;
+use super::matrix::Matrix;
 use super::pairwise::fold_tree;
 use super::simd::{Real, Simd, Span};
 use super::strip::Strip;

@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use super::block::Block;
 use super::elementwise::combine;
-use super::gemm::{Block, Matrix};
+use super::matrix::Matrix;
 use super::simd::{Real, Simd, Span};
 use crate::base::Dtype;
 use crate::memory::View;

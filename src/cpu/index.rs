@@ -3,7 +3,7 @@ use parking_lot::Mutex;
 use super::columns::{COLUMNS, sum_down};
 use super::element::with_real;
 use super::elementwise::{combine, store_gradient};
-use super::gemm::steps;
+use super::matrix::steps;
 use super::simd::{Real, Simd, Span, prefetch_bytes};
 use super::strip::{Stage, Strip};
 use super::walk::{Rows, Track, Walk};

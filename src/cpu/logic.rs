@@ -1,6 +1,7 @@
 use super::Cpu;
 use super::activation::activate;
 use super::elementwise::{combine, store_gradient};
+use super::relevance::over_stabilized;
 use super::row_blocks::{Block, Flat, for_blocks};
 use super::simd::{Simd, Span, Vector, dispatch, each_part, map_vectors, math};
 use super::strip::{Stage, Strip};
@@ -126,9 +127,7 @@ fn fractions<V: Vector>(Formula { connective, norm }: Formula, eps: V, a: V, b: 
         }
         (Connective::Or, TNorm::Lukasiewicz) => (a, b, a + b),
     };
-    let divisor = whole + V::select(whole.less(zero), -eps, eps);
-    let is_zero = divisor.equal(zero);
-    [V::select(is_zero, zero, of_a / divisor), V::select(is_zero, zero, of_b / divisor)]
+    [over_stabilized(of_a, whole, eps, zero), over_stabilized(of_b, whole, eps, zero)]
 }
 
 /// 1 unless `b` alone decides.

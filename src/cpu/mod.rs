@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod block;
 mod channel_norm;
 mod columns;
 mod conv;
@@ -16,6 +17,7 @@ mod images;
 mod index;
 mod logic;
 mod loss;
+mod matrix;
 mod norm;
 mod pairwise;
 mod pool;
@@ -43,7 +45,7 @@ use std::sync::Arc;
 
 pub use float_mode::FloatMode;
 pub use simd::{Simd, SimdLevel};
-pub use team::{Team, is_helper_thread};
+pub use team::{Team, is_helper_thread, note_fork};
 
 use self::element::Element;
 use self::simd::Span;
@@ -141,8 +143,7 @@ fn for_rows<T: Element, const N: usize>(
     visit: VisitRows<T, N>,
 ) -> Result {
     let split = Split::new(team, count, len * cost + 64);
-    let threads = if split.tasks > 1 { team.threads() } else { split.tasks };
-    let buffers = workspace.slots::<T>(threads * N, len)?;
+    let buffers = workspace.slots::<T>(team.slots_for(split.tasks) * N, len)?;
     team.run(split.tasks, &|task, slot| {
         visit(split.range(task), std::array::from_fn(|index| buffers.get(slot * N + index)));
     });

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::block::Block;
 use super::element::with_real;
-use super::gemm::Block;
 use super::images::{Images, Patch};
 use super::simd::{Part, Real, Span, Vector, dispatch, each_part, prefetch};
 use super::{Cpu, for_rows};
@@ -174,20 +174,27 @@ impl Cover {
         largest
     }
 
-    /// In blocks, so that the average of a large image is accurate too.
+    /// In blocks of blocks, so that the average of a large image is accurate too.
     #[inline(always)]
     fn sum<V: Vector>(&self, part: Part, x: &Block<V::Lane>, channels: usize) -> V {
-        let (mut total, mut sum, mut terms) = (V::of(0.0), V::of(0.0), 0usize);
+        let zero = V::of(0.0);
+        let ([mut sum, mut small, mut large, mut total], mut terms) = ([zero; 4], 0usize);
         self.each(
             #[inline(always)]
             |pixel| {
                 (sum, terms) = (sum + part.load(x.row(pixel, channels)), terms + 1);
-                if terms.is_multiple_of(128) {
-                    (total, sum) = (total + sum, V::of(0.0));
+                if terms.is_multiple_of(1 << 7) {
+                    (small, sum) = (small + sum, zero);
+                    if terms.is_multiple_of(1 << 13) {
+                        (large, small) = (large + small, zero);
+                    }
+                    if terms.is_multiple_of(1 << 19) {
+                        (total, large) = (total + large, zero);
+                    }
                 }
             },
         );
-        total + sum
+        total + (large + (small + sum))
     }
 }
 

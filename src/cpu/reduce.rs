@@ -1,9 +1,10 @@
 use std::ops::Range;
 
 use super::Cpu;
+use super::block::Block;
 use super::columns::{COLUMNS, Columns, LEAF_ROWS};
 use super::element::{Element, with_element, with_real};
-use super::gemm::{Block, steps};
+use super::matrix::steps;
 use super::pairwise::{Folds, fold};
 use super::reducer::{ArgExtreme, ExactMean, Extreme, Product, RealSum, Reducer, Sum};
 use super::simd::{Real, Simd, Span, Vector, dispatch, sum_of};

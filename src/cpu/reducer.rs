@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
+use super::block::Block;
 use super::element::Element;
-use super::gemm::Block;
 use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, keep_rounds_apart, sum_lanes};
 use super::strip::{Stage, Strip};
 use crate::ops::WriteMode;

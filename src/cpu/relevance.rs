@@ -72,12 +72,30 @@ fn take<V: Vector>(op: &Apportion, step: Step, inputs: [Span<V::Lane>; 2], out: 
         out,
         #[inline(always)]
         |[value, operand]: [V; 2]| match step {
-            Step::Divide => {
-                let divisor = operand + V::select(operand.less(zero), -eps, eps);
-                V::select(divisor.equal(zero), at_zero, value / divisor)
-            }
+            Step::Divide => over_stabilized(value, operand, eps, at_zero),
             Step::Gate => V::select((operand * sign).at_most(zero), zero, value),
             _ => value * V::select(value.less(zero), below, above),
         },
     );
+}
+
+/// `value / (sum + eps)` with `eps` away from 0, and `at_zero` where that divisor is 0.
+#[inline(always)]
+pub fn over_stabilized<V: Vector>(value: V, sum: V, eps: V, at_zero: V) -> V {
+    let divisor = sum + V::select(sum.less(V::of(0.0)), -eps, eps);
+    V::select(divisor.equal(V::of(0.0)), at_zero, value / divisor)
+}
+
+/// That of values and sums, with 0 for a divisor of 0.
+pub fn divide_stabilized<T: Real>(simd: Simd, inputs: [Span<T>; 2], eps: T, out: Span<T>) {
+    #[inline(always)]
+    fn with<V: Vector>(inputs: [Span<V::Lane>; 2], eps: V::Lane, out: Span<V::Lane>) {
+        map_vectors(
+            inputs,
+            out,
+            #[inline(always)]
+            |[value, sum]: [V; 2]| over_stabilized(value, sum, V::splat(eps), V::of(0.0)),
+        );
+    }
+    dispatch!(simd, with::<T>(inputs, eps, out));
 }

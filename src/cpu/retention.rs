@@ -3,9 +3,11 @@
 
 use std::ops::Range;
 
+use super::block::Block;
 use super::element::with_real;
 use super::elementwise::{combine, store_gradient};
-use super::gemm::{Block, Matrix, Multiplier, Multiply, steps};
+use super::gemm::{Multiplier, Multiply};
+use super::matrix::{Matrix, steps};
 use super::simd::{Real, Simd, Span};
 use super::softmax::scale;
 use super::strip::{STAGE, Stage, Strip};
@@ -78,8 +80,7 @@ fn run<T: Real + Multiply>(cpu: &mut Cpu, sweep: &Sweep) -> Result {
     ];
     let cost = (length + 8).saturating_mul(keys + CHUNK).saturating_mul(pitch) / 8;
     let split = Split::new(&cpu.team, batch * heads, cost);
-    let threads = if split.tasks > 1 { cpu.team.threads() } else { 1 };
-    let slots = cpu.workspace.slots::<T>(threads, carved_len(&lens))?;
+    let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(split.tasks), carved_len(&lens))?;
     cpu.team.run(split.tasks, &|task, slot| {
         let [q, k, v, y, state, scores, panels, staging, fading] = carve(slots.get(slot), lens);
         for index in split.range(task) {

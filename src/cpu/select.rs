@@ -31,9 +31,7 @@ fn top_k<T: Real>(cpu: &mut Cpu, op: &TopK) -> Result {
         [op.values, op.indices].map(|view| view.map(|view| Rows::new(simd, &view, op.axis)));
     let split = Split::new(&cpu.team, x.count(), x.len() + 64 * op.k);
     let room = x.len().min(2 * op.k + 2 * CHUNK);
-    let slots = cpu
-        .workspace
-        .slots::<Candidate<T>>(if split.tasks > 1 { cpu.team.threads() } else { 1 }, room)?;
+    let slots = cpu.workspace.slots::<Candidate<T>>(cpu.team.slots_for(split.tasks), room)?;
     cpu.team.run(split.tasks, &|task, slot| {
         for row in split.range(task) {
             // SAFETY: the slot is this thread's, and nothing else refers to it meanwhile.

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use once_cell::sync::Lazy;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::FloatMode;
@@ -34,13 +33,10 @@ pub fn is_helper_thread() -> bool {
 
 /// Changes in the child of a `fork`, which inherits no threads.
 static FORKS: AtomicU64 = AtomicU64::new(0);
-static WATCH_FORKS: Lazy<()> = Lazy::new(|| {
-    extern "C" fn count_fork() {
-        FORKS.fetch_add(1, Relaxed);
-    }
-    // SAFETY: the handler only increments an atomic, and the library is never unmapped.
-    unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-});
+
+pub fn note_fork() {
+    FORKS.fetch_add(1, Relaxed);
+}
 
 pub struct Team {
     threads: usize,
@@ -79,9 +75,16 @@ impl Team {
         self.threads
     }
 
+    /// The slots that so many tasks are given.
+    pub fn slots_for(&self, count: usize) -> usize {
+        count.min(self.threads)
+    }
+
     /// Runs tasks `0..count` and returns when all are done.
     pub fn run(&mut self, count: usize, task: Task) {
+        let is_few = count < self.threads;
         match (count > 1).then(|| self.helpers()).flatten() {
+            Some(helpers) if is_few => helpers.run(count, &|index, _| task(index, index)),
             Some(helpers) => helpers.run(count, task),
             None => (0..count).for_each(|index| task(index, 0)),
         }
@@ -131,7 +134,6 @@ impl Drop for Team {
 
 impl Helpers {
     fn start(threads: usize) -> Result<Self, rayon::ThreadPoolBuildError> {
-        Lazy::force(&WATCH_FORKS);
         let pool = ThreadPoolBuilder::new()
             .num_threads(threads - 1)
             .thread_name(|index| format!("pulsatrix-{index}"))

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::gemm::Matrix;
+use super::matrix::Matrix;
 use super::simd::Simd;
 use super::strip::Strip;
 use crate::base::{Axes, Axis, Dtype, Layout};

@@ -38,7 +38,11 @@ pub trait Backend: Send {
     }
 
     /// Ops from here to the matching end are likely to come again just so.
-    fn begin_sequence(&mut self) {}
+    fn begin_sequence(&mut self, _may_capture: bool) {}
+
+    fn capture_postponed(&mut self) -> Result {
+        Ok(())
+    }
 
     fn end_sequence(&mut self) -> Result {
         Ok(())
@@ -95,8 +99,12 @@ impl Backend for Gpu {
         self.wait()
     }
 
-    fn begin_sequence(&mut self) {
-        Gpu::begin_sequence(self);
+    fn begin_sequence(&mut self, may_capture: bool) {
+        Gpu::begin_sequence(self, may_capture);
+    }
+
+    fn capture_postponed(&mut self) -> Result {
+        Gpu::capture_postponed(self)
     }
 
     fn end_sequence(&mut self) -> Result {

@@ -144,7 +144,7 @@ impl Location {
                 name: system_value("/proc/cpuinfo", "model name")
                     .unwrap_or_else(|| std::env::consts::ARCH.to_owned()),
                 total_memory: host_memory("MemTotal"),
-                threads: default_threads()?,
+                threads: default_threads().unwrap_or(0),
                 simd: Some(Simd::best().level()),
                 ..Default::default()
             });

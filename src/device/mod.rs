@@ -23,14 +23,14 @@ use bytemuck::Pod;
 pub use collective::{Collective, Link, Transport};
 pub use discovery::{Criterion, Location, Properties};
 pub use nccl::Nccl;
-pub use open::{DeviceKind, DeviceOptions};
+pub use open::{DeviceKind, DeviceOptions, default_threads};
 pub use profile::Profile;
 pub use relevance::{Applied, Bound};
 
 use self::backend::Backend;
 use self::queue::Queue;
 use crate::base::{Dims, Dtype, ErrorKind, Result, Turn, ensure};
-use crate::cpu::SimdLevel;
+use crate::cpu::{SimdLevel, is_helper_thread};
 use crate::gpu::{Context, Pool};
 use crate::memory::{
     Allocator, DeviceId, Heap, Ledger, MemoryKind, MemoryStats, Region, Tensor, View,
@@ -50,6 +50,8 @@ pub struct Device {
     gpu: Option<GpuParts>,
     /// Owns a GPU's pageable host memory, so that no kernel is ever given any.
     host: Option<Arc<Device>>,
+    /// What its tensors are allocated as: host memory, if it is that owner.
+    memory_kind: MemoryKind,
     late_faults: AtomicU64,
 }
 
@@ -138,7 +140,7 @@ impl Device {
     pub fn tensor(&self, dtype: Dtype, shape: impl Into<Dims>) -> Result<Tensor> {
         let shape = shape.into();
         Tensor::packed(
-            self.allocate(shape.bytes(dtype.size())?, MemoryKind::Device)?,
+            self.allocate(shape.bytes(dtype.size())?, self.memory_kind)?,
             0,
             dtype,
             shape,
@@ -177,17 +179,25 @@ impl Device {
     }
 
     /// Runs ops that are likely to come again, which a GPU then replays as one graph. No other
-    /// thread gets a turn meanwhile, so `work` must not call the host.
+    /// thread gets a turn meanwhile, so `work` must not call the host. Nor may it drop a tensor,
+    /// whose memory could be cleared for its next owner before the collected ops have run.
     pub fn sequence<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        // A helper runs beside the host's callback, whose own GPU calls a capture could make fail.
+        let may_capture = !is_helper_thread();
         self.queue.hold(|| {
             let has_begun = self.queue.take(|queue| {
-                Ok(queue.replays_graphs().then(|| queue.begin_sequence()).is_some())
+                Ok(queue.replays_graphs().then(|| queue.begin_sequence(may_capture)).is_some())
             })?;
             let result = work();
             let ended =
                 if has_begun { self.queue.take(|queue| queue.end_sequence()) } else { Ok(()) };
             result.and_then(|result| ended.map(|()| result))
         })
+    }
+
+    /// Makes the graphs that a helper's sequences had to leave.
+    pub fn capture_postponed(&self) -> Result {
+        self.gpu.iter().try_for_each(|_| self.queue.take(|queue| queue.capture_postponed()))
     }
 
     pub fn synchronize(&self) -> Result {

@@ -7,7 +7,7 @@ use crate::base::{Context as _, Named, Result, Turn, ensure, error, named_enum};
 use crate::cpu::{Cpu, Simd, SimdLevel};
 use crate::gpu::driver::Vendor;
 use crate::gpu::{Context, Gpu, Pool};
-use crate::memory::{Allocator, Borrowing, Heap, HostAllocator, Ledger};
+use crate::memory::{Allocator, Borrowing, Heap, HostAllocator, Ledger, MemoryKind};
 
 const MAX_THREADS: usize = 1024;
 const THREADS_VARIABLE: &str = "PULSATRIX_NUM_THREADS";
@@ -95,9 +95,11 @@ impl Device {
                 ..Self::assemble(Location::CPU, ledger, backend, Arc::new(HostAllocator), options)
             }
         };
+        let host_for =
+            |ledger: &Ledger| Self { memory_kind: MemoryKind::Host, ..cpu(ledger.companion()) };
         #[cfg(feature = "metal")]
         if let Some(adapter) = location.adapter()? {
-            let host = cpu(ledger.companion());
+            let host = host_for(&ledger);
             return Self::open_adapter(location, adapter, ledger, host, options);
         }
         let Some(vendor) = location.kind.vendor()? else {
@@ -110,7 +112,7 @@ impl Device {
         let pool = Arc::new(Pool::new(Arc::clone(&context)));
         let backend = Box::new(Gpu::new(&context, &pool, &ledger, options.vendor_blas)?);
         let gpu = Some(GpuParts { context, pool: Arc::clone(&pool) });
-        let host = Some(Arc::new(cpu(ledger.companion())));
+        let host = Some(Arc::new(host_for(&ledger)));
         log(Level::Info, format_args!("opened {location}: {}", location.properties()?.name));
         Ok(Self { gpu, host, ..Self::assemble(location, ledger, backend, pool, options) })
     }
@@ -135,12 +137,13 @@ impl Device {
             cpu: None,
             gpu: None,
             host: None,
+            memory_kind: MemoryKind::Device,
             late_faults: 0.into(),
         }
     }
 }
 
-pub(super) fn default_threads() -> Result<usize> {
+pub fn default_threads() -> Result<usize> {
     let Some(text) = std::env::var_os(THREADS_VARIABLE).filter(|text| !text.is_empty()) else {
         return Ok(std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS));
     };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use once_cell::sync::Lazy;
 
 use super::{Device, DeviceKind, built_in};
-use crate::base::{Dims, Dtype, Global, Named, Result, ensure, error};
+use crate::base::{Dims, Dtype, ErrorKind, Global, Named, Result, ensure, error};
 use crate::memory::Tensor;
 use crate::ops::{Operand, bind, expect_dtype, expect_shape};
 
@@ -27,7 +27,7 @@ pub trait CustomOp: Send + Sync {
     fn output_count(&self) -> usize;
     fn has_backward(&self) -> bool;
     fn has_relevance(&self) -> bool;
-    fn output_shapes(&self, dtype: Dtype, inputs: &[Dims]) -> Result<Vec<Dims>>;
+    fn output_shapes(&self, inputs: &[(Dtype, Dims)]) -> Result<Vec<Dims>>;
     fn forward(&self, device: &Arc<Device>, operands: &CustomOperands) -> Result;
     fn backward(&self, device: &Arc<Device>, operands: &CustomOperands) -> Result;
     fn relevance(&self, device: &Arc<Device>, operands: &CustomOperands) -> Result;
@@ -115,7 +115,9 @@ pub fn register(
 pub fn unregister(name: &str, kind: DeviceKind, dtype: Dtype) -> Result<Arc<dyn CustomOp>> {
     let mut entries = ENTRIES.write();
     let index = position(&entries, name)?;
-    let variant = entries[index].custom_position(kind, dtype)?;
+    let variant = entries[index]
+        .custom_position(kind, dtype)
+        .map_err(|error| error.with_kind(ErrorKind::NotFound))?;
     Ok(entries[index].custom.remove(variant).2)
 }
 
@@ -156,10 +158,8 @@ pub fn call(device: &Arc<Device>, name: &str, inputs: &[Tensor], outputs: &[Tens
     let read = inputs.iter().map(|input| Operand::input("an input", &**input));
     let written = outputs.iter().map(|output| Operand::output("an output", &**output));
     bind(&read.chain(written).collect::<Vec<_>>(), device.id())?;
-    let shapes: Vec<_> = inputs.iter().map(|input| *input.shape()).collect();
-    for (index, (output, shape)) in
-        outputs.iter().zip(op.output_shapes(dtype, &shapes)?).enumerate()
-    {
+    let shapes: Vec<_> = inputs.iter().map(|input| (input.dtype(), *input.shape())).collect();
+    for (index, (output, shape)) in outputs.iter().zip(op.output_shapes(&shapes)?).enumerate() {
         expect_dtype(&format!("output {index}"), &**output, dtype)?;
         expect_shape(&format!("output {index}"), &**output, &shape)?;
     }

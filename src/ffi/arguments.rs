@@ -44,6 +44,12 @@ pub(super) fn extent(name: &str, value: i64) -> Result<usize> {
     usize::try_from(value).map_err(|_| error!(Argument, "{name} is {value}, expected at least 0"))
 }
 
+/// One that may not.
+pub(super) fn size(name: &str, value: i64) -> Result<usize> {
+    ensure!(value > 0, Argument, "{name} is {value}, expected at least 1");
+    Ok(value as usize)
+}
+
 #[inline]
 pub(super) fn known_flags(name: &str, flags: u64, known: u64) -> Result {
     ensure!(flags & !known == 0, Argument, "{name} has the unknown bits {:#x}", flags & !known);

@@ -96,7 +96,7 @@ pub extern "C" fn px_group_norm(
     guard("px_group_norm", || {
         let held = &mut Holder::default();
         open_device(device)?.run(ChannelNorm {
-            statistics: Statistics::Groups(groups as usize),
+            statistics: Statistics::Groups(size("groups", groups)?),
             x: held.operand("x", x)?,
             weight: held.optional("weight", weight)?,
             bias: held.optional("bias", bias)?,
@@ -129,7 +129,7 @@ pub extern "C" fn px_group_norm_backward(
     guard("px_group_norm_backward", || {
         let held = &mut Holder::default();
         open_device(device)?.run(ChannelNormBackward {
-            statistics: Statistics::Groups(groups as usize),
+            statistics: Statistics::Groups(size("groups", groups)?),
             x: held.operand("x", x)?,
             weight: held.optional("weight", weight)?,
             mean: held.operand("mean", mean)?,

@@ -8,7 +8,7 @@ use super::device::open_device;
 use super::guard::guard;
 use super::{px_bool, px_device, px_device_kind, px_simd_level, px_status};
 use crate::base::{Context, Dtype, Named, Result, error};
-use crate::device::{Criterion, DeviceKind, Location, Properties};
+use crate::device::{Criterion, DeviceKind, Location, Properties, default_threads};
 
 /// What px_device_has_free_memory keeps in reserve: 256 MiB.
 pub const PX_DEVICE_MEMORY_MARGIN: usize = 268435456;
@@ -51,7 +51,7 @@ pub struct px_device_properties {
     /// In bytes; 0 where the system does not say.
     pub total_memory: u64,
     pub free_memory: u64,
-    /// Bit `1 << dtype` for each dtype that it computes on.
+    /// Bit `1 << dtype` for each dtype that it stores. px_op_supported tells what it computes on.
     pub dtypes: u64,
     /// 0 for the CPU.
     pub threads_per_block: u32,
@@ -138,7 +138,8 @@ pub unsafe extern "C" fn px_device_is_available(
         // SAFETY: a string, as documented.
         let location = Location::parse(unsafe { text("name", name) }?)?;
         produce("out", out, || {
-            Ok(location.is_none_or(|location| location.require_usable(true).is_ok()).into())
+            let is_usable = location.is_none_or(|location| location.require_usable(true).is_ok());
+            Ok((is_usable && default_threads().is_ok()).into())
         })
     })
 }
@@ -169,7 +170,8 @@ pub unsafe extern "C" fn px_device_best(
     })
 }
 
-/// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not.
+/// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not, or
+/// if the system does not say.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_has_free_memory(
     device: *mut px_device,
@@ -249,5 +251,7 @@ fn encode(location: Location, properties: &Properties, free_memory: usize) -> px
 /// Cut to fit, and always terminated.
 fn c_array<const N: usize>(text: &str) -> [c_char; N] {
     let bytes = &text.as_bytes()[..text.floor_char_boundary(N - 1)];
-    std::array::from_fn(|index| bytes.get(index).map_or(0, |&byte| byte as c_char))
+    let mut array = [0; N];
+    array[..bytes.len()].copy_from_slice(bytemuck::cast_slice(bytes));
+    array
 }

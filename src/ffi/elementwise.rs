@@ -1,6 +1,6 @@
 use super::arguments::decode;
 use super::device::open_device;
-use super::guard::guard;
+use super::guard::{guard, guard_inline};
 use super::operands::{Holder, operand, run_op};
 use super::{
     PX_DTYPE_F64, PX_DTYPE_I64, PX_DTYPE_U64, px_device, px_dtype, px_status, px_tensor,
@@ -154,7 +154,7 @@ pub extern "C" fn px_unary(
     x: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_unary", || run_op!(device, Unary { op: decode("op", op)? }, x, out))
+    guard_inline("px_unary", || run_op!(device, Unary { op: decode("op", op)? }, x, out))
 }
 
 /// `dx = dy * op'(x)` on floats. `y`, the forward output, may stand in for a NULL `x` with sqrt,
@@ -196,7 +196,7 @@ pub extern "C" fn px_binary(
     b: Option<&px_tensor>,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_binary", || run_op!(device, Binary { op: decode("op", op)? }, a, b, out))
+    guard_inline("px_binary", || run_op!(device, Binary { op: decode("op", op)? }, a, b, out))
 }
 
 /// `out = a op b` for a scalar `b`, which half types take in f32. In place.
@@ -208,7 +208,7 @@ pub extern "C" fn px_binary_scalar(
     b: px_scalar,
     out: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_binary_scalar", || {
+    guard_inline("px_binary_scalar", || {
         run_op!(device, BinaryScalar { op: decode("op", op)?, b: b.decode()? }, a, out)
     })
 }

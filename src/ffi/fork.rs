@@ -6,6 +6,7 @@ use std::cell::Cell;
 
 use super::handles;
 use crate::base::{log, waits};
+use crate::cpu::note_fork;
 use crate::device::registry;
 
 thread_local! {
@@ -35,4 +36,5 @@ extern "C" fn release() {
 extern "C" fn release_in_child() {
     release();
     waits::forget_other_threads();
+    note_fork();
 }

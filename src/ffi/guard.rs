@@ -25,6 +25,25 @@ thread_local! {
 
 #[inline(always)]
 pub(super) fn guard(function: &str, body: impl FnOnce() -> Result) -> px_status {
+    /// Unlike a closure's, its table has no second copy of the body.
+    trait Body {
+        fn run(&mut self) -> Result;
+    }
+    impl<F: FnOnce() -> Result> Body for Option<F> {
+        fn run(&mut self) -> Result {
+            self.take().map_or(Ok(()), |body| body())
+        }
+    }
+    #[inline(never)]
+    fn shared(function: &str, body: &mut dyn Body) -> px_status {
+        guard_inline(function, || body.run())
+    }
+    shared(function, &mut Some(body))
+}
+
+/// A copy of the guard of its own, for a function whose calls may take only nanoseconds.
+#[inline(always)]
+pub(super) fn guard_inline(function: &str, body: impl FnOnce() -> Result) -> px_status {
     FIRST_CALL.call_once(settle_in);
 
     let host_mode = FloatMode::STANDARD.install();

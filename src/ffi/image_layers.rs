@@ -3,10 +3,10 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use super::arguments::decode;
+use super::arguments::{decode, size};
 use super::conv::read_window;
 use super::guard::guard;
-use super::layers::{add, add_node, layer, size};
+use super::layers::{add, add_node, layer};
 use super::pool::read_pooling;
 use super::{px_model, px_node, px_pool_op, px_status, px_unary_op, px_window_options};
 use crate::graph::NodeKind;
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn px_model_conv2d(
         let (layer, window) = unsafe { (layer(name, input, flags)?, read_window(window, false)?) };
         let (outputs, activation) = (size("outputs", outputs)?, decode("activation", activation)?);
         add(model, out, |graph| {
-            let conv = layer.conv(graph, outputs, (window, groups as usize), |inputs| {
+            let conv = layer.conv(graph, outputs, (window, size("groups", groups)?), |inputs| {
                 deviation_for(activation, inputs)
             })?;
             activate(graph, conv, activation)
@@ -75,7 +75,8 @@ pub unsafe extern "C" fn px_model_pool2d(
 /// Adds px_batch_norm, with "name.weight" and "name.bias". "name.running_mean" and "name.running_var"
 /// count among the parameters, and are always frozen. A training pass takes the batch's statistics
 /// and moves the running ones. All passes in which dropout is off take the running ones, and so does
-/// a layer whose weight is frozen.
+/// a layer whose weight is frozen. A pass moves them even if its step then fails, and leaves them if
+/// nothing that it computes depends on the layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_batch_norm(
     model: *mut px_model,
@@ -108,7 +109,11 @@ pub unsafe extern "C" fn px_model_group_norm(
         // SAFETY: a string or NULL, as documented.
         let layer = unsafe { layer(name, input, 0) }?;
         add(model, out, |graph| {
-            layer.channel_norm(graph, NodeKind::GroupNorm { groups: groups as usize, eps }, 1.0)
+            layer.channel_norm(
+                graph,
+                NodeKind::GroupNorm { groups: size("groups", groups)?, eps },
+                1.0,
+            )
         })
     })
 }

@@ -8,7 +8,7 @@ use super::guard::guard;
 use super::model::open_model;
 use super::tensor::read_shape;
 use super::{px_model, px_status, px_unary_op};
-use crate::base::{Result, ensure};
+use crate::base::Result;
 use crate::device::registry::MAX_CUSTOM_OPERANDS;
 use crate::graph::{Graph, MAX_PORTS, NodeId, NodeKind};
 use crate::nn::Layer;
@@ -246,9 +246,4 @@ pub(super) fn add(
     build: impl FnOnce(&mut Graph) -> Result<NodeId>,
 ) -> Result {
     open_model(model)?.add_layer(build).map(|node| provide(out, node as px_node))
-}
-
-pub(super) fn size(name: &str, value: i64) -> Result<usize> {
-    ensure!(value > 0, Shape, "{name} is {value}, expected at least 1");
-    Ok(value as usize)
 }

@@ -2,7 +2,7 @@ use std::mem::MaybeUninit;
 
 use super::arguments::*;
 use super::device::open_device;
-use super::guard::guard;
+use super::guard::{guard, guard_inline};
 use super::handles::{self, Handle};
 use super::operands::{Holder, run_op};
 use super::{px_device, px_status, px_tensor, px_unary_op, px_write_mode};
@@ -92,7 +92,7 @@ pub extern "C" fn px_blas_gemm(
     beta: f64,
     c: Option<&px_tensor>,
 ) -> px_status {
-    guard("px_blas_gemm", || {
+    guard_inline("px_blas_gemm", || {
         let held = &mut Holder::default();
         let (blas, a, b) =
             (handles::get("blas", blas)?, held.operand("a", a)?, held.operand("b", b)?);

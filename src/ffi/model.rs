@@ -13,7 +13,7 @@ use super::handles::{self, Handle, Lent};
 use super::rl::{px_rl_loss_options, read_loss_settings};
 use super::tensor::{describe, lend};
 use super::{PX_DTYPE_F32, px_bool, px_buffer, px_device, px_dtype, px_status, px_tensor};
-use crate::base::{Result, error};
+use crate::base::{Result, ensure};
 
 use crate::memory::Tensor;
 use crate::model::Model;
@@ -47,8 +47,8 @@ impl std::ops::Deref for OpenModel {
 /// stay f32, as their gradient does.
 pub type px_precision = u32;
 
-/// In the model's own dtype: f32 unless it was given another.
-pub const PX_PRECISION_F32: px_precision = 0;
+/// In the model's own dtype.
+pub const PX_PRECISION_FULL: px_precision = 0;
 /// Dense layers multiply as with PX_MATH_TF32.
 pub const PX_PRECISION_TF32: px_precision = 1;
 /// Activations are bf16, and so is a working copy of the parameters, which is renewed when they
@@ -68,12 +68,12 @@ pub struct px_model_options {
     /// The float dtype of the parameters, and of the activations unless `precision` says otherwise;
     /// f32 by default.
     pub dtype: px_dtype,
-    /// PX_PRECISION_F32 by default.
+    /// PX_PRECISION_FULL by default.
     pub precision: px_precision,
 }
 
 const DEFAULTS: px_model_options =
-    px_model_options { struct_size: 0, seed: 0, dtype: PX_DTYPE_F32, precision: PX_PRECISION_F32 };
+    px_model_options { struct_size: 0, seed: 0, dtype: PX_DTYPE_F32, precision: PX_PRECISION_FULL };
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -263,19 +263,18 @@ pub extern "C" fn px_model_parameter_name(
         let model = open_model(model)?;
         produce("out", out, || {
             // The list is made once, so the graph must be fixed first.
-            model.parameters(None, false)?;
-            let names = model.inspect(|graph| {
-                Ok(model.names.get_or_init(|| {
-                    graph
-                        .parameters()
-                        .iter()
-                        .map(|own| CString::new(&*own.name).unwrap_or_default())
-                        .collect()
-                }))
-            })?;
-            let name = names.get(index).map(|name| name.as_ptr());
-            name.ok_or_else(|| {
-                error!(Argument, "index is {index}, but the model has {} parameters", names.len())
+            model.inspect_fixed(|graph| {
+                let count = graph.parameters().len();
+                ensure!(
+                    index < count,
+                    Argument,
+                    "index is {index}, but the model has {count} parameters"
+                );
+                let names = model.names.get_or_init(|| {
+                    let names = graph.parameters().iter().map(|own| CString::new(&*own.name));
+                    names.map(Result::unwrap_or_default).collect()
+                });
+                Ok(names[index].as_ptr())
             })
         })
     })

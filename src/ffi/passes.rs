@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::arguments::*;
-use super::guard::guard;
+use super::guard::{guard, guard_inline};
 use super::model::open_model;
 use super::operands::{Tensors, operand, ports, push_operands};
 use super::optimizer::open_optimizer;
@@ -60,7 +60,7 @@ pub unsafe extern "C" fn px_model_predict(
     outputs: *const px_tensor,
     output_count: usize,
 ) -> px_status {
-    guard("px_model_predict", || {
+    guard_inline("px_model_predict", || {
         let (mut given, mut wanted) = (Tensors::new(), Tensors::new());
         // SAFETY: arrays with their counts, as documented.
         unsafe {
@@ -71,7 +71,8 @@ pub unsafe extern "C" fn px_model_predict(
     })
 }
 
-/// Scores the model on any number of rows, a limited number at a time, without changing it.
+/// Scores the model on any number of rows, without changing it. It takes a limited number at a time,
+/// unless the loss normalizes advantages over all of them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_evaluate(
     model: *mut px_model,

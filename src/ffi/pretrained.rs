@@ -6,7 +6,7 @@ use super::device::open_device;
 use super::guard::guard;
 use super::model::{give_model, open_model};
 use super::{
-    PX_DTYPE_F32, PX_PRECISION_F32, px_device, px_dtype, px_model, px_precision, px_status,
+    PX_DTYPE_F32, PX_PRECISION_FULL, px_device, px_dtype, px_model, px_precision, px_status,
 };
 use crate::model::{Model, PretrainedOptions};
 
@@ -42,7 +42,7 @@ const DEFAULTS: px_pretrained_options = px_pretrained_options {
     struct_size: 0,
     seed: 0,
     dtype: PX_DTYPE_F32,
-    precision: PX_PRECISION_F32,
+    precision: PX_PRECISION_FULL,
     flags: 0,
     classes: 0,
 };

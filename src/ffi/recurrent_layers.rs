@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use super::arguments::*;
 use super::guard::guard;
-use super::layers::{add, add_node, layer, size};
+use super::layers::{add, add_node, layer};
 use super::retention::read_decays;
 use super::{PX_NO_NODE, px_bool, px_cell, px_model, px_node, px_status};
 use crate::base::Result;

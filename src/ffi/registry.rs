@@ -219,8 +219,10 @@ impl CustomOp for CallerOp {
         self.0.relevance.is_some()
     }
 
-    fn output_shapes(&self, dtype: Dtype, inputs: &[Dims]) -> Result<Vec<Dims>> {
-        let inputs: Vec<_> = inputs.iter().map(|shape| px_tensor::shaped(dtype, shape)).collect();
+    fn output_shapes(&self, inputs: &[(Dtype, Dims)]) -> Result<Vec<Dims>> {
+        let dtype = inputs[0].0;
+        let inputs: Vec<_> =
+            inputs.iter().map(|(dtype, shape)| px_tensor::shaped(*dtype, shape)).collect();
         let mut outputs = vec![inputs[0]; self.output_count()];
         if let Some(shape) = self.0.shape {
             // SAFETY: the host gave this function for arrays of these counts.

@@ -160,7 +160,7 @@ pub unsafe extern "C" fn px_lrp_conv2d(
             unsafe { (read_conv_window(window, &weight)?, read_rule("options", options)?) };
         device.layer_relevance(
             Applied {
-                map: LinearMap::Conv { window, groups: groups as usize },
+                map: LinearMap::Conv { window, groups: size("groups", groups)? },
                 x: held.operand("x", x)?,
                 weight,
                 bias: held.optional("bias", bias)?,

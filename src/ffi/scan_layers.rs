@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use super::arguments::*;
 use super::guard::guard;
-use super::layers::{add, layer, size};
+use super::layers::{add, layer};
 use super::{px_model, px_node, px_status};
 use crate::base::Result;
 use crate::nn::{MambaBlock, RwkvBlock};

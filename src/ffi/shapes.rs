@@ -35,7 +35,7 @@ pub extern "C" fn px_model_output_shape(
 
 /// Sets the dtype, rank and shape that nodes have for these inputs, and no buffer, in the `count`
 /// entries of `out`. With `nodes` NULL they are the outputs, so this tells what to allocate for
-/// px_model_predict. No element is read, and nothing is compiled.
+/// px_model_predict. The inputs need their buffers, but no element is read, and nothing is compiled.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_infer_shapes(
     model: *mut px_model,

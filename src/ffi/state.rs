@@ -10,7 +10,7 @@ use super::operands::ports;
 
 use super::model::open_model;
 use super::{px_device, px_model, px_status, px_tensor};
-use crate::base::{Turn, ensure};
+use crate::base::Turn;
 
 use crate::model::Stream;
 
@@ -33,12 +33,9 @@ pub extern "C" fn px_state_create(
     out: Option<&mut MaybeUninit<*mut px_state>>,
 ) -> px_status {
     guard("px_state_create", || {
-        ensure!(max_length >= 0, Shape, "max_length is {max_length}, expected at least 0");
+        let max_length = extent("max_length", max_length)?;
         produce("out", out, || {
-            handles::insert(Turn::new(
-                "state",
-                Stream::new(&open_device(device)?, max_length as usize)?,
-            ))
+            handles::insert(Turn::new("state", Stream::new(&open_device(device)?, max_length)?))
         })
     })
 }
@@ -71,6 +68,8 @@ pub extern "C" fn px_state_length(
 /// px_model_predict for the next piece of each sequence, which gives what the whole sequences would
 /// give at these positions. The pieces of a state have one batch size, which is 1 with attention. No
 /// layer may look at later positions or be masked, and none that sees a sequence may be custom.
+/// After a fault in the data, such as a token out of range, reset the state: until then the CPU
+/// refuses it with PX_ERROR_STATE, and a GPU's results are unspecified.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_feed(
     model: *mut px_model,

@@ -36,7 +36,8 @@ pub const PX_ERROR_FORMAT: px_status = 13;
 pub const PX_ERROR_NOT_FOUND: px_status = 14;
 /// The call does not fit what came before it.
 pub const PX_ERROR_STATE: px_status = 15;
-/// The object is in a fit, or in the call that this callback came from.
+/// The object is in a fit, or in the call that this callback came from; or waiting for it could
+/// deadlock, as when its call has been in a callback for 10 seconds.
 pub const PX_ERROR_BUSY: px_status = 16;
 /// A callback failed; the message has its status.
 pub const PX_ERROR_CALLBACK: px_status = 17;

@@ -6,16 +6,13 @@ use std::mem::MaybeUninit;
 use super::arguments::*;
 use super::attention::read_attention_options;
 use super::guard::guard;
-use super::layers::{add, add_node, layer, size};
+use super::layers::{add, add_node, layer};
 use super::rope::read_rotation;
 use super::{
     PX_LAYER_NO_BIAS, PX_NO_NODE, px_attention_options, px_model, px_node, px_rope_options,
     px_status,
 };
 use crate::graph::{Heads, NodeKind};
-use crate::nn::Layer;
-
-const TABLE_DEVIATION: f64 = 0.02;
 
 /// Adds an input of integers, for token ids or a key mask. Calls pass it as (batch, length), with
 /// any length from 1 to `max_length`. Its gradient is 0.
@@ -49,19 +46,7 @@ pub unsafe extern "C" fn px_model_embedding(
             (layer(name, tokens, PX_LAYER_NO_BIAS)?, optional_text("position_name", position_name)?)
         };
         let (vocabulary, channels) = (size("vocabulary", vocabulary)?, size("channels", channels)?);
-        add(model, out, |graph| {
-            let length = graph.shape(layer.input)?.width();
-            let mut inputs =
-                vec![layer.input, layer.table(graph, [vocabulary, channels], TABLE_DEVIATION)?];
-            if let Some(name) = position_name {
-                inputs.push(Layer::named(name, layer.input, false).table(
-                    graph,
-                    [length, channels],
-                    TABLE_DEVIATION,
-                )?);
-            }
-            graph.add(NodeKind::Embedding { padding: None }, &inputs)
-        })
+        add(model, out, |graph| layer.embedding(graph, [vocabulary, channels], position_name))
     })
 }
 

@@ -98,6 +98,7 @@ pub fn whole<'a>(view: impl Into<Option<&'a View>>) -> Placed<'a> {
 }
 
 /// One element for each row of `x` along `axis`, whether or not the view kept that axis.
+#[inline(never)]
 pub fn per_row<'a>(view: impl Into<Option<&'a View>>, x: &View, axis: usize) -> Placed<'a> {
     view.into().map(|view| {
         let mut strides = view.strides().iter().copied();
@@ -123,12 +124,14 @@ pub struct Frame<const N: usize> {
 impl<const N: usize> Frame<N> {
     /// In the order of the first operand's memory. The others broadcast to its shape.
     pub fn unordered(placed: [Placed; N]) -> Self {
-        Self::of(&placed, Axes::unordered(layouts(&placed).each_ref()).iter().copied())
+        let axes = Axes::unordered(layouts(&placed).each_ref());
+        Self::with_strip(&placed, axes[0], &axes[1..])
     }
 
     /// In row-major order, so that a position is an element's index.
     pub fn ordered(placed: [Placed; N]) -> Self {
-        Self::of(&placed, Axes::ordered(layouts(&placed).each_ref()).iter().copied())
+        let axes = Axes::ordered(layouts(&placed).each_ref());
+        Self::with_strip(&placed, axes[0], &axes[1..])
     }
 
     /// Each element as a strip of its own, in row-major order.
@@ -138,46 +141,61 @@ impl<const N: usize> Frame<N> {
 
     /// Strips along an axis.
     pub fn rows(axis: usize, placed: [Placed; N]) -> Self {
-        let layouts = layouts(&placed);
-        let row = Axis {
-            extent: layouts[0].shape[axis],
-            strides: layouts.map(|layout| layout.strides[axis]),
-        };
-        Self::with_strip(
-            &placed,
-            row,
-            &Axes::ordered(layouts.map(|layout| layout.without(axis)).each_ref()),
-        )
+        let mut layouts = layouts(&placed);
+        let mut row = Axis { extent: layouts[0].shape[axis], strides: [0; N] };
+        take_out(axis, &mut layouts, &mut row.strides);
+        Self::with_strip(&placed, row, &Axes::ordered(layouts.each_ref()))
     }
 
+    #[inline(never)]
     pub fn with_strip(placed: &[Placed; N], strip: Axis<N>, others: &[Axis<N>]) -> Self {
-        Self::of(placed, [strip].into_iter().chain(others.iter().copied()))
-    }
-
-    /// An empty shape becomes one strip of no elements.
-    fn of(placed: &[Placed; N], axes: impl Iterator<Item = Axis<N>>) -> Self {
-        let mut shape = Shape { strips: 1, ..Default::default() };
-        let mut operands = placed.map(|placed| {
-            placed.map_or(Operand::default(), |(view, _)| Operand {
-                address: view.address(),
-                dtype: view.dtype() as u64,
-                ..Default::default()
-            })
-        });
-        let is_empty = placed[0].is_some_and(|(_, layout)| layout.shape.count() == 0);
-        for (index, axis) in axes.enumerate().filter(|_| !is_empty) {
-            (shape.extents[index], shape.rank) = (axis.extent, index + 1);
-            shape.strips *= if index == 0 { 1 } else { axis.extent };
-            for ((operand, placed), stride) in operands.iter_mut().zip(placed).zip(axis.strides) {
-                operand.strides[index] = if placed.is_some() { stride } else { 0 };
-            }
-        }
+        let (mut operands, axes) = ([Operand::default(); N], [&strip].into_iter().chain(others));
+        let shape =
+            fill(placed, &mut axes.map(|axis| (axis.extent, &axis.strides[..])), &mut operands);
         Self { shape, operands }
     }
 }
 
+// The rest takes slices, so that there is one copy for any number of operands.
+
+/// An empty shape becomes one strip of no elements.
+#[inline(never)]
+fn fill(
+    placed: &[Placed],
+    axes: &mut dyn Iterator<Item = (usize, &[usize])>,
+    operands: &mut [Operand],
+) -> Shape {
+    let mut shape = Shape { strips: 1, ..Default::default() };
+    for (operand, placed) in operands.iter_mut().zip(placed) {
+        if let Some((view, _)) = placed {
+            (operand.address, operand.dtype) = (view.address(), view.dtype() as u64);
+        }
+    }
+    let is_empty = placed[0].is_some_and(|(_, layout)| layout.shape.count() == 0);
+    for (index, (extent, strides)) in axes.enumerate().filter(|_| !is_empty) {
+        (shape.extents[index], shape.rank) = (extent, index + 1);
+        shape.strips *= if index == 0 { 1 } else { extent };
+        for ((operand, placed), &stride) in operands.iter_mut().zip(placed).zip(strides) {
+            operand.strides[index] = if placed.is_some() { stride } else { 0 };
+        }
+    }
+    shape
+}
+
+#[inline(never)]
+fn take_out(axis: usize, layouts: &mut [Layout], strides: &mut [usize]) {
+    for (layout, stride) in layouts.iter_mut().zip(strides) {
+        (*stride, *layout) = (layout.strides[axis], layout.without(axis));
+    }
+}
+
 /// An absent operand takes the first one's layout, so that it never keeps axes apart.
+#[inline(never)]
 fn layouts<const N: usize>(placed: &[Placed; N]) -> [Layout; N] {
     let (_, first) = placed[0].expect("the first operand is there");
-    placed.map(|placed| placed.map_or(first, |(_, layout)| layout.stretched(&first.shape)))
+    let mut layouts = [first; N];
+    for (layout, placed) in layouts.iter_mut().zip(placed) {
+        placed.iter().for_each(|(_, own)| *layout = own.stretched(&first.shape));
+    }
+    layouts
 }

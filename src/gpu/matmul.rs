@@ -54,9 +54,11 @@ impl Gpu {
                 .bias
                 .map_or(Operand::default(), |bias| Frame::ordered([whole(&bias)]).operands[0]),
             strides: views.map(|view| view.map_or((0, 0), |view| last_two(view.strides())).into()),
-            // As in BLAS, the factors are not read when alpha is 0.
-            sizes: [rows, cols, if op.alpha == 0.0 { 0 } else { op.a.shape().width() }],
-            steps: Steps::of(op),
+            sizes: [rows, cols, op.depth()],
+            steps: match op.depth() {
+                0 => Steps::of(&Gemm { alpha: 1.0, scales: [None; 2], ..*op }),
+                _ => Steps::of(op),
+            },
         };
         let blocks = batch.strips * rows.div_ceil(TILE) * cols.div_ceil(TILE);
         self.launch(&FAMILY, "gemm", op.a.dtype(), blocks, &arguments)

@@ -108,8 +108,12 @@ impl Gpu {
         })
     }
 
-    pub fn begin_sequence(&mut self) {
-        self.queue.begin_sequence();
+    pub fn begin_sequence(&mut self, may_capture: bool) {
+        self.queue.begin_sequence(may_capture);
+    }
+
+    pub fn capture_postponed(&mut self) -> Result {
+        self.queue.capture_postponed()
     }
 
     pub fn end_sequence(&mut self) -> Result {

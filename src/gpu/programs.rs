@@ -157,7 +157,7 @@ impl Programs {
             vendor,
             capability,
             warp: driver.attribute(index, Attribute::WarpWidth)?,
-            option: compiler.target_option(capability)?,
+            option: context.with(|_| compiler.target_option(capability))?,
         };
         let identity = format!(
             "{} {capability:?} {:?} {:?}",

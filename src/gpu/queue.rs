@@ -62,6 +62,9 @@ pub struct Queue {
     /// How many sequences are open; inner ones join the outermost.
     depth: usize,
     pending: Vec<Command>,
+    may_capture: bool,
+    /// Those that came a second time while none could be captured.
+    postponed: Vec<Vec<Command>>,
     sequences: HashMap<Vec<Command>, Sequence>,
     /// Counts the sequences that have come.
     clock: u64,
@@ -77,6 +80,8 @@ impl Queue {
             blas,
             depth: 0,
             pending: Vec::new(),
+            may_capture: true,
+            postponed: Vec::new(),
             sequences: HashMap::new(),
             clock: 0,
             capture_stream: None,
@@ -88,8 +93,21 @@ impl Queue {
         if self.depth == 0 { self.flush() } else { Ok(()) }
     }
 
-    pub fn begin_sequence(&mut self) {
+    pub fn begin_sequence(&mut self, may_capture: bool) {
         self.depth += 1;
+        self.may_capture = may_capture;
+    }
+
+    /// Outside of any sequence. A capture runs nothing.
+    pub fn capture_postponed(&mut self) -> Result {
+        self.may_capture = true;
+        while let Some(commands) = self.postponed.pop() {
+            self.pending = commands;
+            let captured = Arc::clone(&self.context).with(|driver| self.graph(driver));
+            self.pending.clear();
+            captured?;
+        }
+        Ok(())
     }
 
     pub fn end_sequence(&mut self) -> Result {
@@ -132,6 +150,10 @@ impl Queue {
         });
         let seen = match known {
             None => Seen::Once,
+            Some(Seen::Once) if !self.may_capture => {
+                self.postponed.push(self.pending.clone());
+                return Ok(None);
+            }
             Some(Seen::Once) => match Arc::clone(&self.pool).making_room(|| self.capture(driver)) {
                 Ok(Some(graph)) => Seen::Captured(graph),
                 Ok(None) => return Ok(None),
@@ -157,7 +179,11 @@ impl Queue {
             .pending
             .iter()
             .try_for_each(|command| command.send(driver, &mut self.blas, stream));
-        let graph = driver.end_capture(stream)?;
+        let graph = driver.end_capture(stream).inspect_err(|_| {
+            // HIP may leave the stream of a spoilt capture unusable.
+            self.capture_stream = None;
+            drop(driver.destroy_stream(stream));
+        })?;
         sent.map(|()| Some(graph)).inspect_err(|_| drop(driver.destroy_graph(graph)))
     }
 

@@ -101,6 +101,13 @@ impl Lowering<'_> {
         Ok(self.program)
     }
 
+    /// A node whose relevance is wanted gets a copy, since its input's is that of other readers too.
+    fn pass_on(&mut self, id: NodeId, input: ValueId) -> ValueId {
+        let is_site = self.signature.policy.as_ref().is_some_and(|own| own.sites.contains(&id));
+        let value = &self.program.values[input];
+        if is_site { self.append(Action::Cast, input, value.dtype, value.shape) } else { input }
+    }
+
     fn node(&mut self, id: NodeId) -> Result<ValueId> {
         let (graph, pass) = (self.graph, self.signature.pass);
         let (node, custom) = (&graph.nodes[id], graph.custom_ops.get(&id));
@@ -124,8 +131,10 @@ impl Lowering<'_> {
                 let place = Place::Parameters(graph.parameter(name)?.range.start);
                 return Ok(self.program.value(graph.dtype, shape, place));
             }
-            NodeKind::Unary { op: UnaryOp::Identity } => return Ok(inputs[0]),
-            NodeKind::Dropout { rate } if !is_training || rate == 0.0 => return Ok(inputs[0]),
+            NodeKind::Unary { op: UnaryOp::Identity } => return Ok(self.pass_on(id, inputs[0])),
+            NodeKind::Dropout { rate } if !is_training || rate == 0.0 => {
+                return Ok(self.pass_on(id, inputs[0]));
+            }
             NodeKind::Dropout { rate } => Action::Dropout { rate, stage },
             NodeKind::Linear => Action::Linear(UnaryOp::Identity),
             NodeKind::Unary { op } => Action::Unary(op),

@@ -197,6 +197,15 @@ impl NodeKind {
         }
     }
 
+    /// Whether a piece of a sequence needs to know of the pieces before it.
+    pub fn remembers(&self) -> bool {
+        matches!(self, Self::Attention(_) | Self::Rope { .. } | Self::Scan { .. })
+            || matches!(
+                self,
+                Self::Recurrent(Recurrence::Cells { .. } | Recurrence::Retention { .. })
+            )
+    }
+
     /// Checks the node against the shapes of its inputs.
     pub fn output_shape(
         &self,
@@ -340,7 +349,8 @@ impl NodeKind {
                     "{name:?} has {} outputs, but a layer has one",
                     op.output_count()
                 );
-                op.output_shapes(dtype, inputs)?[0]
+                op.output_shapes(&inputs.iter().map(|&shape| (dtype, shape)).collect::<Vec<_>>())?
+                    [0]
             }
             _ => return Err(wrong_count(inputs)),
         };

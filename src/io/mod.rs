@@ -11,7 +11,7 @@ pub mod json;
 mod npy;
 pub mod picture;
 pub mod profile;
-mod replace;
+pub mod replace;
 pub mod safetensors;
 pub mod table;
 mod text;
@@ -79,7 +79,5 @@ pub fn map_tensor(device: &Device, path: &Path, name: Option<&str>) -> Result<Te
 }
 
 pub fn save_tensor(device: &Device, tensor: &View, path: &Path) -> Result {
-    // Through a link, the file that it leads to is replaced.
-    let target = std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    npy::save(device, tensor, &target).within(path.display())
+    npy::save(device, tensor, &replace::target_of(path)).within(path.display())
 }

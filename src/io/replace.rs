@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempPath};
 
@@ -17,6 +17,11 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result) -> Res
     let mut draft = Draft::beside(path)?;
     write(&mut draft.file)?;
     draft.rename(path).map_err(failure)
+}
+
+/// For a file that the user named: through a link, it is the target that gets replaced.
+pub fn target_of(path: &Path) -> PathBuf {
+    fs::canonicalize(path).unwrap_or_else(|_| path.to_owned())
 }
 
 /// Where the system allows it, it has no name until it is whole, so that even a process that is

@@ -83,13 +83,17 @@ impl Tokenizer {
 }
 
 /// BPE caches words in each thread that encodes, and never frees them, not even with the tokenizer.
-/// It caches none with dropout, and at a negative rate that drops nothing.
+/// It caches none with dropout, and at a negative rate that drops nothing. But dropout also turns off
+/// `ignore_merges`, so there the cache gets no room, and only its empty table stays behind.
 fn keep_from_caching(tokenizer: &mut tokenizers::Tokenizer) {
     if let ModelWrapper::BPE(bpe) = tokenizer.get_model()
         && bpe.dropout.is_none_or(|rate| rate == 0.0)
     {
         let mut uncached = bpe.clone();
-        uncached.dropout = Some(-1.0);
+        match bpe.ignore_merges {
+            true => uncached.resize_cache(0),
+            false => uncached.dropout = Some(-1.0),
+        }
         tokenizer.with_model(uncached);
     }
 }

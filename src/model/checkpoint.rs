@@ -10,8 +10,8 @@ use super::{LossScale, Memory, Model, Needs, Origin, State};
 use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, expect_room};
 use crate::device::Device;
 use crate::graph::{Graph, Node, NodeId, Precision};
-use crate::io::json;
 use crate::io::safetensors::{self, Reader};
+use crate::io::{json, replace};
 use crate::memory::Tensor;
 use crate::nn::Json;
 use crate::ops::rl::LossSettings;
@@ -115,8 +115,7 @@ impl Model {
         let entries = parameter_entries(graph, memory)
             .chain(optimizer.into_iter().flat_map(optimizer_entries))
             .collect();
-        // Through a link, the checkpoint that it leads to is replaced.
-        let target = std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let target = replace::target_of(path);
         safetensors::save(&self.device, &target, (KEY, text), entries).within(path.display())
     }
 

@@ -224,6 +224,8 @@ impl<'a> Fit<'a> {
                     batches.prepare(&next);
                 };
                 stepper.beside(&mut prepare, &mut step);
+                let captured = steps.model.device.capture_postponed();
+                outcome = outcome.and_then(|ends_epoch| captured.map(|()| ends_epoch));
             }
             None if has_next && !batches.calls_back() => {
                 batches.prepare(&next);

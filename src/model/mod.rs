@@ -40,6 +40,7 @@ use crate::device::{Device, Link};
 use crate::graph::{Graph, NodeId, NodeKind, Parameter, Precision, Runner, Storage};
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
+use crate::ops::elementwise::Fill;
 use crate::ops::random::{Distribution, Random};
 use crate::ops::rl::{LossSettings, PolyakBlend, check_fraction};
 
@@ -151,6 +152,11 @@ impl Model {
         self.take(|state| look(&state.graph))
     }
 
+    /// The same, after which no layer can be added, unless it fails.
+    pub fn inspect_fixed<R>(&self, look: impl FnOnce(&Graph) -> Result<R>) -> Result<R> {
+        self.take(|state| look(state.ready(&self.device, Needs::SameParameters)?.0))
+    }
+
     /// The values, and the gradient if it is wanted, of one parameter or of the flat vector.
     pub fn parameters(
         &self,
@@ -176,8 +182,12 @@ impl Model {
     pub fn freeze(&self, name: Option<&str>, frozen: bool) -> Result {
         self.change(|state| {
             state.graph.freeze(name, frozen)?;
-            state.memory.iter_mut().for_each(Memory::forget_plans);
-            Ok(())
+            let Some(memory) = &mut state.memory else { return Ok(()) };
+            memory.forget_plans();
+            // A pass that accumulates would keep what they had before.
+            let Some(gradient) = &memory.storage.gradient else { return Ok(()) };
+            let mut frozen = state.graph.ranges(true);
+            frozen.try_for_each(|range| self.device.run(Fill::zeros(gradient.slice(range))))
         })
     }
 

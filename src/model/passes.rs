@@ -69,7 +69,10 @@ impl Model {
             let most = rows.min(EVALUATION_ROWS);
             let trial = Slices::new(data, 0..most);
             let bytes = memory.runner.arena_bytes(graph, Pass::Evaluate(loss), trial.batch())?;
-            let together = (most * EVALUATION_BYTES / bytes.max(EVALUATION_BYTES)).max(1);
+            let is_normalized = memory.storage.loss_settings.normalize
+                && matches!(loss, Loss::PolicyGradient | Loss::Ppo);
+            let fitting = most * EVALUATION_BYTES / bytes.max(EVALUATION_BYTES);
+            let together = if is_normalized { rows } else { fitting }.max(1);
             for start in (0..rows.max(1)).step_by(together) {
                 let range = start..rows.min(start + together);
                 let part = Slices::new(data, range.clone());

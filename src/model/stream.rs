@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Model, Needs};
 use crate::base::{Context, Dtype, Result, ensure, error, reserve};
 use crate::device::Device;
-use crate::graph::{Batch, Cache, Graph, NodeKind, Pass, Runner};
+use crate::graph::{Batch, Cache, Graph, NodeId, NodeKind, Pass, Runner};
 use crate::memory::Tensor;
 use crate::ops::elementwise::Fill;
 
@@ -15,6 +17,8 @@ pub struct Stream {
     /// The most positions that attention has room for.
     capacity: usize,
     used: usize,
+    /// A piece has failed halfway, and some layers may remember it.
+    is_spoilt: bool,
     /// Made with the first plan, which knows their sizes.
     memory: Option<Remembered>,
     /// All that changes from piece to piece, for one upload: `used`, the positions, and perhaps tokens.
@@ -35,6 +39,7 @@ impl Stream {
             device: Arc::clone(device),
             capacity,
             used: 0,
+            is_spoilt: false,
             memory: None,
             cursor: device.tensor(Dtype::I64, [0])?,
             host_cursor: Vec::new(),
@@ -50,7 +55,7 @@ impl Stream {
     }
 
     pub fn reset(&mut self) -> Result {
-        self.used = 0;
+        (self.used, self.is_spoilt) = (0, false);
         self.memory.iter().try_for_each(|memory| self.device.run(Fill::zeros(memory.state.view())))
     }
 
@@ -125,6 +130,7 @@ impl Stream {
 
 /// Whether the model gives the same for a sequence in pieces as for the whole.
 pub(super) fn require_stepwise(graph: &Graph) -> Result {
+    let mut is_whole = SmallVec::<[bool; 4096]>::new();
     for (id, node) in graph.nodes().iter().enumerate() {
         let has_no_length = node.inputs.iter().all(|&input| {
             !graph.is_tokens(input) && graph.shape(input).is_ok_and(|shape| shape.len() <= 2)
@@ -135,6 +141,16 @@ pub(super) fn require_stepwise(graph: &Graph) -> Result {
             "{} is a custom op, is masked, or looks at later positions, so it cannot take a sequence in pieces",
             graph.label(id)
         );
+        let comes_whole = |&input: &NodeId| is_whole[input];
+        ensure!(
+            !(node.kind.remembers() && node.inputs.iter().any(comes_whole)),
+            Unsupported,
+            "{} runs along an input of fixed shape, which does not come in pieces",
+            graph.label(id)
+        );
+        let is_fixed = matches!(node.kind, NodeKind::Input { .. } | NodeKind::Images { .. });
+        let has_length = graph.shape(id).is_ok_and(|shape| shape.len() > 2);
+        is_whole.push(has_length && (is_fixed || node.inputs.iter().any(comes_whole)));
     }
     Ok(())
 }
@@ -148,6 +164,7 @@ impl Model {
             WrongDevice,
             "state belongs to another device"
         );
+        ensure!(!stream.is_spoilt, State, "a piece has failed, so the state must be reset");
         self.take(|state| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             require_stepwise(graph)?;
@@ -157,7 +174,8 @@ impl Model {
             memory.runner.check_outputs(outputs)?;
             stream.aim(len, &[])?;
             let cache = stream.advance(graph, &memory.runner, [rows, len])?;
-            memory.runner.feed(&memory.storage, batch, &cache, outputs)
+            let fed = memory.runner.feed(&memory.storage, batch, &cache, outputs);
+            fed.inspect_err(|_| stream.is_spoilt = true)
         })
     }
 }

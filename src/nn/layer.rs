@@ -74,6 +74,23 @@ impl<'a> Layer<'a> {
         graph.add(kind, &operands)
     }
 
+    /// A table of (tokens, channels) and, under its own name, perhaps one of positions.
+    pub fn embedding(
+        &self,
+        graph: &mut Graph,
+        shape: [usize; 2],
+        positions: Option<&str>,
+    ) -> Result<NodeId> {
+        const DEVIATION: f64 = 0.02;
+        let length = graph.shape(self.input)?.width();
+        let mut inputs = vec![self.input, self.table(graph, shape, DEVIATION)?];
+        if let Some(name) = positions {
+            let layer = Layer::named(name, self.input, false);
+            inputs.push(layer.table(graph, [length, shape[1]], DEVIATION)?);
+        }
+        graph.add(NodeKind::Embedding { padding: None }, &inputs)
+    }
+
     /// Adds only a table of (rows, channels).
     pub fn table(&self, graph: &mut Graph, shape: [usize; 2], deviation: f64) -> Result<NodeId> {
         let name = format!("{}.weight", self.name(graph));

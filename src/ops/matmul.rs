@@ -41,6 +41,13 @@ pub struct Gemm {
 }
 
 impl Gemm {
+    /// The terms of each sum. As in BLAS, the factors are not read when alpha is 0, so their NaNs do
+    /// not spread; and where there are no terms, alpha and the scales are not applied.
+    #[inline]
+    pub fn depth(&self) -> usize {
+        if self.alpha == 0.0 { 0 } else { self.a.shape().width() }
+    }
+
     pub fn product(a: View, b: View, mode: WriteMode, c: View) -> Self {
         let beta = if mode == WriteMode::Accumulate { 1.0 } else { 0.0 };
         Self {

@@ -50,7 +50,7 @@ fn pretrained_options() {
     let px_pretrained_options { struct_size, seed, dtype, precision, flags, classes } = plain;
     assert_eq!(classes, 0);
     assert_eq!((struct_size, seed, flags), (size_of_val(&plain), 0, 0));
-    assert_eq!((dtype, precision), (PX_DTYPE_F32, PX_PRECISION_F32));
+    assert_eq!((dtype, precision), (PX_DTYPE_F32, PX_PRECISION_FULL));
     let bad = |options: px_pretrained_options, status, cause| {
         refused(load(&device, &options, Some(&mut MaybeUninit::uninit())), status, &[cause])
     };

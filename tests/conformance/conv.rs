@@ -15,6 +15,9 @@ const fn conv(x: [usize; 4], outputs: usize, groups: usize, window: Window) -> C
 const UNEVEN: Window =
     Window { kernel: [2, 3], stride: [2, 1], padding: [1, 2], dilation: [3, 2], rounds_up: false };
 
+const SPARSE: Window =
+    Window { kernel: [3, 2], stride: [2, 5], padding: [5, 3], dilation: [7, 2], rounds_up: false };
+
 const PROBLEMS: &[Convolution] = &[
     conv([2, 3, 5, 4], 5, 1, Window::square(3, 1, 1)),
     conv([0, 2, 3, 3], 3, 1, Window::square(2, 1, 0)),
@@ -28,6 +31,8 @@ const PROBLEMS: &[Convolution] = &[
     conv([1, 3, 4, 4], 6, 3, Window::square(2, 1, 0)),
     // Some pixels are in no window, and some windows hold only padding.
     conv([1, 2, 4, 6], 3, 1, Window::square(1, 3, 2)),
+    // The taps skip most rows by their dilation, and most columns by their stride.
+    conv([2, 3, 8, 11], 4, 1, SPARSE),
 ];
 
 const LARGE_PROBLEMS: &[Convolution] = &[
@@ -41,6 +46,8 @@ const LARGE_PROBLEMS: &[Convolution] = &[
     // The CPU scatters these inputs' gradients: in bands of rows, and in blocks of channels.
     conv([1, 3, 130, 171], 12, 1, Window::square(5, 2, 3)),
     conv([9, 66, 7, 6], 136, 1, Window::square(2, 1, 0)),
+    // Rows that the CPU cuts into several units.
+    conv([2, 2, 2, 1703], 3, 1, Window::square(3, 1, 1)),
     // Winograd on the CPU, with half tiles at both edges.
     conv([1, 65, 21, 21], 67, 1, Window::square(3, 1, 1)),
 ];

@@ -242,7 +242,10 @@ Status multiply(Card &card, const Product &p, Stream *stream) {
 
 extern "C" {
 
-size_t cublasLtGetCudartVersion() { return injects("newer-blas") ? 13000 : 12040; }
+size_t cublasLtGetCudartVersion() {
+    if (injects("older-blas")) return 11080;
+    return injects("newer-blas") ? 13000 : 12040;
+}
 
 int cublasLtCreate(Card ***out) {
     const auto held = lock_machine();

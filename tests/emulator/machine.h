@@ -7,9 +7,9 @@
 //   EMULATOR_MEMORY=bytes     the size of each card
 //   EMULATOR_FAULT=name       read at each call: stub, old, prohibited, no-capture, no-algorithm,
 //                             no-blas-memory, slow-capture, lost, shut-down, or for CUDA
-//                             newer-compiler, newer-blas and broken-heuristic. With hungry-module,
-//                             -launch, -graph, -heuristic or -product, that call is out of memory
-//                             while a card is more than half full
+//                             newer-compiler, newer-blas, older-blas and broken-heuristic. With
+//                             hungry-module, -launch, -graph, -heuristic or -product, that call is
+//                             out of memory while a card is more than half full
 //   EMULATOR_LOSS=status      what a lost card reports, instead of an illegal address
 #pragma once
 

@@ -40,7 +40,7 @@ fn build(device: &Device, precision: px_precision) -> *mut px_model {
 fn generation_gives_the_cpus_tokens(gpu: &Vendor) {
     let prompt: Vec<_> = (0..250).map(|at| (split_mix(at) % VOCABULARY as u64) as i32).collect();
     let [found, expected] = [gpu.open(0), Device::cpu()].map(|device| {
-        let (model, mut tokens) = (build(&device, PX_PRECISION_F32), [-1; 12]);
+        let (model, mut tokens) = (build(&device, PX_PRECISION_FULL), [-1; 12]);
         let (count, out) = (tokens.len(), tokens.as_mut_ptr());
         // SAFETY: both arrays have their counts, and the structs may be NULL.
         ok(unsafe {

@@ -72,6 +72,8 @@ fn no_blas_library(gpu: &Vendor) {
 
 fn blas_library_of_another_version(gpu: &Vendor) {
     if gpu.kind == PX_DEVICE_CUDA {
+        inject("older-blas");
+        expect_advice_to_install(gpu, "cuBLAS is for CUDA 11", 2);
         inject("newer-blas");
         expect_advice_to_install(gpu, "cuBLAS is for CUDA 13 and the driver for 12", 2);
     } else {

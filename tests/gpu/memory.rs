@@ -94,27 +94,35 @@ fn the_callers_allocator_serves_buffers(gpu: &Vendor) {
         user: *mut c_void,
         kind: px_memory_kind,
         bytes: usize,
-        _alignment: usize,
+        alignment: usize,
         out: *mut *mut c_void,
     ) -> px_status {
-        assert_eq!(kind, PX_MEMORY_DEVICE);
         // SAFETY: the lender outlives the device.
         let lender = unsafe { &*user.cast::<Lender>() };
         lender.bytes_lent.update(|lent| lent + bytes);
         // SAFETY: the library gives a place for the address.
-        unsafe { out.write(lender.gpu.allocate(bytes)) };
+        unsafe {
+            match kind {
+                PX_MEMORY_HOST => assert_eq!(libc::posix_memalign(out, alignment, bytes), 0),
+                _ => out.write(lender.gpu.allocate(bytes)),
+            }
+        }
         PX_OK
     }
     unsafe extern "C" fn deallocate(
         user: *mut c_void,
-        _: px_memory_kind,
+        kind: px_memory_kind,
         data: *mut c_void,
         bytes: usize,
     ) {
         // SAFETY: the lender outlives the device.
         let lender = unsafe { &*user.cast::<Lender>() };
         lender.bytes_lent.update(|lent| lent - bytes);
-        lender.gpu.free(data);
+        match kind {
+            // SAFETY: it came from `posix_memalign`.
+            PX_MEMORY_HOST => unsafe { libc::free(data) },
+            _ => lender.gpu.free(data),
+        }
     }
 
     gpu.make_current(0);
@@ -131,6 +139,11 @@ fn the_callers_allocator_serves_buffers(gpu: &Vendor) {
     // The emulator aborts if queued work meets memory that was freed.
     let copy = zeros(&device, PX_MEMORY_DEVICE, 100);
     ok(px_copy(Some(&x), Some(&copy)));
+    // These pass through memory that the host writes.
+    let cpu = Device::with(c"cpu", &default_options());
+    ok(px_copy(cpu.reals(F64, &[100], Packed, &[2.0; 100]).arg(), Some(&copy)));
+    assert_eq!(read_reals(&copy), [2.0; 100]);
+    Trainer::new(&device, PX_OPTIMIZER_GD).fit_batches(&mut || {});
     [x, copy].into_iter().for_each(|tensor| ok(px_buffer_free(tensor.buffer)));
     ok(px_device_synchronize(device.handle));
     assert_eq!(lender.bytes_lent.get(), 0);

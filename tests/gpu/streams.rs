@@ -9,6 +9,7 @@ test_on_both_vendors!(
     the_current_context_is_left_as_found,
     threads_share_devices,
     other_threads_leave_a_capture_whole,
+    no_capture_is_open_beside_a_batch_callback,
 );
 
 fn adopting(stream: *mut c_void) -> px_device_options {
@@ -121,4 +122,18 @@ fn other_threads_leave_a_capture_whole(gpu: &Vendor) {
     during_a_capture(&mut || ok(px_buffer_free(pinned.buffer)));
     during_a_capture(&mut || other = None);
     assert_eq!(counter(c"live_objects"), 0);
+}
+
+fn no_capture_is_open_beside_a_batch_callback(gpu: &Vendor) {
+    // This compiles the kernels, which would outlast the callbacks.
+    Trainer::new(&gpu.open(0), PX_OPTIMIZER_GD).fit_batches(&mut || {});
+    inject("slow-capture");
+    let (device, mut open) = (gpu.open(0), 0);
+    let [graphs] = counted([c"graph_launches"], || {
+        Trainer::new(&device, PX_OPTIMIZER_GD).fit_batches(&mut || {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            open += counter(c"open_captures");
+        })
+    });
+    assert_eq!((open, graphs > 0), (0, true));
 }

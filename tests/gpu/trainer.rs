@@ -52,6 +52,39 @@ impl Trainer {
         ok(self.train(None));
     }
 
+    /// Six batches of ones, of class 0. `watch` runs in the callback that fills them.
+    pub fn fit_batches(&self, mut watch: &mut dyn FnMut()) {
+        unsafe extern "C" fn read(user: *mut c_void, batch: *const px_batch) -> px_status {
+            // SAFETY: `user` is `watch`, and the batch has room for its rows.
+            unsafe {
+                let px_batch { row_count, inputs, targets, .. } = *batch;
+                std::slice::from_raw_parts_mut((*inputs).cast(), row_count * INPUTS).fill(1f32);
+                (*targets).cast::<i64>().write_bytes(0, row_count);
+                (*user.cast::<&mut dyn FnMut()>())();
+            }
+            PX_OK
+        }
+        let [x, y] = [view(null_mut(), F32, &[ROWS, INPUTS]), view(null_mut(), I64, &[ROWS])];
+        let options = px_fit_options { batch_size: 4, ..defaults(px_fit_options_init) };
+        let (user, loss) = ((&raw mut watch).cast(), PX_LOSS_CROSS_ENTROPY);
+        // SAFETY: one input and one target, a callback with what it expects, and a struct.
+        ok(unsafe {
+            px_model_fit_batches(
+                self.model,
+                self.optimizer,
+                loss,
+                &x,
+                1,
+                &y,
+                1,
+                Some(read),
+                user,
+                &options,
+                null_mut(),
+            )
+        });
+    }
+
     pub fn loss_curve(&self, steps: usize) -> Vec<f64> {
         (0..steps).map(|_| produced(|loss| self.train(loss))).collect()
     }

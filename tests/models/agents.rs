@@ -173,7 +173,7 @@ fn bad_experience_is_named_and_changes_no_weight() {
 #[test]
 fn a_target_network_follows_its_source() {
     let device = Device::open();
-    for (dtype, precision) in [(F64, PX_PRECISION_F32), (F32, PX_PRECISION_BF16)] {
+    for (dtype, precision) in [(F64, PX_PRECISION_FULL), (F32, PX_PRECISION_BF16)] {
         let [target, source] =
             [1, 2].map(|seed| network(&device, dtype, seed).with_precision(precision));
         let states = [device.random(F32, &[2, 4], Packed)];

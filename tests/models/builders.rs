@@ -105,7 +105,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     expect(&|out| model.try_input(&[2, 0], out), PX_ERROR_SHAPE, "empty");
     expect(&|out| model.try_input(&[1; 8], out), PX_ERROR_SHAPE, "batch");
     expect(&|out| model.try_dense(None, 99, 2, tanh, 0, out), PX_ERROR_ARGUMENT, "node 99");
-    expect(&|out| model.try_dense(None, input, 0, tanh, 0, out), PX_ERROR_SHAPE, "units");
+    expect(&|out| model.try_dense(None, input, 0, tanh, 0, out), PX_ERROR_ARGUMENT, "units");
     expect(&|out| model.try_dense(None, input, i64::MAX, tanh, 0, out), PX_ERROR_SHAPE, "shape");
     expect(&|out| model.try_dense(None, input, 2, 99, 0, out), PX_ERROR_ARGUMENT, "activation");
     expect(&|out| model.try_dense(None, input, 2, tanh, 2, out), PX_ERROR_ARGUMENT, "flags");

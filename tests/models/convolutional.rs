@@ -91,7 +91,7 @@ fn running_statistics_move_only_in_training_and_are_saved() {
 fn a_fused_prediction_equals_the_single_ops_in_every_precision() {
     let device = Device::open();
     for (dtype, precision, bits) in
-        [(F32, PX_PRECISION_F32, 24), (Bf16, PX_PRECISION_F32, 8), (F32, PX_PRECISION_BF16, 8)]
+        [(F32, PX_PRECISION_FULL, 24), (Bf16, PX_PRECISION_FULL, 8), (F32, PX_PRECISION_BF16, 8)]
     {
         let (model, data) = network(&device, dtype);
         ok(px_model_set_precision(model.0, precision));

@@ -97,7 +97,7 @@ fn what_cannot_be_fed_is_refused() {
     );
     refused(
         px_state_create(device.handle, -1, Some(&mut MaybeUninit::uninit())),
-        PX_ERROR_SHAPE,
+        PX_ERROR_ARGUMENT,
         &["-1"],
     );
 }

@@ -83,7 +83,7 @@ fn the_precision_changes_and_changes_back() {
     let (device, name) = (Device::open(), "gpt2-options");
     let (model, inputs) = (Model::tiny(&device, name), Expected::of(name).batch(&device, 0).inputs);
     let output = model.output_for(&device, &inputs);
-    for precision in [PX_PRECISION_BF16, PX_PRECISION_F16, PX_PRECISION_F32] {
+    for precision in [PX_PRECISION_BF16, PX_PRECISION_F16, PX_PRECISION_FULL] {
         ok(model.try_forward(&views(&inputs), 0, &[output.raw]));
         ok(px_model_set_precision(model.0, precision));
         refused(model.backward(&[output.raw], PX_OVERWRITE, &[]), PX_ERROR_STATE, &[]);

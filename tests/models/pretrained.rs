@@ -52,9 +52,9 @@ fn half_types_err_at_most_twice_as_much_as_in_pytorch() {
     for name in if skips_large() { &ARCHITECTURES[..] } else { &TINY_MODELS } {
         let (expected, exact) = (Expected::of(name), expected_logits(name));
         for (dtype, precision, theirs) in [
-            (Bf16, PX_PRECISION_F32, expected.bf16_error),
+            (Bf16, PX_PRECISION_FULL, expected.bf16_error),
             (F32, PX_PRECISION_BF16, expected.bf16_error),
-            (F16, PX_PRECISION_F32, expected.f16_error),
+            (F16, PX_PRECISION_FULL, expected.f16_error),
             (F32, PX_PRECISION_F16, expected.f16_error),
         ] {
             let options = px_pretrained_options { dtype: dtype.code(), precision, ..loading(0) };

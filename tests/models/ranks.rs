@@ -102,7 +102,7 @@ fn every_way_to_a_gradient_gives_that_of_all_rows() {
 #[test]
 fn buckets_hold_what_is_not_frozen_in_f32() {
     for (dtype, precision) in
-        [(F32, PX_PRECISION_F32), (F32, PX_PRECISION_F16), (Bf16, PX_PRECISION_F32)]
+        [(F32, PX_PRECISION_FULL), (F32, PX_PRECISION_F16), (Bf16, PX_PRECISION_FULL)]
     {
         let (buckets, _) = common(on_ranks(3, |rank| {
             let (model, optimizer) =

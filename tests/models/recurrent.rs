@@ -279,7 +279,7 @@ fn pieces_give_what_the_whole_does() {
 #[test]
 fn language_models_learn_generate_and_come_back_from_a_checkpoint() {
     let (device, folder) = (Device::open(), tempfile::tempdir().unwrap());
-    let precisions = [PX_PRECISION_F32, PX_PRECISION_BF16, PX_PRECISION_F16].into_iter().cycle();
+    let precisions = [PX_PRECISION_FULL, PX_PRECISION_BF16, PX_PRECISION_F16].into_iter().cycle();
     for (cell, precision) in kinds().zip(precisions) {
         let model = Model::new(&device, F32, 0).with_precision(precision);
         let x = model.rms_norm(model.embedding(None, model.tokens(8), [5, 4]), 1e-6);
@@ -293,7 +293,7 @@ fn language_models_learn_generate_and_come_back_from_a_checkpoint() {
 
         let path = folder.path().join("model.safetensors");
         ok(model.save(None, &path));
-        let model = Model::load(&device, &path).0.with_precision(PX_PRECISION_F32);
+        let model = Model::load(&device, &path).0.with_precision(PX_PRECISION_FULL);
         let mut text = vec![0, 1];
         text.extend(model.generate(&text, 4, greedy()));
         let logits = model.predict_sequences(&device, &[token_rows(&device, 1, &text[..5])]);
@@ -356,9 +356,9 @@ fn bad_layers_are_refused() {
     let lstm = |x, hidden, options| model.try_recurrent(x, PX_CELL_LSTM, hidden, options, None);
     let ragged = |lengths| px_recurrent_options { lengths, ..stacked(1) };
     refused(lstm(flat, 2, stacked(1)), PX_ERROR_SHAPE, &["[batch, length, channels]"]);
-    refused(lstm(x, 0, stacked(1)), PX_ERROR_SHAPE, &["hidden is 0"]);
+    refused(lstm(x, 0, stacked(1)), PX_ERROR_ARGUMENT, &["hidden is 0"]);
     refused(lstm(x, i64::MAX, stacked(1)), PX_ERROR_SHAPE, &["overflows"]);
-    refused(lstm(x, 2, stacked(0)), PX_ERROR_SHAPE, &["layers is 0"]);
+    refused(lstm(x, 2, stacked(0)), PX_ERROR_ARGUMENT, &["layers is 0"]);
     refused(lstm(x, 2, ragged(flat)), PX_ERROR_DTYPE, &["floats"]);
     refused(lstm(x, 2, ragged(tokens)), PX_ERROR_SHAPE, &["lengths has shape"]);
     refused(

@@ -299,10 +299,10 @@ fn a_refused_block_leaves_the_model_as_it_was() {
     let (x, flat, wide_x) = (sequences(&model), model.input(&[3]), sequences(&wide));
     let (mamba, rwkv) = (defaults(px_mamba_options_init), defaults(px_rwkv_options_init));
     for (options, status, word) in [
-        (px_mamba_options { states: 0, ..mamba }, PX_ERROR_SHAPE, "states is 0"),
+        (px_mamba_options { states: 0, ..mamba }, PX_ERROR_ARGUMENT, "states is 0"),
         (px_mamba_options { states: 257, ..mamba }, PX_ERROR_SHAPE, "257 states"),
         (px_mamba_options { kernel: 257, ..mamba }, PX_ERROR_SHAPE, "257 taps"),
-        (px_mamba_options { step_rank: -1, ..mamba }, PX_ERROR_SHAPE, "step_rank is -1"),
+        (px_mamba_options { step_rank: -1, ..mamba }, PX_ERROR_ARGUMENT, "step_rank is -1"),
         (px_mamba_options { inner_channels: i64::MAX, ..mamba }, PX_ERROR_SHAPE, "overflow"),
         (px_mamba_options { min_step: 0.0, ..mamba }, PX_ERROR_ARGUMENT, "steps"),
         (px_mamba_options { max_step: f64::NAN, ..mamba }, PX_ERROR_ARGUMENT, "steps"),
@@ -311,7 +311,11 @@ fn a_refused_block_leaves_the_model_as_it_was() {
         refused(try_mamba(&model, x, options, None), status, &[word]);
     }
     for (options, status, word) in [
-        (px_rwkv_options { hidden_channels: -2, ..rwkv }, PX_ERROR_SHAPE, "hidden_channels is -2"),
+        (
+            px_rwkv_options { hidden_channels: -2, ..rwkv },
+            PX_ERROR_ARGUMENT,
+            "hidden_channels is -2",
+        ),
         (px_rwkv_options { block: 1, ..rwkv }, PX_ERROR_ARGUMENT, "block is 1"),
         (px_rwkv_options { blocks: 0, ..rwkv }, PX_ERROR_ARGUMENT, "blocks, 0"),
     ] {

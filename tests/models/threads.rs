@@ -61,7 +61,7 @@ fn language_models_give_the_same_bits_at_any_thread_count() {
         "attention_dropout": 0.1,
     });
     for folder in [Folder::configured("gpt2", gpt2), Folder::configured("llama", llama)] {
-        for precision in [PX_PRECISION_F32, PX_PRECISION_BF16] {
+        for precision in [PX_PRECISION_FULL, PX_PRECISION_BF16] {
             let [alone, shared @ ..] = [1, 2, 7].map(|threads| {
                 let device = Device::at(PX_SIMD_AUTO, threads);
                 let options =

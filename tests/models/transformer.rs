@@ -242,9 +242,9 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     let (tokens, x, y) = (model.tokens(4), model.input(&[5, 6]), model.input(&[5, 4]));
     let attend = |inputs, heads| model.try_attention(inputs, heads, attending(0), None);
     let rope = |heads| model.try_rope(x, heads, defaults(px_rope_options_init), None);
-    refused(px_model_tokens(model.0, 0, None), PX_ERROR_SHAPE, &["max_length is 0"]);
+    refused(px_model_tokens(model.0, 0, None), PX_ERROR_ARGUMENT, &["max_length is 0"]);
     refused(model.try_embedding(None, x, [3, 2], None), PX_ERROR_DTYPE, &["expected tokens"]);
-    refused(model.try_embedding(None, tokens, [-1, 2], None), PX_ERROR_SHAPE, &["vocabulary"]);
+    refused(model.try_embedding(None, tokens, [-1, 2], None), PX_ERROR_ARGUMENT, &["vocabulary"]);
     let same_name = model.try_embedding(Some(c"table"), tokens, [3, 2], None);
     refused(same_name, PX_ERROR_ARGUMENT, &["table.weight"]);
     refused(model.try_tied(x, c"table.weight", None), PX_ERROR_NOT_FOUND, &["table.weight"]);
@@ -293,7 +293,7 @@ fn the_classifier_holds_no_second_copy_of_the_logits() {
         return;
     }
     let (length, vocabulary) = (512, 8192);
-    for (precision, size) in [(PX_PRECISION_F32, 4), (PX_PRECISION_BF16, 2)] {
+    for (precision, size) in [(PX_PRECISION_FULL, 4), (PX_PRECISION_BF16, 2)] {
         let device = Device::at(PX_SIMD_AUTO, 1);
         let model = Model::new(&device, F32, 0).with_precision(precision);
         model.tied_head(model.embedding(None, model.tokens(length as i64), [vocabulary as i64, 2]));

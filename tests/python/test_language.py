@@ -35,3 +35,12 @@ def test_generating(device, data, expected):
     assert model.generate(prompt, 8, temperature=50, seed=1).tokens != tokens
     with pytest.raises(ZeroDivisionError):
         model.generate(prompt, 8, on_token=lambda _: 1 / 0)
+
+
+@pytest.mark.parametrize(("whole_words", "expected"), [(False, [3, 2]), (True, [4])])
+def test_a_word_of_the_vocabulary_may_skip_the_merges(tmp_path, whole_words, expected):
+    vocabulary = {"a": 0, "b": 1, "c": 2, "ab": 3, "abc": 4}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [["a", "b"]]}
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps({"model": {**model, "ignore_merges": whole_words}}))
+    assert list(px.Tokenizer(path).encode("abc")) == expected

@@ -81,6 +81,33 @@ def test_a_custom_op_through_c_raises_its_own_exception():
     check(lib.px_op_unregister(*key))
 
 
+def test_a_shape_callback_is_told_each_inputs_dtype():
+    seen, key = [], (b"test.pick", lib.PX_DEVICE_CPU, lib.PX_DTYPE_F64)
+
+    def shape(_user, inputs, _outputs):
+        seen.extend(inputs[index].dtype for index in range(2))
+        return lib.PX_OK
+
+    fields = {
+        "struct_size": ffi.sizeof("px_op_definition"),
+        "input_count": 2,
+        "output_count": 1,
+        "shape": callback("px_op_shape_callback", shape),
+        "forward": callback("px_op_callback", lambda *_: lib.PX_OK),
+    }
+    check(lib.px_op_register(*key, ffi.new("px_op_definition *", fields)))
+    px.ops.op_call("test.pick", (np.ones(2), np.ones(2, np.int64)), np.zeros(2))
+    assert seen == [lib.PX_DTYPE_F64, lib.PX_DTYPE_I64]
+    assert [lib.px_op_unregister(*key) for _ in range(2)] == [lib.PX_OK, lib.PX_ERROR_NOT_FOUND]
+
+
+def test_a_bad_thread_count_in_the_environment_only_stops_the_default(monkeypatch):
+    monkeypatch.setenv("PULSATRIX_NUM_THREADS", "many")
+    available = ffi.new("px_bool *", 1)
+    check(lib.px_device_is_available(b"cpu", available))
+    assert (available[0], px.Device("cpu", threads=3).describe().threads) == (0, 3)
+
+
 def complaints(package, code="import pulsatrix", **variables):
     """What a new process prints as errors, and its status unless that is 0."""
     environment = {**os.environ, "PYTHONPATH": str(package.parent), **variables}

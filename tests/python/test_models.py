@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pulsatrix as px
 from pulsatrix import errors
+from pulsatrix.c import ffi, lib
 
 FOREVER = 2**62
 
@@ -164,3 +165,72 @@ def test_minimizing(device):
         lbfgs.minimize(lambda _: (0, [1.0]), point)
     assert lbfgs.minimize(rosenbrock, point).stop_reason == "gradient_tolerance"
     assert_allclose(point, [1, 1], atol=1e-6)
+
+
+def test_a_failed_piece_spoils_the_state_until_it_is_reset():
+    device = px.Device("cpu")
+    model, state = px.Model(device=device), px.State(device=device, max_length=0)
+    model.recurrent(model.embedding(model.tokens(16), 5, 4), "gru", 4)
+    with pytest.raises(errors.DataError):
+        model.feed(state, np.array([[9]]))
+    with pytest.raises(errors.StateError, match="must be reset"):
+        model.feed(state, np.array([[3]]))
+    state.reset()
+    assert_allclose(model.feed(state, np.array([[3]])), model.predict(np.array([[3]])), atol=1e-6)
+
+
+def test_a_recurrence_along_a_fixed_input_is_not_fed(device):
+    model, inputs = px.Model(device=device), (np.ones((1, 3, 2), "f"),) * 2
+    ends = [model.recurrent(own, "gru", 2) for own in (model.sequences(2), model.input([3, 2]))]
+    model.add(*map(model.last_step, ends))
+    with pytest.raises(errors.UnsupportedError, match="fixed shape"):
+        model.feed(px.State(device=device, max_length=0), inputs)
+
+
+@pytest.mark.parametrize("kind", ["dropout", "activation"])
+def test_a_layer_that_changes_nothing_has_only_the_relevance_of_its_branch(device, kind):
+    model = px.Model(device=device)
+    x = model.input([3])
+    same = getattr(model, kind)(x, {"dropout": 0.1, "activation": "identity"}[kind])
+    branch = model.dense(same, 3, flags=1)
+    model.dense(model.add(branch, x), 1, flags=1)
+    maps = model.explain(np.array([[1, -2, 3]], "f"), nodes=[same, branch, x]).maps
+    before, after, whole = (float(np.sum(own)) for own in maps)
+    assert before == pytest.approx(after, rel=1e-4)
+    assert before != pytest.approx(whole, rel=1e-2)
+
+
+def test_evaluation_normalizes_advantages_over_all_rows(device, rng):
+    model, half = px.Model(device=device), 1024
+    model.dense(model.input([4]), 3)
+    model.set_rl_loss_options(normalize=True)
+    x, actions = rng.normal(size=(2 * half, 4)).astype("f"), rng.integers(0, 3, 2 * half)
+    targets = actions, *(np.repeat(own, half).astype("f") for own in ([5, -5], [-3, -0.5]))
+    expected = model.loss_and_gradient("ppo", x, targets)
+    assert model.evaluate("ppo", x, targets).loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_freezing_drops_the_gradient_that_was_accumulated(classifier, quadrants):
+    classifier.loss_and_gradient("cross_entropy", *quadrants)
+    classifier.freeze("hidden")
+    classifier.loss_and_gradient("cross_entropy", *quadrants, mode="accumulate")
+    assert_array_equal(classifier.gradient("hidden.weight"), 0)
+    assert np.any(np.asarray(classifier.gradient("output.weight")))
+
+
+def test_names_leave_the_working_copy_valid_and_a_bad_index_the_graph_open(device):
+    model, x = px.Model(device=device, precision="bf16"), np.ones((1, 7), "f")
+    hidden = model.dense(model.input([7]), 5, name="first")
+    status = lib.px_model_parameter_name(model.c, 2, ffi.new("const char **"))
+    assert status == lib.PX_ERROR_ARGUMENT
+    model.dense(hidden, 3)
+
+    def count_ops():
+        model.predict(x)
+        with px.Profile(device) as profile:
+            model.predict(x)
+        return sum(row.calls for row in profile.rows())
+
+    before = count_ops()
+    assert model.parameter_names()[0] == "first.weight"
+    assert count_ops() == before

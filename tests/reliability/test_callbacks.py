@@ -1,6 +1,7 @@
 """Callbacks that call back in, from one thread and from several."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -232,10 +233,20 @@ def test_threads_take_turns_on_a_model_that_calls_back():
 
 def test_a_callback_may_wait_for_a_thread_that_uses_its_model():
     """This takes the library's patience, ten seconds, in which it sleeps."""
-    outcomes = []
-    model = calling_model(cpu(), lambda: outcomes.extend(together(model.summarize)))
+    outcomes, other = [], px.Device("cpu", threads=1)
+    factor, product = np.ones((2, 2500, 2500), "f")
+
+    def inside():
+        outcomes.extend(together(model.summarize))
+        # The callback is old by now, but an op that it runs is worth waiting for.
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(lambda: time.sleep(0.02) or outcome(other.synchronize))
+            px.Blas(device=other).gemm(1, factor, factor, 0, product)
+            outcomes.append(waiting.result())
+
+    model = calling_model(cpu(), inside)
     assert model.predict(X).shape == (2, 2)
-    assert outcomes == ["busy"]
+    assert outcomes == ["busy", "done"]
 
 
 @pytest.mark.parametrize("overlaps", [True, False])

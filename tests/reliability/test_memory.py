@@ -28,7 +28,7 @@ from pulsatrix.errors import OutOfMemoryError
 MANY = 20_000
 
 
-def fit(method, precision="f32", rows=MANY, hidden=4):
+def fit(method, precision="full", rows=MANY, hidden=4):
     def prepare(device):
         model = network(device, hidden=hidden, precision=precision)
         optimizer, data = px.Optimizer(method, device=device), (ramp(rows, 4), ramp(rows, 2))

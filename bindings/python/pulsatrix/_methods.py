@@ -406,7 +406,8 @@ class ModelMethods(Child):
         "name.running_mean" and "name.running_var" count among the parameters, and are always
         frozen. A training pass takes the batch's statistics and moves the running ones. All
         passes in which dropout is off take the running ones, and so does a layer whose
-        weight is frozen.
+        weight is frozen. A pass moves them even if its step then fails, and leaves them if
+        nothing that it computes depends on the layer.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_batch_norm(self.c, text(name), node(input), eps, momentum, result))
@@ -598,8 +599,9 @@ class ModelMethods(Child):
         return Node(result[0])
 
     def evaluate(self, loss: Loss, inputs: Operands, targets: Operands) -> Evaluation:
-        """px_model_evaluate. Scores the model on any number of rows, a limited number at a
-        time, without changing it.
+        """px_model_evaluate. Scores the model on any number of rows, without changing it. It
+        takes a limited number at a time, unless the loss normalizes advantages over all of
+        them.
         """
         call = Call(self.device)
         result = new_result("px_evaluation")

@@ -49,7 +49,7 @@ ENUMS: dict[str, dict[str, int]] = {
     "px_lrp_rule": {"epsilon": 0, "gamma": 1, "alpha_beta": 2, "z_plus": 3, "z_box": 4, "flat": 5},
     "px_logic_op": {"and": 0, "or": 1, "not": 2},
     "px_t_norm": {"product": 0, "lukasiewicz": 1, "godel": 2},
-    "px_precision": {"f32": 0, "tf32": 1, "bf16": 2, "f16": 3},
+    "px_precision": {"full": 0, "tf32": 1, "bf16": 2, "f16": 3},
     "px_optimizer_method": {"gd": 0, "sgd": 1, "adam": 2, "adamw": 3, "lbfgs": 4},
     "px_line_search": {"armijo": 0, "strong_wolfe": 1},
     "px_stop_reason": {

@@ -72,7 +72,9 @@ class StateError(Error):
 
 
 class BusyError(Error):
-    """PX_ERROR_BUSY. The object is in a fit, or in the call that this callback came from."""
+    """PX_ERROR_BUSY. The object is in a fit, or in the call that this callback came from; or
+    waiting for it could deadlock, as when its call has been in a callback for 10 seconds.
+    """
 
 
 class CallbackError(Error):

@@ -163,8 +163,8 @@ passes on none.
 relevance: `a` on a tie.
 """
 
-Precision: TypeAlias = Literal["f32", "tf32", "bf16", "f16"]
-"""- f32: In the model's own dtype: f32 unless it was given another.
+Precision: TypeAlias = Literal["full", "tf32", "bf16", "f16"]
+"""- full: In the model's own dtype.
 
 - tf32: Dense layers multiply as with PX_MATH_TF32.
 
@@ -416,7 +416,7 @@ class ModelOptions(TypedDict, total=False):
     otherwise; f32 by default.
     """
     precision: Precision
-    """PX_PRECISION_F32 by default."""
+    """PX_PRECISION_FULL by default."""
 
 
 class RecurrentOptions(TypedDict, total=False):
@@ -713,7 +713,9 @@ class DeviceProperties:
     """In bytes; 0 where the system does not say."""
     free_memory: int
     dtypes: int
-    """Bit `1 << dtype` for each dtype that it computes on."""
+    """Bit `1 << dtype` for each dtype that it stores. px_op_supported tells what it computes
+    on.
+    """
     threads_per_block: int
     """0 for the CPU."""
     compute_major: int

@@ -7,8 +7,10 @@ use super::rows::{add_rows, differentiate, dots, hide};
 use super::{Heads, Setting};
 use crate::base::Result;
 use crate::cpu::Cpu;
+use crate::cpu::block::Block;
 use crate::cpu::elementwise::store_gradient;
-use crate::cpu::gemm::{Block, Matrix, Multiply, Panels, steps};
+use crate::cpu::gemm::{Multiply, Panels};
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Span};
 use crate::cpu::strip::Stage;
 use crate::cpu::walk::Rows;
@@ -36,6 +38,9 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
     let simd = cpu.simd;
     let setting = Setting::new::<T>(simd, &op.inputs);
     let Sizes { batch, queries, keys, heads, key_heads, channels } = setting.sizes;
+    if op.y.count() == 0 && op.inputs.k.count() == 0 {
+        return Ok(());
+    }
     let (multiplier, group, pitch) =
         (setting.multiplier, setting.group(), Block::<T>::pitch_for(channels));
     let pass = Pass {
@@ -82,8 +87,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
         group * dq_rows * pitch,
     ];
     let tasks = units * per_unit;
-    let slots =
-        cpu.workspace.slots::<T>(if tasks > 1 { threads } else { tasks }, carved_len(&lens))?;
+    let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
     cpu.team.run(tasks, &|task, slot| {
         let [
             k_across,

@@ -5,8 +5,10 @@ use std::ops::Range;
 use super::rows::{Running, add_rows, dots, hide};
 use super::{Heads, Setting};
 use crate::base::Result;
+use crate::cpu::block::Block;
 use crate::cpu::elementwise::combine;
-use crate::cpu::gemm::{Block, Multiply, steps};
+use crate::cpu::gemm::Multiply;
+use crate::cpu::matrix::steps;
 use crate::cpu::simd::{Real, Span};
 use crate::cpu::softmax::scale;
 use crate::cpu::strip::Strip;
@@ -55,9 +57,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
     // However few the queries, the keys and values have to be read.
     let together = (TASK_COST / ((rows + 3) * (keys + 16) * pitch / 4)).max(1);
     let tasks = count.div_ceil(together);
-    let slots = cpu
-        .workspace
-        .slots::<T>(if tasks > 1 { cpu.team.threads() } else { 1 }, carved_len(&lens))?;
+    let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
     cpu.team.run(tasks, &|task, slot| {
         let [q, weighted, k_panels, v_panels, staging, scores, present, keeps] =
             carve(slots.get(slot), lens);
@@ -133,13 +133,12 @@ impl<T: Real + Multiply> Task<'_, T> {
                     self.drop_out(row, &keys, scores);
                     rest.iter().for_each(|slot| slot.set(T::ZERO));
                     if let Some(values) = &values {
-                        add_rows(
-                            simd,
-                            (T::ONE, scores),
-                            present,
-                            [values, &self.weighted.repeating(row)],
-                            channels,
-                        );
+                        // Added one by one to a large total, small terms would round away.
+                        let sums = &self.staging[..channels];
+                        sums.iter().for_each(|sum| sum.set(T::ZERO));
+                        let rows = [values, &Block::new(sums, 0)];
+                        add_rows(simd, (T::ONE, scores), present, rows, channels);
+                        combine(simd, BinaryOp::Add, weighted, sums, weighted);
                     }
                 }
                 if let Some(panels) = &panels {

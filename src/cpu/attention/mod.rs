@@ -9,7 +9,8 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::element::with_real;
-use super::gemm::{Matrix, Multiplier, Multiply};
+use super::gemm::{Multiplier, Multiply};
+use super::matrix::Matrix;
 use super::random::keep_factors;
 use super::simd::{Real, Simd, Span};
 use super::strip::Strip;

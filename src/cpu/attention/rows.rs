@@ -1,7 +1,7 @@
 //! The steps that attention takes on one query's row of scores.
 
+use crate::cpu::block::Block;
 use crate::cpu::element::Element;
-use crate::cpu::gemm::Block;
 use crate::cpu::simd::{
     Real, Simd, Span, Vector, dispatch, each_part, map_vectors, math, max_of, sum_of,
 };

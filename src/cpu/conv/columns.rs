@@ -18,6 +18,28 @@ fn outputs_within(slide: &Slide, tap: usize, outputs: usize, size: usize) -> Ran
         .taps_within(tap, size)
 }
 
+/// The taps, each with its output, that read a position. It tries the taps or the outputs, whichever
+/// are fewer.
+fn reaching(
+    slide: &Slide,
+    outputs: usize,
+    position: usize,
+) -> impl Iterator<Item = (usize, usize)> {
+    let (offset, taps, outputs) =
+        (position + slide.padding, (slide.kernel, slide.dilation), (outputs, slide.stride));
+    let near = |(count, step): (usize, usize), (others, other_step): (usize, usize)| {
+        offset.saturating_sub((others - 1) * other_step).div_ceil(step)
+            ..count.min(offset / step + 1)
+    };
+    let by_taps = near(taps, outputs).len() <= near(outputs, taps).len();
+    let (tried, found) = if by_taps { (taps, outputs) } else { (outputs, taps) };
+    near(tried, found).filter_map(move |index| {
+        let rest = offset - index * tried.1;
+        let pair = if by_taps { (index, rest / found.1) } else { (rest / found.1, index) };
+        rest.is_multiple_of(found.1).then_some(pair)
+    })
+}
+
 pub fn unfold<T: Real>(cpu: &mut Cpu, op: &Im2Col) -> Result {
     let ([down, across], shape) = (op.window, op.x.shape());
     let (slid, taps) = (slid_shape("x", shape, &op.window, false)?, down.kernel * across.kernel);
@@ -70,16 +92,14 @@ pub fn fold<T: Real>(cpu: &mut Cpu, op: &Col2Im) -> Result {
     ]| {
         for row in rows {
             sums.iter().for_each(|slot| slot.set(T::ZERO));
-            for tap in 0..taps {
-                let start = (row % shape[2] + down.padding)
-                    .checked_sub(tap / across.kernel * down.dilation);
-                let line = start
-                    .filter(|start| start.is_multiple_of(down.stride))
-                    .map(|start| start / down.stride);
+            let reaching = reaching(&down, slid[2], row % shape[2]).flat_map(|(tap, line)| {
+                (tap * across.kernel..(tap + 1) * across.kernel).map(move |tap| (tap, line))
+            });
+            for (tap, line) in reaching {
                 let cols = outputs_within(&across, tap % across.kernel, slid[3], shape[3]);
-                let Some(line) = line.filter(|&line| line < slid[2] && !cols.is_empty()) else {
+                if cols.is_empty() {
                     continue;
-                };
+                }
                 let terms = columns
                     .row(row / shape[2] * taps + tap)
                     .slice(line * slid[3] + cols.start..line * slid[3] + cols.end);

@@ -6,8 +6,10 @@ use super::staging::{Staging, Sweep};
 use super::{depthwise, winograd};
 use crate::base::{Layout, Result};
 use crate::cpu::activation::activate;
-use crate::cpu::gemm::{Block, Gathered, Matrix, steps};
+use crate::cpu::block::Block;
+use crate::cpu::gemm::Gathered;
 use crate::cpu::images::{Images, Patch};
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, map_chunks, map_vectors};
 use crate::cpu::strip::Strip;
 use crate::cpu::walk::Track;
@@ -82,9 +84,8 @@ impl Correlation {
             (outputs.div_ceil(cols), Block::<T>::pitch_for(cols), Gathered::<T>::buffer_len(simd));
         let lens =
             [staging.len(), staging.pixels() * pitch, buffer, buffer, FINISHED, FINISHED, FINISHED];
-        let slots = cpu
-            .workspace
-            .slots::<T>(if threads > 1 { cpu.team.threads() } else { 1 }, carved_len(&lens))?;
+        let count = if threads > 1 { cpu.team.slots_for(units * blocks) } else { 1 };
+        let slots = cpu.workspace.slots::<T>(count, carved_len(&lens))?;
         let [pixels, taps] = staging.tables(&mut cpu.tables, self.is_transposed)?;
 
         let run = |task: usize, slot: usize| {

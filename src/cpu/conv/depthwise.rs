@@ -1,7 +1,9 @@
 //! Where each channel has a kernel of its own there is no matrix product, and vectors run across
 //! the channels of one pixel.
 
-use crate::cpu::gemm::{Block, Gathered, steps};
+use crate::cpu::block::Block;
+use crate::cpu::gemm::Gathered;
+use crate::cpu::matrix::steps;
 use crate::cpu::simd::{Real, Simd, Vector, dispatch, each_part};
 
 /// The channels of a task.

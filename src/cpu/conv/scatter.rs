@@ -5,8 +5,10 @@
 use std::ops::Range;
 
 use crate::base::Result;
-use crate::cpu::gemm::{Block, Gathered, Matrix, steps};
+use crate::cpu::block::Block;
+use crate::cpu::gemm::Gathered;
 use crate::cpu::images::{Images, Patch};
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Span};
 use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, TASK_COST};
@@ -54,9 +56,10 @@ pub fn run<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
         buffer,
         buffer,
     ];
-    let slots = cpu
-        .workspace
-        .slots::<T>(if threads > 1 { cpu.team.threads() } else { 1 }, carved_len(&lens))?;
+    let blocks = inputs.div_ceil(cut.channels);
+    let tasks = cut.units() * op.groups * blocks;
+    let count = if threads > 1 { cpu.team.slots_for(tasks) } else { 1 };
+    let slots = cpu.workspace.slots::<T>(count, carved_len(&lens))?;
     let table = cpu.tables.table::<usize>(together + outputs + cut.channels * taps)?;
     let (rows, rest) = table.split_at_mut(together);
     let (in_order, offsets) = rest.split_at_mut(outputs);
@@ -64,7 +67,6 @@ pub fn run<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
     in_order.iter_mut().enumerate().for_each(|(output, step)| *step = output);
     offsets.iter_mut().enumerate().for_each(|(column, offset)| *offset = cut.offset(column));
 
-    let blocks = inputs.div_ceil(cut.channels);
     let run = |task: usize, slot: usize| {
         let [sums, gradients, terms, spare, packed, unpacked] = carve(slots.get(slot), lens);
         let (unit, group) = (cut.unit(task / blocks / op.groups), task / blocks % op.groups);
@@ -105,7 +107,6 @@ pub fn run<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
             dx.store(&patch, &line);
         }
     };
-    let tasks = cut.units() * op.groups * blocks;
     match threads {
         1 => (0..tasks).for_each(|task| run(task, 0)),
         _ => cpu.team.run(tasks, &run),

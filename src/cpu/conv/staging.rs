@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::base::Result;
-use crate::cpu::gemm::Block;
+use crate::cpu::block::Block;
 use crate::cpu::images::{Images, Patch};
 use crate::cpu::simd::{Real, Span};
 use crate::cpu::workspace::Workspace;
@@ -12,6 +12,8 @@ use crate::cpu::workspace::Workspace;
 /// many that what it stages stays in the second-level cache.
 const UNIT_PIXELS: Range<usize> = 200..800;
 const STAGED_ELEMENTS: usize = 64 << 10;
+/// A longer row of outputs is cut into several units.
+pub const WHOLE_ROW: usize = 2 * UNIT_PIXELS.end;
 
 /// Along one axis, tap `t` of output `o` reads the position `first + o * stride + t * dilation`.
 #[derive(Clone, Copy)]
@@ -27,32 +29,65 @@ impl Sweep {
         (outputs - 1) * self.stride + self.taps.saturating_sub(1) * self.dilation + 1
     }
 
-    /// Of the positions from the first tap of an output on, those within the image, and the first of them there.
-    fn overlap(&self, outputs: &Range<usize>, size: usize) -> (Range<usize>, usize) {
-        let (start, extent) = (
-            self.first + (outputs.start * self.stride) as isize,
-            self.extent(outputs.len()) as isize,
-        );
-        let [begin, end] =
-            [-start, size as isize - start].map(|position| position.clamp(0, extent) as usize);
-        (begin..end, start.max(0) as usize)
+    /// The position of the first tap of an output.
+    fn start(&self, output: usize) -> isize {
+        self.first + (output * self.stride) as isize
+    }
+
+    /// How so many outputs read their staged copy. Where the taps would skip most of it, each tap
+    /// gets a strip of only what it reads.
+    fn staged(&self, outputs: usize) -> Self {
+        match outputs.saturating_mul(self.taps) < self.extent(outputs) {
+            true => Self { first: 0, stride: 1, dilation: outputs, ..*self },
+            false => Self { first: 0, ..*self },
+        }
+    }
+
+    /// What some outputs read of an axis of this size, in ascending order of their staged places.
+    fn runs(self, staged: Self, outputs: Range<usize>, size: usize) -> impl Iterator<Item = Run> {
+        let (strips, len, step) =
+            match (staged.stride, staged.dilation) == (self.stride, self.dilation) {
+                true => (1, self.extent(outputs.len()), 1),
+                false => (self.taps, outputs.len(), self.stride),
+            };
+        (0..strips).filter_map(move |tap| {
+            let start = self.start(outputs.start) + (tap * self.dilation) as isize;
+            let [begin, end] = [-start, size as isize - start]
+                .map(|distance| (distance.max(0) as usize).div_ceil(step).min(len));
+            let place = tap * staged.dilation;
+            (begin < end).then(|| Run {
+                places: place + begin..place + end,
+                first: (start + (begin * step) as isize) as usize,
+                step,
+            })
+        })
     }
 }
 
-/// Whole images, or some output rows of one.
+/// Neighbouring staged places, and the evenly spaced positions in the image that they hold.
+struct Run {
+    places: Range<usize>,
+    first: usize,
+    step: usize,
+}
+
+/// Whole images, some output rows of one, or a part of a row.
 pub struct Unit {
     pub samples: Range<usize>,
     pub rows: Range<usize>,
+    pub cols: Range<usize>,
 }
 
 pub struct Staging {
     source: Images,
     sweeps: [Sweep; 2],
+    staged: [Sweep; 2],
     /// The height and width of the output.
     outputs: [usize; 2],
     /// Of a full unit.
     samples: usize,
     rows: usize,
+    cols: usize,
     channels: usize,
     /// Between the staged pixels, rows and images.
     pitches: [usize; 3],
@@ -70,7 +105,7 @@ impl Staging {
         (STAGED_ELEMENTS / per_pixel).clamp(UNIT_PIXELS.start, UNIT_PIXELS.end)
     }
 
-    /// With about so many output pixels in a unit, but at least a row.
+    /// With about so many output pixels in a unit, but at least a row, unless that is very long.
     pub fn with_pixels(
         source: Images,
         sweeps: [Sweep; 2],
@@ -83,17 +118,22 @@ impl Staging {
             evenly(source.shape[0], pixels / (outputs[0] * outputs[1])),
             evenly(outputs[0], pixels / outputs[1]),
         );
+        let cols =
+            if outputs[1] > WHOLE_ROW { evenly(outputs[1], UNIT_PIXELS.end) } else { outputs[1] };
+        let staged = [sweeps[0].staged(rows), sweeps[1].staged(cols)];
         // Pixels a power of two apart would share a few sets of the cache.
         let pixel = if channels.is_multiple_of(128) { channels + 16 } else { channels };
-        let row = pixel.saturating_mul(sweeps[1].extent(outputs[1]));
+        let row = pixel.saturating_mul(staged[1].extent(cols));
         Self {
             source,
             sweeps,
+            staged,
             outputs,
             samples,
             rows,
+            cols,
             channels,
-            pitches: [pixel, row, row.saturating_mul(sweeps[0].extent(rows))],
+            pitches: [pixel, row, row.saturating_mul(staged[0].extent(rows))],
         }
     }
 
@@ -104,7 +144,7 @@ impl Staging {
 
     /// The output pixels of a full unit.
     pub fn pixels(&self) -> usize {
-        self.samples * self.rows * self.outputs[1]
+        self.samples * self.rows * self.cols
     }
 
     pub fn taps(&self) -> usize {
@@ -112,16 +152,20 @@ impl Staging {
     }
 
     pub fn units(&self) -> usize {
-        self.source.shape[0].div_ceil(self.samples) * self.outputs[0].div_ceil(self.rows)
+        self.source.shape[0].div_ceil(self.samples)
+            * self.outputs[0].div_ceil(self.rows)
+            * self.outputs[1].div_ceil(self.cols)
     }
 
     pub fn unit(&self, index: usize) -> Unit {
-        let per_sample = self.outputs[0].div_ceil(self.rows);
+        let (per_sample, per_row) =
+            (self.outputs[0].div_ceil(self.rows), self.outputs[1].div_ceil(self.cols));
         let part =
             |index: usize, step: usize, len: usize| index * step..len.min((index + 1) * step);
         Unit {
-            samples: part(index / per_sample, self.samples, self.source.shape[0]),
-            rows: part(index % per_sample, self.rows, self.outputs[0]),
+            samples: part(index / per_row / per_sample, self.samples, self.source.shape[0]),
+            rows: part(index / per_row % per_sample, self.rows, self.outputs[0]),
+            cols: part(index % per_row, self.cols, self.outputs[1]),
         }
     }
 
@@ -131,7 +175,8 @@ impl Staging {
         unit: &Unit,
         channels: Range<usize>,
     ) -> impl Iterator<Item = (usize, Patch)> {
-        let pixels = unit.rows.start * self.outputs[1]..unit.rows.end * self.outputs[1];
+        let first = unit.rows.start * self.outputs[1] + unit.cols.start;
+        let pixels = first..first + unit.rows.len() * unit.cols.len();
         unit.samples.clone().enumerate().map(move |(index, sample)| {
             (
                 index * pixels.len(),
@@ -141,14 +186,14 @@ impl Staging {
     }
 
     pub fn pixels_of(&self, unit: &Unit) -> usize {
-        unit.samples.len() * unit.rows.len() * self.outputs[1]
+        unit.samples.len() * unit.rows.len() * unit.cols.len()
     }
 
     /// Where the first tap of one of a unit's pixels is staged.
     pub fn origin(&self, pixel: usize) -> usize {
-        let (line, col) = (pixel / self.outputs[1], pixel % self.outputs[1]);
+        let (line, col) = (pixel / self.cols, pixel % self.cols);
         line / self.rows * self.pitches[2]
-            + self.offset(line % self.rows * self.sweeps[0].stride, col * self.sweeps[1].stride)
+            + self.offset(line % self.rows * self.staged[0].stride, col * self.staged[1].stride)
     }
 
     /// From a staged pixel to one so far down and across.
@@ -163,11 +208,11 @@ impl Staging {
         memory: &'a mut Workspace,
         is_flipped: bool,
     ) -> Result<[&'a [usize]; 2]> {
-        let [down, across] = self.sweeps;
+        let [down, across] = self.staged;
         let table = memory.table(self.pixels() + self.channels * self.taps())?;
         let (pixels, taps) = table.split_at_mut(self.pixels());
-        for (line, offsets) in pixels.chunks_mut(self.outputs[1]).enumerate() {
-            let first = self.origin(line * self.outputs[1]);
+        for (line, offsets) in pixels.chunks_mut(self.cols).enumerate() {
+            let first = self.origin(line * self.cols);
             offsets
                 .iter_mut()
                 .enumerate()
@@ -189,23 +234,28 @@ impl Staging {
     }
 
     pub fn stage<T: Real>(&self, unit: &Unit, channels: Range<usize>, block: Span<T>) {
-        let ([_, _, height, width], [pixel, row_pitch, image]) = (self.source.shape, self.pitches);
-        let (rows, first_row) = self.sweeps[0].overlap(&unit.rows, height);
-        let (cols, first_col) = self.sweeps[1].overlap(&(0..self.outputs[1]), width);
+        let [pixel, row_pitch, image] = self.pitches;
+        let runs = |axis: usize, outputs: &Range<usize>| {
+            self.sweeps[axis].runs(self.staged[axis], outputs.clone(), self.source.shape[2 + axis])
+        };
         let clear = |span: Span<T>| span.iter().for_each(|slot| slot.set(T::ZERO));
         for (sample, image) in unit.samples.clone().zip(block.chunks(image)) {
-            for (row, line) in image.chunks(row_pitch).enumerate() {
-                if !rows.contains(&row) || cols.is_empty() {
-                    clear(line);
-                    continue;
+            let mut written = 0;
+            for rows in runs(0, &unit.rows) {
+                for (place, row) in rows.places.zip((rows.first..).step_by(rows.step)) {
+                    for cols in runs(1, &unit.cols) {
+                        let source = self.source.stepped(3, cols.first, cols.step);
+                        let (first, start) =
+                            (row * source.shape[3], place * row_pitch + cols.places.start * pixel);
+                        let pixels = first..first + cols.places.len();
+                        clear(&image[written..start]);
+                        let patch = Patch { sample, pixels, channels: channels.clone() };
+                        source.load(&patch, &Block::new(&image[start..], pixel));
+                        written = start + cols.places.len() * pixel;
+                    }
                 }
-                clear(&line[..cols.start * pixel]);
-                clear(&line[cols.end * pixel..]);
-                let first = (first_row + row - rows.start) * width + first_col;
-                let patch =
-                    Patch { sample, pixels: first..first + cols.len(), channels: channels.clone() };
-                self.source.load(&patch, &Block::new(&line[cols.start * pixel..], pixel));
             }
+            clear(&image[written..]);
         }
     }
 }

@@ -4,9 +4,10 @@
 use super::staging::Staging;
 use super::{depthwise, sweep};
 use crate::base::Result;
+use crate::cpu::block::Block;
 use crate::cpu::columns::{COLUMNS, sum_down};
 use crate::cpu::elementwise::{combine, store_gradient};
-use crate::cpu::gemm::{Block, Gathered};
+use crate::cpu::gemm::Gathered;
 use crate::cpu::images::Images;
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, each_part, sum_rows};
 use crate::cpu::strip::{Stage, Strip};
@@ -55,9 +56,7 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward) -> Result {
     if let Some(staging) = &staging {
         let (tasks, buffer) = (parts * blocks * row_blocks, Gathered::<T>::buffer_len(simd));
         let lens = [staging.len(), staging.pixels() * cols, buffer, buffer];
-        let slots = cpu
-            .workspace
-            .slots::<T>(if tasks > 1 { cpu.team.threads() } else { 1 }, carved_len(&lens))?;
+        let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
         let [pixels, offsets] = staging.tables(&mut cpu.tables, false)?;
         cpu.team.run(tasks, &|task, slot| {
             let [staged, gradients, packed, unpacked] = carve(slots.get(slot), lens);

@@ -5,10 +5,12 @@
 use std::ops::Range;
 
 use super::correlate::{COLS, Correlation, FINISHED};
-use super::staging::{Staging, Sweep};
+use super::staging::{Staging, Sweep, WHOLE_ROW};
 use crate::base::Result;
-use crate::cpu::gemm::{Block, Gathered, Matrix, steps};
+use crate::cpu::block::Block;
+use crate::cpu::gemm::Gathered;
 use crate::cpu::images::Patch;
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, each_part};
 use crate::cpu::workspace::{Slots, carve, carved_len};
 use crate::cpu::{Cpu, Split};
@@ -37,6 +39,7 @@ pub fn suits<T: Real>(op: &Correlation) -> bool {
         && op.sweeps.iter().all(|sweep| (sweep.taps, sweep.stride, sweep.dilation) == (3, 1, 1))
         && [op.source.shape[1], outputs].iter().all(|channels| CHANNELS.contains(channels))
         && height.min(width) >= 4
+        && width.div_ceil(2) <= WHOLE_ROW
         && batch * (height / 2) * (width / 2) >= LEAST_TILES.max(op.source.shape[1].min(outputs))
 }
 
@@ -83,9 +86,10 @@ pub fn run<T: Real>(op: &Correlation, cpu: &mut Cpu) -> Result {
         FINISHED,
         FINISHED,
     ];
-    let slots = cpu.workspace.slots::<T>(cpu.team.threads(), carved_len(&lens))?;
+    let tasks = staging.units() * blocks;
+    let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
 
-    cpu.team.run(staging.units() * blocks, &|task, slot| {
+    cpu.team.run(tasks, &|task, slot| {
         let [staged, transformed, products, sums, packed, unpacked, scales, biases, spare] =
             carve(slots.get(slot), lens);
         let (unit, first) = (staging.unit(task / blocks), task % blocks * cols);
@@ -104,8 +108,13 @@ pub fn run<T: Real>(op: &Correlation, cpu: &mut Cpu) -> Result {
                 pitch,
                 buffers: [packed, unpacked],
             };
-            if !tiles.multiply(&panels, transformed, &sums) {
-                tiles.multiply_directly(&weights, op.is_transposed, &sums);
+            let spoilt = tiles.multiply(&panels, transformed, &sums);
+            for cols in steps(channels.len(), panel) {
+                if spoilt & 1 << (cols.start / panel) != 0 {
+                    let channels = first + cols.start..first + cols.end;
+                    let tiles = Tiles { channels, range: tiles.range.clone(), ..tiles };
+                    tiles.multiply_directly(&weights, op.is_transposed, &sums.from(0, cols.start));
+                }
             }
         }
 
@@ -159,13 +168,14 @@ impl<T: Real> Tiles<'_, T> {
         Block::new(&self.products[index * plane_len(self.range.len(), self.pitch)..], self.pitch)
     }
 
-    /// Says whether all stayed finite. Otherwise the transforms have spread a NaN, or made one of
-    /// two infinities, and nothing is written.
-    fn multiply(&self, panels: &Slots<T>, transformed: Span<T>, sums: &Block<T>) -> bool {
+    /// Gives a bit for each panel that did not stay finite, where the transforms have spread a NaN or
+    /// made one of two infinities. Unlike a task's channels, panels do not depend on the threads.
+    fn multiply(&self, panels: &Slots<T>, transformed: Span<T>, sums: &Block<T>) -> u128 {
         let (simd, count, width) =
             (self.simd, self.range.len(), Gathered::<T>::panel_cols(self.simd));
         dispatch!(simd, transform_inputs::<T>(self, transformed));
         let rows: [usize; TILES] = std::array::from_fn(|tile| tile * self.inputs);
+        let mut spoilt = 0;
         for index in 0..16 {
             let a = Gathered {
                 span: &transformed[index * plane_len(count, self.inputs)..],
@@ -175,19 +185,19 @@ impl<T: Real> Tiles<'_, T> {
             for cols in steps(self.channels.len(), width) {
                 let b = Block::new(panels.get((self.channels.start + cols.start) / width), width)
                     .from(index * self.inputs, 0);
+                let products = self.plane(index).from(0, cols.start);
                 a.multiply(
                     &b.matrix(simd, self.inputs, cols.len()),
                     false,
-                    &self.plane(index).from(0, cols.start),
+                    &products,
                     self.buffers,
                 );
-            }
-            if !self.plane(index).is_finite(simd, count, self.channels.len()) {
-                return false;
+                spoilt |= u128::from(!products.is_finite(simd, count, cols.len()))
+                    << (cols.start / width);
             }
         }
         dispatch!(simd, transform_products::<T>(self, sums));
-        true
+        spoilt
     }
 
     fn multiply_directly(&self, weights: &Matrix, is_flipped: bool, sums: &Block<T>) {

@@ -1,13 +1,14 @@
 //! The general product. A task packs its own blocks, so no thread waits for another.
 
-use super::matrix::Matrix;
 use super::partition::{Depth, Grid, Resident, is_worth_turning};
 use super::tile::Multiply;
 use super::worker::{Destination, GROUP_ROWS, STREAMED_PANELS, TURNED_BLOCK, Worker};
 use super::{Batch, Product};
 use crate::base::Result;
 use crate::cpu::elementwise::combine;
+use crate::cpu::matrix::Matrix;
 use crate::cpu::strip::STAGE;
+use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::ops::elementwise::BinaryOp;
 
@@ -37,16 +38,11 @@ pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
         depth.block * packed_rows,
         (depth.block * tiling.cols).max(packed_cols).max(packed_rows).max(TURNED_BLOCK),
         if staged_c { rows * cols } else { 0 },
-    ]
-    .map(|len| len.next_multiple_of(16));
+    ];
     let tasks = repeats * grid.count();
-    let slots = cpu
-        .workspace
-        .slots::<T>(if tasks > 1 { cpu.team.threads() } else { 1 }, lens.iter().sum())?;
+    let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
     let worker = |slot: usize| {
-        let mut rest = slots.get(slot);
-        let [b_panels, a_panels, staging, sums] =
-            lens.map(|len| rest.split_off(..len).unwrap_or_default());
+        let [b_panels, a_panels, staging, sums] = carve(slots.get(slot), lens);
         Worker { tiling, depth, b_panels, a_panels, staging, sums }
     };
 

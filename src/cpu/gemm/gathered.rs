@@ -3,15 +3,16 @@
 
 use std::cell::Cell;
 
-use super::block::Block;
 use super::lookahead::{Cursor, Lookahead};
-use super::matrix::{Dense, Matrix, steps};
 use super::pack::pack;
 use super::tile::{TILE_ROWS, UNROLL, request_steps};
+use crate::cpu::block::Block;
+use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{Isa, Real, Simd, Span, Vector, dispatch};
 
-/// A panel of this depth stays in the first-level cache. It holds whole kernels of 3 x 3.
+/// A panel of this depth stays in cache. It holds whole kernels of 3 x 3.
 const DEPTH: usize = 288;
+const SHORT_ROWS: usize = 2;
 
 /// The element at `(row, step)` is `span[rows[row] + steps[step]]`.
 pub struct Gathered<'a, T> {
@@ -63,7 +64,7 @@ impl<T: Real> Gathered<'_, T> {
                 .peek()
                 .filter(|_| in_place.is_none())
                 .map(|(rows, cols)| b.block(rows.clone(), cols.clone()));
-            let requests = self.rows.len().div_ceil(TILE_ROWS)
+            let requests = (self.rows.len() / TILE_ROWS).max(1)
                 * (rows.len() / dispatch!(simd, request_steps::<T>()));
             let panel = Panel {
                 a: self.span.as_ptr().cast(),
@@ -114,31 +115,44 @@ fn panel_cols<V: Vector>() -> usize {
 
 #[inline(always)]
 unsafe fn multiply_panel<V: Vector>(panel: &Panel<V::Lane>) {
+    // A last band of a whole panel that is this short gets a tile of its own.
+    let is_whole = V::Isa::FUSED && panel.cols.div_ceil(V::LANES) == tile_vectors::<V>();
+    let rest = Some(panel.rows.len() % TILE_ROWS).filter(|&rest| is_whole && rest <= SHORT_ROWS);
+    let (tall, short) = panel.rows.split_at(panel.rows.len() - rest.unwrap_or(0));
+    let last = &Panel { rows: short, c: panel.c.from(tall.len(), 0), ..*panel };
+    let panel = &Panel { rows: tall, ..*panel };
     // SAFETY: the caller vouches for the panel.
     unsafe {
         match panel.cols.div_ceil(V::LANES) {
-            2 if tile_vectors::<V>() > 1 => multiply_tiles::<V, 2>(panel),
-            3 if tile_vectors::<V>() > 2 => multiply_tiles::<V, 3>(panel),
-            4 if tile_vectors::<V>() > 2 => multiply_tiles::<V, 4>(panel),
-            _ => multiply_tiles::<V, 1>(panel),
+            2 if tile_vectors::<V>() > 1 => multiply_tiles::<V, TILE_ROWS, 2>(panel),
+            3 if tile_vectors::<V>() > 2 => multiply_tiles::<V, TILE_ROWS, 3>(panel),
+            4 if tile_vectors::<V>() > 2 => multiply_tiles::<V, TILE_ROWS, 4>(panel),
+            _ => multiply_tiles::<V, TILE_ROWS, 1>(panel),
+        }
+        match tile_vectors::<V>() {
+            2 => multiply_tiles::<V, SHORT_ROWS, 2>(last),
+            4 => multiply_tiles::<V, SHORT_ROWS, 4>(last),
+            _ => {}
         }
     }
 }
 
 #[inline(always)]
-unsafe fn multiply_tiles<V: Vector, const VECTORS: usize>(panel: &Panel<V::Lane>) {
+unsafe fn multiply_tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    panel: &Panel<V::Lane>,
+) {
     let Panel { a, steps, adds, c, .. } = *panel;
     let (unrolled, rest) = steps.as_chunks::<UNROLL>();
     let idle = Cell::new(Cursor::along(panel.b, 0));
     let cursor = panel.next_b.or(&idle);
-    for (band, offsets) in panel.rows.chunks(TILE_ROWS).enumerate() {
+    for (band, offsets) in panel.rows.chunks(ROWS).enumerate() {
         // A short band repeats its last row. Seeing where the rows come from, the compiler would
         // add the two offsets in every step.
-        let rows: [_; TILE_ROWS] = std::hint::black_box(std::array::from_fn(|row| {
+        let rows: [_; ROWS] = std::hint::black_box(std::array::from_fn(|row| {
             a.wrapping_add(offsets[row.min(offsets.len() - 1)])
         }));
         let mut upcoming = cursor.get();
-        let (mut sums, mut b) = ([[V::of(0.0); VECTORS]; TILE_ROWS], panel.b);
+        let (mut sums, mut b) = ([[V::of(0.0); VECTORS]; ROWS], panel.b);
         macro_rules! step {
             ($along:expr) => {
                 // SAFETY: this runs once for each step of the tables and row of the panel.
@@ -172,8 +186,8 @@ unsafe fn multiply_tiles<V: Vector, const VECTORS: usize>(panel: &Panel<V::Lane>
 
         macro_rules! store {
             ($($row:literal)+) => {$(
-                for (index, &sum) in sums[$row].iter().enumerate().filter(|_| $row < offsets.len()) {
-                    let out = c.from(band * TILE_ROWS + $row, index * V::LANES).first;
+                for (index, &sum) in sums[$row % ROWS].iter().enumerate().filter(|_| $row < offsets.len().min(ROWS)) {
+                    let out = c.from(band * ROWS + $row, index * V::LANES).first;
                     // SAFETY: the row exists, and is padded to whole vectors.
                     unsafe { if adds { sum + V::load(out) } else { sum }.store(out) };
                 }

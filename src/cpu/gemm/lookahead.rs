@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-use super::matrix::Matrix;
+use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::prefetch;
 
 const LINE_BYTES: usize = 64;

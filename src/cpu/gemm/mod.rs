@@ -1,12 +1,11 @@
 //! Matrix products. The path and the blocks of the depth follow from shapes and strides alone, and
 //! every element of a block takes the same steps, so sharing out rows and columns changes no bit.
 
-mod block;
 mod blocked;
 mod epilogue;
 mod gathered;
 mod lookahead;
-mod matrix;
+mod multiplier;
 mod pack;
 mod partition;
 mod row;
@@ -15,12 +14,12 @@ mod tile;
 mod tiny;
 mod worker;
 
-pub use self::block::{Block, Multiplier, Panels};
 pub use self::gathered::Gathered;
-pub use self::matrix::{Matrix, steps};
+pub use self::multiplier::{Multiplier, Panels};
 pub use self::tile::Multiply;
 use super::Cpu;
 use super::element::with_element;
+use super::matrix::Matrix;
 use super::simd::Simd;
 use super::strip::Strip;
 use super::walk::{Track, Walk};
@@ -82,8 +81,7 @@ impl<'a> Product<'a> {
     #[inline(always)]
     fn first(simd: Simd, op: &'a Gemm) -> (Self, bool) {
         let [mut a, mut b, c, companion] = views(op).map(|view| Matrix::of(simd, view));
-        if op.alpha == 0.0 {
-            // As in BLAS, the factors are then not read, so their NaNs do not spread.
+        if op.depth() == 0 {
             (a, b) = (a.block(0..a.rows, 0..0), b.block(0..0, 0..b.cols));
         }
         // A single column is quicker as a row, unless `a` would have to be packed for that.
@@ -92,7 +90,7 @@ impl<'a> Product<'a> {
         let runs_down = is_column || c.cols != 1 && c.runs_down();
         let bias = op.bias.map(|bias| Strip::whole(simd, &bias));
         let scales = op.scales.iter().flatten().map(|scale| Strip::whole(simd, scale).get::<f64>());
-        let alpha = op.alpha * scales.product::<f64>();
+        let alpha = if a.cols == 0 { 1.0 } else { op.alpha * scales.product::<f64>() };
         let swapped = runs_down && bias.is_none();
         let first = match swapped {
             true => Product {

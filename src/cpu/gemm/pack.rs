@@ -1,7 +1,7 @@
 //! Lays a block out as panels: `width` columns each, row after row, the last one padded with zeros.
 
-use super::matrix::{Dense, Matrix, steps};
 use crate::cpu::element::Element;
+use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch, transpose_square};
 
 /// How many rows ahead of the copy memory is asked for.

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::matrix::Matrix;
 use super::tile::{TILE_ROWS, Tiling};
+use crate::cpu::matrix::Matrix;
 use crate::cpu::strip::STAGE;
 
 const DEPTH_BYTES: usize = 2048;

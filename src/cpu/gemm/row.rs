@@ -1,7 +1,7 @@
 //! One row times a `b` whose rows lie together. Memory is fastest with fewer streams than a tile reads.
 
-use super::block::Block;
-use super::matrix::Matrix;
+use crate::cpu::block::Block;
+use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Real, Span, Vector, dispatch, each_part};
 
 const STREAMS: usize = 8;

@@ -3,11 +3,11 @@
 
 use half::{bf16, f16};
 
-use super::matrix::{Dense, Matrix, steps};
 use super::tile::Multiply;
 use super::{Batch, Product};
 use crate::base::{Dtype, Result};
 use crate::cpu::element::Element;
+use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, Vector, Widen, dispatch};
 use crate::cpu::strip::Stage;
 use crate::cpu::{Cpu, for_rows};

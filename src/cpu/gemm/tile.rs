@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::lookahead::{Cursor, Lookahead};
-use super::matrix::{Dense, Matrix, steps};
 use crate::cpu::element::Element;
+use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
     Isa, Real, Simd, SimdLevel, Span, Vector, dispatch, keep_rounds_apart, prefetch,
 };

@@ -2,7 +2,7 @@
 //! longer than the product.
 
 use super::Product;
-use super::matrix::Dense;
+use crate::cpu::matrix::Dense;
 use crate::cpu::simd::{Span, Vector, dispatch, each_part};
 use crate::cpu::strip::{STAGE, Stage};
 

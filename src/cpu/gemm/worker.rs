@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::Product;
 use super::lookahead::Lookahead;
-use super::matrix::{Dense, Matrix, steps};
 use super::pack::pack;
 use super::partition::{Depth, Resident};
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
+use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::Span;
 use crate::cpu::strip::Stage;
 use crate::ops::matmul::Epilogue;

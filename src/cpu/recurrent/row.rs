@@ -6,6 +6,7 @@ use std::ops::{Add, Mul, Sub};
 
 use crate::cpu::activation::{activate, derive};
 use crate::cpu::elementwise::{combine, store_gradient};
+use crate::cpu::relevance::divide_stabilized;
 use crate::cpu::simd::{Real, Simd, Span, map_chunks};
 use crate::cpu::strip::Strip;
 use crate::memory::View;
@@ -98,10 +99,7 @@ impl<T: Real> Row<'_, T> {
     #[inline(never)]
     pub fn over(self, sum: Self, eps: T) -> Self {
         let out = self.pad.fresh();
-        map_chunks(self.span, sum.span, out.span, |relevance, sum| {
-            let divisor = sum + if sum >= T::ZERO { eps } else { -eps };
-            if divisor == T::ZERO { T::ZERO } else { relevance / divisor }
-        });
+        divide_stabilized(self.pad.simd, [self.span, sum.span], eps, out.span);
         out
     }
 

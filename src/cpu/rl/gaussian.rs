@@ -21,7 +21,8 @@ pub fn run(cpu: &mut Cpu, op: &TanhGaussian) -> Result {
     let visit = |block: &Block| {
         let ([first, second, offsets, u], all) = (block.buffers, || block.elements());
         let (log_std, noise) = (log_std.read(all(), first), noise.read(all(), second));
-        activate(simd, UnaryOp::Exp, log_std, offsets);
+        // Absent noise reads as zeros, which a deviation that overflows would turn into NaN.
+        activate(simd, UnaryOp::Exp, if op.noise.is_some() { log_std } else { noise }, offsets);
         combine(simd, BinaryOp::Mul, offsets, noise, offsets);
         combine(simd, BinaryOp::Add, mean.read(all(), u), offsets, u);
 

@@ -6,6 +6,7 @@ use super::tile::{self, STEPS, Tile, Total, WIDTH};
 use crate::base::{Dtype, Result};
 use crate::cpu::Split;
 use crate::cpu::elementwise::{combine, store_gradient};
+use crate::cpu::relevance::divide_stabilized;
 use crate::cpu::simd::{Simd, Span, prefetch_bytes};
 use crate::cpu::strip::{Stage, Strip};
 use crate::cpu::team::Team;
@@ -72,8 +73,8 @@ impl Blocks {
         visit: &(dyn Fn(Block, Tile) + Sync),
     ) -> Result {
         let split = Split::new(team, self.count(), (self.length + 1).saturating_mul(WIDTH * cost));
-        let threads = if split.tasks > 1 { team.threads() } else { 1 };
-        let memory = workspace.slots::<f32>(threads, rows.saturating_mul(WIDTH))?;
+        let memory =
+            workspace.slots::<f32>(team.slots_for(split.tasks), rows.saturating_mul(WIDTH))?;
         team.run(split.tasks, &|task, slot| {
             let tiles = memory.get(slot).as_chunks().0;
             split.range(task).for_each(|number| visit(self.get(number), tiles));
@@ -175,9 +176,8 @@ impl Block {
         self.load(&upstream.dy, first, dy);
         let Some(rule) = &upstream.rule else { return };
         self.load(&rule.y, first, spare);
-        tile::stabilize(self.simd, spare, rule.eps as f32);
         let dy = dy.as_flattened();
-        combine(self.simd, BinaryOp::Div, dy, spare.as_flattened(), dy);
+        divide_stabilized(self.simd, [dy, spare.as_flattened()], rule.eps as f32, dy);
     }
 }
 

@@ -103,19 +103,6 @@ pub fn add_to_totals(simd: Simd, rows: Tile, totals: &[Total]) {
     );
 }
 
-/// Adds `eps` away from 0.
-#[inline(never)]
-pub fn stabilize(simd: Simd, tile: Tile, eps: f32) {
-    simd.vectorize(
-        #[inline(always)]
-        move || {
-            for slot in tile.as_flattened() {
-                slot.set(slot.get() + if slot.get() >= 0.0 { eps } else { -eps });
-            }
-        },
-    );
-}
-
 pub fn any(tile: Tile, holds: impl Fn(f32) -> bool) -> bool {
     tile.as_flattened().iter().fold(false, |found, value| found | holds(value.get()))
 }

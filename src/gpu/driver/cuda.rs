@@ -75,12 +75,18 @@ pub fn driver() -> Result<&'static dyn Driver> {
 
 /// What a newer major version of the toolkit builds does not load. Compiling alone needs no driver.
 pub fn require_driver_for(library: &str, major: u32) -> Result {
+    let order = "The name without a version is tried first, and then the newest.";
+    ensure!(
+        major >= 12,
+        Unavailable,
+        "{library} is for CUDA {major}: install {library} 12 or 13. {order}"
+    );
     let Ok((version, _)) = driver().and_then(|driver| driver.versions()) else { return Ok(()) };
     let supported = version / 1000;
     ensure!(
         major <= supported,
         Unavailable,
-        "{library} is for CUDA {major} and the driver for {supported}: install a newer driver, or {library} {supported}"
+        "{library} is for CUDA {major} and the driver for {supported}: install a newer driver, or {library} {supported}. {order}"
     );
     Ok(())
 }

@@ -1,4 +1,4 @@
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null;
 
 use once_cell::sync::OnceCell;
@@ -7,8 +7,6 @@ use super::hip::current_architecture;
 use super::loader::{fetch, function_table, open_rocm};
 use super::{Compiler, Handle, terminated_text};
 use crate::base::{Result, error};
-
-const TARGET: &str = "--offload-arch=";
 
 function_table!(Hiprtc {
     hiprtcVersion(*mut c_int, *mut c_int) -> c_int;
@@ -44,20 +42,15 @@ impl Compiler for Hiprtc {
         fetch!(out => call!(self.hiprtcVersion(out, &raw mut minor))).map(|major| (major, minor))
     }
 
-    /// The capability tells neither the model nor features such as XNACK, so `compile` asks the device.
+    /// The capability tells neither the model nor features such as XNACK, so the device is asked.
+    /// hipRTC 5 and 6 can ask it too, but only through the runtime's unversioned name.
     fn target_option(&self, _: (u32, u32)) -> Result<Option<String>> {
-        Ok(None)
+        current_architecture().map(|name| Some(format!("--offload-arch={name}")))
     }
 
     fn compile(&self, source: &CStr, options: &[&CStr]) -> Result<Vec<u8>> {
-        // hipRTC 5 and 6 can ask it too, but only through the runtime's unversioned name.
-        let has_target =
-            options.iter().any(|option| option.to_bytes().starts_with(TARGET.as_bytes()));
-        let target = (!has_target).then(current_architecture).transpose()?;
-        let target = target.and_then(|name| CString::new(format!("{TARGET}{name}")).ok());
         let mut program = fetch!(out => call!(self.hiprtcCreateProgram(out, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())))?;
-        let options: Vec<_> =
-            options.iter().copied().chain(target.as_deref()).map(CStr::as_ptr).collect();
+        let options: Vec<_> = options.iter().copied().map(CStr::as_ptr).collect();
         let image = match call!(self.hiprtcCompileProgram(
             program,
             options.len() as c_int,

@@ -77,7 +77,15 @@ impl Body {
                     "lines {upper} and {lower} could each be the header; {ADVICE}"
                 ));
             }
-            [.., last] => return Ok(Some(last)),
+            [.., last] => {
+                ensure!(
+                    !self.lacks_numbers(&above[last]),
+                    Format,
+                    "line {} could be the header, or a row with missing numbers; {ADVICE}",
+                    above[last].start.line
+                );
+                return Ok(Some(last));
+            }
             [] => {}
         }
         // NumPy writes its header as a comment.
@@ -104,6 +112,13 @@ impl Body {
             records[first_row].start.line
         );
         Ok(None)
+    }
+
+    /// Whether all of its cells among the numbers say that one is missing. An empty first one is
+    /// rather the unnamed column of the rows' own names.
+    fn lacks_numbers(&self, record: &Record) -> bool {
+        self.count(record) == (0, 0)
+            && self.numeric.iter().any(|&column| column > 0 || !record.field(0).is_empty())
     }
 
     /// As the default names of pandas do, and years.

@@ -101,7 +101,7 @@ impl MambaBackward {
         self.dz.or(self.da).or(self.db).or(self.dc).is_some()
     }
 
-    pub fn skip_steps(&self, kernels: &mut dyn elementwise::Kernels) -> Result {
+    pub fn skip_steps(&self, kernels: &mut dyn crate::ops::Kernels) -> Result {
         let ends = [self.dfinal_state, self.dinitial_state];
         skip_steps(kernels, self.mode, ends, &[self.da, self.db, self.dc, self.dd])
     }

@@ -9,7 +9,8 @@ pub use conv::*;
 pub use mamba::*;
 pub use rwkv::*;
 
-use super::elementwise::{self, Axpy, Cast, Fill};
+use super::compose::Composer;
+use super::elementwise::{Axpy, Cast, Fill};
 use super::expect::*;
 use super::norm::check_eps;
 use super::{Checked, Operand, WriteMode};
@@ -93,29 +94,29 @@ pub fn growing_rwkv_fault() -> Error {
 }
 
 /// The forward pass of no steps, given the initial and the final state.
-pub fn keep_state(kernels: &mut dyn elementwise::Kernels, states: [Option<View>; 2]) -> Result {
+pub fn keep_state(kernels: &mut dyn crate::ops::Kernels, states: [Option<View>; 2]) -> Result {
     skip_steps(kernels, WriteMode::Overwrite, states, &[])
 }
 
 /// The state, or its gradient, passes from one end to the other, and `others` are zero.
 fn skip_steps(
-    kernels: &mut dyn elementwise::Kernels,
+    kernels: &mut dyn crate::ops::Kernels,
     mode: WriteMode,
     [from, to]: [Option<View>; 2],
     others: &[Option<View>],
 ) -> Result {
+    let Some(written) = others.iter().flatten().chain(&to).next() else { return Ok(()) };
+    let mut composer = Composer { kernels, device: written.device() };
     match (from, to, mode) {
-        (Some(src), Some(dst), WriteMode::Overwrite) => {
-            kernels.cast(Checked::trusted(&Cast { src, dst }))?
-        }
+        (Some(src), Some(dst), WriteMode::Overwrite) => composer.run(Cast { src, dst })?,
         (Some(x), Some(y), WriteMode::Accumulate) => {
-            kernels.axpy(Checked::trusted(&Axpy { alpha: 1.0, factor: None, x, y }))?
+            composer.run(Axpy { alpha: 1.0, factor: None, x, y })?
         }
         _ => {}
     }
     let unreached = to.filter(|_| from.is_none());
     let zeros = others.iter().flatten().chain(&unreached).filter(|_| mode == WriteMode::Overwrite);
-    zeros.into_iter().try_for_each(|&out| kernels.fill(Checked::trusted(&Fill::zeros(out))))
+    zeros.into_iter().try_for_each(|&out| composer.run(Fill::zeros(out)))
 }
 
 fn expect_sequence(name: &str, view: &View) -> Result {

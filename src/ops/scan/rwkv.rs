@@ -75,7 +75,7 @@ pub struct RwkvBackward {
 }
 
 impl RwkvBackward {
-    pub fn skip_steps(&self, kernels: &mut dyn elementwise::Kernels) -> Result {
+    pub fn skip_steps(&self, kernels: &mut dyn crate::ops::Kernels) -> Result {
         let ends = [self.dfinal_state, self.dinitial_state];
         skip_steps(kernels, self.mode, ends, &[self.dw, self.du])
     }

@@ -29,6 +29,14 @@ fn a_bad_cell_in_any_row() {
 }
 
 #[test]
+fn a_first_row_with_missing_numbers_is_not_lost_as_a_header() {
+    for text in ["red,NA\nblue,2\nred,4\n", "red,big,\nblue,big,2\nred,small,4\n"] {
+        expect_fault(text, options(), PX_ERROR_FORMAT, &["line 1 could be the header"]);
+    }
+    assert_eq!(values(",colour\n0,red\n1,blue\n"), [1.0, 0.0]);
+}
+
+#[test]
 fn what_is_nearly_numbers_does_not_become_classes() {
     for cells in [["3 kg", "4 kg"], ["$3", "$4"], ["2024-01-31", "2024-02-01"], ["unknown", "4"]] {
         let text = format!("n,m\n1,{0}\n2,{0}\n3,{1}\n", cells[0], cells[1]);

@@ -1,10 +1,10 @@
 use std::ops::Range;
 
+use super::copy::convert;
+use super::element::Element;
+use super::simd::{Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, transpose_square};
+use super::strip::{STAGE, Strip};
 use crate::base::Dtype;
-use crate::cpu::copy::convert;
-use crate::cpu::element::Element;
-use crate::cpu::simd::{Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, transpose_square};
-use crate::cpu::strip::{STAGE, Strip};
 use crate::memory::View;
 
 /// A block of an operand of the op that is running, or of its workspace.

@@ -24,6 +24,13 @@ _LAYER_KEYWORDS = {
     "momentum": "0.1",
     "bidirectional": "False",
 }
+# Their outputs begin with these. All are optional, and one who gives none expects a returned value.
+_FIRST_OUTPUTS = {
+    r"px_(\w+_loss|bce_with_logits|cross_entropy)": "loss",
+    "px_top_k": "values",
+    "px_gae": "advantages",
+    "px_(sample_categorical|tanh_gaussian)": "actions",
+}
 # By the type of the array: its annotation, and the method of `Call` that gives it with its count.
 _ARRAYS = {
     TENSOR: ("Operands", "tensors"),
@@ -162,9 +169,13 @@ class _Wrapper:
         arguments += ["result"] if self.out else []
         doc = re.sub(rf"\s+{_FREE}\s+with\s+px_buffer_free\.", "", self.function.doc)
         body = docstring(f"{self.function.name}. {doc}", 2 if self.owner else 1)
+        names = [each.name for each in self.parameters if "call.tensor" in each.argument]
+        for pattern, first in _FIRST_OUTPUTS.items():
+            if re.fullmatch(pattern, self.function.name):
+                outputs = (f"{own}={own}" for own in names[names.index(first) :])
+                body.append(f"require_output({', '.join(outputs)})")
         if not self.owner:
-            operands = [each.name for each in self.parameters if "call.tensor" in each.argument]
-            body.append(f"call = Call({', '.join(['device', *operands])})")
+            body.append(f"call = Call({', '.join(['device', *names])})")
         elif any("call." in code for code in (*arguments, self.result)):
             body.append("call = Call(self.device)")
         body += [f"result = {self.out}"] if self.out else []
@@ -202,7 +213,7 @@ def _imports(header: Header) -> list[str]:
         "from __future__ import annotations",
         "from collections.abc import Sequence",
         "from typing import TYPE_CHECKING, Unpack",
-        "from pulsatrix._call import Call",
+        "from pulsatrix._call import Call, require_output",
         "from pulsatrix._convert import constant, file_path, new_result, node, read, scalar, text",
         "from pulsatrix._device import Child, Device",
         "from pulsatrix._handle import Handle",
@@ -217,7 +228,9 @@ def ops(header: Header) -> str:
         "The functions on tensors. Outputs are arguments, as in C, and None stands for NULL.\n\n"
         "Without `device`, a call runs on that of its first Tensor, or else on the CPU.\n"
     )
-    return module(summary, _imports(header), _wrap(header, None))
+    functions = _wrap(header, None)
+    names = sorted(re.findall(r"^def (\w+)", "\n".join(functions), re.MULTILINE))
+    return module(summary, _imports(header), [f"__all__ = {names}"], functions)
 
 
 def methods(header: Header) -> str:

@@ -28,7 +28,7 @@ int main(int argc, char **argv) try {
 
     px::Model model(device);
     px_node node = model.dense("first", model.input({2}), 32, PX_UNARY_TANH);
-    node = model.add(px_model_layer_norm, "norm", node, 1e-5, 0);
+    node = model.layer(px_model_layer_norm, "norm", node, 1e-5, 0);
     node = model.dense("second", node, 32, PX_UNARY_RELU);
     model.dense("output", node, 2);
 
@@ -46,7 +46,7 @@ int main(int argc, char **argv) try {
     EXPECT(fit.stop_reason == PX_STOPPED_CALLBACK && accuracy > 0.95);
 
     const px::Model::Explained why = model.explain(points.slice(0, POINTS - 1, 1));
-    const std::vector<float> relevance = why.relevance[0].read<float>();
+    const std::vector<float> relevance = why.maps[0].read<float>();
     std::printf("the last point is on spiral %d: x adds %.2f to that, and y %.2f\n",
                 static_cast<int>(why.samples[0].target), relevance[0], relevance[1]);
     EXPECT(why.samples[0].target == spirals.back());

@@ -525,8 +525,8 @@ class Model : public Handle<px_model, px_model_free> {
     };
 
     struct Explained {
-        // Of each input.
-        std::vector<Tensor> relevance;
+        // The relevance of each input, or of each node that was asked for.
+        std::vector<Tensor> maps;
         std::vector<px_explanation> samples;
     };
 
@@ -594,21 +594,23 @@ class Model : public Handle<px_model, px_model_free> {
     }
 
     // Adds any layer, given its C function and the arguments between `model` and `out`:
-    //     model.add(px_model_dropout, hidden, 0.1)
+    //     model.layer(px_model_dropout, hidden, 0.1)
     template <class... Parameters, class... Arguments>
-    px_node add(px_status (*builder)(px_model *, Parameters...), const Arguments &...arguments) {
+    px_node layer(px_status (*builder)(px_model *, Parameters...), const Arguments &...arguments) {
         static_assert(sizeof...(Arguments) + 1 == sizeof...(Parameters),
                       "a layer takes all its function's arguments but the first and the last");
         return build(builder, std::index_sequence_for<Arguments...>(), arguments...);
     }
 
     px_node input(const Shape &sample) {
-        return add(px_model_input, detail::rank_of(sample), sample.data());
+        return layer(px_model_input, detail::rank_of(sample), sample.data());
     }
 
+    // An empty name becomes a number.
     px_node dense(const std::string &name, px_node from, int64_t units,
                   px_unary_op activation = PX_UNARY_IDENTITY, uint64_t flags = 0) {
-        return add(px_model_dense, name.c_str(), from, units, activation, flags);
+        const char *given = name.empty() ? nullptr : name.c_str();
+        return layer(px_model_dense, given, from, units, activation, flags);
     }
 
     px_model_summary summarize() const {
@@ -723,17 +725,19 @@ class Model : public Handle<px_model, px_model_free> {
         return result;
     }
 
-    // With `nodes`, the relevance is theirs. They replace those of the options.
+    // With `nodes`, the relevance is theirs. Those of the options have no count, and are refused.
     Explained explain(const Views &inputs,
                       px_explain_options options = defaults(px_explain_options_init),
                       const std::vector<px_node> &nodes = {}) const {
+        if (options.nodes != nullptr)
+            throw Error(PX_ERROR_ARGUMENT, "explain: give the nodes as the third argument");
         Explained result;
         options.nodes = nodes.empty() ? nullptr : nodes.data();
-        result.relevance = nodes.empty() ? room_like(inputs.data(), inputs.size())
-                                         : room_for(inputs, options.nodes, nodes.size());
+        result.maps = nodes.empty() ? room_like(inputs.data(), inputs.size())
+                                    : room_for(inputs, options.nodes, nodes.size());
         const auto rows = inputs.size() == 0 ? 0 : static_cast<size_t>(inputs.data()->shape[0]);
         result.samples.resize(rows, detail::sized<px_explanation>());
-        const Views maps = result.relevance;
+        const Views maps = result.maps;
         check(px_model_explain(get(), inputs.data(), inputs.size(), &options, maps.data(),
                                maps.size(), result.samples.data(), rows));
         return result;

@@ -133,7 +133,7 @@ impl Matrix {
     pub fn lines(&self) -> Option<[usize; 4]> {
         let (lines, size) =
             (if self.runs_down() { self.transposed() } else { *self }, self.dtype.size());
-        (lines.col_stride == 1 && lines.cols > 0).then(|| {
+        (lines.col_stride == 1 && lines.rows > 0 && lines.cols > 0).then(|| {
             [lines.address, lines.rows, lines.cols * size, lines.row_stride.wrapping_mul(size)]
         })
     }

@@ -101,11 +101,14 @@ impl Lowering<'_> {
         Ok(self.program)
     }
 
-    /// A node whose relevance is wanted gets a copy, since its input's is that of other readers too.
+    /// For a node that changes nothing. If its relevance is wanted and is not its input's, it gets a copy.
     fn pass_on(&mut self, id: NodeId, input: ValueId) -> ValueId {
-        let is_site = self.signature.policy.as_ref().is_some_and(|own| own.sites.contains(&id));
+        let policy = self.signature.policy.as_ref().filter(|own| own.sites.contains(&id));
+        if policy.is_none_or(|own| self.graph.passes_on_alone(id, own.output)) {
+            return input;
+        }
         let value = &self.program.values[input];
-        if is_site { self.append(Action::Cast, input, value.dtype, value.shape) } else { input }
+        self.append(Action::Cast, input, value.dtype, value.shape)
     }
 
     fn node(&mut self, id: NodeId) -> Result<ValueId> {

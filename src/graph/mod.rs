@@ -42,6 +42,7 @@ use crate::base::{Context, Dims, Dtype, Result, ensure, error, expect_room};
 use crate::device::DeviceKind;
 use crate::device::registry::{self, CustomOp};
 use crate::memory::View;
+use crate::ops::elementwise::UnaryOp;
 
 pub const MAX_NODES: usize = 1 << 16;
 /// The most inputs, and the most outputs, of a model.
@@ -367,6 +368,28 @@ impl Graph {
         self.parameter(name)?;
         self.parameters[self.parameter_names[name]].frozen = true;
         Ok(())
+    }
+
+    /// Whether all that goes from a value to `output` goes through this dropout or identity, which
+    /// gets the value directly or from others of its kind.
+    fn passes_on_alone(&self, mut id: NodeId, output: NodeId) -> bool {
+        let mut readers = vec![0; self.nodes.len()];
+        readers[output] = 1;
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if readers[index] > 0 {
+                node.inputs.iter().for_each(|&input| readers[input] += 1);
+            }
+        }
+        while let NodeKind::Dropout { .. } | NodeKind::Unary { op: UnaryOp::Identity } =
+            self.nodes[id].kind
+        {
+            let input = self.nodes[id].inputs[0];
+            if readers[id] == 0 || readers[input] > 1 {
+                return false;
+            }
+            id = input;
+        }
+        true
     }
 
     /// The longest runs of the flat vector that are frozen, or that are not.

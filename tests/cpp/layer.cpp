@@ -84,7 +84,7 @@ void memory_is_shared_until_its_last_user_goes(const px::Device &device) {
 void a_fit_survives_its_callbacks_exception(const px::Device &device) {
     px::Model model(device);
     const px_node left = model.input({1});
-    const px_node sum = model.add(px_model_add, left, model.input({1}));
+    const px_node sum = model.layer(px_model_add, left, model.input({1}));
     model.dense("line", sum, 1);
     px::Optimizer sgd(device, PX_OPTIMIZER_SGD);
     const auto x = px::Tensor::from(device, {2, 1}, Floats{0, 1});
@@ -114,7 +114,10 @@ void a_fit_survives_its_callbacks_exception(const px::Device &device) {
            loaded.predict({x, x}).read<float>() == model.predict({x, x}).read<float>());
 
     const auto why = model.explain({x, x}, px::defaults(px_explain_options_init), {sum});
-    EXPECT(why.relevance.size() == 1 && std::abs(why.relevance[0].read<float>()[1] - 4) < 2e-2);
+    EXPECT(why.maps.size() == 1 && std::abs(why.maps[0].read<float>()[1] - 4) < 2e-2);
+    auto options = px::defaults(px_explain_options_init);
+    options.nodes = &sum;
+    EXPECT(is_refused(PX_ERROR_ARGUMENT, "third", [&] { model.explain({x, x}, options); }));
 }
 
 px::Model line(const px::Device &device, const char *name) {

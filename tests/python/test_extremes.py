@@ -69,6 +69,14 @@ def test_a_spoilt_channel_changes_the_others_alike_at_any_thread_count(rng):
     assert_array_equal(*results)
 
 
+def test_a_convolution_does_not_overflow_on_the_way():
+    x, weight, out = full(0, 1, 64, 24, 24), full(0, 64, 64, 3, 3), full(np.nan, 1, 64, 24, 24)
+    x[0, 0, 4, 4], weight[0, 0] = 3e38, np.outer([1, 0, 1], [1, 0, 1])
+    weight[1, 0] = np.outer([-1, 1, 1], [-1, 1, 1])
+    ops.conv2d(x, weight, out=out, padding=1, device=px.Device("cpu"))
+    assert_allclose(out[0, :, 3:6, 3:6], 3e38 * weight[:, 0, ::-1, ::-1], rtol=1e-6)
+
+
 def test_a_kernel_as_tall_as_its_image_is_folded_in_linear_time(rng):
     """In quadratic time this would take a quarter of an hour."""
     columns, x = rng.normal(size=(1, 300_000, 1)).astype("f"), full(0, 1, 1, 300_000, 1)

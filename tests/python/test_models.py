@@ -234,3 +234,28 @@ def test_names_leave_the_working_copy_valid_and_a_bad_index_the_graph_open(devic
     before = count_ops()
     assert model.parameter_names()[0] == "first.weight"
     assert count_ops() == before
+
+
+@pytest.mark.parametrize("method", ["epsilon", "cp_lrp"])
+def test_asking_for_a_dropouts_relevance_leaves_that_of_the_input(device, rng, method):
+    model = px.Model(device=device, seed=1)
+    x = model.input([4])
+    before_norm = model.dropout(model.dense(x, 4), 0.3)
+    hidden = model.batch_norm(before_norm)
+    gate = model.dense(hidden, 4, activation="sigmoid")
+    shared = model.dropout(gate, 0.3)
+    model.dense(model.add(model.multiply(model.dense(hidden, 4), shared), gate), 3)
+    parameters, sample = model.parameters(), rng.normal(size=(2, 4)).astype("f")
+    parameters[:] = parameters.numpy() + rng.uniform(0, 0.5, parameters.shape)
+    alone = model.explain(sample, method=method, target=1).relevance
+    together = model.explain(sample, method=method, target=1, nodes=[x, before_norm, shared])
+    assert_allclose(together.relevance, alone, rtol=1e-4, atol=1e-6)
+
+
+def test_a_callback_that_is_false_is_called(classifier, adam, quadrants):
+    class History(list):
+        __call__ = list.append
+
+    history = History()
+    classifier.fit(adam, "cross_entropy", *quadrants, epochs=3, progress=history)
+    assert [now.epochs for now in history] == [1, 2, 3]

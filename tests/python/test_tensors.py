@@ -72,3 +72,22 @@ def test_memory_goes_with_the_last_view(device):
     assert device.memory_stats().bytes_in_use == 400
     del view
     assert device.memory_stats().bytes_in_use == 0
+
+
+def test_truth_and_membership_follow_the_values(device):
+    zero, pair = px.Tensor([0.0], device=device), px.Tensor([1.0, 2.0], device=device)
+    assert (bool(zero), bool(pair[1]), 2.0 in pair, 3.0 in pair) == (False, True, True, False)
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(pair)
+
+
+def test_a_list_keeps_all_bits_of_its_u64(device):
+    tensor = px.Tensor([2**63 + 1, 1], "u64", device=device)
+    assert tensor.numpy().tolist() == [2**63 + 1, 1]
+    tensor[:] = [3, 2**64 - 1]
+    assert tensor.numpy().tolist() == [3, 2**64 - 1]
+
+
+def test_the_shared_cpu_stays_open():
+    px.default_device().close()
+    assert px.Tensor([1.0]).numpy().tolist() == [1.0]

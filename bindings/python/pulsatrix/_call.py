@@ -14,6 +14,11 @@ def several(values: Any) -> tuple[Any, ...]:
     return values if isinstance(values, tuple) else (values,)
 
 
+def require_output(**outputs: object) -> None:
+    if all(output is None for output in outputs.values()):
+        raise TypeError(f"outputs are arguments: give at least one of {', '.join(outputs)}")
+
+
 class Call:
     """Converts arguments, and keeps what they point to for as long as it lives."""
 

@@ -37,6 +37,11 @@ class Device(Handle):
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
 
+    def close(self) -> None:
+        """Its tensors stay valid, but its models take no more arrays. The shared CPU stays open."""
+        if self not in _default:
+            super().close()
+
     def describe(self) -> DeviceProperties:
         out = new_result("px_device_properties")
         check(lib.px_device_describe(self.c, out))

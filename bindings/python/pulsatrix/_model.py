@@ -307,7 +307,7 @@ class Model(ModelMethods):
 
         def receive(token: int) -> int:
             tokens.append(token)
-            return status_of(on_token and on_token(token))
+            return status_of(None if on_token is None else on_token(token))
 
         if end_tokens is not None:
             settings.end_tokens = ends = call.keep(ffi.new("int32_t[]", list(end_tokens)))
@@ -369,7 +369,7 @@ def _reporter(
 
     def report(now: Any) -> int:
         nonlocal latest
-        is_due = progress and (
+        is_due = (
             now.rows_done == now.rows
             or now.stop_reason != lib.PX_STOPPED_NOT_YET
             or (batches and now.evaluations % batches == 0)

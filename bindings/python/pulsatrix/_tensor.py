@@ -35,7 +35,7 @@ class Tensor:
         self, data: Operand, dtype: Dtype | None = None, *, device: Device | None = None
     ) -> None:
         """Copies an array, a nested list or any library's tensor, and casts it to `dtype`."""
-        source = view_of(data, device)
+        source = view_of(_keeping_integers(data, dtype), device)
         copy = Tensor.zeros(source.shape, dtype or source.dtype, device=device or source.device)
         check(lib.px_copy(source.c, copy.c))
         self.c, self.device, self._owner = copy.c, copy.device, copy._owner
@@ -62,6 +62,13 @@ class Tensor:
         if not self.c.rank:
             raise TypeError("a tensor without axes has no length")
         return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """Of a single element, as in NumPy."""
+        return bool(self.numpy())
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.numpy()
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r})"
@@ -103,7 +110,7 @@ class Tensor:
         """Copies and casts. A value that is not a tensor broadcasts."""
         target = self[key]
         if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
-            value = np.broadcast_to(np.asarray(value), target.shape)
+            value = np.broadcast_to(np.asarray(_keeping_integers(value, self.dtype)), target.shape)
         source = view_of(value, self.device)
         check(lib.px_copy(source.c, target.c))
 
@@ -197,6 +204,15 @@ def adopt(tensor: Any, device: Device, memory: object = None) -> Tensor:
     return borrow(
         tensor, device, ffi.gc(tensor.buffer, lambda own, _kept=memory: lib.px_buffer_free(own))
     )
+
+
+def _keeping_integers(value: Any, dtype: Dtype | None) -> Any:
+    """NumPy makes floats of a list that has both small integers and some from 2**63 on."""
+    if dtype != "u64" or not isinstance(value, list | tuple):
+        return value
+    entries = np.array(value, object)
+    fits = all(isinstance(entry, int) and 0 <= entry < 2**64 for entry in entries.flat)
+    return entries.astype(np.uint64) if fits else value
 
 
 def view_of(value: Any, device: Device | None) -> Tensor:

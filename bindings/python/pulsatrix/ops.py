@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from pulsatrix._call import Call
+from pulsatrix._call import Call, require_output
 from pulsatrix._convert import constant, file_path, scalar, text
 from pulsatrix._device import Device
 from pulsatrix._tensor import Tensor, adopt
@@ -35,6 +35,115 @@ from pulsatrix.types import (
     WindowOptions,
     WriteMode,
 )
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "attention_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "bce_with_logits",
+    "binary",
+    "binary_scalar",
+    "causal_conv1d",
+    "causal_conv1d_backward",
+    "col2im_add",
+    "compare",
+    "conv2d",
+    "conv2d_backward",
+    "conv2d_fused",
+    "copy",
+    "cross_entropy",
+    "cross_entropy_backward",
+    "dqn_loss",
+    "dqn_target",
+    "dropout",
+    "encoder",
+    "encoder_backward",
+    "field_solve",
+    "fill",
+    "gae",
+    "gather_rows",
+    "group_norm",
+    "group_norm_backward",
+    "gru_cell",
+    "gru_cell_backward",
+    "gru_cell_lrp",
+    "heatmap_write",
+    "im2col",
+    "layer_norm",
+    "layer_norm_backward",
+    "linear",
+    "linear_backward",
+    "logic",
+    "logic_backward",
+    "logic_lrp",
+    "logsumexp",
+    "lrp_bilinear",
+    "lrp_conv2d",
+    "lrp_linear",
+    "lrp_pool2d",
+    "lrp_residual",
+    "lrp_softmax",
+    "lrp_stabilized_divide",
+    "lstm_cell",
+    "lstm_cell_backward",
+    "lstm_cell_lrp",
+    "mamba_backward",
+    "mamba_forward",
+    "mamba_lrp",
+    "mse_loss",
+    "op_call",
+    "philox_fill",
+    "picture_load",
+    "policy_gradient_loss",
+    "polyak_blend",
+    "pool2d",
+    "pool2d_backward",
+    "power_mean",
+    "power_mean_backward",
+    "power_mean_lrp",
+    "ppo_loss",
+    "random_normal",
+    "random_uniform",
+    "recurrent_backward",
+    "recurrent_forward",
+    "recurrent_lrp",
+    "reduce",
+    "retnet_backward",
+    "retnet_forward",
+    "retnet_lrp",
+    "retnet_readout",
+    "retnet_scores",
+    "rms_norm",
+    "rms_norm_backward",
+    "rnn_cell",
+    "rnn_cell_backward",
+    "rope",
+    "rwkv_backward",
+    "rwkv_forward",
+    "rwkv_lrp",
+    "rwkv_token_shift",
+    "rwkv_token_shift_backward",
+    "rwkv_token_shift_lrp",
+    "sample_categorical",
+    "scatter_add_rows",
+    "softmax",
+    "softmax_backward",
+    "swiglu",
+    "swiglu_backward",
+    "tanh_gaussian",
+    "tanh_gaussian_backward",
+    "tensor_load",
+    "tensor_map",
+    "tensor_save",
+    "token_heatmap_write",
+    "top_k",
+    "transpose",
+    "unary",
+    "unary_backward",
+]
 
 
 def copy(src: Operand, dst: Operand, *, device: Device | None = None) -> None:
@@ -188,6 +297,7 @@ def top_k(
     ties go to the first index. `values` has the dtype of `x` and `indices` i64; both have
     its shape with `k` along the axis, and either may be NULL.
     """
+    require_output(values=values, indices=indices)
     call = Call(device, x, values, indices)
     check(
         lib.px_top_k(
@@ -2061,6 +2171,7 @@ def mse_loss(
     `gradient`, with respect to the prediction, may replace it in place. Either output may be
     NULL.
     """
+    require_output(loss=loss, gradient=gradient)
     call = Call(device, prediction, target, loss, gradient)
     check(
         lib.px_mse_loss(
@@ -2085,6 +2196,7 @@ def bce_with_logits(
     probabilities in `target`, as a mean over all elements. The outputs are those of
     px_mse_loss.
     """
+    require_output(loss=loss, gradient=gradient)
     call = Call(device, prediction, target, loss, gradient)
     check(
         lib.px_bce_with_logits(
@@ -2116,6 +2228,7 @@ def cross_entropy(
     0 if none does, and `row_losses` has one per row, both in any float dtype.
     `probabilities` or `gradient`, which is that of `loss`, may replace the logits in place.
     """
+    require_output(loss=loss, row_losses=row_losses, probabilities=probabilities, gradient=gradient)
     call = Call(device, logits, targets, loss, row_losses, probabilities, gradient)
     check(
         lib.px_cross_entropy(
@@ -2485,6 +2598,7 @@ def dqn_loss(
     output may be NULL. `loss` is a single element: the mean of `row_losses`, or 0 without
     rows. `gradient` is that of `loss`, and may replace `q` or `logits` in place.
     """
+    require_output(loss=loss, row_losses=row_losses, gradient=gradient)
     call = Call(device, q, actions, targets, weights, loss, row_losses, gradient)
     check(
         lib.px_dqn_loss(
@@ -2548,6 +2662,7 @@ def policy_gradient_loss(
     of its logits. A logit of -inf masks an action that was not taken. `entropies` gets each
     row's. See px_dqn_loss for the rest.
     """
+    require_output(loss=loss, row_losses=row_losses, entropies=entropies, gradient=gradient)
     call = Call(device, logits, actions, returns, loss, row_losses, entropies, gradient)
     check(
         lib.px_policy_gradient_loss(
@@ -2585,6 +2700,14 @@ def ppo_loss(
     on a bound has half of its gradient, as in PyTorch 2.16. See px_policy_gradient_loss for
     the rest.
     """
+    require_output(
+        loss=loss,
+        row_losses=row_losses,
+        entropies=entropies,
+        ratios=ratios,
+        clipped=clipped,
+        gradient=gradient,
+    )
     call = Call(
         device,
         logits,
@@ -2645,6 +2768,7 @@ def gae(
     dtype. All but the rewards may be NULL, and an input is then zeros: without values, a
     `lambda` of 1 gives the discounted returns.
     """
+    require_output(advantages=advantages, returns=returns)
     call = Call(device, rewards, values, next_values, terminated, truncated, advantages, returns)
     check(
         lib.px_gae(
@@ -2692,6 +2816,7 @@ def sample_categorical(
     `actions` has an integer for each row. `log_probabilities`, which may be NULL, gets
     theirs in any float dtype.
     """
+    require_output(actions=actions, log_probabilities=log_probabilities)
     call = Call(device, logits, actions, log_probabilities)
     check(
         lib.px_sample_categorical(
@@ -2722,6 +2847,7 @@ def tanh_gaussian(
     dtype; it includes the slope of tanh, and stays finite where an action has rounded to 1.
     Either output may be NULL.
     """
+    require_output(actions=actions, log_probabilities=log_probabilities)
     call = Call(device, mean, log_std, noise, actions, log_probabilities)
     check(
         lib.px_tanh_gaussian(

@@ -8,6 +8,7 @@ use super::correlate::{COLS, Correlation, FINISHED};
 use super::staging::{Staging, Sweep, WHOLE_ROW};
 use crate::base::Result;
 use crate::cpu::block::Block;
+use crate::cpu::element::Element;
 use crate::cpu::gemm::Gathered;
 use crate::cpu::images::Patch;
 use crate::cpu::matrix::{Matrix, steps};
@@ -108,12 +109,12 @@ pub fn run<T: Real>(op: &Correlation, cpu: &mut Cpu) -> Result {
                 pitch,
                 buffers: [packed, unpacked],
             };
-            let spoilt = tiles.multiply(&panels, transformed, &sums);
+            tiles.multiply(&panels, transformed);
+            // Unlike a task's channels, panels do not depend on the threads.
             for cols in steps(channels.len(), panel) {
-                if spoilt & 1 << (cols.start / panel) != 0 {
-                    let channels = first + cols.start..first + cols.end;
-                    let tiles = Tiles { channels, range: tiles.range.clone(), ..tiles };
-                    tiles.multiply_directly(&weights, op.is_transposed, &sums.from(0, cols.start));
+                let sums = sums.from(0, cols.start);
+                if !dispatch!(simd, transform_products::<T>(&tiles, cols.clone(), &sums)) {
+                    tiles.multiply_directly(&weights, op.is_transposed, cols, &sums);
                 }
             }
         }
@@ -168,14 +169,11 @@ impl<T: Real> Tiles<'_, T> {
         Block::new(&self.products[index * plane_len(self.range.len(), self.pitch)..], self.pitch)
     }
 
-    /// Gives a bit for each panel that did not stay finite, where the transforms have spread a NaN or
-    /// made one of two infinities. Unlike a task's channels, panels do not depend on the threads.
-    fn multiply(&self, panels: &Slots<T>, transformed: Span<T>, sums: &Block<T>) -> u128 {
+    fn multiply(&self, panels: &Slots<T>, transformed: Span<T>) {
         let (simd, count, width) =
             (self.simd, self.range.len(), Gathered::<T>::panel_cols(self.simd));
         dispatch!(simd, transform_inputs::<T>(self, transformed));
         let rows: [usize; TILES] = std::array::from_fn(|tile| tile * self.inputs);
-        let mut spoilt = 0;
         for index in 0..16 {
             let a = Gathered {
                 span: &transformed[index * plane_len(count, self.inputs)..],
@@ -192,27 +190,27 @@ impl<T: Real> Tiles<'_, T> {
                     &products,
                     self.buffers,
                 );
-                spoilt |= u128::from(!products.is_finite(simd, count, cols.len()))
-                    << (cols.start / width);
             }
         }
-        dispatch!(simd, transform_products::<T>(self, sums));
-        spoilt
     }
 
-    fn multiply_directly(&self, weights: &Matrix, is_flipped: bool, sums: &Block<T>) {
+    fn multiply_directly(
+        &self,
+        weights: &Matrix,
+        is_flipped: bool,
+        cols: Range<usize>,
+        sums: &Block<T>,
+    ) {
         let origins: [usize; TILES] =
             std::array::from_fn(|tile| self.staging.origin(self.range.start + tile));
-        let (plane, len) = (self.plane(0), self.channels.len());
+        let (plane, len) = (self.plane(0).from(0, cols.start), cols.len());
+        let first = self.channels.start + cols.start;
         for corner in 0..4 {
             for tap in 0..9 {
                 let span =
                     &self.staged[self.staging.offset(corner / 2 + tap / 3, corner % 2 + tap % 3)..];
                 let b = weights
-                    .block(
-                        if is_flipped { 8 - tap } else { tap }..weights.rows,
-                        self.channels.clone(),
-                    )
+                    .block(if is_flipped { 8 - tap } else { tap }..weights.rows, first..first + len)
                     .every(9);
                 Gathered {
                     span,
@@ -310,12 +308,19 @@ fn transform_inputs<V: Vector>(tiles: &Tiles<V::Lane>, out: Span<V::Lane>) {
     }
 }
 
+/// Says whether all stayed finite. Otherwise the transforms may have spread a NaN, made one of two
+/// infinities, or overflowed on the way.
 #[inline(always)]
-fn transform_products<V: Vector>(tiles: &Tiles<V::Lane>, sums: &Block<V::Lane>) {
-    let (len, plane) = (tiles.channels.len(), plane_len(tiles.range.len(), tiles.pitch));
+fn transform_products<V: Vector>(
+    tiles: &Tiles<V::Lane>,
+    cols: Range<usize>,
+    sums: &Block<V::Lane>,
+) -> bool {
+    let (len, plane) = (cols.len(), plane_len(tiles.range.len(), tiles.pitch));
+    let mut spoilt = V::of(0.0);
     for (row, tile) in tiles.range.clone().enumerate() {
         let (products, corners) = (
-            &tiles.products[row * tiles.pitch..],
+            &tiles.products[row * tiles.pitch + cols.start..],
             [0, 1, 2, 3].map(|corner| sums.row(tiles.pixel(tile, corner), len)),
         );
         each_part::<V>(
@@ -328,9 +333,13 @@ fn transform_products<V: Vector>(tiles: &Tiles<V::Lane>, sums: &Block<V::Lane>) 
                     #[inline(always)]
                     |[a, b, c, d]: [V; 4]| [a + b + c, b - c - d],
                     #[inline(always)]
-                    |corner, value| part.store(corners[corner], value),
+                    |corner, value: V| {
+                        spoilt = spoilt.or(value * V::of(0.0));
+                        part.store(corners[corner], value);
+                    },
                 )
             },
         );
     }
+    spoilt.sum() == V::Lane::ZERO
 }

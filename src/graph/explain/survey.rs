@@ -74,7 +74,9 @@ impl<'a> Survey<'a> {
     pub fn is_activated(&self, value: ValueId) -> bool {
         let producer = self.facts[value].producer;
         producer.is_some_and(|producer| match self.forward[producer].action {
-            Action::Position(_) => self.is_activated(self.forward[producer].inputs[0]),
+            Action::Position(_) | Action::Cast => {
+                self.is_activated(self.forward[producer].inputs[0])
+            }
             ref action => matches!(action, Action::Unary(_)),
         })
     }

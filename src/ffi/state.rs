@@ -68,8 +68,10 @@ pub extern "C" fn px_state_length(
 /// px_model_predict for the next piece of each sequence, which gives what the whole sequences would
 /// give at these positions. The pieces of a state have one batch size, which is 1 with attention. No
 /// layer may look at later positions or be masked, and none that sees a sequence may be custom.
-/// After a fault in the data, such as a token out of range, reset the state: until then the CPU
-/// refuses it with PX_ERROR_STATE, and a GPU's results are unspecified.
+///
+/// A piece that fails halfway, for a token out of range or a lack of memory, spoils what the state
+/// had seen before. Later pieces are then PX_ERROR_STATE until px_state_reset; where a GPU reported
+/// the fault late, their results are unspecified instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_feed(
     model: *mut px_model,

@@ -175,7 +175,10 @@ impl Model {
             stream.aim(len, &[])?;
             let cache = stream.advance(graph, &memory.runner, [rows, len])?;
             let fed = memory.runner.feed(&memory.storage, batch, &cache, outputs);
-            fed.inspect_err(|_| stream.is_spoilt = true)
+            fed.inspect_err(|_| {
+                // Before the first piece there was nothing to lose.
+                stream.is_spoilt = stream.used > len || stream.reset().is_err();
+            })
         })
     }
 }

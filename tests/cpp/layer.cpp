@@ -115,9 +115,9 @@ void a_fit_survives_its_callbacks_exception(const px::Device &device) {
 
     const auto why = model.explain({x, x}, px::defaults(px_explain_options_init), {sum});
     EXPECT(why.maps.size() == 1 && std::abs(why.maps[0].read<float>()[1] - 4) < 2e-2);
-    auto options = px::defaults(px_explain_options_init);
-    options.nodes = &sum;
-    EXPECT(is_refused(PX_ERROR_ARGUMENT, "third", [&] { model.explain({x, x}, options); }));
+    auto with_nodes = px::defaults(px_explain_options_init);
+    with_nodes.nodes = &sum;
+    EXPECT(is_refused(PX_ERROR_ARGUMENT, "third", [&] { model.explain({x, x}, with_nodes); }));
 }
 
 px::Model line(const px::Device &device, const char *name) {

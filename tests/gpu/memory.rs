@@ -143,7 +143,7 @@ fn the_callers_allocator_serves_buffers(gpu: &Vendor) {
     let cpu = Device::with(c"cpu", &default_options());
     ok(px_copy(cpu.reals(F64, &[100], Packed, &[2.0; 100]).arg(), Some(&copy)));
     assert_eq!(read_reals(&copy), [2.0; 100]);
-    Trainer::new(&device, PX_OPTIMIZER_GD).fit_batches(&mut || {});
+    Trainer::new(&device, PX_OPTIMIZER_SGD).fit_batches(&mut || {});
     [x, copy].into_iter().for_each(|tensor| ok(px_buffer_free(tensor.buffer)));
     ok(px_device_synchronize(device.handle));
     assert_eq!(lender.bytes_lent.get(), 0);

@@ -126,11 +126,11 @@ fn other_threads_leave_a_capture_whole(gpu: &Vendor) {
 
 fn no_capture_is_open_beside_a_batch_callback(gpu: &Vendor) {
     // This compiles the kernels, which would outlast the callbacks.
-    Trainer::new(&gpu.open(0), PX_OPTIMIZER_GD).fit_batches(&mut || {});
+    Trainer::new(&gpu.open(0), PX_OPTIMIZER_SGD).fit_batches(&mut || {});
     inject("slow-capture");
     let (device, mut open) = (gpu.open(0), 0);
     let [graphs] = counted([c"graph_launches"], || {
-        Trainer::new(&device, PX_OPTIMIZER_GD).fit_batches(&mut || {
+        Trainer::new(&device, PX_OPTIMIZER_SGD).fit_batches(&mut || {
             std::thread::sleep(std::time::Duration::from_millis(50));
             open += counter(c"open_captures");
         })

@@ -171,6 +171,10 @@ def test_a_failed_piece_spoils_the_state_until_it_is_reset():
     device = px.Device("cpu")
     model, state = px.Model(device=device), px.State(device=device, max_length=0)
     model.recurrent(model.embedding(model.tokens(16), 5, 4), "gru", 4)
+    for _ in range(2):
+        with pytest.raises(errors.DataError):
+            model.feed(state, np.array([[9]]))
+    model.feed(state, np.array([[1]]))
     with pytest.raises(errors.DataError):
         model.feed(state, np.array([[9]]))
     with pytest.raises(errors.StateError, match="must be reset"):

@@ -14,6 +14,8 @@ use crate::memory::View;
 
 /// The most lines in a block, unless it is widened.
 pub const COLUMNS: usize = 128;
+/// Narrower blocks would spend their time on the calls for each row.
+const LEAST_COLUMNS: usize = 32;
 /// How many rows are summed in sequence.
 pub const LEAF_ROWS: usize = 32;
 
@@ -60,6 +62,13 @@ impl<const N: usize> Columns<N> {
 
     pub fn widen(&mut self, lines: usize) {
         self.together = lines;
+    }
+
+    /// With narrower blocks where some of so many threads would have none.
+    pub fn shared_among(mut self, threads: usize) -> Self {
+        let share = self.across.extent.div_ceil(threads.div_ceil(self.starts.count()));
+        self.together = self.together.min(share.next_multiple_of(LEAST_COLUMNS));
+        self
     }
 
     pub fn blocks(&self) -> usize {

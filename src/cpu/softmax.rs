@@ -10,6 +10,7 @@ use super::strip::{Stage, Strip};
 use super::walk::Rows;
 use super::{Cpu, for_rows};
 use crate::base::Result;
+use crate::memory::View;
 use crate::ops::elementwise::BinaryOp;
 use crate::ops::softmax::*;
 use crate::ops::{Checked, WriteMode};
@@ -28,12 +29,17 @@ impl Kernels for Cpu {
     }
 }
 
+fn broad_columns<const N: usize>(cpu: &Cpu, views: [&View; N], axis: usize) -> Option<Columns<N>> {
+    let columns = Columns::new(cpu.simd, views, axis).filter(Columns::is_broad)?;
+    Some(columns.shared_among(cpu.team.threads()))
+}
+
 fn softmax<T: Real>(cpu: &mut Cpu, op: &Softmax) -> Result {
     if op.x.count() == 0 {
         return Ok(());
     }
     let simd = cpu.simd;
-    if let Some(columns) = Columns::new(simd, [&op.x, &op.out], op.axis).filter(Columns::is_broad) {
+    if let Some(columns) = broad_columns(cpu, [&op.x, &op.out], op.axis) {
         cpu.for_ranges(columns.blocks(), 8 * columns.rows() * columns.width(), &|blocks| {
             blocks.for_each(|block| {
                 softmax_columns::<T>(simd, columns.rows(), &columns.block(block))
@@ -60,7 +66,7 @@ fn softmax<T: Real>(cpu: &mut Cpu, op: &Softmax) -> Result {
 
 fn logsumexp<T: Real>(cpu: &mut Cpu, op: &LogSumExp) -> Result {
     let simd = cpu.simd;
-    if let Some(columns) = Columns::new(simd, [&op.x, &op.out], op.axis).filter(Columns::is_broad) {
+    if let Some(columns) = broad_columns(cpu, [&op.x, &op.out], op.axis) {
         cpu.for_ranges(columns.blocks(), 5 * columns.rows() * columns.width(), &|blocks| {
             for row in blocks.map(|block| columns.block(block)) {
                 let ([largest, sums], out) =
@@ -162,9 +168,7 @@ fn softmax_backward<T: Real>(cpu: &mut Cpu, op: &SoftmaxBackward) -> Result {
         return Ok(());
     }
     let simd = cpu.simd;
-    if let Some(columns) =
-        Columns::new(simd, [&op.y, &op.dy, &op.dx], op.axis).filter(Columns::is_broad)
-    {
+    if let Some(columns) = broad_columns(cpu, [&op.y, &op.dy, &op.dx], op.axis) {
         cpu.for_ranges(columns.blocks(), 2 * columns.rows() * columns.width(), &|blocks| {
             blocks.for_each(|block| {
                 backward_columns::<T>(simd, op.mode, columns.rows(), &columns.block(block))

@@ -115,3 +115,13 @@ def test_an_output_of_zero_passes_no_relevance_through_a_scan(device):
     ops.mamba_forward(x, z, a, b, c, None, None, y, device=device)
     ops.mamba_lrp(x, z, a, b, c, None, y, y, 0.0, out=out, device=device)
     assert_allclose(out, sequence(0, np.log(2), 0), rtol=1e-6)
+
+
+def test_threads_share_the_columns_of_a_tall_softmax_without_changing_a_bit(rng):
+    x = rng.normal(size=(3001, 101)).astype("f")
+    results = [np.empty_like(x) for _ in range(3)]
+    for threads, out in zip((1, 2, 7), results, strict=True):
+        ops.softmax(x, 0, out=out, device=px.Device("cpu", threads=threads))
+        assert_array_equal(out, results[0])
+    terms = np.exp(x.astype(float))
+    assert_allclose(results[0], terms / terms.sum(0), rtol=2e-6)

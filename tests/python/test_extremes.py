@@ -125,3 +125,12 @@ def test_threads_share_the_columns_of_a_tall_softmax_without_changing_a_bit(rng)
         assert_array_equal(out, results[0])
     terms = np.exp(x.astype(float))
     assert_allclose(results[0], terms / terms.sum(0), rtol=2e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_few_rows_times_a_very_wide_matrix_are_exact(rng, rows):
+    a, b = (rng.integers(-4, 5, own, np.int8).astype("f") for own in [(rows, 131), (131, 70_001)])
+    for threads in (1, 3):
+        c = full(np.nan, rows, 70_001)
+        px.Blas(device=px.Device("cpu", threads=threads)).gemm(1, a, b, 0, c)
+        assert_array_equal(c, a @ b)

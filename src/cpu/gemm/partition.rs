@@ -12,6 +12,8 @@ const STREAMED_DEPTH: usize = 16;
 /// The least products of a part of their depth, and the most columns of a task there.
 const STREAMED_PART: usize = 192 << 10;
 const STREAMED_COLS: usize = 4096;
+/// The most sums of all those parts together.
+const STREAMED_SUMS: usize = 4 << 20;
 /// The block of `c` is revisited for each block of the depth, so it should stay in cache.
 const MAX_ROWS: usize = 1032;
 /// Fewer multiplications than this are not worth a task.
@@ -74,8 +76,9 @@ impl Depth {
         let is_spaced = rows <= TILE_ROWS && !b.runs_down();
         let parts = match rows.saturating_mul(cols) {
             // Threads that share out the depth read whole rows.
-            outputs if is_spaced && outputs <= 64 << 10 => {
-                (len / 64).min(outputs.saturating_mul(len) / STREAMED_PART).clamp(1, 64)
+            outputs if is_spaced && outputs <= STREAMED_SUMS / 2 => {
+                let worthwhile = (len / 64).min(outputs.saturating_mul(len) / STREAMED_PART);
+                worthwhile.min(STREAMED_SUMS / outputs.max(1)).clamp(1, 64)
             }
             outputs if outputs <= 256 << 10 && len >= 8192 && rows.max(cols) < 2048 => {
                 (len / 2048).min(64).min((2 << 20) / outputs)

@@ -15,8 +15,10 @@
 # make test-fetch    builds from a git URL, through FetchContent and pip
 # make parity    compares results with PyTorch
 # make bench     compares speed with the peers. It takes ONLY="name ...", DATA=dir, THREADS=n,
-#                ROUNDS=n, PEERS=eager (without torch.compile and ONNX Runtime), LIBRARY=file and
+#                ROUNDS=n, PEERS=eager (without the peers that compile a graph), LIBRARY=file and
 #                DEVICE=cuda:0
+# make bench-publish  records that run under its processor, and renews the docs' tables and chart
+# make bench-compare BASE=file  times this build against another, and takes the same options
 #
 # Without a GPU:
 # make test-kernels    compiles every kernel with NVRTC and hipRTC; or add -nvidia or -amd. With
@@ -40,6 +42,7 @@ DIST := build/dist
 .PHONY: demo examples library test memcheck lint header parity bench gpu-check gpu-kit
 .PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .PHONY: kernel-resources test-cross test-reliability abi-baseline old-checkpoints sanitize fuzz
+.PHONY: bench-compare bench-publish
 .PHONY: install dist archive wheel test-python test-install test-fetch lint-languages
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
@@ -51,10 +54,18 @@ target/%/.installed: requirements/%.txt
 	target/$*/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
-target/lxt/.installed: requirements/lxt.txt target/peers/.installed
+# These go into folders of their own, without their dependencies, for the peers' Python to import.
+PEER_FOLDERS := target/lxt/.installed target/llama/.installed target/openvino/.installed
+
+$(PEER_FOLDERS): target/%/.installed: requirements/%.txt | target/peers/.installed
 	target/peers/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
-		--target $(@D) -r $<
+		--target $(@D) $(PIP_FLAGS) -r $<
 	touch $@
+
+# A wheel, or pip's cache, would hold a build for some other processor. Compiling takes minutes.
+target/llama/.installed: private PIP_FLAGS := --no-cache-dir --no-binary llama-cpp-python
+target/llama/.installed: private export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
+	-DLLAMA_BUILD_COMMON=OFF
 
 ifeq ($(shell command -v cmake),)
 CMAKE_BIN := target/cmake/bin/
@@ -104,8 +115,8 @@ test: examples
 	$(MAKE) test-kernels-nvidia
 	scripts/test_emulated.sh
 
-test-python: target/python/.installed
-	PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python
+test-python: target/python/.installed target/bench/libsampler.so
+	PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python tests/bench
 
 WITH_PACKAGE := PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" PYTHONPATH=.:bindings/python
 
@@ -203,6 +214,7 @@ lint: library target/lint/.installed lint-languages
 	target/lint/bin/ruff format --check
 	target/lint/bin/mypy
 	target/lint/bin/python -m codegen --check $(RELEASE_LIBRARY)
+	target/lint/bin/python -m bench.publish --check
 	scripts/check_library.sh $(RELEASE_LIBRARY)
 
 # `go vet` needs an installation, so `make test-install` runs it.
@@ -210,7 +222,7 @@ lint-languages: bindings/javascript/node_modules
 	! $(GO_BIN)gofmt -d bindings/go | grep .
 	cd bindings/javascript && node_modules/.bin/eslint
 
-parity: examples target/lxt/.installed
+parity: examples target/peers/.installed target/lxt/.installed
 	target/peers/bin/python -m pytest tests/parity
 
 target/bench/probe: bench/native/probe.c
@@ -225,15 +237,32 @@ target/bench/libloops.so: bench/native/loops.c bench/native/loops.h include/puls
 	mkdir -p $(@D)
 	$(CC) -O2 -shared -fPIC -Iinclude $< -o $@
 
-target/llama/lib/libllama.so:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/target/llama" --channel conda-forge \
-		'llama.cpp=9222=cpu_mkl*'
+target/bench/libsampler.so: bench/native/sampler.c
+	mkdir -p $(@D)
+	$(CC) -O2 -shared -fPIC $< -o $@
 
-bench: target/bench/load $(if $(filter-out cpu,$(DEVICE)),,target/llama/lib/libllama.so)
-bench: $(if $(LIBRARY),,library) target/lxt/.installed target/bench/probe target/bench/libloops.so
+# The models and tables that the benchmark generates last until the code that writes them changes.
+target/bench/files/.current: $(addprefix bench/,llm.py llama_peer.py resnets.py workloads/table.py)
+	rm -rf $(@D)
+	mkdir -p $(@D)
+	touch $@
+
+BENCH := PYTHONPATH=target/llama:target/openvino \
+	target/peers/bin/python scripts/with_cuda_libraries.py target/peers/bin/python -m
+BENCH_FLAGS = --library "$(or $(LIBRARY),$(RELEASE_LIBRARY))" --device $(or $(DEVICE),cpu) \
+	--data "$(or $(DATA),/usr/share/datasets/fashion-mnist)" $(if $(ONLY),--only $(ONLY)) \
+	$(if $(THREADS),--threads $(THREADS)) $(if $(ROUNDS),--rounds $(ROUNDS))
+
+bench bench-compare: $(if $(LIBRARY),,library) target/peers/.installed target/bench/files/.current
+bench bench-compare: target/bench/libloops.so target/bench/libsampler.so
+bench bench-compare: $(if $(filter-out cpu,$(DEVICE)),,$(PEER_FOLDERS))
+
+bench: target/bench/load target/bench/probe
 	cargo build --quiet --release --manifest-path bench/crates/Cargo.toml --target-dir target/bench
-	target/peers/bin/python scripts/with_cuda_libraries.py target/peers/bin/python -m bench \
-		--library "$(or $(LIBRARY),$(RELEASE_LIBRARY))" --device $(or $(DEVICE),cpu) \
-		--data "$(or $(DATA),/usr/share/datasets/fashion-mnist)" \
-		$(if $(ONLY),--only $(ONLY)) $(if $(PEERS),--peers $(PEERS)) \
-		$(if $(THREADS),--threads $(THREADS)) $(if $(ROUNDS),--rounds $(ROUNDS))
+	$(BENCH) bench $(BENCH_FLAGS) $(if $(PEERS),--peers $(PEERS))
+
+bench-compare:
+	$(BENCH) bench.compare $(BENCH_FLAGS) --base "$(or $(BASE),$(error Give the other build as BASE=file))"
+
+bench-publish: target/lint/.installed
+	target/lint/bin/python -m bench.publish --record

@@ -1,85 +1,85 @@
 """The command line behind `make bench`."""
 
 import argparse
-import os
-import re
+import datetime
 import sys
+import time
 from pathlib import Path
 
-from bench import fashion_mnist, machine, report, runner
-from bench.measure import measure
-from bench.workload import ROOT, BenchError, Settings
-from bench.workloads import WORKLOADS, gpu_workloads
+from bench import checks, machine, processor, report, results
+from bench.arguments import common_parser, set_up
+from bench.limits import measure_limits
+from bench.measure import Measurement, measure
+from bench.results import Row, Run
+from bench.workload import BenchError, Settings
+
+DEFAULT_ROUNDS, LEAST_PUBLISHED_ROUNDS = 7, 5
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def device(text: str) -> str:
-    if not re.fullmatch(r"cpu|(cuda|hip):\d+", text):
-        raise ValueError(text)
-    return text
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="bench")
-    parser.add_argument("--library", type=Path, required=True)
-    parser.add_argument("--data", type=Path, required=True, help="Fashion-MNIST")
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS))
-    parser.add_argument("--peers", choices=("all", "eager"), default="all")
-    parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=positive, default=7)
-    parser.add_argument("--device", type=device, default="cpu", help="cpu, cuda:N or hip:N")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes for an emulated GPU")
-    parser.add_argument("--json", type=Path, default=ROOT / "build" / "bench.json")
-    return parser.parse_args()
+def objection_to_run(arguments: argparse.Namespace, settings: Settings) -> str:
+    if settings.on_gpu or settings.quick:
+        return "only runs on the CPU, at full size, are published"
+    if arguments.peers != "all":
+        return "it left out the peers that compile a graph"
+    if settings.rounds < LEAST_PUBLISHED_ROUNDS:
+        return f"it had fewer than {LEAST_PUBLISHED_ROUNDS} rounds"
+    return ""
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    library = arguments.library.resolve()
-    settings = Settings(
-        library,
-        arguments.data,
-        arguments.threads,
-        arguments.rounds,
-        arguments.device,
-        arguments.quick,
-    )
-    known = gpu_workloads(settings) if settings.on_gpu else WORKLOADS
-    if unknown := set(arguments.only or ()) - set(known):
-        raise BenchError(f"{settings.device} has no workload {', '.join(unknown)}")
-    workloads = [known[name] for name in arguments.only or known]
-    if not library.is_file():
-        raise BenchError(f"there is no library at {library}")
-    if any(workload.needs_data for workload in workloads):
-        fashion_mnist.require(settings.data, full=not settings.on_gpu)
-    runner.share_threads(settings.threads)
+    parser = common_parser("bench", DEFAULT_ROUNDS)
+    parser.add_argument("--peers", choices=("all", "eager"), default="all")
+    parser.add_argument("--json", type=Path, default=results.LAST_RATIOS)
+    arguments = parser.parse_args()
+    settings, workloads = set_up(arguments)
+    offered = frozenset() if settings.on_gpu else processor.current().instruction_sets
 
-    description = machine.describe(settings)
-    ceilings = machine.measure_ceilings(settings)
-    print(f"{description}: {ceilings}")
-    print(", ".join(f"{name} {version}" for name, version in machine.versions(settings).items()))
+    device_name, versions = machine.device_name(settings), machine.versions(settings)
+    limits, load_seconds = measure_limits(settings), 0.0
+    print(f"{device_name}; {limits}")
+    print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if not settings.on_gpu:
-        milliseconds = 1e3 * machine.load_seconds(settings)
-        print(f"Loading the library and opening the CPU takes {milliseconds:.2f} ms; must: 10.")
+        load_seconds = machine.load_seconds(settings)
+        print(f"{settings.threads} threads. The processor has {', '.join(sorted(offered)) or '-'}.")
+        print(f"Loading the library and opening the CPU takes {1e3 * load_seconds:.2f} ms.")
     print(
         f"A ratio is a peer's time over ours: the median of {settings.rounds} rounds (and range)."
     )
 
-    measurements = []
+    measurements: list[Measurement] = []
+    rows: dict[str, Row] = {}
     for workload in workloads:
         print(f"\n{workload.name}: {workload.description}", flush=True)
         peers = [peer for peer in workload.peers if peer.eager or arguments.peers == "all"]
-        measurements.append(measure(workload, peers, settings))
-        ceilings = machine.measure_ceilings(settings, ceilings)
-        report.print_details(measurements[-1], ceilings)
-    print(f"\nAt best in this run: {ceilings}")
-    report.print_summary(measurements, ceilings)
-    report.write_json(measurements, settings.device, arguments.json)
+        reason = checks.reason_to_skip(workload, offered)
+        if reason or not peers:
+            reason = reason or "Skipped, because all of its peers compile a graph."
+            rows[workload.name] = Row(workload.name, objection=reason)
+            print(reason)
+            continue
+        started = time.monotonic()
+        measurements.append(measure(workload, workload.our_contenders(), peers, settings))
+        limits = measure_limits(settings, limits)
+        report.print_details(measurements[-1], limits)
+        print(f"It took {time.monotonic() - started:.0f} s.", workload.caveat)
+
+    rows |= {each.workload.name: checks.judge(each, limits, offered) for each in measurements}
+    ordered = [rows[workload.name] for workload in workloads]
+    print(f"\nAt best in this run, {limits}")
+    report.print_summary(ordered, measurements)
+    report.write_ratios(ordered, settings.device, arguments.json)
+    run = Run(
+        processor=device_name,
+        threads=settings.threads,
+        date=datetime.date.today().isoformat(),
+        rounds=settings.rounds,
+        limits=str(limits),
+        load_seconds=load_seconds,
+        versions=versions,
+        rows=ordered,
+        objection=objection_to_run(arguments, settings),
+    )
+    results.write([run], results.details_beside(arguments.json))
     if settings.quick:
         print("These figures mean nothing: the sizes are tiny, and PyTorch may have used the CPU.")
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.arrays import Floats, empty
-from bench.workload import COMPILED, ROOT, BenchError, Settings, Trial, writing_to
+from bench.workload import COMPILED, ROOT, BenchError, Settings, Trial
 from codegen.header import HEADER, parse
 
 
@@ -68,9 +68,9 @@ class Pulsatrix:
         return self.ffi.gc(tensor, lambda _, _owner=array: lib.px_buffer_free(buffer))
 
     def place(self, array: NDArray[Any], dtype: int | None = None) -> Any:
-        """An operand with the array's values: on the CPU the array itself, on a GPU a copy."""
+        """Makes an operand with the array's values. It is a copy on a GPU or in another dtype."""
         lib, host = self.lib, self.wrap(array)
-        if not self.on_gpu:
+        if not self.on_gpu and dtype is None:
             return host
         tensor = self.ffi.new("px_tensor *")
         dtype = host.dtype if dtype is None else dtype
@@ -83,8 +83,6 @@ class Pulsatrix:
 
     def writing_to(self, out: Floats, placed: Any, run: Callable[[int], int]) -> Trial:
         """Makes a trial whose result is what one run leaves in the operand placed from `out`."""
-        if not self.on_gpu:
-            return writing_to(out, run)
 
         def result() -> Floats:
             self.check(self.lib.px_fill(self.device, self.lib.px_scalar_f64(np.nan), placed))

@@ -1,54 +1,50 @@
-"""Draws the README's chart: python -m bench.chart build/bench.json docs/pictures/speed.svg"""
+"""Draws the ratios as bars on a logarithmic axis: wins to the right, and losses to the left."""
 
-import json
 import math
-import sys
-from pathlib import Path
+from collections.abc import Mapping
 from xml.sax.saxutils import escape
 
-# They compare us with ourselves, or look for cliffs.
-LEFT_OUT = ("python", "gemm-shapes", "rows-shapes")
-WIDTH, TOP, ROW = 760, 58, 20
-# Where a ratio of 1 lies, and how far each doubling reaches.
-LEVEL, OCTAVE = 190, 62
+from bench.results import Entry
+from bench.workload import library_of
+
+TITLE_HEIGHT, ROW_HEIGHT = 54, 20
+# The space for the workloads' names, for each doubling of the ratio, and for the bars' labels.
+NAMES_WIDTH, OCTAVE_WIDTH, LABELS_WIDTH = 160, 100, 210
 AHEAD, BEHIND = "#2b6cb0", "#c05621"
 
 
-def closest_peers(path: Path) -> dict[str, tuple[float, str]]:
-    closest: dict[str, tuple[float, str]] = {}
-    for row in json.loads(path.read_text()):
-        if row["workload"] not in LEFT_OUT:
-            rival = (row["ratio"], row["peer"])
-            closest[row["workload"]] = min(rival, closest.get(row["workload"], rival))
-    return closest
-
-
-def text(x: float, y: float, words: str, anchor: str = "start") -> str:
+def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(words)}</text>'
 
 
-def draw(closest: dict[str, tuple[float, str]]) -> str:
-    height = TOP + ROW * len(closest) + 10
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
-        'font-family="sans-serif" font-size="12">',
-        f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
-        text(12, 22, "Times as fast as the fastest peer of each workload"),
-    ]
-    for octave in range(7):
-        x, shade = LEVEL + OCTAVE * octave, "#ddd" if octave else "#333"
-        parts.append(f'<path d="M{x} {TOP - 6}V{height - 6}" stroke="{shade}"/>')
-        parts.append(text(x, TOP - 12, str(2**octave), "middle"))
-    for index, (workload, (ratio, peer)) in enumerate(closest.items()):
-        y, reach = TOP + ROW * index, OCTAVE * math.log2(ratio)
-        colour = AHEAD if ratio >= 1 else BEHIND
+def draw(fastest_peers: Mapping[str, Mapping[str, Entry]]) -> str:
+    """Draws a panel for each machine, given its workloads' fastest peers."""
+    peers = [peer for by_workload in fastest_peers.values() for peer in by_workload.values()]
+    octaves = [0, *(math.log2(peer.ratio.median) for peer in peers)]
+    first, last = math.floor(min(octaves)), math.ceil(max(octaves))
+    level = NAMES_WIDTH - OCTAVE_WIDTH * first
+    parts, top = [], 0
+    for machine, by_workload in fastest_peers.items():
+        bars = top + TITLE_HEIGHT
+        bottom = bars + ROW_HEIGHT * len(by_workload)
         parts.append(
-            f'<path d="M{LEVEL} {y + 8}h{reach:.1f}" stroke="{colour}" stroke-width="14"/>'
+            _text(12, top + 22, f"Our speed as a multiple of the fastest peer's: {machine}")
         )
-        parts.append(text(12, y + 12, workload))
-        parts.append(text(LEVEL + max(reach, 0) + 6, y + 12, f"{ratio:#.3g}, {peer}"))
-    return "\n".join([*parts, "</svg>\n"])
-
-
-if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(draw(closest_peers(Path(sys.argv[1]))))
+        for octave in range(first, last + 1):
+            x, shade = level + OCTAVE_WIDTH * octave, "#ddd" if octave else "#333"
+            parts.append(f'<path d="M{x} {bars - 6}V{bottom}" stroke="{shade}"/>')
+            parts.append(_text(x, bars - 12, f"{2.0**octave:g}", "middle"))
+        for index, (workload, peer) in enumerate(by_workload.items()):
+            y, ratio = bars + ROW_HEIGHT * index, peer.ratio.median
+            reach, colour = OCTAVE_WIDTH * math.log2(ratio), AHEAD if ratio >= 1 else BEHIND
+            parts += [
+                f'<path d="M{level} {y + 8}h{reach:.1f}" stroke="{colour}" stroke-width="14"/>',
+                _text(12, y + 12, workload),
+                _text(level + max(reach, 0) + 6, y + 12, f"{ratio:.2f}, {library_of(peer.name)}"),
+            ]
+        top = bottom + 10
+    size = f'width="{level + OCTAVE_WIDTH * last + LABELS_WIDTH}" height="{top}"'
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

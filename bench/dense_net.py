@@ -1,4 +1,4 @@
-"""The 784-128-10 network of `mlp` and `lbfgs`, with the same first weights for every contender."""
+"""The 784-128-10 network of `mlp`, with the same first weights for every contender."""
 
 from typing import Any
 

@@ -8,6 +8,7 @@ from typing import Any
 from bench import fashion_mnist, torch_device
 from bench.abi import Pulsatrix, pulsatrix
 from bench.arrays import Floats, empty
+from bench.torch_ways import Way
 from bench.workload import Case, Settings, Trial, repeating
 
 BATCH = 128
@@ -94,9 +95,7 @@ def pytorch(
     network: Network,
     settings: Settings,
     _: Case,
-    *,
-    compiled: bool = False,
-    channels_last: bool = False,
+    way: Way,
 ) -> Trial:
     import torch
 
@@ -107,7 +106,7 @@ def pytorch(
     )
     torch.manual_seed(0)
     model = network.pytorch_model().to(images.device)
-    if channels_last:
+    if way.channels_last:
         model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
 
@@ -115,7 +114,7 @@ def pytorch(
         logits = model(images.index_select(0, rows))
         return torch.nn.functional.cross_entropy(logits, labels.index_select(0, rows))
 
-    loss = torch.compile(batch_loss, fullgraph=True, dynamic=False) if compiled else batch_loss
+    loss = torch.compile(batch_loss, fullgraph=True, dynamic=False) if way.compiled else batch_loss
 
     def train_on(order: Any) -> None:
         for rows in order.split(BATCH):

@@ -1,124 +1,112 @@
-"""GPT-2 in llama.cpp, through its C API, with the weights in a GGUF file that is made here."""
+"""The model of `llm` in llama.cpp, through the bindings of its C API in llama-cpp-python."""
 
+import ctypes
 import functools
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from cffi import FFI
-from numpy.typing import NDArray
 
-from bench import gpt2
+from bench import files, llm
 from bench.arrays import Floats
-from bench.workload import ROOT, BenchError
+from bench.workload import BenchError
 
-PREFIX = ROOT / "target" / "llama"
-IMPORTS = ("gguf",)
-
-# Its structs only pass from one of its functions to the next, as the last argument, so any type
-# that is at least as large serves.
-DECLARATIONS = """
-typedef struct { uint64_t room[64]; } passed;
-void llama_log_set(void (*)(int, const char *, void *), void *);
-void llama_backend_init(void);
-passed llama_model_default_params(void);
-passed llama_context_default_params(void);
-passed llama_batch_get_one(int32_t *, int32_t);
-void *llama_model_load_from_file(const char *, passed);
-void *llama_init_from_model(void *, passed);
-void llama_set_n_threads(void *, int32_t, int32_t);
-void *llama_get_memory(void *);
-void llama_memory_clear(void *, bool);
-int32_t llama_decode(void *, passed);
-float *llama_get_logits_ith(void *, int32_t);
-"""
+IMPORTS = ("llama_cpp",)
 
 
 @functools.cache
-def _library() -> tuple[Any, Any, Any]:
-    """With the callback that silences it, which must live as long."""
-    ffi = FFI()
-    ffi.cdef(DECLARATIONS)
-    lib: Any = ffi.dlopen(str(PREFIX / "lib" / "libllama.so"))
-    silence = ffi.callback("void(int, const char *, void *)", lambda *_: None)
-    lib.llama_log_set(silence, ffi.NULL)
-    lib.llama_backend_init()
-    return ffi, lib, silence
+def _start() -> object:
+    """Returns the callback that silences the library, which the cache keeps alive."""
+    import llama_cpp
+
+    silence = llama_cpp.llama_log_callback(lambda *_: None)
+    llama_cpp.llama_log_set(silence, None)
+    llama_cpp.llama_backend_init()
+    return silence
 
 
-def load() -> None:
-    _library()
+def gguf_file(kind: str) -> Path:
+    """Returns the model's file in F32, BF16, Q8_0 or Q4_0."""
+    write = _write_floats if kind in ("F32", "BF16") else _quantize
+    return files.generated(f"llm-{kind}.gguf", functools.partial(write, kind))
 
 
-def version() -> str:
-    (record,) = (PREFIX / "conda-meta").glob("llama.cpp-*.json")
-    return record.stem.removeprefix("llama.cpp-")
-
-
-def _write_gguf(path: Path, sizes: gpt2.Sizes, *, half: bool) -> None:
+def _write_floats(kind: str, path: Path) -> None:
     import gguf
 
-    writer = gguf.GGUFWriter(path, "gpt2", use_temp_file=True)
-    writer.add_block_count(sizes.n_layer)
-    writer.add_context_length(sizes.n_positions)
-    writer.add_embedding_length(sizes.n_embd)
-    writer.add_feed_forward_length(4 * sizes.n_embd)
-    writer.add_head_count(sizes.n_head)
-    writer.add_layer_norm_eps(1e-5)
-    writer.add_vocab_size(sizes.vocab_size)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(llm.BLOCKS)
+    writer.add_context_length(llm.CONTEXT)
+    writer.add_embedding_length(llm.WIDTH)
+    writer.add_feed_forward_length(llm.INNER)
+    writer.add_head_count(llm.HEADS)
+    writer.add_head_count_kv(llm.KEY_HEADS)
+    writer.add_layer_norm_rms_eps(llm.EPS)
+    writer.add_rope_freq_base(llm.ROPE_THETA)
+    writer.add_vocab_size(llm.VOCABULARY)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, sizes.n_layer)
-    shapes, pieces = sizes.shapes(), []
-    for name, start, piece in gpt2.weights(sizes):
-        pieces.append(piece)
-        if start + len(piece) < shapes[name][0]:
-            continue
-        values, pieces = np.concatenate(pieces), []
-        kind = gguf.GGMLQuantizationType.F32
-        if half and values.ndim == 2 and ".wpe." not in name:
-            kind = gguf.GGMLQuantizationType.BF16
-        renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(renamed, gguf.quantize(values, kind), raw_dtype=kind)
+    names, types = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, llm.BLOCKS),
+        gguf.GGMLQuantizationType,
+    )
+    for name, values in llm.weights():
+        if "q_proj" in name or "k_proj" in name:
+            # llama.cpp rotates neighbouring channels together, and transformers a head's halves.
+            halves = values.reshape(-1, 2, llm.HEAD_SIZE // 2, llm.WIDTH)
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        stored = types[kind if values.ndim == 2 else "F32"]
+        renamed = names.get_name(name, try_suffixes=(".weight",))
+        writer.add_tensor(renamed, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-class Gpt2:
-    """With llama.cpp's defaults, which keep the keys and values in f16."""
+def _quantize(kind: str, path: Path) -> None:
+    """Uses llama.cpp's own quantizer, which keeps the token table in Q8_0 as in published files."""
+    import llama_cpp
 
-    def __init__(self, sizes: gpt2.Sizes, threads: int, *, half: bool) -> None:
-        self._ffi, self._lib, _ = _library()
-        self._vocabulary, lib = sizes.vocab_size, self._lib
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "gpt2.gguf"
-            _write_gguf(path, sizes, half=half)
-            model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
-        if not model:
-            raise BenchError("llama.cpp does not load the model")
-        self._context = lib.llama_init_from_model(model, lib.llama_context_default_params())
-        lib.llama_set_n_threads(self._context, threads, threads)
+    _start()
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(gguf_file("F32")), bytes(path), ctypes.byref(options)):
+        raise BenchError(f"llama.cpp did not quantize the model to {kind}")
 
-    def generate(self, prompt: NDArray[np.int64], count: int) -> list[int]:
-        self._forget()
-        made = [int(self._feed(prompt.tolist()).argmax())]
-        while len(made) < count:
-            made.append(int(self._feed(made[-1:]).argmax()))
-        return made
 
-    def logits(self, prompt: NDArray[np.int64]) -> Floats:
-        self._forget()
-        return np.stack([self._feed([token]).copy() for token in prompt.tolist()])
+class Llama:
+    """It has llama.cpp's defaults, which repack the weights and keep keys and values in f16."""
 
-    def _forget(self) -> None:
+    def __init__(self, kind: str, threads: int, context: int, *, flash_attention: bool) -> None:
+        import llama_cpp as lib
+
+        _start()
+        self._lib = lib
+        path = bytes(gguf_file(kind))
+        model = lib.llama_model_load_from_file(path, lib.llama_model_default_params())
+        options = lib.llama_context_default_params()
+        options.n_ctx, options.n_threads, options.n_threads_batch = context, threads, threads
+        options.flash_attn_type = (
+            lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if flash_attention
+            else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
+        self._context = model and lib.llama_init_from_model(model, options)
+        if not self._context:
+            raise BenchError(f"llama.cpp did not load the model in {kind}")
+
+    def generate(self, prompt: Sequence[int], count: int) -> None:
+        """Makes so many greedy tokens."""
+        self.forget()
+        for _ in range(count):
+            prompt = [int(self.feed(prompt).argmax())]
+
+    def forget(self) -> None:
         self._lib.llama_memory_clear(self._lib.llama_get_memory(self._context), False)
 
-    def _feed(self, tokens: list[int]) -> Floats:
-        """The last one's logits, which last until the next call."""
-        lib, ids = self._lib, self._ffi.new("int32_t[]", tokens)
+    def feed(self, tokens: Sequence[int]) -> Floats:
+        """Returns the last token's logits, which last until the next call."""
+        lib, ids = self._lib, (ctypes.c_int32 * len(tokens))(*tokens)
         if lib.llama_decode(self._context, lib.llama_batch_get_one(ids, len(tokens))):
-            raise BenchError("llama.cpp does not decode")
-        logits = lib.llama_get_logits_ith(self._context, -1)
-        return np.frombuffer(self._ffi.buffer(logits, 4 * self._vocabulary), np.float32)
+            raise BenchError("llama.cpp did not decode the tokens")
+        return np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, -1), (llm.VOCABULARY,))

@@ -1,6 +1,7 @@
 """Runs an operator or a model in ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -34,7 +35,7 @@ def operator_trial(
 
 
 def model_trial(
-    settings: Settings, model: bytes, named: Mapping[str, NDArray[Any]], out: Floats
+    settings: Settings, model: bytes | Path, named: Mapping[str, NDArray[Any]], out: Floats
 ) -> Trial:
     """Binds the operands once, so that a run neither copies nor allocates them."""
     import onnxruntime

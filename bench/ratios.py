@@ -1,40 +1,49 @@
 """Turns timings into ratios: a peer's time over ours, so more is better for us."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from bench.measure import OURS, Measurement, Timings
-
-BEST = "best per shape"
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """Over the rounds."""
-
-    median: float
-    lowest: float
-    highest: float
-
-    def __str__(self) -> str:
-        return f"{self.median:.2f} ({self.lowest:.2f} to {self.highest:.2f})"
+from bench import instructions
+from bench.limits import Limits
+from bench.measure import Measurement, Timings
+from bench.results import Entry, Ratio
+from bench.workload import library_of
 
 
-def rivals(measurement: Measurement) -> list[str]:
-    """The peers, beginning with the one that the targets refer to."""
-    return [BEST] * measurement.workload.against_best + list(measurement.peers)
+def fastest(timings: Timings, names: Sequence[str]) -> str:
+    return min(names, key=lambda name: median(timings.seconds[name]))
 
 
-def ratio(cases: Sequence[Timings], peer: str) -> Ratio:
-    """Pairs the timings of each round, and takes the geometric mean of the cases."""
-    by_case = [_by_round(timings, peer) for timings in cases]
-    by_round = [geometric_mean(ratios) for ratios in zip(*by_case, strict=True)]
-    return Ratio(median(by_round), min(by_round), max(by_round))
+def by_round(cases: Sequence[Timings], ours: Sequence[str], peers: Sequence[str]) -> list[float]:
+    """Pairs the fastest of each side in every round, and takes the geometric mean of the cases."""
+    by_case = []
+    for timings in cases:
+        own, theirs = (timings.seconds[fastest(timings, side)] for side in (ours, peers))
+        by_case.append([peer / our for peer, our in zip(theirs, own, strict=True)])
+    return [geometric_mean(ratios) for ratios in zip(*by_case, strict=True)]
 
 
-def _by_round(timings: Timings, peer: str) -> list[float]:
-    seconds = timings.seconds
-    if peer == BEST:
-        peer = min(seconds.keys() - {OURS}, key=lambda name: median(seconds[name]))
-    return [theirs / ours for theirs, ours in zip(seconds[peer], seconds[OURS], strict=True)]
+def ratio(cases: Sequence[Timings], ours: Sequence[str], peers: Sequence[str]) -> Ratio:
+    ratios = by_round(cases, ours, peers)
+    return Ratio(median(ratios), min(ratios), max(ratios))
+
+
+def entry(measurement: Measurement, names: Sequence[str], limits: Limits) -> Entry:
+    """Sums up the fastest of the named contenders in each case."""
+    cases = measurement.timings
+    chosen = [(timings, fastest(timings, names)) for timings in cases]
+    winners = list(dict.fromkeys(name for _, name in chosen))
+    seconds = geometric_mean(median(timings.seconds[name]) for timings, name in chosen)
+    least = [limits.least_seconds(timings.case) for timings in cases]
+    shares: dict[str, float] = {}
+    for timings, name in chosen:
+        for key, share in timings.instructions[name].items():
+            shares[key] = max(share, shares.get(key, 0))
+    return Entry(
+        name=winners[0] if len(winners) == 1 else " / ".join(sorted({*map(library_of, winners)})),
+        seconds=seconds,
+        ratio=ratio(cases, measurement.ours, names),
+        share_of_limit=geometric_mean(least) / seconds if all(least) else 0,
+        peak_bytes=min(measurement.memory[name].whole for name in winners),
+        instruction_sets=instructions.in_use(shares),
+    )

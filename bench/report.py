@@ -1,110 +1,99 @@
-"""Prints measurements, and writes them as JSON."""
+"""Prints measurements, and writes their ratios as JSON."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
-from bench.machine import Ceilings
-from bench.measure import OURS, Measurement, Timings
-from bench.ratios import ratio, rivals
+from bench import ratios
+from bench.formats import duration, megabytes, percent, print_table
+from bench.limits import Limits
+from bench.measure import Measurement
+from bench.results import Row
 
 
-def print_details(measurement: Measurement, ceilings: Ceilings) -> None:
-    named = rivals(measurement)[0]
-    names = [OURS, *measurement.peers]
-    by_case = [["", *names, f"ratio to {named}", "our GFLOP/s", "of the limit"]]
-    for timings in measurement.timings:
-        flops = timings.case.flops / median(timings.seconds[OURS])
-        by_case.append(
+def print_details(measurement: Measurement, limits: Limits) -> None:
+    ours, peers, cases = measurement.ours, measurement.peers, measurement.timings
+    if len(cases) > 1:
+        by_case = [["", *ours, *peers, "ratio to the fastest"]]
+        for timings in cases:
+            times = (duration(median(timings.seconds[name])) for name in (*ours, *peers))
+            by_case.append([timings.case.name, *times, str(ratios.ratio([timings], ours, peers))])
+        print_table(by_case)
+
+    outcomes = cases[-1].outcomes
+    header = ["", "time", "ratio", "of the limit", "peak MB", "beyond imports", "difference"]
+    table = [[*header, *outcomes[ours[0]], "instructions"]]
+    for name in (*ours, *peers):
+        entry = ratios.entry(measurement, [name], limits)
+        table.append(
             [
-                timings.case.name,
-                *(_duration(median(timings.seconds[name])) for name in names),
-                str(ratio([timings], named)),
-                f"{flops / 1e9:.0f}" if flops else "-",
-                _share_of_limit([timings], ceilings),
+                name,
+                duration(entry.seconds),
+                str(entry.ratio) if name in peers else "",
+                percent(entry.share_of_limit),
+                megabytes(entry.peak_bytes),
+                megabytes(measurement.memory[name].beyond_imports),
+                f"{max(timings.differences[name] for timings in cases):.1g}",
+                *(f"{value:.4f}" for value in outcomes[name].values()),
+                ", ".join(entry.instruction_sets) or "-",
             ]
         )
-        for key in timings.outcomes[OURS]:
-            by_case.append([key, *(f"{timings.outcomes[name][key]:.4f}" for name in names)])
-    memory = [measurement.memory[name] for name in names]
-    _print_table(
-        [
-            *by_case,
-            ["ratio", "", *(str(ratio(measurement.timings, peer)) for peer in measurement.peers)],
-            ["peak host memory", *(_size(peak.whole) for peak in memory)],
-            ["  beyond imports", *(_size(peak.beyond_imports) for peak in memory)],
-        ]
-    )
+    print_table(table)
 
 
-def print_summary(measurements: Sequence[Measurement], ceilings: Ceilings) -> None:
-    rows = [["", "peer", "ratio", "must", "goal", "of the limit", "our peak", "first peer's"]]
-    for measurement in measurements:
-        workload, timings = measurement.workload, measurement.timings
-        named = rivals(measurement)[0]
-        overall = ratio(timings, named)
-        worst_case = min(ratio([case], named).median for case in timings)
-        must = overall.median >= workload.must and worst_case >= workload.must_in_each_case
-        ahead_of_all = all(ratio(timings, peer).median > 1 for peer in measurement.peers)
-        goal = must and overall.median >= workload.goal and ahead_of_all
-        style = "g"
-        if workload.against_limit:
-            share = geometric_mean(_shares(timings, ceilings))
-            must, goal, style = share >= workload.must, share >= workload.goal, ".0%"
-        rows.append(
-            [
-                workload.name,
-                named,
-                str(overall),
-                f"{workload.must:{style}} {'met' if must else 'missed'}",
-                f"{workload.goal:{style}} {'met' if goal else 'missed'}",
-                _share_of_limit(timings, ceilings),
-                _size(measurement.memory[OURS].whole),
-                _size(measurement.memory[measurement.peers[0]].whole),
-            ]
-        )
-    _print_table(rows)
+def print_summary(rows: Sequence[Row], measurements: Sequence[Measurement]) -> None:
+    by_name = {measurement.workload.name: measurement for measurement in measurements}
+    table = [["", "fastest peer", "ratio", "must", "goal", "of the limit", "peak MB"]]
+    for row in rows:
+        if row.ours and row.fastest and not row.objection:
+            sides = (row.ours, row.fastest)
+            table.append(
+                [
+                    row.workload,
+                    row.fastest.name,
+                    str(row.fastest.ratio),
+                    *_targets(by_name[row.workload], row.ours.share_of_limit),
+                    " / ".join(percent(side.share_of_limit) for side in sides),
+                    " / ".join(megabytes(side.peak_bytes) for side in sides),
+                ]
+            )
+    print_table(table)
+    print("The last two columns give our figure, and then the fastest peer's.")
+    for row in rows:
+        if row.objection:
+            print(f"{row.workload}: {row.objection}")
 
 
-def write_json(measurements: Sequence[Measurement], device: str, path: Path) -> None:
-    rows = [
-        {
-            "workload": measurement.workload.name,
-            "device": device,
-            "peer": peer,
-            "ratio": round(ratio(measurement.timings, peer).median, 3),
-        }
-        for measurement in measurements
-        for peer in rivals(measurement)
+def _targets(measurement: Measurement, our_share: float) -> list[str]:
+    workload, sides = measurement.workload, (measurement.ours, measurement.peers)
+    reached, style = ratios.ratio(measurement.timings, *sides).median, "g"
+    if workload.against_limit:
+        reached, style = our_share, ".0%"
+    worst_case = min(ratios.ratio([case], *sides).median for case in measurement.timings)
+    has_no_cliff = worst_case >= workload.must_in_each_case
+    return [
+        f"{target:{style}} {'met' if has_no_cliff and reached >= target else 'missed'}"
+        for target in (workload.must, workload.goal)
     ]
+
+
+def write_ratios(rows: Sequence[Row], device: str, path: Path) -> None:
+    """Writes a ratio for each peer, and with several cases one for the fastest peer of each."""
+    ratios_by_peer = []
+    for row in rows:
+        if row.fastest and not row.objection:
+            named = {peer.name: peer.ratio for peer in row.peers}
+            if row.fastest.name not in named or named[row.fastest.name] != row.fastest.ratio:
+                named["best per case"] = row.fastest.ratio
+            ratios_by_peer += [
+                {
+                    "workload": row.workload,
+                    "device": device,
+                    "peer": peer,
+                    "ratio": round(ratio.median, 3),
+                }
+                for peer, ratio in named.items()
+            ]
     path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(rows, indent=2) + "\n")
-
-
-def _shares(cases: Sequence[Timings], ceilings: Ceilings) -> list[float]:
-    return [ceilings.least_seconds(each.case) / median(each.seconds[OURS]) for each in cases]
-
-
-def _share_of_limit(cases: Sequence[Timings], ceilings: Ceilings) -> str:
-    shares = _shares(cases, ceilings)
-    return f"{geometric_mean(shares):.0%}" if all(shares) else "-"
-
-
-def _duration(seconds: float) -> str:
-    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
-        if seconds >= scale:
-            return f"{seconds / scale:.4g} {unit}"
-    return f"{seconds / 1e-9:.4g} ns"
-
-
-def _size(byte_count: int) -> str:
-    return f"{byte_count / 1e6:.0f} MB"
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    columns = range(len(rows[0]))
-    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in columns]
-    for label, *cells in rows:
-        padded = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))
-        print(label.ljust(widths[0]), *padded, sep="  ", flush=True)
+    path.write_text(json.dumps(ratios_by_peer, indent=2) + "\n")

@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from bench import instructions
 from bench.arrays import Floats
 from bench.workload import BenchError, Case, Contender, Settings, Trial
 
 TIMING_SECONDS = 0.1
+# The system samples a busy thread a few hundred times a second.
+SAMPLED_TIMINGS = 3
 NAP_SECONDS = 0.02
 MAX_NAPS = 250
 # A larger result is sampled, because it travels between processes.
@@ -35,6 +38,7 @@ def share_threads(threads: int) -> None:
     """Gives all libraries in the processes started from now on the same thread count."""
     for library in ("OMP", "MKL", "OPENBLAS", "RAYON", "MATMUL"):
         os.environ[f"{library}_NUM_THREADS"] = str(threads)
+    os.environ["POLARS_MAX_THREADS"] = str(threads)
     # These would keep OpenBLAS from choosing its best kernels.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
@@ -60,8 +64,10 @@ class Runner:
         """Sets a case up, and returns its result."""
         return self._process.submit(_prepare, self._contender, settings, case).result()
 
-    def warm_up(self, repeats: int | None) -> None:
-        self._repeats = self._process.submit(_warm_up, repeats).result()
+    def warm_up(self, repeats: int | None) -> instructions.Shares:
+        """Runs the case untimed, and returns the instructions that it was seen to use."""
+        self._repeats, shares = self._process.submit(_warm_up, repeats).result()
+        return shares
 
     def seconds_per_unit(self) -> float:
         return self._process.submit(_time, self._repeats).result()
@@ -98,17 +104,23 @@ def _prepare(contender: Contender, settings: Settings, case: Case) -> Floats:
     return result if result.size <= MAX_COMPARED else result.ravel()[::SAMPLE_STEP].copy()
 
 
-def _warm_up(repeats: int | None) -> int:
-    """Returns the repeats for one timing."""
-    if repeats is not None:
-        _run(repeats)
-    else:
+def _warm_up(repeats: int | None) -> tuple[int, instructions.Shares]:
+    """Returns the repeats for one timing, and the instructions that were sampled."""
+    if repeats is None:
         repeats = 1
-        while (seconds := _run(repeats)[0]) < TIMING_SECONDS / 2:
+        while (seconds := _run(repeats)[0]) < TIMING_SECONDS / 4:
             repeats *= 4
         repeats = math.ceil(repeats * TIMING_SECONDS / seconds)
+        sampled_repeats = SAMPLED_TIMINGS * repeats
+    else:
+        sampled_repeats = repeats
+    if _on_gpu:
+        _run(repeats)
+        return repeats, {}
+    with instructions.sampled() as shares:
+        _run(sampled_repeats)
     _wait_until_idle()
-    return repeats
+    return repeats, shares
 
 
 def _time(repeats: int) -> float:

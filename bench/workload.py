@@ -3,12 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from bench.arrays import Floats
 
 ROOT = Path(__file__).resolve().parent.parent
 # Where the Makefile puts what it compiles from `native` and `crates`.
 COMPILED = ROOT / "target" / "bench"
+OURS = "Pulsatrix"
+
+# The type in which products are multiplied. Each has its own peak on a processor.
+Arithmetic = Literal["f32", "bf16", "int8"]
 
 
 class BenchError(Exception):
@@ -39,6 +44,7 @@ class Case:
     traffic_bytes: float = 0
     # Instead of the workload's, for a coarser dtype.
     tolerance: float | None = None
+    arithmetic: Arithmetic = "f32"
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,17 @@ class Trial:
     wait: Callable[[], object] = lambda: None
 
 
+# It runs in the contender's own process, so it must be a module's function or a partial of one.
+Prepare = Callable[[Settings, Case], Trial]
+
+
 @dataclass(frozen=True)
 class Contender:
+    """One way to run one library."""
+
+    # The library, and after a comma the way in which it is run: "PyTorch, compiled".
     name: str
-    # Runs in the contender's own process, so it must be a module's function or a partial of one.
-    prepare: Callable[[Settings, Case], Trial]
+    prepare: Prepare
     # Loaded ahead of `prepare`, to tell the memory of the work from that of the imports.
     imports: tuple[str, ...] = ()
     # False for those that compile a graph first, which PEERS=eager leaves out.
@@ -68,17 +80,22 @@ class Contender:
     setup: Callable[[], None] | None = None
 
 
+def library_of(contender_name: str) -> str:
+    return contender_name.partition(",")[0]
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
+    # It is printed with the results, and goes into the manual.
     description: str
     cases: tuple[Case, ...]
-    ours: Callable[[Settings, Case], Trial]
-    # The targets refer to the first, or with `against_best` to the fastest in each case.
+    # If the library offers several ways to do the work, each has a name and the fastest counts.
+    ours: Prepare | Mapping[str, Prepare]
     peers: tuple[Contender, ...]
+    # The targets are ratios to the fastest peer of each case.
     must: float
     goal: float
-    against_best: bool = False
     must_in_each_case: float = 0
     # The targets are then shares of the limit, not ratios to a peer.
     against_limit: bool = False
@@ -89,15 +106,32 @@ class Workload:
     # Of one timing; training fixes it so that all get equally far. None fits it to the speed.
     repeats: int | None = None
     needs_data: bool = False
+    # Without them a peer would emulate bf16, which nobody does for speed, so the row is skipped.
+    needs_bf16_instructions: bool = False
+    # Writes the files that the contenders read. It runs first, in a process of its own.
+    write_files: Callable[[], object] | None = None
+    # False where the peers' work is not vector arithmetic, as in parsing or a graph search.
+    is_vectorized: bool = True
+    # Why the fastest peer stays far below the limit. Without a reason such a row is withheld.
+    slow_peer_reason: str = ""
+    # Why the comparison is not between equals. It keeps the workload out of the chart.
+    caveat: str = ""
+    # The words for the work in the README's table, which lists only those that have them.
+    headline: str = ""
+
+    def our_contenders(self) -> list[Contender]:
+        if callable(self.ours):
+            return [Contender(OURS, self.ours)]
+        return [Contender(f"{OURS}, {way}", prepare) for way, prepare in self.ours.items()]
 
 
-def repeating(call: Callable[[], object]) -> Callable[[int], int]:
-    """Makes a trial's `run` of a call that is one unit of work."""
+def repeating(call: Callable[[], object], units: int = 1) -> Callable[[int], int]:
+    """Makes a trial's `run` of a call that does so many units of work."""
 
     def run(repeats: int) -> int:
         for _ in range(repeats):
             call()
-        return repeats
+        return repeats * units
 
     return run
 

@@ -1,13 +1,5 @@
 #include "loops.h"
 
-px_status repeat_binary(binary_function binary, px_device *device, px_binary_op op,
-                        const px_tensor *a, const px_tensor *b, const px_tensor *out,
-                        size_t repeats) {
-    px_status status = PX_OK;
-    for (size_t i = 0; i < repeats && status == PX_OK; i++) status = binary(device, op, a, b, out);
-    return status;
-}
-
 px_status repeat_gemm(gemm_function gemm, px_blas *blas, const px_tensor *a, const px_tensor *b,
                       const px_tensor *c, size_t repeats) {
     px_status status = PX_OK;

@@ -5,16 +5,10 @@
 
 #include <pulsatrix.h>
 
-typedef px_status (*binary_function)(px_device *, px_binary_op, const px_tensor *,
-                                     const px_tensor *, const px_tensor *);
 typedef px_status (*gemm_function)(px_blas *, double, const px_tensor *, const px_tensor *, double,
                                    const px_tensor *);
 typedef px_status (*predict_function)(px_model *, const px_tensor *, size_t, const px_tensor *,
                                       size_t);
-
-px_status repeat_binary(binary_function binary, px_device *device, px_binary_op op,
-                        const px_tensor *a, const px_tensor *b, const px_tensor *out,
-                        size_t repeats);
 
 px_status repeat_gemm(gemm_function gemm, px_blas *blas, const px_tensor *a, const px_tensor *b,
                       const px_tensor *c, size_t repeats);

@@ -1,5 +1,6 @@
-// Measures the machine's ceilings, and prints them as "FLOP/s bytes/s". Build it for this
-// processor (-march=native) with contraction on. Usage: probe THREADS
+// Measures the machine's limits, and prints four numbers: the operations a second in f32, bf16 and
+// int8, and the bytes a second from memory. A type that has no instructions here gets 0. Build it
+// for this processor (-march=native) with contraction on. Usage: probe THREADS
 #define _POSIX_C_SOURCE 200809L // NOLINT(bugprone-reserved-identifier)
 
 #include <pthread.h>
@@ -26,7 +27,7 @@ enum {
     ATTEMPTS = 7,
 };
 
-static const int FMA_STEPS = 20000000;
+static const int STEPS = 5000000;
 static const size_t MEMORY_BYTES = 1UL << 30U; // Far more than any cache holds.
 
 typedef float vector __attribute__((vector_size(VECTOR_BYTES)));
@@ -44,19 +45,44 @@ static void keep(worker *self, const vector *sums, int count) {
     for (int lane = 0; lane < LANES; lane++) self->sink += total[lane];
 }
 
-static void *multiply_add(void *argument) {
-    worker *self = argument;
-    const vector zero = {0};
-    const vector half = zero + self->sink * 0.0F + 0.5F; // Unknown to the compiler.
-    vector chains[CHAINS];
-    for (int i = 0; i < CHAINS; i++) chains[i] = zero + (float)i;
-    for (int step = 0; step < FMA_STEPS; step++) {
-#pragma GCC unroll 24
-        for (int i = 0; i < CHAINS; i++) chains[i] = chains[i] * half + half;
+// Defines a thread's work: STEPS times, a statement advances each chain's `sum` by `half`.
+#define DEFINE_CHAINS(name, statement) \
+    static void *name(void *argument) { \
+        worker *self = argument; \
+        const vector zero = {0}; \
+        const vector half = zero + self->sink * 0.0F + 0.5F; /* Unknown to the compiler. */ \
+        vector chains[CHAINS]; \
+        for (int i = 0; i < CHAINS; i++) chains[i] = zero + (float)i; \
+        for (int step = 0; step < STEPS; step++) { \
+            _Pragma("GCC unroll 24") for (int i = 0; i < CHAINS; i++) { \
+                vector sum = chains[i]; \
+                statement; \
+                chains[i] = sum; \
+            } \
+        } \
+        keep(self, chains, CHAINS); \
+        return NULL; \
     }
-    keep(self, chains, CHAINS);
-    return NULL;
-}
+
+// With intrinsics, GCC stores these chains to memory in every step.
+#define ADVANCE(instructions) __asm__(instructions : "+v"(sum) : "v"(half))
+
+DEFINE_CHAINS(multiply_f32, sum = sum * half + half)
+
+#ifdef __AVX512BF16__
+DEFINE_CHAINS(multiply_bf16, ADVANCE("vdpbf16ps %1, %1, %0"))
+#else
+static void *(*const multiply_bf16)(void *) = NULL;
+#endif
+
+#if defined(__AVX512VNNI__)
+DEFINE_CHAINS(multiply_int8, ADVANCE("vpdpbusd %1, %1, %0"))
+#elif defined(__AVX2__)
+// Without VNNI, four products in each lane take two multiplications.
+DEFINE_CHAINS(multiply_int8, ADVANCE("vpmaddubsw %1, %0, %0; vpmaddwd %1, %0, %0"))
+#else
+static void *(*const multiply_int8)(void *) = NULL;
+#endif
 
 static void *read_memory(void *argument) {
     worker *self = argument;
@@ -82,7 +108,7 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-// A ceiling is the best that the machine ever did, so this takes the fastest attempt.
+// A limit is the best that the machine ever did, so this takes the fastest attempt.
 static double best_seconds(void *(*work)(void *), worker *workers, size_t threads) {
     double best = 0;
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
@@ -96,6 +122,11 @@ static double best_seconds(void *(*work)(void *), worker *workers, size_t thread
         if (attempt == 0 || seconds < best) best = seconds;
     }
     return best;
+}
+
+static double peak(void *(*work)(void *), int products_per_lane, worker *workers, size_t threads) {
+    const double products = (double)(threads * LANES * CHAINS) * products_per_lane * STEPS;
+    return work ? 2 * products / best_seconds(work, workers, threads) : 0;
 }
 
 int main(int argc, char **argv) {
@@ -112,10 +143,10 @@ int main(int argc, char **argv) {
         workers[i].memory = (const vector *)memory + i * share;
         workers[i].vectors = share;
     }
-    const double flops = (double)(threads * 2 * LANES * CHAINS) * FMA_STEPS;
-    const double peak = flops / best_seconds(multiply_add, workers, threads);
-    const double bandwidth = (double)MEMORY_BYTES / best_seconds(read_memory, workers, threads);
-    printf("%g %g\n", peak, bandwidth);
+    printf("%g ", peak(multiply_f32, 1, workers, threads));
+    printf("%g ", peak(multiply_bf16, 2, workers, threads));
+    printf("%g ", peak(multiply_int8, 4, workers, threads));
+    printf("%g\n", (double)MEMORY_BYTES / best_seconds(read_memory, workers, threads));
     free(memory);
     return EXIT_SUCCESS;
 }

@@ -1,46 +1,47 @@
-"""One file for each workload. A file imports its peers inside the functions that use them, so that
-a contender's process holds no other contender's library."""
+"""One file for each kind of work. A file imports its peers inside the functions that use them, so
+that a contender's process holds no other contender's library."""
 
 from bench.workload import Settings, Workload
 from bench.workloads import (
     act,
     attention,
-    call,
     cnn,
     field,
     gemm,
     gpt2_decode,
     gpt2_train,
-    lbfgs,
+    llm_generate,
+    llm_train,
     lrp_gpt2,
     lrp_resnet,
     mamba,
     mlp,
-    ppo,
-    python,
     recurrent,
     resnet,
+    resnet_train,
     rows,
     shapes,
     table,
 )
 
-_ALL = (
-    *(module.WORKLOAD for module in (gemm, rows, call, mlp, lbfgs, gpt2_train, gpt2_decode)),
-    gpt2_decode.HALF_WORKLOAD,
-    *(module.WORKLOAD for module in (attention, cnn, resnet, lrp_resnet, lrp_gpt2)),
+_FULL_RUN = (
+    *resnet.WORKLOADS,
+    *llm_generate.WORKLOADS,
+    *(llm_train.WORKLOAD, llm_train.BF16_WORKLOAD),
+    *(resnet_train.WORKLOAD, resnet_train.BF16_WORKLOAD),
+    *(module.WORKLOAD for module in (gpt2_train, mlp, cnn, lrp_resnet, lrp_gpt2)),
+    *(gemm.WORKLOAD, gemm.BF16_WORKLOAD, rows.WORKLOAD, attention.WORKLOAD),
     *recurrent.WORKLOADS,
-    *(module.WORKLOAD for module in (mamba, ppo, act, field)),
+    *(module.WORKLOAD for module in (table, act, mamba, field)),
     field.MAZE_WORKLOAD,
-    python.WORKLOAD,
-    table.WORKLOAD,
-    shapes.GEMM_WORKLOAD,
-    shapes.ROWS_WORKLOAD,
 )
-WORKLOADS = {workload.name: workload for workload in _ALL}
+WORKLOADS = {workload.name: workload for workload in _FULL_RUN}
+# They look for shapes at which speed falls off a cliff, and run only when they are named.
+ON_REQUEST = {workload.name: workload for workload in (shapes.GEMM_WORKLOAD, shapes.ROWS_WORKLOAD)}
 
 
 def gpu_workloads(settings: Settings) -> dict[str, Workload]:
     """The same work at the sizes and with the targets of an H100."""
     modules = (gemm, rows, mlp, gpt2_train, gpt2_decode, attention, mamba, field)
-    return {module.WORKLOAD.name: module.on_gpu(settings) for module in modules}
+    workloads = (module.on_gpu(settings) for module in modules)
+    return {workload.name: workload for workload in workloads}

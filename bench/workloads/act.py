@@ -89,7 +89,7 @@ def onnx(settings: Settings, _: Case) -> Trial:
 
 WORKLOAD = Workload(
     name="act",
-    description="one observation through 4-64-64-2; we are called from C, the peers from Python",
+    description="One observation through dense layers of 4-64-64-2",
     cases=(Case("an observation"),),
     ours=ours,
     peers=(
@@ -98,4 +98,6 @@ WORKLOAD = Workload(
     ),
     must=10,
     goal=10,
+    is_vectorized=False,
+    caveat="We are called from C, and the peers from Python, whose overhead is most of their time.",
 )

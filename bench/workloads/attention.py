@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bench import torch_device
+from bench import torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
-from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
+from bench.workload import Case, Settings, Trial, Workload, repeating
 
 # Batch, heads, length, channels: the layout that PyTorch takes, and that we view transposed.
 Shape = tuple[int, int, int, int]
@@ -71,10 +71,10 @@ def pytorch(settings: Settings, _: Case) -> Trial:
 
 WORKLOAD = Workload(
     name="attention",
-    description="12 heads of 64, length 1024, causal",
+    description="Causal attention, 12 heads of 64, length 1024; forward and backward",
     cases=(both_passes(CPU_SHAPE),),
     ours=ours,
-    peers=(Contender("PyTorch", pytorch, ("torch",)),),
+    peers=(torch_ways.contender("PyTorch", pytorch),),
     must=1.2,
     goal=1.9,
 )

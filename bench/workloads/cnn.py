@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from bench import torch_ways
 from bench.abi import Pulsatrix
 from bench.arrays import Floats, normal
 from bench.epoch import BATCH, Network, ours, pytorch
 from bench.fashion_mnist import CLASSES, TRAINING_ROWS
-from bench.workload import Case, Contender, Workload
+from bench.torch_ways import Way
+from bench.workload import Case, Workload
 
 SIDE, FIRST, SECOND = 28, 16, 32
 FEATURES = SECOND * (SIDE // 4) ** 2
@@ -54,19 +56,17 @@ def pytorch_layers() -> Any:
 
 
 NETWORK = Network((1, SIDE, SIDE), our_layers, pytorch_layers, first_weights)
+WAYS = (Way(channels_last=True), Way(compiled=True, channels_last=True))
 
 WORKLOAD = Workload(
     name="cnn",
-    description=f"Fashion-MNIST, convolutions of {FIRST} and {SECOND}, Adam, batch {BATCH}",
+    description=(
+        f"An epoch of Adam on Fashion-MNIST, batch {BATCH}, with 3 x 3 convolutions of {FIRST} "
+        f"and {SECOND} channels, each with relu and a max pool, and a dense layer"
+    ),
     cases=(Case("an epoch", flops=2 * TRAINING_ROWS * PRODUCTS),),
     ours=partial(ours, NETWORK),
-    peers=(
-        Contender("PyTorch", partial(pytorch, NETWORK), ("torch",)),
-        Contender("channels last", partial(pytorch, NETWORK, channels_last=True), ("torch",)),
-        Contender(
-            "torch.compile", partial(pytorch, NETWORK, compiled=True), ("torch",), eager=False
-        ),
-    ),
+    peers=torch_ways.contenders("PyTorch", partial(pytorch, NETWORK), WAYS),
     must=2,
     goal=3.5,
     tolerance=1e-3,

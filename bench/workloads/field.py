@@ -119,18 +119,20 @@ def scipy(settings: Settings, case: Case) -> Trial:
 
 WORKLOAD = Workload(
     name="field",
-    description=f"a board of {LAYERS} x {SIDE} x {SIDE} cells; SciPy's graph is built beforehand",
+    description=f"Distances to a target on a board of {LAYERS} x {SIDE} x {SIDE} cells",
     cases=(BOARD,),
     ours=ours,
     peers=(Contender("SciPy", scipy, ("scipy.sparse.csgraph",)),),
     must=8,
     goal=25,
     tolerance=0,
+    is_vectorized=False,
+    caveat="The peer is Dijkstra's search on a general graph, which is built before the timing.",
 )
 MAZE_WORKLOAD = replace(
     WORKLOAD,
     name="field-maze",
-    description="serpentines of that size",
+    description="Distances in winding corridors of that size, which are our worst case",
     cases=(ROWS, COLUMNS),
     must=1,
     must_in_each_case=1,
@@ -145,4 +147,5 @@ def on_gpu(_: Settings) -> Workload:
         peers=(Contender("our CPU path", ours_on_the_cpu),),
         must=10,
         goal=50,
+        caveat="",
     )

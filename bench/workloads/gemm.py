@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 from cffi import FFI
 
-from bench import onnx_runtime, torch_device
+from bench import onnx_runtime, torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
+from bench.torch_ways import EAGER, ONEDNN, Way
 from bench.workload import (
     COMPILED,
     Case,
@@ -53,7 +54,7 @@ def ours(settings: Settings, case: Case) -> Trial:
     px = pulsatrix(settings)
     a, b, c = operands(settings, case)
     blas = px.create("px_blas *", px.lib.px_blas_create, px.device, px.null)
-    dtype = px.lib.PX_DTYPE_BF16 if case.name == "bf16" else None
+    dtype = px.lib.PX_DTYPE_BF16 if case.arithmetic == "bf16" else None
     tensors = [px.place(matrix, dtype) for matrix in (a, b, c)]
     px.check(px.lib.px_view_transpose(tensors[1], 0, 1, tensors[1]))
 
@@ -64,11 +65,13 @@ def ours(settings: Settings, case: Case) -> Trial:
     return px.writing_to(c, tensors[2], run)
 
 
-def pytorch(settings: Settings, case: Case) -> Trial:
+def pytorch(settings: Settings, case: Case, way: Way) -> Trial:
     import torch
 
-    dtype = torch.bfloat16 if case.name == "bf16" else torch.float32
+    dtype = torch.bfloat16 if case.arithmetic == "bf16" else torch.float32
     a, b, c = (torch_device.place(settings, each).to(dtype) for each in operands(settings, case))
+    if way.onednn:
+        return torch_device.trial(settings, partial(torch_ways.onednn_product, a, b))
     return torch_device.trial(settings, partial(torch.mm, a, b.T, out=c))
 
 
@@ -98,22 +101,34 @@ def crate(function: str, settings: Settings, case: Case) -> Trial:
     return writing_to(c, run)
 
 
+WORK = f"A times B transposed at {len(SHAPES)} shapes, packing included"
+PYTORCH = torch_ways.contenders("PyTorch", pytorch, (EAGER, ONEDNN))
+
 WORKLOAD = Workload(
     name="gemm",
-    description="m x n x k, packing included; we and the crates loop natively, the rest in Python",
+    description=f"{WORK}; f32. We and the Rust crates loop natively, and the other peers in Python",
     cases=tuple(Case(name, flops=2 * m * n * k) for name, (m, n, k) in SHAPES.items()),
     ours=ours,
     peers=(
-        Contender("PyTorch", pytorch, ("torch",)),
+        *PYTORCH,
         Contender("NumPy", numpy),
         Contender("gemm crate", partial(crate, "repeat_gemm")),
         Contender("matrixmultiply", partial(crate, "repeat_matrixmultiply")),
         Contender("ONNX Runtime", onnx, onnx_runtime.IMPORTS, eager=False),
     ),
-    against_best=True,
     must=1.0,
     must_in_each_case=0.85,
     goal=1.25,
+)
+BF16_WORKLOAD = replace(
+    WORKLOAD,
+    name="gemm-bf16",
+    description=f"{WORK}; bf16",
+    cases=tuple(replace(case, arithmetic="bf16") for case in WORKLOAD.cases),
+    peers=PYTORCH,
+    goal=1.15,
+    tolerance=BF16_TOLERANCE,
+    needs_bf16_instructions=True,
 )
 
 
@@ -123,9 +138,11 @@ def on_gpu(settings: Settings) -> Workload:
     return replace(
         WORKLOAD,
         description=f"{side} cubed, without TF32",
-        cases=(Case("bf16", flops, tolerance=BF16_TOLERANCE), Case("f32", flops)),
+        cases=(
+            Case("bf16", flops, tolerance=BF16_TOLERANCE, arithmetic="bf16"),
+            Case("f32", flops),
+        ),
         peers=WORKLOAD.peers[:1],
-        against_best=False,
         must=0.95,
         must_in_each_case=0.95,
         goal=1.0,

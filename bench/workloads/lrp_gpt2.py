@@ -1,8 +1,11 @@
 """AttnLRP on GPT-2, for the largest logit after a prompt."""
 
-from bench import gpt2, lxt_peer, torch_device
+from functools import partial
+
+from bench import gpt2, lxt_peer, torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import empty
+from bench.torch_ways import EAGER, ONEDNN, Way
 from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
 
 TOKENS = 64
@@ -18,8 +21,15 @@ def ours(settings: Settings, _: Case) -> Trial:
     return px.writing_to(relevance, out, explain)
 
 
-def patch() -> None:
+def set_up(way: Way) -> None:
+    torch_ways.set_up(way)
     lxt_peer.patch("gpt2", "attnlrp")
+    if way.onednn:
+        from torch.nn import functional
+        from transformers.pytorch_utils import Conv1D
+
+        # GPT-2's dense layers are a class of their own, which does not call `linear`.
+        Conv1D.forward = lambda layer, x: functional.linear(x, layer.weight.T, layer.bias)
 
 
 def lxt(settings: Settings, _: Case) -> Trial:
@@ -39,11 +49,15 @@ def case(sizes: gpt2.Sizes) -> Case:
 
 WORKLOAD = Workload(
     name="lrp-gpt2",
-    description=f"GPT-2 124M, {TOKENS} tokens, AttnLRP for the largest last logit",
+    description=f"AttnLRP on GPT-2 124M, for the largest logit after {TOKENS} tokens",
     cases=(case(gpt2.Sizes()),),
     ours=ours,
-    peers=(Contender("LXT", lxt, ("torch",), setup=patch),),
+    peers=tuple(
+        Contender(f"LXT, {way}", lxt, ("torch",), setup=partial(set_up, way))
+        for way in (EAGER, ONEDNN)
+    ),
     must=2,
     goal=3.5,
     tolerance=1e-3,
+    headline="GPT-2, explaining; f32",
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
 from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
@@ -87,12 +88,13 @@ def mambapy(settings: Settings, _: Case) -> Trial:
 
 WORKLOAD = Workload(
     name="mamba",
-    description="the scan of batch 2, length 512, 768 channels and 16 states",
+    description="Mamba's scan, batch 2, length 512, 768 channels, 16 states; forward and backward",
     cases=(both_passes(CPU_SHAPE),),
     ours=ours,
-    peers=(Contender("mambapy", mambapy, ("torch", "mambapy.mamba")),),
+    peers=(torch_ways.contender("mambapy", mambapy, ("mambapy.mamba",)),),
     must=15,
     goal=40,
+    caveat="The peer is written in plain PyTorch ops, with no fused kernel.",
 )
 
 
@@ -105,4 +107,5 @@ def on_gpu(settings: Settings) -> Workload:
         peers=(Contender("our CPU path", ours_on_the_cpu),),
         must=10,
         goal=50,
+        caveat="",
     )

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from bench import torch_device
+from bench import torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
-from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
+from bench.torch_ways import EAGER, ONEDNN, Way
+from bench.workload import Case, Settings, Trial, Workload, repeating
 
 BATCH, LENGTH, INPUTS, HIDDEN = 32, 128, 128, 256
 GATES = {"lstm": 4, "gru": 3}
 # Of the forward pass, for each step and unit.
 SAVED = {"lstm": 6, "gru": 5}
+WAYS = {"lstm": (EAGER,), "gru": (EAGER, ONEDNN)}
 
 
 def operands(cell: str) -> list[Floats]:
@@ -53,7 +55,22 @@ def ours(cell: str, settings: Settings, _: Case) -> Trial:
     return Trial(repeating(both), result, wait=px.wait)
 
 
-def pytorch(cell: str, settings: Settings, _: Case) -> Trial:
+def written_out_gru(x: Any, weight_ih: Any, weight_hh: Any, bias_ih: Any, bias_hh: Any) -> Any:
+    """PyTorch's own GRU, unlike its LSTM, has no path through oneDNN. This one calls `linear`."""
+    import torch
+    from torch.nn import functional
+
+    hidden, outputs = x.new_zeros(BATCH, HIDDEN), []
+    for projected in functional.linear(x, weight_ih, bias_ih).unbind(1):
+        gates_x, new_x = projected.split(2 * HIDDEN, 1)
+        gates_h, new_h = functional.linear(hidden, weight_hh, bias_hh).split(2 * HIDDEN, 1)
+        reset, update = (gates_x + gates_h).sigmoid().chunk(2, 1)
+        hidden = torch.lerp(torch.addcmul(new_x, reset, new_h).tanh(), hidden, update)
+        outputs.append(hidden)
+    return torch.stack(outputs, 1)
+
+
+def pytorch(cell: str, settings: Settings, _: Case, way: Way) -> Trial:
     import torch
 
     dy, x, *parameters = (torch_device.place(settings, array) for array in operands(cell))
@@ -63,7 +80,7 @@ def pytorch(cell: str, settings: Settings, _: Case) -> Trial:
     inputs = [x.requires_grad_(), *layer.parameters()]
 
     def both() -> tuple[Any, ...]:
-        y = layer(x)[0]
+        y = written_out_gru(*inputs) if way.onednn else layer(x)[0]
         return y, *torch.autograd.grad(y, inputs, dy)
 
     def result() -> Any:
@@ -77,10 +94,13 @@ def workload(cell: str, must: float, goal: float) -> Workload:
     flops = 6 * BATCH * LENGTH * GATES[cell] * HIDDEN * (INPUTS + HIDDEN)
     return Workload(
         name=cell,
-        description=f"batch {BATCH}, length {LENGTH}, {INPUTS} to {HIDDEN}",
+        description=(
+            f"One {cell.upper()} layer of {INPUTS} to {HIDDEN}, batch {BATCH}, length {LENGTH}; "
+            "forward and backward"
+        ),
         cases=(Case("both passes", flops=flops),),
         ours=functools.partial(ours, cell),
-        peers=(Contender("PyTorch", functools.partial(pytorch, cell), ("torch",)),),
+        peers=torch_ways.contenders("PyTorch", functools.partial(pytorch, cell), WAYS[cell]),
         must=must,
         goal=goal,
     )

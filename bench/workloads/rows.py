@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from bench import onnx_runtime, torch_device
+from bench import onnx_runtime, torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
+from bench.torch_ways import COMPILED, EAGER, Way
 from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
 
 ROWS, COLUMNS = 1024, 768
@@ -49,13 +50,13 @@ def ours(settings: Settings, case: Case) -> Trial:
     return px.writing_to(arrays[-1], out, run)
 
 
-def pytorch(settings: Settings, case: Case, *, compiled: bool = False) -> Trial:
+def pytorch(settings: Settings, case: Case, way: Way) -> Trial:
     import torch
     from torch.nn import functional
 
     x, weight, bias, out = map(partial(torch_device.place, settings), operands(settings, case))
     # Eager ops are spared an allocation wherever they take `out`; compiled ones would copy into it.
-    into = {} if compiled else {"out": out}
+    into = {} if way.compiled else {"out": out}
     calls: dict[str, Callable[[], Any]] = {
         "exp": lambda: torch.exp(x, **into),
         "tanh": lambda: torch.tanh(x, **into),
@@ -64,7 +65,7 @@ def pytorch(settings: Settings, case: Case, *, compiled: bool = False) -> Trial:
         "layer_norm": lambda: torch.layer_norm(x, (COLUMNS,), weight, bias, EPS),
         "sum": lambda: torch.sum(x, -1, **into),
     }
-    call = torch.compile(calls[case.name], fullgraph=True) if compiled else calls[case.name]
+    call = torch.compile(calls[case.name], fullgraph=True) if way.compiled else calls[case.name]
     return torch_device.trial(settings, call)
 
 
@@ -93,12 +94,11 @@ def cases(rows: int) -> tuple[Case, ...]:
 
 WORKLOAD = Workload(
     name="rows",
-    description=f"{ROWS}x{COLUMNS}; the limit is traffic at memory's speed, which a cache can beat",
+    description=f"exp, tanh, GELU, softmax, layer norm and row sums of {ROWS} x {COLUMNS}",
     cases=cases(ROWS),
     ours=ours,
     peers=(
-        Contender("PyTorch", pytorch, ("torch",)),
-        Contender("torch.compile", partial(pytorch, compiled=True), ("torch",), eager=False),
+        *torch_ways.contenders("PyTorch", pytorch, (EAGER, COMPILED)),
         Contender("ONNX Runtime", onnx, onnx_runtime.IMPORTS, eager=False),
     ),
     must=2,

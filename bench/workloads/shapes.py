@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bench import torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import empty, normal
+from bench.torch_ways import EAGER, ONEDNN, Way
 from bench.workload import Case, Contender, Settings, Trial, Workload, repeating, writing_to
 
-CLIFF = 0.8
+CLIFF = 0.85
 
 # m x n x k, each with A and B plain (N) and transposed (T).
 PRODUCTS = (
@@ -67,11 +69,14 @@ def our_product(settings: Settings, case: Case) -> Trial:
     return writing_to(arrays[-1], run)
 
 
-def pytorch_product(_: Settings, case: Case) -> Trial:
+def pytorch_product(_: Settings, case: Case, way: Way) -> Trial:
     import torch
 
     arrays = factors(case)
     a, b, c = map(torch.from_numpy, arrays)
+    if way.onednn and a.dtype == torch.float32:  # oneDNN has no f64.
+        product = partial(torch_ways.onednn_product, a, b.T)
+        return Trial(repeating(product), lambda: product().numpy())
     return writing_to(arrays[-1], repeating(partial(torch.mm, a, b, out=c)))
 
 
@@ -116,7 +121,7 @@ def pytorch_rows(_: Settings, case: Case) -> Trial:
 
 GEMM_WORKLOAD = Workload(
     name="gemm-shapes",
-    description="m x n x k with A and B plain (N) or transposed (T); the peers loop in Python",
+    description="76 other products: prime sizes, tall, wide, tiny, one row, all transposes, f64",
     cases=tuple(
         Case(f"{shape} {turns} {dtype}", flops=2 * float(np.prod(sizes(shape))))
         for dtype, shapes in (("f32", PRODUCTS), ("f64", DOUBLE_PRODUCTS))
@@ -124,8 +129,10 @@ GEMM_WORKLOAD = Workload(
         for turns in ("NN", "NT", "TN", "TT")
     ),
     ours=our_product,
-    peers=(Contender("PyTorch", pytorch_product, ("torch",)), Contender("NumPy", numpy_product)),
-    against_best=True,
+    peers=(
+        *torch_ways.contenders("PyTorch", pytorch_product, (EAGER, ONEDNN)),
+        Contender("NumPy", numpy_product),
+    ),
     must=CLIFF,
     must_in_each_case=CLIFF,
     goal=1,
@@ -133,7 +140,7 @@ GEMM_WORKLOAD = Workload(
 
 ROWS_WORKLOAD = Workload(
     name="rows-shapes",
-    description="rows x columns, an op and its axis",
+    description="40 cases of softmax, layer norm and sums along both axes, in f32 and f64",
     cases=tuple(
         Case(f"{shape} {op} {dtype}")
         for dtype in ("f32", "f64")
@@ -141,7 +148,7 @@ ROWS_WORKLOAD = Workload(
         for op in ROW_OPS
     ),
     ours=our_rows,
-    peers=(Contender("PyTorch", pytorch_rows, ("torch",)),),
+    peers=(torch_ways.contender("PyTorch", pytorch_rows),),
     must=CLIFF,
     must_in_each_case=CLIFF,
     goal=1,

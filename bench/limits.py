@@ -1,0 +1,68 @@
+"""The machine's peak arithmetic and memory bandwidth, which bound every contender's time."""
+
+import math
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from bench import torch_device
+from bench.runner import Runner
+from bench.workload import COMPILED, Arithmetic, Case, Contender, Settings, Trial
+
+
+@dataclass(frozen=True)
+class Limits:
+    # A multiply-add counts as two. It is empty for a GPU, whose peaks are not measured.
+    operations_per_second: Mapping[Arithmetic, float]
+    bytes_per_second: float
+
+    def __str__(self) -> str:
+        bandwidth = f"{self.bytes_per_second / 1e9:.0f} GB/s"
+        if not self.operations_per_second:
+            return f"a copy reads and writes {bandwidth}"
+        peaks = (f"{peak / 1e9:.0f} in {name}" for name, peak in self.operations_per_second.items())
+        return f"billions of operations a second: {', '.join(peaks)}; {bandwidth} from memory"
+
+    def _arithmetic_seconds(self, case: Case) -> float:
+        return case.flops / self.operations_per_second.get(case.arithmetic, math.inf)
+
+    def least_seconds(self, case: Case) -> float:
+        """Returns the least time in which this machine could do a case, or 0 if it has no limit."""
+        return max(self._arithmetic_seconds(case), case.traffic_bytes / self.bytes_per_second)
+
+    def is_compute_bound(self, case: Case) -> bool:
+        return self._arithmetic_seconds(case) > case.traffic_bytes / self.bytes_per_second
+
+
+def measure_limits(settings: Settings, earlier: Limits | None = None) -> Limits:
+    """Keeps the best seen: a probe at a slow moment would flatter our share of the limit."""
+    if settings.on_gpu:
+        return earlier or _gpu_limits(settings)
+    output = subprocess.check_output([COMPILED / "probe", str(settings.threads)], text=True)
+    *measured, bandwidth = map(float, output.split())
+    # The probe gives 0 for a type without instructions of its own, which is then widened to f32.
+    peaks = dict(
+        zip(get_args(Arithmetic), (max(each, measured[0]) for each in measured), strict=True)
+    )
+    if earlier:
+        peaks = {name: max(peaks[name], earlier.operations_per_second[name]) for name in peaks}
+        bandwidth = max(bandwidth, earlier.bytes_per_second)
+    return Limits(peaks, bandwidth)
+
+
+def _copy(settings: Settings, case: Case) -> Trial:
+    import torch
+
+    source = torch.rand(int(case.traffic_bytes) // 8, device=torch_device.name(settings))
+    target = torch.empty_like(source)
+    return torch_device.trial(settings, lambda: target.copy_(source), lambda: source[:1])
+
+
+def _gpu_limits(settings: Settings) -> Limits:
+    case = Case("copy", traffic_bytes=1 << (20 if settings.quick else 31))
+    with Runner(Contender("PyTorch", _copy)) as runner:
+        runner.prepare(settings, case)
+        runner.warm_up(None)
+        seconds = min(runner.seconds_per_unit() for _ in range(settings.rounds))
+    return Limits({}, case.traffic_bytes / seconds)

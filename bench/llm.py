@@ -1,0 +1,95 @@
+"""A Llama with the shapes of SmolLM2-135M and random weights, so that nothing is downloaded."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench import files
+from bench.abi import Pulsatrix
+from bench.arrays import Floats, normal
+
+VOCABULARY, WIDTH, INNER, BLOCKS = 49152, 576, 1536, 30
+HEADS, KEY_HEADS, HEAD_SIZE = 9, 3, 64
+CONTEXT, ROPE_THETA, EPS = 8192, 100_000.0, 1e-5
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": BLOCKS,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KEY_HEADS,
+    "max_position_embeddings": CONTEXT,
+    "rope_theta": ROPE_THETA,
+    "rms_norm_eps": EPS,
+    "tie_word_embeddings": True,
+}
+MATRICES = {
+    "self_attn.q_proj": (HEADS * HEAD_SIZE, WIDTH),
+    "self_attn.k_proj": (KEY_HEADS * HEAD_SIZE, WIDTH),
+    "self_attn.v_proj": (KEY_HEADS * HEAD_SIZE, WIDTH),
+    "self_attn.o_proj": (WIDTH, HEADS * HEAD_SIZE),
+    "mlp.gate_proj": (INNER, WIDTH),
+    "mlp.up_proj": (INNER, WIDTH),
+    "mlp.down_proj": (WIDTH, INNER),
+}
+BLOCK_WEIGHTS = BLOCKS * sum(rows * columns for rows, columns in MATRICES.values())
+HEAD_WEIGHTS = VOCABULARY * WIDTH
+# So many neighbouring weights share a scale in Q4_0 and Q8_0.
+GROUP = 32
+
+
+def tokens(*shape: int) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(VOCABULARY, size=shape)
+
+
+def forward_flops(length: int, predicted: int) -> int:
+    """Counts the arithmetic for one sequence, with logits for so many of its positions."""
+    attention = BLOCKS * length**2 * HEADS * HEAD_SIZE
+    return 2 * (length * BLOCK_WEIGHTS + attention + predicted * HEAD_WEIGHTS)
+
+
+def _matrix(shape: tuple[int, int], seed: int) -> Floats:
+    """Draws values that bf16 and Q4_0 hold exactly, so that one check serves every format."""
+    random = np.random.default_rng(seed)
+    steps = random.integers(-7, 8, shape, np.int8).reshape(-1, GROUP)
+    # Q4_0 takes an eighth of a group's largest value as its scale.
+    steps[:, 0] = random.choice([-8, 8], len(steps))
+    return np.asarray(steps.reshape(shape) / np.float32(256), np.float32)
+
+
+def weights() -> Iterator[tuple[str, Floats]]:
+    """Yields each parameter under the name that transformers gives it."""
+    shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
+    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (WIDTH,))
+    for block in range(BLOCKS):
+        shapes |= {f"layers.{block}.{name}": shape for name, shape in (MATRICES | norms).items()}
+    for seed, (name, shape) in enumerate(shapes.items()):
+        if len(shape) == 2:
+            yield f"model.{name}.weight", _matrix(shape, seed)
+        else:
+            # In steps that bf16 holds exactly.
+            gains = 1 + np.round(normal(*shape, seed=seed, deviation=4)) / np.float32(64)
+            yield f"model.{name}.weight", gains
+
+
+def folder() -> Path:
+    def write(path: Path) -> None:
+        from safetensors.numpy import save_file
+
+        path.mkdir()
+        (path / "config.json").write_text(json.dumps(CONFIG))
+        save_file(dict(weights()), path / "model.safetensors", {"format": "pt"})
+
+    return files.generated("llm", write)
+
+
+def our_model(px: Pulsatrix, **options: int) -> Any:
+    loading = px.options("px_pretrained_options", **options)
+    load = px.lib.px_model_load_pretrained
+    return px.create("px_model *", load, px.device, bytes(folder()), loading)

@@ -1,0 +1,66 @@
+"""timm's ResNets with random weights, the same in every contender."""
+
+import json
+import math
+import zlib
+from pathlib import Path
+from typing import Any
+
+from bench import files
+from bench.abi import Pulsatrix
+from bench.arrays import Floats, normal
+
+IMAGE_SHAPE, CLASSES = (3, 224, 224), 1000
+# The multiply-adds for one image.
+PRODUCTS = {"resnet18": 1_814_073_344, "resnet50": 4_089_184_256}
+
+
+def images(count: int) -> Floats:
+    return normal(count, *IMAGE_SHAPE, seed=0)
+
+
+def _weight(name: str, shape: tuple[int, ...]) -> Floats:
+    deviation = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.1
+    values = normal(*shape, seed=zlib.crc32(name.encode()), deviation=deviation)
+    if len(shape) == 1 and name.endswith(("weight", "running_var")):
+        values += 1
+    # With large residual branches a random network is chaotic in training, and no two libraries'
+    # losses would agree.
+    if name.endswith("bn3.weight"):
+        values /= 8
+    return values
+
+
+def timm_model(architecture: str) -> Any:
+    import timm
+    import torch
+
+    model = timm.create_model(architecture).eval().requires_grad_(False)
+    for name, values in model.state_dict().items():
+        if values.is_floating_point():
+            values.copy_(torch.from_numpy(_weight(name, tuple(values.shape))))
+    return model
+
+
+def folder(architecture: str) -> Path:
+    """Returns the model as a timm folder, with its ONNX file beside the weights."""
+
+    def write(path: Path) -> None:
+        import torch
+        from safetensors.torch import save_file
+
+        model = timm_model(architecture)
+        path.mkdir()
+        (path / "config.json").write_text(json.dumps({"architecture": architecture}))
+        save_file(model.state_dict(), path / "model.safetensors")
+        names = {"input_names": ["input0"], "output_names": ["out"]}
+        example = (torch.from_numpy(images(1)),)
+        torch.onnx.export(model, example, path / "model.onnx", dynamo=False, **names)
+
+    return files.generated(architecture, write)
+
+
+def our_model(px: Pulsatrix, architecture: str, **options: int) -> Any:
+    loading = px.options("px_pretrained_options", **options)
+    load = px.lib.px_model_load_pretrained
+    return px.create("px_model *", load, px.device, bytes(folder(architecture)), loading)

@@ -1,0 +1,144 @@
+"""A language model's two speeds: reading a prompt, and making tokens one by one."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from bench import llama_peer, llm
+from bench.abi import pulsatrix
+from bench.arrays import Floats, empty
+from bench.workload import (
+    Arithmetic,
+    BenchError,
+    Case,
+    Contender,
+    Settings,
+    Trial,
+    Workload,
+    repeating,
+)
+
+# Our logits are fetched in pieces, which add nothing to the peak memory.
+PIECE = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt_tokens: int
+    new_tokens: int
+    # The logits that follow so many given tokens are compared, since rounding may change a choice.
+    compared_tokens: int
+
+
+DECODE, PROMPT = Job(1, 64, 16), Job(512, 1, 512)
+
+
+@dataclass(frozen=True)
+class Format:
+    suffix: str
+    gguf_kind: str
+    arithmetic: Arithmetic
+    # For each weight of the blocks, and of the token table.
+    bytes_each: tuple[float, float]
+    tolerance: float
+
+
+# llama.cpp rounds keys and values to f16, and in its quantized products the activations to int8.
+F32 = Format("", "F32", "f32", (4, 4), 0.01)
+BF16 = Format("-bf16", "BF16", "bf16", (2, 2), 0.1)
+Q8 = Format("-q8", "Q8_0", "int8", (34 / 32, 34 / 32), 0.1)
+Q4 = Format("-q4", "Q4_0", "int8", (18 / 32, 34 / 32), 0.1)
+
+
+def ours(job: Job, dtype: str, settings: Settings, _: Case) -> Trial:
+    px = pulsatrix(settings)
+    lib = px.lib
+    model = llm.our_model(px, dtype=getattr(lib, f"PX_DTYPE_{dtype.upper()}"))
+    tokens = llm.tokens(1, job.compared_tokens)
+    ids, made = px.ffi.new("int32_t[]", tokens[0].tolist()), px.ffi.new("int32_t[]", job.new_tokens)
+    options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END)
+
+    def generate(prompt_tokens: int, new_tokens: int) -> None:
+        px.check(
+            lib.px_model_generate(model, ids, prompt_tokens, new_tokens, options, made, px.null)
+        )
+
+    def result() -> Floats:
+        state = px.create("px_state *", lib.px_state_create, px.device, job.compared_tokens)
+        piece = min(PIECE, job.prompt_tokens)
+        logits = empty(1, piece, llm.VOCABULARY)
+        for start in range(0, job.compared_tokens, piece):
+            part = px.wrap(tokens[:, start : start + piece])
+            px.check(lib.px_model_feed(model, state, part, 1, px.wrap(logits), 1))
+        px.check(lib.px_state_free(state))
+        last: Floats = logits[0, -1]
+        # The timed call gives no logits, so its choice is checked against these.
+        generate(job.compared_tokens, 1)
+        if last[made[0]] < 0.95 * last.max():
+            raise BenchError("px_model_generate chose a token that is not among the most likely")
+        return last
+
+    timed = partial(generate, job.prompt_tokens, job.new_tokens)
+    return Trial(repeating(timed, units=job.new_tokens), result)
+
+
+def llama_cpp(job: Job, kind: str, settings: Settings, _: Case, *, flash_attention: bool) -> Trial:
+    context = job.prompt_tokens + job.new_tokens
+    model = llama_peer.Llama(kind, settings.threads, context, flash_attention=flash_attention)
+    tokens = llm.tokens(1, job.compared_tokens)[0].tolist()
+
+    def result() -> Floats:
+        starts = range(0, job.compared_tokens, job.prompt_tokens)
+        return [np.array(model.feed(tokens[at : at + job.prompt_tokens])) for at in starts][-1]
+
+    timed = partial(model.generate, tokens[: job.prompt_tokens], job.new_tokens)
+    return Trial(repeating(timed, units=job.new_tokens), result)
+
+
+def write_files(kind: str) -> None:
+    llm.folder()
+    llama_peer.gguf_file(kind)
+
+
+def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
+    weight_bytes = form.bytes_each[0] * llm.BLOCK_WEIGHTS + form.bytes_each[1] * llm.HEAD_WEIGHTS
+    flops = llm.forward_flops(job.prompt_tokens, predicted=1)
+    case = Case("a pass", flops, weight_bytes, arithmetic=form.arithmetic)
+    if job == DECODE:
+        name, headline = "llm-decode", "SmolLM2-135M, generating"
+        work = f"SmolLM2-135M makes {job.new_tokens} greedy tokens; the time of one"
+    else:
+        name, headline = "llm-prompt", "SmolLM2-135M, reading a prompt"
+        work = f"SmolLM2-135M reads a prompt of {job.prompt_tokens} tokens"
+    peer = partial(llama_cpp, job, form.gguf_kind)
+    if form.arithmetic == "int8":
+        # The library has no quantized weights, so its faster float type stands in.
+        dtypes, precision = ["bf16", "f32"], f"our best float type against {form.gguf_kind}"
+    else:
+        dtypes, precision = [form.arithmetic], form.arithmetic
+    return Workload(
+        name=name + form.suffix,
+        description=f"{work}; {precision}",
+        cases=(case,),
+        ours={dtype: partial(ours, job, dtype) for dtype in dtypes},
+        peers=tuple(
+            Contender(label, partial(peer, flash_attention=is_on), llama_peer.IMPORTS)
+            for label, is_on in (("llama.cpp", False), ("llama.cpp, flash attention", True))
+        ),
+        must=must,
+        goal=goal,
+        tolerance=form.tolerance,
+        repeats=1,
+        write_files=partial(write_files, form.gguf_kind),
+        headline=f"{headline}; {precision}",
+    )
+
+
+WORKLOADS = (
+    workload(DECODE, F32, must=1.15, goal=1.4),
+    workload(DECODE, BF16, must=1.15, goal=1.4),
+    workload(DECODE, Q8, must=1.15, goal=1.5),
+    workload(DECODE, Q4, must=1.15, goal=1.5),
+    *(workload(PROMPT, form, must=1.3, goal=2) for form in (F32, BF16, Q8, Q4)),
+)

@@ -1,17 +1,21 @@
 struct Blend {
     Shape shape;
-    Operand destination, source;
+    Operand destination, source, master;
     f64 tau;
+    const Fault *fault;
 };
 
 KERNEL(polyak_blend, Blend) {
+    if (a.fault && a.fault->kind != Fault::NONE) return;
     const T taken = T(a.tau), kept = T(1 - a.tau);
     for_packs(a.shape, [&](Place at) {
-        const Strip destination = a.destination.strip(a.shape, at.strip);
-        const Pack<T> old = destination.load(at.index, at.count),
+        const Strip destination = a.destination.strip(a.shape, at.strip),
+                    master = a.master.strip(a.shape, at.strip);
+        const Pack<T> old = load_weights(destination, master, at),
                       fresh = a.source.strip(a.shape, at.strip).load(at.index, at.count);
-        PACK_OF(mixed,
-                old.at[i] == fresh.at[i] ? old.at[i] : fresh.at[i] * taken + old.at[i] * kept);
-        destination.store(at.index, at.count, mixed);
+        PACK_OF(mixed, a.tau == 1 || old.at[i] == fresh.at[i]
+                           ? fresh.at[i]
+                           : fresh.at[i] * taken + old.at[i] * kept);
+        store_weights(destination, master, at, mixed);
     });
 }

@@ -28,6 +28,10 @@ impl Dtype {
     }
 
     /// Not f8e4m3, which only stores numbers.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16)
+    }
+
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16)
     }

@@ -163,7 +163,7 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
                 let half_loss =
                     class.map_or(0.0, |class| half_loss(&exponentials, x[class].get().to_f64()));
                 sum += half_loss * (2.0 * weight);
-                if op.tally.is_some() && class.is_some() {
+                if op.correct.is_some() && class.is_some() {
                     correct += f64::from(
                         x.iter().position(|logit| logit.get().to_f64() == exponentials.largest)
                             == class,
@@ -195,10 +195,8 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
         )
     };
     op.loss.iter().for_each(|out| Strip::whole(simd, out).set(total(0)));
-    op.tally.iter().for_each(|out| {
-        Strip::whole(simd, out)
-            .store_from(&[targets.counted as f64, total(1)].map(std::cell::Cell::new))
-    });
+    op.counted.iter().for_each(|out| Strip::whole(simd, out).set(targets.counted as f64));
+    op.correct.iter().for_each(|out| Strip::whole(simd, out).set(total(1)));
     Ok(())
 }
 

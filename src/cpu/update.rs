@@ -1,10 +1,13 @@
 use std::cell::Cell;
 
+use bytemuck::Pod;
+
 use super::Cpu;
 use super::element::with_real;
-use super::simd::{Real, Span, Vector, dispatch, each_part};
+use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, map_vectors};
 use super::strip::{Stage, Strip};
 use crate::base::Result;
+use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::update::*;
 
@@ -22,30 +25,70 @@ impl Kernels for Cpu {
         }
     }
 
+    fn weigh_gradient(&mut self, op: Checked<WeighGradient>) -> Result {
+        let earlier = if op.is_first { Weighing::default() } else { read(self.simd, &op.weighing) };
+        let weighing = earlier.after(op.terms.map(|terms| read(self.simd, &terms)));
+        let numbers: [f64; Weighing::COUNT] = bytemuck::cast(weighing);
+        Strip::whole(self.simd, &op.weighing).store_from(&numbers.map(Cell::new));
+        Ok(())
+    }
+
     fn update(&mut self, op: Checked<Update>) -> Result {
         with_real!(op.weights.dtype(), T => update::<T>(self, &op));
         Ok(())
     }
 }
 
+/// Reads a struct of f64.
+fn read<S: Pod>(simd: Simd, view: &View) -> S {
+    let mut numbers = S::zeroed();
+    let cells = Cell::from_mut(bytemuck::cast_slice_mut::<S, f64>(std::slice::from_mut(&mut numbers)));
+    Strip::whole(simd, view).load_into(cells.as_slice_of_cells());
+    numbers
+}
+
+/// Reads weights that may have a master copy; see [`expect_master`]. The caller must write the
+/// weights afterwards, because they serve to round the master values.
+pub(super) fn read_weights<'a, T: Real>(
+    simd: Simd,
+    weights: &'a Strip,
+    master: Option<&Strip>,
+    stage: &'a Stage<T>,
+) -> Span<'a, T> {
+    #[inline(always)]
+    fn choose<V: Vector>(stored: Span<V::Lane>, exact: Span<V::Lane>, rounded: Span<V::Lane>) {
+        map_vectors(
+            [stored, exact, rounded],
+            stored,
+            #[inline(always)]
+            |[stored, exact, rounded]: [V; 3]| V::select(rounded.equal(stored), exact, stored),
+        );
+    }
+    let stored = weights.read(stage.span());
+    if let Some(master) = master {
+        let stages = [Stage::<T>::new(), Stage::new()];
+        let exact = master.read(stages[0].span());
+        weights.store_from(exact);
+        let rounded = weights.read(stages[1].span());
+        dispatch!(simd, choose::<T>(stored, exact, rounded));
+    }
+    stored
+}
+
 fn update<T: Real>(cpu: &mut Cpu, op: &Update) {
     let simd = cpu.simd;
-    let mut numbers = [0.0; Coefficients::COUNT];
-    Strip::whole(simd, &op.coefficients)
-        .load_into(Cell::from_mut(&mut numbers[..]).as_slice_of_cells());
-    let coefficients: Coefficients = bytemuck::cast(numbers);
-    let factor = coefficients.gradient_factor(Strip::whole(simd, &op.gradient_norm).get());
+    let coefficients: Coefficients = read(simd, &op.coefficients);
+    let scale = op.gradient_scale.map_or(1.0, |scale| read(simd, &scale));
+    let factor = coefficients.gradient_factor(read(simd, &op.gradient_norm), scale);
 
-    let [first, second] =
-        [&op.first, &op.second].map(|moment| moment.as_ref().unwrap_or(&op.weights));
-    cpu.for_strips([&op.weights, &op.gradient, first, second], 4, &|[
-        weights,
-        gradient,
-        first,
-        second,
-    ]| {
+    let [master, first, second] =
+        [&op.master, &op.first, &op.second].map(|view| view.as_ref().unwrap_or(&op.weights));
+    let views = [&op.weights, &op.gradient, master, first, second];
+    cpu.for_strips(views, 4, &|[weights, gradient, master, first, second]| {
         let stages = [Stage::<T>::new(), Stage::new(), Stage::new(), Stage::new()];
-        let (results, gradient) = (weights.read(stages[0].span()), gradient.read(stages[1].span()));
+        let master = op.master.is_some().then_some(&master);
+        let results = read_weights(simd, &weights, master, &stages[0]);
+        let gradient = gradient.read(stages[1].span());
         let first_values = op.first.is_some().then(|| first.read(stages[2].span()));
         let second_values = op.second.is_some().then(|| second.read(stages[3].span()));
         dispatch!(
@@ -53,6 +96,7 @@ fn update<T: Real>(cpu: &mut Cpu, op: &Update) {
             step::<T>(coefficients, factor, gradient, results, first_values, second_values)
         );
         weights.commit(results);
+        master.inspect(|master| master.commit(results));
         first_values.iter().for_each(|values| first.commit(values));
         second_values.iter().for_each(|values| second.commit(values));
     });

@@ -25,7 +25,8 @@ pub struct px_fit_progress {
     pub rows: u64,
     /// Of loss and gradient: one for each batch, and for each trial of L-BFGS.
     pub evaluations: u64,
-    /// The mean over the epoch's batches so far, each before its update; for L-BFGS, the loss now.
+    /// The mean over the epoch's rows so far, or over their targets that are not ignored. Each batch
+    /// counts with its loss before the update. For L-BFGS it is the loss now.
     pub loss: f64,
     /// As px_model_evaluate gave them after the last epoch that ended; until then, NaN.
     pub validation_loss: f64,
@@ -66,9 +67,11 @@ pub type px_batch_callback =
 #[derive(Clone, Copy)]
 pub struct px_fit_options {
     pub struct_size: usize,
-    /// How many to finish; 1. One that an earlier fit left unfinished is resumed, and counts.
+    /// The number of epochs to finish. Default: 1. If an earlier fit on the same data left an epoch
+    /// unfinished, that epoch is resumed, and counts.
     pub epochs: u64,
     /// 128; 0 means all rows, which GD and L-BFGS always take. The last batch may be short.
+    /// If it would have one row and batch norm needs two, it takes half of the batch before it.
     pub batch_size: u64,
     /// 1, the default, draws a new order of the rows for each epoch; 0 keeps theirs.
     pub shuffle: px_bool,
@@ -119,8 +122,9 @@ pub unsafe extern "C" fn px_fit_options_init(
 /// during each step.
 ///
 /// The optimizer keeps the position, so a fit that is stopped, saved, loaded and called again on
-/// the same data gives the same bits as one that ran through. After an error the model has the
-/// weights of the last step that succeeded.
+/// the same data gives the same bits as one that ran through. On other data the epoch starts afresh;
+/// the fit compares the shapes, and up to 1 MiB of evenly spaced rows of each tensor. After an error
+/// the model and the position are those of the last step that succeeded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_fit(
     model: *mut px_model,
@@ -153,6 +157,9 @@ pub unsafe extern "C" fn px_model_fit(
 /// px_model_fit on data that `read` gives a batch at a time, to the same bits. `inputs` and `targets`
 /// only give the dtypes and the shapes of all the data, and need no buffers. For a stream, choose
 /// how many rows make an epoch, and do not shuffle.
+///
+/// To resume an epoch, the fit may ask again for the last batch that it read. If that has changed, and
+/// a second request gives the same again, the data are other data and the epoch starts afresh.
 ///
 /// While `read` prepares the next batch, the step runs on another thread; so the fit may end
 /// without using the last batch that was read. A call of `read` on the model or the optimizer waits

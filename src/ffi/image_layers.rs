@@ -74,9 +74,9 @@ pub unsafe extern "C" fn px_model_pool2d(
 
 /// Adds px_batch_norm, with "name.weight" and "name.bias". "name.running_mean" and "name.running_var"
 /// count among the parameters, and are always frozen. A training pass takes the batch's statistics
-/// and moves the running ones. All passes in which dropout is off take the running ones, and so does
-/// a layer whose weight is frozen. A pass moves them even if its step then fails, and leaves them if
-/// nothing that it computes depends on the layer.
+/// and moves the running ones, once its step has succeeded. L-BFGS sets them to those of its batch.
+/// Predictions, passes with PX_PASS_INFERENCE and a layer whose weight is frozen use the running
+/// statistics. A pass does not move them if none of its results depends on the layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_batch_norm(
     model: *mut px_model,

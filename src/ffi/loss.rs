@@ -87,7 +87,8 @@ pub extern "C" fn px_cross_entropy(
             probabilities: held.optional("probabilities", probabilities)?,
             gradient: held.optional("gradient", gradient)?,
             gradient_scale: 1.0,
-            tally: None,
+            counted: None,
+            correct: None,
         })
     })
 }

@@ -26,6 +26,7 @@ pub type px_optimizer_method = u32;
 pub const PX_OPTIMIZER_GD: px_optimizer_method = 0;
 /// `v = momentum * v + g; w -= rate * v`, as in PyTorch.
 pub const PX_OPTIMIZER_SGD: px_optimizer_method = 1;
+/// Its bias correction counts each parameter's own updates, so a layer can be unfrozen at any time.
 pub const PX_OPTIMIZER_ADAM: px_optimizer_method = 2;
 pub const PX_OPTIMIZER_ADAMW: px_optimizer_method = 3;
 /// It finds its steps by a line search, so it ignores the rate and refuses schedules, clipping,
@@ -76,12 +77,15 @@ pub struct px_optimizer_options {
     pub weight_decay: f64,
     /// A longer gradient is scaled down to this norm. 0, the default, never clips.
     pub max_gradient_norm: f64,
-    /// So many gradients are averaged for each update; 1.
+    /// The number of gradients that are averaged for each update. Default: 1. A model's gradients are
+    /// weighted by their rows, or by their targets that are not ignored, so the update is that of one
+    /// large batch.
     pub accumulation_steps: u64,
     /// Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0.
     pub warmup_steps: u64,
     /// After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many updates,
-    /// and stays there. 0, the default, keeps it.
+    /// and stays there. 0, the default, keeps it. Once a schedule has brought the rate to 0, a further
+    /// step, fit or minimization is PX_ERROR_STATE.
     pub cosine_steps: u64,
     pub min_learning_rate: f64,
     /// After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1.
@@ -146,6 +150,7 @@ pub extern "C" fn px_optimizer_free(optimizer: *mut px_optimizer) -> px_status {
 
 /// Updates float `parameters`, of any shape, from their gradient in one pass; with accumulation,
 /// only every so many calls. A gradient that is not finite is PX_ERROR_DATA and changes nothing.
+/// Parameters of a half type get a master copy in f32, in which small updates add up.
 /// L-BFGS is PX_ERROR_UNSUPPORTED. For a model, px_model_update also heeds what is frozen.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_step(
@@ -159,7 +164,7 @@ pub extern "C" fn px_optimizer_step(
             operand("gradient", gradient)?,
             operand("parameters", parameters)?,
         );
-        optimizer.change(|state| state.step(&parameters, &gradient, None, None))
+        optimizer.change(|state| state.require_rate().and_then(|()| state.step_whole(&parameters, &gradient)))
     })
 }
 

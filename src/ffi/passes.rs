@@ -9,7 +9,7 @@ use super::operands::{Tensors, operand, ports, push_operands};
 use super::optimizer::open_optimizer;
 use super::{px_model, px_optimizer, px_status, px_tensor, px_write_mode};
 use crate::base::{Result, ensure};
-use crate::graph::{Batch, Loss, MAX_PORTS};
+use crate::graph::{Batch, Loss, MAX_PORTS, Phase};
 
 use crate::model::PassOptions;
 
@@ -17,10 +17,13 @@ use crate::model::PassOptions;
 /// says otherwise.
 pub type px_loss = u32;
 
-/// px_mse_loss. The targets have the output's shape, where a last axis of 1 may be left out, and
+/// px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
+/// mse_loss averages over all elements instead. The targets have the output's shape, where a last axis of 1 may be left out, and
 /// any dtype.
 pub const PX_LOSS_MSE: px_loss = 0;
-/// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX.
+/// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX. The classes lie
+/// along the output's last axis, unless the output is images, as a convolution's is: then they are its
+/// channels, and the targets are (batch, height, width).
 pub const PX_LOSS_CROSS_ENTROPY: px_loss = 1;
 /// px_bce_with_logits, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_BCE_WITH_LOGITS: px_loss = 2;
@@ -118,7 +121,7 @@ pub unsafe extern "C" fn px_model_loss_and_gradient(
     guard("px_model_loss_and_gradient", || {
         // SAFETY: an array with its count, as documented.
         let data = unsafe { labelled(loss, (inputs, input_count), (targets, target_count)) }?;
-        let options = PassOptions { mode: decode("mode", mode)?, dropout: has_dropout(flags)? };
+        let options = PassOptions { mode: decode("mode", mode)?, phase: phase(flags)? };
         let value = open_model(model)?.loss_and_gradient(
             data.loss,
             data.batch(),
@@ -146,14 +149,15 @@ pub unsafe extern "C" fn px_model_forward(
         let (inputs, outputs) = unsafe {
             (ports("inputs", inputs, input_count)?, ports("outputs", outputs, output_count)?)
         };
-        open_model(model)?.forward(&inputs, has_dropout(flags)?, &outputs)
+        open_model(model)?.forward(&inputs, phase(flags)?, &outputs)
     })
 }
 
 /// Takes the gradient of any loss with respect to each output of the last px_model_forward, and
 /// computes the model's gradient, to which `mode` applies. Unless `input_count` is 0, it also
 /// overwrites the gradient of each input. PX_ERROR_STATE if no forward pass awaits it, or the model
-/// has been updated or frozen since.
+/// has been updated or frozen since. In the precision f16, a pass that overflows is repeated with a
+/// smaller loss scale, as it is in px_model_loss_and_gradient.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_backward(
     model: *mut px_model,
@@ -183,7 +187,8 @@ pub extern "C" fn px_model_update(model: *mut px_model, optimizer: *mut px_optim
 
 /// Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that batch.
 /// `loss_value`, which may be NULL, gets the loss before the update. A loss or gradient that is
-/// not finite is PX_ERROR_DATA, and does not reach the weights.
+/// not finite is PX_ERROR_DATA, and changes neither the weights nor the running statistics. If all
+/// parameters are frozen, it is PX_ERROR_STATE.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_train_step(
     model: *mut px_model,
@@ -206,8 +211,9 @@ pub unsafe extern "C" fn px_model_train_step(
     })
 }
 
-fn has_dropout(flags: u64) -> Result<bool> {
-    known_flags("flags", flags, PX_PASS_INFERENCE).map(|()| flags == 0)
+fn phase(flags: u64) -> Result<Phase> {
+    known_flags("flags", flags, PX_PASS_INFERENCE)?;
+    Ok(if flags == 0 { Phase::Training } else { Phase::Inference })
 }
 
 /// A loss and the data for it.

@@ -209,6 +209,7 @@ pub extern "C" fn px_gae(
 
 /// `destination = tau * source + (1 - tau) * destination`, for floats of one shape and `tau` from 0
 /// to 1. Elements that are equal stay exactly so, and a `tau` of 1 never reads the destination.
+/// Small steps are lost in a destination of a half type, so keep it in f32, or use px_model_polyak_blend.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_polyak_blend(
     device: *mut px_device,
@@ -223,6 +224,8 @@ pub extern "C" fn px_polyak_blend(
             source,
             tau,
             destination: held.operand("destination", destination)?,
+            master: None,
+            is_update: false,
         })
     })
 }

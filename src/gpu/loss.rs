@@ -105,7 +105,7 @@ impl Kernels for Gpu {
                 .map(|range| numbers.slice(range));
         let arguments = RowArguments {
             gradient_scale: op.gradient_scale,
-            tallies: op.tally.is_some().into(),
+            tallies: op.correct.is_some().into(),
             counted: counted.address(),
             partials: numbers.address(),
             ..self.row_arguments(
@@ -115,11 +115,7 @@ impl Kernels for Gpu {
         };
         self.launch(&FAMILY, "count_targets", dtype, rows.min(1), &arguments)?;
         self.launch(&FAMILY, "cross_entropy", dtype, arguments.shape.group_blocks(), &arguments)?;
-        let totals = [
-            (losses, op.loss),
-            (counted, op.tally.map(|tally| tally.at(0))),
-            (correct, op.tally.map(|tally| tally.at(1))),
-        ];
+        let totals = [(losses, op.loss), (counted, op.counted), (correct, op.correct)];
         totals.iter().try_for_each(|(terms, out)| {
             out.iter().try_for_each(|out| self.add_up(terms, None, WriteMode::Overwrite, out))
         })

@@ -10,27 +10,30 @@ use crate::ops::Checked;
 use crate::ops::elementwise::{Cast, Kernels};
 use crate::ops::rl::PolyakBlend;
 
-family!("polyak", variants: FLOATS, headers: [], Arguments: polyak_blend);
+family!("polyak", variants: FLOATS, headers: ["master.cuh"], Arguments: polyak_blend);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Arguments {
     shape: Shape,
-    /// The destination and the source.
-    operands: [Operand; 2],
+    /// The destination, the source and the master copy.
+    operands: [Operand; 3],
     tau: f64,
+    /// 0 unless a pending fault suppresses the blend.
+    fault: usize,
 }
 
 impl Gpu {
     pub(super) fn blend(&mut self, op: &PolyakBlend) -> Result {
-        let PolyakBlend { source, tau, destination } = *op;
-        if tau == 1.0 {
+        let PolyakBlend { source, tau, destination, master, is_update } = *op;
+        if tau == 1.0 && master.is_none() && !is_update {
             return self
                 .cast(Checked::new(&Cast { src: source, dst: destination }, source.device())?);
         }
-        let Frame { shape, operands } = Frame::unordered([whole(&destination), whole(&source)]);
+        let Frame { shape, operands } = Frame::unordered([whole(&destination), whole(&source), whole(&master)]);
+        let fault = if is_update { self.fault.address() } else { 0 };
         let (blocks, arguments) =
-            (if tau == 0.0 { 0 } else { shape.blocks() }, Arguments { shape, operands, tau });
+            (if tau == 0.0 { 0 } else { shape.blocks() }, Arguments { shape, operands, tau, fault });
         self.launch(&FAMILY, "polyak_blend", destination.dtype(), blocks, &arguments)
     }
 }

@@ -7,7 +7,19 @@ use crate::base::{Dtype, Result};
 use crate::ops::Checked;
 use crate::ops::update::*;
 
-family!("update", variants: FLOATS, headers: ["activation.cuh"], FiniteArguments: require_finite, UpdateArguments: update);
+family!(
+    "update", variants: FLOATS, headers: ["activation.cuh", "master.cuh"],
+    FiniteArguments: require_finite, WeighArguments: weigh_gradient, UpdateArguments: update
+);
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct WeighArguments {
+    terms: usize,
+    weighing: usize,
+    is_first: u64,
+    fault: usize,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,10 +34,11 @@ struct FiniteArguments {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct UpdateArguments {
     shape: Shape,
-    /// The weights, the gradient and the two moments.
-    operands: [Operand; 4],
+    /// The weights, the gradient, the master copy and the two moments.
+    operands: [Operand; 5],
     coefficients: usize,
     gradient_norm: usize,
+    gradient_scale: usize,
     fault: usize,
 }
 
@@ -47,21 +60,33 @@ impl Kernels for Gpu {
         )
     }
 
+    fn weigh_gradient(&mut self, op: Checked<WeighGradient>) -> Result {
+        let arguments = WeighArguments {
+            terms: op.terms.map_or(0, |terms| terms.address()),
+            weighing: op.weighing.address(),
+            is_first: op.is_first.into(),
+            fault: self.fault.address(),
+        };
+        self.launch(&FAMILY, "weigh_gradient", Dtype::F32, 1, &arguments)
+    }
+
     fn update(&mut self, op: Checked<Update>) -> Result {
         let Frame { shape, operands } = Frame::unordered([
             whole(&op.weights),
             whole(&op.gradient),
+            whole(&op.master),
             whole(&op.first),
             whole(&op.second),
         ]);
         let (coefficients, gradient_norm, fault) =
             (op.coefficients.address(), op.gradient_norm.address(), self.fault.address());
+        let gradient_scale = op.gradient_scale.map_or(0, |scale| scale.address());
         self.launch(
             &FAMILY,
             "update",
             op.weights.dtype(),
             shape.blocks(),
-            &UpdateArguments { shape, operands, coefficients, gradient_norm, fault },
+            &UpdateArguments { shape, operands, coefficients, gradient_norm, gradient_scale, fault },
         )
     }
 }

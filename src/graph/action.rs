@@ -85,8 +85,8 @@ pub enum Action {
     Pool(Pooling),
     /// dy, and for a maximum x -> dx
     PoolBackward(Pooling),
-    /// x, weight, bias, running mean and variance? -> y, mean, rstd, and room to be folded in?
-    ChannelNorm { statistics: Statistics, eps: f64, momentum: f64 },
+    /// x, weight, bias, a mean and variance to use or to replace? -> y, mean, rstd, and room to be folded in?
+    ChannelNorm { statistics: Statistics, eps: f64 },
     /// x, weight, dy, mean, rstd -> dx?, dweight?, dbias?
     ChannelNormBackward(Statistics),
     /// x -> x in another dtype or layout, or with its samples flattened or restored
@@ -99,7 +99,9 @@ pub enum Action {
     PositionBackward(usize),
     /// x -> y, forward and backward alike
     Dropout { rate: f64, stage: u32 },
-    /// prediction, targets... -> loss, gradient?, tally?
+    /// images -> the same as (batch, height, width, channels); or the inverse
+    ChannelsToEnd { inverse: bool },
+    /// prediction, targets... -> loss, gradient?, terms, correct?
     Loss(Loss),
     /// inputs... -> y
     Custom(Arc<dyn CustomOp>, String),

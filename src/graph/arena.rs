@@ -1,5 +1,6 @@
 //! Gives each value a place in one block, which a later value takes over after its last use.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::program::{Instruction, Place, Program, ValueId};
@@ -14,6 +15,13 @@ pub fn place(program: &mut Program) -> Result {
     events.extend([copy_out(&program.outputs), copy_in(&program.seeds)]);
     events.extend(program.backward.iter().map(Event::of));
     events.push(copy_out(&program.input_gradients));
+    if program.can_repeat_backward {
+        let mut inputs = program.seeds.clone();
+        inputs.extend(program.backward.iter().flat_map(|instruction| &instruction.inputs));
+        let own: HashSet<_> = program.backward.iter().flat_map(Instruction::written).collect();
+        inputs.retain(|value| !own.contains(value));
+        events.push(copy_out(&inputs));
+    }
 
     let mut last_use = vec![0; program.values.len()];
     for (time, Event { written, read, .. }) in events.iter().enumerate() {

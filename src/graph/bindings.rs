@@ -17,7 +17,13 @@ pub struct Storage {
     pub gradient: Option<Tensor>,
     /// The parameters in half precision, where that is the model's policy.
     pub working: Option<Tensor>,
-    /// Whether the parameters may have changed since they were copied there.
+    /// If the parameters are of a half type, their master copy in f32 for the changes that no optimizer
+    /// makes: those of running statistics, and blends. It is made on first use.
+    pub master: Option<Tensor>,
+    /// Where a training pass leaves the batch's value of each running statistic. The running
+    /// statistics move only afterwards, so a step that is refused leaves them unchanged.
+    pub batch_statistics: Tensor,
+    /// Whether the parameters may have changed since they were copied to `working`.
     pub is_stale: Cell<bool>,
     /// A power of two on the gradients while they are computed.
     pub loss_scale: f64,
@@ -37,6 +43,16 @@ pub struct Cache {
     pub state: Tensor,
 }
 
+/// The positions of a run's f64 results.
+pub mod slot {
+    pub const LOSS: usize = 0;
+    pub const TERMS: usize = 1;
+    pub const CORRECT: usize = 2;
+    pub const FADING: usize = 3;
+    pub const NORM: usize = 4;
+    pub const COUNT: usize = 5;
+}
+
 /// The memory of one run.
 pub struct Bindings<'a> {
     pub device: DeviceId,
@@ -45,7 +61,7 @@ pub struct Bindings<'a> {
     /// Of the flat gradient.
     pub mode: WriteMode,
     pub arena: &'a Tensor,
-    /// The loss, the tally and the fading.
+    /// See [`slot`].
     pub results: &'a Tensor,
     pub dropout_item: &'a Tensor,
     pub ports: &'a [&'a Tensor],
@@ -76,9 +92,11 @@ impl Bindings<'_> {
                 start,
             ),
             Place::Port(index) => self.ports[index].clone(),
-            Place::Loss => part(self.results, 0),
-            Place::Tally => part(self.results, 1),
-            Place::Fading => part(self.results, 3),
+            Place::Loss => part(self.results, slot::LOSS),
+            Place::Terms => part(self.results, slot::TERMS),
+            Place::Correct => part(self.results, slot::CORRECT),
+            Place::Fading => part(self.results, slot::FADING),
+            Place::BatchStatistic(start) => part(&storage.batch_statistics, start),
             Place::State(start) => part(&self.cache.expect("a stream has its cache").state, start),
         })
     }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use super::action::{Action, Attending, Convolving, Sharing};
 use super::explain::{self, Lowered};
 use super::narrow::Narrowing;
-use super::program::{Instruction, Place, Program, Value, ValueId};
+use super::program::{Instruction, Measured, Place, Program, Value, ValueId};
 use super::recurrent::Recurring;
 use super::signature::{Port, Signature};
-use super::{Graph, Heads, Method, NodeId, NodeKind, Pass, arena, optimize, reverse};
+use super::{Graph, Heads, Method, NodeId, NodeKind, Pass, Phase, arena, optimize, reverse};
 use crate::base::philox::stage;
 use crate::base::{Context, Dims, Dtype, Result, ensure, error};
 use crate::ops::channel_norm::Statistics;
@@ -30,6 +30,7 @@ pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
         },
         values: Vec::with_capacity(graph.nodes.len()),
         origins: Vec::new(),
+        measured_len: 0,
     };
     for id in 0..graph.nodes.len() {
         let value = lowering.node(id).within(format_args!("node {id}"))?;
@@ -53,6 +54,8 @@ struct Lowering<'a> {
     values: Vec<ValueId>,
     /// The node of each instruction so far.
     origins: Vec<NodeId>,
+    /// The elements of the batch's statistics so far.
+    measured_len: usize,
 }
 
 impl Lowering<'_> {
@@ -88,12 +91,13 @@ impl Lowering<'_> {
                 reverse::append(&mut self.program, graph, &[seed], &[]);
                 self.program.forward.append(&mut self.program.backward);
             }
-            Pass::Split { .. } => {
+            Pass::Split(_) => {
                 let seeds: Vec<_> =
                     outputs.iter().map(|&output| (output, self.open_seed(output))).collect();
                 reverse::append(&mut self.program, graph, &seeds, &inputs);
                 if graph.precision.scales_loss() {
                     self.unscale_input_gradients();
+                    self.program.can_repeat_backward = true;
                 }
                 self.program.outputs = outputs;
             }
@@ -118,8 +122,7 @@ impl Lowering<'_> {
         let shapes: Vec<_> = inputs.iter().map(|&input| self.program.values[input].shape).collect();
         let batch = self.signature.ports[0].shape[0];
         let shape = node.kind.output_shape(graph.dtype, batch, &shapes, custom.map(Arc::as_ref))?;
-        let is_training =
-            matches!(pass, Pass::Gradient { dropout: true, .. } | Pass::Split { dropout: true });
+        let is_training = pass.phase() == Phase::Training;
         let stage = stage::DROPOUT + id as u32;
 
         let action = match node.kind {
@@ -158,15 +161,15 @@ impl Lowering<'_> {
             }),
             NodeKind::Pool(pooling) => Action::Pool(pooling),
             NodeKind::BatchNorm { eps, momentum } => {
-                let learns = is_training && !graph.is_frozen(node.inputs[1]);
-                Action::ChannelNorm {
-                    statistics: if learns { Statistics::Batch } else { Statistics::Running },
-                    eps,
-                    momentum,
+                let learns = pass.phase() != Phase::Inference && !graph.is_frozen(node.inputs[1]);
+                for running in inputs[3..].iter_mut().filter(|_| learns) {
+                    *running = self.measure(*running, momentum);
                 }
+                let statistics = if learns { Statistics::Batch } else { Statistics::Running };
+                Action::ChannelNorm { statistics, eps }
             }
             NodeKind::GroupNorm { groups, eps } => {
-                Action::ChannelNorm { statistics: Statistics::Groups(groups), eps, momentum: 0.0 }
+                Action::ChannelNorm { statistics: Statistics::Groups(groups), eps }
             }
             NodeKind::Flatten => {
                 return Ok(self.append(Action::Cast, inputs[0], self.activations, shape));
@@ -286,6 +289,22 @@ impl Lowering<'_> {
         faded
     }
 
+    /// Returns the value in which a batch norm leaves the batch's statistic. It starts as a copy of
+    /// the running one, because a channel that is not finite is left as it is.
+    fn measure(&mut self, running: ValueId, momentum: f64) -> ValueId {
+        let Value { dtype, shape, place: Place::Parameters(start), .. } = self.program.values[running]
+        else {
+            unreachable!("a statistic is among the parameters")
+        };
+        let place = Place::BatchStatistic(self.measured_len);
+        self.measured_len += shape.count();
+        let value = self.program.value(dtype.computed(), shape, place);
+        self.program.forward.push(Instruction::new(Action::Cast, &[running], &[value]));
+        let running = start..start + shape.count();
+        self.program.measured.push(Measured { running, value, momentum });
+        value
+    }
+
     /// In a streamed pass, a recurrence's part of the state.
     fn state(&mut self, shape: Dims) -> Option<ValueId> {
         self.signature.pass.is_streamed().then(|| {
@@ -301,7 +320,7 @@ impl Lowering<'_> {
         let value = &self.program.values[id];
         match (action, value.place) {
             _ if value.dtype == dtype || value.dtype.is_integer() => id,
-            (_, Place::State(_)) => id,
+            (_, Place::State(_) | Place::BatchStatistic(_)) => id,
             (Action::Norm { .. } | Action::ChannelNorm { .. }, Place::Parameters(_))
                 if index > 0 && value.dtype == dtype.computed() =>
             {

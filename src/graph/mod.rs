@@ -22,7 +22,7 @@ mod scan;
 mod shapes;
 mod signature;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub use ramp::{Curve, Ramp};
 pub use recurrent::Recurrence;
 pub use runner::Runner;
 pub use scan::{Scan, sequence_channels};
-pub use signature::{Batch, Loss, Pass};
+pub use signature::{Batch, Loss, Pass, Phase};
 
 use crate::base::{Context, Dims, Dtype, Result, ensure, error, expect_room};
 use crate::device::DeviceKind;
@@ -81,7 +81,8 @@ pub struct Graph {
     /// Empty until chosen; the last node serves then.
     outputs: Vec<NodeId>,
     parameters: Vec<Parameter>,
-    parameter_names: HashMap<String, usize>,
+    /// Sorted, so that the parameters of a layer are neighbours.
+    parameter_names: BTreeMap<String, usize>,
 }
 
 impl Graph {
@@ -101,7 +102,7 @@ impl Graph {
             inputs: Vec::new(),
             outputs: Vec::new(),
             parameters: Vec::new(),
-            parameter_names: HashMap::new(),
+            parameter_names: BTreeMap::new(),
         })
     }
 
@@ -261,6 +262,45 @@ impl Graph {
         matches!(self.nodes[node].kind, NodeKind::Tokens { .. } | NodeKind::Lengths)
     }
 
+    /// Whether its value is of (batch, channels, height, width).
+    fn is_images(&self, node: NodeId) -> bool {
+        let mut is_images = Vec::with_capacity(node + 1);
+        for (Node { kind, inputs }, shape) in self.nodes.iter().zip(&self.shapes).take(node + 1) {
+            let has_channels = match kind {
+                NodeKind::Images { .. }
+                | NodeKind::Conv { .. }
+                | NodeKind::Pool(_)
+                | NodeKind::BatchNorm { .. }
+                | NodeKind::GroupNorm { .. } => true,
+                // Its outputs lie along the last axis.
+                NodeKind::Linear => false,
+                _ => inputs.iter().any(|&input| is_images[input]),
+            };
+            is_images.push(has_channels && shape.len() == 4);
+        }
+        is_images[node]
+    }
+
+    /// The number of elements that a training pass may measure for the running statistics.
+    pub fn statistic_count(&self) -> usize {
+        let inputs = self.nodes.iter().flat_map(|node| &node.inputs);
+        let count = |&input: &NodeId| match self.nodes[input].kind {
+            NodeKind::Statistic { channels, .. } => channels,
+            _ => 0,
+        };
+        inputs.map(count).sum()
+    }
+
+    pub fn require_trainable(&self) -> Result {
+        ensure!(!self.parameters.is_empty(), State, "the model has no parameters to train");
+        ensure!(
+            self.parameters.iter().any(|parameter| !parameter.frozen),
+            State,
+            "all of the model's parameters are frozen, so training would change nothing: unfreeze some with px_model_freeze"
+        );
+        Ok(())
+    }
+
     pub fn is_frozen(&self, node: NodeId) -> bool {
         matches!(&self.nodes[node].kind, NodeKind::Parameter { name, .. } if self.parameter(name).is_ok_and(|own| own.frozen))
     }
@@ -348,19 +388,30 @@ impl Graph {
         Ok(&self.parameters[*index])
     }
 
-    /// Selects a parameter by its name, a layer's by theirs up to a dot, or with `None` all.
-    pub fn freeze(&mut self, name: Option<&str>, frozen: bool) -> Result {
-        let selected =
-            self.parameters.iter_mut().filter(|parameter| selects(name, &parameter.name));
-        let count =
-            selected.map(|parameter| parameter.frozen = frozen || parameter.is_statistic).count();
+    /// Selects a parameter by its name, a layer's by theirs up to a dot, or with `None` all. Returns
+    /// the ranges of the flat vector that it selected.
+    pub fn freeze(&mut self, name: Option<&str>, frozen: bool) -> Result<Vec<Range<usize>>> {
+        let names = &self.parameter_names;
+        let selected: Vec<_> = match name {
+            None => (0..self.parameters.len()).collect(),
+            Some(name) => {
+                // A slash follows the dot in ASCII.
+                let within = names.range(format!("{name}.")..format!("{name}/"));
+                within.map(|(_, &index)| index).chain(names.get(name).copied()).collect()
+            }
+        };
         ensure!(
-            count > 0 || name.is_none(),
+            !selected.is_empty() || name.is_none(),
             NotFound,
             "the model has no parameter or layer {:?}",
             name.unwrap_or_default()
         );
-        Ok(())
+        let freeze = |index: usize| {
+            let parameter = &mut self.parameters[index];
+            parameter.frozen = frozen || parameter.is_statistic;
+            parameter.range.clone()
+        };
+        Ok(selected.into_iter().map(freeze).collect())
     }
 
     /// Freezes exactly this parameter, and none whose name continues it.

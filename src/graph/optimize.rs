@@ -20,7 +20,7 @@ pub fn run(program: &mut Program) {
 
 fn prune(program: &mut Program) {
     let has_effect =
-        |place: Place| matches!(place, Place::Gradient { .. } | Place::Loss | Place::Tally);
+        |place: Place| matches!(place, Place::Gradient { .. } | Place::Loss | Place::Terms | Place::Correct);
     let mut essential: Vec<_> =
         program.values.iter().map(|value| has_effect(value.place)).collect();
     program.outputs.iter().for_each(|&value| essential[value] = true);
@@ -45,6 +45,7 @@ fn prune(program: &mut Program) {
         }
         half.retain(|instruction| !instruction.outputs.is_empty());
     }
+    program.measured.retain(|measured| needed[measured.value]);
 }
 
 /// Folds an instruction into the one whose first output is its first input, if its other inputs

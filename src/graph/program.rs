@@ -1,5 +1,7 @@
 //! A graph at fixed shapes, as a list of instructions in which each value is written once.
 
+use std::ops::Range;
+
 use super::action::Action;
 use crate::base::{Dims, Dtype};
 
@@ -21,7 +23,12 @@ pub enum Place {
     /// The caller's tensor of that port, read where it is.
     Port(usize),
     Loss,
-    Tally,
+    /// The number of terms that the loss is the mean of.
+    Terms,
+    /// The number of rows that were classified correctly.
+    Correct,
+    /// From an element of the statistics of the latest batch.
+    BatchStatistic(usize),
     /// How far the embeddings of tokens have faded toward 0, as one f64.
     Fading,
     /// From an element of what a stream's recurrences carry. An instruction has it as an input, and
@@ -46,6 +53,15 @@ pub struct Instruction {
     pub for_input_gradients: bool,
 }
 
+/// A running statistic for which a pass measures the batch's value.
+pub struct Measured {
+    /// Its elements in the flat vector of parameters.
+    pub running: Range<usize>,
+    /// The batch's value, at a [`Place::BatchStatistic`].
+    pub value: ValueId,
+    pub momentum: f64,
+}
+
 #[derive(Default)]
 pub struct Program {
     pub values: Vec<Value>,
@@ -59,6 +75,9 @@ pub struct Program {
     /// The outputs' gradients, which it copies in before the backward half.
     pub seeds: Vec<ValueId>,
     pub input_gradients: Vec<ValueId>,
+    pub measured: Vec<Measured>,
+    /// Whether the backward half leaves its inputs intact, so that it can be run again.
+    pub can_repeat_backward: bool,
     pub arena_bytes: usize,
     /// The elements that the cache holds for each token.
     pub cache_width: usize,

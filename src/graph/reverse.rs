@@ -156,6 +156,9 @@ impl<'a> Walk<'a> {
             Action::Dropout { .. } | Action::Cast => {
                 self.derive(&[x], instruction.action.clone(), &[dy])
             }
+            &Action::ChannelsToEnd { inverse } => {
+                self.derive(&[x], Action::ChannelsToEnd { inverse: !inverse }, &[dy])
+            }
             &Action::Position(at) => self.derive(&[x], Action::PositionBackward(at), &[dy]),
             // Only the fading of an embedding, behind which nothing has a gradient.
             Action::Share(_) => {}

@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::bindings::{Bindings, Cache, Storage};
+use super::bindings::{Bindings, Cache, Storage, slot};
 use super::custom::{call_custom, require_backward};
 use super::emit::emit;
 use super::lower::compile;
-use super::program::{Instruction, Place, Program, ValueId};
+use super::program::{Instruction, Measured, Place, Program, ValueId};
 use super::signature::Signature;
-use super::{Batch, Graph, Pass, Policy};
+use super::{Batch, Graph, Pass, Phase, Policy};
 use crate::base::{Context, Dims, Dtype, Result, Scalar, ensure, expect_room};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
 use crate::ops::elementwise::{BinaryOp, BinaryScalar, Cast};
 use crate::ops::matmul::MathMode;
 use crate::ops::reduce::Norm;
-use crate::ops::rl::LossSettings;
+use crate::ops::rl::{LossSettings, PolyakBlend};
 use crate::ops::{Operand, Prepared, WriteMode, bind, expect_shape};
 
 const KEPT_PLANS: usize = 16;
@@ -31,7 +31,6 @@ pub struct Runner {
     /// The one used last comes first.
     plans: Vec<Plan>,
     compiled: u64,
-    counts_targets: bool,
     arena: Tensor,
     results: Tensor,
     dropout_item: Tensor,
@@ -100,22 +99,14 @@ impl Runner {
             device: Arc::clone(device),
             plans: Vec::new(),
             compiled: 0,
-            counts_targets: false,
             arena: device.tensor(Dtype::U8, [0])?,
-            results: device.tensor(Dtype::F64, [4])?,
+            results: device.tensor(Dtype::F64, [slot::COUNT])?,
             dropout_item: device.tensor(Dtype::U64, [1])?,
         })
     }
 
     pub fn forget_plans(&mut self) {
         self.plans.clear();
-    }
-
-    /// Has [`Self::read_results`] tell how many rows counted in a gradient too.
-    pub fn count_targets(&mut self, counts: bool) {
-        if std::mem::replace(&mut self.counts_targets, counts) != counts {
-            self.forget_plans();
-        }
     }
 
     pub fn plans_compiled(&self) -> u64 {
@@ -141,24 +132,53 @@ impl Runner {
 
     /// For the next runs of integrated gradients.
     pub fn set_fading(&self, share: f64) -> Result {
-        self.device.write(&self.results.at(3), &[share])
+        self.device.write(&self.results.at(slot::FADING), &[share])
     }
 
-    /// Reads the norm of a tensor, through the room for the tally.
+    /// Reads the norm of a tensor.
     pub fn read_norm(&self, x: View) -> Result<f64> {
-        let out = self.results.at(1);
+        let out = self.results.at(slot::NORM);
         self.device.run(Norm { x, out })?;
         self.device.read_f64(&out).map(|[norm]| norm)
     }
 
     /// The last run's loss, as one f64.
     pub fn loss(&self) -> View {
-        self.results.at(0)
+        self.results.at(slot::LOSS)
     }
 
-    /// The last evaluation's loss, and for classes how many rows counted and how many were right.
+    /// The number of terms that this loss is the mean of, as one f64.
+    pub fn terms(&self) -> View {
+        self.results.at(slot::TERMS)
+    }
+
+    /// Whether the prepared plan measures the batch's statistics.
+    pub fn measures_statistics(&self) -> bool {
+        !self.plans[0].program.measured.is_empty()
+    }
+
+    /// Moves the running statistics toward those that the last run measured. A search has the whole
+    /// data set for its batch, so after one they move all the way.
+    pub fn update_statistics(&self, storage: &Storage) -> Result {
+        let Plan { signature, program, .. } = &self.plans[0];
+        for Measured { running, value, momentum } in &program.measured {
+            let Place::BatchStatistic(start) = program.values[*value].place else { unreachable!() };
+            let moves_fully = signature.pass.phase() == Phase::Search && *momentum > 0.0;
+            self.device.run(PolyakBlend {
+                source: storage.batch_statistics.slice(start..start + running.len()),
+                tau: if moves_fully { 1.0 } else { *momentum },
+                destination: storage.parameters.slice(running.clone()),
+                master: storage.master.as_ref().map(|master| master.slice(running.clone())),
+                is_update: true,
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The last run's loss and its number of terms, and after an evaluation of classes how many rows
+    /// were right.
     pub fn read_results(&self) -> Result<[f64; 3]> {
-        self.device.read_f64(&self.results.slice(0..3))
+        self.device.read_f64(&self.results.slice(slot::LOSS..slot::CORRECT + 1))
     }
 
     /// Finds or compiles the plan, and makes room for it. Nothing of the model changes.
@@ -189,8 +209,7 @@ impl Runner {
         match self.plans.iter().position(|plan| plan.signature.matches(pass, &policy, batch)) {
             Some(position) => self.plans[..=position].rotate_right(1),
             None => {
-                let counts_targets = self.counts_targets;
-                let signature = Signature { counts_targets, ..Signature::new(pass, policy, batch) };
+                let signature = Signature::new(pass, policy, batch);
                 expect_room(PROGRAM_GROWTH * graph.bytes()).within("the plan")?;
                 let program = compile(graph, &signature)?;
                 require_backward(&program.forward, true)?;
@@ -230,7 +249,8 @@ impl Runner {
         outputs: &[Tensor],
     ) -> Result {
         let ports: SmallVec<[&Tensor; 4]> = batch.tensors().collect();
-        self.run(Half::Forward, (storage, None), mode, &ports, outputs)
+        self.run(Half::Forward, (storage, None), mode, &ports, true)?;
+        self.copy_out(Half::Forward, storage, &ports, outputs)
     }
 
     /// Runs the rest of the split plan that ran last. `input_gradients` may be empty.
@@ -241,13 +261,31 @@ impl Runner {
         seeds: &[Tensor],
         input_gradients: &[Tensor],
     ) -> Result {
-        self.run(
-            Half::Backward,
-            (storage, None),
-            mode,
-            &seeds.iter().collect::<SmallVec<[_; 4]>>(),
-            input_gradients,
-        )
+        self.run_backward(storage, mode, seeds, !input_gradients.is_empty())?;
+        self.copy_input_gradients(storage, input_gradients)
+    }
+
+    /// [`Self::backward`], but the inputs' gradients stay in the arena.
+    pub fn run_backward(
+        &mut self,
+        storage: &Storage,
+        mode: WriteMode,
+        seeds: &[Tensor],
+        wants_input_gradients: bool,
+    ) -> Result {
+        let seeds: SmallVec<[_; 4]> = seeds.iter().collect();
+        self.run(Half::Backward, (storage, None), mode, &seeds, wants_input_gradients)
+    }
+
+    pub fn copy_input_gradients(&self, storage: &Storage, input_gradients: &[Tensor]) -> Result {
+        self.copy_out(Half::Backward, storage, &[], input_gradients)
+    }
+
+    pub fn input_gradients_are_finite(&self, storage: &Storage) -> Result<bool> {
+        let (program, bindings) = (&self.plans[0].program, self.bindings(storage, &[]));
+        program.input_gradients.iter().try_fold(true, |are_finite, &value| {
+            Ok(are_finite && self.read_norm(*bindings.tensor(program, value)?)?.is_finite())
+        })
     }
 
     pub fn check_outputs(&self, outputs: &[Tensor]) -> Result {
@@ -307,17 +345,41 @@ impl Runner {
         outputs: &[Tensor],
     ) -> Result {
         let ports: SmallVec<[&Tensor; 4]> = batch.tensors().collect();
-        self.run(Half::Forward, (storage, Some(cache)), WriteMode::Overwrite, &ports, outputs)
+        self.run(Half::Forward, (storage, Some(cache)), WriteMode::Overwrite, &ports, true)?;
+        self.copy_out(Half::Forward, storage, &ports, outputs)
     }
 
-    /// The caller's results are written last, so they may replace its sources.
+    /// For finding the values of the last run.
+    fn bindings<'a>(&'a self, storage: &'a Storage, ports: &'a [&'a Tensor]) -> Bindings<'a> {
+        Bindings {
+            device: self.device.id(),
+            storage,
+            math: self.plans[0].math,
+            mode: WriteMode::Overwrite,
+            arena: &self.arena,
+            results: &self.results,
+            dropout_item: &self.dropout_item,
+            ports,
+            cache: None,
+        }
+    }
+
+    /// The caller's results are written after the run, so they may replace its sources.
+    fn copy_out(&self, half: Half, storage: &Storage, ports: &[&Tensor], results: &[Tensor]) -> Result {
+        let (program, bindings) = (&self.plans[0].program, self.bindings(storage, ports));
+        let exits = if half == Half::Forward { &program.outputs } else { &program.input_gradients };
+        exits.iter().zip(results).try_for_each(|(&value, result)| {
+            self.device.run(Cast { src: *bindings.tensor(program, value)?, dst: result.view() })
+        })
+    }
+
     fn run(
         &mut self,
         half: Half,
         (storage, cache): (&Storage, Option<&Cache>),
         mode: WriteMode,
         sources: &[&Tensor],
-        results: &[Tensor],
+        wants_results: bool,
     ) -> Result {
         let (device, arena, dropout_item) = (&self.device, &self.arena, &self.dropout_item);
         let Plan { signature, program, math, emitted } = &mut self.plans[0];
@@ -332,9 +394,9 @@ impl Runner {
             ports: sources,
             cache,
         };
-        let (instructions, entries, exits) = match half {
-            Half::Forward => (&program.forward, &program.ports, &program.outputs),
-            Half::Backward => (&program.backward, &program.seeds, &program.input_gradients),
+        let (instructions, entries) = match half {
+            Half::Forward => (&program.forward, &program.ports),
+            Half::Backward => (&program.backward, &program.seeds),
         };
         let is_copied = |value: ValueId| matches!(program.values[value].place, Place::Arena(_));
         let bound = entries.iter().zip(sources).filter(|(value, _)| !is_copied(**value));
@@ -362,7 +424,7 @@ impl Runner {
         // Scaling by a power of two is exact, and leaves the true gradient between passes.
         let differentiates = matches!(
             (signature.pass, half),
-            (Pass::Gradient { .. }, _) | (Pass::Split { .. }, Half::Backward)
+            (Pass::Gradient { .. }, _) | (Pass::Split(_), Half::Backward)
         );
         let scaled =
             storage.gradient.as_deref().filter(|_| differentiates && storage.loss_scale != 1.0);
@@ -384,16 +446,10 @@ impl Runner {
         {
             device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value)? })?;
         }
-        let wanted = |instruction: &Instruction| {
-            half == Half::Forward || !results.is_empty() || !instruction.for_input_gradients
-        };
+        let wanted = |instruction: &Instruction| wants_results || !instruction.for_input_gradients;
         let steps =
             instructions.iter().zip(&emitted.ops).filter(|(instruction, _)| wanted(instruction));
-        replay(device, program, steps, &bindings).and(rescale(1.0 / storage.loss_scale))?;
-        for (&value, result) in exits.iter().zip(results) {
-            device.run(Cast { src: *bindings.tensor(program, value)?, dst: result.view() })?;
-        }
-        Ok(())
+        replay(device, program, steps, &bindings).and(rescale(1.0 / storage.loss_scale))
     }
 }
 

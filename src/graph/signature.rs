@@ -29,6 +29,20 @@ impl Loss {
         }
     }
 
+    /// Whether it takes the last axis for classes or actions, and has one term for each row of those.
+    pub fn is_per_row(self) -> bool {
+        !matches!(self, Self::SquaredError | Self::BceWithLogits)
+    }
+
+    /// The number of terms that it is the mean of, for an output of that shape and no ignored target.
+    pub fn terms(self, output: &Dims) -> usize {
+        match self {
+            Self::SquaredError => output.first().copied().unwrap_or(1),
+            Self::BceWithLogits => output.count(),
+            _ => output.without_last(output.len().min(1)).count(),
+        }
+    }
+
     pub fn objective(self) -> Option<Objective> {
         match self {
             Self::Dqn => Some(Objective::Dqn),
@@ -37,6 +51,17 @@ impl Loss {
             _ => None,
         }
     }
+}
+
+/// How the layers behave that differ between training and inference.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    /// Dropout is off, and batch norm uses its running statistics.
+    Inference,
+    /// Dropout is on, and batch norm uses the batch's statistics.
+    Training,
+    /// Training without dropout, for a line search, which needs the same function in every trial.
+    Search,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,23 +75,28 @@ pub enum Pass {
     Evaluate(Loss),
     Gradient {
         loss: Loss,
-        dropout: bool,
+        phase: Phase,
     },
     /// A forward half that keeps what the backward half, run later, needs.
-    Split {
-        dropout: bool,
-    },
+    Split(Phase),
     /// Two halves too, under the signature's policy.
     Explain,
 }
 
 impl Pass {
+    pub fn phase(self) -> Phase {
+        match self {
+            Self::Gradient { phase, .. } | Self::Split(phase) => phase,
+            _ => Phase::Inference,
+        }
+    }
+
     pub fn is_streamed(self) -> bool {
         matches!(self, Self::Decode | Self::Feed)
     }
 
     pub fn has_halves(self) -> bool {
-        matches!(self, Self::Split { .. } | Self::Explain)
+        matches!(self, Self::Split(_) | Self::Explain)
     }
 }
 
@@ -166,14 +196,12 @@ pub struct Signature {
     pub policy: Option<Policy>,
     /// The inputs, and then the targets if the pass has a loss.
     pub ports: Vec<Port>,
-    /// Whether a gradient's cross entropy keeps a tally, as an evaluation's does.
-    pub counts_targets: bool,
 }
 
 impl Signature {
     pub fn new(pass: Pass, policy: Option<Policy>, batch: Batch) -> Self {
         let ports = batch.tensors().map(|tensor| Port::of(tensor)).collect();
-        Self { pass, policy, ports, counts_targets: false }
+        Self { pass, policy, ports }
     }
 
     pub fn matches(&self, pass: Pass, policy: &Option<Policy>, batch: Batch) -> bool {

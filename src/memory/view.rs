@@ -237,6 +237,14 @@ impl View {
         slice
     }
 
+    /// The first position of the first axis, and every `step`-th after it.
+    pub fn every(&self, step: usize) -> Self {
+        let Layout { shape, strides } = self.layout;
+        let count = shape[0].div_ceil(step);
+        let stride = strides[0] * if count > 1 { step } else { 1 };
+        self.with_layout(Layout { shape: shape.with(0, count), strides: strides.with(0, stride) })
+    }
+
     /// A range of any axis.
     pub fn narrowed(&self, axis: usize, range: Range<usize>) -> Self {
         self.swapped(0, axis).slice(range).swapped(0, axis)

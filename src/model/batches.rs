@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::passes::Slices;
+use super::resume::checksum;
 use crate::base::philox::{Stream, stage};
 use crate::base::{Context, Dims, Dtype, Layout, Result, reserve};
 use crate::device::{Device, DeviceKind};
@@ -43,8 +44,8 @@ pub struct Place {
 }
 
 pub struct Batches<'a> {
-    device: &'a Arc<Device>,
-    source: Source<'a>,
+    pub device: &'a Arc<Device>,
+    pub source: Source<'a>,
     inputs: usize,
     /// Those that an epoch takes: the first of its order.
     pub rows: usize,
@@ -58,9 +59,23 @@ pub struct Batches<'a> {
     host_indices: Option<Tensor>,
     /// The batch that the callback was last asked for, and its answer.
     prepared: Option<(Place, Result<bool>)>,
+    /// The last batch that the callback filled, and its checksum.
+    pub last_filled: Option<(Place, u32)>,
+    checksum_buffer: Vec<u8>,
+    /// If the model cannot train on one row, the number of rows that a last batch of one takes over
+    /// from the batch before it.
+    pub borrowed_rows: usize,
 }
 
 impl Source<'_> {
+    /// The dtype and the whole shape of each input, and then of each target.
+    pub fn ports(&self) -> Vec<(Dtype, Dims)> {
+        match *self {
+            Self::Tensors(data) => data.tensors().map(|own| (own.dtype(), *own.shape())).collect(),
+            Self::Callback { ports, .. } => ports.to_vec(),
+        }
+    }
+
     /// Returns the number of rows.
     pub fn check(&self, graph: &Graph, device: &Arc<Device>) -> Result<usize> {
         let lend = |tensor: &Tensor| match tensor.device() == device.host().id() {
@@ -115,6 +130,9 @@ impl<'a> Batches<'a> {
             device_order: None,
             host_indices: None,
             prepared: None,
+            last_filled: None,
+            checksum_buffer: Vec::new(),
+            borrowed_rows: 0,
         };
         // A GPU gathers in any case: only a batch at a fixed address lets it replay the step as a graph.
         let gathers = batches.order.seed.is_some() || len < rows && !is_cpu;
@@ -138,6 +156,27 @@ impl<'a> Batches<'a> {
         matches!(self.source, Source::Callback { .. })
     }
 
+    /// The seed of the rows' order, if they are shuffled.
+    pub fn seed(&self) -> Option<u64> {
+        self.order.seed
+    }
+
+    pub fn can_hold(&self, place: &Place) -> bool {
+        self.batch.iter().all(|batch| self.own_part(place).range.len() <= batch.shape()[0])
+    }
+
+    /// Has the callback fill a batch, and returns its checksum. If the callback fails or says to stop,
+    /// the fit hears of it when it takes its next batch.
+    pub fn ask(&mut self, place: &Place) -> Option<u32> {
+        self.last_filled = None;
+        self.prepare(place);
+        self.last_filled.as_ref().map(|(_, checksum)| *checksum)
+    }
+
+    pub fn forget_prepared(&mut self) {
+        self.prepared = None;
+    }
+
     /// Has the shapes of the first batch, but not yet its rows.
     pub fn like_first(&self, len: usize) -> Slices {
         let data = match self.source {
@@ -150,7 +189,11 @@ impl<'a> Batches<'a> {
     /// Gets a batch under way, without the device: the callback fills it, or the system is told to
     /// read its part of a mapped file.
     pub fn prepare(&mut self, place: &Place) {
-        let place = self.own_part(place);
+        let (whole, place) = (place, self.own_part(place));
+        // A refusal holds for whichever batch comes next.
+        let is_answered = |(asked, answer): &(Place, Result<bool>)| {
+            *asked == place || !matches!(answer, Ok(true))
+        };
         match self.source {
             Source::Tensors(data) => {
                 for tensor in data.tensors().filter(|own| own.region().is_file() && own.is_packed())
@@ -164,14 +207,21 @@ impl<'a> Batches<'a> {
                     }
                 }
             }
-            Source::Callback { .. } if self.prepared.as_ref().is_some_and(|own| own.0 == place) => {
-            }
+            Source::Callback { .. } if self.prepared.as_ref().is_some_and(is_answered) => {}
             Source::Callback { fill, .. } => {
                 let addresses: SmallVec<[_; 4]> =
                     self.staging.iter().flatten().map(|tensor| tensor.address()).collect();
                 let rows = self.order.rows(&place);
                 let request = Request { place: &place, rows, addresses: &addresses };
-                let answer = if rows.is_empty() { Ok(true) } else { fill(&request) };
+                let mut answer = if rows.is_empty() { Ok(true) } else { fill(&request) };
+                if let Ok(true) = answer {
+                    let staged = self.staging.iter().flatten();
+                    let batch = staged.map(|tensor| tensor.slice(0..place.range.len()));
+                    answer = checksum(self.device.host(), batch, &mut self.checksum_buffer).map(|sum| {
+                        self.last_filled = Some((whole.clone(), sum));
+                        true
+                    });
+                }
                 self.prepared = Some((place, answer));
             }
         }
@@ -204,9 +254,13 @@ impl<'a> Batches<'a> {
         Ok(Some(self.like_first(len)))
     }
 
-    /// Other ranks may have more rows.
-    fn own_part(&self, Place { epoch, range }: &Place) -> Place {
-        Place { epoch: *epoch, range: range.start.min(self.rows)..range.end.min(self.rows) }
+    /// The positions that this rank really takes. Other ranks may have more rows.
+    pub fn own_part(&self, Place { epoch, range }: &Place) -> Place {
+        let own = |position: usize| match position + 1 == self.rows {
+            true => position.saturating_sub(self.borrowed_rows),
+            false => position.min(self.rows),
+        };
+        Place { epoch: *epoch, range: own(range.start).min(own(range.end))..own(range.end) }
     }
 
     fn gather(&mut self, data: Batch, place: &Place) -> Result {

@@ -19,7 +19,9 @@ use crate::optim::{self, Extent, Optimizer, Progress, Settings};
 
 const KEY: &str = "pulsatrix";
 const DESCRIPTION: &str = "the checkpoint's description";
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
+/// The entry for [`crate::graph::Storage::master`]. It is only stored along with an optimizer.
+const MASTER: &str = "optimizer/master_statistics";
 /// What saving makes of the metadata, which is escaped twice, in buffers that grow by doubling.
 const TEXT_COPIES: usize = 32;
 
@@ -114,6 +116,7 @@ impl Model {
             .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
         let entries = parameter_entries(graph, memory)
             .chain(optimizer.into_iter().flat_map(optimizer_entries))
+            .chain(optimizer.and(memory.storage.master.clone()).map(|own| (MASTER.to_owned(), own)))
             .collect();
         let target = replace::target_of(path);
         safetensors::save(&self.device, &target, (KEY, text), entries).within(path.display())
@@ -129,9 +132,9 @@ impl Model {
             let file = Reader::open(path)?;
             let mut description = describe(&file)?;
             let stored_optimizer = description.optimizer.take().filter(|_| wants_optimizer);
-            let state = read_model(device, &file, &description)?;
+            let mut state = read_model(device, &file, &description)?;
             let optimizer = stored_optimizer
-                .map(|stored| read_optimizer(device, &file, stored, &state.graph))
+                .map(|stored| read_optimizer(device, &file, description.format, stored, &mut state))
                 .transpose()?;
             Ok((Self::with_state(Arc::clone(device), state), optimizer))
         };
@@ -145,9 +148,9 @@ fn describe(file: &Reader) -> Result<Description> {
     })?;
     let Version { format } = json::parse(DESCRIPTION, text.as_bytes())?;
     ensure!(
-        format == FORMAT,
+        (1..=FORMAT).contains(&format),
         Unsupported,
-        "the checkpoint has format {format}, but this version reads format {FORMAT}"
+        "the checkpoint has format {format}, but this version reads formats 1 to {FORMAT}"
     );
     json::parse(DESCRIPTION, text.as_bytes())
 }
@@ -197,9 +200,11 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: &Description) ->
 fn read_optimizer(
     device: &Arc<Device>,
     file: &Reader,
+    format: u64,
     stored: OptimizerDescription,
-    graph: &Graph,
+    model: &mut State,
 ) -> Result<Optimizer> {
+    let (graph, memory) = (&model.graph, model.memory.as_mut().expect("the model has been read"));
     ensure!(
         serves(stored.extent, graph),
         Format,
@@ -208,8 +213,20 @@ fn read_optimizer(
     let optimizer = Optimizer::new(Arc::clone(device), stored.settings).map_err(as_damage)?;
     optimizer.state.take(|state| {
         state.restore(stored.progress, stored.extent)?;
-        read_entries(device, file, optimizer_entries(state))
+        if format > 1 {
+            return read_entries(device, file, optimizer_entries(state));
+        }
+        let is_stored = |(name, _): &(String, Tensor)| {
+            !optim::VECTORS_SINCE_FORMAT_2.iter().any(|newer| name.ends_with(newer))
+        };
+        read_entries(device, file, optimizer_entries(state).filter(is_stored))?;
+        state.migrate_format_1(graph.parameters().iter().map(|parameter| parameter.range.clone()))
     })?;
+    if file.describe(MASTER).is_ok() {
+        memory.make_master(device)?;
+        let master = memory.storage.master.clone().map(|own| (MASTER.to_owned(), own));
+        read_entries(device, file, master.into_iter())?;
+    }
     Ok(optimizer)
 }
 

@@ -11,10 +11,10 @@ use super::{Model, Needs, State};
 use crate::base::{Context, Dtype, Result, ensure};
 use crate::cpu::Team;
 use crate::device::Link;
-use crate::graph::{Batch, Loss, Pass};
+use crate::graph::{Batch, Loss, Pass, Phase};
 use crate::memory::Tensor;
 use crate::ops::elementwise::{Axpy, Fill};
-use crate::optim::{self, Method, Optimizer, Point, StopReason};
+use crate::optim::{self, DataDigest, Method, Optimizer, Point, StopReason};
 
 pub struct FitOptions<'a> {
     pub loss: Loss,
@@ -56,6 +56,9 @@ struct Fit<'a> {
     /// The next batch. With several ranks, positions are those of the longest shard.
     place: Place,
     link: Option<Arc<Link>>,
+    /// The batch with which the present epoch began in this fit, and the gradients that the optimizer
+    /// had taken by then.
+    epoch_start: (Place, u128),
     /// A second thread for the steps, while the calling one asks the callback for the next batch.
     stepper: Option<Team>,
     /// The model and the optimizer are in a fit while this lives, so its end needs no turn of theirs.
@@ -68,9 +71,10 @@ struct Steps<'a> {
     optimizer: &'a Optimizer,
     loss: Loss,
     epochs: u64,
-    /// The epoch's losses, each times its rows, added up on the device so that no step waits.
-    loss_sum: Tensor,
-    loss_rows: f64,
+    /// Two f64: the sum of the terms of the epoch's losses, and their number. They are added up on the
+    /// device, so that no step waits.
+    loss_sums: Tensor,
+    has_losses: bool,
     lbfgs_point: Option<Point>,
     progress: FitProgress,
 }
@@ -95,26 +99,36 @@ impl Model {
         let mut fit = self.change(|state| {
             optimizer.change(|own| Fit::begin(self, state, optimizer, own, source, options))
         })?;
-        let (mut batches, mut outcome) = (0u64, Ok(()));
-        while let Some(batch) = fit.next_batch(outcome)? {
-            let ends_epoch = fit.step(&batch)?;
-            batches += 1;
-            let is_due = || {
-                batches.is_multiple_of(options.report_batches)
-                    || options.report_seconds > 0.0
-                        && started.elapsed().as_secs_f64() - fit.steps.progress.seconds
-                            >= options.report_seconds
-            };
-            outcome = Ok(());
-            if ends_epoch || options.report.is_some() && is_due() {
-                outcome = fit.take_stock(ends_epoch).and_then(|()| fit.report(started));
-            }
+        fit.choose_start()?;
+        let late_faults = self.device.late_faults();
+        let outcome = fit.run(started);
+        if outcome.is_err() && self.device.late_faults() != late_faults {
+            fit.return_to_fault()?;
         }
-        fit.finish(started)
+        outcome
     }
 }
 
 impl<'a> Fit<'a> {
+    fn run(&mut self, started: Instant) -> Result<FitProgress> {
+        let (options, mut batches, mut outcome) = (self.options, 0u64, Ok(()));
+        while let Some(batch) = self.next_batch(outcome)? {
+            let ends_epoch = self.step(&batch)?;
+            batches += 1;
+            let is_due = || {
+                batches.is_multiple_of(options.report_batches)
+                    || options.report_seconds > 0.0
+                        && started.elapsed().as_secs_f64() - self.steps.progress.seconds
+                            >= options.report_seconds
+            };
+            outcome = Ok(());
+            if ends_epoch || options.report.is_some() && is_due() {
+                outcome = self.take_stock(ends_epoch).and_then(|()| self.report(started));
+            }
+        }
+        self.finish(started)
+    }
+
     fn begin(
         model: &'a Model,
         state: &mut State,
@@ -131,7 +145,7 @@ impl<'a> Fit<'a> {
         let position = [own.progress.epochs, own.progress.rows_done as u64];
         let topic = Topic::new("fit").with(&[loss as u64, options.epochs, most as u64]);
         agree(link.as_deref(), topic.with(&position).with_optimizer(own), outcome)?;
-        let (batches, loss_sum) = ready.expect("the checks have passed");
+        let (batches, loss_sums) = ready.expect("the checks have passed");
 
         let rows = link.as_ref().map_or(Ok(batches.rows), |link| link.largest(batches.rows))?;
         ensure!(rows > 0, Shape, "the inputs have no rows");
@@ -162,14 +176,16 @@ impl<'a> Fit<'a> {
         let calls_host = state.graph.has_custom_ops()
             || model.device.borrows_memory()
             || link.as_ref().is_some_and(|link| link.calls_host());
+        let place =
+            Place { epoch: own.progress.epochs, range: rows_done..rows.min(rows_done + batch_size) };
         Ok(Self {
             steps: Steps {
                 model,
                 optimizer,
                 loss,
                 epochs: options.epochs,
-                loss_sum,
-                loss_rows: 0.0,
+                loss_sums,
+                has_losses: false,
                 lbfgs_point: None,
                 progress,
             },
@@ -177,12 +193,73 @@ impl<'a> Fit<'a> {
             stepper: (batches.calls_back() && !calls_host).then(|| Team::new(2)),
             batches,
             batch_size,
-            place: Place {
-                epoch: own.progress.epochs,
-                range: rows_done..rows.min(rows_done + batch_size),
-            },
+            epoch_start: (place.clone(), own.gradients_taken()),
+            place,
             link,
             _running: running,
+        })
+    }
+
+    /// Starts the epoch afresh, unless every rank has the data on which it was left unfinished. No lock
+    /// is held meanwhile, because the batch callback may be asked.
+    fn choose_start(&mut self) -> Result {
+        let Self { steps, batches, batch_size, place, link, epoch_start, options, .. } = self;
+        // An epoch of one batch is never left unfinished.
+        let digest = match *batch_size < steps.progress.rows && options.epochs > 0 {
+            true => batches.digest().map(Some),
+            false => Ok(None),
+        };
+        let is_under_way = place.range.start > 0;
+        let rank = link.as_ref().map_or(0, |link| link.rank());
+        let own = digest.and_then(|digest| {
+            let Some(digest) = digest.as_ref().filter(|_| is_under_way) else { return Ok((digest, false)) };
+            let mut earlier = steps.optimizer.state.take(|own| Ok(own.progress.data.clone()))?;
+            // The checkpoint that all ranks load describes the shard of one of them.
+            if earlier.rank != rank {
+                earlier = DataDigest::default();
+            }
+            Ok((Some(digest.clone()), !batches.continue_epoch(digest, &earlier, place)))
+        });
+        let (digest, restarts) = match link {
+            Some(link) => {
+                let mut digest = None;
+                let tallies = own.map(|(own, restarts)| {
+                    digest = own;
+                    [restarts.into(), 0.0, 0.0]
+                });
+                let [restarting, ..] = link.roll_call(Topic::new("resume").digest(), tallies)?;
+                (digest, restarting > 0.0)
+            }
+            None => own?,
+        };
+        let Some(digest) = digest else { return Ok(()) };
+        if restarts {
+            (place.range, steps.progress.rows_done) = (0..*batch_size, 0);
+            epoch_start.0 = place.clone();
+        }
+        steps.optimizer.state.take(|own| {
+            let batch = own.progress.data.batch.take().filter(|_| place.range.start > 0);
+            own.progress.data = DataDigest { batch, rank, ..digest };
+            own.progress.rows_done = place.range.start;
+            Ok(())
+        })
+    }
+
+    /// A GPU reports a fault in the data late, and applies no update in the meantime. This takes the
+    /// optimizer's position back to the batch that had the fault, where a CPU would have left it.
+    fn return_to_fault(&self) -> Result {
+        let (Place { epoch, range }, taken_before) = &self.epoch_start;
+        // These wait for each step, and so hear of a fault at once.
+        let waits = self.steps.model.inspect(|graph| Ok(graph.precision().scales_loss()))?;
+        self.steps.optimizer.state.take(|own| {
+            own.settle()?;
+            let batches = own.gradients_taken().saturating_sub(*taken_before) as usize;
+            let rows_done = range.start + batches * self.batch_size;
+            if !waits && own.settings.method != Method::Lbfgs && rows_done < own.progress.rows {
+                (own.progress.epochs, own.progress.rows_done) = (*epoch, rows_done);
+                own.progress.data.batch = None;
+            }
+            Ok(())
         })
     }
 
@@ -207,7 +284,11 @@ impl<'a> Fit<'a> {
 
     /// Says whether the epoch is over.
     fn step(&mut self, batch: &Slices) -> Result<bool> {
-        let Self { steps, batches, batch_size, place, stepper, .. } = self;
+        let Self { steps, batches, batch_size, place, stepper, link, epoch_start, .. } = self;
+        if place.epoch != epoch_start.0.epoch {
+            let taken = steps.optimizer.state.take(|own| Ok(own.gradients_taken()))?;
+            *epoch_start = (place.clone(), taken);
+        }
         let (rows, end) = (steps.progress.rows, place.range.end);
         let (epoch, start) = if end == rows { (place.epoch + 1, 0) } else { (place.epoch, end) };
         let next = Place { epoch, range: start..rows.min(start + *batch_size) };
@@ -233,24 +314,35 @@ impl<'a> Fit<'a> {
             }
             _ => step(),
         }
+        if link.is_none() && outcome.is_ok() {
+            steps.progress.rows_done = batches.own_part(place).range.end;
+        }
         *place = next;
-        outcome
+        let ends_epoch = outcome?;
+        if let Some((filled, checksum)) = &batches.last_filled {
+            steps.optimizer.state.take(|own| {
+                let is_present = filled.epoch == own.progress.epochs;
+                own.progress.data.batch = is_present.then(|| (filled.range.clone(), *checksum));
+                Ok(())
+            })?;
+        }
+        Ok(ends_epoch)
     }
 
     /// Only the end of an epoch involves the other ranks, which may report at other steps.
     fn take_stock(&mut self, ends_epoch: bool) -> Result {
-        let Steps { model, loss, loss_sum, loss_rows, lbfgs_point, progress, .. } = &mut self.steps;
+        let Steps { model, loss, loss_sums, has_losses, lbfgs_point, progress, .. } = &mut self.steps;
         let mean = match lbfgs_point {
             Some(point) => Ok(point.loss),
-            None => model.read(loss_sum).map(|sum| sum / *loss_rows),
+            None => model.device.read_f64(loss_sums).map(|[sum, terms]| sum / terms.max(1.0)),
         };
         let read = mean.map(|mean| progress.loss = mean);
         if !ends_epoch {
             return read;
         }
-        *loss_rows = 0.0;
+        *has_losses = false;
         let own =
-            read.and_then(|()| model.device.run(Fill::zeros(loss_sum.view()))).and_then(|()| {
+            read.and_then(|()| model.device.run(Fill::zeros(loss_sums.view()))).and_then(|()| {
                 let validate =
                     |data| model.add_up_scores(*loss, data).within("the validation data");
                 self.options.validation.map(validate).transpose()
@@ -279,8 +371,8 @@ impl<'a> Fit<'a> {
     }
 
     /// A batch callback or another rank may have ended the fit between two reports.
-    fn finish(mut self, started: Instant) -> Result<FitProgress> {
-        if self.steps.loss_rows > 0.0 {
+    fn finish(&mut self, started: Instant) -> Result<FitProgress> {
+        if self.steps.has_losses {
             self.take_stock(false)?;
             self.steps.progress.seconds = started.elapsed().as_secs_f64();
         }
@@ -299,6 +391,9 @@ fn check<'a>(
 ) -> Result<(Batches<'a>, Tensor)> {
     let (device, seed, loss) = (&model.device, options.shuffle.then_some(state.seed), options.loss);
     let is_alone = state.link.is_none();
+    if options.epochs > 0 {
+        state.require_progress(own)?;
+    }
     let (graph, memory) = state.ready(device, Needs::Gradient)?;
     let rows = source.check(graph, device)?;
     ensure!(rows > 0 || !is_alone, Shape, "the inputs have no rows");
@@ -311,20 +406,27 @@ fn check<'a>(
     }
     let short = if rows > batch_size { rows % batch_size } else { 0 };
     let used = if options.drops_last { rows - short } else { rows };
-    let batches = Batches::new(device, source, [rows, used, batch_size], seed)?;
-    let pass = Pass::Gradient { loss, dropout: own.settings.method != Method::Lbfgs };
+    let mut batches = Batches::new(device, source, [rows, used, batch_size], seed)?;
+    let phase = if own.settings.method == Method::Lbfgs { Phase::Search } else { Phase::Training };
+    let mut prepare = |len: usize| {
+        memory.runner.prepare(graph, Pass::Gradient { loss, phase }, batches.like_first(len).batch())
+    };
     if rows > 0 {
-        memory.runner.prepare(graph, pass, batches.like_first(batch_size).batch())?;
+        prepare(batch_size)?;
     }
-    if short > 0 && !options.drops_last {
-        let last = batches.like_first(short);
-        memory
-            .runner
-            .prepare(graph, pass, last.batch())
-            .within("the last batch, which drop_last leaves out")?;
+    // A resumed epoch may have had another batch size before.
+    let resumed_short = used.saturating_sub(own.progress.rows_done) % batch_size;
+    let ends_with_one_row = used > batch_size && (used % batch_size == 1 || resumed_short == 1);
+    // Batch norm cannot train on one value per channel, so the last two batches share their rows
+    // evenly. Three rows cannot be shared, so with batches of two the last row sits the epoch out.
+    if ends_with_one_row && prepare(1).is_err() {
+        batches.borrowed_rows = (batch_size - 1) / 2;
+        batches.rows -= usize::from(batch_size == 2);
+    } else if used % batch_size > 0 {
+        prepare(used % batch_size).within("the last batch, which drop_last leaves out")?;
     }
-    let loss_sum = device.tensor(Dtype::F64, [])?;
-    own.attach(&memory.storage.parameters).map(|()| (batches, loss_sum))
+    let loss_sums = device.tensor(Dtype::F64, [2])?;
+    own.attach(&memory.storage.parameters).map(|()| (batches, loss_sums))
 }
 
 impl Steps<'_> {
@@ -352,7 +454,7 @@ impl Steps<'_> {
         if optimizer.settings.method == Method::Lbfgs {
             let step = self
                 .model
-                .lbfgs_step(state, optimizer, self.loss, batch, self.lbfgs_point)
+                .lbfgs_step(state, optimizer, (self.loss, batch), Ok(()), self.lbfgs_point)
                 .within(place)?;
             self.progress.evaluations += step.evaluations;
             self.lbfgs_point = step.to.or(Some(step.from));
@@ -361,10 +463,11 @@ impl Steps<'_> {
                 return Ok(true);
             }
         } else {
-            let Outcome { loss: x, rows: alpha } =
-                self.model.first_order_step(state, optimizer, self.loss, batch).within(place)?;
-            self.model.device.run(Axpy { alpha, factor: None, x, y: self.loss_sum.view() })?;
-            self.loss_rows += alpha;
+            let step = self.model.first_order_step(state, optimizer, (self.loss, batch), Ok(()));
+            let (Outcome { loss, terms }, sums) = (step.within(place)?, &self.loss_sums);
+            self.model.device.run(Axpy { alpha: 1.0, factor: Some(terms), x: loss, y: sums.at(0) })?;
+            self.model.device.run(Axpy { alpha: 1.0, factor: None, x: terms, y: sums.at(1) })?;
+            self.has_losses = true;
             self.progress.evaluations += 1;
         }
 

@@ -12,6 +12,7 @@ mod passes;
 mod preprocess;
 mod pretrained;
 mod ranks;
+mod resume;
 mod sampling;
 mod steps;
 mod stream;
@@ -37,7 +38,7 @@ use self::pretrained::Origin;
 use crate::base::philox::{self, stage};
 use crate::base::{Context, Dims, Dtype, Result, Turn, ensure, expect_room};
 use crate::device::{Device, Link};
-use crate::graph::{Graph, NodeId, NodeKind, Parameter, Precision, Runner, Storage};
+use crate::graph::{Batch, Graph, NodeId, NodeKind, Parameter, Pass, Precision, Runner, Storage};
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
 use crate::ops::elementwise::Fill;
@@ -73,6 +74,12 @@ struct Memory {
     /// Apart, so that other calls between a forward and its backward pass disturb nothing.
     split_runner: Option<Runner>,
     awaits_backward: bool,
+    /// One f64: the number of terms of the loss whose gradient the model holds.
+    gradient_terms: Tensor,
+    /// Whether that gradient could only be computed with a smaller loss scale than the model's.
+    needed_smaller_scale: bool,
+    /// In f16, the gradient before a pass that adds to it, in case the pass must be repeated.
+    earlier_gradient: Option<Tensor>,
     /// Room for what the host and an explanation's plan pass to each other.
     exchange: Option<Tensor>,
     /// Once the host has a view of the parameters, they may change between any two calls.
@@ -181,13 +188,12 @@ impl Model {
 
     pub fn freeze(&self, name: Option<&str>, frozen: bool) -> Result {
         self.change(|state| {
-            state.graph.freeze(name, frozen)?;
+            let selected = state.graph.freeze(name, frozen)?;
             let Some(memory) = &mut state.memory else { return Ok(()) };
             memory.forget_plans();
             // A pass that accumulates would keep what they had before.
-            let Some(gradient) = &memory.storage.gradient else { return Ok(()) };
-            let mut frozen = state.graph.ranges(true);
-            frozen.try_for_each(|range| self.device.run(Fill::zeros(gradient.slice(range))))
+            let Some(gradient) = memory.storage.gradient.as_ref().filter(|_| frozen) else { return Ok(()) };
+            selected.into_iter().try_for_each(|range| self.device.run(Fill::zeros(gradient.slice(range))))
         })
     }
 
@@ -217,7 +223,7 @@ impl Model {
     }
 
     pub fn copy_parameters_from(&self, source: &Self) -> Result {
-        self.take_from(source, &|from, to| self.device.copy_from(&source.device, &from, &to))
+        self.take_from(source, &|from, to| self.device.copy_from(&source.device, &from, &to.storage.parameters))
     }
 
     pub fn blend_parameters_from(&self, source: &Self, tau: f64) -> Result {
@@ -227,14 +233,17 @@ impl Model {
             WrongDevice,
             "source belongs to another device"
         );
-        self.take_from(source, &|source, destination| {
-            self.device.run(PolyakBlend { source, tau, destination })
+        self.take_from(source, &|source, memory| {
+            memory.make_master(&self.device)?;
+            let Storage { parameters, master, .. } = &memory.storage;
+            let (destination, master) = (parameters.view(), master.as_deref().copied());
+            self.device.run(PolyakBlend { source, tau, destination, master, is_update: false })
         })
     }
 
-    /// Gives `change` the source's parameters and these. It holds both models, so no call on either
+    /// Gives `change` the source's parameters and this model's memory. It holds both models, so no call on either
     /// sees half of the change.
-    fn take_from(&self, source: &Self, change: &dyn Fn(View, View) -> Result) -> Result {
+    fn take_from(&self, source: &Self, change: &dyn Fn(View, &mut Memory) -> Result) -> Result {
         if std::ptr::eq(self, source) {
             return Ok(());
         }
@@ -254,7 +263,7 @@ impl Model {
                 own.ready(&self.device, Needs::Parameters)?.1,
             );
             to.note_change();
-            change(from.storage.parameters.view(), to.storage.parameters.view())
+            change(from.storage.parameters.view(), to)
         })
     }
 
@@ -345,12 +354,16 @@ impl Memory {
     fn new(device: &Arc<Device>, graph: &Graph, seed: u64) -> Result<Self> {
         let parameters =
             device.tensor(graph.dtype(), [graph.parameter_count()]).within("the parameters")?;
+        let gradient_terms = device.tensor(Dtype::F64, [])?;
+        device.write(&gradient_terms, &[1f64])?;
         Ok(Self {
             storage: Storage {
                 seed,
                 parameters,
                 gradient: None,
                 working: None,
+                master: None,
+                batch_statistics: device.tensor(graph.dtype().computed(), [graph.statistic_count()])?,
                 is_stale: true.into(),
                 loss_scale: 1.0,
                 loss_settings: LossSettings::default(),
@@ -358,9 +371,32 @@ impl Memory {
             runner: Runner::new(device)?,
             split_runner: None,
             awaits_backward: false,
+            gradient_terms,
+            needed_smaller_scale: false,
+            earlier_gradient: None,
             exchange: None,
             is_lent: false,
         })
+    }
+
+    /// See [`Storage::master`].
+    fn make_master(&mut self, device: &Device) -> Result {
+        let Storage { parameters, master, .. } = &mut self.storage;
+        if master.is_none() && parameters.dtype().is_half() {
+            let copy = device.tensor(Dtype::F32, *parameters.shape());
+            *master = Some(copy.within("the master copy of the parameters")?);
+        }
+        Ok(())
+    }
+
+    /// Prepares the main runner for a pass that computes the gradient.
+    fn prepare_gradient(&mut self, device: &Device, graph: &Graph, pass: Pass, batch: Batch) -> Result {
+        self.runner.prepare(graph, pass, batch)?;
+        if self.runner.measures_statistics() { self.make_master(device) } else { Ok(()) }
+    }
+
+    fn gradient(&self) -> View {
+        self.storage.gradient.as_ref().expect("the model is ready for a gradient").view()
     }
 
     fn forget_plans(&mut self) {

@@ -3,12 +3,12 @@
 use smallvec::SmallVec;
 
 use super::ranks::Topic;
-use super::{Model, Needs, State};
-use crate::base::{Result, ensure};
-use crate::graph::{Batch, Loss, Pass, Runner};
+use super::{Memory, Model, Needs, State};
+use crate::base::{Result, Scalar, ensure};
+use crate::graph::{Batch, Loss, Pass, Phase, Runner};
 use crate::memory::{Tensor, View};
 use crate::ops::WriteMode;
-use crate::ops::elementwise::Fill;
+use crate::ops::elementwise::{Axpy, BinaryOp, BinaryScalar, Cast, Fill};
 
 /// The most rows, and bytes of their activations, that an evaluation takes at once.
 const EVALUATION_ROWS: usize = 1024;
@@ -17,11 +17,7 @@ const EVALUATION_BYTES: usize = 64 << 20;
 #[derive(Clone, Copy)]
 pub struct PassOptions {
     pub mode: WriteMode,
-    pub dropout: bool,
-}
-
-impl PassOptions {
-    pub const TRAINING: Self = Self { mode: WriteMode::Overwrite, dropout: true };
+    pub phase: Phase,
 }
 
 #[derive(Clone, Copy)]
@@ -38,12 +34,11 @@ impl Evaluation {
     }
 }
 
-/// Of a pass with a loss.
+/// Where the device holds the loss of all ranks' rows, and the number of terms that it is the mean of.
+#[derive(Clone, Copy)]
 pub(super) struct Outcome {
-    /// Where it is on the device.
     pub loss: View,
-    /// Of all ranks.
-    pub rows: f64,
+    pub terms: View,
 }
 
 impl Model {
@@ -74,18 +69,12 @@ impl Model {
             let fitting = most * EVALUATION_BYTES / bytes.max(EVALUATION_BYTES);
             let together = if is_normalized { rows } else { fitting }.max(1);
             for start in (0..rows.max(1)).step_by(together) {
-                let range = start..rows.min(start + together);
-                let part = Slices::new(data, range.clone());
+                let part = Slices::new(data, start..rows.min(start + together));
                 memory.runner.prepare(graph, Pass::Evaluate(loss), part.batch())?;
                 memory.runner.forward(&memory.storage, part.batch(), WriteMode::Overwrite, &[])?;
-                let [mean, classified, right] = memory.runner.read_results()?;
-                let (weight, right) = if loss == Loss::CrossEntropy {
-                    (classified, right)
-                } else {
-                    (range.len() as f64, f64::NAN)
-                };
-                (total, counted, correct) =
-                    (total + mean * weight, counted + weight, correct + right);
+                let [mean, terms, right] = memory.runner.read_results()?;
+                let right = if loss == Loss::CrossEntropy { right } else { f64::NAN };
+                (total, counted, correct) = (total + mean * terms, counted + terms, correct + right);
             }
             Ok([total, counted, correct])
         })
@@ -100,14 +89,23 @@ impl Model {
         wants_loss: bool,
     ) -> Result<Option<f64>> {
         self.change(|state| {
-            let own = self.differentiate(state, loss, batch, options);
+            let own = self.differentiate(state, loss, batch, options, true);
+            let has_run = own.as_ref().is_ok_and(|&has_run| has_run);
             let topic = Topic::new("gradient").with(&[loss as u64, options.mode as u64]);
-            let outcome = self.pool(state, topic, loss, own)?;
+            let outcome = self.pool(state, topic, own)?;
+            self.update_statistics(state, has_run)?;
+            let y = state.memory.as_ref().expect("the pass made it").gradient_terms.view();
+            match options.mode {
+                WriteMode::Overwrite => self.device.run(Cast { src: outcome.terms, dst: y }),
+                WriteMode::Accumulate => {
+                    self.device.run(Axpy { alpha: 1.0, factor: None, x: outcome.terms, y })
+                }
+            }?;
             wants_loss.then(|| self.read(&outcome.loss)).transpose()
         })
     }
 
-    pub fn forward(&self, inputs: &[Tensor], dropout: bool, outputs: &[Tensor]) -> Result {
+    pub fn forward(&self, inputs: &[Tensor], phase: Phase, outputs: &[Tensor]) -> Result {
         let batch = Batch { inputs, targets: &[] };
         self.change(|state| {
             let item = state.dropout_item();
@@ -122,12 +120,17 @@ impl Model {
                 Some(runner) => runner,
                 unmade => unmade.insert(Runner::new(&self.device)?),
             };
-            runner.prepare(graph, Pass::Split { dropout }, batch)?;
+            runner.prepare(graph, Pass::Split(phase), batch)?;
             runner.check_outputs(outputs)?;
             runner.set_dropout_item(item)?;
+            if runner.measures_statistics() {
+                memory.make_master(&self.device)?;
+            }
+            let runner = memory.split_runner.as_mut().expect("it was just made");
             runner.forward(&memory.storage, batch, WriteMode::Overwrite, outputs)?;
+            runner.update_statistics(&memory.storage)?;
             memory.awaits_backward = true;
-            state.passes += u64::from(dropout);
+            state.passes += u64::from(phase == Phase::Training);
             Ok(())
         })
     }
@@ -145,39 +148,97 @@ impl Model {
                 State,
                 "no forward pass awaits this: there was none, it had its backward pass, or the model has changed since"
             );
-            let (_, memory) = state.ready(&self.device, Needs::Gradient)?;
+            let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
             let runner = memory.split_runner.as_mut().expect("the forward pass made it");
             runner.check_gradients(output_gradients, input_gradients)?;
             memory.awaits_backward = false;
+            if graph.precision().scales_loss() {
+                return self.scaled_backward(memory, output_gradients, mode, input_gradients);
+            }
             runner.backward(&memory.storage, mode, output_gradients, input_gradients)
         };
         self.change(|state| {
             let outcome = own(state);
             let rows = output_gradients.first().and_then(|seed| seed.shape().first().copied());
-            self.pool_backward(state, outcome.map(|()| rows.unwrap_or(1)))
+            let rows = self.pool_backward(state, outcome.map(|()| rows.unwrap_or(1)))?;
+            let terms = state.memory.as_ref().expect("the pass made it").gradient_terms.view();
+            let b = Scalar::Real(rows);
+            match mode {
+                WriteMode::Overwrite => self.device.run(Fill { value: b, out: terms }),
+                WriteMode::Accumulate => {
+                    self.device.run(BinaryScalar { op: BinaryOp::Add, a: terms, b, out: terms })
+                }
+            }
         })
     }
 
-    /// On this rank's rows. Returns how many those are.
+    /// The inputs' gradients are copied out last, because they may replace those of the outputs.
+    fn scaled_backward(
+        &self,
+        memory: &mut Memory,
+        seeds: &[Tensor],
+        mode: WriteMode,
+        input_gradients: &[Tensor],
+    ) -> Result {
+        let wants_inputs = !input_gradients.is_empty();
+        let mut seeds_are_finite = true;
+        for seed in seeds {
+            seeds_are_finite &= memory.runner.read_norm(seed.view())?.is_finite();
+        }
+        memory.repeat_on_overflow(&self.device, mode, &mut |memory| {
+            let (gradient, storage) = (memory.gradient(), &memory.storage);
+            let runner = memory.split_runner.as_mut().expect("the forward pass made it");
+            runner.run_backward(storage, mode, seeds, wants_inputs)?;
+            let is_finite = runner.read_norm(gradient)?.is_finite()
+                && (!wants_inputs || runner.input_gradients_are_finite(storage)?);
+            Ok(seeds_are_finite && !is_finite)
+        })?;
+        let runner = memory.split_runner.as_ref().expect("the forward pass made it");
+        runner.copy_input_gradients(&memory.storage, input_gradients)
+    }
+
+    /// Computes the gradient of this rank's rows, and says whether it had any. The running statistics
+    /// do not move yet. Without `repeats`, an overflow in f16 is left in the gradient.
     pub(super) fn differentiate(
         &self,
         state: &mut State,
         loss: Loss,
         batch: Batch,
-        PassOptions { mode, dropout }: PassOptions,
-    ) -> Result<usize> {
+        PassOptions { mode, phase }: PassOptions,
+        repeats: bool,
+    ) -> Result<bool> {
         let (item, sits_out) = (state.dropout_item(), self.sits_out(state, batch)?);
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
         if !sits_out {
-            memory.runner.prepare(graph, Pass::Gradient { loss, dropout }, batch)?;
+            memory.prepare_gradient(&self.device, graph, Pass::Gradient { loss, phase }, batch)?;
             memory.runner.set_dropout_item(item)?;
-            memory.runner.forward(&memory.storage, batch, mode, &[])?;
-        } else if mode == WriteMode::Overwrite {
-            let gradient = memory.storage.gradient.as_ref().expect("the model is ready");
-            self.device.run(Fill::zeros(gradient.view()))?;
         }
-        state.passes += u64::from(dropout);
-        Ok(batch.inputs[0].shape()[0])
+        memory.needed_smaller_scale &= mode == WriteMode::Accumulate;
+        if sits_out {
+            if mode == WriteMode::Overwrite {
+                self.device.run(Fill::zeros(memory.gradient()))?;
+            }
+        } else if repeats && graph.precision().scales_loss() {
+            memory.repeat_on_overflow(&self.device, mode, &mut |memory| {
+                memory.runner.forward(&memory.storage, batch, mode, &[])?;
+                Ok(!memory.runner.read_norm(memory.gradient())?.is_finite()
+                    && self.read(&memory.runner.loss())?.is_finite())
+            })?;
+        } else {
+            memory.runner.forward(&memory.storage, batch, mode, &[])?;
+        }
+        state.passes += u64::from(phase == Phase::Training);
+        Ok(!sits_out)
+    }
+
+    /// Moves the running statistics once a pass of the main runner has been accepted, and gives all
+    /// ranks the same.
+    pub(super) fn update_statistics(&self, state: &State, has_run: bool) -> Result {
+        let memory = state.memory.as_ref().expect("the pass made it");
+        if has_run {
+            memory.runner.update_statistics(&memory.storage)?;
+        }
+        state.share_statistics()
     }
 
     /// Whether this is a rank without rows, which makes no pass: a batch norm would have no statistics.

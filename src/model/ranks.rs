@@ -6,7 +6,7 @@ use super::passes::Outcome;
 use super::{Model, Needs, State};
 use crate::base::{Result, Scalar};
 use crate::device::{Collective, Link};
-use crate::graph::{Graph, Loss, Runner};
+use crate::graph::{Graph, Runner};
 use crate::memory::View;
 use crate::ops::elementwise::{BinaryOp, BinaryScalar, Fill};
 use crate::optim;
@@ -54,26 +54,20 @@ pub(super) fn agree(link: Option<&Link>, topic: Topic, outcome: Result) -> Resul
     }
 }
 
-/// What one rank's pass counts for.
+/// What a pass counts for, on one rank or on all together.
+#[derive(Default)]
 pub(super) struct Share {
-    rows: f64,
-    /// Its rows, or its targets that are not ignored.
-    weight: f64,
-    loss: f64,
-}
-
-/// Of all ranks' rows together.
-pub(super) struct Whole {
-    pub rows: f64,
     pub loss: f64,
+    /// The number of terms that the loss is the mean of.
+    terms: f64,
+    needed_smaller_scale: bool,
 }
 
 impl Share {
-    /// Of the pass that the runner has just made, or with no rows has not. It synchronizes.
-    pub fn of(runner: &Runner, loss: Loss, rows: usize) -> Result<Self> {
-        let ([mean, classified, _], rows) = (runner.read_results()?, rows as f64);
-        let weight = if loss == Loss::CrossEntropy && rows > 0.0 { classified } else { rows };
-        Ok(Self { rows, weight, loss: if weight > 0.0 { mean } else { 0.0 } })
+    /// Of the pass that the runner has just made, if it has made one. It synchronizes.
+    pub fn of(runner: &Runner, has_run: bool) -> Result<Self> {
+        let [loss, terms, _] = runner.read_results()?;
+        Ok(if has_run && terms > 0.0 { Self { loss, terms, ..Self::default() } } else { Self::default() })
     }
 }
 
@@ -86,31 +80,23 @@ pub(super) struct Pooling<'a> {
 }
 
 impl Pooling<'_> {
-    pub fn average(&self, topic: Topic, own: Result<Share>) -> Result<Whole> {
+    pub fn average(&self, topic: Topic, own: Result<Share>) -> Result<Share> {
         let (device, gradient) = (&self.model.device, self.gradient);
-        let weight = own.as_ref().map_or(0.0, |own| own.weight);
-        let tallies = own.map(|own| [weight, weight * own.loss, own.rows]);
-        let [total, losses, rows] =
+        let own_terms = own.as_ref().map_or(0.0, |own| own.terms);
+        let tallies = own.map(|own| [own.terms, own.terms * own.loss, own.needed_smaller_scale.into()]);
+        let [terms, losses, overflows] =
             self.link.roll_call(topic.with_graph(self.graph).digest(), tallies)?;
-        if total == 0.0 {
-            return Ok(Whole { rows, loss: 0.0 });
+        if terms == 0.0 {
+            return Ok(Share::default());
         }
-        if weight == 0.0 {
+        if own_terms == 0.0 {
             device.run(Fill::zeros(gradient))?;
-        } else if weight < total {
-            let b = Scalar::Real(weight / total);
+        } else if own_terms < terms {
+            let b = Scalar::Real(own_terms / terms);
             device.run(BinaryScalar { op: BinaryOp::Mul, a: gradient, b, out: gradient })?;
         }
         self.link.sum(&gradient, &mut self.graph.ranges(false))?;
-        Ok(Whole { rows, loss: losses / total })
-    }
-
-    /// Each rank has moved them toward its own rows. As in PyTorch, those of rank 0 count.
-    fn share_statistics(&self, parameters: &View) -> Result {
-        let runs = self.graph.parameters().chunk_by(|a, b| a.is_statistic == b.is_statistic);
-        let runs = runs.filter(|run| run[0].is_statistic);
-        let mut parts = runs.map(|run| run[0].range.start..run[run.len() - 1].range.end);
-        self.link.broadcast(parameters, &mut parts)
+        Ok(Share { loss: losses / terms, terms, needed_smaller_scale: overflows > 0.0 })
     }
 }
 
@@ -120,50 +106,44 @@ impl Model {
         let mut replaced = None;
         self.change(|state| {
             let link = collective.map(|own| self.join(state, own).map(Arc::new)).transpose()?;
-            if let Some(memory) = &mut state.memory {
-                memory.runner.count_targets(link.is_some());
-            }
             replaced = std::mem::replace(&mut state.link, link);
             Ok(())
         })
     }
 
-    /// After this rank's pass over so many rows.
-    pub(super) fn pool(
-        &self,
-        state: &mut State,
-        topic: Topic,
-        loss: Loss,
-        own: Result<usize>,
-    ) -> Result<Outcome> {
+    /// Averages the ranks' gradients. `own` says whether this rank has made a pass.
+    pub(super) fn pool(&self, state: &mut State, topic: Topic, own: Result<bool>) -> Result<Outcome> {
         let Some(memory) = state.memory.as_ref() else { return Err(own.expect_err("none ran")) };
-        let place = memory.runner.loss();
+        let outcome = Outcome { loss: memory.runner.loss(), terms: memory.runner.terms() };
         if state.link.is_none() {
-            return Ok(Outcome { loss: place, rows: own? as f64 });
+            return own.map(|_| outcome);
         }
-        let own = own.and_then(|rows| Share::of(&memory.runner, loss, rows));
-        let Whole { rows, loss } = self.average(state, topic, own)?;
-        self.device.write(&place, &[loss]).map(|()| Outcome { loss: place, rows })
+        let own = own.and_then(|has_run| Share::of(&memory.runner, has_run));
+        let whole = self.average(state, topic, own)?;
+        self.device.write(&outcome.loss, &[whole.loss])?;
+        self.device.write(&outcome.terms, &[whole.terms]).map(|()| outcome)
     }
 
-    /// The same where the loss is the caller's, and is taken for a mean over the rows.
-    pub(super) fn pool_backward(&self, state: &mut State, own: Result<usize>) -> Result {
+    /// The same where the loss is the caller's, and is taken for a mean over the rows. Returns the
+    /// number of rows of all ranks.
+    pub(super) fn pool_backward(&self, state: &mut State, own: Result<usize>) -> Result<f64> {
         if state.link.is_none() {
-            return own.map(drop);
+            return own.map(|rows| rows as f64);
         }
         let rows = own.and_then(|rows| self.device.synchronize().map(|()| rows as f64));
-        let own = rows.map(|rows| Share { rows, weight: rows, loss: 0.0 });
-        self.average(state, Topic::new("backward"), own).map(drop)
+        let own = rows.map(|terms| Share { terms, ..Share::default() });
+        let whole = self.average(state, Topic::new("backward"), own)?;
+        state.share_statistics().map(|()| whole.terms)
     }
 
-    fn average(&self, state: &State, topic: Topic, own: Result<Share>) -> Result<Whole> {
+    fn average(&self, state: &mut State, topic: Topic, own: Result<Share>) -> Result<Share> {
         let (link, memory) =
-            state.link.as_deref().zip(state.memory.as_ref()).expect("it has joined");
-        let storage = &memory.storage;
-        let gradient = storage.gradient.as_ref().expect("joining made it").view();
-        let pooling = Pooling { model: self, link, graph: &state.graph, gradient };
-        let whole = pooling.average(topic, own)?;
-        pooling.share_statistics(&storage.parameters).map(|()| whole)
+            state.link.as_deref().zip(state.memory.as_mut()).expect("it has joined");
+        let pooling = Pooling { model: self, link, graph: &state.graph, gradient: memory.gradient() };
+        let needed_smaller_scale = memory.needed_smaller_scale;
+        let whole = pooling.average(topic, own.map(|own| Share { needed_smaller_scale, ..own }))?;
+        memory.needed_smaller_scale = whole.needed_smaller_scale;
+        Ok(whole)
     }
 
     fn join(&self, state: &mut State, collective: Arc<Collective>) -> Result<Link> {
@@ -182,6 +162,16 @@ impl Model {
 }
 
 impl State {
+    /// Each rank has moved the running statistics toward its own rows. As in PyTorch, those of rank 0
+    /// count.
+    pub(super) fn share_statistics(&self) -> Result {
+        let Some((link, memory)) = self.link.as_deref().zip(self.memory.as_ref()) else { return Ok(()) };
+        let runs = self.graph.parameters().chunk_by(|a, b| a.is_statistic == b.is_statistic);
+        let runs = runs.filter(|run| run[0].is_statistic);
+        let mut parts = runs.map(|run| run[0].range.start..run[run.len() - 1].range.end);
+        link.broadcast(&memory.storage.parameters, &mut parts)
+    }
+
     /// Numbers the masks of the next pass, so that no two ranks draw the same.
     pub(super) fn dropout_item(&self) -> u64 {
         self.link.as_ref().map_or(self.passes, |link| {

@@ -3,14 +3,14 @@
 use smallvec::SmallVec;
 
 use super::passes::{Outcome, PassOptions};
-use super::ranks::{Pooling, Share, Topic, Whole, agree};
+use super::ranks::{Pooling, Share, Topic, agree};
 use super::{Memory, Model, Needs, State};
-use crate::base::{Result, ensure};
-use crate::graph::{Batch, Loss, Pass, Storage};
+use crate::base::{Result, ensure, error};
+use crate::graph::{Batch, Loss, Pass, Phase};
 use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::elementwise::Fill;
-use crate::optim::{self, Method, Optimizer, Point, Problem};
+use crate::optim::{self, Gradient, Method, Optimizer, Point, Problem};
 
 pub(super) struct LbfgsStep {
     pub from: Point,
@@ -23,10 +23,13 @@ impl Model {
     /// Applies the gradient that the model holds.
     pub fn update(&self, optimizer: &Optimizer) -> Result {
         self.change(|state| {
-            let has_gradient =
-                state.memory.as_ref().is_some_and(|memory| memory.storage.gradient.is_some());
-            ensure!(has_gradient, State, "the model has no gradient yet");
-            optimizer.change(|optimizer| self.apply_gradient(state, optimizer, None))
+            let memory = state.memory.as_ref().filter(|memory| memory.storage.gradient.is_some());
+            let memory = memory.ok_or_else(|| error!(State, "the model has no gradient yet"))?;
+            let terms = memory.gradient_terms.view();
+            optimizer.change(|optimizer| {
+                state.require_progress(optimizer)?;
+                self.apply_gradient(state, optimizer, None, terms).map(drop)
+            })
         })
     }
 
@@ -40,77 +43,84 @@ impl Model {
     ) -> Result<Option<f64>> {
         self.change(|state| {
             optimizer.change(|optimizer| {
+                let checked = state.require_progress(optimizer);
                 if optimizer.settings.method == Method::Lbfgs {
-                    return self
-                        .lbfgs_step(state, optimizer, loss, batch, None)
-                        .map(|step| Some(step.from.loss));
+                    let step = self.lbfgs_step(state, optimizer, (loss, batch), checked, None)?;
+                    return Ok(Some(step.from.loss));
                 }
-                let outcome = self.first_order_step(state, optimizer, loss, batch)?;
+                let outcome = self.first_order_step(state, optimizer, (loss, batch), checked)?;
                 wants_loss.then(|| self.read(&outcome.loss)).transpose()
             })
         })
     }
 
+    /// `checked` is the outcome of the caller's own checks, of which the other ranks must hear.
     pub(super) fn first_order_step(
         &self,
         state: &mut State,
         optimizer: &mut optim::State,
-        loss: Loss,
-        batch: Batch,
+        (loss, batch): (Loss, Batch),
+        checked: Result,
     ) -> Result<Outcome> {
-        let checked = self
-            .check_step(state, optimizer, Pass::Gradient { loss, dropout: true }, batch)
-            .and_then(|()| optimizer.write_coefficients());
+        let options = PassOptions { mode: WriteMode::Overwrite, phase: Phase::Training };
+        let pass = Pass::Gradient { loss, phase: options.phase };
+        let checked = checked.and_then(|()| self.check_step(state, optimizer, pass, batch));
         let waits = state.graph.has_custom_ops()
             || state.graph.precision().scales_loss()
             || state.link.is_some();
         let step = || {
-            let own = checked
-                .and_then(|()| self.differentiate(state, loss, batch, PassOptions::TRAINING));
+            let own = checked.and_then(|()| self.differentiate(state, loss, batch, options, false));
+            let has_run = own.as_ref().is_ok_and(|&has_run| has_run);
             let topic = Topic::new("step").with(&[loss as u64]).with_optimizer(optimizer);
-            let outcome = self.pool(state, topic, loss, own)?;
-            self.apply_gradient(state, optimizer, Some(outcome.loss)).map(|()| outcome)
+            let outcome = self.pool(state, topic, own)?;
+            if self.apply_gradient(state, optimizer, Some(outcome.loss), outcome.terms)? {
+                self.update_statistics(state, has_run)?;
+            }
+            Ok(outcome)
         };
         if waits { step() } else { self.device.sequence(step) }
     }
 
-    /// With a scaled loss the host looks at the gradient first, so that a skipped step leaves no
-    /// trace in the optimizer.
+    /// Says whether the optimizer took the gradient. With a scaled loss the host looks at the gradient
+    /// first, so that a skipped step leaves no trace in the optimizer. A gradient whose pass had to be
+    /// repeated is skipped too, so every way to train takes the same steps.
     fn apply_gradient(
         &self,
         state: &mut State,
         optimizer: &mut optim::State,
         loss: Option<View>,
-    ) -> Result {
+        terms: View,
+    ) -> Result<bool> {
         let mut loss_scale = state.loss_scale;
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
-        let Storage { parameters, gradient, .. } = &memory.storage;
-        let gradient = gradient.as_ref().expect("the model is ready");
+        let (parameters, values) = (&memory.storage.parameters, memory.gradient());
         let overflowed = graph.precision().scales_loss()
-            && !memory.runner.read_norm(gradient.view())?.is_finite()
+            && (memory.needed_smaller_scale || !memory.runner.read_norm(values)?.is_finite())
             && loss.map_or(Ok(0.0), |loss| self.read(&loss))?.is_finite();
         // A skipped step must not hide an optimizer that could never have taken it.
-        if overflowed && optimizer.settings.method != Method::Lbfgs && loss_scale.back_off() {
+        let skips = overflowed && optimizer.settings.method != Method::Lbfgs && loss_scale.back_off();
+        if skips {
             optimizer.attach(parameters)?;
         } else {
-            optimizer.step(parameters, gradient, loss, Some(&mut graph.ranges(false)))?;
+            let gradient = Gradient { values, loss, terms: Some(terms) };
+            optimizer.step(parameters, gradient, graph.ranges(false))?;
             if graph.precision().scales_loss() {
                 loss_scale.count_good_step();
             }
         }
         memory.note_change();
+        memory.needed_smaller_scale = false;
         state.loss_scale = loss_scale;
-        Ok(())
+        Ok(!skips)
     }
 
-    /// One iteration, with dropout off: a line search needs the same function at every trial.
-    /// `known` spares the evaluation of the starting point.
+    /// One iteration. `known` spares the evaluation of the starting point.
     pub(super) fn lbfgs_step(
         &self,
         state: &mut State,
         optimizer: &mut optim::State,
-        loss: Loss,
-        batch: Batch,
+        (loss, batch): (Loss, Batch),
+        checked: Result,
         known: Option<Point>,
     ) -> Result<LbfgsStep> {
         ensure!(
@@ -118,39 +128,48 @@ impl Model {
             Unsupported,
             "L-BFGS cannot skip a step, so it does not take the precision f16"
         );
-        let (link, pass) = (state.link.clone(), Pass::Gradient { loss, dropout: false });
+        let (link, pass) = (state.link.clone(), Pass::Gradient { loss, phase: Phase::Search });
         let topic = Topic::new("search").with(&[loss as u64]).with_optimizer(optimizer);
-        agree(link.as_deref(), topic, self.check_step(state, optimizer, pass, batch))?;
-        let rows = batch.check(&state.graph, self.device.id())?;
-        let (graph, Memory { storage, runner, awaits_backward, .. }) =
-            state.ready(&self.device, Needs::Gradient)?;
+        let checked = checked.and_then(|()| self.check_step(state, optimizer, pass, batch));
+        agree(link.as_deref(), topic, checked)?;
+        let has_rows = !self.sits_out(state, batch)?;
+        let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
+        let (gradient, has_statistics) = (memory.gradient(), memory.storage.batch_statistics.count() > 0);
+        let Memory { storage, runner, awaits_backward, .. } = memory;
         *awaits_backward = false;
-        let gradient = storage.gradient.as_ref().expect("the model is ready").view();
         let pooling = link.as_deref().map(|link| Pooling { model: self, link, graph, gradient });
+        let frozen: SmallVec<[_; 8]> = graph.ranges(true).collect();
         let mut problem = Problem {
             point: storage.parameters.view(),
             gradient,
-            frozen: &graph.ranges(true).collect::<SmallVec<[_; 8]>>(),
+            frozen: &frozen,
             evaluate: &mut || {
                 storage.is_stale.set(true);
-                let outcome = match rows == 0 && pooling.is_some() {
-                    true => self.device.run(Fill::zeros(gradient)),
-                    false => runner.forward(storage, batch, WriteMode::Overwrite, &[]),
+                let outcome = match has_rows {
+                    true => runner.forward(storage, batch, WriteMode::Overwrite, &[]),
+                    false => self.device.run(Fill::zeros(gradient)),
                 };
                 // The search may move the parameters again after its last trial.
                 storage.is_stale.set(true);
                 let Some(pooling) = &pooling else {
                     return outcome.and_then(|()| self.read(&runner.loss()));
                 };
-                let own = outcome.and_then(|()| Share::of(runner, loss, rows));
-                pooling.average(topic, own).map(|Whole { loss, .. }| loss)
+                let own = outcome.and_then(|()| Share::of(runner, has_rows));
+                pooling.average(topic, own).map(|whole| whole.loss)
             },
             evaluations: 0,
             max_evaluations: u64::MAX,
         };
         let from = known.map_or_else(|| optimizer.lbfgs_start(&mut problem), Ok)?;
         let to = optimizer.lbfgs_iterate(&mut problem, from)?;
-        Ok(LbfgsStep { from, to, evaluations: problem.evaluations })
+        if to.is_none() && has_statistics {
+            // The batch's statistics are those of a trial that was rejected.
+            problem.evaluations += 1;
+            (problem.evaluate)()?;
+        }
+        let evaluations = problem.evaluations;
+        drop(frozen);
+        self.update_statistics(state, has_rows).map(|()| LbfgsStep { from, to, evaluations })
     }
 
     /// Finds every fault of the arguments before the gradient is overwritten.
@@ -164,8 +183,20 @@ impl Model {
         let sits_out = self.sits_out(state, batch)?;
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
         if !sits_out {
-            memory.runner.prepare(graph, pass, batch)?;
+            memory.prepare_gradient(&self.device, graph, pass, batch)?;
         }
-        optimizer.attach(&memory.storage.parameters)
+        match optimizer.settings.method {
+            Method::Lbfgs => optimizer.attach(&memory.storage.parameters),
+            _ => optimizer.prepare_step(&memory.storage.parameters, graph.ranges(false)),
+        }
+    }
+}
+
+impl State {
+    /// Refuses training that could not change the model.
+    pub(super) fn require_progress(&self, optimizer: &mut optim::State) -> Result {
+        self.graph.require_input()?;
+        self.graph.require_trainable()?;
+        optimizer.require_rate()
     }
 }

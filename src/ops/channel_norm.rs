@@ -35,7 +35,7 @@ impl Statistics {
             Self::Batch => ensure!(
                 values > 1,
                 Shape,
-                "x has shape {x}: a batch's variance needs more than {values} value per channel"
+                "x has shape {x}, but batch norm needs at least 2 values per channel to train: use a larger batch, or freeze the layer"
             ),
             Self::Running => {}
             Self::Groups(groups) => {

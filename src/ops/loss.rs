@@ -82,8 +82,10 @@ pub struct CrossEntropy {
     pub gradient: Option<View>,
     /// As in [`PointwiseLoss`].
     pub gradient_scale: f64,
-    /// Two f64: how many rows counted, and in how many of them the target has the first largest logit.
-    pub tally: Option<View>,
+    /// One f64: the number of rows whose target is not ignored.
+    pub counted: Option<View>,
+    /// One f64: in how many of those rows the target has the first largest logit.
+    pub correct: Option<View>,
 }
 
 impl Op for CrossEntropy {
@@ -94,8 +96,9 @@ impl Op for CrossEntropy {
         expect_per_row("row_losses", &self.row_losses, logits)?;
         expect_like("probabilities", &self.probabilities, logits)?;
         expect_like("gradient", &self.gradient, logits)?;
-        expect_dtype("tally", &self.tally, Dtype::F64)?;
-        expect_shape("tally", &self.tally, &[2].into())
+        [&self.counted, &self.correct].into_iter().try_for_each(|count| {
+            expect_dtype("a count", count, Dtype::F64).and(expect_single("a count", count))
+        })
     }
 
     fn operands(&self) -> impl AsRef<[Operand<'_>]> {
@@ -106,7 +109,8 @@ impl Op for CrossEntropy {
             Operand::output("row_losses", &self.row_losses),
             Operand::output("probabilities", &self.probabilities).may_equal(&["logits"]),
             Operand::output("gradient", &self.gradient).may_equal(&["logits"]),
-            Operand::output("tally", &self.tally),
+            Operand::output("counted", &self.counted),
+            Operand::output("correct", &self.correct),
         ]
     }
 }

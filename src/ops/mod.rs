@@ -237,4 +237,5 @@ primitives! {
     softmax::SoftmaxBackward => softmax_backward,
     update::RequireFinite => require_finite,
     update::Update => update,
+    update::WeighGradient => weigh_gradient,
 }

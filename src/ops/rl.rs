@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::expect::*;
+use super::update::expect_master;
 use super::{Checked, Op, Operand, WriteMode};
 use crate::base::philox::Stream;
 use crate::base::{Dtype, Error, Result, ensure, error, named_enum};
@@ -267,6 +268,10 @@ pub struct PolyakBlend {
     pub source: View,
     pub tau: f64,
     pub destination: View,
+    /// See [`expect_master`].
+    pub master: Option<View>,
+    /// Whether it is part of a training step, and so does nothing while a data fault is pending.
+    pub is_update: bool,
 }
 
 impl Op for PolyakBlend {
@@ -274,6 +279,7 @@ impl Op for PolyakBlend {
         check_fraction("tau", self.tau)?;
         expect_float("source", &self.source)?;
         expect_float("destination", &self.destination)?;
+        expect_master(&self.master, &self.destination)?;
         expect_shape("source", &self.source, self.destination.shape())
     }
 
@@ -281,6 +287,7 @@ impl Op for PolyakBlend {
         [
             Operand::input("source", &self.source),
             Operand::output("destination", &self.destination).may_equal(&["source"]),
+            Operand::output("the master copy", &self.master),
         ]
     }
 }

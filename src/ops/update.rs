@@ -7,6 +7,7 @@ use crate::memory::View;
 
 pub trait Kernels {
     fn require_finite(&mut self, op: Checked<RequireFinite>) -> Result;
+    fn weigh_gradient(&mut self, op: Checked<WeighGradient>) -> Result;
     fn update(&mut self, op: Checked<Update>) -> Result;
 }
 
@@ -45,6 +46,57 @@ impl Op for RequireFinite {
     }
 }
 
+/// Works out what a gradient counts for among those that are accumulated for one update. Like an
+/// update, it does nothing while a data fault is pending.
+pub struct WeighGradient {
+    /// One f64: the number of terms that the gradient's loss is the mean of. Without it the gradient
+    /// counts as much as the first one.
+    pub terms: Option<View>,
+    pub is_first: bool,
+    /// A [`Weighing`].
+    pub weighing: View,
+}
+
+/// The weights of accumulated gradients. They are relative to the first gradient that has any terms,
+/// so batches of equal size are simply added.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Weighing {
+    /// The number of terms that has the weight 1, or 0 until that is known.
+    pub unit: f64,
+    pub total: f64,
+    /// The weight of the latest gradient.
+    pub latest: f64,
+    /// The factor that turns the weighted sum into the mean.
+    pub to_mean: f64,
+}
+
+impl Weighing {
+    pub const COUNT: usize = size_of::<Self>() / size_of::<f64>();
+    /// The positions of two fields.
+    pub const LATEST: usize = 2;
+    pub const TO_MEAN: usize = 3;
+
+    pub fn after(self, terms: Option<f64>) -> Self {
+        let unit = if self.unit > 0.0 { self.unit } else { terms.unwrap_or(0.0) };
+        let latest = terms.map_or(1.0, |terms| if terms > 0.0 { terms / unit } else { 0.0 });
+        let total = self.total + latest;
+        Self { unit, total, latest, to_mean: if total > 0.0 { 1.0 / total } else { 0.0 } }
+    }
+}
+
+impl Op for WeighGradient {
+    fn check(&self) -> Result {
+        expect_f64("terms", self.terms.as_ref())?;
+        expect_dtype("weighing", &self.weighing, Dtype::F64)?;
+        expect_shape("weighing", &self.weighing, &[Weighing::COUNT].into())
+    }
+
+    fn operands(&self) -> impl AsRef<[Operand<'_>]> {
+        [Operand::input("terms", &self.terms), Operand::output("weighing", &self.weighing)]
+    }
+}
+
 /// The numbers of an update that change from step to step. They live on the device, so that the
 /// same op serves every step.
 ///
@@ -56,7 +108,6 @@ impl Op for RequireFinite {
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 pub struct Coefficients {
-    pub gradient_scale: f64,
     /// The largest norm of the scaled gradient; 0 for no limit.
     pub max_norm: f64,
     pub coupled_decay: f64,
@@ -75,19 +126,13 @@ impl Coefficients {
 
     /// `w = keep * w + gradient`, for adding gradients up under the same guard as an update.
     pub fn adding(keep: f64) -> Self {
-        Self {
-            gradient_scale: 1.0,
-            weight_keep: keep,
-            first_gain: 1.0,
-            step: 1.0,
-            ..Default::default()
-        }
+        Self { weight_keep: keep, first_gain: 1.0, step: 1.0, ..Default::default() }
     }
 
     /// The factor on the stored gradient, whose norm is given.
-    pub fn gradient_factor(&self, norm: f64) -> f64 {
-        let clipping = self.max_norm / (norm * self.gradient_scale + 1e-6);
-        self.gradient_scale * if self.max_norm > 0.0 { clipping.min(1.0) } else { 1.0 }
+    pub fn gradient_factor(&self, norm: f64, gradient_scale: f64) -> f64 {
+        let clipping = self.max_norm / (norm * gradient_scale + 1e-6);
+        gradient_scale * if self.max_norm > 0.0 { clipping.min(1.0) } else { 1.0 }
     }
 }
 
@@ -95,8 +140,12 @@ impl Coefficients {
 pub struct Update {
     pub coefficients: View,
     pub gradient_norm: View,
+    /// One f64; without it the scale is 1.
+    pub gradient_scale: Option<View>,
     pub gradient: View,
     pub weights: View,
+    /// See [`expect_master`].
+    pub master: Option<View>,
     pub first: Option<View>,
     pub second: Option<View>,
 }
@@ -107,7 +156,9 @@ impl Op for Update {
         expect_dtype("coefficients", &self.coefficients, Dtype::F64)?;
         expect_shape("coefficients", &self.coefficients, &[Coefficients::COUNT].into())?;
         expect_f64("gradient_norm", Some(&self.gradient_norm))?;
+        expect_f64("gradient_scale", self.gradient_scale.as_ref())?;
         expect_float("parameters", weights)?;
+        expect_master(&self.master, weights)?;
         let dtype = self.gradient.dtype();
         ensure!(
             dtype.computed() == weights.dtype().computed(),
@@ -132,12 +183,27 @@ impl Op for Update {
         [
             Operand::input("coefficients", &self.coefficients),
             Operand::input("gradient_norm", &self.gradient_norm),
+            Operand::input("gradient_scale", &self.gradient_scale),
             Operand::input("gradient", &self.gradient),
             Operand::output("parameters", &self.weights),
+            Operand::output("the master copy", &self.master),
             Operand::output("the first moment", &self.first),
             Operand::output("the second moment", &self.second),
         ]
     }
+}
+
+/// A master copy holds half-precision weights in f32, so that updates too small for the half type
+/// still add up. An op starts from a master value only if that rounds to the stored weight, and
+/// otherwise from the weight: someone else has written it. The op writes its result to both.
+pub fn expect_master(master: &Option<View>, weights: &View) -> Result {
+    ensure!(
+        master.is_none() || weights.dtype().is_half(),
+        Internal,
+        "only half-precision weights have a master copy"
+    );
+    expect_dtype("the master copy", master, Dtype::F32)?;
+    expect_shape("the master copy", master, weights.shape())
 }
 
 fn expect_f64(name: &str, view: Option<&View>) -> Result {

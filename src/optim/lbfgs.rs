@@ -131,6 +131,10 @@ impl State {
     /// Moves to a point that is no worse. With `None`, or an error, the problem is back where it was.
     pub fn lbfgs_iterate(&mut self, problem: &mut Problem, from: Point) -> Result<Option<Point>> {
         let mut solver = self.solver(&problem.point)?;
+        // Running statistics are among the frozen parts, and move between iterations.
+        for range in problem.frozen {
+            solver.copy(problem.point.slice(range.clone()), solver.point.slice(range.clone()))?;
+        }
         let mut outcome = solver.advance(problem, from);
         if matches!(outcome, Ok(None))
             && !solver.history.is_blank()

@@ -55,6 +55,7 @@ impl State {
             ensure!(value >= 0.0, Argument, "{name} is {value}, expected at least 0");
         }
         bind(&[Operand::output("parameters", &problem.point)], self.device.id())?;
+        self.require_rate()?;
         self.attach(&problem.point)?;
         let is_lbfgs = self.settings.method == Method::Lbfgs;
         let norm = self.device.tensor(Dtype::F64, [])?;
@@ -82,7 +83,7 @@ impl State {
             let next = if is_lbfgs {
                 self.lbfgs_iterate(problem, point)?
             } else {
-                self.step(&problem.point, &problem.gradient, None, None)?;
+                self.step_whole(&problem.point, &problem.gradient)?;
                 Some(measure(self, problem)?)
             };
             let Some(next) = next else {

@@ -5,9 +5,12 @@ mod lbfgs;
 mod line_search;
 mod minimize;
 mod settings;
+mod step_counts;
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+pub use first_order::{Gradient, VECTORS_SINCE_FORMAT_2};
 pub use lbfgs::{Point, Problem};
 pub use minimize::{Limits, StopReason};
 use serde::{Deserialize, Serialize};
@@ -15,6 +18,7 @@ pub use settings::{LineSearch, Method, Settings};
 
 use self::first_order::Moments;
 use self::lbfgs::{History, Vectors};
+use self::step_counts::StepCounts;
 use crate::base::{Dtype, Result, Turn, ensure};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
@@ -36,6 +40,24 @@ pub struct Progress {
     /// The gradients that have been added up for the next update.
     pub accumulated: u64,
     pub history: History,
+    #[serde(default)]
+    pub step_counts: StepCounts,
+    #[serde(default)]
+    pub data: DataDigest,
+}
+
+/// Checksums of the data of the present epoch, by which a later fit tells whether it has the same.
+/// A part that is not known is not compared.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DataDigest {
+    /// The rank whose shard this describes.
+    pub rank: usize,
+    /// Of the dtypes, the shapes and the order of the rows.
+    pub layout: Option<u32>,
+    /// Of a sample of the rows, if they came in tensors.
+    pub rows: Option<u32>,
+    /// The positions and the checksum of the last batch, if the rows came from a callback.
+    pub batch: Option<(Range<usize>, u32)>,
 }
 
 /// The parameters that an optimizer serves, fixed by its first use.
@@ -86,6 +108,12 @@ impl State {
         self.settings.rate(self.progress.steps, self.progress.epochs)
     }
 
+    /// The number of gradients that have gone into updates, or are accumulated for the next.
+    pub fn gradients_taken(&self) -> u128 {
+        let Progress { steps, accumulated, .. } = self.progress;
+        u128::from(steps) * u128::from(self.settings.accumulation_steps) + u128::from(accumulated)
+    }
+
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result {
         let settings = Settings { learning_rate, ..self.settings };
         settings.check().map(|()| self.settings = settings)
@@ -94,6 +122,7 @@ impl State {
     pub fn end_epoch(&mut self) {
         self.progress.epochs += 1;
         self.progress.rows_done = 0;
+        self.progress.data.batch = None;
     }
 
     pub fn reset(&mut self) {
@@ -145,6 +174,8 @@ impl State {
         let fits = progress.accumulated < self.settings.accumulation_steps
             && progress.rows_done < progress.rows.max(1)
             && (extent.is_some() || progress.accumulated == 0 && progress.history.is_blank())
+            && progress.step_counts.fits(progress.steps, extent.map_or(0, |extent| extent.count))
+            && progress.data.batch.as_ref().is_none_or(|(range, _)| range.start <= range.end)
             && progress.steps.max(progress.epochs) < 1 << 62;
         ensure!(
             fits && progress.history.fits(self.settings.history_size),

@@ -168,10 +168,9 @@ impl Settings {
             * self.decay_factor.powf(epochs.checked_div(self.decay_epochs).unwrap_or(0) as f64)
     }
 
-    pub fn coefficients(&self, steps: u64, epochs: u64) -> Coefficients {
-        let rate = self.rate(steps, epochs);
+    /// For an update at that rate, of parameters that have had so many updates before.
+    pub fn coefficients(&self, rate: f64, steps: u64) -> Coefficients {
         let sgd = Coefficients {
-            gradient_scale: 1.0 / self.accumulation_steps as f64,
             max_norm: self.max_gradient_norm,
             coupled_decay: self.weight_decay,
             weight_keep: 1.0,

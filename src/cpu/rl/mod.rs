@@ -11,6 +11,7 @@ use super::index::read_index;
 use super::row_blocks::{Block, Flat, for_blocks};
 use super::simd::{Real, Simd, Span, Vector, dispatch, map_vectors};
 use super::strip::{Stage, Strip};
+use super::update::read_weights;
 use super::walk::Rows;
 use crate::base::Result;
 use crate::ops::Checked;
@@ -54,13 +55,14 @@ impl Kernels for Cpu {
     fn polyak_blend(&mut self, op: Checked<PolyakBlend>) -> Result {
         let (simd, tau) = (self.simd, op.tau);
         if tau == 1.0 {
+            op.master.inspect(|master| self.copy((&op.source).into(), master.into()));
             self.copy((&op.source).into(), (&op.destination).into());
         } else if tau > 0.0 {
-            self.for_strips(
-                [&op.destination, &op.source],
-                2,
-                &|strips| with_real!(op.destination.dtype(), T => blend::<T>(simd, tau, strips)),
-            );
+            let views = [&op.destination, &op.source, op.master.as_ref().unwrap_or(&op.destination)];
+            self.for_strips(views, 2, &|[destination, source, master]| {
+                let master = op.master.is_some().then_some(&master);
+                with_real!(op.destination.dtype(), T => blend::<T>(simd, tau, [destination, source], master))
+            });
         }
         Ok(())
     }
@@ -114,7 +116,7 @@ impl Judged {
     }
 }
 
-fn blend<T: Real>(simd: Simd, tau: f64, [destination, source]: [Strip; 2]) {
+fn blend<T: Real>(simd: Simd, tau: f64, [destination, source]: [Strip; 2], master: Option<&Strip>) {
     #[inline(always)]
     fn mix<V: Vector>(tau: f64, old: Span<V::Lane>, new: Span<V::Lane>) {
         let (taken, kept) = (V::of(tau), V::of(1.0 - tau));
@@ -126,7 +128,9 @@ fn blend<T: Real>(simd: Simd, tau: f64, [destination, source]: [Strip; 2]) {
         );
     }
     let stages = [Stage::<T>::new(), Stage::new()];
-    let (old, new) = (destination.read(stages[0].span()), source.read(stages[1].span()));
+    let new = source.read(stages[1].span());
+    let old = read_weights(simd, &destination, master, &stages[0]);
     dispatch!(simd, mix::<T>(tau, old, new));
     destination.commit(old);
+    master.inspect(|master| master.commit(old));
 }

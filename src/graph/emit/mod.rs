@@ -234,7 +234,7 @@ impl Emitter<'_> {
             Action::PoolBackward(pooling) => {
                 self.push(PoolBackward { pooling, x: input(1), dy: inputs[0], mode, dx: out() })
             }
-            Action::ChannelNorm { statistics, eps, momentum } => self.push(ChannelNorm {
+            Action::ChannelNorm { statistics, eps } => self.push(ChannelNorm {
                 statistics,
                 x: inputs[0],
                 weight: input(1),
@@ -242,7 +242,7 @@ impl Emitter<'_> {
                 eps,
                 running_mean: input(3),
                 running_variance: input(4),
-                momentum,
+                momentum: 1.0,
                 out: out(),
                 mean: output(1),
                 rstd: output(2),
@@ -274,6 +274,13 @@ impl Emitter<'_> {
                 let b = Scalar::Real(if inverse { 1.0 / gradient_scale } else { gradient_scale });
                 self.push(BinaryScalar { op: BinaryOp::Mul, a: inputs[0], b, out: out() })
             }
+            Action::ChannelsToEnd { inverse } => {
+                let moved = |images: View| images.swapped(1, 2).swapped(2, 3);
+                self.push(match inverse {
+                    false => Cast { src: moved(inputs[0]), dst: out() },
+                    true => Cast { src: inputs[0], dst: moved(out()) },
+                })
+            }
             Action::Position(at) => {
                 self.push(Cast { src: inputs[0].narrowed(1, at..at + 1), dst: out() })
             }
@@ -299,9 +306,12 @@ impl Emitter<'_> {
                 probabilities: None,
                 gradient: output(1),
                 gradient_scale,
-                tally: output(2),
+                counted: output(2),
+                correct: output(3),
             }),
             Action::Loss(loss) => {
+                let value = Scalar::Real(loss.terms(inputs[0].shape()) as f64);
+                self.push(Fill { value, out: output(2).expect("a loss counts its terms") })?;
                 if let Some(objective) = loss.objective() {
                     return self.action_loss(objective);
                 }

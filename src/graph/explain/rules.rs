@@ -150,6 +150,7 @@ impl Explainer<'_> {
             | Action::PoolBackward(_)
             | Action::ChannelNormBackward(_)
             | Action::PositionBackward(_)
+            | Action::ChannelsToEnd { .. }
             | Action::CustomBackward(..)
             | Action::CustomRelevance(..)
             | Action::Share(_)

@@ -1,7 +1,7 @@
 use super::Lowering;
 use crate::base::{Dims, Dtype, Result, ensure};
 use crate::graph::action::Action;
-use crate::graph::program::{Instruction, Place, ValueId};
+use crate::graph::program::{Instruction, Place, Value, ValueId};
 use crate::graph::signature::Port;
 use crate::graph::{Loss, Pass};
 
@@ -12,9 +12,17 @@ impl Lowering<'_> {
         loss: Loss,
         output: ValueId,
     ) -> Result<(ValueId, ValueId)> {
-        let mut prediction = self.laid_out(output, false);
+        let Value { dtype, shape, .. } = self.program.values[output];
+        let has_channels = loss.is_per_row() && self.graph.is_images(self.graph.first_output());
+        // As in PyTorch, the classes of a pixel are its channels.
+        let mut prediction = if has_channels {
+            let moved = [0, 2, 3, 1].map(|axis| shape[axis]).into();
+            self.append(Action::ChannelsToEnd { inverse: false }, output, dtype, moved)
+        } else {
+            self.laid_out(output, false)
+        };
         // Targets that are numbers are not to be rounded to half precision.
-        if matches!(loss, Loss::SquaredError | Loss::BceWithLogits) {
+        if !loss.is_per_row() {
             prediction = self.cast(prediction, self.graph.dtype);
         }
         ensure!(
@@ -24,35 +32,37 @@ impl Lowering<'_> {
         );
         let mut inputs = vec![prediction];
         for index in 0..loss.target_names().len() {
-            inputs.push(self.open_targets(loss, index, prediction)?);
+            inputs.push(self.open_targets(loss, index, prediction, has_channels.then_some(shape))?);
         }
         let program = &mut self.program;
-        let mut outputs =
-            vec![program.value(Dtype::F64, Dims::SCALAR, Place::Loss), program.like(prediction)];
-        let counts = self.signature.counts_targets || self.signature.pass == Pass::Evaluate(loss);
-        if loss == Loss::CrossEntropy && counts {
-            outputs.push(program.value(Dtype::F64, [2].into(), Place::Tally));
+        let gradient = program.like(prediction);
+        let mut number = |place| program.value(Dtype::F64, Dims::SCALAR, place);
+        let mut outputs = vec![number(Place::Loss), gradient, number(Place::Terms)];
+        if self.signature.pass == Pass::Evaluate(Loss::CrossEntropy) {
+            outputs.push(number(Place::Correct));
         }
         program.forward.push(Instruction::new(Action::Loss(loss), &inputs, &outputs));
-        Ok((prediction, outputs[1]))
+        Ok((prediction, gradient))
     }
 
-    fn open_targets(&mut self, loss: Loss, index: usize, prediction: ValueId) -> Result<ValueId> {
+    /// `images` is the output's shape, if its channels have been moved to the end of `prediction`.
+    fn open_targets(&mut self, loss: Loss, index: usize, prediction: ValueId, images: Option<Dims>) -> Result<ValueId> {
         let (value, name) = (&self.program.values[prediction], loss.target_names()[index]);
         let (shape, Port { dtype: given_dtype, shape: given, .. }) =
             (value.shape, self.next_port());
-        let is_per_row = !matches!(loss, Loss::SquaredError | Loss::BceWithLogits);
+        let is_per_row = loss.is_per_row();
         let expected = if is_per_row { shape.without_last(shape.len().min(1)) } else { shape };
         let one_per_row = !shape.is_empty()
             && if is_per_row {
-                given == shape.with_last(1)
+                given == images.map_or(shape.with_last(1), |images| images.with(1, 1))
             } else {
                 shape.width() == 1 && given == shape.without_last(1)
             };
         ensure!(
             given == expected || one_per_row,
             Shape,
-            "{name} has shape {given}, expected {expected} for {loss} on an output of shape {shape}"
+            "{name} has shape {given}, expected {expected} for {loss} on an output of shape {}",
+            images.unwrap_or(shape)
         );
         let dtype = match (is_per_row, index) {
             (false, _) => value.dtype,

@@ -27,4 +27,9 @@ def model_trial(
     request = model.create_infer_request()
     request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
     request.set_output_tensor(openvino.Tensor(out, shared_memory=True))
-    return writing_to(out, repeating(lambda: request.infer(share_outputs=True)))
+
+    # The request only borrows the input's memory, so the call must keep the array alive.
+    def infer(_input: Floats = x) -> None:
+        request.infer(share_outputs=True)
+
+    return writing_to(out, repeating(infer))

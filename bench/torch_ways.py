@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from bench import files
 from bench.workload import Contender, Trial
@@ -61,7 +61,7 @@ def set_up(way: Way = EAGER) -> None:
     libc.mallopt(M_TRIM_THRESHOLD, -1)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(files.COMPILER_CACHE)
     if way.onednn:
-        _route_linear_layers_through_onednn()
+        _route_linear_layers_through_onednn(way)
 
 
 def onednn_product(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -71,22 +71,37 @@ def onednn_product(x: Any, weight: Any, bias: Any = None) -> Any:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _route_linear_layers_through_onednn() -> None:
+def _opaque_product() -> Callable[..., Any]:
+    """The compiler takes oneDNN's op only with a constant weight, so it must not see it."""
     import torch
+
+    schema = "(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor"
+    torch.library.define("bench::product", schema)
+    torch.library.impl("bench::product", "cpu", onednn_product)
+    torch.library.register_fake(
+        "bench::product", lambda x, weight, bias=None: x.new_empty((*x.shape[:-1], len(weight)))
+    )
+    return cast("Callable[..., Any]", torch.ops.bench.product)
+
+
+def _route_linear_layers_through_onednn(way: Way) -> None:
+    import torch
+
+    product = _opaque_product() if way.compiled else onednn_product
 
     class Linear(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(context: Any, x: Any, weight: Any, bias: Any) -> Any:
             context.save_for_backward(x, weight)
-            return onednn_product(x, weight, bias)
+            return product(x, weight, bias)
 
         @staticmethod
         def backward(context: Any, dy: Any) -> tuple[Any, Any, Any]:
             (x, weight), wanted = context.saved_tensors, context.needs_input_grad
             rows = dy.reshape(-1, dy.shape[-1])
             return (
-                onednn_product(dy, weight.T) if wanted[0] else None,
-                onednn_product(rows.T, x.reshape(len(rows), -1).T) if wanted[1] else None,
+                product(dy, weight.T) if wanted[0] else None,
+                product(rows.T, x.reshape(len(rows), -1).T) if wanted[1] else None,
                 rows.sum(0) if wanted[2] else None,
             )
 

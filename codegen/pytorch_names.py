@@ -2,11 +2,12 @@
 
 _TORCH = """neg abs square sqrt exp relu sigmoid tanh erf add sub mul div eq ne lt le gt ge sum prod
     mean argmin argmax transpose softmax logsumexp"""
-_FUNCTIONAL = """silu softplus gelu linear layer_norm rms_norm conv2d batch_norm group_norm mse_loss
+_FUNCTIONAL = """silu softplus gelu linear layer_norm rms_norm conv2d batch_norm group_norm
     cross_entropy dropout"""
 _NAMES = {
     **{name: f"torch.{name}" for name in _TORCH.split()},
     **{name: f"F.{name}" for name in _FUNCTIONAL.split()},
+    "mse_loss": 'F.mse_loss(reduction="sum") / (2 * batch)',
     "identity": "torch.clone",
     "ln": "torch.log",
     "gelu_tanh": 'F.gelu(approximate="tanh")',

@@ -2,32 +2,35 @@
 //
 //     classify --model DIR --image FILE [--labels FILE]
 
-#include <errno.h>
 #include <inttypes.h>
 #include <pulsatrix.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "support/check.h"
 #include "support/flags.h"
+#include "support/text.h"
 
 enum { SHOWN = 5 };
 
-// The file has a line for each class.
-static void print_label(const char *path, int64_t number) {
-    FILE *file = fopen(path, "r");
-    if (!file) fail("cannot open %s: %s", path, strerror(errno));
-    int64_t line = 0;
-    for (int byte = getc(file); byte != EOF && line <= number; byte = getc(file)) {
-        if (byte == '\n') {
-            line++;
-        } else if (line == number && byte != '\r') {
-            putchar(byte);
-        }
+// Cuts a file's text into its lines that are not blank, of which there must be one for each class.
+// Free the result.
+static const char **split_labels(char *text, const char *path, int64_t classes) {
+    const char **labels = (const char **)calloc((size_t)classes, sizeof *labels);
+    EXPECT(labels);
+    int64_t count = 0;
+    for (char *line = strtok(text, "\n"); line; line = strtok(NULL, "\n")) {
+        line += strspn(line, " \t");
+        size_t length = strlen(line);
+        while (length > 0 && strchr(" \t", line[length - 1])) line[--length] = '\0';
+        if (length > 0 && count++ < classes) labels[count - 1] = line;
     }
-    fclose(file);
-    if (line < number) fail("%s has no line for class %" PRId64, path, number);
+    if (count != classes) {
+        fail("%s has %" PRId64 " labels, but the model has %" PRId64 " classes", path, count, classes);
+    }
+    return labels;
 }
 
 static px_tensor allocate_like(px_device *device, px_dtype dtype, const px_tensor *like) {
@@ -64,12 +67,13 @@ static int64_t classify(px_device *device, px_model *model, const char *path, in
 }
 
 int main(int argc, char **argv) {
-    const char *folder = NULL, *image = NULL, *labels = NULL, *device_name = "cpu";
+    const char *folder = NULL, *image = NULL, *labels_path = NULL, *encoding = NULL, *device_name = "cpu";
     bool json = false;
     const flag flags[] = {
         {"--model", "DIR", FLAG_TEXT, (void *)&folder, "a timm folder of a ResNet"},
         {"--image", "FILE", FLAG_TEXT, (void *)&image, "a PNG or JPEG"},
-        {"--labels", "FILE", FLAG_TEXT, (void *)&labels, "the classes' names, one on each line"},
+        {"--labels", "FILE", FLAG_TEXT, (void *)&labels_path, "the classes' names, one on each line"},
+        {"--encoding", "NAME", FLAG_TEXT, (void *)&encoding, "of that file [detected]"},
         {"--device", "NAME", FLAG_TEXT, (void *)&device_name, "cpu, cuda:N, hip:N or auto [cpu]"},
         {"--json", "", FLAG_SWITCH, &json, "end with the results as a line of JSON"},
     };
@@ -80,14 +84,18 @@ int main(int argc, char **argv) {
     px_model *model;
     CHECK(px_device_open(device_name, NULL, &device));
     CHECK(px_model_load_pretrained(device, folder, NULL, &model));
+    px_tensor output;
+    CHECK(px_model_output_shape(model, 0, &output));
+    size_t bytes;
+    char *text = labels_path ? read_text(labels_path, encoding, &bytes) : NULL;
+    const char **labels = text ? split_labels(text, labels_path, output.shape[1]) : NULL;
     int64_t classes[SHOWN];
     float probabilities[SHOWN];
     const int64_t count = classify(device, model, image, classes, probabilities);
 
     for (int i = 0; i < count; i++) {
-        printf("%5.1f%%  class %" PRId64 "%s", 100 * probabilities[i], classes[i],
-               labels ? ": " : "");
-        if (labels) print_label(labels, classes[i]);
+        printf("%5.1f%%  class %" PRId64, 100 * probabilities[i], classes[i]);
+        if (labels) printf(": %s", labels[classes[i]]);
         printf("\n");
     }
     if (json) {
@@ -97,6 +105,8 @@ int main(int argc, char **argv) {
         for (int i = 0; i < count; i++) printf("%s%.9g", i ? ", " : "", probabilities[i]);
         printf("]}\n");
     }
+    free((void *)labels);
+    free(text);
     CHECK(px_model_free(model));
     CHECK(px_device_free(device));
     return 0;

@@ -18,67 +18,64 @@
 
 enum { DEFAULT_LENGTH = 64, DEFAULT_BATCH_SIZE = 4 };
 
-typedef struct story {
-    px_tokenizer *tokenizer;
-    token_list tokens;
-    size_t shown_bytes;
-} story;
-
-// A token may be part of a character, and its spacing may depend on those before it. So the whole
-// text is decoded, and what is new is shown.
-static void show_new_text(story *text, bool is_complete) {
+// Shows the text that the tokens have gained. A character that they leave unfinished is not shown.
+static void show_new_text(text_stream *stream, const token_list *tokens, bool is_last) {
     size_t bytes;
-    char *all = decode(text->tokenizer, &text->tokens, &bytes);
-    if (!is_complete) bytes = settled_length(all, bytes);
-    if (bytes > text->shown_bytes) {
-        fwrite(all + text->shown_bytes, 1, bytes - text->shown_bytes, stdout);
-        fflush(stdout);
-        text->shown_bytes = bytes;
-    }
-    free(all);
+    char *text = take_new_text(stream, tokens, is_last, &bytes);
+    fwrite(text, 1, settled_length(text, bytes), stdout);
+    fflush(stdout);
+    free(text);
 }
+
+typedef struct story {
+    text_stream stream;
+    token_list tokens;
+} story;
 
 static px_status on_token(void *user, int32_t token) {
     story *text = user;
     append_token(&text->tokens, token);
-    show_new_text(text, false);
+    show_new_text(&text->stream, &text->tokens, false);
     return PX_OK;
 }
 
-static void print_generation(const story *text, size_t prompt_bytes, const px_generation *result) {
+static void print_generation(const story *text, const px_generation *result) {
     const token_list *all = &text->tokens;
+    const size_t first = all->count - result->token_count;
     printf("{\"tokens\": [");
-    for (size_t i = all->count - result->token_count; i < all->count; i++) {
+    for (size_t i = first; i < all->count; i++) {
         printf("%" PRId32 "%s", all->ids[i], i + 1 < all->count ? ", " : "");
     }
-    size_t bytes;
-    char *decoded = decode(text->tokenizer, all, &bytes);
-    printf("], \"text\": ");
-    print_json_string(decoded + prompt_bytes, bytes > prompt_bytes ? bytes - prompt_bytes : 0);
-    printf(", \"seconds\": %.6g}\n", result->seconds);
-    free(decoded);
+    printf("], \"text\": \"");
+    text_stream stream = {.tokenizer = text->stream.tokenizer, .settled = first};
+    for (size_t count = first + 1; count <= all->count; count++) {
+        size_t bytes;
+        char *piece = take_new_text(&stream, &(token_list){all->ids, count}, count == all->count, &bytes);
+        print_escaped(piece, settled_length(piece, bytes));
+        free(piece);
+    }
+    printf("\", \"seconds\": %.6g}\n", result->seconds);
 }
 
 static void generate(px_model *model, px_tokenizer *tokenizer, const lm_settings *settings) {
     token_list prompt = {NULL, 0};
-    story text = {.tokenizer = tokenizer};
-    append_text(&prompt, tokenizer, settings->prompt, strlen(settings->prompt));
+    story text = {.stream.tokenizer = tokenizer};
+    append_text(&prompt, tokenizer, settings->prompt, strlen(settings->prompt), settings->text_flags);
     for (size_t i = 0; i < prompt.count; i++) append_token(&text.tokens, prompt.ids[i]);
-    size_t prompt_bytes;
-    free(decode(tokenizer, &prompt, &prompt_bytes));
 
     px_generate_options options = settings->generating;
     options.on_token = on_token;
     options.on_token_user = &text;
     px_generation result = {.struct_size = sizeof result};
+    if (prompt.count > 0) show_new_text(&text.stream, &text.tokens, false);
     CHECK(px_model_generate(model, prompt.ids, prompt.count, settings->max_tokens, &options, NULL,
                             &result));
-    show_new_text(&text, true);
+    show_new_text(&text.stream, &text.tokens, true);
     printf("\n");
     fflush(stdout);
 
     if (result.stop_reason == PX_STOPPED_CONTEXT) fprintf(stderr, "the model's context is full\n");
-    if (settings->json) print_generation(&text, prompt_bytes, &result);
+    if (settings->json) print_generation(&text, &result);
     free(text.tokens.ids);
     free(prompt.ids);
 }
@@ -95,7 +92,7 @@ static void print_explanation(const token_list *prompt, const float *relevance,
 static void explain(px_device *device, px_model *model, px_tokenizer *tokenizer,
                     const lm_settings *settings) {
     token_list text = {NULL, 0};
-    append_text(&text, tokenizer, settings->prompt, strlen(settings->prompt));
+    append_text(&text, tokenizer, settings->prompt, strlen(settings->prompt), settings->text_flags);
     const size_t count = text.count;
     if (count == 0) fail("the prompt is empty");
     px_tensor tokens, relevance;
@@ -120,9 +117,9 @@ static void explain(px_device *device, px_model *model, px_tokenizer *tokenizer,
              result.score);
     printf("%s\n", title);
     for (size_t i = 0; i < count; i++) {
-        printf("%10.4f  ", values[i]);
-        print_json_string(pieces[i], strlen(pieces[i]));
-        printf("\n");
+        printf("%10.4f  \"", values[i]);
+        print_escaped(pieces[i], strlen(pieces[i]));
+        printf("\"\n");
     }
     if (settings->page_path) {
         px_heatmap_options drawing;
@@ -162,7 +159,7 @@ static void choose_shape(px_model *model, const lm_settings *settings, int64_t t
 
 static void train(px_device *device, px_model *model, px_tokenizer *tokenizer,
                   const lm_settings *settings) {
-    const token_list text = read_tokens(tokenizer, settings->text_path);
+    const token_list text = read_tokens(tokenizer, settings->text_path, settings->encoding, settings->text_flags);
     int64_t shape[2];
     choose_shape(model, settings, (int64_t)text.count, shape);
     const size_t batch_tokens = (size_t)(shape[0] * shape[1]);

@@ -119,8 +119,8 @@ expect_lm_refusal(missing_tokenizer "tokenizer.json" generate --model "${TINY}/g
 expect_lm_refusal(long_prompt "context of 24" ${GENERATE} --prompt "ЖЖЖЖЖЖЖЖЖЖЖЖЖ")
 expect_lm_refusal(bad_precision "--precision takes f32" ${GENERATE} --prompt a --precision f8)
 expect_lm_refusal(bad_top_p "top_p is 2" ${GENERATE} --prompt a --top-p 2)
-expect_lm_refusal(missing_text "cannot open nowhere" ${TRAIN} --text nowhere)
-expect_lm_refusal(binary_text "not UTF-8" ${TRAIN} --text "${TINY}/gpt2/model.safetensors")
+expect_lm_refusal(missing_text "nowhere: No such file" ${TRAIN} --text nowhere)
+expect_lm_refusal(binary_text "is safetensors, expected plain text" ${TRAIN} --text "${TINY}/gpt2/model.safetensors")
 expect_lm_refusal(short_text "too few for one batch" ${TRAIN} --text "${TINY}/text.txt" --batch-size 99)
 expect_lm_refusal(long_rows "context of 24" ${TRAIN} --text "${TINY}/text.txt" --length 25)
 
@@ -140,7 +140,7 @@ expect_explanation(dense "image  2: class 1 trouser .*wrote dense.png" --model t
 expect_explanation(cnn "{\"class\": 8, .*}" --model cnn.safetensors --method epsilon-gamma-box --class 8 --json)
 expect_explanation(bad_class "error: .*\"output\".*target is 10" --model cnn.safetensors --class 10)
 
-# No ResNet is small enough to keep here; `make parity` runs classify on one.
+# tests/python and `make parity` run classify on ResNets that they make or download.
 add_test(NAME classify.no_model COMMAND classify --model nowhere --image "${TINY}/orange.jpg")
 set_tests_properties(classify.no_model PROPERTIES PASS_REGULAR_EXPRESSION "error: .*nowhere/config.json")
 

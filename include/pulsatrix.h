@@ -104,7 +104,8 @@ struct DLManagedTensorVersioned;
 // A flag of px_pretrained_options: all dropout rates are 0.
 #define PX_PRETRAINED_NO_DROPOUT 2
 
-// A flag of px_pretrained_options: unknown options in config.json are no error.
+// A flag of px_pretrained_options: an option of config.json that transformers or timm would follow, but
+// that is not implemented here, is ignored instead of refused. The results may then differ from theirs.
 #define PX_PRETRAINED_IGNORE_UNKNOWN 4
 
 // A flag of px_pretrained_options: the weights are mapped instead of read, which spares a copy. The
@@ -114,6 +115,10 @@ struct DLManagedTensorVersioned;
 // A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a text;
 // and of px_tokenizer_decode, which leaves them out.
 #define PX_TOKENIZER_NO_SPECIAL 1
+
+// A flag of px_tokenizer_encode: text that spells a control token, such as "<|im_end|>", becomes that
+// token. Pass it only for text that you wrote yourself, such as the frame of a chat.
+#define PX_TOKENIZER_PARSE_SPECIAL 2
 
 // Matrix and vector products on one device, in one math mode.
 typedef struct px_blas px_blas;
@@ -587,12 +592,15 @@ typedef struct px_optimizer_options {
     double weight_decay;
     // A longer gradient is scaled down to this norm. 0, the default, never clips.
     double max_gradient_norm;
-    // So many gradients are averaged for each update; 1.
+    // The number of gradients that are averaged for each update. Default: 1. A model's gradients are
+    // weighted by their rows, or by their targets that are not ignored, so the update is that of one
+    // large batch.
     uint64_t accumulation_steps;
     // Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0.
     uint64_t warmup_steps;
     // After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many updates,
-    // and stays there. 0, the default, keeps it.
+    // and stays there. 0, the default, keeps it. Once a schedule has brought the rate to 0, a further
+    // fit, minimization or step of a model is PX_ERROR_STATE.
     uint64_t cosine_steps;
     double min_learning_rate;
     // After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1.
@@ -688,7 +696,8 @@ typedef struct px_fit_progress {
     uint64_t rows;
     // Of loss and gradient: one for each batch, and for each trial of L-BFGS.
     uint64_t evaluations;
-    // The mean over the epoch's batches so far, each before its update; for L-BFGS, the loss now.
+    // The mean over the epoch's rows so far, or over their targets that are not ignored. Each batch
+    // counts with its loss before the update. For L-BFGS it is the loss now.
     double loss;
     // As px_model_evaluate gave them after the last epoch that ended; until then, NaN.
     double validation_loss;
@@ -704,9 +713,11 @@ typedef px_status (*px_fit_callback)(void *user, const struct px_fit_progress *p
 
 typedef struct px_fit_options {
     size_t struct_size;
-    // How many to finish; 1. One that an earlier fit left unfinished is resumed, and counts.
+    // The number of epochs to finish. Default: 1. If an earlier fit on the same data left an epoch
+    // unfinished, that epoch is resumed, and counts.
     uint64_t epochs;
     // 128; 0 means all rows, which GD and L-BFGS always take. The last batch may be short.
+    // If it would have one row and batch norm needs two, it takes half of the batch before it.
     uint64_t batch_size;
     // 1, the default, draws a new order of the rows for each epoch; 0 keeps theirs.
     px_bool shuffle;
@@ -927,6 +938,9 @@ typedef struct px_table_options {
     px_similar_labels similar_labels;
     // 0.
     uint32_t reserved;
+    // The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
+    // "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
+    const char *encoding;
 } px_table_options;
 
 typedef struct px_table_summary {
@@ -943,6 +957,8 @@ typedef struct px_table_summary {
     int64_t header_line;
     // JSON for px_table_options, to keep with a model. It lasts as long as the table.
     const char *schema;
+    // The name of the encoding in which the file was read, such as "UTF-8". It lasts as long as the table.
+    const char *encoding;
 } px_table_summary;
 
 typedef struct px_column {
@@ -1303,6 +1319,7 @@ typedef struct px_pretrained_options {
 // `v = momentum * v + g; w -= rate * v`, as in PyTorch.
 #define PX_OPTIMIZER_SGD 1
 
+// Its bias correction counts each parameter's own updates, so a layer can be unfrozen at any time.
 #define PX_OPTIMIZER_ADAM 2
 
 #define PX_OPTIMIZER_ADAMW 3
@@ -1338,11 +1355,14 @@ typedef struct px_pretrained_options {
 // The model's context is full.
 #define PX_STOPPED_CONTEXT 8
 
-// px_mse_loss. The targets have the output's shape, where a last axis of 1 may be left out, and
+// px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
+// mse_loss averages over all elements instead. The targets have the output's shape, where a last axis of 1 may be left out, and
 // any dtype.
 #define PX_LOSS_MSE 0
 
-// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX.
+// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX. The classes lie
+// along the output's last axis, unless the output is images, as a convolution's is: then they are its
+// channels, and the targets are (batch, height, width).
 #define PX_LOSS_CROSS_ENTROPY 1
 
 // px_bce_with_logits, with targets as for PX_LOSS_MSE.
@@ -2488,7 +2508,8 @@ px_status px_rwkv_lrp(struct px_device *device,
                       const struct px_tensor *out);
 
 // Half the sum of `(prediction - target)^2`, divided by the extent of the first axis; 0 if that
-// is empty. `loss` is a single element of any float dtype. `gradient`, with respect to the
+// is empty. This is not PyTorch's default, the mean over all elements: it is that times half the
+// number of elements in a sample. `loss` is a single element of any float dtype. `gradient`, with respect to the
 // prediction, may replace it in place. Either output may be NULL.
 px_status px_mse_loss(struct px_device *device,
                       const struct px_tensor *prediction,
@@ -2757,6 +2778,7 @@ px_status px_gae(struct px_device *device,
 
 // `destination = tau * source + (1 - tau) * destination`, for floats of one shape and `tau` from 0
 // to 1. Elements that are equal stay exactly so, and a `tau` of 1 never reads the destination.
+// Small steps are lost in a destination of a half type, so keep it in f32, or use px_model_polyak_blend.
 px_status px_polyak_blend(struct px_device *device,
                           const struct px_tensor *source,
                           double tau,
@@ -3115,9 +3137,9 @@ px_status px_model_pool2d(struct px_model *model,
 
 // Adds px_batch_norm, with "name.weight" and "name.bias". "name.running_mean" and "name.running_var"
 // count among the parameters, and are always frozen. A training pass takes the batch's statistics
-// and moves the running ones. All passes in which dropout is off take the running ones, and so does
-// a layer whose weight is frozen. A pass moves them even if its step then fails, and leaves them if
-// nothing that it computes depends on the layer.
+// and moves the running ones, once its step has succeeded. L-BFGS sets them to those of its batch.
+// Predictions, passes with PX_PASS_INFERENCE and a layer whose weight is frozen use the running
+// statistics. A pass does not move them if none of its results depends on the layer.
 px_status px_model_batch_norm(struct px_model *model,
                               const char *name,
                               px_node input,
@@ -3259,6 +3281,7 @@ px_status px_optimizer_free(struct px_optimizer *optimizer);
 
 // Updates float `parameters`, of any shape, from their gradient in one pass; with accumulation,
 // only every so many calls. A gradient that is not finite is PX_ERROR_DATA and changes nothing.
+// Parameters of a half type get a master copy in f32, in which small updates add up.
 // L-BFGS is PX_ERROR_UNSUPPORTED. For a model, px_model_update also heeds what is frozen.
 px_status px_optimizer_step(struct px_optimizer *optimizer,
                             const struct px_tensor *gradient,
@@ -3352,7 +3375,8 @@ px_status px_model_forward(struct px_model *model,
 // Takes the gradient of any loss with respect to each output of the last px_model_forward, and
 // computes the model's gradient, to which `mode` applies. Unless `input_count` is 0, it also
 // overwrites the gradient of each input. PX_ERROR_STATE if no forward pass awaits it, or the model
-// has been updated or frozen since.
+// has been updated or frozen since. In the precision f16, a pass that overflows is repeated with a
+// smaller loss scale, as it is in px_model_loss_and_gradient.
 px_status px_model_backward(struct px_model *model,
                             const struct px_tensor *output_gradients,
                             size_t output_count,
@@ -3365,7 +3389,8 @@ px_status px_model_update(struct px_model *model, struct px_optimizer *optimizer
 
 // Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that batch.
 // `loss_value`, which may be NULL, gets the loss before the update. A loss or gradient that is
-// not finite is PX_ERROR_DATA, and does not reach the weights.
+// not finite is PX_ERROR_DATA, and changes neither the weights nor the running statistics. If all
+// parameters are frozen, it is PX_ERROR_STATE.
 px_status px_model_train_step(struct px_model *model,
                               struct px_optimizer *optimizer,
                               px_loss loss,
@@ -3384,8 +3409,9 @@ px_status px_fit_options_init(struct px_fit_options *options, size_t size);
 // during each step.
 //
 // The optimizer keeps the position, so a fit that is stopped, saved, loaded and called again on
-// the same data gives the same bits as one that ran through. After an error the model has the
-// weights of the last step that succeeded.
+// the same data gives the same bits as one that ran through. On other data the epoch starts afresh;
+// the fit compares the shapes, and up to 1 MiB of evenly spaced rows of each tensor. After an error
+// the model and the position are those of the last step that succeeded.
 px_status px_model_fit(struct px_model *model,
                        struct px_optimizer *optimizer,
                        px_loss loss,
@@ -3399,6 +3425,9 @@ px_status px_model_fit(struct px_model *model,
 // px_model_fit on data that `read` gives a batch at a time, to the same bits. `inputs` and `targets`
 // only give the dtypes and the shapes of all the data, and need no buffers. For a stream, choose
 // how many rows make an epoch, and do not shuffle.
+//
+// To resume an epoch, the fit may ask again for the last batch that it read. If that has changed, and
+// a second request gives the same again, the data are other data and the epoch starts afresh.
 //
 // While `read` prepares the next batch, the step runs on another thread; so the fit may end
 // without using the last batch that was read. A call of `read` on the model or the optimizer waits
@@ -3565,6 +3594,17 @@ px_status px_tensor_map(struct px_device *device,
 // then holds its old content or all of the new.
 px_status px_tensor_save(const struct px_tensor *tensor, const char *path);
 
+// Reads a text file, such as a list of labels or a corpus, as UTF-8 in which every line ends with a
+// line feed. `encoding` is as in px_table_options, and may be NULL.
+//
+// It sets `text_bytes` to the length of the text. With `text` NULL and `capacity` 0 that is all.
+// Otherwise it writes the text and a terminating 0, or returns PX_ERROR_BOUNDS if they do not fit.
+px_status px_text_load(const char *path,
+                       const char *encoding,
+                       char *text,
+                       size_t capacity,
+                       size_t *text_bytes);
+
 // Keeps a UTF-8 text of the caller's under a key, or with a NULL `value` forgets it. Clones and
 // checkpoints keep it too. There may be 4096, of 16 MiB in all. It may be set at any time, also from a
 // fit's callback.
@@ -3596,7 +3636,7 @@ px_status px_model_load(struct px_device *device,
 // Sets the defaults. `size` is `sizeof *options`.
 px_status px_table_options_init(struct px_table_options *options, size_t size);
 
-// Loads a CSV or TSV file, gzipped or not, in UTF-8, UTF-16 or Windows-1252. It finds the
+// Loads a CSV or TSV file, gzipped or not. It finds the encoding, the
 // separator, the decimal mark and the header, and passes over a title and empty rows. A value that is
 // missing, unreadable or ambiguous is PX_ERROR_DATA, with its line and column.
 //
@@ -3642,12 +3682,13 @@ px_status px_pretrained_options_init(struct px_pretrained_options *options, size
 // Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not.
 //
 // From transformers, the model_type gpt2, llama, mamba or rwkv takes tokens and gives logits of
-// (batch, length, vocabulary). From timm, the architecture resnet18, 34, 50, 101 or 152 takes images
+// (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
 // of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
 // weight is (outputs, inputs), also in GPT-2.
 //
-// An option that is not implemented, and a weight that is missing,
-// misshapen or left over, is an error that names it. Free the model with px_model_free.
+// An option that is not implemented, and a weight that is missing, misshapen or left over, is an error
+// that names it. An option that the model's own library never reads is ignored, and logged.
+// Free the model with px_model_free.
 px_status px_model_load_pretrained(struct px_device *device,
                                    const char *path,
                                    const struct px_pretrained_options *options,
@@ -3655,24 +3696,28 @@ px_status px_model_load_pretrained(struct px_device *device,
 
 // Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
 // a folder that transformers or timm loads: model.safetensors, config.json and, for transformers,
-// generation_config.json. The folder is made if need be, and each file is replaced atomically.
+// generation_config.json. The folder is made if need be. The files replace all files of the model
+// that it held, in one step; its other files stay.
 px_status px_model_save_pretrained(struct px_model *model, const char *path);
 
 // Loads a tokenizer.json, given its path or its folder's. It neither pads nor truncates, whatever
-// the file says. Free it with px_tokenizer_free.
+// the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
+// tokenizer_config.json, as transformers does. Free it with px_tokenizer_free.
 px_status px_tokenizer_load(const char *path, struct px_tokenizer **out);
 
 // Frees the tokenizer.
 px_status px_tokenizer_free(struct px_tokenizer *tokenizer);
 
 // Writes tokenizer.json into a folder, which is made if need be. If it came from a folder, the
-// files there that transformers reads with it are written too.
+// files there that transformers reads with it are written too. They replace all files of the
+// tokenizer that the folder held, in one step.
 px_status px_tokenizer_save(struct px_tokenizer *tokenizer, const char *path);
 
 // Encodes `text_bytes` of UTF-8, and sets `token_count` to the number of tokens. With `tokens` NULL and
 // `capacity` 0 that is all; otherwise they are written, or if there are more than `capacity` only
-// `token_count` is, with PX_ERROR_BOUNDS. `flags` is 0 or PX_TOKENIZER_NO_SPECIAL. It takes up to 512 bytes
-// of memory for each of the text, so give a long one in pieces.
+// `token_count` is, with PX_ERROR_BOUNDS. `flags` are PX_TOKENIZER_ flags. By default the text
+// stays text, even where it spells a control token. Encoding takes up to 512 bytes of memory for each
+// byte of the text, so give a long one in pieces.
 px_status px_tokenizer_encode(struct px_tokenizer *tokenizer,
                               const char *text,
                               size_t text_bytes,
@@ -3683,7 +3728,8 @@ px_status px_tokenizer_encode(struct px_tokenizer *tokenizer,
 
 // Decodes tokens to UTF-8, and sets `text_bytes` to its length. `text` and `capacity` are as in
 // px_tokenizer_encode, and need one byte more for the terminating 0. Tokens that end within a
-// character give U+FFFD for it, and an id that the vocabulary lacks is PX_ERROR_DATA.
+// character give U+FFFD for it. An id past the vocabulary, which a model with a padded table can emit,
+// gives no text; a negative one is PX_ERROR_DATA. `flags` is 0 or PX_TOKENIZER_NO_SPECIAL.
 px_status px_tokenizer_decode(struct px_tokenizer *tokenizer,
                               const int32_t *tokens,
                               size_t token_count,
@@ -3693,7 +3739,8 @@ px_status px_tokenizer_decode(struct px_tokenizer *tokenizer,
                               size_t *text_bytes);
 
 // Decodes a PNG or JPEG of up to 2^26 pixels into u8 of (height, width, 3): red, green and blue. Grey
-// is repeated; transparency, colour profiles and a camera's orientation are left aside. Free
+// is repeated, and the picture is turned upright as its EXIF orientation says. Transparency and
+// colour profiles are ignored. Free
 // `out->buffer` with px_buffer_free.
 px_status px_picture_load(struct px_device *device,
                           const char *path,

@@ -71,6 +71,15 @@ KERNEL(last_steps, Pick) {
     }
 }
 
+KERNEL(clear_padding, Pick) {
+    const u64 count = a.batch * a.length * a.channels;
+    for (u64 index = thread_number(); index < count; index += thread_count()) {
+        const u64 row = index / a.channels, sample = row / a.length, step = row % a.length;
+        if (step >= length_of(a.lengths, sample, a.length, a.fault))
+            a.steps.row(sample, step).set(index % a.channels, T(0));
+    }
+}
+
 // Sequences: a block multiplies what the phase before left on a board with the weights, for a tile
 // of samples and units, and each thread then takes one of them through the cell. A block that has
 // all units of its samples runs all phases in one launch; otherwise a launch is one phase.

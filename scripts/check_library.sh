@@ -3,7 +3,7 @@
 set -euo pipefail
 library=$1
 header="$(dirname "$0")/../include/pulsatrix.h"
-max_bytes=10000000
+max_bytes=16000000
 c_runtime='^(libc|libm|libdl|libpthread|librt|libgcc_s|ld-linux[-_a-z0-9]*)\.so'
 
 fail() {

@@ -21,6 +21,7 @@ enum { MAX_FLAGS = 32 };
 static void parse_with_common(int argc, char **argv, lm_settings *out, const flag *own,
                               size_t count) {
     uint32_t precision = 0;
+    bool parses_special = false;
     const flag common[] = {
         {"--model", "DIR", FLAG_TEXT, (void *)&out->folder,
          "a Hugging Face folder of GPT-2, Llama, Mamba or RWKV"},
@@ -28,6 +29,7 @@ static void parse_with_common(int argc, char **argv, lm_settings *out, const fla
         {"--precision", "f32|tf32|bf16|f16", FLAG_CHOICE, &precision, "[f32]"},
         {"--threads", "N", FLAG_U32, &out->threads, "[PULSATRIX_NUM_THREADS, or all cores]"},
         {"--seed", "N", FLAG_U64, &out->loading.seed, "of all that is random [0]"},
+        {"--parse-special", "", FLAG_SWITCH, &parses_special, "read text such as <|endoftext|> as that control token"},
         {"--json", "", FLAG_SWITCH, &out->json, "end with the results as a line of JSON"},
     };
     flag flags[MAX_FLAGS];
@@ -36,6 +38,7 @@ static void parse_with_common(int argc, char **argv, lm_settings *out, const fla
     parse_flags(argc, argv, flags, COUNT(common) + count);
     if (!out->folder) fail("--model is needed");
     out->loading.precision = PRECISIONS[precision];
+    out->text_flags = parses_special ? PX_TOKENIZER_PARSE_SPECIAL : 0;
 }
 
 // Only training needs the weights in f32 as well.
@@ -87,7 +90,8 @@ static void parse_train(int argc, char **argv, lm_settings *out) {
     bool no_dropout = false;
     const flag flags[] = {
         {"--text", "FILE", FLAG_TEXT, (void *)&out->text_path,
-         "UTF-8, taken in order and then again"},
+         "taken in order and then again"},
+        {"--encoding", "NAME", FLAG_TEXT, (void *)&out->encoding, "of that file [detected]"},
         {"--steps", "N", FLAG_U32, &out->steps, "of AdamW [20]"},
         {"--batch-size", "N", FLAG_U32, &out->batch_size, "[4, or as many as the text fills]"},
         {"--length", "N", FLAG_U32, &out->length, "tokens in a row [64, or the context]"},

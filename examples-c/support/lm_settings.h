@@ -24,6 +24,8 @@ typedef struct lm_settings {
     const char *page_path;
 
     const char *text_path;
+    const char *encoding;
+    uint64_t text_flags;
     uint32_t steps;
     uint32_t batch_size;
     uint32_t length;

@@ -1,6 +1,5 @@
 #include "text.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +10,6 @@
 enum { PIECE_BYTES = 1024 * 1024 };
 
 static const char REPLACEMENT[] = "\xEF\xBF\xBD";
-static const char BYTE_ORDER_MARK[] = "\xEF\xBB\xBF";
 enum { MARK_BYTES = 3 };
 
 static void *resize(void *memory, size_t bytes) {
@@ -20,8 +18,8 @@ static void *resize(void *memory, size_t bytes) {
     return resized;
 }
 
-void append_text(token_list *list, px_tokenizer *tokenizer, const char *text, size_t bytes) {
-    const uint64_t flags = list->count ? PX_TOKENIZER_NO_SPECIAL : 0;
+void append_text(token_list *list, px_tokenizer *tokenizer, const char *text, size_t bytes, uint64_t flags) {
+    if (list->count) flags |= PX_TOKENIZER_NO_SPECIAL;
     size_t count = bytes;
     px_status status = PX_ERROR_BOUNDS;
     // The first guess is nearly always enough; if not, the call says how many there are.
@@ -49,46 +47,31 @@ static size_t last_boundary(const char *text, size_t bytes) {
     return end;
 }
 
-// Every line then ends in a line feed alone, as in Python's text mode. Returns the bytes left.
-static size_t unify_line_ends(char *text, size_t bytes, int *follows_return) {
-    size_t kept = 0;
-    for (size_t i = 0; i < bytes; i++) {
-        const int is_dropped = *follows_return && text[i] == '\n';
-        *follows_return = text[i] == '\r';
-        if (!is_dropped) text[kept++] = (char)(*follows_return ? '\n' : text[i]);
-    }
-    return kept;
+char *read_text(const char *path, const char *encoding, size_t *bytes) {
+    CHECK(px_text_load(path, encoding, NULL, 0, bytes));
+    char *text = resize(NULL, *bytes);
+    CHECK(px_text_load(path, encoding, text, *bytes + 1, bytes));
+    return text;
 }
 
-token_list read_tokens(px_tokenizer *tokenizer, const char *path) {
-    FILE *file = fopen(path, "rb");
-    if (!file) fail("cannot open %s: %s", path, strerror(errno));
+token_list read_tokens(px_tokenizer *tokenizer, const char *path, const char *encoding, uint64_t flags) {
+    size_t bytes, start = 0;
+    char *text = read_text(path, encoding, &bytes);
     token_list list = {NULL, 0};
-    char *piece = resize(NULL, PIECE_BYTES);
-    size_t held = 0;
-    int follows_return = 0;
-    for (int is_last = 0; !is_last;) {
-        const size_t read = fread(piece + held, 1, PIECE_BYTES - held, file);
-        held += unify_line_ends(piece + held, read, &follows_return);
-        if (ferror(file)) fail("cannot read %s: %s", path, strerror(errno));
-        is_last = feof(file);
-        const size_t end = is_last ? held : last_boundary(piece, held);
-        const int is_marked =
-            !list.count && end >= MARK_BYTES && memcmp(piece, BYTE_ORDER_MARK, MARK_BYTES) == 0;
-        const size_t start = is_marked ? MARK_BYTES : 0;
-        append_text(&list, tokenizer, piece + start, end - start);
-        held -= end;
-        memmove(piece, piece + end, held);
-    }
-    free(piece);
-    fclose(file);
+    do {
+        const size_t left = bytes - start;
+        const size_t piece = left > PIECE_BYTES ? last_boundary(text + start, PIECE_BYTES) : left;
+        append_text(&list, tokenizer, text + start, piece, flags);
+        start += piece;
+    } while (start < bytes);
+    free(text);
     return list;
 }
 
-char *decode(px_tokenizer *tokenizer, const token_list *list, size_t *bytes) {
-    CHECK(px_tokenizer_decode(tokenizer, list->ids, list->count, 0, NULL, 0, bytes));
+static char *decode(px_tokenizer *tokenizer, const int32_t *ids, size_t count, size_t *bytes) {
+    CHECK(px_tokenizer_decode(tokenizer, ids, count, 0, NULL, 0, bytes));
     char *text = resize(NULL, *bytes);
-    CHECK(px_tokenizer_decode(tokenizer, list->ids, list->count, 0, text, *bytes + 1, bytes));
+    CHECK(px_tokenizer_decode(tokenizer, ids, count, 0, text, *bytes + 1, bytes));
     return text;
 }
 
@@ -99,29 +82,42 @@ size_t settled_length(const char *text, size_t bytes) {
     return bytes;
 }
 
+// A token's spacing may depend on the tokens before it, so those that were settled last are decoded
+// along with the new ones.
+char *take_new_text(text_stream *stream, const token_list *list, bool is_last, size_t *bytes) {
+    const int32_t *context = list->ids + stream->context;
+    size_t known;
+    char *before = decode(stream->tokenizer, context, stream->settled - stream->context, &known);
+    char *text = decode(stream->tokenizer, context, list->count - stream->context, bytes);
+    if (*bytes >= known && memcmp(text, before, known) == 0) {
+        *bytes -= known;
+        memmove(text, text + known, *bytes + 1);
+    } else {
+        // One stray byte token spoils the whole run of byte tokens that it is in.
+        free(text);
+        text = decode(stream->tokenizer, list->ids + stream->settled, list->count - stream->settled, bytes);
+    }
+    free(before);
+    if (!is_last && settled_length(text, *bytes) < *bytes) *bytes = 0;
+    text[*bytes] = '\0';
+    if (*bytes > 0) {
+        stream->context = stream->settled;
+        stream->settled = list->count;
+    }
+    return text;
+}
+
 char **split_into_tokens(px_tokenizer *tokenizer, const token_list *list) {
-    // A few earlier tokens settle a token's spacing, and hold the start of its first character.
-    enum { CONTEXT = 8 };
+    text_stream stream = {.tokenizer = tokenizer};
     char **texts = (char **)resize(NULL, list->count * sizeof *texts);
     for (size_t i = 0; i < list->count; i++) {
-        token_list recent = {list->ids + (i < CONTEXT ? 0 : i - CONTEXT),
-                             i < CONTEXT ? i : CONTEXT};
-        size_t start, end;
-        char *before = decode(tokenizer, &recent, &start);
-        start = settled_length(before, start);
-        free(before);
-        recent.count++;
-        texts[i] = decode(tokenizer, &recent, &end);
-        if (i + 1 < list->count) end = settled_length(texts[i], end);
-        if (end < start) start = end;
-        memmove(texts[i], texts[i] + start, end - start);
-        texts[i][end - start] = '\0';
+        size_t bytes;
+        texts[i] = take_new_text(&stream, &(token_list){list->ids, i + 1}, i + 1 == list->count, &bytes);
     }
     return texts;
 }
 
-void print_json_string(const char *text, size_t bytes) {
-    putchar('"');
+void print_escaped(const char *text, size_t bytes) {
     for (size_t i = 0; i < bytes; i++) {
         const unsigned char byte = (unsigned char)text[i];
         if (byte < ' ') {
@@ -131,5 +127,4 @@ void print_json_string(const char *text, size_t bytes) {
             putchar(byte);
         }
     }
-    putchar('"');
 }

@@ -19,6 +19,9 @@ static void check_loading(px_status status) {
     for (size_t i = 0; status != PX_OK && advice && i < COUNT(HINTS); i++) {
         if (strstr(advice, HINTS[i][0])) fail("%s (%s)", px_last_error(), HINTS[i][1]);
     }
+    if (status != PX_OK && strstr(px_last_error(), "`encoding`")) {
+        fail("%s (--encoding NAME)", px_last_error());
+    }
     CHECK(status);
 }
 

@@ -6,7 +6,7 @@ use super::waits::{self, Holder};
 use super::{Result, error};
 
 /// State that threads take turns on. The lock is fair, so a loop of steps starves nobody. Callbacks
-/// may run within a turn, so a wait that might never end is an error instead.
+/// may run within a turn, so a wait that can never end is an error instead.
 pub struct Turn<T> {
     owner: &'static str,
     holder: Holder,

@@ -83,7 +83,7 @@ impl Cpu {
         let workspace = || Workspace::new(Arc::clone(ledger));
         Self {
             simd,
-            team: Team::new(threads),
+            team: Team::for_cores(threads),
             workspace: workspace(),
             shared_workspace: workspace(),
             tables: workspace(),

@@ -2,6 +2,7 @@
 //! keeps watching for the next op for a moment, because waking it again costs more than most ops.
 
 use std::cell::Cell;
+use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -15,6 +16,9 @@ use crate::base::log::{Level, log};
 
 /// How long a helper watches for more work before it goes back to sleep in the pool.
 const WATCH: Duration = Duration::from_micros(200);
+
+/// See [`Team::for_cores`].
+const PLANNED_THREADS: usize = 8;
 
 /// `Board::state` counts the helpers inside the job below this bit, and the jobs above it.
 const OPEN: u64 = 1 << 16;
@@ -39,7 +43,10 @@ pub fn note_fork() {
 }
 
 pub struct Team {
+    /// The number of threads for which the work is divided.
     threads: usize,
+    /// The number of threads that do it, which may be fewer.
+    workers: usize,
     helpers: Option<Helpers>,
 }
 
@@ -68,7 +75,16 @@ struct Board {
 
 impl Team {
     pub fn new(threads: usize) -> Self {
-        Self { threads, helpers: None }
+        Self { threads, workers: threads, helpers: None }
+    }
+
+    /// Many more threads than cores would only take time from each other, so then one is started for
+    /// each core. A few more are still planned for, so that a small machine can check that their
+    /// number changes no result.
+    pub fn for_cores(threads: usize) -> Self {
+        let cores = std::thread::available_parallelism().map_or(threads, NonZero::get);
+        let workers = if threads <= cores + 1 { threads } else { cores };
+        Self { threads: threads.min(workers.max(PLANNED_THREADS)), workers, helpers: None }
     }
 
     pub fn threads(&self) -> usize {
@@ -105,15 +121,15 @@ impl Team {
     /// Starts the threads on first use.
     fn helpers(&mut self) -> Option<&Helpers> {
         self.forget_if_forked();
-        if self.helpers.is_none() && self.threads > 1 {
-            match Helpers::start(self.threads) {
+        if self.helpers.is_none() && self.workers > 1 {
+            match Helpers::start(self.workers) {
                 Ok(helpers) => self.helpers = Some(helpers),
                 Err(error) => {
                     log(
                         Level::Warning,
                         format_args!("cannot start threads, so one does all the work: {error}"),
                     );
-                    self.threads = 1;
+                    (self.threads, self.workers) = (1, 1);
                 }
             }
         }

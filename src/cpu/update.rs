@@ -42,7 +42,8 @@ impl Kernels for Cpu {
 /// Reads a struct of f64.
 fn read<S: Pod>(simd: Simd, view: &View) -> S {
     let mut numbers = S::zeroed();
-    let cells = Cell::from_mut(bytemuck::cast_slice_mut::<S, f64>(std::slice::from_mut(&mut numbers)));
+    let cells =
+        Cell::from_mut(bytemuck::cast_slice_mut::<S, f64>(std::slice::from_mut(&mut numbers)));
     Strip::whole(simd, view).load_into(cells.as_slice_of_cells());
     numbers
 }

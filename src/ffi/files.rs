@@ -8,6 +8,7 @@ use super::guard::guard;
 use super::operands::operand;
 use super::tensor::give;
 use super::{px_device, px_status, px_tensor};
+use crate::io::text::{self, encoding_named};
 use crate::io::{load_tensor, map_tensor, save_tensor};
 
 /// Loads an NPY file, or an IDX file that may be gzipped, with a NULL `name`; or an entry of a
@@ -61,5 +62,30 @@ pub unsafe extern "C" fn px_tensor_save(
         let tensor = operand("tensor", tensor)?;
         // SAFETY: a string, as documented.
         save_tensor(tensor.device(), &tensor, unsafe { file_path(path) }?)
+    })
+}
+
+/// Reads a text file, such as a list of labels or a corpus, as UTF-8 in which every line ends with a
+/// line feed. `encoding` is as in px_table_options, and may be NULL.
+///
+/// It sets `text_bytes` to the length of the text. With `text` NULL and `capacity` 0 that is all.
+/// Otherwise it writes the text and a terminating 0, or returns PX_ERROR_BOUNDS if they do not fit.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_text_load(
+    path: *const c_char,
+    encoding: *const c_char,
+    text: *mut c_char,
+    capacity: usize,
+    text_bytes: Option<&mut MaybeUninit<usize>>,
+) -> px_status {
+    guard("px_text_load", || {
+        // SAFETY: a string, and a string or NULL, as documented.
+        let (path, encoding) = unsafe { (file_path(path)?, optional_text("encoding", encoding)?) };
+        let text_bytes = required("text_bytes", text_bytes)?;
+        check_room("text", text, capacity)?;
+        let loaded = text::load(path, encoding.map(encoding_named).transpose()?)?;
+        text_bytes.write(loaded.len());
+        // SAFETY: NULL, or room for `capacity`, as documented.
+        unsafe { fill_text(loaded, text, capacity) }
     })
 }

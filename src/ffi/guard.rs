@@ -8,7 +8,7 @@ use std::sync::Once;
 
 use super::fork::watch_forks;
 use super::{PX_OK, PX_STOP, px_status, px_status_name};
-use crate::base::{Error, Result, error, waits};
+use crate::base::{Error, Result, error};
 use crate::cpu::{FloatMode, is_helper_thread};
 
 const MESSAGE_BYTES: usize = 1024;
@@ -106,7 +106,7 @@ pub(super) fn last_message() -> *const c_char {
 pub(super) fn as_host<R>(callback: impl FnOnce() -> R) -> R {
     let host_mode = HOST_MODE.take();
     host_mode.map(FloatMode::install);
-    let result = waits::for_callback(callback);
+    let result = callback();
     if host_mode.is_some() {
         FloatMode::STANDARD.install();
     }

@@ -10,7 +10,8 @@ use crate::ops::loss::*;
 pub const PX_IGNORE_INDEX: i64 = -100;
 
 /// Half the sum of `(prediction - target)^2`, divided by the extent of the first axis; 0 if that
-/// is empty. `loss` is a single element of any float dtype. `gradient`, with respect to the
+/// is empty. This is not PyTorch's default, the mean over all elements: it is that times half the
+/// number of elements in a sample. `loss` is a single element of any float dtype. `gradient`, with respect to the
 /// prediction, may replace it in place. Either output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mse_loss(

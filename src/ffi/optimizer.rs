@@ -85,7 +85,7 @@ pub struct px_optimizer_options {
     pub warmup_steps: u64,
     /// After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many updates,
     /// and stays there. 0, the default, keeps it. Once a schedule has brought the rate to 0, a further
-    /// step, fit or minimization is PX_ERROR_STATE.
+    /// fit, minimization or step of a model is PX_ERROR_STATE.
     pub cosine_steps: u64,
     pub min_learning_rate: f64,
     /// After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1.
@@ -164,7 +164,7 @@ pub extern "C" fn px_optimizer_step(
             operand("gradient", gradient)?,
             operand("parameters", parameters)?,
         );
-        optimizer.change(|state| state.require_rate().and_then(|()| state.step_whole(&parameters, &gradient)))
+        optimizer.change(|state| state.step_whole(&parameters, &gradient))
     })
 }
 

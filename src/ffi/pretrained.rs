@@ -14,7 +14,8 @@ use crate::model::{Model, PretrainedOptions};
 pub const PX_PRETRAINED_FROM_SCRATCH: u64 = 1;
 /// A flag of px_pretrained_options: all dropout rates are 0.
 pub const PX_PRETRAINED_NO_DROPOUT: u64 = 2;
-/// A flag of px_pretrained_options: unknown options in config.json are no error.
+/// A flag of px_pretrained_options: an option of config.json that transformers or timm would follow, but
+/// that is not implemented here, is ignored instead of refused. The results may then differ from theirs.
 pub const PX_PRETRAINED_IGNORE_UNKNOWN: u64 = 4;
 /// A flag of px_pretrained_options: the weights are mapped instead of read, which spares a copy. The
 /// system then ends the process if something shortens a file during the call.
@@ -62,12 +63,13 @@ pub unsafe extern "C" fn px_pretrained_options_init(
 /// Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not.
 ///
 /// From transformers, the model_type gpt2, llama, mamba or rwkv takes tokens and gives logits of
-/// (batch, length, vocabulary). From timm, the architecture resnet18, 34, 50, 101 or 152 takes images
+/// (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
 /// of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
 /// weight is (outputs, inputs), also in GPT-2.
 ///
-/// An option that is not implemented, and a weight that is missing,
-/// misshapen or left over, is an error that names it. Free the model with px_model_free.
+/// An option that is not implemented, and a weight that is missing, misshapen or left over, is an error
+/// that names it. An option that the model's own library never reads is ignored, and logged.
+/// Free the model with px_model_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_pretrained(
     device: *mut px_device,
@@ -99,7 +101,8 @@ pub unsafe extern "C" fn px_model_load_pretrained(
 
 /// Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
 /// a folder that transformers or timm loads: model.safetensors, config.json and, for transformers,
-/// generation_config.json. The folder is made if need be, and each file is replaced atomically.
+/// generation_config.json. The folder is made if need be. The files replace all files of the model
+/// that it held, in one step; its other files stay.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_pretrained(
     model: *mut px_model,

@@ -10,6 +10,7 @@ use super::tensor::give;
 use super::{PX_DTYPE_F32, px_bool, px_device, px_dtype, px_status, px_tensor};
 use crate::base::{Result, ensure, error, expect_room};
 use crate::io::table::{self, Column, Header, Mark, Options, Table};
+use crate::io::text::encoding_named;
 
 const MAX_NAMES: usize = 1 << 24;
 
@@ -25,6 +26,7 @@ impl Handle for px_table {
 pub(super) struct OpenTable {
     table: Table,
     schema: CString,
+    encoding: CString,
     /// For each column, its name and then those of its classes.
     names: Vec<Vec<CString>>,
 }
@@ -94,6 +96,9 @@ pub struct px_table_options {
     pub similar_labels: px_similar_labels,
     /// 0.
     pub reserved: u32,
+    /// The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
+    /// "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
+    pub encoding: *const c_char,
 }
 
 #[repr(C)]
@@ -112,6 +117,8 @@ pub struct px_table_summary {
     pub header_line: i64,
     /// JSON for px_table_options, to keep with a model. It lasts as long as the table.
     pub schema: *const c_char,
+    /// The name of the encoding in which the file was read, such as "UTF-8". It lasts as long as the table.
+    pub encoding: *const c_char,
 }
 
 #[repr(C)]
@@ -129,7 +136,7 @@ pub struct px_column {
     pub filled: u64,
 }
 
-growable!(px_table_options: 112, px_table_summary: 56, px_column: 40);
+growable!(px_table_options: 120, px_table_summary: 64, px_column: 40);
 
 const DEFAULTS: px_table_options = px_table_options {
     struct_size: 0,
@@ -149,6 +156,7 @@ const DEFAULTS: px_table_options = px_table_options {
     header_line: 0,
     similar_labels: PX_SIMILAR_REFUSE,
     reserved: 0,
+    encoding: null(),
 };
 
 /// Sets the defaults. `size` is `sizeof *options`.
@@ -163,7 +171,7 @@ pub unsafe extern "C" fn px_table_options_init(
     })
 }
 
-/// Loads a CSV or TSV file, gzipped or not, in UTF-8, UTF-16 or Windows-1252. It finds the
+/// Loads a CSV or TSV file, gzipped or not. It finds the encoding, the
 /// separator, the decimal mark and the header, and passes over a title and empty rows. A value that is
 /// missing, unreadable or ambiguous is PX_ERROR_DATA, with its line and column.
 ///
@@ -186,7 +194,10 @@ pub unsafe extern "C" fn px_table_load(
             (file_path(path)?, read_struct("options", options, DEFAULTS)?.read(targets.is_some())?)
         };
         let loaded = table::load(&device, path, &options)?;
-        let described = table.is_some().then(|| OpenTable::new(loaded.table)).transpose()?;
+        let described = table
+            .is_some()
+            .then(|| OpenTable::new(loaded.table, loaded.encoding.name()))
+            .transpose()?;
         let own_features = give(&device, &loaded.features)?;
         let undo = |tensor: &px_tensor| drop(handles::free("buffer", tensor.buffer));
         let own_targets = (loaded.targets.as_ref())
@@ -227,6 +238,7 @@ pub unsafe extern "C" fn px_table_summarize(
             separator: table.separator.into(),
             header_line: table.header_line.map_or(PX_TABLE_NO_HEADER, |line| line as i64),
             schema: open.schema.as_ptr(),
+            encoding: open.encoding.as_ptr(),
         });
         Ok(())
     })
@@ -275,7 +287,7 @@ pub extern "C" fn px_table_class_name(
 }
 
 impl OpenTable {
-    fn new(table: Table) -> Result<Self> {
+    fn new(table: Table, encoding: &str) -> Result<Self> {
         let texts = table
             .schema
             .all()
@@ -289,7 +301,8 @@ impl OpenTable {
             let classes = column.classes.iter().flatten();
             [&column.name].into_iter().chain(classes).map(terminated).collect()
         });
-        Ok(Self { schema: terminated(&schema), names: names.collect(), table })
+        let encoding = terminated(&encoding.to_owned());
+        Ok(Self { schema: terminated(&schema), encoding, names: names.collect(), table })
     }
 
     fn column(&self, index: usize) -> Result<(&Column, &[CString])> {
@@ -336,6 +349,10 @@ impl px_table_options {
             separator: character("separator", self.separator, ",;\t| ")?,
             decimal_mark: character("decimal_mark", self.decimal_mark, ".,")?
                 .map(|mark| if mark == b'.' { Mark::Point } else { Mark::Comma }),
+            // SAFETY: a string or NULL.
+            encoding: unsafe { optional_text("encoding", self.encoding) }?
+                .map(encoding_named)
+                .transpose()?,
             header: match self.header_line {
                 0 => Header::Found,
                 PX_TABLE_NO_HEADER => Header::Absent,

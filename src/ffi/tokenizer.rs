@@ -5,8 +5,7 @@ use super::arguments::*;
 use super::guard::guard;
 use super::handles::{self, Handle};
 use super::px_status;
-use crate::base::Result;
-use crate::io::tokenizer::Tokenizer;
+use crate::io::tokenizer::{EncodeOptions, Tokenizer};
 
 /// Turns text into token ids and back. It never changes, so threads use it without taking turns.
 pub struct px_tokenizer;
@@ -19,9 +18,13 @@ impl Handle for px_tokenizer {
 /// A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a text;
 /// and of px_tokenizer_decode, which leaves them out.
 pub const PX_TOKENIZER_NO_SPECIAL: u64 = 1;
+/// A flag of px_tokenizer_encode: text that spells a control token, such as "<|im_end|>", becomes that
+/// token. Pass it only for text that you wrote yourself, such as the frame of a chat.
+pub const PX_TOKENIZER_PARSE_SPECIAL: u64 = 2;
 
 /// Loads a tokenizer.json, given its path or its folder's. It neither pads nor truncates, whatever
-/// the file says. Free it with px_tokenizer_free.
+/// the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
+/// tokenizer_config.json, as transformers does. Free it with px_tokenizer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_load(
     path: *const c_char,
@@ -41,7 +44,8 @@ pub extern "C" fn px_tokenizer_free(tokenizer: *mut px_tokenizer) -> px_status {
 }
 
 /// Writes tokenizer.json into a folder, which is made if need be. If it came from a folder, the
-/// files there that transformers reads with it are written too.
+/// files there that transformers reads with it are written too. They replace all files of the
+/// tokenizer that the folder held, in one step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_save(
     tokenizer: *mut px_tokenizer,
@@ -55,8 +59,9 @@ pub unsafe extern "C" fn px_tokenizer_save(
 
 /// Encodes `text_bytes` of UTF-8, and sets `token_count` to the number of tokens. With `tokens` NULL and
 /// `capacity` 0 that is all; otherwise they are written, or if there are more than `capacity` only
-/// `token_count` is, with PX_ERROR_BOUNDS. `flags` is 0 or PX_TOKENIZER_NO_SPECIAL. It takes up to 512 bytes
-/// of memory for each of the text, so give a long one in pieces.
+/// `token_count` is, with PX_ERROR_BOUNDS. `flags` are PX_TOKENIZER_ flags. By default the text
+/// stays text, even where it spells a control token. Encoding takes up to 512 bytes of memory for each
+/// byte of the text, so give a long one in pieces.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_encode(
     tokenizer: *mut px_tokenizer,
@@ -72,7 +77,12 @@ pub unsafe extern "C" fn px_tokenizer_encode(
         let text = unsafe { array("text", text.cast::<u8>(), text_bytes, isize::MAX as usize) }?;
         let token_count = required("token_count", token_count)?;
         check_room("tokens", tokens, capacity)?;
-        let ids = handles::get("tokenizer", tokenizer)?.encode(text, has_special(flags)?)?;
+        known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL | PX_TOKENIZER_PARSE_SPECIAL)?;
+        let options = EncodeOptions {
+            adds_special: flags & PX_TOKENIZER_NO_SPECIAL == 0,
+            parses_control: flags & PX_TOKENIZER_PARSE_SPECIAL != 0,
+        };
+        let ids = handles::get("tokenizer", tokenizer)?.encode(text, options)?;
         token_count.write(ids.len());
         // SAFETY: NULL, or room for `capacity`, as documented.
         unsafe { fill(&ids, tokens, capacity) }
@@ -81,7 +91,8 @@ pub unsafe extern "C" fn px_tokenizer_encode(
 
 /// Decodes tokens to UTF-8, and sets `text_bytes` to its length. `text` and `capacity` are as in
 /// px_tokenizer_encode, and need one byte more for the terminating 0. Tokens that end within a
-/// character give U+FFFD for it, and an id that the vocabulary lacks is PX_ERROR_DATA.
+/// character give U+FFFD for it. An id past the vocabulary, which a model with a padded table can emit,
+/// gives no text; a negative one is PX_ERROR_DATA. `flags` is 0 or PX_TOKENIZER_NO_SPECIAL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_decode(
     tokenizer: *mut px_tokenizer,
@@ -99,13 +110,10 @@ pub unsafe extern "C" fn px_tokenizer_decode(
         }?;
         let text_bytes = required("text_bytes", text_bytes)?;
         check_room("text", text, capacity)?;
-        let decoded = handles::get("tokenizer", tokenizer)?.decode(ids, has_special(flags)?)?;
+        known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL)?;
+        let decoded = handles::get("tokenizer", tokenizer)?.decode(ids, flags == 0)?;
         text_bytes.write(decoded.len());
         // SAFETY: NULL, or room for `capacity`, as documented.
         unsafe { fill_text(decoded, text, capacity) }
     })
-}
-
-fn has_special(flags: u64) -> Result<bool> {
-    known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL).map(|()| flags == 0)
 }

@@ -96,7 +96,8 @@ impl Gpu {
         vendor_blas: bool,
     ) -> Result<Self> {
         let programs = Programs::new(Arc::clone(context))?;
-        let blas = vendor_blas.then(|| context.with(|_| context.vendor.blas())).transpose()?;
+        let blas =
+            vendor_blas.then(|| context.with(|_| context.vendor.blas())).transpose()?.flatten();
         Ok(Self {
             queue: Queue::new(Arc::clone(context), Arc::clone(pool), blas),
             programs,

@@ -30,10 +30,13 @@ impl Gpu {
             return self
                 .cast(Checked::new(&Cast { src: source, dst: destination }, source.device())?);
         }
-        let Frame { shape, operands } = Frame::unordered([whole(&destination), whole(&source), whole(&master)]);
+        let Frame { shape, operands } =
+            Frame::unordered([whole(&destination), whole(&source), whole(&master)]);
         let fault = if is_update { self.fault.address() } else { 0 };
-        let (blocks, arguments) =
-            (if tau == 0.0 { 0 } else { shape.blocks() }, Arguments { shape, operands, tau, fault });
+        let (blocks, arguments) = (
+            if tau == 0.0 { 0 } else { shape.blocks() },
+            Arguments { shape, operands, tau, fault },
+        );
         self.launch(&FAMILY, "polyak_blend", destination.dtype(), blocks, &arguments)
     }
 }

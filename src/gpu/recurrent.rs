@@ -12,7 +12,7 @@ use crate::ops::recurrent::*;
 
 family!(
     "recurrent", variants: FLOATS, headers: ["activation.cuh", "indexed.cuh", "cells.cuh"],
-    Step: cell cell_backward, Sweep: sweep sweep_back, Pick: last_steps
+    Step: cell cell_backward, Sweep: sweep sweep_back, Pick: last_steps clear_padding
 );
 
 /// Of a block's tile.
@@ -109,6 +109,18 @@ impl Kernels for Gpu {
         };
         let blocks = op.picked.count().div_ceil(BLOCK);
         self.launch(&FAMILY, "last_steps", op.steps.dtype(), blocks, &arguments)
+    }
+
+    fn clear_padding(&mut self, steps: &View, lengths: &View) -> Result {
+        let arguments = Pick {
+            sizes: std::array::from_fn(|axis| steps.shape()[axis]),
+            forward: 0,
+            inverse: 0,
+            operands: Indexed::each(&[Some(*steps), Some(*lengths), None]),
+            fault: self.fault.address(),
+        };
+        let blocks = steps.count().div_ceil(BLOCK);
+        self.launch(&FAMILY, "clear_padding", steps.dtype(), blocks, &arguments)
     }
 
     fn sweep(&mut self, op: &Recurrent, projected: &View) -> Result {

@@ -86,7 +86,14 @@ impl Kernels for Gpu {
             "update",
             op.weights.dtype(),
             shape.blocks(),
-            &UpdateArguments { shape, operands, coefficients, gradient_norm, gradient_scale, fault },
+            &UpdateArguments {
+                shape,
+                operands,
+                coefficients,
+                gradient_norm,
+                gradient_scale,
+                fault,
+            },
         )
     }
 }

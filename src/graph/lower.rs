@@ -292,7 +292,8 @@ impl Lowering<'_> {
     /// Returns the value in which a batch norm leaves the batch's statistic. It starts as a copy of
     /// the running one, because a channel that is not finite is left as it is.
     fn measure(&mut self, running: ValueId, momentum: f64) -> ValueId {
-        let Value { dtype, shape, place: Place::Parameters(start), .. } = self.program.values[running]
+        let Value { dtype, shape, place: Place::Parameters(start), .. } =
+            self.program.values[running]
         else {
             unreachable!("a statistic is among the parameters")
         };

@@ -19,8 +19,9 @@ pub fn run(program: &mut Program) {
 }
 
 fn prune(program: &mut Program) {
-    let has_effect =
-        |place: Place| matches!(place, Place::Gradient { .. } | Place::Loss | Place::Terms | Place::Correct);
+    let has_effect = |place: Place| {
+        matches!(place, Place::Gradient { .. } | Place::Loss | Place::Terms | Place::Correct)
+    };
     let mut essential: Vec<_> =
         program.values.iter().map(|value| has_effect(value.place)).collect();
     program.outputs.iter().for_each(|&value| essential[value] = true);

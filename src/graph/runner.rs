@@ -365,7 +365,13 @@ impl Runner {
     }
 
     /// The caller's results are written after the run, so they may replace its sources.
-    fn copy_out(&self, half: Half, storage: &Storage, ports: &[&Tensor], results: &[Tensor]) -> Result {
+    fn copy_out(
+        &self,
+        half: Half,
+        storage: &Storage,
+        ports: &[&Tensor],
+        results: &[Tensor],
+    ) -> Result {
         let (program, bindings) = (&self.plans[0].program, self.bindings(storage, ports));
         let exits = if half == Half::Forward { &program.outputs } else { &program.input_gradients };
         exits.iter().zip(results).try_for_each(|(&value, result)| {

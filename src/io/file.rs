@@ -4,11 +4,11 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::kinds::PEEKED_BYTES;
 use crate::base::{Dtype, Error, Layout, Result, ensure, error, reserve};
 use crate::device::Device;
 use crate::memory::{Region, Tensor, View};
 
-pub const ZIP: &[u8] = b"PK\x03\x04";
 const PIECE_BYTES: usize = 256 << 10;
 
 pub fn failure(error: io::Error) -> Error {
@@ -30,8 +30,10 @@ pub struct Input {
 
 impl Input {
     pub fn open(path: &Path) -> Result<Self> {
+        let metadata = fs::metadata(path).map_err(failure)?;
+        ensure!(!metadata.is_dir(), Io, "this is a folder, not a regular file");
         // Opening a pipe would wait for a writer.
-        ensure!(fs::metadata(path).map_err(failure)?.is_file(), Io, "not a regular file");
+        ensure!(metadata.is_file(), Io, "not a regular file");
         let file = File::open(path).map_err(failure)?;
         Ok(Self { len: file.metadata().map_err(failure)?.len(), file })
     }
@@ -71,7 +73,7 @@ impl Input {
     pub fn peek(&mut self) -> Result<Vec<u8>> {
         let mut start = Vec::new();
         (&self.file)
-            .take(9)
+            .take(PEEKED_BYTES as u64)
             .read_to_end(&mut start)
             .and_then(|_| self.file.rewind())
             .map_err(failure)?;
@@ -122,6 +124,17 @@ pub fn resized(buffer: &mut Vec<u8>, len: usize) -> Result<&mut [u8]> {
     reserve(buffer, len.saturating_sub(buffer.len()))?;
     buffer.resize(len, 0);
     Ok(buffer)
+}
+
+/// Widens the little-endian integers of `stored` bytes at the start of `bytes` to all of it, at `size`
+/// bytes each.
+pub fn widen(bytes: &mut [u8], stored: usize, size: usize, is_signed: bool) {
+    // From the end, so that no element is overwritten before it is read.
+    for index in (0..if stored < size { bytes.len() / size } else { 0 }).rev() {
+        let is_negative = is_signed && bytes[(index + 1) * stored - 1] >= 0x80;
+        bytes.copy_within(index * stored..(index + 1) * stored, index * size);
+        bytes[index * size + stored..(index + 1) * size].fill(0xFF * u8::from(is_negative));
+    }
 }
 
 pub fn write_tensor(device: &Device, tensor: &View, out: &mut dyn Write) -> Result {

@@ -1,19 +1,28 @@
 //! The files of a Hugging Face model folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::file::{self, failure};
+use super::file::{self, Input, failure};
 use super::replace::replace;
+use super::replace_together::names_in;
 use super::safetensors::Reader;
-use super::{json, text};
+use super::{json, kinds, text};
 use crate::base::{Context, Result, ensure, error};
 
 pub const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// The stem and the ending of each framework's weights.
+const WEIGHT_NAMES: [(&str, &str); 4] = [
+    ("model", ".safetensors"),
+    ("pytorch_model", ".bin"),
+    ("tf_model", ".h5"),
+    ("flax_model", ".msgpack"),
+];
 const MAX_JSON_BYTES: u64 = 16 << 20;
 
 /// The path of a folder's file. A link among its parts may not lead outside, or a folder from a
@@ -47,7 +56,7 @@ fn cache_blobs(folder: &Path) -> impl Iterator<Item = PathBuf> {
 
 pub fn read_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {
     let path = file_in(folder, name)?;
-    let parse = |bytes: Vec<u8>| json::parse("the JSON", text::decode_file(&bytes)?.as_bytes());
+    let parse = |bytes: Vec<u8>| json::parse("the JSON", text::decode_json(&bytes)?.as_bytes());
     file::read_all(&path, MAX_JSON_BYTES).and_then(parse).within(path.display())
 }
 
@@ -56,8 +65,39 @@ pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result {
     replace(path, |out| writeln!(out, "{text}").map_err(failure)).within(path.display())
 }
 
-pub fn create(folder: &Path) -> Result {
-    std::fs::create_dir_all(folder).map_err(failure).within(folder.display())
+/// Refuses a file where a model's folder is expected, and says what the file is.
+pub fn require_folder(path: &Path) -> Result {
+    if !path.is_file() {
+        return Ok(());
+    }
+    let start = Input::open(path).and_then(|mut input| input.peek());
+    let accepted = "a folder with config.json and weights in safetensors";
+    start.and_then(|start| Err(kinds::wrong_kind(&start, accepted))).within(path.display())
+}
+
+/// The files in which transformers or timm would look for the weights of the folder's model.
+pub fn weight_files(folder: &Path) -> Result<Vec<OsString>> {
+    let mut names = names_in(folder).map_err(failure)?;
+    // A damaged index names no file, and must not keep a new model from being saved.
+    let index = read_json::<Index>(folder, INDEX).map(|index| index.weight_map).unwrap_or_default();
+    let shards: BTreeSet<_> = index.values().map(|shard| shard.as_os_str()).collect();
+    names.retain(|name| {
+        let text = name.to_string_lossy();
+        let whole = text.strip_suffix(".index.json").unwrap_or(&text);
+        let holds_weights = |(stem, ending): (&str, &str)| {
+            let shard = whole.strip_prefix(stem).and_then(|rest| rest.strip_suffix(ending));
+            shard.is_some_and(|shard| shard.is_empty() || is_shard_number(shard))
+        };
+        shards.contains(&**name) && text.ends_with(".safetensors")
+            || WEIGHT_NAMES.into_iter().any(holds_weights)
+    });
+    Ok(names)
+}
+
+/// Such as "-00001-of-00003".
+fn is_shard_number(text: &str) -> bool {
+    let numbers = text.strip_prefix('-').and_then(|rest| rest.split_once("-of-"));
+    numbers.is_some_and(|(number, count)| number.parse::<u32>().and(count.parse::<u32>()).is_ok())
 }
 
 #[derive(Deserialize)]
@@ -115,11 +155,17 @@ fn file_names(folder: &Path) -> Result<Vec<PathBuf>> {
     if exists(WEIGHTS) {
         return Ok(vec![WEIGHTS.into()]);
     }
-    let is_pickled = exists("pytorch_model.bin") || exists("pytorch_model.bin.index.json");
-    let advice = if is_pickled {
-        "; pytorch_model.bin is a pickle, which is not read: save the model as safetensors"
-    } else {
-        ""
+    let has = |ending: &str| {
+        let names = names_in(folder).unwrap_or_default();
+        names.iter().any(|name| name.as_encoded_bytes().ends_with(ending.as_bytes()))
+    };
+    let advice = match () {
+        () if exists(INDEX) => "",
+        () if has(".bin") || has(".pth") => {
+            "; PyTorch's own weights, such as pytorch_model.bin, are a pickle, which is not read: save the model as safetensors"
+        }
+        () if has(".onnx") || has(".gguf") => "; ONNX and GGUF files are not read",
+        () => "",
     };
     ensure!(
         exists(INDEX),

@@ -7,14 +7,17 @@ pub mod folder;
 mod gzip;
 pub mod heatmap;
 mod idx;
+mod jpeg;
 pub mod json;
+mod kinds;
 mod npy;
 pub mod picture;
 pub mod profile;
 pub mod replace;
+pub mod replace_together;
 pub mod safetensors;
 pub mod table;
-mod text;
+pub mod text;
 pub mod tokenizer;
 
 use std::path::Path;
@@ -40,13 +43,10 @@ fn open(path: &Path, name: Option<&str>) -> Result<(Input, Format)> {
         (Format::Npy, "NPY")
     } else if idx::recognizes(&start) {
         (Format::Idx, "IDX")
-    } else if start.starts_with(file::ZIP) {
-        return Err(error!(Format, "the file is a ZIP archive: unzip an NPZ, and load its arrays"));
+    } else if safetensors::recognizes(&start, u64::MAX) {
+        return Err(error!(Format, "the file is truncated within its header"));
     } else {
-        return Err(error!(
-            Format,
-            "the file is truncated, or neither IDX nor safetensors nor NPY"
-        ));
+        return Err(kinds::wrong_kind(&start, "NPY, IDX or safetensors"));
     };
     ensure!(
         name.is_none(),

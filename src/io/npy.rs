@@ -112,12 +112,7 @@ impl Header {
         if self.is_swapped {
             bytes[..count * stored].chunks_exact_mut(stored).for_each(<[u8]>::reverse);
         }
-        // From the end, so that no element is overwritten before it is read.
-        for index in (0..if stored < size { count } else { 0 }).rev() {
-            let is_negative = self.code == "i2" && bytes[2 * index + 1] >= 0x80;
-            bytes.copy_within(index * stored..(index + 1) * stored, index * size);
-            bytes[index * size + stored..(index + 1) * size].fill(0xFF * u8::from(is_negative));
-        }
+        file::widen(bytes, stored, size, self.code == "i2");
     }
 }
 

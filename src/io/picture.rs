@@ -9,34 +9,69 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::file::{read_all, resized};
+use super::{jpeg, kinds};
 use crate::base::{Context, Dtype, Error, Result, ensure, error, expect_room};
 use crate::device::Device;
 use crate::memory::Tensor;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
+/// All that fits a segment of a JPEG.
+const MAX_EXIF_BYTES: usize = 1 << 16;
 const MAX_PIXELS: usize = 1 << 26;
 /// What a decoder takes for a picture of any size.
 const DECODER_BYTES: usize = 1 << 20;
 
-/// Bytes of red, green and blue, as (height, width, 3).
+/// The pixels as they are stored.
+struct Decoded {
+    /// The height and the width.
+    size: [usize; 2],
+    pixels: Vec<u8>,
+    exif: Option<Vec<u8>>,
+}
+
+/// Bytes of red, green and blue, as (height, width, 3), turned as a viewer shows them.
 pub fn load(device: &Device, path: &Path) -> Result<Tensor> {
     let load = || {
-        let file = read_all(path, MAX_FILE_BYTES)?;
-        let ([height, width], pixels) = match file[..] {
+        let mut file = read_all(path, MAX_FILE_BYTES)?;
+        let decoded = match file[..] {
             [0x89, b'P', b'N', b'G', ..] => decode_png(&file)?,
-            [0xFF, 0xD8, ..] => decode_jpeg(&file)?,
-            _ => {
-                return Err(error!(
-                    Format,
-                    "the file's {} bytes are neither PNG nor JPEG",
-                    file.len()
-                ));
-            }
+            [0xFF, 0xD8, ..] => jpeg::tidy(&mut file).and_then(|()| decode_jpeg(&file))?,
+            _ => return Err(kinds::wrong_kind(&file, "a PNG or JPEG picture")),
         };
-        let tensor = device.tensor(Dtype::U8, [height, width, 3])?;
-        device.write(&tensor, &pixels).map(|()| tensor)
+        decoded.upright(device)
     };
     load().within(path.display())
+}
+
+impl Decoded {
+    /// An EXIF orientation from 1 to 8 says at which sides the first row and the first column belong.
+    /// Like a viewer, this takes a damaged tag for none.
+    fn upright(self, device: &Device) -> Result<Tensor> {
+        let Self { size: [height, width], mut pixels, exif } = self;
+        let orientation = exif.and_then(orientation).unwrap_or(1);
+        let (colours, _) = pixels.as_chunks_mut::<3>();
+        // Reversing all pixels reverses both the order of the rows and each row.
+        let (reverses_rows, mirrors) =
+            (matches!(orientation, 3 | 4 | 6 | 7), matches!(orientation, 2 | 3 | 7 | 8));
+        if reverses_rows {
+            colours.reverse();
+        }
+        if reverses_rows != mirrors {
+            colours.chunks_exact_mut(width.max(1)).for_each(<[_]>::reverse);
+        }
+        let transposes = matches!(orientation, 5..=8);
+        let shape = if transposes { [width, height, 3] } else { [height, width, 3] };
+        let tensor = device.tensor(Dtype::U8, shape)?;
+        let as_stored = if transposes { tensor.swapped(0, 1) } else { tensor.view() };
+        device.write(&as_stored, &pixels).map(|()| tensor)
+    }
+}
+
+fn orientation(exif: Vec<u8>) -> Option<u32> {
+    // Cameras write odd fields, which must not hide the one that is wanted.
+    let read = exif::Reader::new().continue_on_error(true).read_raw(exif);
+    let fields = read.or_else(|error| error.distill_partial_result(drop)).ok()?;
+    fields.get_field(exif::Tag::Orientation, exif::In::PRIMARY)?.value.get_uint(0)
 }
 
 fn check_size([height, width]: [usize; 2]) -> Result {
@@ -57,7 +92,7 @@ fn damaged(format: &str, bytes: usize, cause: impl std::fmt::Display) -> Error {
 }
 
 /// Grey is repeated, and transparency is dropped.
-fn decode_png(file: &[u8]) -> Result<([usize; 2], Vec<u8>)> {
+fn decode_png(file: &[u8]) -> Result<Decoded> {
     let damaged = |cause: png::DecodingError| damaged("PNG", file.len(), cause);
     let mut decoder = png::Decoder::new(Cursor::new(file));
     decoder.set_transformations(png::Transformations::normalize_to_color8());
@@ -91,10 +126,11 @@ fn decode_png(file: &[u8]) -> Result<([usize; 2], Vec<u8>)> {
         }),
     }
     pixels.truncate(3 * count);
-    Ok((size, pixels))
+    let exif = reader.info().exif_metadata.as_deref().filter(|exif| exif.len() <= MAX_EXIF_BYTES);
+    Ok(Decoded { size, pixels, exif: exif.map(<[u8]>::to_vec) })
 }
 
-fn decode_jpeg(file: &[u8]) -> Result<([usize; 2], Vec<u8>)> {
+fn decode_jpeg(file: &[u8]) -> Result<Decoded> {
     let damaged = |cause| damaged("JPEG", file.len(), cause);
     // Unless it is strict, the decoder fills in what a truncated file lacks.
     let options = DecoderOptions::default()
@@ -111,5 +147,5 @@ fn decode_jpeg(file: &[u8]) -> Result<([usize; 2], Vec<u8>)> {
     // Of a progressive picture the decoder keeps up to four planes of 16 bits, in whole blocks.
     expect_room(8 * (size[0] + 256) * (size[1] + 32) + DECODER_BYTES)?;
     decoder.decode_into(&mut pixels).map_err(damaged)?;
-    Ok((size, pixels))
+    Ok(Decoded { size, pixels, exif: decoder.exif().cloned() })
 }

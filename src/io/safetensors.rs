@@ -9,12 +9,13 @@ use std::path::Path;
 use safetensors::tensor::{Dtype as Stored, Metadata, TensorInfo};
 
 use super::file::{self, Input, failure, for_pieces, pieces};
-use super::json;
 use super::replace::replace;
+use super::{json, kinds};
 use crate::base::{Dims, Dtype, Layout, Named, Result, ensure, error};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
-use crate::ops::elementwise::Cast;
+use crate::ops::elementwise::{Binary, BinaryOp, Cast};
+use crate::ops::reduce::Norm;
 
 /// Read or mapped at once, which adds little to the memory in use.
 const PIECE_BYTES: usize = 4 << 20;
@@ -34,6 +35,15 @@ fn stored(dtype: Dtype) -> Stored {
         Dtype::U64 => Stored::U64,
         Dtype::Bool => Stored::BOOL,
         Dtype::F8E4m3 => Stored::F8_E4M3,
+    }
+}
+
+/// The dtype for integers that no tensor can have.
+fn widened(stored: Stored) -> Option<Dtype> {
+    match stored {
+        Stored::I16 | Stored::U16 => Some(Dtype::I32),
+        Stored::U32 => Some(Dtype::I64),
+        _ => None,
     }
 }
 
@@ -61,12 +71,7 @@ impl Reader {
 
     pub(super) fn new(mut input: Input) -> Result<Self> {
         let start = input.peek()?;
-        let len = header_len(&start).ok_or_else(|| {
-            let is_pickle = start.starts_with(file::ZIP) || start.starts_with(&[0x80, 2]);
-            let advice = "; what torch.save writes is a pickle, which is not read: use safetensors.torch.save_file";
-            let advice = if is_pickle { advice } else { "" };
-            error!(Format, "the file is truncated, or is not safetensors{advice}")
-        })?;
+        let len = header_len(&start).ok_or_else(|| kinds::wrong_kind(&start, "safetensors"))?;
         let data_start = 8 + len;
         ensure!(data_start <= input.len, Format, "the file is truncated within its header");
         let mut text = Vec::new();
@@ -110,14 +115,21 @@ impl Reader {
         let name = self.choose(name)?;
         let (dtype, shape) = self.describe(&name)?;
         let tensor = device.tensor(dtype, shape)?;
-        self.read(device, &name, &tensor).map(|()| tensor)
+        self.read_entry(device, self.info(&name)?, &tensor).map(|()| tensor)
     }
 
     pub(super) fn map(&self, device: &Device, name: Option<&str>) -> Result<Tensor> {
         let name = self.choose(name)?;
         let (dtype, shape) = self.describe(&name)?;
         shape.bytes(dtype.size())?;
-        let offset = self.data_start + self.info(&name)?.data_offsets.0 as u64;
+        let info = self.info(&name)?;
+        ensure!(
+            widened(info.dtype).is_none(),
+            Unsupported,
+            "the elements are {}, which must be converted: load the file and save it again",
+            info.dtype
+        );
+        let offset = self.data_start + info.data_offsets.0 as u64;
         file::Stored { offset, dtype, layout: Layout::packed(shape) }.map(&self.input, device)
     }
 
@@ -128,16 +140,16 @@ impl Reader {
     pub fn describe(&self, name: &str) -> Result<(Dtype, Dims)> {
         let info = self.info(name)?;
         let dtype = Dtype::ALL.iter().find(|&&dtype| stored(dtype) == info.dtype);
-        let dtype = dtype.ok_or_else(|| {
+        let dtype = dtype.copied().or(widened(info.dtype)).ok_or_else(|| {
             error!(Unsupported, "{name:?} has dtype {}, which no tensor can have", info.dtype)
         })?;
-        Ok((*dtype, Dims::new(&info.shape)?))
+        Ok((dtype, Dims::new(&info.shape)?))
     }
 
-    /// Fills a view of the entry's shape, with any strides and dtype.
+    /// Fills a view of the entry's shape, with any strides and dtype, from an entry of floats.
     pub fn convert(&self, device: &Device, name: &str, view: &View, maps: bool) -> Result {
         let (dtype, shape) = self.describe(name)?;
-        assert!(shape == *view.shape());
+        assert!(shape == *view.shape() && dtype.is_float());
         let (mut offset, mut staging) =
             (self.data_start + self.info(name)?.data_offsets.0 as u64, None);
         let mut buffer = Vec::new();
@@ -164,8 +176,33 @@ impl Reader {
         Ok(())
     }
 
-    /// Whether an entry has the same bytes as one of another file, or of this one.
-    pub fn equals(&self, name: &str, other: &Self, other_name: &str) -> Result<bool> {
+    /// Whether two entries of floats have the same values once both are rounded to `dtype`.
+    pub fn equals_as(
+        &self,
+        host: &Device,
+        dtype: Dtype,
+        name: &str,
+        (other, other_name): (&Self, &str),
+    ) -> Result<bool> {
+        if self.has_same_bytes(name, other, other_name)? {
+            return Ok(true);
+        }
+        let ((own_dtype, shape), (their_dtype, their_shape)) =
+            (self.describe(name)?, other.describe(other_name)?);
+        if shape != their_shape || !own_dtype.is_float() || !their_dtype.is_float() {
+            return Ok(false);
+        }
+        let (a, b) = (host.tensor(dtype, shape)?, host.tensor(dtype, shape)?);
+        self.convert(host, name, &a, false)?;
+        other.convert(host, other_name, &b, false)?;
+        // Two floats differ by 0 only if they are equal.
+        let norm = host.tensor(Dtype::F64, [])?;
+        host.run(Binary { op: BinaryOp::Sub, a: a.view(), b: b.view(), out: a.view() })?;
+        host.run(Norm { x: a.view(), out: norm.view() })?;
+        host.read_f64(&norm).map(|[norm]| norm == 0.0)
+    }
+
+    fn has_same_bytes(&self, name: &str, other: &Self, other_name: &str) -> Result<bool> {
         let (own, theirs) = (self.info(name)?, other.info(other_name)?);
         let mut is_equal = own.dtype == theirs.dtype && own.shape == theirs.shape;
         let (len, mut done) = (own.data_offsets.1 - own.data_offsets.0, 0);
@@ -192,10 +229,17 @@ impl Reader {
             info.dtype,
             info.shape
         );
-        let mut offset = self.data_start + info.data_offsets.0 as u64;
+        self.read_entry(device, info, tensor)
+    }
+
+    fn read_entry(&self, device: &Device, info: &TensorInfo, tensor: &View) -> Result {
+        let (mut offset, size) =
+            (self.data_start + info.data_offsets.0 as u64, info.dtype.bitsize() / 8);
         for_pieces(tensor, |piece, bytes| {
-            self.input.file.read_exact_at(bytes, offset).map_err(failure)?;
-            offset += bytes.len() as u64;
+            let len = piece.count() * size;
+            self.input.file.read_exact_at(&mut bytes[..len], offset).map_err(failure)?;
+            offset += len as u64;
+            file::widen(bytes, size, piece.dtype().size(), info.dtype == Stored::I16);
             device.write(piece, bytes)
         })
     }

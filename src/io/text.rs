@@ -1,89 +1,186 @@
-//! Text as editors and spreadsheets save it. `encoding_rs` would do, but links the tables of every
-//! encoding that it knows.
+//! Turns a file's bytes into UTF-8. `encoding_rs` decodes, and `chardetng` names the encoding of a
+//! file that has no byte-order mark.
 
-use std::borrow::Cow;
 use std::io::Read;
+use std::path::Path;
 
-use super::file::failure;
-use crate::base::{Result, ensure, error, reserve};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+pub use encoding_rs::Encoding;
+use encoding_rs::{Decoder, DecoderResult, UTF_8};
 
-/// The bytes from 0x80 to 0x9F. All others mean the same in Unicode.
-const WINDOWS_1252: [char; 32] = [
-    '€', '\u{81}', '‚', 'ƒ', '„', '…', '†', '‡', 'ˆ', '‰', 'Š', '‹', 'Œ', '\u{8d}', 'Ž', '\u{8f}',
-    '\u{90}', '‘', '’', '“', '”', '•', '–', '—', '˜', '™', 'š', '›', 'œ', '\u{9d}', 'ž', 'Ÿ',
-];
+use super::file::{Input, failure};
+use super::kinds;
+use crate::base::{Context, Error, Result, ensure, error, reserve};
 
-type ByteOrder = fn([u8; 2]) -> u16;
+/// How much the detector sees, from the first line that is not ASCII. It is slow, and needs little.
+const DETECTED_BYTES: usize = 64 << 10;
+const PIECE_BYTES: usize = 4 << 20;
 
-/// UTF-8, or else Windows-1252.
-pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let widen = |&byte: &u8| match byte {
-        0x80..0xA0 => WINDOWS_1252[usize::from(byte - 0x80)],
-        _ => char::from(byte),
-    };
-    str::from_utf8(bytes).map_or_else(|_| bytes.iter().map(widen).collect(), Cow::from)
+/// Looks up a label of the WHATWG Encoding Standard, such as "utf-16le" or "cp1251".
+pub fn encoding_named(label: &str) -> Result<&'static Encoding> {
+    Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+        error!(
+            Argument,
+            "encoding is {label:?}, expected a name such as utf-8, utf-16le, windows-1251, shift_jis or gbk"
+        )
+    })
 }
 
-/// Drops a byte-order mark, and turns UTF-16 into UTF-8. Other bytes pass as they are.
 pub struct Reader<'a> {
     source: &'a mut dyn Read,
-    utf16: Option<ByteOrder>,
-    /// Read, but not yet passed on.
+    /// `None` while the encoding is open, because all bytes so far were ASCII.
+    decoder: Option<Decoder>,
+    /// Bytes that have been read, but not yet decoded.
     held: Vec<u8>,
+    /// The number of bytes of the file before those.
+    offset: usize,
+    /// What to tell the user about text that cannot be decoded.
+    advice: &'static str,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(source: &'a mut dyn Read) -> Result<Self> {
+    /// A given encoding goes before a byte-order mark, and that before detection.
+    pub fn new(source: &'a mut dyn Read, given: Option<&'static Encoding>) -> Result<Self> {
+        Self::open(source, given, "save it as UTF-8, or name its encoding in the option `encoding`")
+    }
+
+    fn open(
+        source: &'a mut dyn Read,
+        given: Option<&'static Encoding>,
+        advice: &'static str,
+    ) -> Result<Self> {
         let mut held = Vec::new();
-        read_more(source, &mut held, 4)?;
-        let (mark, utf16): (_, Option<ByteOrder>) = match held[..] {
-            [0xFF, 0xFE, 0, 0] | [0, 0, 0xFE, 0xFF] => {
-                return Err(error!(Format, "the text is UTF-32: save it as UTF-8"));
-            }
-            [0xEF, 0xBB, 0xBF, ..] => (3, None),
-            [0xFF, 0xFE, ..] => (2, Some(u16::from_le_bytes)),
-            [0xFE, 0xFF, ..] => (2, Some(u16::from_be_bytes)),
-            [1..=255, 0, 1..=255, 0] => (0, Some(u16::from_le_bytes)),
-            [0, 1..=255, 0, 1..=255] => (0, Some(u16::from_be_bytes)),
-            _ => (0, None),
-        };
-        held.drain(..mark);
-        Ok(Self { source, utf16, held })
+        read_more(source, &mut held, 64)?;
+        let is_utf32 = matches!(held[..], [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..]);
+        ensure!(!is_utf32, Format, "the text is UTF-32: save it as UTF-8");
+        let encoding = given.or(Encoding::for_bom(&held).map(|(encoding, _)| encoding));
+        let has_zeros = held.iter().take_while(|&&byte| byte != b'\n').any(|&byte| byte == 0);
+        ensure!(
+            encoding.is_some() || !has_zeros,
+            Format,
+            "the file begins with zero bytes, as UTF-16 without a byte-order mark does: {advice}"
+        );
+        let decoder = encoding.map(Encoding::new_decoder_with_bom_removal);
+        Ok(Self { source, decoder, held, offset: 0, advice })
+    }
+
+    /// The encoding of the text so far.
+    pub fn encoding(&self) -> &'static Encoding {
+        self.decoder.as_ref().map_or(UTF_8, Decoder::encoding)
     }
 
     /// Appends the text of about so many bytes. Says whether that was the last.
     pub fn append_to(&mut self, text: &mut Vec<u8>, bytes: usize) -> Result<bool> {
-        let Some(unit) = self.utf16 else {
-            text.append(&mut self.held);
-            return read_more(self.source, text, bytes);
-        };
-        let is_last = read_more(self.source, &mut self.held, bytes)?;
-        let (mut pairs, odd) = self.held.as_chunks();
-        ensure!(odd.is_empty() || !is_last, Format, "the UTF-16 text ends within a character");
-        if !is_last && pairs.last().is_some_and(|&pair| unit(pair) >> 10 == 0xD800 >> 10) {
-            pairs = &pairs[..pairs.len() - 1];
+        if self.decoder.is_some() {
+            let is_last = read_more(self.source, &mut self.held, bytes)?;
+            return self.decode(text, is_last).map(|()| is_last);
         }
-        reserve(text, 3 * pairs.len())?;
-        for decoded in char::decode_utf16(pairs.iter().map(|&pair| unit(pair))) {
-            let character = decoded.map_err(|_| error!(Format, "the UTF-16 text is damaged"))?;
-            text.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
+        // ASCII means the same in every encoding that can be detected, so it needs no copy.
+        let start = text.len();
+        text.append(&mut self.held);
+        let mut is_last = read_more(self.source, text, bytes)?;
+        let ascii = &text[start..][..Encoding::ascii_valid_up_to(&text[start..])];
+        if start + ascii.len() == text.len() {
+            self.offset += ascii.len();
+            return Ok(is_last);
         }
-        let used = 2 * pairs.len();
-        self.held.drain(..used);
-        Ok(is_last)
+        let line = ascii.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+        let line = line.max(ascii.len().saturating_sub(DETECTED_BYTES / 2));
+        self.offset += line;
+        reserve(&mut self.held, text.len() - start - line)?;
+        self.held.extend(text.drain(start + line..));
+        if !is_last && self.held.len() < DETECTED_BYTES {
+            is_last = read_more(self.source, &mut self.held, DETECTED_BYTES)?;
+        }
+        self.decoder = Some(detect(&self.held, is_last).new_decoder_without_bom_handling());
+        self.decode(text, is_last).map(|()| is_last)
+    }
+
+    fn decode(&mut self, text: &mut Vec<u8>, is_last: bool) -> Result {
+        let decoder = self.decoder.as_mut().expect("the encoding is known");
+        let most = decoder.max_utf8_buffer_length_without_replacement(self.held.len());
+        let (start, most) = (text.len(), most.expect("a piece is short"));
+        reserve(text, most)?;
+        text.resize(start + most, 0);
+        let (outcome, read, written) =
+            decoder.decode_to_utf8_without_replacement(&self.held, &mut text[start..], is_last);
+        text.truncate(start + written);
+        self.offset += read;
+        self.held.clear();
+        match outcome {
+            DecoderResult::Malformed(bad, after) => {
+                Err(self.malformed(text, usize::from(bad + after)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn malformed(&self, text: &[u8], bytes_past_fault: usize) -> Error {
+        let line = text.rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        let before = String::from_utf8_lossy(&line[line.len().saturating_sub(40)..]);
+        error!(
+            Format,
+            "the text is not valid {} at byte {}, after {before:?}: {}",
+            self.encoding().name(),
+            self.offset - bytes_past_fault,
+            self.advice
+        )
+    }
+
+    /// `len` is the length of the file.
+    fn read_to_string(mut self, len: usize) -> Result<String> {
+        let mut text = Vec::new();
+        while !self.append_to(&mut text, PIECE_BYTES.min(len + 1))? {}
+        Ok(String::from_utf8(text).expect("a decoder writes UTF-8"))
     }
 }
 
-/// All of a file's bytes as UTF-8.
-pub fn decode_file(bytes: &[u8]) -> Result<String> {
-    let (mut source, mut text) = (bytes, Vec::new());
-    Reader::new(&mut source)?.append_to(&mut text, bytes.len() + 1)?;
+fn detect(bytes: &[u8], is_last: bool) -> &'static Encoding {
+    let sample = &bytes[..bytes.len().min(DETECTED_BYTES)];
+    // One stray byte rules out UTF-8 for the detector, and every other character would then be misread
+    // without a word. Decoding such text as UTF-8 gives an error at that byte instead.
+    let (mut valid, mut invalid) = (0, 0);
+    for chunk in sample.utf8_chunks() {
+        valid += chunk.valid().chars().filter(|character| !character.is_ascii()).count();
+        invalid += usize::from(!chunk.invalid().is_empty());
+    }
+    if valid >= invalid {
+        return UTF_8;
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(sample, is_last && sample.len() == bytes.len());
+    detector.guess(None, Utf8Detection::Allow)
+}
+
+/// A whole text file, in which every line ends with a line feed alone.
+pub fn load(path: &Path, encoding: Option<&'static Encoding>) -> Result<String> {
+    let load = || {
+        let mut input = Input::open(path)?;
+        kinds::refuse_known(&input.peek()?, "plain text")?;
+        let mut bytes = Reader::new(&mut input.file, encoding)?
+            .read_to_string(input.len as usize)?
+            .into_bytes();
+        let mut follows_return = false;
+        bytes.retain_mut(|byte| {
+            let is_kept = !(follows_return && *byte == b'\n');
+            follows_return = *byte == b'\r';
+            *byte = if follows_return { b'\n' } else { *byte };
+            is_kept
+        });
+        Ok(String::from_utf8(bytes).expect("only line ends have changed"))
+    };
+    load().within(path.display())
+}
+
+/// The text of a JSON file, which is UTF-8 unless it has a byte-order mark.
+pub fn decode_json(mut bytes: &[u8]) -> Result<String> {
+    kinds::refuse_known(bytes, "JSON")?;
+    let len = bytes.len();
+    let mut reader = Reader::open(&mut bytes, None, "save it as UTF-8")?;
+    reader.decoder.get_or_insert_with(|| UTF_8.new_decoder());
+    let text = reader.read_to_string(len)?;
     ensure!(!text.is_empty(), Format, "the file is empty");
-    String::from_utf8(text).map_err(|cause| {
-        let valid = &cause.as_bytes()[..cause.utf8_error().valid_up_to()];
-        let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-        error!(Format, "line {line} is not UTF-8: save the file in that encoding")
-    })
+    Ok(text)
 }
 
 fn read_more(source: &mut dyn Read, buffer: &mut Vec<u8>, bytes: usize) -> Result<bool> {

@@ -217,10 +217,11 @@ impl<'a> Batches<'a> {
                 if let Ok(true) = answer {
                     let staged = self.staging.iter().flatten();
                     let batch = staged.map(|tensor| tensor.slice(0..place.range.len()));
-                    answer = checksum(self.device.host(), batch, &mut self.checksum_buffer).map(|sum| {
-                        self.last_filled = Some((whole.clone(), sum));
-                        true
-                    });
+                    answer =
+                        checksum(self.device.host(), batch, &mut self.checksum_buffer).map(|sum| {
+                            self.last_filled = Some((whole.clone(), sum));
+                            true
+                        });
                 }
                 self.prepared = Some((place, answer));
             }
@@ -268,7 +269,8 @@ impl<'a> Batches<'a> {
         if let Some((order, epoch)) =
             self.device_order.as_mut().filter(|own| own.1 != Some(place.epoch))
         {
-            device.write(order, self.order.rows(&Place { range: 0..self.rows, ..*place }))?;
+            let rows = self.order.rows(&Place { range: 0..self.rows, ..*place });
+            device.write(&order.slice(0..rows.len()), rows)?;
             *epoch = Some(place.epoch);
         }
         let host_indices = self.host_indices.as_ref().expect("a batch has them").slice(0..len);

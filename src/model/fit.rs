@@ -8,7 +8,7 @@ use super::batches::{Batches, Place, Source};
 use super::passes::{Evaluation, Outcome, Slices};
 use super::ranks::{Topic, agree};
 use super::{Model, Needs, State};
-use crate::base::{Context, Dtype, Result, ensure};
+use crate::base::{Context, Dtype, ErrorKind, Result, ensure};
 use crate::cpu::Team;
 use crate::device::Link;
 use crate::graph::{Batch, Loss, Pass, Phase};
@@ -100,9 +100,8 @@ impl Model {
             optimizer.change(|own| Fit::begin(self, state, optimizer, own, source, options))
         })?;
         fit.choose_start()?;
-        let late_faults = self.device.late_faults();
         let outcome = fit.run(started);
-        if outcome.is_err() && self.device.late_faults() != late_faults {
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Data) {
             fit.return_to_fault()?;
         }
         outcome
@@ -176,8 +175,10 @@ impl<'a> Fit<'a> {
         let calls_host = state.graph.has_custom_ops()
             || model.device.borrows_memory()
             || link.as_ref().is_some_and(|link| link.calls_host());
-        let place =
-            Place { epoch: own.progress.epochs, range: rows_done..rows.min(rows_done + batch_size) };
+        let place = Place {
+            epoch: own.progress.epochs,
+            range: rows_done..rows.min(rows_done + batch_size),
+        };
         Ok(Self {
             steps: Steps {
                 model,
@@ -212,7 +213,9 @@ impl<'a> Fit<'a> {
         let is_under_way = place.range.start > 0;
         let rank = link.as_ref().map_or(0, |link| link.rank());
         let own = digest.and_then(|digest| {
-            let Some(digest) = digest.as_ref().filter(|_| is_under_way) else { return Ok((digest, false)) };
+            let Some(digest) = digest.as_ref().filter(|_| is_under_way) else {
+                return Ok((digest, false));
+            };
             let mut earlier = steps.optimizer.state.take(|own| Ok(own.progress.data.clone()))?;
             // The checkpoint that all ranks load describes the shard of one of them.
             if earlier.rank != rank {
@@ -249,7 +252,7 @@ impl<'a> Fit<'a> {
     /// optimizer's position back to the batch that had the fault, where a CPU would have left it.
     fn return_to_fault(&self) -> Result {
         let (Place { epoch, range }, taken_before) = &self.epoch_start;
-        // These wait for each step, and so hear of a fault at once.
+        // In f16, as with L-BFGS, each step waits, and so hears of a fault at once.
         let waits = self.steps.model.inspect(|graph| Ok(graph.precision().scales_loss()))?;
         self.steps.optimizer.state.take(|own| {
             own.settle()?;
@@ -257,8 +260,9 @@ impl<'a> Fit<'a> {
             let rows_done = range.start + batches * self.batch_size;
             if !waits && own.settings.method != Method::Lbfgs && rows_done < own.progress.rows {
                 (own.progress.epochs, own.progress.rows_done) = (*epoch, rows_done);
-                own.progress.data.batch = None;
             }
+            // The callback is expected to give that batch differently next time.
+            own.progress.data.batch = None;
             Ok(())
         })
     }
@@ -331,7 +335,8 @@ impl<'a> Fit<'a> {
 
     /// Only the end of an epoch involves the other ranks, which may report at other steps.
     fn take_stock(&mut self, ends_epoch: bool) -> Result {
-        let Steps { model, loss, loss_sums, has_losses, lbfgs_point, progress, .. } = &mut self.steps;
+        let Steps { model, loss, loss_sums, has_losses, lbfgs_point, progress, .. } =
+            &mut self.steps;
         let mean = match lbfgs_point {
             Some(point) => Ok(point.loss),
             None => model.device.read_f64(loss_sums).map(|[sum, terms]| sum / terms.max(1.0)),
@@ -409,7 +414,11 @@ fn check<'a>(
     let mut batches = Batches::new(device, source, [rows, used, batch_size], seed)?;
     let phase = if own.settings.method == Method::Lbfgs { Phase::Search } else { Phase::Training };
     let mut prepare = |len: usize| {
-        memory.runner.prepare(graph, Pass::Gradient { loss, phase }, batches.like_first(len).batch())
+        memory.runner.prepare(
+            graph,
+            Pass::Gradient { loss, phase },
+            batches.like_first(len).batch(),
+        )
     };
     if rows > 0 {
         prepare(batch_size)?;
@@ -465,7 +474,12 @@ impl Steps<'_> {
         } else {
             let step = self.model.first_order_step(state, optimizer, (self.loss, batch), Ok(()));
             let (Outcome { loss, terms }, sums) = (step.within(place)?, &self.loss_sums);
-            self.model.device.run(Axpy { alpha: 1.0, factor: Some(terms), x: loss, y: sums.at(0) })?;
+            self.model.device.run(Axpy {
+                alpha: 1.0,
+                factor: Some(terms),
+                x: loss,
+                y: sums.at(0),
+            })?;
             self.model.device.run(Axpy { alpha: 1.0, factor: None, x: terms, y: sums.at(1) })?;
             self.has_losses = true;
             self.progress.evaluations += 1;

@@ -192,8 +192,12 @@ impl Model {
             let Some(memory) = &mut state.memory else { return Ok(()) };
             memory.forget_plans();
             // A pass that accumulates would keep what they had before.
-            let Some(gradient) = memory.storage.gradient.as_ref().filter(|_| frozen) else { return Ok(()) };
-            selected.into_iter().try_for_each(|range| self.device.run(Fill::zeros(gradient.slice(range))))
+            let Some(gradient) = memory.storage.gradient.as_ref().filter(|_| frozen) else {
+                return Ok(());
+            };
+            selected
+                .into_iter()
+                .try_for_each(|range| self.device.run(Fill::zeros(gradient.slice(range))))
         })
     }
 
@@ -223,7 +227,9 @@ impl Model {
     }
 
     pub fn copy_parameters_from(&self, source: &Self) -> Result {
-        self.take_from(source, &|from, to| self.device.copy_from(&source.device, &from, &to.storage.parameters))
+        self.take_from(source, &|from, to| {
+            self.device.copy_from(&source.device, &from, &to.storage.parameters)
+        })
     }
 
     pub fn blend_parameters_from(&self, source: &Self, tau: f64) -> Result {
@@ -363,7 +369,8 @@ impl Memory {
                 gradient: None,
                 working: None,
                 master: None,
-                batch_statistics: device.tensor(graph.dtype().computed(), [graph.statistic_count()])?,
+                batch_statistics: device
+                    .tensor(graph.dtype().computed(), [graph.statistic_count()])?,
                 is_stale: true.into(),
                 loss_scale: 1.0,
                 loss_settings: LossSettings::default(),
@@ -390,7 +397,13 @@ impl Memory {
     }
 
     /// Prepares the main runner for a pass that computes the gradient.
-    fn prepare_gradient(&mut self, device: &Device, graph: &Graph, pass: Pass, batch: Batch) -> Result {
+    fn prepare_gradient(
+        &mut self,
+        device: &Device,
+        graph: &Graph,
+        pass: Pass,
+        batch: Batch,
+    ) -> Result {
         self.runner.prepare(graph, pass, batch)?;
         if self.runner.measures_statistics() { self.make_master(device) } else { Ok(()) }
     }

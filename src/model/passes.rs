@@ -74,7 +74,8 @@ impl Model {
                 memory.runner.forward(&memory.storage, part.batch(), WriteMode::Overwrite, &[])?;
                 let [mean, terms, right] = memory.runner.read_results()?;
                 let right = if loss == Loss::CrossEntropy { right } else { f64::NAN };
-                (total, counted, correct) = (total + mean * terms, counted + terms, correct + right);
+                (total, counted, correct) =
+                    (total + mean * terms, counted + terms, correct + right);
             }
             Ok([total, counted, correct])
         })

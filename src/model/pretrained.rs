@@ -8,13 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Memory, Model, Needs, State, initialize};
+use crate::base::log::{Level, log};
 use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error};
 use crate::device::Device;
 use crate::graph::{Graph, Parameter, Precision};
 use crate::io::folder::{self, Weights};
+use crate::io::replace_together::replace_together;
 use crate::io::safetensors::{self, Reader};
 use crate::memory::View;
-use crate::nn::{Architecture, Config, Json};
+use crate::nn::{Architecture, Config, Json, timm};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -48,17 +50,28 @@ impl Origin {
             "classes is {classes}, but the head of {} predicts tokens",
             architecture.name
         );
-        self.config.retain(|name, _| !name.starts_with("label_"));
-        self.config.insert("num_classes".into(), classes.into());
+        timm::set_classes(&mut self.config, classes);
         Ok(())
     }
 
-    /// Saved even if the folder had none, or those of the model saved there before would apply.
+    /// If the folder had none, transformers takes the tokens from the model's options.
     fn generation_options(&self) -> Json {
         self.generation_config.clone().unwrap_or_else(|| {
             let ids = ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter();
             ids.filter_map(|name| Some((name.to_owned(), self.config.get(name)?.clone()))).collect()
         })
+    }
+
+    fn write(&self, architecture: &Architecture, dtype: Dtype, folder: &Path) -> Result {
+        let mut config = self.config.clone();
+        if let Some(own) = &architecture.transformers {
+            config.insert("architectures".into(), vec![own.classes[0]].into());
+            // Older versions of transformers read the second.
+            config
+                .extend(["dtype", "torch_dtype"].map(|key| (key.into(), torch_name(dtype).into())));
+            folder::write_json(&folder.join(GENERATION_CONFIG), &self.generation_options())?;
+        }
+        folder::write_json(&folder.join(CONFIG), &config)
     }
 
     /// As in transformers, the generation's options replace the model's.
@@ -84,8 +97,9 @@ impl Model {
         folder: &Path,
         options: &PretrainedOptions,
     ) -> Result<Self> {
-        let mut graph = Graph::new(options.dtype, device.kind())?;
-        graph.set_precision(options.precision)?;
+        let mut empty = Graph::new(options.dtype, device.kind())?;
+        empty.set_precision(options.precision)?;
+        folder::require_folder(folder)?;
         let (config_path, generation_path) = (folder.join(CONFIG), folder.join(GENERATION_CONFIG));
         let mut origin = Origin {
             config: folder::read_json(folder, CONFIG)?,
@@ -98,22 +112,31 @@ impl Model {
             origin.replace_head(options.classes).within(config_path.display())?;
         }
         origin.end_tokens().within(folder.display())?;
-        let architecture =
-            build(&mut graph, &origin.config, options).within(config_path.display())?;
+        let build =
+            |config: &Json| build(empty.clone(), config, options).within(config_path.display());
+        let (mut graph, architecture) = build(&origin.config)?;
 
-        let mut state = State { origin: Some(Arc::new(origin)), ..State::new(graph, options.seed) };
+        let mut memory = None;
         if options.has_weights {
             let weights = Weights::open(folder)?;
-            state.memory = Some(
-                read_weights(device, &state.graph, architecture, &weights, options)
-                    .within(folder.display())?,
-            );
+            if has_own_head(device, &graph, architecture, &weights).within(folder.display())? {
+                // transformers does the same.
+                let message =
+                    "the stored head differs from the table of tokens, so the two are not tied";
+                log(Level::Warning, format_args!("{}: {message}", folder.display()));
+                origin.config.insert("tie_word_embeddings".into(), false.into());
+                graph = build(&origin.config)?.0;
+            }
+            let read = read_weights(device, &graph, architecture, &weights, options);
+            memory = Some(read.within(folder.display())?);
         }
+        let mut state =
+            State { origin: Some(Arc::new(origin)), memory, ..State::new(graph, options.seed) };
         state.ready(device, Needs::Parameters)?;
         Ok(Self::with_state(Arc::clone(device), state))
     }
 
-    /// The weights go first: if they fail, the folder's options still describe its old ones.
+    /// Replaces the folder's model.
     pub fn save_pretrained(&self, folder: &Path) -> Result {
         self.device.synchronize()?;
         self.take(|state| {
@@ -131,39 +154,56 @@ impl Model {
                     memory.storage.parameters.map(|flat| as_stored(architecture, parameter, flat)),
                 )
             });
-            let (path, metadata) = (folder.join(folder::WEIGHTS), ("format", "pt".to_owned()));
-            folder::create(folder)?;
-            safetensors::save(&self.device, &path, metadata, entries.collect())
-                .within(path.display())?;
-
-            let mut config = origin.config.clone();
-            if let Some(own) = &architecture.transformers {
-                config.insert("architectures".into(), vec![own.classes[0]].into());
-                // Older versions of transformers read the second.
-                config.extend(
-                    ["dtype", "torch_dtype"]
-                        .map(|key| (key.into(), torch_name(graph.dtype()).into())),
-                );
-                folder::write_json(&folder.join(GENERATION_CONFIG), &origin.generation_options())?;
-            }
-            folder::write_json(&folder.join(CONFIG), &config)
+            let write = |staging: &Path| {
+                let (path, metadata) = (staging.join(folder::WEIGHTS), ("format", "pt".to_owned()));
+                safetensors::save(&self.device, &path, metadata, entries.collect())
+                    .within(folder::WEIGHTS)?;
+                origin.write(architecture, graph.dtype(), staging)
+            };
+            // Without a model around it, a file such as pytorch_model.bin is the user's own.
+            let old_files = || match folder.join(CONFIG).is_file() {
+                true => {
+                    Ok([folder::weight_files(folder)?, vec![GENERATION_CONFIG.into()]].concat())
+                }
+                false => Ok(Vec::new()),
+            };
+            replace_together(folder, CONFIG, write, old_files)
         })
     }
 }
 
 fn build(
-    graph: &mut Graph,
+    mut graph: Graph,
     json: &Json,
     options: &PretrainedOptions,
-) -> Result<&'static Architecture> {
+) -> Result<(Graph, &'static Architecture)> {
     let mut config = Config::new(json.clone());
     (config.has_dropout, config.ignores_unknown) = (options.has_dropout, options.ignores_unknown);
     let architecture = Architecture::of(&mut config)?;
     // What a builder refuses is the file's fault here, not the caller's.
-    architecture.build(graph, config).map(|()| architecture).map_err(|error| match error.kind() {
-        ErrorKind::Argument | ErrorKind::Shape => error.with_kind(ErrorKind::Format),
-        _ => error,
+    architecture.build(&mut graph, config).map(|()| (graph, architecture)).map_err(|error| {
+        match error.kind() {
+            ErrorKind::Argument | ErrorKind::Shape => error.with_kind(ErrorKind::Format),
+            _ => error,
+        }
     })
+}
+
+/// Whether a head that the options tie to the table of tokens is stored too, with other values.
+fn has_own_head(
+    device: &Arc<Device>,
+    graph: &Graph,
+    architecture: &Architecture,
+    weights: &Weights,
+) -> Result<bool> {
+    let tied_head = architecture.tied_head(graph);
+    let Some(([head, table], file)) =
+        tied_head.and_then(|names| Some((names, weights.file_of(names[0])?)))
+    else {
+        return Ok(false);
+    };
+    let table = find_entry(architecture, weights, graph.parameter(table)?, tied_head)?;
+    Ok(table.1 != head && !file.equals_as(device.host(), graph.dtype(), head, table)?)
 }
 
 /// Every entry is checked before any memory is taken.
@@ -182,27 +222,15 @@ fn read_weights(
     let entries = entries.collect::<Result<Vec<_>>>()?;
 
     let used: HashSet<_> = entries.iter().map(|&(_, (_, name))| name).collect();
-    for name in weights
-        .names()
-        .filter(|name| !used.contains(name) && !architecture.is_buffer(name) && !is_new(name))
-    {
-        let Some([_, table]) = tied_head.filter(|[head, _]| name == *head) else {
-            return Err(error!(
-                Format,
-                "the weight {name:?} has no place in the model that {CONFIG} describes"
-            ));
-        };
-        let entry = entries
-            .iter()
-            .find(|(parameter, _)| parameter.name == table)
-            .zip(weights.file_of(name));
-        let repeats =
-            entry.map_or(Ok(false), |((_, (file, stored)), own)| own.equals(name, file, stored))?;
-        ensure!(
-            repeats,
+    let is_repeated = |name: &str| tied_head.is_some_and(|[head, _]| name == head);
+    let is_expected = |name: &str| {
+        used.contains(name) || architecture.is_buffer(name) || is_new(name) || is_repeated(name)
+    };
+    if let Some(name) = weights.names().find(|name| !is_expected(name)) {
+        return Err(error!(
             Format,
-            "tie_word_embeddings is true, but {name:?} differs from {table:?}"
-        );
+            "the weight {name:?} has no place in the model that {CONFIG} describes"
+        ));
     }
 
     let memory = Memory::new(device, graph, options.seed)?;

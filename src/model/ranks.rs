@@ -67,7 +67,11 @@ impl Share {
     /// Of the pass that the runner has just made, if it has made one. It synchronizes.
     pub fn of(runner: &Runner, has_run: bool) -> Result<Self> {
         let [loss, terms, _] = runner.read_results()?;
-        Ok(if has_run && terms > 0.0 { Self { loss, terms, ..Self::default() } } else { Self::default() })
+        Ok(if has_run && terms > 0.0 {
+            Self { loss, terms, ..Self::default() }
+        } else {
+            Self::default()
+        })
     }
 }
 
@@ -83,7 +87,8 @@ impl Pooling<'_> {
     pub fn average(&self, topic: Topic, own: Result<Share>) -> Result<Share> {
         let (device, gradient) = (&self.model.device, self.gradient);
         let own_terms = own.as_ref().map_or(0.0, |own| own.terms);
-        let tallies = own.map(|own| [own.terms, own.terms * own.loss, own.needed_smaller_scale.into()]);
+        let tallies =
+            own.map(|own| [own.terms, own.terms * own.loss, own.needed_smaller_scale.into()]);
         let [terms, losses, overflows] =
             self.link.roll_call(topic.with_graph(self.graph).digest(), tallies)?;
         if terms == 0.0 {
@@ -112,7 +117,12 @@ impl Model {
     }
 
     /// Averages the ranks' gradients. `own` says whether this rank has made a pass.
-    pub(super) fn pool(&self, state: &mut State, topic: Topic, own: Result<bool>) -> Result<Outcome> {
+    pub(super) fn pool(
+        &self,
+        state: &mut State,
+        topic: Topic,
+        own: Result<bool>,
+    ) -> Result<Outcome> {
         let Some(memory) = state.memory.as_ref() else { return Err(own.expect_err("none ran")) };
         let outcome = Outcome { loss: memory.runner.loss(), terms: memory.runner.terms() };
         if state.link.is_none() {
@@ -139,7 +149,8 @@ impl Model {
     fn average(&self, state: &mut State, topic: Topic, own: Result<Share>) -> Result<Share> {
         let (link, memory) =
             state.link.as_deref().zip(state.memory.as_mut()).expect("it has joined");
-        let pooling = Pooling { model: self, link, graph: &state.graph, gradient: memory.gradient() };
+        let pooling =
+            Pooling { model: self, link, graph: &state.graph, gradient: memory.gradient() };
         let needed_smaller_scale = memory.needed_smaller_scale;
         let whole = pooling.average(topic, own.map(|own| Share { needed_smaller_scale, ..own }))?;
         memory.needed_smaller_scale = whole.needed_smaller_scale;
@@ -165,7 +176,9 @@ impl State {
     /// Each rank has moved the running statistics toward its own rows. As in PyTorch, those of rank 0
     /// count.
     pub(super) fn share_statistics(&self) -> Result {
-        let Some((link, memory)) = self.link.as_deref().zip(self.memory.as_ref()) else { return Ok(()) };
+        let Some((link, memory)) = self.link.as_deref().zip(self.memory.as_ref()) else {
+            return Ok(());
+        };
         let runs = self.graph.parameters().chunk_by(|a, b| a.is_statistic == b.is_statistic);
         let runs = runs.filter(|run| run[0].is_statistic);
         let mut parts = runs.map(|run| run[0].range.start..run[run.len() - 1].range.end);

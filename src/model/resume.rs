@@ -33,12 +33,17 @@ impl Batches<'_> {
             owner.read(&sample, &mut bytes)?;
             rows.update(&bytes);
         }
-        Ok(DataDigest { layout: Some(layout.sum()), rows: Some(rows.sum()), ..DataDigest::default() })
+        Ok(DataDigest {
+            layout: Some(layout.sum()),
+            rows: Some(rows.sum()),
+            ..DataDigest::default()
+        })
     }
 
     /// Whether these are the data of the optimizer's unfinished epoch, of which `next` is the next batch.
     pub fn continue_epoch(&mut self, own: &DataDigest, earlier: &DataDigest, next: &Place) -> bool {
-        let differ = |own: Option<u32>, earlier: Option<u32>| own.zip(earlier).is_some_and(|(a, b)| a != b);
+        let differ =
+            |own: Option<u32>, earlier: Option<u32>| own.zip(earlier).is_some_and(|(a, b)| a != b);
         if differ(own.layout, earlier.layout) || differ(own.rows, earlier.rows) {
             return false;
         }
@@ -60,7 +65,11 @@ impl Batches<'_> {
 }
 
 /// The checksum of a batch in host memory. `buffer` keeps a step from allocating.
-pub fn checksum(host: &Device, batch: impl Iterator<Item = View>, buffer: &mut Vec<u8>) -> Result<u32> {
+pub fn checksum(
+    host: &Device,
+    batch: impl Iterator<Item = View>,
+    buffer: &mut Vec<u8>,
+) -> Result<u32> {
     let mut checksum = Crc::new();
     for tensor in batch {
         let sample = sample(&tensor.reshaped([tensor.count()].into()), BATCH_SAMPLE_BYTES);

@@ -98,7 +98,8 @@ impl Model {
             && (memory.needed_smaller_scale || !memory.runner.read_norm(values)?.is_finite())
             && loss.map_or(Ok(0.0), |loss| self.read(&loss))?.is_finite();
         // A skipped step must not hide an optimizer that could never have taken it.
-        let skips = overflowed && optimizer.settings.method != Method::Lbfgs && loss_scale.back_off();
+        let skips =
+            overflowed && optimizer.settings.method != Method::Lbfgs && loss_scale.back_off();
         if skips {
             optimizer.attach(parameters)?;
         } else {
@@ -134,7 +135,8 @@ impl Model {
         agree(link.as_deref(), topic, checked)?;
         let has_rows = !self.sits_out(state, batch)?;
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
-        let (gradient, has_statistics) = (memory.gradient(), memory.storage.batch_statistics.count() > 0);
+        let (gradient, has_statistics) =
+            (memory.gradient(), memory.storage.batch_statistics.count() > 0);
         let Memory { storage, runner, awaits_backward, .. } = memory;
         *awaits_backward = false;
         let pooling = link.as_deref().map(|link| Pooling { model: self, link, graph, gradient });

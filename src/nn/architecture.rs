@@ -42,7 +42,7 @@ impl Architecture {
         };
         let all = [&gpt2::GPT2, &llama::LLAMA, &mamba::MAMBA, &rwkv::RWKV]
             .into_iter()
-            .chain(&resnet::RESNETS);
+            .chain(resnet::RESNETS);
         let mut known = all.filter(|known| known.transformers.is_some() == (key == "model_type"));
         let names = known.clone().map(|known| known.name).collect::<Vec<_>>().join(", ");
         let found = known.find(|known| known.name == name);

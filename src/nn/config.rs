@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::base::log::{Level, log};
 use crate::base::{Error, Result, ensure, error};
 use crate::graph::MAX_NODES;
 use crate::ops::elementwise::UnaryOp;
@@ -15,13 +16,19 @@ const NO_EFFECT: &str = "transformers_version transformers.js_config torch_dtype
     output_attentions output_hidden_states chunk_size_feed_forward torchscript use_bfloat16 tf_legacy_loss \
     max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature \
     top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size \
-    num_return_sequences unsloth_version unsloth_fixed";
+    num_return_sequences";
 
+/// transformers reads these for any model, and they would change what it computes.
+const NOT_IMPLEMENTED: &str = "quantization_config add_cross_attention is_encoder_decoder pruned_heads \
+    sliding_window attention_chunk_size per_layer_config kv_sharing_modes transformers_weights";
+
+#[derive(Clone)]
 pub struct Config {
     left: Json,
     /// With a dot, for the options inside another one.
     path: String,
     pub has_dropout: bool,
+    /// Whether to go on without an option that has an effect, but is not implemented.
     pub ignores_unknown: bool,
 }
 
@@ -66,6 +73,23 @@ impl Config {
         Ok(self
             .take(names, "an integer from 1 to 2^31 - 1", read)?
             .map_or(default, |size| size as usize))
+    }
+
+    /// A size that may be 0.
+    pub fn count(&mut self, name: &str, default: usize) -> Result<usize> {
+        match self.left.get(name).and_then(Value::as_u64) {
+            Some(0) => Ok(self.left.remove(name).map_or(default, |_| 0)),
+            _ => self.size(name, default),
+        }
+    }
+
+    pub fn sizes<const N: usize>(&mut self, name: &str, default: [usize; N]) -> Result<[usize; N]> {
+        let size = |value: &Value| value.as_u64().filter(|size| (1..1 << 31).contains(size));
+        let read = |value: &Value| {
+            let sizes = value.as_array()?.iter().map(|value| Some(size(value)? as usize));
+            sizes.collect::<Option<Vec<_>>>()?.try_into().ok()
+        };
+        Ok(self.take(name, &format!("{N} positive integers"), read)?.unwrap_or(default))
     }
 
     /// A number of blocks. One that cannot fit is refused before any is built.
@@ -151,27 +175,54 @@ impl Config {
         names.split(' ').for_each(|name| drop(self.left.remove(name)));
     }
 
-    /// For a word that stands for an option's default.
-    pub fn skip_if(&mut self, name: &str, word: &str) {
-        if self.left.get(name).is_some_and(|value| value == word) {
+    /// For a value that stands for an option's default.
+    pub fn skip_if(&mut self, name: &str, default: impl Into<Value>) {
+        if self.left.get(name) == Some(&default.into()) {
             self.left.remove(name);
         }
     }
 
-    /// What is left must be switched off.
+    pub fn skip_if_at_least(&mut self, name: &str, least: usize) {
+        if self.left.get(name).and_then(Value::as_u64).is_some_and(|value| value >= least as u64) {
+            self.left.remove(name);
+        }
+    }
+
+    /// Whether the option is there and switched on.
+    pub fn has(&self, name: &str) -> bool {
+        self.left.get(name).is_some_and(|value| !is_off(value))
+    }
+
+    /// Ends the reading. The options left are those that the model's own library never reads either.
     pub fn finish(mut self) -> Result {
         self.skip(NO_EFFECT);
-        let is_off = |value: &Value| match value {
-            Value::Null | Value::Bool(false) => true,
-            Value::Array(list) => list.is_empty(),
-            Value::Object(options) => options.is_empty(),
-            _ => false,
-        };
-        let unknown =
-            self.left.iter().find(|(name, value)| !name.starts_with('_') && !is_off(value));
-        unknown
-            .filter(|_| !self.ignores_unknown)
-            .map_or(Ok(()), |(name, value)| Err(self.not_implemented(name, value)))
+        self.refuse(|name| NOT_IMPLEMENTED.split_whitespace().any(|known| known == name))?;
+        for (name, _) in self.switched_on() {
+            log(
+                Level::Warning,
+                format_args!("config.json: the option {}{name} is ignored", self.path),
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses the options that are selected and have not been read, unless they are switched off.
+    pub fn refuse(&self, selects: impl Fn(&str) -> bool) -> Result {
+        let found = self.switched_on().find(|(name, _)| !self.ignores_unknown && selects(name));
+        found.map_or(Ok(()), |(name, value)| Err(self.not_implemented(name, value)))
+    }
+
+    fn switched_on(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.left.iter().filter(|(name, value)| !name.starts_with('_') && !is_off(value))
+    }
+}
+
+fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Array(list) => list.is_empty(),
+        Value::Object(options) => options.is_empty(),
+        _ => false,
     }
 }
 

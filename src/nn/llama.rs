@@ -1,6 +1,6 @@
 //! Llama (Touvron et al. 2023) and its kin, with the options, defaults and names of transformers.
 
-use super::architecture::{Transformers, head};
+use super::architecture::{Transformers, UNLIMITED_CONTEXT, head};
 use super::config::expect_multiple;
 use super::{Architecture, Config, Layer};
 use crate::base::{Context, Result, ensure};
@@ -37,7 +37,10 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
         (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
     let dropout = config.dropout("attention_dropout", 0.0)?;
     let attention = Heads { heads, key_heads, causal: true, masked: false, scale: 0.0, dropout };
-    let (activation, rotation) = (config.activation("hidden_act", "silu")?, rotation(config)?);
+    let activation = config.activation("hidden_act", "silu")?;
+    let (rotation, context) = rotation(config, context)?;
+    // A window that covers the whole context hides nothing.
+    config.skip_if_at_least("sliding_window", context);
     check_head_size(head_size).and_then(|()| rotation.check(head_size)).within("head_dim")?;
     let norm = NodeKind::RmsNorm { eps: config.real("rms_norm_eps", 1e-6)? };
     let deviation = config.real("initializer_range", 0.02)?;
@@ -88,9 +91,16 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
     head(graph, "lm_head", x, table, config.flag("tie_word_embeddings", false)?, deviation)
 }
 
-/// Newer versions of transformers write `rope_parameters`, with theta inside.
-fn rotation(config: &mut Config) -> Result<Rotation> {
-    let mut inner = config.nested("rope_parameters rope_scaling")?;
+/// Returns the rotation and the context, which stretching the rotation extends beyond `positions`.
+/// Newer versions of transformers write `rope_parameters`, with theta inside. Where an option has two
+/// spellings, this prefers the one that transformers does.
+fn rotation(config: &mut Config, positions: usize) -> Result<(Rotation, usize)> {
+    let mut inner = config.nested(if config.has("rope_scaling") {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
+    })?;
+    config.skip("rope_scaling rope_parameters");
     let outer_theta = config.positive("rope_theta", Some(10_000.0))?;
     let theta = inner.positive("rope_theta", Some(outer_theta))?;
     for options in [&mut *config, &mut inner] {
@@ -107,11 +117,20 @@ fn rotation(config: &mut Config) -> Result<Rotation> {
         short_wavelength: 0.0,
         long_wavelength: 0.0,
     };
-    let rotation = match inner.text("rope_type type")?.as_deref().unwrap_or("default") {
+    // The positions on which the model was trained before it was stretched.
+    let mut original = positions as f64;
+    let rotation = match inner
+        .text("rope_type")?
+        .or(inner.text("type")?)
+        .as_deref()
+        .unwrap_or("default")
+    {
         "default" => plain,
         "linear" => Rotation { stretch: inner.positive("factor", None)?, ..plain },
         "llama3" => {
-            let context = inner.positive("original_max_position_embeddings", None)?;
+            for options in [&mut inner, config] {
+                original = options.positive("original_max_position_embeddings", Some(original))?;
+            }
             let (low, high) = (
                 inner.positive("low_freq_factor", None)?,
                 inner.positive("high_freq_factor", None)?,
@@ -123,12 +142,14 @@ fn rotation(config: &mut Config) -> Result<Rotation> {
             );
             Rotation {
                 stretch: inner.positive("factor", None)?,
-                short_wavelength: context / high,
-                long_wavelength: context / low,
+                short_wavelength: original / high,
+                long_wavelength: original / low,
                 ..plain
             }
         }
         other => return Err(inner.not_implemented("rope_type", format_args!("{other:?}"))),
     };
-    inner.finish().map(|()| rotation)
+    let is_stretched_already = original < positions as f64;
+    let stretched = if is_stretched_already { 0.0 } else { original * rotation.stretch };
+    inner.finish().map(|()| (rotation, (stretched as usize).clamp(positions, UNLIMITED_CONTEXT)))
 }

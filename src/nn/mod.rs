@@ -10,6 +10,7 @@ mod pictures;
 mod recurrent;
 mod resnet;
 mod rwkv;
+pub mod timm;
 
 pub use architecture::Architecture;
 pub use config::{Config, Json};

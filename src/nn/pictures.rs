@@ -1,6 +1,6 @@
 //! The options of a timm folder that say how pictures become its input.
 
-use super::Config;
+use super::{Config, timm};
 use crate::base::{Result, ensure};
 
 /// How a picture is resized.
@@ -23,7 +23,8 @@ pub struct Pictures {
 }
 
 impl Pictures {
-    pub fn shape(options: &mut Config) -> Result<[usize; 3]> {
+    /// `arguments` are those of the model's constructor.
+    pub fn shape(options: &mut Config, arguments: &mut Config) -> Result<[usize; 3]> {
         let sizes = options.reals("input_size", &[3.0, 224.0, 224.0])?;
         let is_valid = sizes.len() == 3
             && sizes.iter().all(|size| size.fract() == 0.0 && (1.0..=16384.0).contains(size));
@@ -32,12 +33,12 @@ impl Pictures {
             Format,
             "input_size is {sizes:?}, expected channels, height and width from 1 to 16384"
         );
-        Ok([0, 1, 2].map(|axis| sizes[axis] as usize))
+        Ok([arguments.size("in_chans", sizes[0] as usize)?, sizes[1] as usize, sizes[2] as usize])
     }
 
     pub fn of(config: &mut Config) -> Result<Self> {
-        let mut options = config.nested("pretrained_cfg")?;
-        let shape = Self::shape(&mut options)?;
+        let mut options = timm::pretrained_options(config)?;
+        let shape = Self::shape(&mut options, &mut config.nested("model_args")?)?;
         let filter = match options.text("interpolation")?.as_deref().unwrap_or("bicubic") {
             "bilinear" => Filter::Linear,
             "bicubic" => Filter::Cubic,

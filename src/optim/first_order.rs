@@ -52,7 +52,8 @@ impl Moments {
         let vector = |needed: bool| {
             needed.then(|| device.tensor(extent.dtype.computed(), [extent.count])).transpose()
         };
-        let with_weighing = |sum| device.tensor(Dtype::F64, [Weighing::COUNT]).map(|own| (sum, own));
+        let with_weighing =
+            |sum| device.tensor(Dtype::F64, [Weighing::COUNT]).map(|own| (sum, own));
         Ok(Self {
             first: vector(settings.moments() >= 1)?,
             second: vector(settings.moments() >= 2)?,
@@ -121,7 +122,8 @@ impl State {
         }
         let Some(second) = &moments.second else { return Ok(()) };
         let count = |range: Range<usize>| {
-            device.run(Norm { x: second.slice(range.clone()), out: moments.gradient_norm.view() })?;
+            device
+                .run(Norm { x: second.slice(range.clone()), out: moments.gradient_norm.view() })?;
             let [norm] = device.read_f64(&moments.gradient_norm)?;
             Ok((range, if norm == 0.0 { 0 } else { progress.steps }))
         };
@@ -175,7 +177,8 @@ impl State {
         wanted.extend(step_counts.iter().map(|&steps| self.settings.coefficients(rate, steps)));
         if written != wanted {
             if coefficients.shape()[0] != wanted.len() {
-                *coefficients = self.device.tensor(Dtype::F64, [wanted.len(), Coefficients::COUNT])?;
+                *coefficients =
+                    self.device.tensor(Dtype::F64, [wanted.len(), Coefficients::COUNT])?;
             }
             written.clear();
             self.device.write(coefficients, wanted)?;
@@ -201,7 +204,10 @@ impl State {
         );
         expect_like("gradient", &gradient.values, parameters)?;
         bind(
-            &[Operand::input("gradient", &gradient.values), Operand::output("parameters", parameters)],
+            &[
+                Operand::input("gradient", &gradient.values),
+                Operand::output("parameters", parameters),
+            ],
             self.device.id(),
         )?;
         self.prepare_step(parameters, parts)?;

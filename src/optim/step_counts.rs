@@ -32,7 +32,8 @@ impl StepCounts {
     /// Whether an optimizer with `now` updates on `count` parameters can have these counts.
     pub fn fits(&self, now: u64, count: usize) -> bool {
         let end = self.spans.iter().try_fold(0, |end, Span { range, steps, .. }| {
-            (range.start == end && range.end >= end && *steps <= self.recorded_at).then_some(range.end)
+            (range.start == end && range.end >= end && *steps <= self.recorded_at)
+                .then_some(range.end)
         });
         self.recorded_at <= now && (self.spans.is_empty() || end == Some(count))
     }

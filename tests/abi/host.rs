@@ -134,6 +134,20 @@ fn threaded_cpu() -> Device {
     Device::with(c"cpu", &px_device_options { threads: 3, ..default_options() })
 }
 
+#[test]
+#[cfg(target_os = "linux")]
+fn far_more_threads_than_cores_are_not_started() {
+    if !is_alone(&[]) {
+        return;
+    }
+    let count = || std::fs::read_dir("/proc/self/task").unwrap().count();
+    let (before, cores) = (count(), std::thread::available_parallelism().unwrap().get());
+    let threads = (4 * cores).clamp(256, 1024) as u32;
+    let device = Device::with(c"cpu", &px_device_options { threads, ..default_options() });
+    assert!(fill_in_parallel(&device, 1.0));
+    assert_eq!(count() - before, cores - 1);
+}
+
 /// Alone, because a lock that another test's thread holds at the fork would stay locked.
 #[test]
 fn a_forked_child_gets_threads_of_its_own() {
@@ -141,6 +155,7 @@ fn a_forked_child_gets_threads_of_its_own() {
         return;
     }
     let device = threaded_cpu();
+    let expected = if std::thread::available_parallelism().unwrap().get() > 1 { 3 } else { 1 };
     assert!(fill_in_parallel(&device, 1.0));
     // SAFETY: the child uses only the library, and leaves without returning to the harness.
     unsafe {
@@ -148,8 +163,8 @@ fn a_forked_child_gets_threads_of_its_own() {
         if child == 0 {
             libc::alarm(20);
             let works = fill_in_parallel(&device, 2.0);
-            let has_threads =
-                std::fs::read_dir("/proc/self/task").map_or(true, |tasks| tasks.count() == 3);
+            let has_threads = std::fs::read_dir("/proc/self/task")
+                .map_or(true, |tasks| tasks.count() == expected);
             drop(device);
             libc::_exit(i32::from(!(works && has_threads)));
         }

@@ -11,6 +11,8 @@ $(OUT)/libother_rocm.so: other_rocm.cpp $(OUT)/libemulator.so
 
 $(OUT)/libemulator.so: $(SOURCES:%.cpp=$(OUT)/%.o) shim.h ptx.h
 	rm -rf $(OUT)/cache
+	mkdir -p $(OUT)/rocblas/library
+	cd $(OUT)/rocblas/library && touch TensileLibrary_lazy_gfx942.dat TensileLibrary_lazy_gfx1100.dat
 	cp shim.h ptx.h threads.h $(OUT)
 	$(foreach name,$(NAMES),ln -sf libemulator.so $(OUT)/lib$(name).so;)
 	$(CXX) $(FLAGS) -shared -Wl,-soname,libemulator.so -Wl,-z,nodelete $(filter %.o,$^) -o $@

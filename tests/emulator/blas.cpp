@@ -197,6 +197,7 @@ int hipblas_gemm(HipblasHandle *handle, int op_a, int op_b, const int (&sizes)[3
         require_reachable(handle->workspace, handle->workspace_bytes);
     else
         require_no_capture();
+    require(!injects("no-rocblas-kernels"), "rocBLAS aborts on a card that it has no kernels for");
     if (starves("hungry-product")) return HIPBLAS_ALLOC_FAILED;
     const auto [m, n, k] = sizes;
     const auto shaped = [](Matrix matrix, int op, int rows, int cols) {

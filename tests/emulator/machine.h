@@ -6,7 +6,8 @@
 //   EMULATOR_ORDER=reversed   blocks, warps and threads run from the last to the first
 //   EMULATOR_MEMORY=bytes     the size of each card
 //   EMULATOR_FAULT=name       read at each call: stub, old, prohibited, no-capture, no-algorithm,
-//                             no-blas-memory, slow-capture, lost, shut-down, or for CUDA
+//                             no-blas-memory, slow-capture, lost, shut-down, for HIP
+//                             no-rocblas-kernels, or for CUDA
 //                             newer-compiler, newer-blas, older-blas and broken-heuristic. With
 //                             hungry-module, -launch, -graph, -heuristic or -product, that call is
 //                             out of memory while a card is more than half full

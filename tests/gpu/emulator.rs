@@ -16,6 +16,8 @@ const EMULATOR: &str = "libemulator.so";
 pub fn run_alone(vendor: &Vendor, test: fn(&Vendor)) {
     if env::var_os(FOLDER_VARIABLE).is_some() {
         vendor.libraries().into_iter().for_each(install);
+        let kernels = emulator_path().with_file_name("rocblas");
+        std::os::unix::fs::symlink(kernels, own_folder().join("rocblas")).unwrap();
         println!("begin");
         test(vendor);
         println!("end");

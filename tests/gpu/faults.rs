@@ -154,6 +154,17 @@ fn products_run_without_an_algorithm(gpu: &Vendor) {
 
 #[test]
 #[ignore = "needs the emulator: `make test-emulated`"]
+fn a_card_that_rocblas_has_no_kernels_for_takes_the_built_in_product() {
+    run_alone(&crate::vendor::HIP, |gpu| {
+        inject("no-rocblas-kernels");
+        std::fs::write(own_folder().join("TensileLibrary_lazy_gfx9420.dat"), "").unwrap();
+        set_variable("ROCBLAS_TENSILE_LIBPATH", own_folder());
+        assert_eq!(counted([c"vendor_products"], || expect_right_dense_layer(&gpu.open(0))), [0]);
+    });
+}
+
+#[test]
+#[ignore = "needs the emulator: `make test-emulated`"]
 fn a_failed_heuristic_is_reported_and_asked_again() {
     run_alone(&crate::vendor::CUDA, |gpu| {
         let device = gpu.open(0);

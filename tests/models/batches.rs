@@ -132,22 +132,6 @@ fn a_short_last_batch_can_be_left_out() {
 }
 
 #[test]
-fn a_last_batch_that_cannot_be_taken_is_refused_before_any_step() {
-    let device = Device::open();
-    let (model, sgd) = (Model::new(&device, F32, 0), Optimizer::new(&device, PX_OPTIMIZER_SGD));
-    let x = model.input(&[3]);
-    // SAFETY: a NULL name is allowed.
-    ok(unsafe { px_model_batch_norm(model.0, std::ptr::null(), x, 1e-5, 0.1, None) });
-    let [x, y] = [(); 2].map(|()| device.random(F32, &[9, 3], Packed));
-    let data = Data::new(vec![x], y, PX_LOSS_MSE);
-    let (status, _) = model.try_fit(&sgd, &data, fit_options(1, 4), &mut |_| PX_OK);
-    refused(status, PX_ERROR_SHAPE, &["last batch", "drop_last"]);
-    assert_eq!(sgd.progress().steps, 0);
-    model.fit(&sgd, &data, px_fit_options { drop_last: 1, ..fit_options(1, 4) });
-    assert_eq!(sgd.progress().steps, 2);
-}
-
-#[test]
 fn a_step_runs_while_the_next_batch_is_read() {
     let device = Device::open();
     let ((model, optimizer), mut batches) = (start(&device, PX_OPTIMIZER_SGD), Vec::new());

@@ -132,7 +132,7 @@ fn foreign_files_are_refused() {
     refused(load(&path), PX_ERROR_IO, &[path.to_str().unwrap()]);
     refused(load(folder.path()), PX_ERROR_IO, &["not a regular file"]);
     for (bytes, word) in [
-        (b"PK\x03\x04 as a zip archive begins".to_vec(), "not safetensors"),
+        (b"PK\x03\x04 as a zip archive begins".to_vec(), "a ZIP archive"),
         (safetensors_file("{not JSON}", &[]), "damaged"),
         (
             safetensors_file(r#"{"x":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#, &[7]),
@@ -151,9 +151,9 @@ fn damaged_and_newer_descriptions_are_refused() {
     let bytes = saved_bytes(&device, PX_OPTIMIZER_LBFGS, &path);
     ok(load_status(&device, &path, &altered(&bytes, "/seed", json!(5))));
     refused(
-        load_status(&device, &path, &altered(&bytes, "/format", json!(2))),
+        load_status(&device, &path, &altered(&bytes, "/format", json!(3))),
         PX_ERROR_UNSUPPORTED,
-        &["format 2"],
+        &["format 3"],
     );
     for (pointer, value) in [
         ("/dtype", json!("i32")),
@@ -170,6 +170,11 @@ fn damaged_and_newer_descriptions_are_refused() {
         ("/frozen", json!(["absent"])),
         ("/passes", json!(u64::MAX)),
         ("/optimizer/extent", json!(null)),
+        ("/optimizer/progress/step_counts/recorded_at", json!(99)),
+        (
+            "/optimizer/progress/step_counts/spans",
+            json!([{"range": {"start": 0, "end": 1 << 20}, "steps": 0, "is_trained": true}]),
+        ),
         ("/optimizer/extent/count", json!(1u64 << 50)),
         ("/optimizer/settings/history", json!(0)),
         ("/optimizer/settings/method", json!("adam")),

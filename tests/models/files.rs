@@ -147,10 +147,10 @@ fn a_header_length_may_look_like_another_format() {
 #[test]
 fn safetensors_entries_are_found_by_name() {
     let device = Device::open();
-    let header = r#"{"b":{"dtype":"I8","shape":[1],"data_offsets":[2,3]},"a":{"dtype":"U16","shape":[1],"data_offsets":[0,2]}}"#;
+    let header = r#"{"b":{"dtype":"I8","shape":[1],"data_offsets":[2,3]},"a":{"dtype":"F8_E5M2","shape":[2],"data_offsets":[0,2]}}"#;
     let file = safetensors_file(header, &[1, 2, 0xFF]);
     assert_eq!(load(&device, &file, Some(c"b")), Ok((I8, vec![1], vec![-1.0])));
-    refused(load(&device, &file, Some(c"a")).unwrap_err(), PX_ERROR_UNSUPPORTED, &["U16"]);
+    refused(load(&device, &file, Some(c"a")).unwrap_err(), PX_ERROR_UNSUPPORTED, &["F8_E5M2"]);
     refused(load(&device, &file, Some(c"c")).unwrap_err(), PX_ERROR_NOT_FOUND, &["\"c\""]);
     refused(load(&device, &file, None).unwrap_err(), PX_ERROR_ARGUMENT, &["2 entries"]);
     (0..file.len()).for_each(|len| expect_damage(&device, &file[..len], &["truncated"]));

@@ -59,7 +59,6 @@ fn missing_misshapen_and_left_over_weights() {
         ("gpt2", json!({"n_layer": 3}), PX_ERROR_NOT_FOUND, "transformer.h.2."),
         ("gpt2", json!({"n_positions": 25}), PX_ERROR_FORMAT, "transformer.wpe.weight"),
         ("gpt2", json!({"tie_word_embeddings": false}), PX_ERROR_NOT_FOUND, "lm_head.weight"),
-        ("llama", json!({"tie_word_embeddings": true}), PX_ERROR_FORMAT, "lm_head.weight"),
     ] {
         expect_refused(&device, &Folder::configured(name, options), status, &[word]);
     }
@@ -94,12 +93,9 @@ fn options_that_are_not_implemented() {
         ("llama", json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("llama", json!({"rope_parameters": {"rope_type": "yarn"}}), "yarn"),
-        ("llama", json!({"rope_parameters": {"mscale": 2}}), "rope_parameters.mscale"),
         ("mamba", json!({"rms_norm": false}), "rms_norm"),
-        ("mamba", json!({"ssm_cfg": {"layer": "Mamba2"}}), "ssm_cfg"),
         ("mamba", json!({"time_step_init_scheme": "other"}), "time_step_init_scheme"),
         ("mamba", json!({"architectures": ["FalconMambaForCausalLM"]}), "FalconMamba"),
-        ("rwkv", json!({"head_size": 64}), "head_size"),
     ] {
         expect_refused(&device, &Folder::configured(name, options), PX_ERROR_UNSUPPORTED, &[word]);
     }

@@ -220,7 +220,7 @@ fn frozen_parameters_stay_under_every_method() {
             "method {method}"
         );
         ok(model.freeze(None, 1));
-        assert_eq!(moved_by_training(), [false; 44]);
+        refused(model.try_step(&optimizer, &data, None), PX_ERROR_STATE, &["frozen"]);
         ok(model.freeze(None, 0));
         assert_eq!(moved_by_training(), [true; 44]);
     }

@@ -41,7 +41,7 @@ fn a_png_loads_unless_it_is_truncated_or_foreign() {
     refused(
         load(b"GIF89a", Some(&mut MaybeUninit::uninit())),
         PX_ERROR_FORMAT,
-        &["neither PNG nor JPEG"],
+        &["a GIF picture, expected a PNG or JPEG"],
     );
 }
 
@@ -131,9 +131,9 @@ fn a_picture_is_prepared_as_the_config_says() {
 fn options_of_timm_that_are_not_implemented_are_refused() {
     let (device, folder) = (Device::open(), tempfile::tempdir().unwrap());
     for (options, named) in [
-        (r#""resnet18d""#, "resnet18d"),
+        (r#""seresnet50""#, "seresnet50"),
         (r#""resnet18", "global_pool": "max""#, "global_pool"),
-        (r#""resnet18", "model_args": {"in_chans": 1}"#, "model_args"),
+        (r#""resnet18", "model_args": {"aa_layer": "blur"}"#, "model_args.aa_layer"),
     ] {
         fs::write(folder.path().join("config.json"), format!(r#"{{"architecture": {options}}}"#))
             .unwrap();

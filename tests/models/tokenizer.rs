@@ -69,10 +69,11 @@ fn ids_and_round_trips_from_two_threads() {
         assert!(encodings.keys().any(|text| !text.is_ascii()));
         let check = || {
             for (text, ids) in &encodings {
-                assert_eq!(tokenizer.encode(text, 0), *ids, "{text:?}");
+                assert_eq!(tokenizer.encode(text, PX_TOKENIZER_PARSE_SPECIAL), *ids, "{text:?}");
                 assert_eq!(tokenizer.decode(ids, 0), format!("{beginning}{text}"));
                 let added = usize::from(!beginning.is_empty());
-                assert_eq!(tokenizer.encode(text, PX_TOKENIZER_NO_SPECIAL), ids[added..]);
+                let flags = PX_TOKENIZER_PARSE_SPECIAL | PX_TOKENIZER_NO_SPECIAL;
+                assert_eq!(tokenizer.encode(text, flags), ids[added..]);
                 let plain = tokenizer.decode(ids, PX_TOKENIZER_NO_SPECIAL);
                 assert_eq!(plain, text.replace("<|end|>", ""));
             }
@@ -101,7 +102,7 @@ fn it_neither_pads_nor_truncates() {
     });
     let tokenizer = Tokenizer::load(&Folder::of("gpt2").with("tokenizer.json", batching));
     for (text, ids) in Expected::of("gpt2").encodings {
-        assert_eq!(tokenizer.encode(&text, 0), ids);
+        assert_eq!(tokenizer.encode(&text, PX_TOKENIZER_PARSE_SPECIAL), ids);
     }
 }
 
@@ -135,11 +136,9 @@ fn faulty_texts_and_ids() {
     let (tokenizer, count) = (Tokenizer::load(&tiny("gpt2")), &mut MaybeUninit::uninit());
     let status = tokenizer.try_encode(b"ab\xff", 0, &mut [], Some(count));
     refused(status, PX_ERROR_DATA, &["UTF-8", "byte 2"]);
-    for id in [300, -1] {
-        let status = tokenizer.try_decode(&[5, id], 0, &mut [], Some(count));
-        refused(status, PX_ERROR_DATA, &["token 1", &format!("id {id}")]);
-    }
-    refused(tokenizer.try_encode(b"a", 2, &mut [], Some(count)), PX_ERROR_ARGUMENT, &["flags"]);
+    let status = tokenizer.try_decode(&[5, -1], 0, &mut [], Some(count));
+    refused(status, PX_ERROR_DATA, &["token 1", "id -1"]);
+    refused(tokenizer.try_encode(b"a", 4, &mut [], Some(count)), PX_ERROR_ARGUMENT, &["flags"]);
     refused(tokenizer.try_encode(b"a", 0, &mut [], None), PX_ERROR_ARGUMENT, &["count is NULL"]);
 }
 

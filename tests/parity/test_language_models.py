@@ -103,8 +103,10 @@ def report(folder, what):
 def test_token_ids(px, tokenizer, peer_tokenizer, text):
     data, expected = text.encode(), peer_tokenizer.encode(text)
     ids, decoded, count = map(px.ffi.new, ("int32_t[1024]", "char[1024]", "size_t *"))
-    call(px, "tokenizer_encode", tokenizer, data, len(data), 0, ids, len(ids), count)
-    assert list(ids[0 : count[0]]) == expected
+    plain = peer_tokenizer.encode(text, split_special_tokens=True)
+    for flags, wanted in [(0, plain), (px.lib.PX_TOKENIZER_PARSE_SPECIAL, expected)]:
+        call(px, "tokenizer_encode", tokenizer, data, len(data), flags, ids, len(ids), count)
+        assert list(ids[0 : count[0]]) == wanted
     call(px, "tokenizer_decode", tokenizer, ids, count[0], 0, decoded, len(decoded), count)
     assert px.ffi.unpack(decoded, count[0]).decode() == peer_tokenizer.decode(expected)
 

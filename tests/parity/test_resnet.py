@@ -10,7 +10,7 @@ import timm
 import torch
 from calling import call
 from huggingface_hub import snapshot_download
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from bench.workload import ROOT
@@ -145,6 +145,18 @@ def test_pictures_decode_as_in_pillow(px, tmp_path, file, mode, options):
     difference = np.abs(found.astype(int) - np.array(Image.open(tmp_path / file).convert("RGB")))
     # JPEG leaves the rounding and the upsampling of colour to the decoder.
     assert difference.max() == 0 if file == "a.png" else difference.mean() < 1
+
+
+@pytest.mark.parametrize("file", ["a.png", "a.jpg"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_pictures_are_turned_as_in_pillow(px, tmp_path, file, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    scene(203, 117).save(tmp_path / file, exif=exif)
+    view, found = decoded(px, tmp_path / file)
+    call(px, "buffer_free", view.buffer)
+    expected = np.array(ImageOps.exif_transpose(Image.open(tmp_path / file)))
+    assert found.shape == expected.shape and np.abs(found.astype(int) - expected).mean() < 1
 
 
 @pytest.mark.parametrize("size", [(640, 427), (301, 900), (50, 61), (235, 235)])

@@ -16,9 +16,11 @@ def expected(data):
 def test_the_tokenizer(data, expected):
     tokenizer = px.Tokenizer(data / "gpt2")
     for text, tokens in expected["encodings"].items():
-        assert tokenizer.encode(text) == tokens
+        assert tokenizer.encode(text, parse_special=True) == tokens
         assert tokenizer.decode(np.array(tokens, np.int64)) == text
-    assert tokenizer.decode(tokenizer.encode("a<|end|>b"), special=False) == "ab"
+    assert (
+        tokenizer.decode(tokenizer.encode("a<|end|>b", parse_special=True), special=False) == "ab"
+    )
 
 
 def test_generating(device, data, expected):

@@ -171,10 +171,17 @@ PASS(fsync, int, -1, (int file), (file))
 PASS(fchmod, int, -1, (int file, mode_t mode), (file, mode))
 PASS(mkdir, int, -1, (const char *path, mode_t mode), (path, mode))
 PASS(rename, int, -1, (const char *from, const char *to), (from, to))
+PASS(unlink, int, -1, (const char *path), (path))
 PASS(pthread_create, int, EAGAIN,
      (pthread_t *out, const pthread_attr_t *options, void *(*run)(void *), void *user),
      (out, options, run, user))
 // clang-format on
+
+int symlink(const char *target, const char *path) {
+    if (IS_LIBRARY && faults.lacks_links) errno = EPERM;
+    if (IS_LIBRARY && (faults.lacks_links || fails("symlink"))) return -1;
+    return (int)syscall(SYS_symlinkat, target, AT_FDCWD, path);
+}
 
 int open64(const char *path, int flags, ...) {
     const unsigned bits = (unsigned)flags, unnamed = O_TMPFILE;

@@ -19,6 +19,7 @@ struct faults {
     size_t least_bytes;
     const char *path;
     int lacks_unnamed_files;
+    int lacks_links;
     size_t live_bytes;
     size_t peak_bytes;
 };

@@ -1,6 +1,7 @@
 """Writes those checkpoints of tests/data/format-1 that are not there yet, with their results.
 
-A file that is there stands for those that users have, and is never written again.
+A file that is there stands for those that users have, and is never written again. Run this
+with version 0.1 of the library, the last that writes format 1.
 """
 
 import json
@@ -8,7 +9,7 @@ import os
 import tempfile
 
 import numpy as np
-from old_checkpoints import FOLDER, inputs_of, register_op, results, targets_of
+from old_checkpoints import EPOCH, FOLDER, inputs_of, register_op, results, targets_of
 from samples import cpu, folder
 
 import pulsatrix as px
@@ -94,6 +95,22 @@ def half(device):
     )
 
 
+def frozen(device):
+    model = px.Model(device=device, seed=8)
+    model.dense(model.dense(model.input([2]), 2, name="first"), 2)
+    model.freeze("first")
+    return model, px.Optimizer("adam", device=device)
+
+
+def mid_epoch(device):
+    model, optimizer = px.Model(device=device, seed=9), px.Optimizer("adam", device=device)
+    model.dense(model.input([2]), 2)
+    model.fit(
+        optimizer, "mse", *EPOCH, batch_size=2, progress=lambda _: px.STOP, progress_batches=1
+    )
+    return model, optimizer
+
+
 def from_folder(device):
     path = folder(
         "gpt2",
@@ -111,7 +128,7 @@ def from_folder(device):
 if __name__ == "__main__":
     scratch = tempfile.TemporaryDirectory()
     os.chdir(scratch.name)
-    for build in [dense, rules, images, tokens, cells, scans, half, from_folder]:
+    for build in [dense, rules, images, tokens, cells, scans, half, frozen, mid_epoch, from_folder]:
         if (path := FOLDER / f"{build.__name__}.safetensors").exists():
             continue
         model, optimizer = build(cpu())

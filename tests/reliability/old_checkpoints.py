@@ -10,6 +10,8 @@ from pulsatrix.c import callback, check, ffi, lib
 
 FOLDER = DATA / "format-1"
 ROWS, STEPS = 2, 3
+# The data of the fit that `mid_epoch` stopped in.
+EPOCH = ramp(8, 2), ramp(8, 2)[::-1].copy()
 
 
 def inputs_of(model):

@@ -231,22 +231,20 @@ def test_threads_take_turns_on_a_model_that_calls_back():
     assert together(*[lambda: model.predict(X)] * 3) == ["done"] * 3
 
 
-def test_a_callback_may_wait_for_a_thread_that_uses_its_model():
-    """This takes the library's patience, ten seconds, in which it sleeps."""
-    outcomes, other = [], px.Device("cpu", threads=1)
-    factor, product = np.ones((2, 2500, 2500), "f")
+def test_a_slow_callback_is_waited_for():
+    """The objective sleeps for longer than any time limit that a library would set."""
+    optimizer, waiting = px.Optimizer("gd", device=cpu()), []
 
-    def inside():
-        outcomes.extend(together(model.summarize))
-        # The callback is old by now, but an op that it runs is worth waiting for.
-        with ThreadPoolExecutor(1) as pool:
-            waiting = pool.submit(lambda: time.sleep(0.02) or outcome(other.synchronize))
-            px.Blas(device=other).gemm(1, factor, factor, 0, product)
-            outcomes.append(waiting.result())
+    with ThreadPoolExecutor(1) as pool:
 
-    model = calling_model(cpu(), inside)
-    assert model.predict(X).shape == (2, 2)
-    assert outcomes == ["busy", "done"]
+        def objective(point):
+            if not waiting:
+                waiting.append(pool.submit(optimizer.summarize))
+                time.sleep(11)
+            return float(point[0] ** 2), 2 * point
+
+        optimizer.minimize(objective, np.ones(1), max_iterations=3)
+        assert waiting[0].result().steps == 3
 
 
 @pytest.mark.parametrize("overlaps", [True, False])

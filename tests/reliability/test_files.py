@@ -56,7 +56,7 @@ def trace(device):
     return lambda: check(lib.px_profile_write_trace(profile[0], bytes(OUT / "file")))
 
 
-SAVES = [checkpoint, model_folder, tokenizer, array, heat_map, page, trace]
+SAVES = [checkpoint, array, heat_map, page, trace]
 
 
 def contents():
@@ -100,23 +100,93 @@ def test_a_failed_save_leaves_whole_files_and_no_others(prepare, lacks_unnamed_f
     fail_in_turn(kinds.FAILED_CALL, lambda: make_old(new) or save, IoError, inspect=inspect)
 
 
+def killed(save, countdown):
+    """Saves in a child, and says whether that was killed at so late a system call."""
+    if (child := os.fork()) == 0:
+        with armed(kinds.KILL, countdown):
+            save()
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
 @pytest.mark.parametrize("prepare", SAVES)
 def test_a_killed_save_leaves_whole_files(prepare):
     save = prepare(cpu())
     new = first_save(save)
     for countdown in itertools.count(1):
         make_old(new)
-        if (child := os.fork()) == 0:
-            with armed(kinds.KILL, countdown):
-                save()
-            os._exit(0)
-        code, found = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), contents()
+        was_killed, found = killed(save, countdown), contents()
         assert all(found.pop(name) in (b"old", new[name]) for name in new)
         # Between getting a name and getting its place, a whole draft may be left.
         assert all(draft in new.values() for draft in found.values()) or not has_unnamed_files()
-        if code != -signal.SIGKILL:
+        if not was_killed:
             break
-    assert (code, contents()) == (0, new) and countdown > 4
+    assert contents() == new and countdown > 4
+
+
+def model_files():
+    """What any reader finds under each name, through links too."""
+    return {path.name: path.read_bytes() for path in OUT.iterdir() if path.is_file()}
+
+
+def replacing(prepare):
+    """Returns a save, a function that restores the earlier folder, and the files on either side."""
+    save = prepare(cpu())
+
+    def restore():
+        shutil.rmtree(OUT, ignore_errors=True)
+        shutil.copytree(DATA / "llama-options", OUT)
+        for name in ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]:
+            (OUT / name).write_text("{}")
+        # As in a download cache.
+        (OUT / "config.json").rename("shared")
+        (OUT / "config.json").symlink_to("../shared")
+        return save
+
+    restore()
+    old = model_files()
+    save()
+    assert old.keys() - model_files().keys(), "no file had to be removed"
+    return save, restore, old, model_files()
+
+
+@pytest.fixture(params=["with links", "without links"])
+def has_links(request):
+    watch().lacks_links = request.param == "without links"
+    yield not watch().lacks_links
+    watch().lacks_links = False
+
+
+@pytest.mark.parametrize("prepare", [model_folder, tokenizer])
+def test_a_failed_save_leaves_a_folder_as_it_was(prepare, has_links):
+    _, restore, old, new = replacing(prepare)
+
+    def inspect(has_failed):
+        assert model_files() == (old if has_failed else new)
+        assert {path.name for path in OUT.iterdir()} == model_files().keys()
+
+    fail_in_turn(kinds.FAILED_CALL, restore, IoError, inspect=inspect)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "key"), [(model_folder, "config.json"), (tokenizer, "tokenizer.json")]
+)
+def test_a_killed_save_leaves_the_old_folder_or_the_new(prepare, key, has_links):
+    save, restore, old, new = replacing(prepare)
+    outcomes = []
+    for countdown in itertools.count(1):
+        restore()
+        was_killed, found = killed(save, countdown), model_files()
+        assert found in (old, new) or (not has_links and key not in found)
+        outcomes.append(found == new)
+        if not was_killed:
+            break
+        if found in (old, new):
+            save()
+            assert contents() == new
+    assert outcomes.count(False) > 4 and outcomes.count(True) > has_links
 
 
 def loading(device):

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from old_checkpoints import FOLDER, register_op, results
+from old_checkpoints import EPOCH, FOLDER, inputs_of, register_op, results, targets_of
 from samples import cpu, split_checkpoint
 
 import pulsatrix as px
@@ -82,3 +82,27 @@ def test_a_stored_schema_reads_a_table_as_it_did(tmp_path):
     table = px.Table(path, schema=schema, missing="mean", with_targets=True, device=cpu())
     assert table.features.numpy().tolist() == [[1.25, 2, 3], [2, 1, 4]]
     assert table.targets.numpy().tolist() == [1, 0]
+
+
+def test_a_parameter_that_was_frozen_throughout_starts_its_own_count_of_steps():
+    """Format 1 has one count for all, so the migration tells such a parameter by its moments."""
+    model, optimizer = px.Model.load_with_optimizer(FOLDER / "frozen.safetensors", device=cpu())
+    model.freeze(frozen=False)
+    before, inputs = model.parameters("first.weight").numpy().copy(), inputs_of(model)
+    model.train_step(optimizer, "mse", inputs, targets_of(model, inputs))
+    moved = np.abs(model.parameters("first.weight").numpy() - before)
+    np.testing.assert_allclose(moved, optimizer.summarize().learning_rate, 1e-3)
+
+
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
+def test_it_trains_on_alike_after_it_is_saved_again(path):
+    register_op()
+    model, optimizer = px.Model.load_with_optimizer(path, device=cpu())
+    model.save("again", optimizer)
+    again = px.Model.load_with_optimizer("again", device=cpu())
+    assert results(*again)["losses"] == results(model, optimizer)["losses"]
+
+
+def test_an_unfinished_epoch_is_resumed():
+    model, optimizer = px.Model.load_with_optimizer(FOLDER / "mid_epoch.safetensors", device=cpu())
+    assert model.fit(optimizer, "mse", *EPOCH, batch_size=2).evaluations == 3

@@ -73,6 +73,7 @@ NUMBERS = {
     r".*\.rank|.*\.p": 2,
     r"view_slice\.start": 0,
     r".*\.(\w*bytes|max_tokens)": 16,
+    r"text_load\.capacity": 512,
     r".*\.capacity": 256,
     r".*\.major": lib.PX_VERSION_MAJOR,
     r"model_(conv2d|pool2d|batch_norm|group_norm|flatten)\.input": lambda call: call.images,
@@ -92,6 +93,8 @@ TEXTS = {
     r"tensor_(load|map)\.path": lambda call: written("x.npy", lambda path: np.save(path, [1.0])),
     r"model_load(_weights)?\.path": lambda call: written("x.safetensors", call.dense().save),
     r"(model_load_pretrained|tokenizer_load)\.path": DATA / "gpt2",
+    r"text_load\.path": DATA / "text.txt",
+    r"text_load\.encoding": "utf-8",
     r"picture_load\.path": DATA / "orange.jpg",
     r"table_load\.path": header.ROOT / "data" / "tables" / "parcels.csv",
 }

@@ -13,6 +13,7 @@ from pulsatrix._optimizer import Optimizer
 from pulsatrix._profile import Profile
 from pulsatrix._table import Column, Table
 from pulsatrix._tensor import Tensor, from_dlpack
+from pulsatrix._text import read_text
 from pulsatrix._tokenizer import Tokenizer
 from pulsatrix.errors import Error
 
@@ -44,5 +45,6 @@ __all__ = [
     "errors",
     "from_dlpack",
     "ops",
+    "read_text",
     "types",
 ]

@@ -404,10 +404,10 @@ class ModelMethods(Child):
     ) -> Node:
         """px_model_batch_norm. Adds px_batch_norm, with "name.weight" and "name.bias".
         "name.running_mean" and "name.running_var" count among the parameters, and are always
-        frozen. A training pass takes the batch's statistics and moves the running ones. All
-        passes in which dropout is off take the running ones, and so does a layer whose
-        weight is frozen. A pass moves them even if its step then fails, and leaves them if
-        nothing that it computes depends on the layer.
+        frozen. A training pass takes the batch's statistics and moves the running ones, once
+        its step has succeeded. L-BFGS sets them to those of its batch. Predictions, passes
+        with PX_PASS_INFERENCE and a layer whose weight is frozen use the running statistics.
+        A pass does not move them if none of its results depends on the layer.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_batch_norm(self.c, text(name), node(input), eps, momentum, result))
@@ -655,7 +655,8 @@ class ModelMethods(Child):
         last px_model_forward, and computes the model's gradient, to which `mode` applies.
         Unless `input_count` is 0, it also overwrites the gradient of each input.
         PX_ERROR_STATE if no forward pass awaits it, or the model has been updated or frozen
-        since.
+        since. In the precision f16, a pass that overflows is repeated with a smaller loss
+        scale, as it is in px_model_loss_and_gradient.
         """
         call = Call(self.device)
         check(
@@ -678,8 +679,9 @@ class ModelMethods(Child):
     ) -> float:
         """px_model_train_step. Computes a batch's gradient and updates the model; for L-BFGS,
         one iteration on that batch. `loss_value`, which may be NULL, gets the loss before
-        the update. A loss or gradient that is not finite is PX_ERROR_DATA, and does not
-        reach the weights.
+        the update. A loss or gradient that is not finite is PX_ERROR_DATA, and changes
+        neither the weights nor the running statistics. If all parameters are frozen, it is
+        PX_ERROR_STATE.
         """
         call = Call(self.device)
         result = ffi.new("double *")
@@ -706,7 +708,8 @@ class ModelMethods(Child):
         """px_model_save_pretrained. Writes a model that came from px_model_load_pretrained,
         also by way of clones and checkpoints, to a folder that transformers or timm loads:
         model.safetensors, config.json and, for transformers, generation_config.json. The
-        folder is made if need be, and each file is replaced atomically.
+        folder is made if need be. The files replace all files of the model that it held, in
+        one step; its other files stay.
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
@@ -724,7 +727,8 @@ class OptimizerMethods(Child):
     def step(self, gradient: Operand | None, parameters: Operand | None = None) -> None:
         """px_optimizer_step. Updates float `parameters`, of any shape, from their gradient in
         one pass; with accumulation, only every so many calls. A gradient that is not finite
-        is PX_ERROR_DATA and changes nothing. L-BFGS is PX_ERROR_UNSUPPORTED. For a model,
+        is PX_ERROR_DATA and changes nothing. Parameters of a half type get a master copy in
+        f32, in which small updates add up. L-BFGS is PX_ERROR_UNSUPPORTED. For a model,
         px_model_update also heeds what is frozen.
         """
         call = Call(self.device)
@@ -773,6 +777,6 @@ class TokenizerMethods(Handle):
     def save(self, path: FilePath) -> None:
         """px_tokenizer_save. Writes tokenizer.json into a folder, which is made if need be. If
         it came from a folder, the files there that transformers reads with it are written
-        too.
+        too. They replace all files of the tokenizer that the folder held, in one step.
         """
         check(lib.px_tokenizer_save(self.c, file_path(path)))

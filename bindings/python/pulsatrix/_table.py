@@ -36,6 +36,8 @@ class Table:
     schema: str
     """Pass it as `schema` to read another file to the same columns and classes."""
     dropped_rows: int
+    encoding: str
+    """The name of the encoding in which the file was read."""
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class Table:
             self.columns = tuple(_column(table, index) for index in range(summary.column_count))
             self.target = _column(table, summary.column_count) if summary.has_target else None
             self.schema, self.dropped_rows = string(summary.schema), summary.dropped_rows
+            self.encoding = string(summary.encoding)
 
     def __len__(self) -> int:
         return len(self.features)

@@ -235,6 +235,7 @@ FIELDS: dict[str, dict[str, str]] = {
         "schema": "const char *",
         "header_line": "int64_t",
         "similar_labels": "px_similar_labels",
+        "encoding": "const char *",
     },
     "px_weights_options": {"flags": "uint64_t", "prefix": "const char *"},
     "px_pretrained_options": {

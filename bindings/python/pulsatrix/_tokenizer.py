@@ -17,10 +17,14 @@ class Tokenizer(TokenizerMethods):
         """Takes the file's path or its folder's."""
         self._create(lib.px_tokenizer_load, file_path(path))
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """Without `special`, it adds no such token as one that begins a text."""
+    def encode(self, text: str, *, special: bool = True, parse_special: bool = False) -> list[int]:
+        """Without `special`, it adds no such token as one that begins a text.
+
+        Text that spells a control token stays text, unless `parse_special` is set.
+        """
         data, count = text.encode(), ffi.new("size_t *")
-        arguments = self.c, data, len(data), _flags(special)
+        flags = _flags(special) | (lib.PX_TOKENIZER_PARSE_SPECIAL if parse_special else 0)
+        arguments = self.c, data, len(data), flags
         # Nearly always enough, which spares encoding it twice.
         tokens = ffi.new("int32_t[]", len(data) + 16)
         status = lib.px_tokenizer_encode(*arguments, tokens, len(tokens), count)

@@ -65,7 +65,10 @@ PRETRAINED_FROM_SCRATCH: Final = 1
 PRETRAINED_NO_DROPOUT: Final = 2
 """A flag of px_pretrained_options: all dropout rates are 0."""
 PRETRAINED_IGNORE_UNKNOWN: Final = 4
-"""A flag of px_pretrained_options: unknown options in config.json are no error."""
+"""A flag of px_pretrained_options: an option of config.json that transformers or timm would
+follow, but that is not implemented here, is ignored instead of refused. The results may then
+differ from theirs.
+"""
 PRETRAINED_MAP_WEIGHTS: Final = 8
 """A flag of px_pretrained_options: the weights are mapped instead of read, which spares a copy.
 The system then ends the process if something shortens a file during the call.
@@ -73,6 +76,11 @@ The system then ends the process if something shortens a file during the call.
 TOKENIZER_NO_SPECIAL: Final = 1
 """A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a
 text; and of px_tokenizer_decode, which leaves them out.
+"""
+TOKENIZER_PARSE_SPECIAL: Final = 2
+"""A flag of px_tokenizer_encode: text that spells a control token, such as "<|im_end|>",
+becomes that token. Pass it only for text that you wrote yourself, such as the frame of a
+chat.
 """
 NO_NODE: Final = 4294967295
 """Stands for an optional node that is absent."""

@@ -2167,9 +2167,10 @@ def mse_loss(
     device: Device | None = None,
 ) -> None:
     """px_mse_loss. Half the sum of `(prediction - target)^2`, divided by the extent of the
-    first axis; 0 if that is empty. `loss` is a single element of any float dtype.
-    `gradient`, with respect to the prediction, may replace it in place. Either output may be
-    NULL.
+    first axis; 0 if that is empty. This is not PyTorch's default, the mean over all
+    elements: it is that times half the number of elements in a sample. `loss` is a single
+    element of any float dtype. `gradient`, with respect to the prediction, may replace it in
+    place. Either output may be NULL.
     """
     require_output(loss=loss, gradient=gradient)
     call = Call(device, prediction, target, loss, gradient)
@@ -2788,11 +2789,16 @@ def gae(
 
 
 def polyak_blend(
-    source: Operand, tau: float, destination: Operand, *, device: Device | None = None
+    source: Operand | None,
+    tau: float,
+    destination: Operand | None = None,
+    *,
+    device: Device | None = None,
 ) -> None:
     """px_polyak_blend. `destination = tau * source + (1 - tau) * destination`, for floats of
     one shape and `tau` from 0 to 1. Elements that are equal stay exactly so, and a `tau` of
-    1 never reads the destination.
+    1 never reads the destination. Small steps are lost in a destination of a half type, so
+    keep it in f32, or use px_model_polyak_blend.
     """
     call = Call(device, source, destination)
     check(lib.px_polyak_blend(call.device.c, call.tensor(source), tau, call.tensor(destination)))
@@ -3130,8 +3136,8 @@ def tensor_save(tensor: Operand, path: FilePath, *, device: Device | None = None
 
 def picture_load(path: FilePath, *, device: Device | None = None) -> Tensor:
     """px_picture_load. Decodes a PNG or JPEG of up to 2^26 pixels into u8 of (height, width,
-    3): red, green and blue. Grey is repeated; transparency, colour profiles and a camera's
-    orientation are left aside.
+    3): red, green and blue. Grey is repeated, and the picture is turned upright as its EXIF
+    orientation says. Transparency and colour profiles are ignored.
     """
     call = Call(device)
     result = ffi.new("px_tensor *")

@@ -181,6 +181,9 @@ OptimizerMethod: TypeAlias = Literal["gd", "sgd", "adam", "adamw", "lbfgs"]
 
 - sgd: `v = momentum * v + g; w -= rate * v`, as in PyTorch.
 
+- adam: Its bias correction counts each parameter's own updates, so a layer can be unfrozen
+at any time.
+
 - lbfgs: It finds its steps by a line search, so it ignores the rate and refuses schedules,
 clipping, decay and accumulation. A fit gives it all rows in each step.
 """
@@ -213,11 +216,14 @@ within rounding.
 Loss: TypeAlias = Literal[
     "mse", "cross_entropy", "bce_with_logits", "dqn", "policy_gradient", "ppo"
 ]
-"""- mse: px_mse_loss. The targets have the output's shape, where a last axis of 1 may be left
-out, and any dtype.
+"""- mse: px_mse_loss: half the sum of each sample's squared errors, averaged over the batch.
+PyTorch's mse_loss averages over all elements instead. The targets have the output's shape,
+where a last axis of 1 may be left out, and any dtype.
 
 - cross_entropy: px_cross_entropy on logits. The targets are integer classes, or
-PX_IGNORE_INDEX.
+PX_IGNORE_INDEX. The classes lie along the output's last axis, unless the output is images,
+as a convolution's is: then they are its channels, and the targets are (batch, height,
+width).
 
 - bce_with_logits: px_bce_with_logits, with targets as for PX_LOSS_MSE.
 
@@ -490,12 +496,16 @@ class OptimizerOptions(TypedDict, total=False):
     max_gradient_norm: float
     """A longer gradient is scaled down to this norm. 0, the default, never clips."""
     accumulation_steps: int
-    """So many gradients are averaged for each update; 1."""
+    """The number of gradients that are averaged for each update. Default: 1. A model's
+    gradients are weighted by their rows, or by their targets that are not ignored, so the
+    update is that of one large batch.
+    """
     warmup_steps: int
     """Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0."""
     cosine_steps: int
     """After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many
-    updates, and stays there. 0, the default, keeps it.
+    updates, and stays there. 0, the default, keeps it. Once a schedule has brought the rate
+    to 0, a further fit, minimization or step of a model is PX_ERROR_STATE.
     """
     min_learning_rate: float
     decay_epochs: int
@@ -522,9 +532,13 @@ class FitOptions(TypedDict, total=False):
     """px_fit_options."""
 
     epochs: int
-    """How many to finish; 1. One that an earlier fit left unfinished is resumed, and counts."""
+    """The number of epochs to finish. Default: 1. If an earlier fit on the same data left an
+    epoch unfinished, that epoch is resumed, and counts.
+    """
     batch_size: int
-    """128; 0 means all rows, which GD and L-BFGS always take. The last batch may be short."""
+    """128; 0 means all rows, which GD and L-BFGS always take. The last batch may be short. If
+    it would have one row and batch norm needs two, it takes half of the batch before it.
+    """
     shuffle: bool
     """1, the default, draws a new order of the rows for each epoch; 0 keeps theirs."""
     drop_last: bool
@@ -640,6 +654,10 @@ class TableOptions(TypedDict, total=False):
     """0 to find out; or a line from 1, or PX_TABLE_NO_HEADER."""
     similar_labels: SimilarLabels
     """PX_SIMILAR_REFUSE."""
+    encoding: str
+    """The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
+    "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
+    """
 
 
 class WeightsOptions(TypedDict, total=False):
@@ -823,8 +841,8 @@ class FitProgress:
     evaluations: int
     """Of loss and gradient: one for each batch, and for each trial of L-BFGS."""
     loss: float
-    """The mean over the epoch's batches so far, each before its update; for L-BFGS, the loss
-    now.
+    """The mean over the epoch's rows so far, or over their targets that are not ignored. Each
+    batch counts with its loss before the update. For L-BFGS it is the loss now.
     """
     validation_loss: float
     """As px_model_evaluate gave them after the last epoch that ended; until then, NaN."""

@@ -15,6 +15,7 @@ use super::strip::Strip;
 use super::{Cpu, Split};
 use crate::base::Result;
 use crate::memory::View;
+use crate::ops::elementwise::{self, Fill};
 use crate::ops::recurrent::*;
 use crate::ops::{Checked, WriteMode};
 
@@ -43,6 +44,15 @@ impl Kernels for Cpu {
                     [steps.row(time), picked.row(sample)].map(|row| row.slice(channels.clone()));
                 if op.inverse { step.copy_from(&picked) } else { picked.copy_from(&step) }
             }
+        }
+        Ok(())
+    }
+
+    fn clear_padding(&mut self, steps: &View, lengths: &View) -> Result {
+        for sample in 0..steps.shape()[0] {
+            let length = length_of(self.simd, &Some(*lengths), sample, steps.shape()[1])?;
+            let padding = Fill::zeros(steps.at(sample).slice(length..steps.shape()[1]));
+            elementwise::Kernels::fill(self, Checked::new(&padding, steps.device())?)?;
         }
         Ok(())
     }

@@ -58,7 +58,8 @@ impl Kernels for Cpu {
             op.master.inspect(|master| self.copy((&op.source).into(), master.into()));
             self.copy((&op.source).into(), (&op.destination).into());
         } else if tau > 0.0 {
-            let views = [&op.destination, &op.source, op.master.as_ref().unwrap_or(&op.destination)];
+            let views =
+                [&op.destination, &op.source, op.master.as_ref().unwrap_or(&op.destination)];
             self.for_strips(views, 2, &|[destination, source, master]| {
                 let master = op.master.is_some().then_some(&master);
                 with_real!(op.destination.dtype(), T => blend::<T>(simd, tau, [destination, source], master))

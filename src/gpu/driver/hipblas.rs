@@ -7,6 +7,7 @@ use once_cell::sync::OnceCell;
 
 use super::loader::{fetch, function_table, open_rocm, symbol};
 use super::{Blas, GemmCall, GemmShape, Handle, WHOLE_CARD, WORKSPACE_BYTES};
+use crate::base::log::{Level, log};
 use crate::base::{Dtype, Result, ensure, error};
 
 const OP_N: c_int = 111;
@@ -40,15 +41,16 @@ macro_rules! call {
 
 type SetWorkspace = unsafe extern "C" fn(Handle, usize, usize) -> c_int;
 
-fn functions() -> Result<&'static (Table, SetWorkspace)> {
-    static FUNCTIONS: OnceCell<(Table, SetWorkspace)> = OnceCell::new();
+/// The last is a function of the rocBLAS that hipBLAS links.
+fn functions() -> Result<&'static (Table, SetWorkspace, SetWorkspace)> {
+    static FUNCTIONS: OnceCell<(Table, SetWorkspace, SetWorkspace)> = OnceCell::new();
     FUNCTIONS.get_or_try_init(|| {
         let library = open_rocm("hipblas", &[3, 2, 1, 0], "install ROCm's hipblas")?;
         require_same_runtime(library)?;
         // Older versions lack their own, but link rocBLAS, and their handles are its handles.
-        let set_workspace = symbol(library, "hipblasSetWorkspace")
-            .or_else(|_| symbol(library, "rocblas_set_workspace"))?;
-        Ok((Table::load(library)?, set_workspace))
+        let of_rocblas = symbol(library, "rocblas_set_workspace")?;
+        let set_workspace = symbol(library, "hipblasSetWorkspace").unwrap_or(of_rocblas);
+        Ok((Table::load(library)?, set_workspace, of_rocblas))
     })
 }
 
@@ -70,12 +72,19 @@ pub fn require() -> Result {
     functions().map(drop)
 }
 
-pub fn open() -> Result<Box<dyn Blas>> {
-    let &(ref table, set_workspace) = functions()?;
+/// `None` if rocBLAS was not built for the current card.
+pub fn open() -> Result<Option<Box<dyn Blas>>> {
+    let &(ref table, set_workspace, of_rocblas) = functions()?;
+    let architecture = super::hip::current_architecture()?;
+    if !super::rocblas::has_kernels(of_rocblas as _, &architecture) {
+        let message = "so products use the built-in kernel, which is slower";
+        log(Level::Warning, format_args!("rocBLAS has no kernels for {architecture}, {message}"));
+        return Ok(None);
+    }
     let handle = fetch!(out => call!(table.hipblasCreate(out)))?;
     let blas = Hipblas { table, set_workspace, handle, workspace: 0 };
     call!(table.hipblasSetAtomicsMode(handle, ATOMICS_NOT_ALLOWED))?;
-    Ok(Box::new(blas))
+    Ok(Some(Box::new(blas)))
 }
 
 struct Hipblas {

@@ -8,6 +8,7 @@ mod hiprtc;
 mod loader;
 pub mod nccl;
 mod nvrtc;
+mod rocblas;
 
 use std::ffi::{CStr, c_char};
 
@@ -55,11 +56,11 @@ impl Vendor {
         }
     }
 
-    /// The device's context must be current.
-    pub fn blas(self) -> Result<Box<dyn Blas>> {
+    /// `None` if the library cannot serve this card. The device's context must be current.
+    pub fn blas(self) -> Result<Option<Box<dyn Blas>>> {
         let _no_capture = WHOLE_CARD.read();
         match self {
-            Self::Nvidia => cublas::open(),
+            Self::Nvidia => cublas::open().map(Some),
             Self::Amd => hipblas::open(),
         }
     }

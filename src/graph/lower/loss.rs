@@ -32,7 +32,12 @@ impl Lowering<'_> {
         );
         let mut inputs = vec![prediction];
         for index in 0..loss.target_names().len() {
-            inputs.push(self.open_targets(loss, index, prediction, has_channels.then_some(shape))?);
+            inputs.push(self.open_targets(
+                loss,
+                index,
+                prediction,
+                has_channels.then_some(shape),
+            )?);
         }
         let program = &mut self.program;
         let gradient = program.like(prediction);
@@ -46,7 +51,13 @@ impl Lowering<'_> {
     }
 
     /// `images` is the output's shape, if its channels have been moved to the end of `prediction`.
-    fn open_targets(&mut self, loss: Loss, index: usize, prediction: ValueId, images: Option<Dims>) -> Result<ValueId> {
+    fn open_targets(
+        &mut self,
+        loss: Loss,
+        index: usize,
+        prediction: ValueId,
+        images: Option<Dims>,
+    ) -> Result<ValueId> {
         let (value, name) = (&self.program.values[prediction], loss.target_names()[index]);
         let (shape, Port { dtype: given_dtype, shape: given, .. }) =
             (value.shape, self.next_port());
@@ -54,7 +65,7 @@ impl Lowering<'_> {
         let expected = if is_per_row { shape.without_last(shape.len().min(1)) } else { shape };
         let one_per_row = !shape.is_empty()
             && if is_per_row {
-                given == images.map_or(shape.with_last(1), |images| images.with(1, 1))
+                images.is_none() && given == shape.with_last(1)
             } else {
                 shape.width() == 1 && given == shape.without_last(1)
             };

@@ -4,7 +4,7 @@ use super::classes::Classes;
 use super::layout::Layout;
 use super::piece::{Piece, begins_with_totals, totals_fault};
 use super::store::Store;
-use super::{Column, Loaded, Missing, Options, Table};
+use super::{Column, Encoding, Loaded, Missing, Options, Table};
 use crate::base::{Context, Dtype, Error, Result, error, expect_room, zeroed};
 use crate::device::Device;
 
@@ -107,7 +107,7 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self, device: &Device) -> Result<Loaded> {
+    pub fn finish(mut self, device: &Device, encoding: &'static Encoding) -> Result<Loaded> {
         if let Some(line) = self.totals_line {
             return Err(locate(self.layout, totals_fault(), line, None));
         }
@@ -128,7 +128,7 @@ impl<'a> Collector<'a> {
         let targets = options.wants_targets.then(|| targets.into_tensor(device, [rows].into()));
         let Layout { separator, header_line, .. } = *layout;
         let table = Table { schema, rows, dropped, separator, header_line };
-        Ok(Loaded { features, targets: targets.transpose()?, table })
+        Ok(Loaded { features, targets: targets.transpose()?, table, encoding })
     }
 
     fn finish_column(&mut self, index: usize, column: &mut Column) -> Result {

@@ -23,20 +23,12 @@ use serde::{Deserialize, Serialize};
 use self::collect::Collector;
 use self::layout::Layout;
 use self::window::Window;
-use super::file::{Input, ZIP};
-use super::{gzip, json, npy, text};
-use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, named_enum};
+use super::file::Input;
+use super::text::Encoding;
+use super::{gzip, json, kinds, text};
+use crate::base::{Context, Dtype, ErrorKind, Result, ensure, named_enum};
 use crate::device::Device;
 use crate::memory::Tensor;
-
-/// How other formats begin.
-const FOREIGN: [(&[u8], &str); 5] = [
-    (ZIP, "a workbook or another ZIP archive"),
-    (b"\xD0\xCF\x11\xE0", "an Excel workbook"),
-    (b"PAR1\x15", "Parquet"),
-    (npy::MAGIC, "NPY"),
-    (b"%PDF-", "a PDF"),
-];
 
 named_enum! {
     pub enum Missing { Refuse = "refuse", Drop = "drop", Mean = "mean", Fill = "fill" }
@@ -68,6 +60,7 @@ pub struct Options<'a> {
     pub separator: Option<u8>,
     pub decimal_mark: Option<Mark>,
     pub header: Header,
+    pub encoding: Option<&'static Encoding>,
 }
 
 impl Options<'_> {
@@ -146,6 +139,7 @@ pub struct Loaded {
     pub features: Tensor,
     pub targets: Option<Tensor>,
     pub table: Table,
+    pub encoding: &'static Encoding,
 }
 
 pub fn load(device: &Arc<Device>, path: &Path, options: &Options) -> Result<Loaded> {
@@ -165,19 +159,17 @@ pub fn load(device: &Arc<Device>, path: &Path, options: &Options) -> Result<Load
     let load = || {
         let mut input = Input::open(path)?;
         let start = input.peek()?;
-        if let Some((_, format)) = FOREIGN.iter().find(|(magic, _)| start.starts_with(magic)) {
-            return Err(error!(Format, "the file is {format}, not text: save the table as CSV"));
-        }
         let source: &mut dyn Read = match start.starts_with(gzip::MAGIC) {
             true => &mut gzip::Reader::new(input.file),
-            false => &mut input.file,
+            false => kinds::refuse_known(&start, "a table saved as CSV or TSV")
+                .map(|()| &mut input.file)?,
         };
-        let window = Window::new(text::Reader::new(source)?)?;
+        let mut window = Window::new(text::Reader::new(source, options.encoding)?)?;
         ensure!(!window.text().is_empty(), Format, "the file is empty");
         let layout = Layout::survey(window.text(), options, schema)?;
         let mut collector = Collector::new(&layout, options)?;
         window.read_rows(device, &layout, options, &mut collector)?;
-        collector.finish(device)
+        collector.finish(device, window.encoding())
     };
     load().within(path.display())
 }

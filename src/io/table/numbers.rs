@@ -2,8 +2,6 @@
 
 use smallvec::SmallVec;
 
-use crate::io::text::decode;
-
 /// Each is exact.
 const POWERS_OF_TEN: [f64; 23] = [
     1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16,
@@ -126,7 +124,7 @@ fn to_ascii(cell: &[u8]) -> Option<Ascii> {
         _ if character.is_whitespace() => Some(b' '),
         _ => u8::try_from(character).ok(),
     };
-    decode(cell).chars().map(narrow).collect()
+    str::from_utf8(cell).ok()?.chars().map(narrow).collect()
 }
 
 fn read_unsigned(text: &[u8], mark: u8, grouper: u8) -> Option<f64> {

@@ -11,7 +11,7 @@ use super::layout::Layout;
 use super::piece::Piece;
 use crate::base::{Result, ensure};
 use crate::device::Device;
-use crate::io::text::Reader;
+use crate::io::text::{Encoding, Reader};
 
 const PIECE_BYTES: usize = 128 << 10;
 const WINDOW_BYTES: usize = 32 * PIECE_BYTES;
@@ -30,6 +30,10 @@ impl<'a> Window<'a> {
     pub fn new(reader: Reader<'a>) -> Result<Self> {
         let mut window = Self { reader, bytes: Vec::new(), end: 0, is_last: false };
         window.advance(0).map(|()| window)
+    }
+
+    pub fn encoding(&self) -> &'static Encoding {
+        self.reader.encoding()
     }
 
     pub fn text(&self) -> &[u8] {
@@ -62,7 +66,7 @@ impl<'a> Window<'a> {
     /// Each piece begins at a line, in the hope that this is not within quotes. Where the piece
     /// before shows that it was, it is read again.
     pub fn read_rows(
-        mut self,
+        &mut self,
         device: &Arc<Device>,
         layout: &Layout,
         options: &Options,

@@ -1,10 +1,6 @@
 //! The text of cells: names, labels, and the words that stand for no value.
 
-use std::borrow::Cow;
-
 use tokenizers::NormalizedString;
-
-use crate::io::text::decode;
 
 /// Of a name or a label.
 pub const MAX_BYTES: usize = 4096;
@@ -41,15 +37,9 @@ pub fn begins_like_a_number(cell: &[u8]) -> bool {
     text.chars().find(|character| character.is_alphanumeric()).is_some_and(char::is_numeric)
 }
 
-/// A cut within a character would make all of the text seem to be of another encoding.
-fn decode_start(cell: &[u8]) -> Cow<'_, str> {
-    let start = &cell[..cell.len().min(MAX_BYTES)];
-    match str::from_utf8(start) {
-        Err(cut) if cut.error_len().is_none() && start.len() < cell.len() => {
-            decode(&start[..cut.valid_up_to()])
-        }
-        _ => decode(start),
-    }
+/// The whole characters among a cell's first bytes.
+fn decode_start(cell: &[u8]) -> &str {
+    cell[..cell.len().min(MAX_BYTES)].utf8_chunks().next().map_or("", |chunk| chunk.valid())
 }
 
 /// Composed, and with single spaces between its words.

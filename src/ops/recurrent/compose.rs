@@ -70,7 +70,10 @@ impl Composer<'_> {
         let [dsums, totals, x_room, h_room] = self.rooms([
             Some((dtype, layer.steps_shape(cell.sums()))),
             op.dbias_ih.or(op.dbias_hh).map(|_| (dtype.computed(), [cell.sums() * hidden].into())),
-            op.dweight_ih.and_then(|_| room_for_rows(&layer.x, dtype)),
+            op.dweight_ih.and_then(|_| match layer.lengths {
+                Some(_) => Some((dtype, *layer.x.shape())),
+                None => room_for_rows(&layer.x, dtype),
+            }),
             op.dweight_hh.and_then(|_| room_for_rows(&h, dtype)),
         ])?;
         let dsums = dsums.expect("it was asked for");
@@ -91,6 +94,10 @@ impl Composer<'_> {
             })?;
         }
         let [x, h] = [self.staged(&layer.x, x_room)?, self.staged(&h, h_room)?];
+        // The padding's gradients are 0, but 0 times NaN is not.
+        if let Some((copy, lengths)) = x_room.zip(layer.lengths) {
+            self.kernels.clear_padding(&copy, &lengths)?;
+        }
         let apart = if cell == Cell::Gru { 2 } else { cell.gates() };
         let projections = [
             (&x, all, 0, op.dweight_ih, op.dbias_ih),
@@ -130,7 +137,8 @@ impl Composer<'_> {
         let Some((dx, sums)) = op.dx.zip(sums) else { return Ok(()) };
         let weight = self.staged(&weight, weight_room)?;
         self.multiply(layer, [&shares, &weight, &sums], Overwrite, None)?;
-        self.run(Apportion::of(sums, dx).times(*x))
+        self.run(Apportion::of(sums, dx).times(*x))?;
+        layer.lengths.map_or(Ok(()), |lengths| self.kernels.clear_padding(&dx, &lengths))
     }
 
     fn project(&mut self, layer: &Unrolled, views: [&View; 3], bias: Option<View>) -> Result {

@@ -17,6 +17,8 @@ pub trait Kernels {
     fn cell(&mut self, op: Checked<CellStep>) -> Result;
     fn cell_backward(&mut self, op: Checked<CellStepBackward>) -> Result;
     fn last_steps(&mut self, op: Checked<LastSteps>) -> Result;
+    /// Zeros the steps of (batch, length, channels) that lie past each sample's length.
+    fn clear_padding(&mut self, steps: &View, lengths: &View) -> Result;
     /// The part of the op that goes step by step. `projected` is `x weight_ih' + bias_ih`, and may be
     /// the first columns of `saved`.
     fn sweep(&mut self, op: &Recurrent, projected: &View) -> Result;

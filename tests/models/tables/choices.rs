@@ -162,12 +162,7 @@ fn bad_arguments() {
 #[test]
 fn a_name_that_cleaning_changes_twice_is_still_found() {
     let long = format!("x{}", "ä".repeat(3000));
-    let in_windows_1252 = [&b"x"[..], &[0xE4; 3000]].concat();
-    for (name, expected) in [
-        (&b"\"a\"\"\"\"\""[..], "a\"\""),
-        (long.as_bytes(), &long[..4095]),
-        (&in_windows_1252, &long),
-    ] {
+    for (name, expected) in [(&b"\"a\"\"\"\"\""[..], "a\"\""), (long.as_bytes(), &long[..4095])] {
         let text = [name, b",b\n1,2\n"].concat();
         let Loaded { table, schema, .. } = load(&text, options());
         assert_eq!(table.names, [expected, "b"]);

@@ -66,10 +66,10 @@ fn files_that_are_no_tables() {
     faults(b"\n,,\n", PX_ERROR_FORMAT, "no text");
     faults(b"a,b\n", PX_ERROR_DATA, "no rows");
     faults(b"a,a\n1,2\n", PX_ERROR_FORMAT, "both named \"a\"");
-    faults(b"PK\x03\x04....", PX_ERROR_FORMAT, "save the table as CSV");
+    faults(b"PK\x03\x04....", PX_ERROR_FORMAT, "expected a table saved as CSV");
     faults(b"\xFF\xFE\0\0a\0\0\0", PX_ERROR_FORMAT, "UTF-32");
-    faults(b"\xFF\xFEa\0\n", PX_ERROR_FORMAT, "within a character");
-    faults(b"\xFF\xFEa\0\0\xD8a\0", PX_ERROR_FORMAT, "damaged");
+    faults(b"\xFF\xFEa\0\n", PX_ERROR_FORMAT, "not valid UTF-16LE at byte 4");
+    faults(b"\xFF\xFEa\0\0\xD8a\0", PX_ERROR_FORMAT, "not valid UTF-16LE at byte 4");
     let packed = crate::files::gzipped(b"a,b\n1,2\n");
     faults(&packed[..packed.len() - 3], PX_ERROR_FORMAT, "truncated");
 }

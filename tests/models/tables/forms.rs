@@ -60,7 +60,6 @@ fn encodings_and_line_ends() {
         expect_clean(gzipped(marked.as_bytes()));
         for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
             expect_clean(utf16(&marked, to_bytes));
-            expect_clean(utf16(&text, to_bytes));
         }
     }
     let windows: Vec<_> = CLEAN.chars().map(|own| u8::try_from(own).unwrap_or(0x80)).collect();

@@ -1,0 +1,65 @@
+"""The examples in C, on files that CTest cannot easily make."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import pulsatrix as px
+
+BUILD = Path(__file__).parents[2] / "build"
+
+pytestmark = pytest.mark.skipif(not (BUILD / "lm").exists(), reason="needs `make examples`")
+
+
+def run(program, *arguments):
+    """Decoding fails unless the output is valid UTF-8."""
+    done = subprocess.run([BUILD / program, *map(str, arguments)], capture_output=True, check=False)
+    return (done.stdout + done.stderr).decode()
+
+
+@pytest.fixture
+def reciting(data, tmp_path):
+    """A Llama that has learned a row of owls, with a tokenizer that spells them in bytes."""
+    folder = shutil.copytree(data / "llama", tmp_path / "llama")
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    description = {
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    (tmp_path / "owls").write_text("a" + 20 * "🦉", encoding="utf-16")
+    training = ["--text", tmp_path / "owls", "--steps", 60, "--lr", 0.01, "--save", folder]
+    assert "saved" in run("lm", "train", "--model", folder, *training)
+    return folder
+
+
+def test_lm_prints_whole_characters_only(reciting):
+    for tokens in range(3, 11):
+        arguments = ["--model", reciting, "--prompt", "a🦉", "--tokens", tokens, "--json"]
+        shown, results = run("lm", "generate", *arguments).splitlines()
+        owls = tokens // 4 * "🦉"
+        assert (shown, json.loads(results)["text"]) == ("a🦉" + owls, owls)
+
+
+@pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16", "cp1251"])
+def test_classify_reads_labels_as_editors_save_them(data, tmp_path, codec):
+    arguments = {"layers": [1, 1, 1, 1], "channels": [4, 4, 4, 4], "num_classes": 3}
+    config = {"architecture": "resnet18", "input_size": [3, 8, 8], "model_args": arguments}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = px.c.lib.PX_PRETRAINED_FROM_SCRATCH
+    px.Model.load_pretrained(tmp_path, device=px.Device("cpu"), flags=flags).save_pretrained(
+        tmp_path
+    )
+
+    def classify(labels):
+        (tmp_path / "labels").write_bytes("\r\n".join(labels).encode(codec))
+        files = ["--image", data / "orange.jpg", "--labels", tmp_path / "labels"]
+        return run("classify", "--model", tmp_path, *files)
+
+    labels = ["сова", "филин", "неясыть"]
+    lines = sorted(line.partition("class ")[2] for line in classify([*labels, "", ""]).splitlines())
+    assert lines == [f"{number}: {label}" for number, label in enumerate(labels)]
+    assert "4 labels, but the model has 3 classes" in classify(["фон", *labels])

@@ -1,6 +1,7 @@
 """Decides whether a measurement was fair to the peers, and so whether it may be published."""
 
 from collections.abc import Set as AbstractSet
+from dataclasses import replace
 
 from bench import instructions, ratios
 from bench.instructions import AMX, AVX, AVX512, BF16
@@ -10,6 +11,7 @@ from bench.results import Row
 from bench.workload import Workload, library_of
 
 SLOW_SHARE = 1 / 3
+UNEXPLAINED = "Withheld, because the workload does not say why the fastest peer reached only"
 
 
 def reason_to_skip(workload: Workload, offered: AbstractSet[str]) -> str:
@@ -53,10 +55,7 @@ def judge(measurement: Measurement, limits: Limits, offered: AbstractSet[str]) -
     has_slow_peer = is_compute_bound and fastest.share_of_limit < SLOW_SHARE
     objection = lacking_instructions(measurement, offered)
     if not objection and has_slow_peer and not (workload.slow_peer_reason or workload.caveat):
-        objection = (
-            f"Withheld, because the fastest peer reached only {fastest.share_of_limit:.0%} of the "
-            "limit, and the workload does not say why."
-        )
+        objection = f"{UNEXPLAINED} {fastest.share_of_limit:.0%} of the limit."
     return Row(
         workload.name,
         ours=ratios.entry(measurement, measurement.ours, limits),
@@ -65,3 +64,9 @@ def judge(measurement: Measurement, limits: Limits, offered: AbstractSet[str]) -
         objection=objection,
         has_slow_peer=has_slow_peer,
     )
+
+
+def reconsider(row: Row, workload: Workload) -> Row:
+    """Releases a row whose slow peer has been explained since it was measured."""
+    is_explained = row.objection.startswith(UNEXPLAINED) and workload.slow_peer_reason
+    return replace(row, objection="") if is_explained else row

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bench import chart, results
+from bench import chart, checks, results
 from bench.formats import duration, markdown_table, megabytes, percent
 from bench.results import Entry, Row, Run
 from bench.workload import ROOT, BenchError, library_of
@@ -22,7 +22,11 @@ ALL_WORKLOADS = WORKLOADS | ON_REQUEST
 def rows_of(runs: Sequence[Run]) -> list[Row]:
     """Returns a machine's rows in the benchmark's order, without those of retired workloads."""
     by_name = {row.workload: row for run in runs for row in run.rows}
-    return [by_name[name] for name in ALL_WORKLOADS if name in by_name]
+    return [
+        checks.reconsider(by_name[name], workload)
+        for name, workload in ALL_WORKLOADS.items()
+        if name in by_name
+    ]
 
 
 def fastest_peers(runs: Sequence[Run]) -> dict[str, Entry]:

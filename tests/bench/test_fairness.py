@@ -152,6 +152,14 @@ def test_a_peer_far_below_the_limit_needs_a_reason():
     assert (row.objection, row.has_slow_peer) == ("", True)
 
 
+def test_a_reason_given_later_releases_only_the_slow_peers_row():
+    explained = replace(WORKLOADS["resnet50"], slow_peer_reason="It waits for memory.")
+    slow, handicapped = judged({"peer": (4, WIDE)}), judged({"peer": (4, {})})
+    assert checks.reconsider(slow, replace(explained, slow_peer_reason="")) == slow
+    assert checks.reconsider(slow, explained).objection == ""
+    assert "did not use" in checks.reconsider(handicapped, explained).objection
+
+
 def test_rows_that_need_bf16_instructions_are_skipped_without_them():
     assert "no bf16 instructions" in checks.reason_to_skip(WORKLOADS["gemm-bf16"], ZEN3)
     assert not checks.reason_to_skip(WORKLOADS["gemm-bf16"], ZEN4)

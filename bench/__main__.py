@@ -4,6 +4,7 @@ import argparse
 import datetime
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from bench import checks, machine, processor, report, results
@@ -48,6 +49,7 @@ def main() -> None:
 
     measurements: list[Measurement] = []
     rows: dict[str, Row] = {}
+    failed: list[str] = []
     for workload in workloads:
         print(f"\n{workload.name}: {workload.description}", flush=True)
         peers = [peer for peer in workload.peers if peer.eager or arguments.peers == "all"]
@@ -58,7 +60,14 @@ def main() -> None:
             print(reason)
             continue
         started = time.monotonic()
-        measurements.append(measure(workload, workload.our_contenders(), peers, settings))
+        try:
+            measurements.append(measure(workload, workload.our_contenders(), peers, settings))
+        except Exception:
+            # The other workloads' figures are still worth their half an hour.
+            traceback.print_exc()
+            rows[workload.name] = Row(workload.name, objection="Failed, so there is no figure.")
+            failed.append(workload.name)
+            continue
         limits = measure_limits(settings, limits)
         report.print_details(measurements[-1], limits)
         print(f"It took {time.monotonic() - started:.0f} s.", workload.caveat)
@@ -82,6 +91,8 @@ def main() -> None:
     results.write([run], results.details_beside(arguments.json))
     if settings.quick:
         print("These figures mean nothing: the sizes are tiny, and PyTorch may have used the CPU.")
+    if failed:
+        raise BenchError(f"{', '.join(failed)} failed, as shown above")
 
 
 if __name__ == "__main__":

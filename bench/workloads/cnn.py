@@ -73,4 +73,8 @@ WORKLOAD = Workload(
     outcome_tolerance=0.03,
     repeats=1,
     needs_data=True,
+    slow_peer_reason=(
+        "With so few channels, PyTorch spends about as long on separate passes for relu, pooling "
+        "and copies as in its convolutions."
+    ),
 )

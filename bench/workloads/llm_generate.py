@@ -101,6 +101,12 @@ def write_files(kind: str) -> None:
     llama_peer.gguf_file(kind)
 
 
+RESCALES_OFTEN = (
+    "The limit is that of pure int8 products. llama.cpp converts and rescales its sums after every "
+    "32 weights, as these formats require, and computes attention in floats."
+)
+
+
 def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
     weight_bytes = form.bytes_each[0] * llm.BLOCK_WEIGHTS + form.bytes_each[1] * llm.HEAD_WEIGHTS
     flops = llm.forward_flops(job.prompt_tokens, predicted=1)
@@ -130,6 +136,7 @@ def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
         goal=goal,
         tolerance=form.tolerance,
         repeats=1,
+        slow_peer_reason=RESCALES_OFTEN if form.arithmetic == "int8" else "",
         write_files=partial(write_files, form.gguf_kind),
         headline=f"{headline}; {precision}",
     )

@@ -59,5 +59,9 @@ WORKLOAD = Workload(
     must=2,
     goal=3.5,
     tolerance=1e-3,
+    slow_peer_reason=(
+        "Three quarters of LXT's time go to PyTorch's products, which have only 64 rows and so "
+        "gain little from each weight that they read."
+    ),
     headline="GPT-2, explaining; f32",
 )

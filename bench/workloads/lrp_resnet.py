@@ -58,6 +58,10 @@ WORKLOAD = Workload(
     must=2.5,
     goal=4,
     tolerance=1e-3,
+    slow_peer_reason=(
+        "Zennit runs each convolution three times forward and three times backward, which is "
+        "twice the arithmetic that the limit counts."
+    ),
     write_files=partial(resnets.folder, ARCHITECTURE),
     headline="ResNet-18, explaining; f32",
 )

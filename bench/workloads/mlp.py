@@ -26,6 +26,10 @@ WORKLOAD = Workload(
     outcome_tolerance=0.03,
     repeats=1,
     needs_data=True,
+    slow_peer_reason=(
+        "A step is so small that PyTorch spends more time on its calls, from Python and autograd, "
+        "than in its products."
+    ),
     headline="A small dense network, training; f32",
 )
 

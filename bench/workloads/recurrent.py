@@ -89,6 +89,12 @@ def pytorch(cell: str, settings: Settings, _: Case, way: Way) -> Trial:
     return torch_device.trial(settings, both, result)
 
 
+GRU_IS_UNFUSED = (
+    "PyTorch has no fused GRU on the CPU. It runs a product of 32 rows and many small ops for "
+    "each step, and half of its time goes to the latter."
+)
+
+
 def workload(cell: str, must: float, goal: float) -> Workload:
     # Each weight meets each step once forward and twice backward.
     flops = 6 * BATCH * LENGTH * GATES[cell] * HIDDEN * (INPUTS + HIDDEN)
@@ -103,6 +109,7 @@ def workload(cell: str, must: float, goal: float) -> Workload:
         peers=torch_ways.contenders("PyTorch", functools.partial(pytorch, cell), WAYS[cell]),
         must=must,
         goal=goal,
+        slow_peer_reason=GRU_IS_UNFUSED if cell == "gru" else "",
     )
 
 

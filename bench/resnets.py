@@ -15,8 +15,8 @@ IMAGE_SHAPE, CLASSES = (3, 224, 224), 1000
 PRODUCTS = {"resnet18": 1_814_073_344, "resnet50": 4_089_184_256}
 
 
-def images(count: int) -> Floats:
-    return normal(count, *IMAGE_SHAPE, seed=0)
+def images(count: int, shape: tuple[int, ...] = IMAGE_SHAPE) -> Floats:
+    return normal(count, *shape, seed=0)
 
 
 def _weight(name: str, shape: tuple[int, ...]) -> Floats:
@@ -33,13 +33,40 @@ def _weight(name: str, shape: tuple[int, ...]) -> Floats:
 
 def timm_model(architecture: str) -> Any:
     import timm
+
+    return _with_our_weights(timm.create_model(architecture))
+
+
+def torchvision_model(architecture: str) -> Any:
+    """It has timm's layers and names, and comes with more installations of PyTorch."""
+    import torchvision
+
+    return _with_our_weights(torchvision.models.get_model(architecture))
+
+
+def _with_our_weights(model: Any) -> Any:
     import torch
 
-    model = timm.create_model(architecture).eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
     for name, values in model.state_dict().items():
         if values.is_floating_point():
             values.copy_(torch.from_numpy(_weight(name, tuple(values.shape))))
     return model
+
+
+def _save(model: Any, architecture: str, path: Path) -> None:
+    from safetensors.torch import save_file
+
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps({"architecture": architecture}))
+    save_file(model.state_dict(), path / "model.safetensors")
+
+
+def folder_without_onnx(architecture: str) -> Path:
+    def write(path: Path) -> None:
+        _save(torchvision_model(architecture), architecture, path)
+
+    return files.generated(f"{architecture}-weights", write)
 
 
 def folder(architecture: str) -> Path:
@@ -47,12 +74,9 @@ def folder(architecture: str) -> Path:
 
     def write(path: Path) -> None:
         import torch
-        from safetensors.torch import save_file
 
         model = timm_model(architecture)
-        path.mkdir()
-        (path / "config.json").write_text(json.dumps({"architecture": architecture}))
-        save_file(model.state_dict(), path / "model.safetensors")
+        _save(model, architecture, path)
         names = {"input_names": ["input0"], "output_names": ["out"]}
         example = (torch.from_numpy(images(1)),)
         torch.onnx.export(model, example, path / "model.onnx", dynamo=False, **names)
@@ -61,6 +85,10 @@ def folder(architecture: str) -> Path:
 
 
 def our_model(px: Pulsatrix, architecture: str, **options: int) -> Any:
+    return load_ours(px, folder(architecture), **options)
+
+
+def load_ours(px: Pulsatrix, path: Path, **options: int) -> Any:
     loading = px.options("px_pretrained_options", **options)
     load = px.lib.px_model_load_pretrained
-    return px.create("px_model *", load, px.device, bytes(folder(architecture)), loading)
+    return px.create("px_model *", load, px.device, bytes(path), loading)

@@ -1,5 +1,5 @@
-"""Runs a command so that it finds NVRTC and cuBLASLt: in this Python's packages, where PyTorch's
-wheels put them, or else in the CUDA toolkit. What is on LD_LIBRARY_PATH already comes first.
+"""Runs a command so that it finds NVRTC, cuBLASLt and cuDNN: in this Python's packages, where
+PyTorch's wheels put them, or else in the CUDA toolkit. What is on LD_LIBRARY_PATH comes first.
 
 Usage: with_cuda_libraries.py COMMAND...
 """
@@ -18,7 +18,7 @@ def folder_with(library: str) -> list[str]:
 
 def main(command: list[str]) -> None:
     folders = [os.environ.get("LD_LIBRARY_PATH", "")]
-    folders += folder_with("libnvrtc") + folder_with("libcublasLt")
+    folders += folder_with("libnvrtc") + folder_with("libcublasLt") + folder_with("libcudnn_graph")
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     os.execvp(command[0], command)
 

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench import resnets, torch_ways, training
+from bench import resnets, torch_device, torch_ways, training
 from bench.abi import pulsatrix
+from bench.arrays import Floats
 from bench.torch_ways import Way
 from bench.workload import Case, Settings, Trial, Workload
 
 ARCHITECTURE, BATCH = "resnet50", 8
+GPU_BATCH = 128
 # Each product has two more in the backward pass.
 STEP = Case("a step", flops=6 * BATCH * resnets.PRODUCTS[ARCHITECTURE])
 WAYS = (Way(channels_last=True), Way(compiled=True, channels_last=True))
 
 
-def labels() -> NDArray[np.int64]:
-    return np.random.default_rng(0).integers(resnets.CLASSES, size=BATCH)
+def labels(batch: int = BATCH) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(resnets.CLASSES, size=batch)
 
 
 def ours(settings: Settings, case: Case) -> Trial:
@@ -68,3 +70,52 @@ BF16_WORKLOAD = replace(
     needs_bf16_instructions=True,
     headline="ResNet-50, training; bf16",
 )
+
+
+def gpu_architecture(settings: Settings) -> str:
+    return "resnet18" if settings.quick else ARCHITECTURE
+
+
+def gpu_batch(settings: Settings) -> tuple[Floats, NDArray[np.int64]]:
+    if settings.quick:
+        return resnets.images(8, (3, 8, 8)), labels(8)
+    return resnets.images(GPU_BATCH), labels(GPU_BATCH)
+
+
+def ours_on_gpu(settings: Settings, case: Case) -> Trial:
+    px = pulsatrix(settings)
+    folder = resnets.folder_without_onnx(gpu_architecture(settings))
+    model = resnets.load_ours(px, folder, precision=training.precision(px, case))
+    return training.our_trial(px, model, *gpu_batch(settings))
+
+
+def torchvision_on_gpu(settings: Settings, case: Case, way: Way) -> Trial:
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    model = resnets.torchvision_model(gpu_architecture(settings)).train().requires_grad_()
+    model = model.to(torch_device.name(settings), memory_format=torch.channels_last)
+    images, targets = (torch_device.place(settings, each) for each in gpu_batch(settings))
+    images = images.to(memory_format=torch.channels_last)
+
+    def batch_loss() -> Any:
+        return torch.nn.functional.cross_entropy(model(images), targets)
+
+    loss = torch.compile(batch_loss, fullgraph=True) if way.compiled else batch_loss
+    return training.pytorch_trial(settings, case, model.parameters(), loss)
+
+
+def on_gpu(settings: Settings) -> Workload:
+    flops = 6 * GPU_BATCH * resnets.PRODUCTS[ARCHITECTURE]
+    return replace(
+        WORKLOAD,
+        description=f"ResNet-50 in bf16 with f32 weights, batch {GPU_BATCH}, AdamW",
+        cases=(replace(STEP, flops=flops, arithmetic="bf16"),),
+        ours=ours_on_gpu,
+        peers=torch_ways.contenders("PyTorch", torchvision_on_gpu, WAYS, ("torchvision",)),
+        must=0.9,
+        goal=1.2,
+        tolerance=training.BF16_TOLERANCE,
+        repeats=1 if settings.quick else 5,
+        write_files=partial(resnets.folder_without_onnx, gpu_architecture(settings)),
+    )

@@ -23,8 +23,10 @@
 # Without a GPU:
 # make test-kernels    compiles every kernel with NVRTC and hipRTC; or add -nvidia or -amd. With
 #                      PULSATRIX_TEST_VARIANTS=all, for every type and every target
-# make kernel-resources  prints each kernel's registers, spills and widest accesses on sm_90
+# make test-streaming  holds the streaming kernels to 12 instructions a byte on sm_90
+# make kernel-resources  also prints the other kernels' registers, and times a first use
 # make test-emulated   runs the suites and a short training on emulated CUDA and HIP drivers
+# make test-specialized  runs the suites there with each streaming kernel compiled for its constants
 # make test-sanitized  runs the conformance suite there under AddressSanitizer
 # make test-hip-sys    checks the table of HIP's functions against the hip-sys crate
 # make test-cross      runs the Metal back end on Vulkan and NEON under qemu, and checks for macOS
@@ -42,7 +44,7 @@ DIST := build/dist
 .PHONY: demo examples library test memcheck lint header parity bench gpu-check gpu-kit
 .PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .PHONY: kernel-resources test-cross test-reliability abi-baseline old-checkpoints sanitize fuzz
-.PHONY: bench-compare bench-publish
+.PHONY: bench-compare bench-publish test-streaming test-specialized
 .PHONY: install dist archive wheel test-python test-install test-fetch lint-languages
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
@@ -84,7 +86,8 @@ examples: library
 	$(CMAKE_BIN)cmake -S examples-c -B build --log-level=WARNING
 	$(CMAKE_BIN)cmake --build build
 
-install archive wheel test-python test-reliability abi-baseline old-checkpoints: \
+install archive wheel test-python test-reliability abi-baseline old-checkpoints \
+	test-streaming kernel-resources: \
 	$(if $(PULSATRIX_PREBUILT),,library)
 
 install:
@@ -112,7 +115,7 @@ test: examples
 	scripts/timed.sh "unit tests" "$$(scripts/test_binary.sh --lib)"
 	scripts/timed.sh examples $(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
 	$(MAKE) test-python
-	$(MAKE) test-kernels-nvidia
+	$(MAKE) test-kernels-nvidia test-streaming
 	scripts/test_emulated.sh
 
 test-python: target/python/.installed target/bench/libsampler.so
@@ -153,13 +156,29 @@ test-kernels: test-kernels-nvidia test-kernels-amd
 test-kernels-nvidia: target/nvrtc/.installed
 	scripts/test_kernels.sh nvidia
 
-test-kernels-amd:
+test-kernels-amd: library target/python/.installed
 	scripts/test_kernels.sh amd
 
-kernel-resources: target/nvrtc/.installed target/sass/.installed
-	target/nvrtc/bin/python scripts/with_cuda_libraries.py "$$(scripts/test_binary.sh --lib)" \
-		--ignored write_images_for_sm_90
-	target/sass/bin/python scripts/kernel_resources.py target/images
+WITH_NVRTC := target/nvrtc/bin/python scripts/with_cuda_libraries.py
+
+test-streaming kernel-resources: target/python/.installed target/nvrtc/.installed target/sass/.installed
+
+test-streaming:
+	scripts/collect_programs.sh cuda:0
+	$(WITH_NVRTC) target/sass/bin/python scripts/kernel_resources.py target/programs
+
+kernel-resources:
+	scripts/collect_programs.sh cuda:0
+	rm -rf target/images
+	$(WITH_NVRTC) "$$(scripts/test_binary.sh --lib)" --ignored write_images_for_sm_90
+	$(WITH_NVRTC) target/sass/bin/python scripts/kernel_resources.py target/programs target/images
+
+test-specialized:
+	for suite in conformance models; do \
+		scripts/timed.sh "$$suite on emulated cuda:0, specialized" scripts/emulated.sh \
+			PULSATRIX_TEST_DEVICE=cuda:0 EMULATOR_SPECIALIZE=1 PULSATRIX_CACHE_DIR= \
+			"$$(scripts/test_binary.sh --test $$suite)" --quiet || exit; \
+	done
 
 test-emulated: examples target/python/.installed
 	scripts/test_emulated.sh

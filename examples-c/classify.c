@@ -28,7 +28,8 @@ static const char **split_labels(char *text, const char *path, int64_t classes) 
         if (length > 0 && count++ < classes) labels[count - 1] = line;
     }
     if (count != classes) {
-        fail("%s has %" PRId64 " labels, but the model has %" PRId64 " classes", path, count, classes);
+        fail("%s has %" PRId64 " labels, but the model has %" PRId64 " classes", path, count,
+             classes);
     }
     return labels;
 }
@@ -67,12 +68,14 @@ static int64_t classify(px_device *device, px_model *model, const char *path, in
 }
 
 int main(int argc, char **argv) {
-    const char *folder = NULL, *image = NULL, *labels_path = NULL, *encoding = NULL, *device_name = "cpu";
+    const char *folder = NULL, *image = NULL, *labels_path = NULL, *encoding = NULL,
+               *device_name = "cpu";
     bool json = false;
     const flag flags[] = {
         {"--model", "DIR", FLAG_TEXT, (void *)&folder, "a timm folder of a ResNet"},
         {"--image", "FILE", FLAG_TEXT, (void *)&image, "a PNG or JPEG"},
-        {"--labels", "FILE", FLAG_TEXT, (void *)&labels_path, "the classes' names, one on each line"},
+        {"--labels", "FILE", FLAG_TEXT, (void *)&labels_path,
+         "the classes' names, one on each line"},
         {"--encoding", "NAME", FLAG_TEXT, (void *)&encoding, "of that file [detected]"},
         {"--device", "NAME", FLAG_TEXT, (void *)&device_name, "cpu, cuda:N, hip:N or auto [cpu]"},
         {"--json", "", FLAG_SWITCH, &json, "end with the results as a line of JSON"},

@@ -50,7 +50,8 @@ static void print_generation(const story *text, const px_generation *result) {
     text_stream stream = {.tokenizer = text->stream.tokenizer, .settled = first};
     for (size_t count = first + 1; count <= all->count; count++) {
         size_t bytes;
-        char *piece = take_new_text(&stream, &(token_list){all->ids, count}, count == all->count, &bytes);
+        char *piece =
+            take_new_text(&stream, &(token_list){all->ids, count}, count == all->count, &bytes);
         print_escaped(piece, settled_length(piece, bytes));
         free(piece);
     }
@@ -60,7 +61,8 @@ static void print_generation(const story *text, const px_generation *result) {
 static void generate(px_model *model, px_tokenizer *tokenizer, const lm_settings *settings) {
     token_list prompt = {NULL, 0};
     story text = {.stream.tokenizer = tokenizer};
-    append_text(&prompt, tokenizer, settings->prompt, strlen(settings->prompt), settings->text_flags);
+    append_text(&prompt, tokenizer, settings->prompt, strlen(settings->prompt),
+                settings->text_flags);
     for (size_t i = 0; i < prompt.count; i++) append_token(&text.tokens, prompt.ids[i]);
 
     px_generate_options options = settings->generating;
@@ -159,7 +161,8 @@ static void choose_shape(px_model *model, const lm_settings *settings, int64_t t
 
 static void train(px_device *device, px_model *model, px_tokenizer *tokenizer,
                   const lm_settings *settings) {
-    const token_list text = read_tokens(tokenizer, settings->text_path, settings->encoding, settings->text_flags);
+    const token_list text =
+        read_tokens(tokenizer, settings->text_path, settings->encoding, settings->text_flags);
     int64_t shape[2];
     choose_shape(model, settings, (int64_t)text.count, shape);
     const size_t batch_tokens = (size_t)(shape[0] * shape[1]);

@@ -37,7 +37,8 @@ static px_device *start(int argc, char **argv, int operands, const flag *own, si
     uint32_t separator = 0, decimal_mark = 0, header_line = UINT32_MAX;
     const flag common[] = {
         {"--separator", "auto|,|;|tab|bar|space", FLAG_CHOICE, &separator, "[auto]"},
-        {"--encoding", "NAME", FLAG_TEXT, (void *)&reading->encoding, "such as windows-1251 [detected]"},
+        {"--encoding", "NAME", FLAG_TEXT, (void *)&reading->encoding,
+         "such as windows-1251 [detected]"},
         {"--decimal-mark", "auto|.|,", FLAG_CHOICE, &decimal_mark, "[auto]"},
         {"--header-line", "N", FLAG_U32, &header_line, "from 1, or 0 for none [found]"},
         {"--similar-labels", "refuse|merge|keep", FLAG_CHOICE, &reading->similar_labels,

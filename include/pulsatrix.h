@@ -35,7 +35,7 @@ struct DLManagedTensorVersioned;
 // A flag of px_device_options: a GPU works on the caller's `stream`, and in its context.
 #define PX_OPEN_ADOPT_STREAM 1
 
-// A flag of px_device_options: a GPU does without cuBLASLt or hipBLAS, at a cost in speed.
+// A flag of px_device_options: a GPU does without cuBLASLt, cuDNN or hipBLAS, at a cost in speed.
 #define PX_OPEN_OWN_GEMM 2
 
 // What px_device_has_free_memory keeps in reserve: 256 MiB.
@@ -1298,7 +1298,7 @@ typedef struct px_pretrained_options {
 // In the model's own dtype.
 #define PX_PRECISION_FULL 0
 
-// Dense layers multiply as with PX_MATH_TF32.
+// Dense layers and convolutions multiply as with PX_MATH_TF32.
 #define PX_PRECISION_TF32 1
 
 // Activations are bf16, and so is a working copy of the parameters, which is renewed when they
@@ -1307,7 +1307,7 @@ typedef struct px_pretrained_options {
 
 // The same with f16. Gradients are computed for the loss times a scale, and divided by it again.
 // An update whose gradient overflowed is skipped and halves the scale, which starts at 65536 and
-// doubles after 2000 good updates. Each update synchronizes.
+// doubles after 2000 good updates.
 #define PX_PRECISION_F16 3
 
 // Stands for an optional node that is absent.
@@ -1493,6 +1493,11 @@ px_status px_device_stream(struct px_device *device, void **out);
 
 // Reports the device's use of memory since it was opened.
 px_status px_device_memory_stats(struct px_device *device, struct px_memory_stats *out);
+
+// Adds a folder in which to look for the GPU vendors' libraries, such as NVRTC, cuBLASLt, cuDNN and
+// NCCL. The folders are tried in order, after the loader's own search. A library that has been found
+// already stays in use, so call this before opening a GPU.
+px_status px_backend_add_library_folder(const char *path);
 
 // Reports on a back end. One that does not load is no error.
 px_status px_backend_info(px_device_kind kind, struct px_backend_properties *out);

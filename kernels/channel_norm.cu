@@ -19,6 +19,7 @@ struct ChannelNorm {
     Divisor set_channels, owner_sets;
     u64 statistics, chunk_count, width, accumulates;
     f64 eps, momentum;
+    u64 pack;
 
     DEVICE Sums *sums_of(u64 owner, u64 channel) const {
         return sums + (owner * chunks.channels + channel) * chunk_count;
@@ -143,7 +144,7 @@ KERNEL(channel_gradient_sums, ChannelNorm) {
                           dy = a.dy.load(pixel, chunk.channel, chunk.count);
             UNROLL for (int i = 0; i < PACK; i++) {
                 plain.at[i] += dy.at[i];
-                centred.at[i] += dy.at[i] * (x.at[i] - means.at[i]);
+                centred.at[i] = mul_add(dy.at[i], x.at[i] - means.at[i], centred.at[i]);
             }
         });
         plain = chunk.fold(plain);
@@ -209,11 +210,12 @@ KERNEL(channel_apply, ChannelNorm) {
             const Pack<T> x = a.x.load(pixel, channel, count), mean = coefficients(a.MEAN),
                           on_x = coefficients(a.ON_X), offset = coefficients(a.OFFSET);
             UNROLL for (int i = 0; i < PACK; i++) values.at[i] =
-                (x.at[i] - mean.at[i]) * on_x.at[i] + offset.at[i];
+                mul_add(x.at[i] - mean.at[i], on_x.at[i], offset.at[i]);
         }
         if (a.dy) {
             const Pack<T> dy = a.dy.load(pixel, channel, count), on_dy = coefficients(a.ON_DY);
-            UNROLL for (int i = 0; i < PACK; i++) values.at[i] += dy.at[i] * on_dy.at[i];
+            UNROLL for (int i = 0; i < PACK; i++) values.at[i] =
+                mul_add(dy.at[i], on_dy.at[i], values.at[i]);
         }
         a.out.store_gradient(a.accumulates, pixel, channel, count, values);
     });

@@ -12,3 +12,23 @@ KERNEL(finish_product, Finish) {
                           a.sums.strip(a.shape, at.strip).load(at.index, at.count));
     });
 }
+
+// The same for a convolution. Absent operands take no part.
+struct FinishConvolution {
+    Shape shape;
+    Operand out, sums, scale, bias, residual;
+    u64 op;
+};
+
+KERNEL(finish_convolution, FinishConvolution) {
+    for_packs(a.shape, [&](Place at) {
+        const auto load_or = [&](const Operand &operand, T absent) {
+            PACK_OF(repeated, absent);
+            return operand ? operand.strip(a.shape, at.strip).load(at.index, at.count) : repeated;
+        };
+        const Pack<T> sums = load_or(a.sums, 0), scale = load_or(a.scale, 1),
+                      bias = load_or(a.bias, T(-0.0)), residual = load_or(a.residual, T(-0.0));
+        PACK_OF(values, mul_add(sums.at[i], scale.at[i], bias.at[i]) + residual.at[i]);
+        a.out.strip(a.shape, at.strip).store(at.index, at.count, activate(u32(a.op), values));
+    });
+}

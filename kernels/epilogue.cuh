@@ -3,8 +3,9 @@ struct Epilogue {
     enum Kind { NONE, ACTIVATE, DERIVE_FROM_INPUT, DERIVE_FROM_OUTPUT };
     u64 alpha, beta; // The bits of an f64 for floats, or else of an integer.
     const f32 *left_scale, *right_scale;
-    u64 kind;
-    u64 op;
+    u16 kind, op;
+    // Whether beta is not 0, and whether alpha is not 1 or there is a scale.
+    u16 accumulates, is_scaled;
 
     static DEVICE T number(u64 bits) { return PX_FLOAT ? T(bit_cast<f64>(bits)) : T(bits); }
 
@@ -16,9 +17,9 @@ struct Epilogue {
 
     DEVICE void finish(Strip out, Strip companion, Strip bias, u64 index, u32 count,
                        Pack<T> sums) const {
-        const T scale = factor();
+        const T scale = is_scaled ? factor() : T(1);
         PACK_OF(values, times(scale, sums.at[i]));
-        if (number(beta) != 0) {
+        if (accumulates) {
             const Pack<T> old = out.load(index, count);
             UNROLL for (int i = 0; i < PACK; i++) values.at[i] =
                 plus(values.at[i], times(number(beta), old.at[i]));
@@ -30,10 +31,9 @@ struct Epilogue {
         }
         if (kind == ACTIVATE) {
             if (companion) companion.store(index, count, values);
-            values = activate(u32(op), values);
+            values = activate(op, values);
         } else if (kind != NONE) {
-            values =
-                derive(u32(op), kind == DERIVE_FROM_OUTPUT, companion.load(index, count), values);
+            values = derive(op, kind == DERIVE_FROM_OUTPUT, companion.load(index, count), values);
         }
 #endif
         out.store(index, count, values);

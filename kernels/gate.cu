@@ -23,9 +23,7 @@ KERNEL(swiglu_backward, Swiglu) {
         const Pack<T> silu = activate(SILU, gate), slopes = derive(SILU, false, gate, dy);
         PACK_OF(dgate, slopes.at[i] * up.at[i]);
         PACK_OF(dup, silu.at[i] * dy.at[i]);
-        if (a.out.address)
-            a.out.strip(a.shape, at.strip).write(a.accumulates, at.index, at.count, dgate);
-        if (a.dup.address)
-            a.dup.strip(a.shape, at.strip).write(a.accumulates, at.index, at.count, dup);
+        if (a.out) a.out.strip(a.shape, at.strip).write(a.accumulates, at.index, at.count, dgate);
+        if (a.dup) a.dup.strip(a.shape, at.strip).write(a.accumulates, at.index, at.count, dup);
     });
 }

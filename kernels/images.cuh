@@ -27,6 +27,8 @@ DEVICE Pack<T> load_aligned(const T *address) {
 
 struct Pixel {
     u64 sample, row, col;
+    // Its position in the batch, which only streaming kernels use.
+    u64 number = 0;
 };
 
 // Numbers a batch's pixels in row-major order.
@@ -34,23 +36,27 @@ struct Pixels {
     Divisor rows, cols;
 
     DEVICE Pixel at(u64 number) const {
-        const u64 col = cols.take(number), row = rows.take(number);
-        return {number, row, col};
+        u64 sample = number;
+        const u64 col = cols.take(sample), row = rows.take(sample);
+        return {sample, row, col, number};
     }
 };
 
 // A pack as it is stored. Decoding it later lets other work hide the load's latency.
 struct Fetched {
-    u32 words[sizeof(T)];
+    u32 words[PACK * sizeof(T) / 4];
 };
 
 // Of T, or of a half type beside f32: far less code than a Strip. An absent one has the address 0.
 struct Images {
     u64 address;
     u64 strides[4];
-    u64 dtype;
+    u32 dtype;
+    // ALIGNED also says that the pixels of the whole batch are evenly spaced, and the packs whole.
+    u32 access;
 
-    DEVICE explicit operator bool() const { return address != 0; }
+    DEVICE explicit operator bool() const { return access != ABSENT; }
+    DEVICE bool is_aligned() const { return PX_STREAMING && access == ALIGNED; }
     DEVICE bool is_half() const { return sizeof(T) == 4 && dtype != F32; }
     DEVICE T widened(u16 bits) const { return dtype == F16 ? from_f16(bits) : from_bf16(bits); }
     DEVICE u16 rounded(T value) const {
@@ -58,6 +64,7 @@ struct Images {
     }
 
     DEVICE u64 offset(Pixel pixel, u64 channel) const {
+        if (is_aligned()) return pixel.number * strides[3] + channel;
         return pixel.sample * strides[0] + channel * strides[1] + pixel.row * strides[2] +
                pixel.col * strides[3];
     }
@@ -74,6 +81,7 @@ struct Images {
     }
 
     template <class S> DEVICE bool is_run(const S *first, u32 count) const {
+        if (is_aligned()) return true;
         return strides[1] == 1 && count == PACK && u64(first) % alignof(Run<S, PACK>) == 0;
     }
 
@@ -97,13 +105,15 @@ struct Images {
     // `count` channels; the rest of the pack is 0.
     DEVICE Fetched fetch(u64 offset, u32 count) const {
         if (!is_half()) return bit_cast<Fetched>(read<T>(offset, count));
-        const u64 halves = bit_cast<u64>(read<u16>(offset, count));
-        return {{u32(halves), u32(halves >> 32)}};
+        const Run<u16, PACK> halves = read<u16>(offset, count);
+        Fetched fetched = {};
+        memcpy(fetched.words, &halves, sizeof halves);
+        return fetched;
     }
 
     DEVICE Pack<T> decode(Fetched fetched) const {
         if (!is_half()) return bit_cast<Pack<T>>(fetched);
-        PACK_OF(pack, widened(u16(fetched.words[i / 2] >> i % 2 * 16)));
+        PACK_OF(pack, from_halves(dtype, fetched.words[i / 2], i % 2 != 0));
         return pack;
     }
 
@@ -113,9 +123,10 @@ struct Images {
 
     DEVICE void store(Pixel pixel, u64 channel, u32 count, Pack<T> pack) const {
         if (!is_half()) return write(offset(pixel, channel), count, bit_cast<Run<T, PACK>>(pack));
-        Run<u16, PACK> run;
-        UNROLL for (u32 i = 0; i < PACK; i++) run.at[i] = rounded(pack.at[i]);
-        write(offset(pixel, channel), count, run);
+        Run<u32, PACK / 2> pairs;
+        UNROLL for (u32 i = 0; i < PACK; i += 2) pairs.at[i / 2] =
+            to_halves(dtype, f32(pack.at[i]), f32(pack.at[i + 1]));
+        write(offset(pixel, channel), count, bit_cast<Run<u16, PACK>>(pairs));
     }
 
     DEVICE void store_gradient(bool accumulates, Pixel pixel, u64 channel, u32 count,
@@ -129,7 +140,7 @@ struct Images {
 
     // For the few values of each channel that may have any float dtype.
     DEVICE Strip channels_of(u64 sample) const {
-        return {address + sample * strides[0] * size_of(u32(dtype)), strides[1], u32(dtype)};
+        return {address + sample * strides[0] * size_of(dtype), strides[1], dtype};
     }
 };
 
@@ -141,7 +152,7 @@ struct Cells {
 
     // As (pixel, channel, count).
     template <class Visit> DEVICE void for_each(Visit visit) const {
-        for (u64 cell = thread_number(); cell < count; cell += thread_count()) {
+        ROLLED for (u64 cell = thread_number(); cell < count; cell += thread_count()) {
             u64 pixel = cell;
             const u64 channel = packs.take(pixel) * PACK;
             visit(pixels.at(pixel), channel, count_within(channel, channels));

@@ -5,12 +5,12 @@ struct Pointwise {
     Operand prediction, target, gradient;
     u64 is_bce;
     f64 scale;
-    f64 gradient_scale;
+    LossScale gradient_scale;
     f64 *partials; // One for each block.
 };
 
 KERNEL(pointwise_loss, Pointwise) {
-    const T scale = T(a.scale), slope_scale = T(a.scale * a.gradient_scale);
+    const T scale = T(a.scale), slope_scale = T(a.scale * a.gradient_scale.value());
     f64 total = 0;
     for_packs(a.shape, [&](Place at) {
         const Pack<T> xs = a.prediction.strip(a.shape, at.strip).load(at.index, at.count);
@@ -32,8 +32,7 @@ KERNEL(pointwise_loss, Pointwise) {
             sum += i < at.count ? term : T(0);
         }
         total += sum;
-        if (a.gradient.address)
-            a.gradient.strip(a.shape, at.strip).store(at.index, at.count, slopes);
+        if (a.gradient) a.gradient.strip(a.shape, at.strip).store(at.index, at.count, slopes);
     });
     total = Group{0, true, BLOCK, threadIdx.x}.sum(total);
     if (threadIdx.x == 0) a.partials[blockIdx.x] = total;
@@ -44,7 +43,7 @@ struct CrossEntropy {
     Shape shape;
     Operand logits, targets, row_losses, probabilities, gradient, row_gradients;
     i64 ignore_index;
-    f64 gradient_scale;
+    LossScale gradient_scale;
     u64 accumulates;
     u64 tallies;
     u64 width;
@@ -78,26 +77,29 @@ KERNEL(cross_entropy, CrossEntropy) {
         const T chosen = counts ? logits.get(target) : T(0);
         const Exponentials exponentials(group, a.shape, logits);
 
-        u64 earlier_ties = 0;
-        const f64 weight = a.row_gradients.address ? a.row_gradients.strip(a.shape, row).get<f64>()
-                                                   : 1 / greater(*a.counted, 1.0);
-        const T slope_scale = T(weight * a.gradient_scale);
+        u32 earlier_ties = 0;
+        const f64 weight = a.row_gradients ? a.row_gradients.strip(a.shape, row).get<f64>()
+                                           : 1 / greater(*a.counted, 1.0);
+        const T slope_scale = T(weight * a.gradient_scale.value());
+        const T factor = exponentials.reciprocal();
         group.for_packs(a.shape, [&](u64 index, u32 count) {
-            const Pack<T> x = logits.load(index, count), p = exponentials.probabilities(x);
-            UNROLL for (u32 i = 0; i < PACK; i++) earlier_ties +=
-                index + i < target && x.at[i] == chosen;
-            if (a.probabilities.address) a.probabilities.strip(a.shape, row).store(index, count, p);
-            PACK_OF(slopes, counts ? (p.at[i] - T(index + i == target)) * slope_scale : T(0));
-            if (a.gradient.address)
+            const Pack<T> x = logits.load(index, count), p = exponentials.scaled(x, factor);
+            // The target's position in this pack, or a number beyond the pack on the target's side.
+            const i32 position = target < index ? -1 : i32(lesser(target - index, u64(PACK)));
+            UNROLL for (i32 i = 0; i < PACK; i++) earlier_ties |=
+                u32(a.tallies && i < position && x.at[i] == chosen);
+            if (a.probabilities) a.probabilities.strip(a.shape, row).store(index, count, p);
+            PACK_OF(slopes, counts ? (p.at[i] - T(i32(i) == position)) * slope_scale : T(0));
+            if (a.gradient)
                 a.gradient.strip(a.shape, row).write(a.accumulates, index, count, slopes);
         });
         if (a.tallies) earlier_ties = group.sum(earlier_ties);
-        if (!group.active || group.lane != 0 || a.row_gradients.address) return;
+        if (!group.active || group.lane != 0 || a.row_gradients) return;
 
         const f64 spread = exponentials.sum == 0 ? f64(infinity()) : f64(log_of(exponentials.sum));
         // Halved, because a row's loss may overflow where the mean does not.
         const f64 half_loss = counts ? 0.5 * exponentials.largest - 0.5 * chosen + 0.5 * spread : 0;
-        if (a.row_losses.address) a.row_losses.strip(a.shape, row).set(0, 2 * half_loss);
+        if (a.row_losses) a.row_losses.strip(a.shape, row).set(0, 2 * half_loss);
         a.partials[row] = half_loss * (2 * weight);
         a.partials[a.shape.strips + row] =
             counts && chosen == exponentials.largest && earlier_ties == 0;

@@ -4,11 +4,9 @@ DEVICE Pack<T> load_weights(Strip weights, Strip master, Place at) {
     Pack<T> values = weights.load(at.index, at.count);
     if (!master) return values;
     const Pack<T> exact = master.load(at.index, at.count);
+    const Pack<T> rounded = rounded_to(weights.dtype, exact);
     UNROLL for (int i = 0; i < PACK; i++) {
-        const f32 value = f32(exact.at[i]);
-        const f32 rounded =
-            weights.dtype == F16 ? from_f16(to_f16(value)) : from_bf16(to_bf16(value));
-        if (T(rounded) == values.at[i]) values.at[i] = exact.at[i];
+        if (rounded.at[i] == values.at[i]) values.at[i] = exact.at[i];
     }
     return values;
 }

@@ -3,10 +3,11 @@ struct Blend {
     Operand destination, source, master;
     f64 tau;
     const Fault *fault;
+    const f64 *gate;
 };
 
 KERNEL(polyak_blend, Blend) {
-    if (a.fault && a.fault->kind != Fault::NONE) return;
+    if ((a.fault && a.fault->kind != Fault::NONE) || (a.gate && *a.gate == 0)) return;
     const T taken = T(a.tau), kept = T(1 - a.tau);
     for_packs(a.shape, [&](Place at) {
         const Strip destination = a.destination.strip(a.shape, at.strip),

@@ -2,7 +2,7 @@
 // where there are several a second folds their totals, both in a fixed order.
 
 struct Reduce {
-    // Of the outputs, each a strip of one, and of where their terms start.
+    // Of the outputs, and of where their terms start. Along rows each is a strip of one.
     Shape kept;
     Operand starts, out;
     // Of one output's terms. With `y`, they are products.
@@ -10,6 +10,7 @@ struct Reduce {
     Operand x, y;
     u64 op;
     u64 accumulates;
+    u64 has_parts;
     u64 parts;
     u64 part_len; // In packs along rows, and in terms down columns.
     u64 width;
@@ -27,11 +28,19 @@ struct Reduce {
         return *global<R>(partials + (output * parts + part) * 32);
     }
 
+    DEVICE u64 outputs() const { return kept.strips * kept.length(); }
+
+    DEVICE Strip place_of(u64 output) const {
+        Strip place = out.strip(kept, output / kept.length());
+        place.address = place.locate(output % kept.length());
+        return place;
+    }
+
     template <class R> DEVICE void deliver(R total, u64 output, u64 part) const {
-        if (parts > 1)
+        if (has_parts)
             partial<R>(output, part) = total;
         else
-            total.write(*this, out.strip(kept, output));
+            total.write(*this, place_of(output));
     }
 };
 
@@ -149,21 +158,23 @@ struct ExactMean {
 #endif
 
 template <class Visit> DEVICE void with_reducer(u64 op, Visit visit) {
-    if (op == PROD)
+#define IS(number) (OCCURS(PX_FIXED_OPS, number) && op == (number))
+    if (IS(PROD))
         visit(Product::neutral());
-    else if (op == MIN || op == ARGMIN)
+    else if (IS(MIN) || IS(ARGMIN))
         visit(Extreme<false>::neutral());
-    else if (op == MAX || op == ARGMAX)
+    else if (IS(MAX) || IS(ARGMAX))
         visit(Extreme<true>::neutral());
 #if PX_FLOAT
-    else if (op == NORM)
+    else if (IS(NORM))
         visit(Norm::neutral());
 #else
-    else if (op == MEAN)
+    else if (IS(MEAN))
         visit(ExactMean::neutral());
 #endif
-    else
+    else if (IS(SUM) || IS(MEAN))
         visit(Sum::neutral());
+#undef IS
 }
 
 template <class R> DEVICE R fold_totals(Group group, R total) {
@@ -181,11 +192,12 @@ KERNEL(reduce_rows, Reduce) {
                                          : 0;
             const Strip first = a.terms_of(output, 0);
             R total = neutral;
-            for (u64 pack = part * a.part_len + group.lane; pack < end; pack += group.width) {
+            ROLLED for (u64 pack = part * a.part_len + group.lane; pack < end;
+                        pack += group.width) {
                 const Place at(a.terms, pack);
                 Pack<T> terms =
                     (at.strip == 0 ? first : a.terms_of(output, at.strip)).load(at.index, at.count);
-                if (a.y.address) {
+                if (a.y) {
                     const Pack<T> y = a.y.strip(a.terms, at.strip).load(at.index, at.count);
                     UNROLL for (int i = 0; i < PACK; i++) terms.at[i] = times(terms.at[i], y.at[i]);
                 }
@@ -203,31 +215,41 @@ KERNEL(reduce_rows, Reduce) {
     });
 }
 
-// For outputs that lie next to each other: neighbouring threads take neighbouring outputs.
+// For outputs that lie next to each other: neighbouring threads take neighbouring packs of them.
 KERNEL(reduce_columns, Reduce) {
-    enum { COLUMNS = 32, SLICES = BLOCK / COLUMNS };
+    enum { LANES = 32, SLICES = BLOCK / LANES };
     with_reducer(a.op, [&](auto neutral) {
         typedef decltype(neutral) R;
-        __shared__ R totals[SLICES][COLUMNS];
-        const u32 column = threadIdx.x % COLUMNS, slice = threadIdx.x / COLUMNS;
-        const u64 bands = divide_up(a.kept.strips, COLUMNS);
-        for (u64 task = blockIdx.x; task < bands * a.parts; task += gridDim.x) {
-            const u64 output = task % bands * COLUMNS + column, part = task / bands;
-            const u64 end =
-                output < a.kept.strips ? lesser(a.length(), (part + 1) * a.part_len) : 0;
-            const Strip terms = a.terms_of(output, 0);
+        __shared__ R shared[SLICES][LANES];
+        const u32 lane = threadIdx.x % LANES, slice = threadIdx.x / LANES;
+        const u64 packs = a.kept.strips * a.kept.packs_per_strip(), bands = divide_up(packs, LANES);
+        ROLLED for (u64 task = blockIdx.x; task < bands * a.parts; task += gridDim.x) {
+            const u64 pack = task % bands * LANES + lane, part = task / bands;
+            const u64 end = pack < packs ? lesser(a.length(), (part + 1) * a.part_len) : 0;
+            const Place at(a.kept, pack);
+            const Strip first = a.starts.strip(a.kept, at.strip);
+            R totals[PACK];
+            UNROLL for (u32 i = 0; i < PACK; i++) totals[i] = neutral;
+            ROLLED for (u64 index = part * a.part_len + slice; index < end; index += SLICES) {
+                Strip row = first;
+                row.address += index * a.x.strides[0] * size_of(row.dtype);
+                const Pack<T> terms = row.load(at.index, at.count);
+                UNROLL for (u32 i = 0; i < PACK; i++) totals[i] =
+                    R::merge(totals[i], R::of(terms.at[i], index));
+            }
+            // Slice `i` adds up the totals of the pack's element `i`.
             R total = neutral;
-            for (u64 index = part * a.part_len + slice; index < end; index += SLICES) {
-                total = R::merge(total, R::of(terms.get(index), index));
+            UNROLL for (u32 i = 0; i < PACK; i++) {
+                shared[slice][lane] = totals[i];
+                __syncthreads();
+                if (slice == i) {
+                    ROLLED for (u32 other = 0; other < SLICES; other++) total =
+                        R::merge(total, shared[other][lane]);
+                }
+                __syncthreads();
             }
-            totals[slice][column] = total;
-            __syncthreads();
-            if (slice == 0 && output < a.kept.strips) {
-                for (u32 other = 1; other < SLICES; other++)
-                    total = R::merge(total, totals[other][column]);
-                a.deliver(total, output, part);
-            }
-            __syncthreads();
+            if (pack < packs && slice < at.count)
+                a.deliver(total, at.strip * a.kept.length() + at.index + slice, part);
         }
     });
 }
@@ -235,12 +257,12 @@ KERNEL(reduce_columns, Reduce) {
 KERNEL(reduce_parts, Reduce) {
     with_reducer(a.op, [&](auto neutral) {
         typedef decltype(neutral) R;
-        for_groups(a.kept.strips, u32(a.width), [&](Group group) {
+        for_groups(a.outputs(), u32(a.width), [&](Group group) {
             R total = neutral;
             for (u64 part = group.lane; part < a.parts; part += group.width)
                 total = R::merge(total, a.partial<R>(group.task, part));
             total = fold_totals(group, total);
-            if (group.active && group.lane == 0) total.write(a, a.out.strip(a.kept, group.task));
+            if (group.active && group.lane == 0) total.write(a, a.place_of(group.task));
         });
     });
 }

@@ -15,7 +15,7 @@ KERNEL(apportion, Apportion) {
     for_packs(a.shape, [&](Place at) {
         Pack<T> values = a.load(a.x, at);
         const auto step = [&](const Operand &operand, auto formula) {
-            if (!operand.address) return;
+            if (!operand) return;
             const Pack<T> others = a.load(operand, at);
             UNROLL for (u32 i = 0; i < PACK; i++) values.at[i] =
                 formula(values.at[i], others.at[i]);

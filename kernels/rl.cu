@@ -26,7 +26,8 @@ struct ActionLoss {
     Operand row_losses, entropies, ratios, clipped, gradient;
     u64 objective;
     f64 huber_delta, lower, upper, entropy_bonus, deviation_floor;
-    f64 share; // Of each row's term in the gradient.
+    f64 row_share; // Of each row's term in the gradient.
+    LossScale gradient_scale;
     u64 width;
     // Null, or the sums of the signals' distances from the first one and of their squares.
     const f64 *moments;
@@ -85,7 +86,8 @@ KERNEL(dqn_loss, ActionLoss) {
             const f64 bounded = lesser(greater(error, -a.huber_delta), a.huber_delta);
             const bool squares = a.huber_delta == 0;
             a.record(row, weight * (squares ? error * error : bounded * (error - 0.5 * bounded)));
-            slope = T(weight * (squares ? 2 * error : bounded) * a.share);
+            slope = T(weight * (squares ? 2 * error : bounded) * a.row_share *
+                      a.gradient_scale.value());
         }
         PACK_OF(slopes, at.index + i == action ? slope : T(0));
         if (a.gradient.address) a.gradient.strip(a.shape, row).store(at.index, at.count, slopes);
@@ -93,7 +95,8 @@ KERNEL(dqn_loss, ActionLoss) {
 }
 
 KERNEL(policy_loss, ActionLoss) {
-    const T bonus = T(a.entropy_bonus), share = T(a.share), lower = T(a.lower), upper = T(a.upper);
+    const T bonus = T(a.entropy_bonus), share = T(a.row_share * a.gradient_scale.value()),
+            lower = T(a.lower), upper = T(a.upper);
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
         const u64 row = group.task;
         const Strip logits = a.scores.strip(a.shape, row);

@@ -10,8 +10,9 @@ KERNEL(softmax, Softmax) {
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
         const Strip x = a.x.strip(a.shape, group.task), out = a.out.strip(a.shape, group.task);
         const Exponentials row(group, a.shape, x);
+        const T factor = row.reciprocal();
         group.for_packs(a.shape, [&](u64 index, u32 count) {
-            out.store(index, count, row.probabilities(x.load(index, count)));
+            out.store(index, count, row.scaled(x.load(index, count), factor));
         });
     });
 }
@@ -37,7 +38,12 @@ KERNEL(logsumexp, Softmax) {
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
         const Strip x = a.x.strip(a.shape, group.task);
         // Without a shift, an infinite largest value comes out as itself.
-        const T top = largest_in(group, a.shape, x), shift = top - top == 0 ? top : T(0);
+        T top = -infinity();
+        group.for_packs(a.shape, [&](u64 index, u32 count) {
+            top = largest_of(top, x.load(index, count), count);
+        });
+        top = largest_among(group, top);
+        const T shift = top - top == 0 ? top : T(0);
         const T sum = group.sum_packs(a.shape, [&](u64 index, u32 count) {
             const Pack<T> xs = x.load(index, count);
             PACK_OF(terms, exp_of(xs.at[i] - shift));

@@ -30,3 +30,9 @@ tests=("$(test_binary.sh --lib)" --ignored "compile_tests::$1_")
 # A compiler that never returns must fail the check.
 [[ ${PULSATRIX_TEST_VARIANTS:-} == all ]] && patience=60m || patience=10m
 timed.sh "kernels for $1" timeout $patience "${launcher[@]}" "${tests[@]}"
+# For NVIDIA, `make test-streaming` compiles specialized kernels.
+if [[ $1 == amd ]]; then
+    collect_programs.sh hip:0
+    timed.sh "specialized kernels for amd" timeout $patience "${launcher[@]}" \
+        target/python/bin/python scripts/real_compilers.py target/programs
+fi

@@ -29,7 +29,8 @@ static void parse_with_common(int argc, char **argv, lm_settings *out, const fla
         {"--precision", "f32|tf32|bf16|f16", FLAG_CHOICE, &precision, "[f32]"},
         {"--threads", "N", FLAG_U32, &out->threads, "[PULSATRIX_NUM_THREADS, or all cores]"},
         {"--seed", "N", FLAG_U64, &out->loading.seed, "of all that is random [0]"},
-        {"--parse-special", "", FLAG_SWITCH, &parses_special, "read text such as <|endoftext|> as that control token"},
+        {"--parse-special", "", FLAG_SWITCH, &parses_special,
+         "read text such as <|endoftext|> as that control token"},
         {"--json", "", FLAG_SWITCH, &out->json, "end with the results as a line of JSON"},
     };
     flag flags[MAX_FLAGS];
@@ -89,8 +90,7 @@ static void parse_train(int argc, char **argv, lm_settings *out) {
     bool from_scratch = false;
     bool no_dropout = false;
     const flag flags[] = {
-        {"--text", "FILE", FLAG_TEXT, (void *)&out->text_path,
-         "taken in order and then again"},
+        {"--text", "FILE", FLAG_TEXT, (void *)&out->text_path, "taken in order and then again"},
         {"--encoding", "NAME", FLAG_TEXT, (void *)&out->encoding, "of that file [detected]"},
         {"--steps", "N", FLAG_U32, &out->steps, "of AdamW [20]"},
         {"--batch-size", "N", FLAG_U32, &out->batch_size, "[4, or as many as the text fills]"},

@@ -18,7 +18,8 @@ static void *resize(void *memory, size_t bytes) {
     return resized;
 }
 
-void append_text(token_list *list, px_tokenizer *tokenizer, const char *text, size_t bytes, uint64_t flags) {
+void append_text(token_list *list, px_tokenizer *tokenizer, const char *text, size_t bytes,
+                 uint64_t flags) {
     if (list->count) flags |= PX_TOKENIZER_NO_SPECIAL;
     size_t count = bytes;
     px_status status = PX_ERROR_BOUNDS;
@@ -54,7 +55,8 @@ char *read_text(const char *path, const char *encoding, size_t *bytes) {
     return text;
 }
 
-token_list read_tokens(px_tokenizer *tokenizer, const char *path, const char *encoding, uint64_t flags) {
+token_list read_tokens(px_tokenizer *tokenizer, const char *path, const char *encoding,
+                       uint64_t flags) {
     size_t bytes, start = 0;
     char *text = read_text(path, encoding, &bytes);
     token_list list = {NULL, 0};
@@ -95,7 +97,8 @@ char *take_new_text(text_stream *stream, const token_list *list, bool is_last, s
     } else {
         // One stray byte token spoils the whole run of byte tokens that it is in.
         free(text);
-        text = decode(stream->tokenizer, list->ids + stream->settled, list->count - stream->settled, bytes);
+        text = decode(stream->tokenizer, list->ids + stream->settled, list->count - stream->settled,
+                      bytes);
     }
     free(before);
     if (!is_last && settled_length(text, *bytes) < *bytes) *bytes = 0;
@@ -112,7 +115,8 @@ char **split_into_tokens(px_tokenizer *tokenizer, const token_list *list) {
     char **texts = (char **)resize(NULL, list->count * sizeof *texts);
     for (size_t i = 0; i < list->count; i++) {
         size_t bytes;
-        texts[i] = take_new_text(&stream, &(token_list){list->ids, i + 1}, i + 1 == list->count, &bytes);
+        texts[i] =
+            take_new_text(&stream, &(token_list){list->ids, i + 1}, i + 1 == list->count, &bytes);
     }
     return texts;
 }

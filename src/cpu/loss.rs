@@ -4,6 +4,7 @@ use super::index::read_index;
 use super::pairwise::{fold, fold_tree};
 use super::simd::{Real, Simd, Span, Vector, dispatch, math, sum_of};
 use super::softmax::{Exponentials, scale};
+use super::step::loss_scale;
 use super::strip::{STAGE, Stage, Strip};
 use super::walk::{Rows, Track, Walk};
 use super::{Cpu, for_rows};
@@ -27,6 +28,7 @@ impl Kernels for Cpu {
 
 fn pointwise_loss<T: Real>(cpu: &mut Cpu, op: &PointwiseLoss) -> Result {
     let (simd, kind, factor) = (cpu.simd, op.kind, op.scale());
+    let gradient_scale = loss_scale(simd, op.gradient_scale);
     let views = [&op.prediction, &op.target, op.gradient.as_ref().unwrap_or(&op.prediction)];
     let walk = Walk::ordered(simd, views.map(Track::from));
     let leaf = |range| {
@@ -39,7 +41,7 @@ fn pointwise_loss<T: Real>(cpu: &mut Cpu, op: &PointwiseLoss) -> Result {
                 simd,
                 pointwise_terms::<T>(
                     kind,
-                    [factor, factor * op.gradient_scale],
+                    [factor, factor * gradient_scale],
                     prediction,
                     target,
                     slopes
@@ -146,7 +148,8 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
     let [probabilities, gradient] =
         [op.probabilities, op.gradient].map(|view| view.map(|view| Rows::last(simd, &view)));
     let row_losses = op.row_losses.map(|view| Rows::singles(simd, &view));
-    let weight = 1.0 / targets.counted.max(1) as f64;
+    let (weight, gradient_scale) =
+        (1.0 / targets.counted.max(1) as f64, loss_scale(simd, op.gradient_scale));
 
     // Rows are summed in groups of a fixed size, each of which one thread takes whole.
     let group = (4 * STAGE).div_ceil(logits.len() + 128);
@@ -175,7 +178,7 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
                     out.commit(out.target(first));
                 }
                 if let Some(out) = gradient.as_ref().map(|rows| rows.row(row)) {
-                    let weight = weight * op.gradient_scale;
+                    let weight = weight * gradient_scale;
                     row_gradient(simd, terms, &exponentials, class, weight, out.target(first));
                     out.commit(out.target(first));
                 }

@@ -34,6 +34,7 @@ mod scan;
 mod select;
 mod simd;
 mod softmax;
+mod step;
 mod strip;
 mod team;
 mod update;

@@ -12,35 +12,16 @@ use crate::ops::Checked;
 use crate::ops::update::*;
 
 impl Kernels for Cpu {
-    fn require_finite(&mut self, op: Checked<RequireFinite>) -> Result {
-        let read = |view| Strip::whole(self.simd, &view).get::<f64>();
-        match (op.loss.map_or(0.0, read), read(op.gradient_norm)) {
-            (loss, _) if !loss.is_finite() => Err(RequireFinite::loss_fault(loss)),
-            (_, norm) if !norm.is_finite() => Err(RequireFinite::gradient_fault(norm)),
-            _ => {
-                let passes = op.passes.map(|passes| Strip::whole(self.simd, &passes));
-                passes.inspect(|passes| passes.set(passes.get::<u64>() + 1));
-                Ok(())
-            }
-        }
-    }
-
-    fn weigh_gradient(&mut self, op: Checked<WeighGradient>) -> Result {
-        let earlier = if op.is_first { Weighing::default() } else { read(self.simd, &op.weighing) };
-        let weighing = earlier.after(op.terms.map(|terms| read(self.simd, &terms)));
-        let numbers: [f64; Weighing::COUNT] = bytemuck::cast(weighing);
-        Strip::whole(self.simd, &op.weighing).store_from(&numbers.map(Cell::new));
-        Ok(())
-    }
-
     fn update(&mut self, op: Checked<Update>) -> Result {
-        with_real!(op.weights.dtype(), T => update::<T>(self, &op));
+        if read::<f64>(self.simd, &op.gate) != 0.0 {
+            with_real!(op.weights.dtype(), T => update::<T>(self, &op));
+        }
         Ok(())
     }
 }
 
 /// Reads a struct of f64.
-fn read<S: Pod>(simd: Simd, view: &View) -> S {
+pub(super) fn read<S: Pod>(simd: Simd, view: &View) -> S {
     let mut numbers = S::zeroed();
     let cells =
         Cell::from_mut(bytemuck::cast_slice_mut::<S, f64>(std::slice::from_mut(&mut numbers)));

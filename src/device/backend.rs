@@ -32,6 +32,18 @@ pub trait Backend: Send {
     /// Waits for the queue, and reports a fault that it met in the data.
     fn synchronize(&mut self) -> Result;
 
+    /// [`Self::download`] of a packed view, which leaves a fault in the data for a later call to report.
+    fn peek(&mut self, src: &View, bytes: &mut [u8]) -> Result {
+        self.download(src, bytes)
+    }
+
+    /// Nothing reads these elements again before it writes them.
+    fn discard(&mut self, _view: &View) {}
+
+    fn as_gpu(&mut self) -> Option<&mut Gpu> {
+        None
+    }
+
     /// Runs tasks of the host, on its threads if it has any.
     fn share_out(&mut self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         (0..count).for_each(task);
@@ -97,6 +109,18 @@ impl Backend for Gpu {
 
     fn synchronize(&mut self) -> Result {
         self.wait()
+    }
+
+    fn peek(&mut self, src: &View, bytes: &mut [u8]) -> Result {
+        Gpu::peek(self, src, bytes)
+    }
+
+    fn discard(&mut self, view: &View) {
+        Gpu::discard(self, view);
+    }
+
+    fn as_gpu(&mut self) -> Option<&mut Gpu> {
+        Some(self)
     }
 
     fn begin_sequence(&mut self, may_capture: bool) {

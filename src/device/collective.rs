@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::Device;
 use crate::base::{Dtype, Result, Turn, ensure, error, zeroed};
-use crate::memory::{Tensor, View};
+use crate::gpu::Event;
+use crate::memory::{MemoryKind, Tensor, View, with_host_bytes};
 
 /// The numbers that a roll call adds up for its caller.
 pub const TALLIES: usize = 3;
@@ -13,12 +14,24 @@ pub const TALLIES: usize = 3;
 /// their squares.
 const OWN_TALLIES: usize = 4;
 
+/// The most numbers that [`Transport::sum_numbers`] is given.
+pub fn most_numbers(ranks: usize) -> usize {
+    (OWN_TALLIES + TALLIES).max(ranks)
+}
+
 /// Works in place on packed views.
 pub trait Transport: Send {
     /// Whose memory it takes; `None` for the host's.
     fn device(&self) -> Option<&Arc<Device>>;
     /// Of f32 or f64.
     fn sum(&mut self, data: &View) -> Result;
+    /// Of a few numbers of the host, which hold their sums on return.
+    fn sum_numbers(&mut self, numbers: &mut [f64]) -> Result;
+    /// The sum of each rank's data times its weight. It starts at an event, and runs beside the
+    /// device's later work. Only a transport that has a device is asked for it.
+    fn sum_after(&mut self, _data: &View, _weight: f64, _event: &Event) -> Result {
+        unreachable!("the transport has no device")
+    }
     /// From rank 0.
     fn broadcast(&mut self, data: &View) -> Result;
     /// Returns when the transfers so far are complete.
@@ -59,6 +72,15 @@ impl Collective {
     }
 }
 
+/// Points in the stream of a pass that computes a gradient.
+#[derive(Default)]
+pub struct Marks {
+    /// Where the link has its copy of the loss.
+    pub loss: Option<Event>,
+    /// Where the flat gradient is final from that element on. The elements descend to 0.
+    pub gradient: Vec<(usize, Event)>,
+}
+
 /// A collective as one device's vectors use it.
 pub struct Link {
     collective: Arc<Collective>,
@@ -66,7 +88,9 @@ pub struct Link {
     /// Where the transport can reach.
     place: Arc<Device>,
     calls_host: bool,
-    tallies: Tensor,
+    /// If sums overlap the backward pass, four numbers in pinned memory: a pass's three results, and the
+    /// device's flag for faults.
+    results: Option<Tensor>,
     /// A bucket, for vectors that are elsewhere or of a half type.
     staging: Option<Tensor>,
     bucket_len: usize,
@@ -78,7 +102,7 @@ impl Link {
         let own = collective.channel.take(|channel| Ok(channel.transport.device().cloned()))?;
         let (calls_host, place) = (own.is_none(), own.unwrap_or_else(|| Arc::clone(device.host())));
         Ok(Self {
-            tallies: place.tensor(Dtype::F64, [(OWN_TALLIES + TALLIES).max(collective.ranks)])?,
+            results: None,
             staging: None,
             collective,
             device: Arc::clone(device),
@@ -100,8 +124,64 @@ impl Link {
         self.bucket_len = (self.collective.bucket_bytes / dtype.size()).min(like.count()).max(1);
         if is_elsewhere || dtype != like.dtype() {
             self.staging = Some(self.place.tensor(dtype, [self.bucket_len])?);
+        } else if !self.calls_host {
+            let pinned = self.device.allocate(4 * size_of::<f64>(), MemoryKind::Pinned)?;
+            self.results = Some(Tensor::packed(pinned, 0, Dtype::F64, [4].into())?);
         }
         Ok(())
+    }
+
+    /// Whether sums can start while the backward pass still runs, with [`Self::sum_as_marked`].
+    pub fn overlaps(&self) -> bool {
+        self.results.is_some()
+    }
+
+    /// Queues a copy of a pass's three results, and returns the point at which it is complete.
+    pub fn send_results(&self, results: &View) -> Result<Event> {
+        let pinned = self.results.as_ref().expect("the link overlaps");
+        self.device.on_gpu(|gpu| {
+            gpu.copy_packed(results, &pinned.slice(0..3))?;
+            gpu.copy_fault_flag(&pinned.at(3))?;
+            gpu.mark()
+        })
+    }
+
+    /// Waits for that copy alone, unless there is a fault in the data to report.
+    pub fn receive_results(&self, sent: &Event) -> Result<[f64; 3]> {
+        sent.wait()?;
+        let pinned = self.results.as_ref().expect("the link overlaps");
+        let [results @ .., flag]: [f64; 4] = with_host_bytes(pinned, bytemuck::pod_read_unaligned);
+        if flag.to_bits() != 0 {
+            self.device.synchronize()?;
+        }
+        Ok(results)
+    }
+
+    /// Sums the ranks' weighted vectors, each bucket as soon as it is final. A backward pass finishes
+    /// the last first.
+    pub fn sum_as_marked(
+        &self,
+        (flat, weight): (&View, f64),
+        parts: &mut dyn Iterator<Item = Range<usize>>,
+        marks: &[(usize, Event)],
+    ) -> Result {
+        let buckets: Vec<_> = self.buckets(parts).collect();
+        self.collective.transfer(&mut |transport| {
+            buckets.iter().rev().try_for_each(|bucket| {
+                let (_, event) = &marks[marks.partition_point(|(start, _)| *start > bucket.start)];
+                transport.sum_after(&flat.slice(bucket.clone()), weight, event)
+            })
+        })
+    }
+
+    fn buckets(
+        &self,
+        parts: impl Iterator<Item = Range<usize>>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        parts.flat_map(move |part| {
+            let starts = part.clone().step_by(self.bucket_len);
+            starts.map(move |start| start..part.end.min(start + self.bucket_len))
+        })
     }
 
     pub fn rank(&self) -> usize {
@@ -152,10 +232,7 @@ impl Link {
     }
 
     fn sum_numbers(&self, numbers: &mut [f64]) -> Result {
-        let tallies = self.tallies.slice(0..numbers.len());
-        self.place.write(&tallies, numbers)?;
-        self.collective.transfer(&mut |transport| transport.sum(&tallies))?;
-        self.place.read(&tallies, numbers)
+        self.collective.transfer(&mut |transport| transport.sum_numbers(numbers))
     }
 
     pub fn sum(&self, flat: &View, parts: &mut dyn Iterator<Item = Range<usize>>) -> Result {
@@ -172,10 +249,7 @@ impl Link {
         parts: &mut dyn Iterator<Item = Range<usize>>,
         transfer: fn(&mut dyn Transport, &View) -> Result,
     ) -> Result {
-        let mut buckets = parts.flat_map(|part| {
-            let starts = part.clone().step_by(self.bucket_len);
-            starts.map(move |start| flat.slice(start..part.end.min(start + self.bucket_len)))
-        });
+        let mut buckets = self.buckets(parts).map(|bucket| flat.slice(bucket));
         self.collective.transfer(&mut |transport| {
             buckets.try_for_each(|bucket| {
                 let Some(staging) = &self.staging else { return transfer(transport, &bucket) };

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytemuck::Pod;
-pub use collective::{Collective, Link, Transport};
+pub use collective::{Collective, Link, Marks, Transport};
 pub use discovery::{Criterion, Location, Properties};
 pub use nccl::Nccl;
 pub use open::{DeviceKind, DeviceOptions, default_threads};
@@ -31,7 +31,7 @@ use self::backend::Backend;
 use self::queue::Queue;
 use crate::base::{Dims, Dtype, ErrorKind, Result, Turn, ensure};
 use crate::cpu::{SimdLevel, is_helper_thread};
-use crate::gpu::{Context, Pool};
+use crate::gpu::{Context, Event, Gpu, Pool};
 use crate::memory::{
     Allocator, DeviceId, Heap, Ledger, MemoryKind, MemoryStats, Region, Tensor, View,
 };
@@ -174,7 +174,11 @@ impl Device {
     /// Queues ops that were prepared for this device, in one turn.
     pub fn replay<'a>(&self, ops: impl IntoIterator<Item = &'a Prepared>) -> Result {
         self.sequence(|| {
-            self.queue.take(|queue| ops.into_iter().try_for_each(|op| queue.launch(op.op())))
+            self.queue.take(|queue| {
+                ops.into_iter().try_for_each(|op| {
+                    queue.launch(op.op()).map(|()| op.visit_spent(|view| queue.discard(view)))
+                })
+            })
         })
     }
 
@@ -237,6 +241,24 @@ impl Device {
         expect_bytes(src, bytes.len())?;
         bind(&[Operand::input("tensor", src)], self.id())?;
         self.waiting(|backend| backend.download(src, bytes))
+    }
+
+    /// Reads a packed view that the library keeps for itself. A fault in the data stays pending.
+    pub fn peek<T: Pod>(&self, src: &View) -> Result<T> {
+        let mut value = T::zeroed();
+        expect_bytes(src, size_of::<T>())?;
+        self.queue
+            .take(|backend| backend.peek(src, bytemuck::bytes_of_mut(&mut value)))
+            .map(|()| value)
+    }
+
+    /// The point in a GPU's stream after all that has been queued so far.
+    pub fn mark(&self) -> Result<Event> {
+        self.on_gpu(Gpu::mark)
+    }
+
+    fn on_gpu<R>(&self, work: impl FnOnce(&mut Gpu) -> Result<R>) -> Result<R> {
+        self.queue.take(|backend| work(backend.as_gpu().expect("the caller has a GPU")))
     }
 
     /// Reads a view of `N` f64.

@@ -209,6 +209,18 @@ impl Transport for Callbacks {
         })
     }
 
+    fn sum_numbers(&mut self, numbers: &mut [f64]) -> Result {
+        // SAFETY: the host gave this function for these arguments.
+        call_back("all_reduce", || unsafe {
+            (self.all_reduce)(
+                self.user.pointer(),
+                numbers.as_mut_ptr().cast(),
+                numbers.len(),
+                super::PX_DTYPE_F64,
+            )
+        })
+    }
+
     fn broadcast(&mut self, data: &View) -> Result {
         // SAFETY: the host gave this function for these arguments.
         call_back("broadcast", || unsafe {

@@ -7,6 +7,7 @@ use crate::base::Result;
 use crate::memory::View;
 use crate::ops::conv::{Col2Im, Conv, ConvBackward, Im2Col};
 use crate::ops::elementwise::UnaryOp;
+use crate::ops::matmul::MathMode;
 use crate::ops::window::{Slide, Window};
 
 /// A window that slides over images of (batch, channels, height, width). Each field is for the
@@ -68,6 +69,7 @@ pub unsafe extern "C" fn px_conv2d(
         // SAFETY: a struct, as documented.
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(Conv {
+            math: MathMode::Exact,
             x: held.operand("x", x)?,
             weight,
             window,
@@ -102,6 +104,7 @@ pub unsafe extern "C" fn px_conv2d_fused(
         // SAFETY: a struct, as documented.
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(Conv {
+            math: MathMode::Exact,
             x: held.operand("x", x)?,
             weight,
             window,
@@ -135,6 +138,7 @@ pub unsafe extern "C" fn px_conv2d_backward(
         // SAFETY: a struct, as documented.
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(ConvBackward {
+            math: MathMode::Exact,
             x: held.operand("x", x)?,
             weight,
             window,

@@ -56,7 +56,7 @@ pub const PX_MEMORY_MANAGED: px_memory_kind = 3;
 
 /// A flag of px_device_options: a GPU works on the caller's `stream`, and in its context.
 pub const PX_OPEN_ADOPT_STREAM: u64 = 1;
-/// A flag of px_device_options: a GPU does without cuBLASLt or hipBLAS, at a cost in speed.
+/// A flag of px_device_options: a GPU does without cuBLASLt, cuDNN or hipBLAS, at a cost in speed.
 pub const PX_OPEN_OWN_GEMM: u64 = 2;
 
 /// Stores in `*out` the address of `bytes` (never 0) of memory with that alignment.

@@ -9,6 +9,7 @@ use super::guard::guard;
 use super::{px_bool, px_device, px_device_kind, px_simd_level, px_status};
 use crate::base::{Context, Dtype, Named, Result, error};
 use crate::device::{Criterion, DeviceKind, Location, Properties, default_threads};
+use crate::gpu::driver::add_folder;
 
 /// What px_device_has_free_memory keeps in reserve: 256 MiB.
 pub const PX_DEVICE_MEMORY_MARGIN: usize = 268435456;
@@ -64,6 +65,21 @@ pub struct px_device_properties {
 }
 
 growable!(px_backend_properties: 536, px_device_properties: 392);
+
+/// Adds a folder in which to look for the GPU vendors' libraries, such as NVRTC, cuBLASLt, cuDNN and
+/// NCCL. The folders are tried in order, after the loader's own search. A library that has been found
+/// already stays in use, so call this before opening a GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_backend_add_library_folder(path: *const c_char) -> px_status {
+    guard("px_backend_add_library_folder", || {
+        // SAFETY: a terminated string, as documented.
+        let folder = unsafe { file_path(path) }?;
+        let folder = std::path::absolute(folder)
+            .map_err(|cause| error!(Argument, "path is not a folder's name: {cause}"))?;
+        add_folder(folder);
+        Ok(())
+    })
+}
 
 /// Reports on a back end. One that does not load is no error.
 #[unsafe(no_mangle)]

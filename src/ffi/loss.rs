@@ -53,7 +53,7 @@ fn pointwise_loss(
         target: held.operand("target", target)?,
         loss: held.optional("loss", loss)?,
         gradient: held.optional("gradient", gradient)?,
-        gradient_scale: 1.0,
+        gradient_scale: None,
     })
 }
 
@@ -87,7 +87,7 @@ pub extern "C" fn px_cross_entropy(
             row_losses: held.optional("row_losses", row_losses)?,
             probabilities: held.optional("probabilities", probabilities)?,
             gradient: held.optional("gradient", gradient)?,
-            gradient_scale: 1.0,
+            gradient_scale: None,
             counted: None,
             correct: None,
         })

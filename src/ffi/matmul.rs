@@ -10,7 +10,7 @@ use crate::base::{Dtype, Scalar, ensure};
 use crate::device::Blas;
 use crate::ops::WriteMode;
 use crate::ops::elementwise::{Axpy, BinaryOp, BinaryScalar, Derivative};
-use crate::ops::matmul::{Gemm, Linear, LinearBackward};
+use crate::ops::matmul::{ChosenMath, Gemm, Linear, LinearBackward};
 use crate::ops::reduce::{Dot, Norm};
 
 /// Matrix and vector products on one device, in one math mode.
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn px_blas_create(
     guard("px_blas_create", || {
         // SAFETY: a struct, as documented.
         let options = unsafe { read_struct("options", options, DEFAULTS) }?;
-        let math = decode("math_mode", options.math_mode)?;
+        let math = decode::<ChosenMath>("math_mode", options.math_mode)?.into();
         known_flags("reserved", options.reserved.into(), 0)?;
         produce("out", out, || handles::insert(Blas { device: open_device(device)?, math }))
     })

@@ -49,14 +49,14 @@ pub type px_precision = u32;
 
 /// In the model's own dtype.
 pub const PX_PRECISION_FULL: px_precision = 0;
-/// Dense layers multiply as with PX_MATH_TF32.
+/// Dense layers and convolutions multiply as with PX_MATH_TF32.
 pub const PX_PRECISION_TF32: px_precision = 1;
 /// Activations are bf16, and so is a working copy of the parameters, which is renewed when they
 /// may have changed. Sums are f32, and custom ops get f32.
 pub const PX_PRECISION_BF16: px_precision = 2;
 /// The same with f16. Gradients are computed for the loss times a scale, and divided by it again.
 /// An update whose gradient overflowed is skipped and halves the scale, which starts at 65536 and
-/// doubles after 2000 good updates. Each update synchronizes.
+/// doubles after 2000 good updates.
 pub const PX_PRECISION_F16: px_precision = 3;
 
 #[repr(C)]

@@ -226,6 +226,7 @@ pub extern "C" fn px_polyak_blend(
             destination: held.operand("destination", destination)?,
             master: None,
             is_update: false,
+            gate: None,
         })
     })
 }
@@ -332,7 +333,7 @@ unsafe fn action_loss(
         ratios: held.optional("ratios", ratios)?,
         clipped: held.optional("clipped", clipped)?,
         gradient: held.optional("gradient", gradient)?,
-        gradient_scale: 1.0,
+        gradient_scale: None,
     })
 }
 

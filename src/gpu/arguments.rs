@@ -1,22 +1,40 @@
-//! The structs of `kernels/prelude.cuh` that say where elements are.
+//! The structs of `kernels/strips.cuh` that say where elements are.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::BLOCK;
-use crate::base::{Axes, Axis, Dims, Dtype, Layout, MAX_RANK, Scalar};
+use crate::base::{Axes, Axis, Dims, Dtype, Layout, MAX_RANK, Named, Scalar};
 use crate::memory::View;
 
-/// The neighbours that one thread takes at a time.
+/// The neighbours that one thread takes at a time, unless a streaming kernel takes more.
 pub const PACK: usize = 4;
+/// The bytes of the widest access that a thread can make.
+pub const WIDEST_ACCESS: usize = 16;
 /// The kernels' dtype for the bits of a half type.
-const U16: u64 = 11;
+const U16: u32 = 11;
+
+/// `Access` of `kernels/strips.cuh`.
+pub mod access {
+    pub const STRIDED: u32 = 1;
+    pub const ALIGNED: u32 = 2;
+    pub const REPEATED: u32 = 3;
+}
+
+/// The pack of a streaming kernel that computes in the type for `dtype`, and whose narrowest
+/// operand is or is not of a half type. It never depends on addresses, as the order of sums does on it.
+pub fn streaming_pack(dtype: Dtype, has_halves: bool) -> usize {
+    if has_halves && dtype.computed().size() == 4 { WIDEST_ACCESS / 2 } else { PACK }
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Shape {
     pub extents: [usize; MAX_RANK + 1],
     pub strips: usize,
-    rank: usize,
+    pub rank: u32,
+    /// 0 for [`PACK`].
+    pack: u16,
+    has_whole_packs: u16,
 }
 
 impl Shape {
@@ -24,8 +42,12 @@ impl Shape {
         self.extents[0]
     }
 
+    pub fn pack(&self) -> usize {
+        PACK.max(self.pack.into())
+    }
+
     pub fn packs(&self) -> usize {
-        self.strips * self.length().div_ceil(PACK)
+        self.strips * self.length().div_ceil(self.pack())
     }
 
     /// A thread for each pack.
@@ -35,7 +57,7 @@ impl Shape {
 
     /// The threads that share a strip: enough for about eight packs each, or one if there are few strips.
     pub fn width(&self) -> usize {
-        let packs = self.length().div_ceil(PACK);
+        let packs = self.length().div_ceil(self.pack());
         group_width(packs.min(32).max(if self.strips < 1024 { packs } else { packs / 8 }))
     }
 
@@ -55,17 +77,30 @@ pub fn group_width(threads: usize) -> usize {
 pub struct Operand {
     address: usize,
     pub strides: [usize; MAX_RANK + 1],
-    dtype: u64,
+    pub dtype: u32,
+    access: u32,
 }
 
 impl Operand {
+    fn size(&self) -> usize {
+        Dtype::ALL.get(self.dtype as usize).map_or(2, |dtype| dtype.size())
+    }
+
+    /// For a kernel that also moves the operand's address by multiples of this many elements.
+    pub fn allow_step(&mut self, step: usize, pack: usize) {
+        let alignment = WIDEST_ACCESS.min(pack * self.size());
+        if self.access == access::ALIGNED && !(step * self.size()).is_multiple_of(alignment) {
+            self.access = access::STRIDED;
+        }
+    }
+
     /// The same elements as integers of their size, so that a copy keeps every bit.
     pub fn as_bits(self, dtype: Dtype) -> Self {
         let dtype = match dtype.size() {
-            1 => Dtype::U8 as u64,
+            1 => Dtype::U8 as u32,
             2 => U16,
-            4 => Dtype::I32 as u64,
-            _ => Dtype::I64 as u64,
+            4 => Dtype::I32 as u32,
+            _ => Dtype::I64 as u32,
         };
         Self { dtype, ..self }
     }
@@ -147,6 +182,17 @@ impl<const N: usize> Frame<N> {
         Self::with_strip(&placed, row, &Axes::ordered(layouts.each_ref()))
     }
 
+    /// For a streaming kernel that computes in the type for `dtype`.
+    pub fn streaming(self, dtype: Dtype) -> Self {
+        let has_halves = self.operands.iter().any(|operand| operand.size() == 2);
+        self.in_packs(streaming_pack(dtype, has_halves))
+    }
+
+    pub fn in_packs(mut self, pack: usize) -> Self {
+        classify(&mut self.shape, &mut self.operands, pack);
+        self
+    }
+
     #[inline(never)]
     pub fn with_strip(placed: &[Placed; N], strip: Axis<N>, others: &[Axis<N>]) -> Self {
         let (mut operands, axes) = ([Operand::default(); N], [&strip].into_iter().chain(others));
@@ -168,18 +214,36 @@ fn fill(
     let mut shape = Shape { strips: 1, ..Default::default() };
     for (operand, placed) in operands.iter_mut().zip(placed) {
         if let Some((view, _)) = placed {
-            (operand.address, operand.dtype) = (view.address(), view.dtype() as u64);
+            (operand.address, operand.dtype) = (view.address(), view.dtype() as u32);
+            operand.access = access::STRIDED;
         }
     }
     let is_empty = placed[0].is_some_and(|(_, layout)| layout.shape.count() == 0);
     for (index, (extent, strides)) in axes.enumerate().filter(|_| !is_empty) {
-        (shape.extents[index], shape.rank) = (extent, index + 1);
+        (shape.extents[index], shape.rank) = (extent, index as u32 + 1);
         shape.strips *= if index == 0 { 1 } else { extent };
         for ((operand, placed), &stride) in operands.iter_mut().zip(placed).zip(strides) {
             operand.strides[index] = if placed.is_some() { stride } else { 0 };
         }
     }
     shape
+}
+
+/// Finds the operands whose packs can be moved whole without a check.
+#[inline(never)]
+fn classify(shape: &mut Shape, operands: &mut [Operand], pack: usize) {
+    (shape.pack, shape.has_whole_packs) = (pack as u16, shape.length().is_multiple_of(pack).into());
+    for operand in operands.iter_mut().filter(|operand| operand.access == access::STRIDED) {
+        let is_aligned = operand.address.is_multiple_of(WIDEST_ACCESS.min(pack * operand.size()));
+        operand.access = match operand.strides[0] {
+            0 => access::REPEATED,
+            1 if is_aligned && shape.length() >= pack => access::ALIGNED,
+            _ => access::STRIDED,
+        };
+        for axis in (1..shape.rank as usize).filter(|&axis| shape.extents[axis] > 1) {
+            operand.allow_step(operand.strides[axis], pack);
+        }
+    }
 }
 
 #[inline(never)]

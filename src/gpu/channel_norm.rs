@@ -1,16 +1,17 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::{PACK, group_width};
+use super::Gpu;
+use super::arguments::{group_width, streaming_pack};
+use super::constants::{Collector, Streaming};
 use super::driver::BLOCK;
 use super::images::{Cells, Chunks, Divisor, Images, Owner};
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::{Dtype, Result};
-use crate::memory::View;
+use crate::memory::{Tensor, View};
 use crate::ops::Checked;
 use crate::ops::channel_norm::*;
 
-family!("channel_norm", variants: FLOATS, headers: ["images.cuh", "chunks.cuh"], Arguments: channel_moments channel_statistics channel_gradient_sums channel_parameters channel_slopes channel_apply);
+family!("channel_norm", variants: FLOATS, streaming: true, headers: ["images.cuh", "chunks.cuh"], Arguments: channel_moments channel_statistics channel_gradient_sums channel_parameters channel_slopes channel_apply);
 
 /// Of each owner and channel.
 const COEFFICIENTS: usize = 4;
@@ -40,6 +41,21 @@ struct Arguments {
     accumulates: u64,
     eps: f64,
     momentum: f64,
+    pack: usize,
+}
+
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        let vectors = [&self.saved, &self.running, &self.gradients].into_iter().flatten();
+        for images in
+            [&self.x, &self.dy, &self.out, &self.weight, &self.bias].into_iter().chain(vectors)
+        {
+            images.name_constants(constants);
+        }
+        constants.word(&self.statistics);
+        constants.word(&self.accumulates);
+        constants.uses_pack(self.pack);
+    }
 }
 
 impl Arguments {
@@ -52,37 +68,39 @@ impl Arguments {
 impl Kernels for Gpu {
     fn channel_norm(&mut self, op: Checked<ChannelNorm>) -> Result {
         let dtype = op.x.dtype();
+        let (common, _workspace) = self.prepare_channel_norm(op.statistics, &op.x)?;
         let arguments = Arguments {
-            out: Images::of(&op.out),
+            out: Images::streamed(&op.out, common.pack),
             weight: Images::of(&op.weight),
             bias: Images::of(&op.bias),
             saved: [&op.mean, &op.rstd].map(Images::of),
             running: [&op.running_mean, &op.running_variance].map(Images::of),
             eps: op.eps,
             momentum: op.momentum,
-            ..self.prepare_channel_norm(op.statistics, &op.x)?
+            ..common
         };
         if op.statistics != Statistics::Running {
-            self.launch(&FAMILY, "channel_moments", dtype, arguments.chunks.tasks, &arguments)?;
+            self.stream(&FAMILY, "channel_moments", dtype, arguments.chunks.tasks, &arguments)?;
         }
         self.combine_sums("channel_statistics", dtype, arguments.sets(), &arguments)?;
-        self.launch(&FAMILY, "channel_apply", dtype, arguments.cells.blocks(), &arguments)
+        self.stream(&FAMILY, "channel_apply", dtype, arguments.cells.blocks(), &arguments)
     }
 
     fn channel_norm_backward(&mut self, op: Checked<ChannelNormBackward>) -> Result {
         let (dtype, is_constant) = (op.x.dtype(), op.statistics == Statistics::Running);
+        let (common, _workspace) = self.prepare_channel_norm(op.statistics, &op.x)?;
         let mut arguments = Arguments {
-            dy: Images::of(&op.dy),
-            out: Images::of(&op.dx),
+            dy: Images::streamed(&op.dy, common.pack),
+            out: Images::streamed(&op.dx, common.pack),
             weight: Images::of(&op.weight),
             saved: [&op.mean, &op.rstd].map(Images::of),
             gradients: [&op.dweight, &op.dbias].map(Images::of),
             accumulates: op.mode as u64,
-            ..self.prepare_channel_norm(op.statistics, &op.x)?
+            ..common
         };
         let (chunks, has_parameters) = (arguments.chunks, op.dweight.or(op.dbias).is_some());
         if has_parameters || !is_constant {
-            self.launch(&FAMILY, "channel_gradient_sums", dtype, chunks.tasks, &arguments)?;
+            self.stream(&FAMILY, "channel_gradient_sums", dtype, chunks.tasks, &arguments)?;
         }
         if has_parameters {
             let channels = (op.x.shape()[1], chunks.owners * chunks.count());
@@ -95,35 +113,42 @@ impl Kernels for Gpu {
         if is_constant {
             arguments.x = Images::default();
         }
-        self.launch(&FAMILY, "channel_apply", dtype, arguments.cells.blocks(), &arguments)
+        self.stream(&FAMILY, "channel_apply", dtype, arguments.cells.blocks(), &arguments)
     }
 }
 
 impl Gpu {
     /// What both passes have in common, with their workspace.
-    fn prepare_channel_norm(&mut self, statistics: Statistics, x: &View) -> Result<Arguments> {
+    fn prepare_channel_norm(
+        &mut self,
+        statistics: Statistics,
+        x: &View,
+    ) -> Result<(Arguments, [Tensor; 2])> {
         let (channels, dtype) = (x.shape()[1], x.dtype().computed());
         let (code, owner, owner_sets) = match statistics {
             Statistics::Batch => (0, Owner::Batch, channels),
             Statistics::Running => (1, Owner::Batch, channels),
             Statistics::Groups(groups) => (2, Owner::Sample, groups),
         };
-        let chunks = Chunks::of(x.shape(), owner);
-        let coefficients = chunks.owners * COEFFICIENTS * channels.next_multiple_of(PACK);
-        let sums = chunks.owners * channels * chunks.count() * 2;
-        let address = self.workspace(Workspace::Op, dtype, [coefficients + sums])?.address();
-        Ok(Arguments {
+        let pack = streaming_pack(dtype, x.dtype().is_half());
+        let chunks = Chunks::in_packs(x.shape(), owner, pack);
+        let coefficients = [chunks.owners, COEFFICIENTS, channels.next_multiple_of(pack)];
+        let sums = [chunks.owners, channels, chunks.count(), 2];
+        let workspace = self.temporaries([(dtype, coefficients.into()), (dtype, sums.into())])?;
+        let arguments = Arguments {
             chunks,
-            cells: Cells::of(x.shape()),
-            x: Images::of(x),
-            sums: address + coefficients * dtype.size(),
-            coefficients: address,
+            cells: Cells::in_packs(x.shape(), pack),
+            x: Images::streamed(x, pack),
+            coefficients: workspace[0].address(),
+            sums: workspace[1].address(),
+            pack,
             set_channels: Divisor::new(channels / owner_sets),
             owner_sets: Divisor::new(owner_sets),
             statistics: code,
             chunk_count: chunks.count(),
             ..Default::default()
-        })
+        };
+        Ok((arguments, workspace))
     }
 
     /// With a group of threads for each task.
@@ -136,6 +161,6 @@ impl Gpu {
     ) -> Result {
         let width = group_width(terms);
         let blocks = tasks.div_ceil(BLOCK / width);
-        self.launch(&FAMILY, kernel, dtype, blocks, &Arguments { width, ..*arguments })
+        self.stream(&FAMILY, kernel, dtype, blocks, &Arguments { width, ..*arguments })
     }
 }

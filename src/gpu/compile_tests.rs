@@ -13,6 +13,7 @@ const FAMILIES: &[Family] = &[
     super::attention::tensor::FAMILY,
     super::attention::tensor_backward::FAMILY,
     super::attention::weights::FAMILY,
+    super::chain::FAMILY,
     super::channel_norm::FAMILY,
     super::conv::columns::FAMILY,
     super::conv::correlate::FAMILY,
@@ -43,7 +44,9 @@ const FAMILIES: &[Family] = &[
     super::select::FAMILY,
     super::softmax::FAMILY,
     super::sort::FAMILY,
+    super::step::FAMILY,
     super::update::FAMILY,
+    super::upload::FAMILY,
 ];
 
 /// All variants for all targets take a quarter of an hour. So unless `PULSATRIX_TEST_VARIANTS` is
@@ -57,7 +60,7 @@ fn compile_all(target: &Target, (turn, turns): (usize, usize)) {
         for &variant in
             family.variants.iter().filter(|variant| variant.suits(target)).take(variants)
         {
-            let (source, options) = family.program(target, variant);
+            let (source, options) = family.program(target, variant, None);
             let (name, start) = (format!("{} for {variant:?}", family.name), Instant::now());
             let image = compile(compiler, &source, &options)
                 .unwrap_or_else(|error| panic!("{name}: {error}"));
@@ -95,8 +98,8 @@ fn write_images_for_sm_90() {
     let target = Target { vendor: Vendor::Nvidia, capability: (9, 0), warp: 32, option };
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("target/images");
     std::fs::create_dir_all(&folder).unwrap();
-    for family in FAMILIES {
-        let (source, options) = family.program(&target, family.variants[0]);
+    for family in FAMILIES.iter().filter(|family| !family.is_streaming) {
+        let (source, options) = family.program(&target, family.variants[0], None);
         let image = compile(target.vendor.compiler().unwrap(), &source, &options).unwrap();
         std::fs::write(folder.join(format!("{}.cubin", family.name)), image).unwrap();
     }

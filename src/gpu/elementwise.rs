@@ -2,16 +2,16 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Gpu;
 use super::arguments::{Frame, Operand, Shape, bits_type, scalar_bits, whole};
-use super::driver::BLOCK;
+use super::chain::{Formula, takes_cast};
+use super::constants::{Collector, Streaming};
 use super::programs::{NUMBERS, family};
 use crate::base::{Axes, Dtype, Result, Scalar};
 use crate::memory::View;
-use crate::ops::Checked;
 use crate::ops::elementwise::*;
+use crate::ops::{Checked, WriteMode};
 
-family!("elementwise", variants: NUMBERS, f8: true, headers: ["activation.cuh"], Map: cast transpose fill unary unary_backward binary compare axpy, Put: put);
+family!("elementwise", variants: NUMBERS, f8: true, streaming: true, headers: [], Map: cast transpose fill compare);
 
-pub const PUT_BYTES: usize = BLOCK;
 const TRANSPOSE_SIDE: usize = 32;
 
 #[repr(C)]
@@ -20,20 +20,15 @@ struct Map {
     shape: Shape,
     /// The output, and up to two inputs.
     operands: [Operand; 3],
-    op: u64,
-    from_output: u64,
-    accumulates: u64,
+    relations: u64,
     scalar: u64,
-    factor: usize,
-    fault: usize,
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Put {
-    destination: usize,
-    count: usize,
-    bytes: [u8; PUT_BYTES],
+impl Streaming for Map {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+        constants.word(&self.relations);
+    }
 }
 
 impl Gpu {
@@ -46,24 +41,8 @@ impl Gpu {
         rest: Map,
     ) -> Result {
         let Frame { shape, operands } =
-            Frame::unordered([whole(out), whole(inputs[0]), whole(inputs[1])]);
-        self.launch(
-            &FAMILY,
-            kernel,
-            dtype,
-            shape.blocks(),
-            &Map { shape, operands, fault: self.fault.address(), ..rest },
-        )
-    }
-
-    /// The bytes differ from one step to the next, so they stay out of any sequence.
-    pub(super) fn put(&mut self, bytes: &[u8], dst: &View) -> Result {
-        let mut arguments =
-            Put { destination: dst.address(), count: bytes.len(), bytes: [0; PUT_BYTES] };
-        arguments.bytes[..bytes.len()].copy_from_slice(bytes);
-        self.queue.flush()?;
-        self.launch(&FAMILY, "put", Dtype::F32, bytes.len().min(1), &arguments)?;
-        self.queue.flush()
+            Frame::unordered([whole(out), whole(inputs[0]), whole(inputs[1])]).streaming(dtype);
+        self.stream(&FAMILY, kernel, dtype, shape.blocks(), &Map { shape, operands, ..rest })
     }
 
     pub(super) fn copy_elements(&mut self, src: &View, dst: &View) -> Result {
@@ -74,11 +53,12 @@ impl Gpu {
             .iter()
             .position(|axis| axis.strides[1] == 1)
             .filter(|&index| index > 0 && is_long(index) && is_long(0) && dst.count() > 0);
-        let (kernel, blocks, Frame { shape, mut operands }) = match crossing {
-            None => {
-                let frame = Frame::unordered(placed);
-                ("cast", frame.shape.blocks(), frame)
+        let (mut frame, tiles) = match crossing {
+            None if takes_cast(src.dtype(), dst.dtype()) => {
+                let identity = Formula::Unary(UnaryOp::Identity);
+                return self.chain_op(identity, src, WriteMode::Overwrite, dst);
             }
+            None => (Frame::unordered(placed), None),
             Some(index) => {
                 let (down, across) = (axes.remove(index), axes.remove(0));
                 let outer: smallvec::SmallVec<[_; 8]> =
@@ -86,14 +66,18 @@ impl Gpu {
                 let frame = Frame::with_strip(&placed, across, &outer);
                 let tiles =
                     across.extent.div_ceil(TRANSPOSE_SIDE) * down.extent.div_ceil(TRANSPOSE_SIDE);
-                ("transpose", tiles * (frame.shape.strips / down.extent), frame)
+                let all_tiles = tiles * (frame.shape.strips / down.extent);
+                (frame, Some(all_tiles))
             }
         };
         let mut dtype = src.dtype();
         if dtype == dst.dtype() {
-            (operands, dtype) = (operands.map(|operand| operand.as_bits(dtype)), bits_type(dtype));
+            frame.operands = frame.operands.map(|operand| operand.as_bits(dtype));
+            dtype = bits_type(dtype);
         }
-        self.launch(&FAMILY, kernel, dtype, blocks, &Map { shape, operands, ..Default::default() })
+        let Frame { shape, operands } = frame.streaming(dtype);
+        let (kernel, blocks) = tiles.map_or(("cast", shape.blocks()), |tiles| ("transpose", tiles));
+        self.stream(&FAMILY, kernel, dtype, blocks, &Map { shape, operands, ..Default::default() })
     }
 
     pub(super) fn fill_with(&mut self, value: Scalar, carrier: Dtype, out: &View) -> Result {
@@ -115,30 +99,20 @@ impl Kernels for Gpu {
         if op.op == UnaryOp::Identity {
             return self.copy_elements(&op.x, &op.out);
         }
-        let rest = Map { op: op.op as u64, ..Default::default() };
-        self.map("unary", op.x.dtype(), &op.out, [Some(&op.x), None], rest)
+        self.chain_op(Formula::Unary(op.op), &op.x, WriteMode::Overwrite, &op.out)
     }
 
     fn unary_backward(&mut self, op: Checked<UnaryBackward>) -> Result {
-        let Derivative { op: unary, from_output, saved } = &op.derivative;
-        let rest = Map {
-            op: *unary as u64,
-            from_output: (*from_output).into(),
-            accumulates: op.mode as u64,
-            ..Default::default()
-        };
-        self.map("unary_backward", op.dy.dtype(), &op.dx, [Some(saved), Some(&op.dy)], rest)
+        let formula = Formula::Derive(&op.derivative, &op.dy);
+        self.chain_op(formula, &op.derivative.saved, op.mode, &op.dx)
     }
 
     fn binary(&mut self, op: Checked<Binary>) -> Result {
-        let rest = Map { op: op.op as u64, ..Default::default() };
-        self.map("binary", op.a.dtype(), &op.out, [Some(&op.a), Some(&op.b)], rest)
+        self.chain_op(Formula::Binary(op.op, &op.b), &op.a, WriteMode::Overwrite, &op.out)
     }
 
     fn binary_scalar(&mut self, op: Checked<BinaryScalar>) -> Result {
-        let rest =
-            Map { op: op.op as u64, scalar: scalar_bits(op.b, op.a.dtype()), ..Default::default() };
-        self.map("binary", op.a.dtype(), &op.out, [Some(&op.a), None], rest)
+        self.chain_op(Formula::WithScalar(op.op, op.b, None), &op.a, WriteMode::Overwrite, &op.out)
     }
 
     fn compare(&mut self, op: Checked<Compare>) -> Result {
@@ -156,21 +130,13 @@ impl Kernels for Gpu {
             op.a.dtype(),
             &op.out,
             [Some(&op.a), Some(&op.b)],
-            Map { op: relations, ..Default::default() },
+            Map { relations, ..Default::default() },
         )
     }
 
     fn axpy(&mut self, op: Checked<Axpy>) -> Result {
-        let (scalar, factor) = (
-            scalar_bits(Scalar::Real(op.alpha), op.x.dtype()),
-            op.factor.map_or(0, |factor| factor.address()),
-        );
-        self.map(
-            "axpy",
-            op.x.dtype(),
-            &op.y,
-            [Some(&op.x), None],
-            Map { scalar, factor, ..Default::default() },
-        )
+        let formula =
+            Formula::WithScalar(BinaryOp::Mul, Scalar::Real(op.alpha), op.factor.as_ref());
+        self.chain_op(formula, &op.x, WriteMode::Accumulate, &op.y)
     }
 }

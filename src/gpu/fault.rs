@@ -9,8 +9,7 @@ use crate::base::{Named, Result, error};
 use crate::memory::{Ledger, MemoryKind, Region};
 use crate::ops::recurrent::length_fault;
 use crate::ops::rl::{Objective, distribution_fault};
-use crate::ops::scan;
-use crate::ops::update::RequireFinite;
+use crate::ops::{scan, step};
 
 /// `Fault` of `kernels/prelude.cuh`.
 #[repr(C)]
@@ -62,8 +61,8 @@ impl Flag {
             3 => {
                 error!(Data, "cross_entropy: a target is {index}, out of range for {limit} classes")
             }
-            4 => RequireFinite::loss_fault(f64::from_bits(value)),
-            5 => RequireFinite::gradient_fault(f64::from_bits(value)),
+            4 => step::loss_fault(f64::from_bits(value)),
+            5 => step::gradient_fault(f64::from_bits(value)),
             6 => out_of_range("scatter_add_rows: index"),
             7 => out_of_range("encoder: token id"),
             8 => out_of_range("encoder: position"),

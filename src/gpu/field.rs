@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::driver::BLOCK;
 use super::programs::{Variant, family};
-use super::{Gpu, Workspace};
 use crate::base::{Dtype, Result, ensure};
 use crate::memory::View;
 use crate::ops::Checked;
@@ -58,9 +58,9 @@ impl Kernels for Gpu {
             OutOfMemory,
             "a grid of {shape} does not fit the device"
         );
-        let costs = self.workspace(Workspace::Op, Dtype::I32, *shape)?;
-        let state = self.workspace(Workspace::Reduction, Dtype::I32, [4 + 3 * tiles])?;
-        let views = [Some(op.pass), op.vias(), Some(op.target), Some(op.out), Some(costs)];
+        let [costs, state] =
+            self.temporaries([(Dtype::I32, *shape), (Dtype::I32, [4 + 3 * tiles].into())])?;
+        let views = [Some(op.pass), op.vias(), Some(op.target), Some(op.out), Some(costs.view())];
         let mut arguments = Arguments {
             cells: views.map(|view| view.as_ref().map(Cells::of).unwrap_or_default()),
             shape: [shape[0], shape[1], shape[2]],

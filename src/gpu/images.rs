@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::PACK;
+use super::arguments::{PACK, WIDEST_ACCESS, access};
+use super::constants::Collector;
 use super::driver::BLOCK;
 use crate::base::Dims;
 use crate::memory::View;
@@ -32,7 +33,8 @@ impl Divisor {
 pub struct Images {
     address: usize,
     strides: [usize; 4],
-    dtype: u64,
+    dtype: u32,
+    access: u32,
 }
 
 impl Images {
@@ -41,8 +43,38 @@ impl Images {
         view.into().map_or(Self::default(), |view| {
             let (mut strides, first) = ([0; 4], usize::from(view.rank() == 1));
             strides[first..first + view.rank()].copy_from_slice(view.strides());
-            Self { address: view.address(), strides, dtype: view.dtype() as u64 }
+            Self {
+                address: view.address(),
+                strides,
+                dtype: view.dtype() as u32,
+                access: access::STRIDED,
+            }
         })
+    }
+
+    /// For a streaming kernel, which can take a pack of channels with no check and no division if
+    /// the channels lie together and the pixels are evenly spaced.
+    pub fn streamed<'a>(view: impl Into<Option<&'a View>>, pack: usize) -> Self {
+        let view = view.into();
+        let (images, Some(view)) = (Self::of(view), view) else { return Self::default() };
+        let [samples, channels, height, width] = extents(view.shape());
+        let spans = [(samples, 0, height * width), (height, 2, width), (width, 3, 1)];
+        let mut moving = spans.into_iter().filter(|&(extent, ..)| extent > 1);
+        let pitch = moving.clone().next_back().map_or(0, |(_, axis, _)| images.strides[axis]);
+        let is_aligned = images.strides[1] == 1
+            && channels.is_multiple_of(pack)
+            && (images.address | (pitch * view.dtype().size())).is_multiple_of(WIDEST_ACCESS)
+            && moving.all(|(_, axis, pixels)| images.strides[axis] == pixels * pitch);
+        if !is_aligned {
+            return images;
+        }
+        let [sample_stride, ..] = images.strides;
+        Self { strides: [sample_stride, 1, 0, pitch], access: access::ALIGNED, ..images }
+    }
+
+    pub fn name_constants(&self, constants: &mut Collector) {
+        constants.word(&self.dtype);
+        constants.uses_dtype(self.dtype);
     }
 }
 
@@ -72,8 +104,12 @@ pub struct Cells {
 
 impl Cells {
     pub fn of(shape: &Dims) -> Self {
+        Self::in_packs(shape, PACK)
+    }
+
+    pub fn in_packs(shape: &Dims, pack: usize) -> Self {
         let [samples, channels, height, width] = extents(shape);
-        let packs = channels.div_ceil(PACK);
+        let packs = channels.div_ceil(pack);
         Self {
             pixels: Pixels::new([height, width]),
             packs: Divisor::new(packs),
@@ -111,11 +147,15 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    /// Sixteen pixels for each thread keep the error of a sum small, and give it enough blocks.
     pub fn of(shape: &Dims, owner: Owner) -> Self {
+        Self::in_packs(shape, owner, PACK)
+    }
+
+    /// Sixteen pixels for each thread keep the error of a sum small, and give it enough blocks.
+    pub fn in_packs(shape: &Dims, owner: Owner, pack: usize) -> Self {
         let [samples, channels, rows, cols] = extents(shape);
         let (owners, owned) = if owner == Owner::Sample { (samples, 1) } else { (1, samples) };
-        let packs = channels.div_ceil(PACK);
+        let packs = channels.div_ceil(pack);
         let width = packs.min(BAND).next_power_of_two();
         let whole = Self {
             pixels: Pixels::new([rows, cols]),
@@ -136,7 +176,7 @@ impl Chunks {
             per_owner: Divisor::new(count),
             repeats: Divisor::new(repeats),
             length,
-            tasks: self.owners * count * self.channels.div_ceil(self.width * PACK) * repeats,
+            tasks: self.owners * count * self.bands.value.min(self.channels) * repeats,
             ..self
         }
     }

@@ -1,15 +1,16 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::{Frame, Operand, Shape, per_row, whole};
+use super::Gpu;
+use super::arguments::{Frame, Operand, Shape, address_of, per_row, whole};
+use super::constants::{Collector, Streaming};
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::{Dtype, Result};
 use crate::memory::View;
 use crate::ops::loss::*;
 use crate::ops::{Checked, WriteMode};
 
 family!(
-    "loss", variants: FLOATS, headers: ["activation.cuh", "exponentials.cuh"],
+    "loss", variants: FLOATS, streaming: true, headers: ["activation.cuh", "exponentials.cuh"],
     PointwiseArguments: pointwise_loss, RowArguments: count_targets cross_entropy
 );
 
@@ -24,7 +25,7 @@ struct PointwiseArguments {
     operands: [Operand; 3],
     is_bce: u64,
     scale: f64,
-    gradient_scale: f64,
+    gradient_scale: usize,
     partials: usize,
 }
 
@@ -35,13 +36,29 @@ struct RowArguments {
     /// The logits, targets, row losses, probabilities, gradient and row gradients.
     operands: [Operand; 6],
     ignore_index: i64,
-    gradient_scale: f64,
+    gradient_scale: usize,
     accumulates: u64,
     tallies: u64,
     width: usize,
     counted: usize,
     partials: usize,
     fault: usize,
+}
+
+impl Streaming for PointwiseArguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+        constants.word(&self.is_bce);
+    }
+}
+
+impl Streaming for RowArguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+        constants.word(&self.accumulates);
+        constants.word(&self.tallies);
+        constants.word(&self.width);
+    }
 }
 
 impl Gpu {
@@ -59,12 +76,11 @@ impl Gpu {
             whole(gradient),
             per_row(weights, x, axis),
         ];
-        let Frame { shape, operands } = Frame::rows(axis, placed);
+        let Frame { shape, operands } = Frame::rows(axis, placed).streaming(x.dtype());
         RowArguments {
             shape,
             operands,
             ignore_index: rows.ignore_index,
-            gradient_scale: 1.0,
             width: shape.width(),
             fault: self.fault.address(),
             ..Default::default()
@@ -75,19 +91,19 @@ impl Gpu {
 impl Kernels for Gpu {
     fn pointwise_loss(&mut self, op: Checked<PointwiseLoss>) -> Result {
         let Frame { shape, operands } =
-            Frame::ordered([whole(&op.prediction), whole(&op.target), whole(&op.gradient)]);
-        let partials =
-            self.workspace(Workspace::Op, Dtype::F64, [shape.blocks().min(POINTWISE_BLOCKS)])?;
+            Frame::ordered([whole(&op.prediction), whole(&op.target), whole(&op.gradient)])
+                .streaming(op.prediction.dtype());
+        let partials = self.temporary(Dtype::F64, [shape.blocks().min(POINTWISE_BLOCKS)])?;
         let is_bce = (op.kind == Pointwise::BceWithLogits).into();
         let arguments = PointwiseArguments {
             shape,
             operands,
             is_bce,
             scale: op.scale(),
-            gradient_scale: op.gradient_scale,
+            gradient_scale: address_of(op.gradient_scale),
             partials: partials.address(),
         };
-        self.launch(
+        self.stream(
             &FAMILY,
             "pointwise_loss",
             op.prediction.dtype(),
@@ -99,23 +115,23 @@ impl Kernels for Gpu {
 
     fn cross_entropy(&mut self, op: Checked<CrossEntropy>) -> Result {
         let (dtype, rows) = (op.rows.logits.dtype(), op.rows.targets.count());
-        let numbers = self.workspace(Workspace::Op, Dtype::F64, [2 * rows + 1])?;
-        let [losses, correct, counted] =
-            [0..rows, rows..2 * rows, 2 * rows..2 * rows + rows.min(1)]
-                .map(|range| numbers.slice(range));
+        let [partials, counted] = self.temporaries(
+            [[2, rows].into(), [rows.min(1)].into()].map(|shape| (Dtype::F64, shape)),
+        )?;
         let arguments = RowArguments {
-            gradient_scale: op.gradient_scale,
+            gradient_scale: address_of(op.gradient_scale),
             tallies: op.correct.is_some().into(),
             counted: counted.address(),
-            partials: numbers.address(),
+            partials: partials.address(),
             ..self.row_arguments(
                 &op.rows,
                 [op.row_losses.as_ref(), op.probabilities.as_ref(), op.gradient.as_ref(), None],
             )
         };
-        self.launch(&FAMILY, "count_targets", dtype, rows.min(1), &arguments)?;
-        self.launch(&FAMILY, "cross_entropy", dtype, arguments.shape.group_blocks(), &arguments)?;
-        let totals = [(losses, op.loss), (counted, op.counted), (correct, op.correct)];
+        self.stream(&FAMILY, "count_targets", dtype, rows.min(1), &arguments)?;
+        self.stream(&FAMILY, "cross_entropy", dtype, arguments.shape.group_blocks(), &arguments)?;
+        let totals =
+            [(partials.at(0), op.loss), (counted.view(), op.counted), (partials.at(1), op.correct)];
         totals.iter().try_for_each(|(terms, out)| {
             out.iter().try_for_each(|out| self.add_up(terms, None, WriteMode::Overwrite, out))
         })
@@ -125,7 +141,7 @@ impl Kernels for Gpu {
         let arguments =
             self.row_arguments(&op.rows, [None, None, Some(&op.dlogits), Some(&op.row_gradients)]);
         let arguments = RowArguments { accumulates: op.mode as u64, ..arguments };
-        self.launch(
+        self.stream(
             &FAMILY,
             "cross_entropy",
             op.dlogits.dtype(),

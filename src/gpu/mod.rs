@@ -4,12 +4,15 @@ mod allocator;
 mod arguments;
 mod attention;
 mod cache;
+mod chain;
 mod channel_norm;
+mod constants;
 mod context;
 mod conv;
 pub mod driver;
 mod elementwise;
 mod epilogue;
+mod event;
 mod fault;
 mod field;
 mod gate;
@@ -37,9 +40,13 @@ mod scatter;
 mod select;
 mod softmax;
 mod sort;
+mod step;
 mod transfer;
 mod update;
+mod upload;
+mod vendor_call;
 mod vendor_product;
+mod workspace;
 
 #[cfg(test)]
 mod compile_tests;
@@ -49,12 +56,15 @@ use std::sync::Arc;
 pub use allocator::Pool;
 use bytemuck::Pod;
 pub use context::Context;
+pub use event::Event;
+use smallvec::SmallVec;
 
+use self::constants::{Constants, Streaming};
 use self::programs::{Family, Programs, Variant};
 use self::queue::{Command, Queue};
-use crate::base::{Context as _, Dims, Dtype, Layout, Result};
-use crate::memory::{Ledger, MemoryKind, Region, View};
-use crate::ops::{Kernels, Scratch};
+use crate::base::{Dtype, Result};
+use crate::memory::{Ledger, MemoryKind, Region};
+use crate::ops::Kernels;
 
 /// HIP takes fewer than 2^32 threads in a launch; kernels loop over what is left.
 const MAX_BLOCKS: usize = 1 << 22;
@@ -66,27 +76,16 @@ pub struct Gpu {
     context: Arc<Context>,
     pool: Arc<Pool>,
     ledger: Arc<Ledger>,
-    workspaces: [Option<Region>; 4],
+    workspaces: workspace::Workspaces,
+    /// It stays in place, because graphs keep its address.
+    blas_workspace: Option<Region>,
+    uploads: Option<upload::Buffers>,
+    /// The elementwise ops that wait for more to join them.
+    chain: chain::Chain,
     fault: fault::Flag,
 }
 
-/// An op that uses one may run another that uses a later one.
-#[derive(Clone, Copy)]
-enum Workspace {
-    Scratch,
-    Op,
-    Reduction,
-    Blas,
-}
-
 impl Kernels for Gpu {}
-
-impl Scratch for Gpu {
-    fn scratch(&mut self, bytes: usize) -> Result<&Region> {
-        self.workspace(Workspace::Scratch, Dtype::U8, [bytes])?;
-        Ok(self.workspaces[Workspace::Scratch as usize].as_ref().expect("it was just made"))
-    }
-}
 
 impl Gpu {
     pub fn new(
@@ -105,6 +104,9 @@ impl Gpu {
             pool: Arc::clone(pool),
             ledger: Arc::clone(ledger),
             workspaces: Default::default(),
+            blas_workspace: None,
+            uploads: None,
+            chain: Default::default(),
             fault: fault::Flag::new(pool)?,
         })
     }
@@ -118,7 +120,8 @@ impl Gpu {
     }
 
     pub fn end_sequence(&mut self) -> Result {
-        self.queue.end_sequence()
+        let closed = self.close_chain();
+        closed.and(self.queue.end_sequence())
     }
 
     /// Runs a kernel that computes in the type for `dtype`. No blocks means no work.
@@ -141,41 +144,52 @@ impl Gpu {
         blocks: usize,
         arguments: &A,
     ) -> Result {
-        assert!(family.kernels.contains(&(kernel, size_of::<A>())));
+        let words = bytemuck::cast_slice(std::slice::from_ref(arguments));
+        self.launch_program(family, kernel, (variant, None), blocks, words)
+    }
+
+    /// [`Self::launch`] for a kernel that is compiled for the constants among its arguments.
+    fn stream<A: Streaming>(
+        &mut self,
+        family: &Family,
+        kernel: &'static str,
+        dtype: Dtype,
+        blocks: usize,
+        arguments: &A,
+    ) -> Result {
+        let program = (Variant::of(dtype.computed()), Some(Constants::of(arguments, dtype)));
+        let words = bytemuck::cast_slice(std::slice::from_ref(arguments));
+        self.launch_program(family, kernel, program, blocks, words)
+    }
+
+    fn launch_program(
+        &mut self,
+        family: &Family,
+        kernel: &'static str,
+        (variant, constants): (Variant, Option<Constants>),
+        blocks: usize,
+        arguments: &[u64],
+    ) -> Result {
+        assert!(family.kernels.contains(&(kernel, size_of_val(arguments))));
         if blocks == 0 {
             return Ok(());
         }
-        let function = self.pool.making_room(|| self.programs.function(family, kernel, variant))?;
-        let arguments =
-            smallvec::SmallVec::from_slice(bytemuck::cast_slice(std::slice::from_ref(arguments)));
-        self.queue.submit(Command::Launch {
+        let find = || self.programs.function(family, kernel, variant, constants.clone());
+        let (function, blocks) = (self.pool.making_room(find)?, blocks.min(MAX_BLOCKS) as u32);
+        self.submit(Command::Launch {
             function,
-            blocks: blocks.min(MAX_BLOCKS) as u32,
-            arguments,
+            blocks,
+            arguments: SmallVec::from_slice(arguments),
         })
     }
 
-    /// A packed tensor that holds whatever the last op left. It only grows, so a warm step allocates nothing.
-    fn workspace(
-        &mut self,
-        which: Workspace,
-        dtype: Dtype,
-        shape: impl Into<Dims>,
-    ) -> Result<View> {
-        let shape = shape.into();
-        let bytes = shape.bytes(dtype.size())?;
-        if self.workspaces[which as usize].as_ref().is_none_or(|region| region.bytes() < bytes) {
-            // Collected commands may still use the old block, which goes back to the pool.
-            self.queue.flush()?;
-            self.workspaces[which as usize] = None;
-            self.workspaces[which as usize] = Some(self.allocate(bytes).within("the workspace")?);
-        }
-        View::new(
-            self.workspaces[which as usize].as_ref().expect("it was just made"),
-            0,
-            dtype,
-            Layout::packed(shape),
-        )
+    /// Whatever queues work without [`Self::submit`] calls this first.
+    fn flush(&mut self) -> Result {
+        self.close_chain().and_then(|()| self.queue.flush())
+    }
+
+    fn submit(&mut self, command: Command) -> Result {
+        self.close_chain().and_then(|()| self.queue.submit(command))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Region> {

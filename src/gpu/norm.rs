@@ -1,15 +1,16 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::{Frame, Operand, PACK, Shape, per_row, whole};
+use super::Gpu;
+use super::arguments::{Frame, Operand, Shape, per_row, whole};
+use super::constants::{Collector, Streaming};
 use super::driver::BLOCK;
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::Result;
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::norm::*;
 
-family!("norm", variants: FLOATS, headers: ["activation.cuh"], Arguments: layer_norm layer_norm_backward layer_norm_parameters);
+family!("norm", variants: FLOATS, streaming: true, headers: ["activation.cuh"], Arguments: layer_norm layer_norm_backward layer_norm_parameters);
 
 const PART_ROWS: usize = 32;
 
@@ -25,6 +26,15 @@ struct Arguments {
     width: usize,
     partials: usize,
     part_rows: usize,
+}
+
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+        constants.word(&self.centred);
+        constants.word(&self.accumulates);
+        constants.word(&self.width);
+    }
 }
 
 impl Arguments {
@@ -45,7 +55,7 @@ impl Arguments {
             whole(addend),
             whole(sum),
         ];
-        let Frame { shape, operands } = Frame::rows(axis, placed);
+        let Frame { shape, operands } = Frame::rows(axis, placed).streaming(x.dtype());
         Self {
             shape,
             operands,
@@ -72,7 +82,7 @@ impl Kernels for Gpu {
                 op.sum(),
             ],
         );
-        self.launch(
+        self.stream(
             &FAMILY,
             "layer_norm",
             op.x.dtype(),
@@ -100,9 +110,9 @@ impl Kernels for Gpu {
         // First, because `dx` may replace what this reads.
         if op.dweight.or(op.dbias).is_some() {
             let parts = op.x.shape().without_last(1).count().div_ceil(PART_ROWS);
-            let partials = self.workspace(Workspace::Op, dtype.computed(), [parts, 2, length])?;
-            let blocks = (parts * length.div_ceil(PACK)).div_ceil(BLOCK);
-            self.launch(
+            let partials = self.temporary(dtype.computed(), [parts, 2, length])?;
+            let blocks = (parts * length.div_ceil(arguments.shape.pack())).div_ceil(BLOCK);
+            self.stream(
                 &FAMILY,
                 "layer_norm_parameters",
                 dtype,
@@ -116,7 +126,7 @@ impl Kernels for Gpu {
             }
         }
         let blocks = if op.dx.is_some() { arguments.shape.group_blocks() } else { 0 };
-        self.launch(
+        self.stream(
             &FAMILY,
             "layer_norm_backward",
             dtype,

@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::images::{Chunks, Images, Owner};
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::Result;
-use crate::memory::View;
+use crate::memory::{Tensor, View};
 use crate::ops::WriteMode;
 
 family!("pixel_sums", variants: FLOATS, headers: ["images.cuh", "chunks.cuh"], Arguments: sum_pixels);
@@ -38,9 +38,9 @@ impl Gpu {
     }
 
     /// Gives (owners, channels, 1, chunks).
-    fn sum_into_parts(&mut self, x: &View, chunks: Chunks, divisor: f64) -> Result<View> {
+    fn sum_into_parts(&mut self, x: &View, chunks: Chunks, divisor: f64) -> Result<Tensor> {
         let shape = [chunks.owners, chunks.count(), 1, x.shape()[1]];
-        let parts = self.workspace(Workspace::Op, x.dtype().computed(), shape)?.swapped(1, 3);
+        let parts = self.temporary(x.dtype().computed(), shape)?.map(|parts| parts.swapped(1, 3));
         self.sum_chunks(x, chunks, divisor, &parts).map(|()| parts)
     }
 

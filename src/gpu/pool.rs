@@ -1,9 +1,9 @@
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::arguments::PACK;
 use super::images::{Cells, Images, Slide};
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::{Dtype, Result};
 use crate::memory::View;
 use crate::ops::Checked;
@@ -50,17 +50,19 @@ impl Kernels for Gpu {
     }
 
     fn pool_backward(&mut self, op: Checked<PoolBackward>) -> Result {
-        let mut arguments = Arguments {
+        let x = op.x.filter(|_| op.pooling.op == PoolOp::Max);
+        let search = x.map(|x| Arguments::new(&op.pooling, &x, &op.dy));
+        let winners = search.map(|search| self.temporary(Dtype::U64, [search.cells.count, PACK]));
+        let winners = winners.transpose()?;
+        let arguments = Arguments {
             cells: Cells::of(op.dx.shape()),
             accumulates: op.mode as u64,
+            winners: winners.as_ref().map_or(0, |winners| winners.address()),
             ..Arguments::new(&op.pooling, &op.dx, &op.dy)
         };
-        if let Some(x) = op.x.filter(|_| op.pooling.op == PoolOp::Max) {
-            let search = Arguments::new(&op.pooling, &x, &op.dy);
-            arguments.winners =
-                self.workspace(Workspace::Op, Dtype::U64, [search.cells.count, PACK])?.address();
+        if let Some(search) = search {
             let search = Arguments { winners: arguments.winners, ..search };
-            self.launch(&FAMILY, "pool_maximum", x.dtype(), search.cells.blocks(), &search)?;
+            self.launch(&FAMILY, "pool_maximum", op.dx.dtype(), search.cells.blocks(), &search)?;
         }
         self.launch(&FAMILY, "pool_backward", op.dx.dtype(), arguments.cells.blocks(), &arguments)
     }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use flate2::bufread::DeflateDecoder;
 use once_cell::sync::Lazy;
 
+use super::arguments::PACK;
 use super::cache::Entry;
+use super::constants::Constants;
 use super::context::Context;
 use super::driver::{Attribute, Compiler, Handle, Vendor};
 use crate::base::{Context as _, Dtype, ErrorKind, Result};
@@ -22,6 +24,8 @@ pub struct Family {
     pub variants: &'static [Variant],
     /// The conversions would lengthen every other family's compilation.
     pub takes_f8: bool,
+    /// Whether each kernel is compiled alone, with [`Constants`].
+    pub is_streaming: bool,
 }
 
 /// What a family is compiled for. Each is a program of its own.
@@ -59,13 +63,14 @@ pub const NUMBERS: &[Variant] = &[
 
 /// Declares `FAMILY`. The sizes go to the compiler, which checks them against the kernels' structs.
 macro_rules! family {
-    ($name:literal, variants: $variants:expr, $(f8: $f8:literal,)? headers: [$($header:literal),*], $($arguments:ty: $($kernel:ident)+),+ $(,)?) => {
+    ($name:literal, variants: $variants:expr, $(f8: $f8:literal,)? $(streaming: $streaming:literal,)? headers: [$($header:literal),*], $($arguments:ty: $($kernel:ident)+),+ $(,)?) => {
         pub const FAMILY: $crate::gpu::programs::Family = $crate::gpu::programs::Family {
             name: $name,
-            files: &["prelude.cuh", $($header,)* concat!($name, ".cu")],
+            files: &["prelude.cuh", "dtypes.cuh", "strips.cuh", "groups.cuh", $($header,)* concat!($name, ".cu")],
             kernels: &[$($((stringify!($kernel), size_of::<$arguments>())),+),+],
             variants: $variants,
             takes_f8: false $(|| $f8)?,
+            is_streaming: false $(|| $streaming)?,
         };
     };
 }
@@ -85,10 +90,19 @@ impl Target {
 }
 
 impl Family {
-    /// The source and the options.
-    pub fn program(&self, target: &Target, variant: Variant) -> (String, Vec<String>) {
+    /// The source and the options: of all kernels, or of one that is specialized.
+    pub fn program(
+        &self,
+        target: &Target,
+        variant: Variant,
+        only: Option<&(&str, Constants)>,
+    ) -> (String, Vec<String>) {
         assert!(self.variants.contains(&variant) && variant.suits(target));
-        let source = self.files.iter().fold(String::new(), |source, name| {
+        let definitions = only.map_or(String::new(), |(kernel, constants)| {
+            let number = self.kernels.iter().position(|(name, _)| name == kernel);
+            constants.definitions(number.expect("the kernel is of this family"))
+        });
+        let source = self.files.iter().fold(definitions, |source, name| {
             source + &format!("#line 1 \"kernels/{name}\"\n{}", text_of(name))
         });
         let dtype = variant.dtype.computed();
@@ -98,13 +112,23 @@ impl Family {
             format!("-DPX_FLOAT={}", u8::from(dtype.is_float())),
             format!("-DPX_WARP={}", target.warp),
             format!("-DPX_HIP={}", u8::from(target.vendor == Vendor::Amd)),
+            format!("-DPX_PACK={}", only.map_or(PACK, |(_, constants)| constants.pack)),
+            format!("-DPX_STREAMING={}", u8::from(self.is_streaming)),
             format!("-DPX_F8={}", u8::from(self.takes_f8)),
             format!("-DPX_TENSOR={}", u8::from(variant.dtype != dtype)),
             format!("-DPX_BF16={}", u8::from(variant.dtype == Dtype::Bf16)),
         ];
         options.extend(variant.head.map(|channels| format!("-DPX_HEAD={channels}")));
-        options
-            .extend(self.kernels.iter().map(|(name, bytes)| format!("-DPX_BYTES_{name}={bytes}")));
+        for (number, (name, bytes)) in self.kernels.iter().enumerate() {
+            options.push(format!("-DPX_BYTES_{name}={bytes}"));
+            options.push(format!("-DPX_NUMBER_{name}={number}"));
+        }
+        if self.is_streaming {
+            // Where the compiler contracts is its own choice, and could differ between two forms of
+            // a kernel. Bits would then depend on an operand's address.
+            let is_nvidia = target.vendor == Vendor::Nvidia;
+            options.push(if is_nvidia { "--fmad=false" } else { "-ffp-contract=off" }.to_owned());
+        }
         if target.vendor == Vendor::Nvidia {
             // Otherwise NVRTC 12.4 takes a generic lambda in a kernel for a host function.
             options.push("-default-device".to_owned());
@@ -140,9 +164,16 @@ pub struct Programs {
     /// All that an image depends on besides its source and options.
     identity: String,
     /// With its image, which a driver may go on reading.
-    modules: HashMap<(&'static str, Variant), (Handle, Vec<u8>)>,
-    /// By family and kernel.
-    functions: HashMap<(&'static str, &'static str, Variant), Handle>,
+    modules: HashMap<Program, (Handle, Vec<u8>)>,
+    functions: HashMap<(Program, &'static str), Handle>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Program {
+    family: &'static str,
+    variant: Variant,
+    /// The one kernel of a streaming family.
+    only: Option<(&'static str, Constants)>,
 }
 
 impl Programs {
@@ -180,25 +211,30 @@ impl Programs {
         family: &Family,
         kernel: &'static str,
         variant: Variant,
+        constants: Option<Constants>,
     ) -> Result<Handle> {
-        if let Some(&function) = self.functions.get(&(family.name, kernel, variant)) {
+        assert!(family.is_streaming == constants.is_some());
+        let only = constants.map(|constants| (kernel, constants));
+        let key = (Program { family: family.name, variant, only }, kernel);
+        if let Some(&function) = self.functions.get(&key) {
             return Ok(function);
         }
-        if !self.modules.contains_key(&(family.name, variant)) {
+        let program = &key.0;
+        if !self.modules.contains_key(program) {
             let module = self
-                .load(family, variant)
+                .load(family, program)
                 .within(format_args!("the {} kernels for {}", family.name, variant.dtype))?;
-            self.modules.insert((family.name, variant), module);
+            self.modules.insert(program.clone(), module);
         }
-        let (module, name) =
-            (self.modules[&(family.name, variant)].0, CString::new(kernel).unwrap_or_default());
+        let (module, name) = (self.modules[program].0, CString::new(kernel).unwrap_or_default());
         let function = self.context.with(|driver| driver.function(module, &name))?;
-        self.functions.insert((family.name, kernel, variant), function);
+        self.functions.insert(key, function);
         Ok(function)
     }
 
-    fn load(&self, family: &Family, variant: Variant) -> Result<(Handle, Vec<u8>)> {
-        let (source, options) = family.program(&self.target, variant);
+    fn load(&self, family: &Family, program: &Program) -> Result<(Handle, Vec<u8>)> {
+        let (source, options) =
+            family.program(&self.target, program.variant, program.only.as_ref());
         let entry = Entry::new(&[&self.identity, &options.join(" "), &source]);
         self.context.with(|driver| {
             match entry.read().map(|image| driver.load_module(&image).map(|module| (module, image)))

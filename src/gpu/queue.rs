@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::driver::cudnn::{ConvCall, Cudnn};
 use super::driver::{Blas, Driver, GemmCall, Handle, WHOLE_CARD};
 use super::{Context, Pool};
 use crate::base::log::{Level, log};
@@ -18,13 +19,22 @@ const KEPT_SEQUENCES: usize = 64;
 pub enum Command {
     Launch { function: Handle, blocks: u32, arguments: SmallVec<[u64; 128]> },
     Gemm(GemmCall),
+    Conv(ConvCall),
+}
+
+/// The vendor's libraries that the device uses.
+#[derive(Default)]
+pub struct Libraries {
+    pub blas: Option<Box<dyn Blas>>,
+    /// It is looked for at the first convolution.
+    pub cudnn: Option<Option<Cudnn>>,
 }
 
 impl Command {
     fn send(
         &self,
         driver: &dyn Driver,
-        blas: &mut Option<Box<dyn Blas>>,
+        Libraries { blas, cudnn }: &mut Libraries,
         stream: Handle,
     ) -> Result {
         match self {
@@ -32,6 +42,11 @@ impl Command {
                 driver.launch(*function, *blocks, arguments, stream)
             }
             Self::Gemm(call) => blas.as_mut().expect("it prepared the call").multiply(call, stream),
+            Self::Conv(call) => cudnn
+                .as_mut()
+                .and_then(Option::as_mut)
+                .expect("it prepared the call")
+                .convolve(call, stream),
         }
     }
 }
@@ -58,7 +73,7 @@ impl Seen {
 pub struct Queue {
     context: Arc<Context>,
     pool: Arc<Pool>,
-    pub blas: Option<Box<dyn Blas>>,
+    pub libraries: Libraries,
     /// How many sequences are open; inner ones join the outermost.
     depth: usize,
     pending: Vec<Command>,
@@ -77,7 +92,7 @@ impl Queue {
         Self {
             context,
             pool,
-            blas,
+            libraries: Libraries { blas, cudnn: None },
             depth: 0,
             pending: Vec::new(),
             may_capture: true,
@@ -91,6 +106,10 @@ impl Queue {
     pub fn submit(&mut self, command: Command) -> Result {
         self.pending.push(command);
         if self.depth == 0 { self.flush() } else { Ok(()) }
+    }
+
+    pub fn is_in_sequence(&self) -> bool {
+        self.depth > 0
     }
 
     pub fn begin_sequence(&mut self, may_capture: bool) {
@@ -133,10 +152,10 @@ impl Queue {
     }
 
     fn run(&mut self, driver: &dyn Driver) -> Result {
-        let Self { context, pool, blas, pending, .. } = self;
-        pending
-            .iter()
-            .try_for_each(|command| pool.making_room(|| command.send(driver, blas, context.stream)))
+        let Self { context, pool, libraries, pending, .. } = self;
+        pending.iter().try_for_each(|command| {
+            pool.making_room(|| command.send(driver, libraries, context.stream))
+        })
     }
 
     fn graph(&mut self, driver: &dyn Driver) -> Result<Option<Handle>> {
@@ -178,7 +197,7 @@ impl Queue {
         let sent = self
             .pending
             .iter()
-            .try_for_each(|command| command.send(driver, &mut self.blas, stream));
+            .try_for_each(|command| command.send(driver, &mut self.libraries, stream));
         let graph = driver.end_capture(stream).inspect_err(|_| {
             // HIP may leave the stream of a spoilt capture unusable.
             self.capture_stream = None;
@@ -211,12 +230,13 @@ impl Drop for Queue {
     fn drop(&mut self) {
         Arc::clone(&self.context).clean_up(|driver| {
             let idle = driver.synchronize(self.context.stream);
-            let forgotten =
-                idle.and_then(|()| self.forget(driver, |_| true)).inspect(|()| self.blas = None);
+            let forgotten = idle
+                .and_then(|()| self.forget(driver, |_| true))
+                .inspect(|()| self.libraries = Libraries::default());
             self.capture_stream.map_or(forgotten, |stream| driver.destroy_stream(stream))
         });
         // The device is lost, or the driver has shut down at exit. rocBLAS would abort the process
         // when it failed to free its memory.
-        std::mem::forget(self.blas.take());
+        std::mem::forget(std::mem::take(&mut self.libraries));
     }
 }

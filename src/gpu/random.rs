@@ -2,6 +2,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Gpu;
 use super::arguments::{Frame, Operand, Shape, address_of, whole};
+use super::constants::{Collector, Streaming};
 use super::programs::{FLOATS, family};
 use crate::base::philox::Stream;
 use crate::base::{Dtype, Result};
@@ -9,7 +10,7 @@ use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::random::*;
 
-family!("random", variants: FLOATS, headers: ["philox.cuh"], Arguments: random_bits random_uniform random_normal dropout);
+family!("random", variants: FLOATS, streaming: true, headers: ["philox.cuh"], Arguments: random_bits random_uniform random_normal dropout);
 
 /// `Stream` of `kernels/philox.cuh`.
 #[repr(C)]
@@ -39,9 +40,16 @@ struct Arguments {
     scale: f64,
 }
 
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+    }
+}
+
 impl Arguments {
     fn new(stream: Draws, first: u64, x: &View, out: &View) -> Self {
-        let Frame { shape, operands } = Frame::ordered([whole(x), whole(out)]);
+        let Frame { shape, operands } =
+            Frame::ordered([whole(x), whole(out)]).streaming(out.dtype());
         Self { shape, operands, stream, first, ..Default::default() }
     }
 }
@@ -64,7 +72,7 @@ impl Kernels for Gpu {
                 ("random_normal", dtype, Arguments { mean, scale: deviation, ..plain })
             }
         };
-        self.launch(&FAMILY, kernel, dtype, plain.shape.blocks(), &arguments)
+        self.stream(&FAMILY, kernel, dtype, plain.shape.blocks(), &arguments)
     }
 
     fn dropout(&mut self, op: Checked<Dropout>) -> Result {
@@ -73,6 +81,6 @@ impl Kernels for Gpu {
             scale: keep_scale(op.rate),
             ..Arguments::new(Draws::new(op.stream, op.item_offset), op.first, &op.x, &op.out)
         };
-        self.launch(&FAMILY, "dropout", op.x.dtype(), arguments.shape.blocks(), &arguments)
+        self.stream(&FAMILY, "dropout", op.x.dtype(), arguments.shape.blocks(), &arguments)
     }
 }

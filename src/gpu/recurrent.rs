@@ -1,9 +1,9 @@
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::driver::BLOCK;
 use super::indexed::Indexed;
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::Result;
 use crate::memory::View;
 use crate::ops::Checked;
@@ -176,19 +176,16 @@ impl Gpu {
         let (batch, length, hidden) = (layer.batch(), layer.length(), layer.hidden());
         let (dtype, tiles) = (weights.dtype().computed(), batch.div_ceil(SAMPLES));
         let boards = (2 * tiles * SAMPLES).saturating_mul(weights.shape()[0]);
-        let first_board = weights.count().next_multiple_of(64);
-        let first_state = first_board.saturating_add(boards);
-        let len = first_state.saturating_add(2 * batch * hidden);
-        let memory = self.workspace(Workspace::Op, dtype, [len])?;
-        let dst = memory.slice(0..weights.count()).reshaped(*weights.shape());
+        let shapes = [*weights.shape(), [boards].into(), [2, batch, hidden].into()];
+        let memory = self.temporaries(shapes.map(|shape| (dtype, shape)))?;
+        let dst = memory[0].view();
         self.cast(Checked::new(&Cast { src: *weights, dst }, dst.device())?)?;
 
         let (units, phases) = if hidden <= FEW_UNITS { (hidden, length + 1) } else { (UNITS, 1) };
         arguments.sizes = [batch, length, hidden];
         arguments.reverse = layer.reverse.into();
         arguments.units_per_block = units;
-        arguments.memory =
-            [0, first_board, first_state].map(|start| memory.address() + start * dtype.size());
+        arguments.memory = memory.each_ref().map(|tensor| tensor.address());
         arguments.lengths = Indexed::of(layer.lengths.as_ref());
         arguments.fault = self.fault.address();
         (0..=length).step_by(phases).try_for_each(|first| {

@@ -1,22 +1,26 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::arguments::{Frame, Operand, Shape, group_width, per_row, whole};
+use super::Gpu;
+use super::arguments::{
+    Frame, Operand, Shape, address_of, group_width, per_row, streaming_pack, whole,
+};
+use super::constants::{Collector, Streaming};
 use super::driver::BLOCK;
 use super::programs::{NUMBERS, family};
-use super::{Gpu, Workspace};
 use crate::base::{Axes, Axis, Dims, Dtype, Layout, Result};
 use crate::memory::View;
 use crate::ops::reduce::*;
 use crate::ops::{Checked, WriteMode};
 
-family!("reduce", variants: NUMBERS, headers: ["activation.cuh"], Arguments: reduce_rows reduce_columns reduce_parts);
+family!("reduce", variants: NUMBERS, streaming: true, headers: ["activation.cuh"], Arguments: reduce_rows reduce_columns reduce_parts);
 
 /// The kernels' op after those of [`ReduceOp`].
 const NORM: u64 = 7;
 /// Short parts keep the error of a sum small, and give a few long sums enough blocks.
 const PART_PACKS: usize = 16 * BLOCK;
-const PART_ROWS: usize = 256;
-const COLUMNS: usize = 32;
+const PART_ROWS: usize = 128;
+/// The packs of columns that a block sums.
+const BAND: usize = 32;
 const PARTIAL_BYTES: usize = 32;
 
 #[repr(C)]
@@ -29,14 +33,35 @@ struct Arguments {
     term_operands: [Operand; 2],
     op: u64,
     accumulates: u64,
+    has_parts: u64,
     parts: usize,
     part_len: usize,
     width: usize,
     partials: usize,
 }
 
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.kept, &self.kept_operands);
+        constants.frame(&self.terms, &self.term_operands);
+        [&self.op, &self.accumulates, &self.has_parts]
+            .into_iter()
+            .for_each(|own| constants.word(own));
+        constants.uses_op(self.op);
+    }
+}
+
 impl Arguments {
-    fn new(op: u64, kept: Frame<2>, terms: Frame<2>) -> Self {
+    /// For a kernel that computes in `dtype`.
+    fn new((op, dtype): (u64, Dtype), x: &View, kept: Frame<2>, terms: Frame<2>) -> Self {
+        let pack = streaming_pack(dtype, x.dtype().is_half());
+        let [mut kept, mut terms] = [kept, terms].map(|frame| frame.in_packs(pack));
+        // An output's terms start at an element of the other frame.
+        let (starts, x) = (&mut kept.operands[0], &mut terms.operands[0]);
+        starts.allow_step(x.strides[0], pack);
+        let moving_axes =
+            (0..kept.shape.rank as usize).filter(|&axis| kept.shape.extents[axis] > 1);
+        moving_axes.for_each(|axis| x.allow_step(starts.strides[axis], pack));
         Self {
             kept: kept.shape,
             kept_operands: kept.operands,
@@ -47,9 +72,9 @@ impl Arguments {
         }
     }
 
-    fn into_one(op: u64, x: &View, terms: Frame<2>, out: &View) -> Self {
+    fn into_one(op: (u64, Dtype), x: &View, terms: Frame<2>, out: &View) -> Self {
         let scalar = Layout::packed(Dims::SCALAR);
-        Self::new(op, Frame::singles([Some((x, scalar)), Some((out, scalar))]), terms)
+        Self::new(op, x, Frame::singles([Some((x, scalar)), Some((out, scalar))]), terms)
     }
 }
 
@@ -78,7 +103,7 @@ impl Gpu {
                 } else {
                     Frame::unordered([whole(x), None])
                 };
-                (Arguments::into_one(op.op as u64, x, terms, out), false)
+                (Arguments::into_one((op.op as u64, dtype), x, terms, out), false)
             }
             Some(axis) => {
                 let placed = [whole(x), per_row(out, x, axis)]
@@ -88,38 +113,45 @@ impl Gpu {
                 );
                 let line =
                     Layout { shape: [op.length()].into(), strides: [x.strides()[axis]].into() };
-                let arguments = Arguments::new(
-                    op.op as u64,
-                    Frame::with_strip(&placed, Axis::SINGLE, &axes),
-                    Frame::ordered([Some((x, line)), None]),
-                );
-                (arguments, axes[0].extent >= 8 && axes[0].strides[0] < x.strides()[axis])
+                let down_columns = axes[0].extent >= 8 && axes[0].strides[0] < x.strides()[axis];
+                let kept = match down_columns {
+                    true => Frame::with_strip(&placed, axes[0], &axes[1..]),
+                    false => Frame::with_strip(&placed, Axis::SINGLE, &axes),
+                };
+                let terms = Frame::ordered([Some((x, line)), None]);
+                (Arguments::new((op.op as u64, dtype), x, kept, terms), down_columns)
             }
         };
         self.fold(dtype, Arguments { accumulates: op.mode as u64, ..arguments }, down_columns)
     }
 
-    fn fold(&mut self, dtype: Dtype, mut arguments: Arguments, down_columns: bool) -> Result {
-        let (outputs, terms) = (arguments.kept.strips, arguments.terms);
+    fn fold(&mut self, dtype: Dtype, arguments: Arguments, down_columns: bool) -> Result {
+        let Arguments { kept, terms, .. } = arguments;
+        let outputs = kept.strips * kept.length();
         let (len, part_len) =
             if down_columns { (terms.length(), PART_ROWS) } else { (terms.packs(), PART_PACKS) };
         let parts = len.div_ceil(part_len).max(1);
-        if parts > 1 {
-            arguments.partials = self
-                .workspace(Workspace::Reduction, Dtype::U8, [outputs, parts, PARTIAL_BYTES])?
-                .address();
-        }
+        let partials =
+            (parts > 1).then(|| self.temporary(Dtype::U8, [outputs, parts, PARTIAL_BYTES]));
+        let partials = partials.transpose()?;
         let width = group_width(len.min(32).max(len / 4));
-        let arguments = Arguments { parts, part_len, width, ..arguments };
+        let arguments = Arguments {
+            has_parts: partials.is_some().into(),
+            parts,
+            part_len,
+            width,
+            partials: address_of(partials.as_deref().copied()),
+            ..arguments
+        };
         match down_columns {
-            true => self.launch(
+            true => self.stream(
                 &FAMILY,
                 "reduce_columns",
                 dtype,
-                outputs.div_ceil(COLUMNS) * parts,
+                kept.packs().div_ceil(BAND) * parts,
                 &arguments,
             )?,
-            false => self.launch(
+            false => self.stream(
                 &FAMILY,
                 "reduce_rows",
                 dtype,
@@ -129,7 +161,7 @@ impl Gpu {
         }
         let width = group_width(parts);
         let blocks = if parts > 1 { outputs.div_ceil(BLOCK / width) } else { 0 };
-        self.launch(&FAMILY, "reduce_parts", dtype, blocks, &Arguments { width, ..arguments })
+        self.stream(&FAMILY, "reduce_parts", dtype, blocks, &Arguments { width, ..arguments })
     }
 }
 
@@ -142,13 +174,22 @@ impl Kernels for Gpu {
     fn dot(&mut self, op: Checked<Dot>) -> Result {
         let dtype = if op.x.dtype().is_float() { op.x.dtype() } else { op.out.dtype() };
         let terms = Frame::unordered([whole(&op.x), whole(&op.y)]);
-        self.fold(dtype, Arguments::into_one(ReduceOp::Sum as u64, &op.x, terms, &op.out), false)
+        self.fold(
+            dtype,
+            Arguments::into_one((ReduceOp::Sum as u64, dtype), &op.x, terms, &op.out),
+            false,
+        )
     }
 
     fn norm(&mut self, op: Checked<Norm>) -> Result {
         self.fold(
             op.x.dtype(),
-            Arguments::into_one(NORM, &op.x, Frame::unordered([whole(&op.x), None]), &op.out),
+            Arguments::into_one(
+                (NORM, op.x.dtype()),
+                &op.x,
+                Frame::unordered([whole(&op.x), None]),
+                &op.out,
+            ),
             false,
         )
     }

@@ -2,12 +2,13 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Gpu;
 use super::arguments::{Frame, Operand, Shape, whole};
+use super::constants::{Collector, Streaming};
 use super::programs::{FLOATS, family};
 use crate::base::Result;
 use crate::ops::Checked;
 use crate::ops::relevance::*;
 
-family!("relevance", variants: FLOATS, headers: [], Arguments: apportion);
+family!("relevance", variants: FLOATS, streaming: true, headers: [], Arguments: apportion);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,6 +23,13 @@ struct Arguments {
     accumulates: u64,
 }
 
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+        constants.word(&self.accumulates);
+    }
+}
+
 impl Kernels for Gpu {
     fn apportion(&mut self, op: Checked<Apportion>) -> Result {
         let Frame { shape, operands } = Frame::unordered([
@@ -32,7 +40,8 @@ impl Kernels for Gpu {
             whole(&op.divisor),
             whole(&op.times),
             whole(&op.gating),
-        ]);
+        ])
+        .streaming(op.computed());
         let arguments = Arguments {
             shape,
             operands,
@@ -42,6 +51,6 @@ impl Kernels for Gpu {
             gate_sign: if op.gate == Gate::Positive { 1.0 } else { -1.0 },
             accumulates: op.mode as u64,
         };
-        self.launch(&FAMILY, "apportion", op.computed(), shape.blocks(), &arguments)
+        self.stream(&FAMILY, "apportion", op.computed(), shape.blocks(), &arguments)
     }
 }

@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::driver::BLOCK;
 use super::indexed::Indexed;
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::{Dims, Result};
 use crate::memory::View;
 use crate::ops::matmul::{Gemm, Kernels as _};
@@ -52,17 +52,7 @@ impl Kernels for Gpu {
         let shapes =
             [by_key, by_key, by_key, by_value, [chunk; 2], [keys, values], by_value, by_value]
                 .map(|[rows, cols]| Dims::from([count, rows, cols]));
-        let mut starts = [0usize; 9];
-        for (index, shape) in shapes.iter().enumerate() {
-            let len = shape.bytes(dtype.size())? / dtype.size();
-            starts[index + 1] = starts[index].saturating_add(len.next_multiple_of(64));
-        }
-        let memory = self.workspace(Workspace::Op, dtype, [starts[8].max(1)])?;
-        let staged: [View; 8] = std::array::from_fn(|index| {
-            memory
-                .slice(starts[index]..starts[index] + shapes[index].count())
-                .reshaped(shapes[index])
-        });
+        let staged = self.temporaries(shapes.map(|shape| (dtype, shape)))?;
         let [q, k, faded_k, v, scores, states, within, carried] = &staged;
         let inputs = [sweep.q, sweep.k, sweep.v].map(Some);
         let others = [&sweep.initial, &sweep.out, &sweep.last].map(Option::as_ref);
@@ -72,7 +62,7 @@ impl Kernels for Gpu {
             chunks,
             adjoint: sweep.adjoint.into(),
             operands: bytemuck::cast([inputs, others].map(|views| views.map(Indexed::of))),
-            staged: staged.each_ref().map(View::address),
+            staged: staged.each_ref().map(|tensor| tensor.address()),
             accumulates: sweep.mode as u64,
             decays: sweep.decays.0,
         };
@@ -103,7 +93,6 @@ impl Kernels for Gpu {
 }
 
 impl Gpu {
-    /// Of a type that is computed as it is, for which a product leaves the op's workspace alone.
     fn product(&mut self, a: &View, b: &View, c: &View) -> Result {
         self.gemm(Checked::new(&Gemm::product(*a, *b, WriteMode::Overwrite, *c), c.device())?)
     }

@@ -1,10 +1,10 @@
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::arguments::{Frame, Operand, Shape, group_width, per_row, whole};
 use super::driver::BLOCK;
 use super::programs::{SINGLE, family};
 use super::random::Draws;
-use super::{Gpu, Workspace};
 use crate::base::{Dtype, Result};
 use crate::memory::View;
 use crate::ops::rl::*;
@@ -32,7 +32,8 @@ struct LossArguments {
     objective: u64,
     /// Huber's delta, both bounds, the entropy's bonus and the deviation's floor.
     settings: [f64; 5],
-    share: f64,
+    row_share: f64,
+    gradient_scale: usize,
     width: usize,
     moments: usize,
     partials: usize,
@@ -106,15 +107,16 @@ impl Kernels for Gpu {
             op.gradient.as_ref(),
         ]);
         let (rows, mode) = (op.rows(), WriteMode::Overwrite);
-        let numbers = self.workspace(Workspace::Op, Dtype::F64, [2 + rows])?;
-        let (moments, partials) = (numbers.slice(0..2), numbers.slice(2..2 + rows));
+        let [moments, partials] =
+            self.temporaries([2, rows].map(|len| (Dtype::F64, [len].into())))?;
         let LossSettings { huber_delta, clip_lower, clip_upper, entropy_bonus, .. } = op.settings;
         let arguments = LossArguments {
             shape,
             operands,
             objective: op.objective as u64,
             settings: [huber_delta, clip_lower, clip_upper, entropy_bonus, DEVIATION_FLOOR],
-            share: op.gradient_scale / rows as f64,
+            row_share: 1.0 / rows as f64,
+            gradient_scale: super::arguments::address_of(op.gradient_scale),
             width: shape.width(),
             moments: if op.normalizes() { moments.address() } else { 0 },
             partials: partials.address(),

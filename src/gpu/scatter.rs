@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::arguments::{Operand, PACK, Shape, group_width};
 use super::driver::BLOCK;
 use super::index::{picking_frames, row_pitch};
 use super::programs::{FLOATS, family};
-use super::{Gpu, Workspace};
 use crate::base::Result;
 use crate::ops::index::ScatterRows;
 
@@ -40,8 +40,9 @@ impl Gpu {
         }
         let [row, places] = picking_frames(&op.table, &op.indices, &op.rows);
         let (pieces, width) = (count.div_ceil(PIECE), group_width(row.shape.packs()));
-        let partials = self.workspace(Workspace::Op, dtype, [pieces, row.shape.packs(), PACK])?;
-        let sorted = self.sort(op.indices.dtype(), places.shape, places.operands[0], count)?;
+        let partials = self.temporary(dtype, [pieces, row.shape.packs(), PACK])?;
+        let (sorted, _lists) =
+            self.sort(op.indices.dtype(), places.shape, places.operands[0], count)?;
         let arguments = Arguments {
             row: row.shape,
             row_operands: row.operands,

@@ -34,9 +34,11 @@ impl Kernels for Gpu {
             view.as_ref().map(|view| (view, Layout { shape: *x.shape(), ..*view.layout() }))
         });
         let Frame { shape, operands } = Frame::rows(op.axis, [whole(x), values, indices]);
-        let (kernel, threads, sorted) = match shape.length() {
-            ..=SHORT_ROW => ("top_k_by_counting", x.count(), Sorted::default()),
-            _ => ("top_k_of_sorted", shape.strips * k, self.sort(dtype, shape, operands[0], k)?),
+        let lists = (shape.length() > SHORT_ROW).then(|| self.sort(dtype, shape, operands[0], k));
+        let lists = lists.transpose()?;
+        let (kernel, threads, sorted) = match &lists {
+            None => ("top_k_by_counting", x.count(), Sorted::default()),
+            Some((sorted, _)) => ("top_k_of_sorted", shape.strips * k, *sorted),
         };
         let arguments = Arguments { shape, operands, k, sorted };
         self.launch(&FAMILY, kernel, dtype, threads.div_ceil(BLOCK), &arguments)

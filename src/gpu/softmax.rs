@@ -2,13 +2,14 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Gpu;
 use super::arguments::{Frame, Operand, Shape, per_row, whole};
+use super::constants::{Collector, Streaming};
 use super::programs::{FLOATS, family};
 use crate::base::{Result, Scalar};
 use crate::memory::View;
 use crate::ops::softmax::*;
 use crate::ops::{Checked, WriteMode};
 
-family!("softmax", variants: FLOATS, headers: ["activation.cuh", "exponentials.cuh"], Arguments: softmax softmax_backward logsumexp);
+family!("softmax", variants: FLOATS, streaming: true, headers: ["activation.cuh", "exponentials.cuh"], Arguments: softmax softmax_backward logsumexp);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -18,6 +19,14 @@ struct Arguments {
     operands: [Operand; 3],
     accumulates: u64,
     width: usize,
+}
+
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
+        constants.word(&self.accumulates);
+        constants.word(&self.width);
+    }
 }
 
 impl Gpu {
@@ -30,8 +39,9 @@ impl Gpu {
         mode: WriteMode,
         out: &View,
     ) -> Result {
-        let Frame { shape, operands } = Frame::rows(axis, [whole(x), whole(dy), whole(out)]);
-        self.launch(
+        let Frame { shape, operands } =
+            Frame::rows(axis, [whole(x), whole(dy), whole(out)]).streaming(x.dtype());
+        self.stream(
             &FAMILY,
             kernel,
             x.dtype(),
@@ -48,9 +58,9 @@ impl Kernels for Gpu {
             return self.fill_with(Scalar::Real(f64::NEG_INFINITY), x.dtype(), &op.out);
         }
         let Frame { shape, operands } =
-            Frame::rows(axis, [whole(x), None, per_row(&op.out, x, axis)]);
+            Frame::rows(axis, [whole(x), None, per_row(&op.out, x, axis)]).streaming(x.dtype());
         let arguments = Arguments { shape, operands, accumulates: 0, width: shape.width() };
-        self.launch(&FAMILY, "logsumexp", x.dtype(), shape.group_blocks(), &arguments)
+        self.stream(&FAMILY, "logsumexp", x.dtype(), shape.group_blocks(), &arguments)
     }
 
     fn softmax(&mut self, op: Checked<Softmax>) -> Result {

@@ -2,11 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Gpu;
 use super::arguments::{Operand, Shape};
 use super::driver::BLOCK;
 use super::programs::{Variant, family};
-use super::{Gpu, Workspace};
 use crate::base::{Dtype, Result};
+use crate::memory::Tensor;
 
 const VARIANTS: &[Variant] =
     &[Variant::of(Dtype::F32), Variant::of(Dtype::F64), Variant::of(Dtype::U64)];
@@ -34,7 +35,7 @@ struct Arguments {
     to: usize,
 }
 
-/// Lists of `Entry` of `kernels/sort.cuh`, in the workspace for reductions.
+/// Lists of `Entry` of `kernels/sort.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Sorted {
@@ -44,14 +45,14 @@ pub struct Sorted {
 
 impl Gpu {
     /// The first `kept` of each strip of floats, largest first; or of all indices, each a strip of
-    /// one, smallest first. `kept` is at least 1.
+    /// one, smallest first. `kept` is at least 1. The tensor holds the lists.
     pub(super) fn sort(
         &mut self,
         dtype: Dtype,
         shape: Shape,
         x: Operand,
         kept: usize,
-    ) -> Result<Sorted> {
+    ) -> Result<(Sorted, Tensor)> {
         let (dtype, lists, length) = match dtype.is_float() {
             true => (dtype, shape.strips, shape.length()),
             false => (Dtype::U64, 1, shape.strips),
@@ -60,8 +61,7 @@ impl Gpu {
         let slots = |span: usize| length.div_ceil(span) * kept.min(span);
         let pitch = slots(span).min(length);
         let buffers = 1 + usize::from(length > span);
-        let entries =
-            self.workspace(Workspace::Reduction, Dtype::U8, [buffers, lists, pitch, ENTRY_BYTES])?;
+        let entries = self.temporary(Dtype::U8, [buffers, lists, pitch, ENTRY_BYTES])?;
         let [mut from, mut to] = [buffers - 1, 0].map(|which| entries.at(which).address());
         let arguments = Arguments { shape, x, lists, length, kept, span, pitch, from, to };
         self.launch(&FAMILY, "sort_runs", dtype, lists * length.div_ceil(span), &arguments)?;
@@ -77,6 +77,6 @@ impl Gpu {
             )?;
             span *= FAN_IN;
         }
-        Ok(Sorted { address: to, pitch })
+        Ok((Sorted { address: to, pitch }, entries))
     }
 }

@@ -1,7 +1,6 @@
 //! Copies between the host and the card.
 
-use super::Gpu;
-use super::elementwise::PUT_BYTES;
+use super::{Event, Gpu};
 use crate::base::{Layout, Result};
 use crate::memory::View;
 use crate::ops::Checked;
@@ -9,7 +8,7 @@ use crate::ops::elementwise::{Cast, Kernels};
 
 impl Gpu {
     pub fn wait(&mut self) -> Result {
-        self.queue.flush()?;
+        self.flush()?;
         self.fault.synchronize(&self.context)
     }
 
@@ -20,13 +19,7 @@ impl Gpu {
 
     pub fn copy_in(&mut self, bytes: &[u8], dst: &View) -> Result {
         self.through_packed(dst, |gpu, packed| {
-            if bytes.len() <= PUT_BYTES {
-                gpu.put(bytes, packed)?;
-            } else {
-                // From pinned memory the driver would go on reading after it returns.
-                gpu.copy_bytes(packed.address(), bytes.as_ptr() as usize, bytes.len())?;
-                gpu.context.synchronize()?;
-            }
+            gpu.upload(bytes, packed.address())?;
             gpu.move_unless_same(packed, dst)
         })
     }
@@ -39,14 +32,24 @@ impl Gpu {
         })
     }
 
-    /// Reads a packed view for an op's own use. A fault in the data stays for the caller to hear of.
-    pub(super) fn peek(&mut self, src: &View, bytes: &mut [u8]) -> Result {
+    /// The point after all that has been queued so far.
+    pub fn mark(&mut self) -> Result<Event> {
+        self.flush().and_then(|()| Event::record(&self.context))
+    }
+
+    /// Queues a copy of the flag for faults in the data: one u64, which is 0 unless one is pending.
+    pub fn copy_fault_flag(&mut self, dst: &View) -> Result {
+        self.copy_bytes(dst.address(), self.fault.address(), size_of::<u64>())
+    }
+
+    /// Reads a packed view for the library's own use. A fault in the data stays for the caller to hear of.
+    pub fn peek(&mut self, src: &View, bytes: &mut [u8]) -> Result {
         self.copy_bytes(bytes.as_mut_ptr() as usize, src.address(), bytes.len())?;
         self.context.synchronize()
     }
 
-    fn copy_bytes(&mut self, dst: usize, src: usize, bytes: usize) -> Result {
-        self.queue.flush()?;
+    pub(super) fn copy_bytes(&mut self, dst: usize, src: usize, bytes: usize) -> Result {
+        self.flush()?;
         self.context.with(|driver| {
             if bytes == 0 || dst == src {
                 Ok(())
@@ -67,7 +70,7 @@ impl Gpu {
         }
         let temporary = self.allocate(view.bytes())?;
         work(self, &View::new(&temporary, 0, view.dtype(), Layout::packed(*view.shape()))?)?;
-        self.queue.flush()
+        self.flush()
     }
 
     fn move_unless_same(&mut self, src: &View, dst: &View) -> Result {

@@ -7,7 +7,8 @@ use super::program::{Instruction, Place, Program, ValueId};
 use crate::base::{Result, error};
 use crate::memory::ALIGNMENT;
 
-pub fn place(program: &mut Program) -> Result {
+/// With `notes_spent` it also fills in [`Instruction::spent`].
+pub fn place(program: &mut Program, notes_spent: bool) -> Result {
     let copy_in = |values: &[ValueId]| Event { written: values.to_vec(), ..Default::default() };
     let copy_out = |values: &[ValueId]| Event { read: values.to_vec(), ..Default::default() };
     let mut events = vec![copy_in(&program.ports)];
@@ -31,14 +32,17 @@ pub fn place(program: &mut Program) -> Result {
     let mut held: Vec<Option<Range<usize>>> = vec![None; program.values.len()];
     for (time, Event { written, read, in_place }) in events.iter().enumerate() {
         for &id in written {
+            let replaced = in_place.filter(|&(output, input)| {
+                output == id
+                    && last_use[input] == time
+                    && program.values[input].padding == program.values[id].padding
+            });
             let value = &mut program.values[id];
+            let bytes = value.stored_shape().bytes(value.dtype.size())?;
             if let Place::Arena(offset) = &mut value.place {
-                let replaced =
-                    in_place.filter(|&(output, input)| output == id && last_use[input] == time);
                 let range = match replaced.and_then(|(_, input)| held[input].take()) {
                     Some(range) => range,
-                    None => arena
-                        .take(value.shape.bytes(value.dtype.size())?.next_multiple_of(ALIGNMENT))?,
+                    None => arena.take(bytes.next_multiple_of(ALIGNMENT))?,
                 };
                 *offset = range.start;
                 held[id] = Some(range);
@@ -48,6 +52,15 @@ pub fn place(program: &mut Program) -> Result {
         finished.filter_map(|&value| held[value].take()).for_each(|range| arena.give_back(range));
     }
     program.arena_bytes = arena.end;
+    if notes_spent {
+        let Program { values, forward, backward, .. } = program;
+        let backward_times = forward.len() + 3..;
+        for (time, instruction) in (1..).zip(forward).chain(backward_times.zip(backward)) {
+            let is_spent =
+                |&id: &ValueId| last_use[id] == time && matches!(values[id].place, Place::Arena(_));
+            instruction.spent = instruction.inputs.iter().copied().filter(is_spent).collect();
+        }
+    }
     Ok(())
 }
 

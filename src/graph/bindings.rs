@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use super::WorkingCopy;
 use super::program::{Place, Program, ValueId};
 use crate::base::Result;
 use crate::memory::{DeviceId, Tensor, View};
@@ -16,7 +17,7 @@ pub struct Storage {
     /// Made on first use, so that a model that only predicts does without.
     pub gradient: Option<Tensor>,
     /// The parameters in half precision, where that is the model's policy.
-    pub working: Option<Tensor>,
+    pub working: Option<WorkingCopy>,
     /// If the parameters are of a half type, their master copy in f32 for the changes that no optimizer
     /// makes: those of running statistics, and blends. It is made on first use.
     pub master: Option<Tensor>,
@@ -25,9 +26,25 @@ pub struct Storage {
     pub batch_statistics: Tensor,
     /// Whether the parameters may have changed since they were copied to `working`.
     pub is_stale: Cell<bool>,
-    /// A power of two on the gradients while they are computed.
-    pub loss_scale: f64,
+    /// In the precision f16.
+    pub loss_scale: Option<LossScale>,
     pub loss_settings: LossSettings,
+}
+
+/// A power of two on the gradients while they are computed. It lives on the device, where the
+/// optimizer changes it.
+pub struct LossScale {
+    /// A `Scaling`.
+    pub scaling: Tensor,
+    /// Two f32: the scale and its inverse.
+    pub factors: Tensor,
+}
+
+impl Storage {
+    /// One f32: the loss scale or its inverse, if there is one.
+    pub fn loss_factor(&self, inverse: bool) -> Option<View> {
+        self.loss_scale.as_ref().map(|scale| scale.factors.at(inverse.into()))
+    }
 }
 
 /// What a stream remembers of the positions that it has seen.
@@ -75,17 +92,19 @@ impl Bindings<'_> {
             flat.map(|flat| flat.slice(start..start + value.shape.count()).reshaped(value.shape))
         };
         Ok(match value.place {
-            Place::Arena(offset) if value.channels_last => {
-                let stored = [0, 2, 3, 1].map(|axis| value.shape[axis]);
-                Tensor::packed(self.arena.region().clone(), offset, value.dtype, stored.into())?
-                    .map(|view| view.swapped(2, 3).swapped(1, 2))
-            }
             Place::Arena(offset) => {
-                Tensor::packed(self.arena.region().clone(), offset, value.dtype, value.shape)?
+                let arena = self.arena.region().clone();
+                let stored = Tensor::packed(arena, offset, value.dtype, value.stored_shape())?;
+                match (value.channels_last, value.padding) {
+                    (true, _) => stored.map(|view| view.swapped(2, 3).swapped(1, 2)),
+                    (false, 0) => stored,
+                    _ => stored.map(|view| view.narrowed(view.rank() - 1, 0..value.shape.width())),
+                }
             }
             Place::Parameters(start) => part(&storage.parameters, start),
             Place::Working(start) => {
-                part(storage.working.as_ref().expect("the policy has a working copy"), start)
+                let working = storage.working.as_ref().expect("the policy has a working copy");
+                part(&working.tensor, working.position_of(start))
             }
             Place::Gradient { start, .. } => part(
                 storage.gradient.as_ref().expect("a pass with gradients has their vector"),

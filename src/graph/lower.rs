@@ -11,9 +11,10 @@ use super::narrow::Narrowing;
 use super::program::{Instruction, Measured, Place, Program, Value, ValueId};
 use super::recurrent::Recurring;
 use super::signature::{Port, Signature};
-use super::{Graph, Heads, Method, NodeId, NodeKind, Pass, Phase, arena, optimize, reverse};
+use super::{Graph, Heads, Method, NodeId, NodeKind, Pass, Phase, arena, optimize, pitch, reverse};
 use crate::base::philox::stage;
 use crate::base::{Context, Dims, Dtype, Result, ensure, error};
+use crate::device::DeviceKind;
 use crate::ops::channel_norm::Statistics;
 use crate::ops::elementwise::{BinaryOp, UnaryOp};
 use crate::ops::logic::Way;
@@ -39,7 +40,11 @@ pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
     }
     let mut program = lowering.finish()?;
     optimize::run(&mut program);
-    arena::place(&mut program)?;
+    let is_on_gpu = graph.device_kind != DeviceKind::Cpu;
+    if is_on_gpu {
+        pitch::pad_rows(&mut program);
+    }
+    arena::place(&mut program, is_on_gpu)?;
     Ok(program)
 }
 

@@ -25,8 +25,13 @@ impl Precision {
         }
     }
 
-    pub fn math(self) -> MathMode {
-        if self == Self::Tf32 { MathMode::Tf32 } else { MathMode::Exact }
+    /// For a model with parameters of that dtype.
+    pub fn math(self, dtype: Dtype) -> MathMode {
+        match self {
+            Self::Tf32 => MathMode::Tf32,
+            Self::Full if !dtype.is_half() => MathMode::Exact,
+            _ => MathMode::Half,
+        }
     }
 
     /// Small gradients would vanish in f16.

@@ -42,6 +42,19 @@ pub struct Value {
     pub place: Place,
     /// Images in the arena may lie as (batch, height, width, channels), which suits their kernels.
     pub channels_last: bool,
+    /// The unused elements after each row, for a value in the arena.
+    pub padding: usize,
+}
+
+impl Value {
+    /// Its shape in memory.
+    pub fn stored_shape(&self) -> Dims {
+        match (self.channels_last, self.padding) {
+            (true, _) => [0, 2, 3, 1].map(|axis| self.shape[axis]).into(),
+            (false, 0) => self.shape,
+            (false, padding) => self.shape.with_last(self.shape.width() + padding),
+        }
+    }
 }
 
 pub struct Instruction {
@@ -51,6 +64,9 @@ pub struct Instruction {
     pub outputs: Vec<Option<ValueId>>,
     /// Whether only the gradients of the model's inputs need it.
     pub for_input_gradients: bool,
+    /// The inputs in the arena that nothing reads afterwards. A GPU need not store a value that an
+    /// elementwise op hands straight to its last reader.
+    pub spent: Vec<ValueId>,
 }
 
 /// A running statistic for which a pass measures the batch's value.
@@ -86,7 +102,7 @@ pub struct Program {
 
 impl Program {
     pub fn value(&mut self, dtype: Dtype, shape: Dims, place: Place) -> ValueId {
-        self.values.push(Value { dtype, shape, place, channels_last: false });
+        self.values.push(Value { dtype, shape, place, channels_last: false, padding: 0 });
         self.values.len() - 1
     }
 
@@ -104,6 +120,7 @@ impl Instruction {
             inputs: inputs.to_vec(),
             outputs: outputs.iter().copied().map(Some).collect(),
             for_input_gradients: false,
+            spent: Vec::new(),
         }
     }
 

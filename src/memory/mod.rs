@@ -3,11 +3,13 @@
 mod heap;
 mod host;
 mod overlap;
+mod partition;
 mod region;
 mod view;
 
 pub use heap::{Allocator, Borrowing, Heap};
 pub use host::{HostAllocator, with_host_bytes, with_host_bytes_mut};
 pub use overlap::{overlaps, overlaps_itself, same_elements};
+pub use partition::Partition;
 pub use region::{ALIGNMENT, DeviceId, Ledger, MemoryKind, MemoryStats, Region};
 pub use view::{Tensor, View};

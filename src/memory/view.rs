@@ -286,6 +286,13 @@ impl Tensor {
         Self::new(Arc::clone(&self.region), derive(&self.view))
     }
 
+    /// Another layout from the same first element.
+    pub fn laid_out(&self, layout: Layout) -> Result<Self> {
+        let offset = self.view.address - self.region.address();
+        let view = View::new(&self.region, offset, self.view.dtype, layout)?;
+        Ok(Self { region: Arc::clone(&self.region), view })
+    }
+
     pub fn region(&self) -> &Arc<Region> {
         &self.region
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Serialize};
 
-use super::{LossScale, Memory, Model, Needs, Origin, State};
+use super::{Memory, Model, Needs, Origin, State, StoredScale};
 use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, expect_room};
 use crate::device::Device;
 use crate::graph::{Graph, Node, NodeId, Precision};
@@ -36,7 +36,7 @@ struct Description {
     dtype: Dtype,
 
     precision: Precision,
-    loss_scale: LossScale,
+    loss_scale: StoredScale,
     loss_settings: LossSettings,
     origin: Option<Origin>,
     metadata: Json,
@@ -76,7 +76,8 @@ impl Model {
     }
 
     fn write(&self, state: &mut State, optimizer: Option<&optim::State>, path: &Path) -> Result {
-        let State { seed, passes, loss_scale, loss_settings, .. } = *state;
+        let loss_scale = state.fetch_loss_scale(&self.device)?;
+        let State { seed, passes, loss_settings, .. } = *state;
         expect_room(TEXT_COPIES * state.metadata_bytes() + 4 * state.description_bytes())?;
         let (origin, metadata) = (state.origin.as_deref().cloned(), state.metadata.clone());
         let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;

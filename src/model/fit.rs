@@ -57,8 +57,8 @@ struct Fit<'a> {
     place: Place,
     link: Option<Arc<Link>>,
     /// The batch with which the present epoch began in this fit, and the gradients that the optimizer
-    /// had taken by then.
-    epoch_start: (Place, u128),
+    /// had seen by then.
+    epoch_start: (Place, u64),
     /// A second thread for the steps, while the calling one asks the callback for the next batch.
     stepper: Option<Team>,
     /// The model and the optimizer are in a fit while this lives, so its end needs no turn of theirs.
@@ -194,7 +194,7 @@ impl<'a> Fit<'a> {
             stepper: (batches.calls_back() && !calls_host).then(|| Team::new(2)),
             batches,
             batch_size,
-            epoch_start: (place.clone(), own.gradients_taken()),
+            epoch_start: (place.clone(), own.gradients_seen()),
             place,
             link,
             _running: running,
@@ -251,14 +251,13 @@ impl<'a> Fit<'a> {
     /// A GPU reports a fault in the data late, and applies no update in the meantime. This takes the
     /// optimizer's position back to the batch that had the fault, where a CPU would have left it.
     fn return_to_fault(&self) -> Result {
-        let (Place { epoch, range }, taken_before) = &self.epoch_start;
-        // In f16, as with L-BFGS, each step waits, and so hears of a fault at once.
-        let waits = self.steps.model.inspect(|graph| Ok(graph.precision().scales_loss()))?;
+        let (Place { epoch, range }, seen_before) = &self.epoch_start;
         self.steps.optimizer.state.take(|own| {
             own.settle()?;
-            let batches = own.gradients_taken().saturating_sub(*taken_before) as usize;
+            let batches = own.gradients_seen().saturating_sub(*seen_before) as usize;
             let rows_done = range.start + batches * self.batch_size;
-            if !waits && own.settings.method != Method::Lbfgs && rows_done < own.progress.rows {
+            // With L-BFGS each step waits, and so hears of a fault at once.
+            if own.settings.method != Method::Lbfgs && rows_done < own.progress.rows {
                 (own.progress.epochs, own.progress.rows_done) = (*epoch, rows_done);
             }
             // The callback is expected to give that batch differently next time.
@@ -290,7 +289,7 @@ impl<'a> Fit<'a> {
     fn step(&mut self, batch: &Slices) -> Result<bool> {
         let Self { steps, batches, batch_size, place, stepper, link, epoch_start, .. } = self;
         if place.epoch != epoch_start.0.epoch {
-            let taken = steps.optimizer.state.take(|own| Ok(own.gradients_taken()))?;
+            let taken = steps.optimizer.state.take(|own| Ok(own.gradients_seen()))?;
             *epoch_start = (place.clone(), taken);
         }
         let (rows, end) = (steps.progress.rows, place.range.end);
@@ -335,13 +334,17 @@ impl<'a> Fit<'a> {
 
     /// Only the end of an epoch involves the other ranks, which may report at other steps.
     fn take_stock(&mut self, ends_epoch: bool) -> Result {
-        let Steps { model, loss, loss_sums, has_losses, lbfgs_point, progress, .. } =
+        let Steps { model, optimizer, loss, loss_sums, has_losses, lbfgs_point, progress, .. } =
             &mut self.steps;
         let mean = match lbfgs_point {
             Some(point) => Ok(point.loss),
             None => model.device.read_f64(loss_sums).map(|[sum, terms]| sum / terms.max(1.0)),
         };
-        let read = mean.map(|mean| progress.loss = mean);
+        let read = mean.map(|mean| progress.loss = mean).and_then(|()| {
+            optimizer
+                .state
+                .take(|own| own.settle().map(|()| progress.learning_rate = own.latest_rate()))
+        });
         if !ends_epoch {
             return read;
         }
@@ -396,6 +399,7 @@ fn check<'a>(
 ) -> Result<(Batches<'a>, Tensor)> {
     let (device, seed, loss) = (&model.device, options.shuffle.then_some(state.seed), options.loss);
     let is_alone = state.link.is_none();
+    own.settle()?;
     if options.epochs > 0 {
         state.require_progress(own)?;
     }
@@ -457,7 +461,6 @@ impl Steps<'_> {
         batch: Batch,
         Place { epoch, range }: &Place,
     ) -> Result<bool> {
-        self.progress.learning_rate = optimizer.rate();
         let place = format_args!("epoch {}, from row {}", epoch + 1, range.start);
 
         if optimizer.settings.method == Method::Lbfgs {

@@ -32,13 +32,15 @@ pub use stream::Stream;
 pub use target::{Classes, Target};
 pub use weights::WeightsOptions;
 
-use self::loss_scale::LossScale;
+use self::loss_scale::StoredScale;
 use self::pretrained::Origin;
 
 use crate::base::philox::{self, stage};
 use crate::base::{Context, Dims, Dtype, Result, Turn, ensure, expect_room};
-use crate::device::{Device, Link};
-use crate::graph::{Batch, Graph, NodeId, NodeKind, Parameter, Pass, Precision, Runner, Storage};
+use crate::device::{Device, Link, Marks};
+use crate::graph::{
+    Batch, Graph, NodeId, NodeKind, Parameter, Pass, Precision, Runner, Storage, WorkingCopy,
+};
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
 use crate::ops::elementwise::Fill;
@@ -55,7 +57,8 @@ struct State {
     seed: u64,
     /// The passes with dropout so far, which number their masks.
     passes: u64,
-    loss_scale: LossScale,
+    /// Out of date while the memory has one on the device.
+    loss_scale: StoredScale,
     loss_settings: LossSettings,
     /// For a model that a folder described.
     origin: Option<Arc<Origin>>,
@@ -80,6 +83,8 @@ struct Memory {
     needed_smaller_scale: bool,
     /// In f16, the gradient before a pass that adds to it, in case the pass must be repeated.
     earlier_gradient: Option<Tensor>,
+    /// Of the pass that has just been queued, if the ranks can sum its gradient while it runs.
+    marks: Option<Marks>,
     /// Room for what the host and an explanation's plan pass to each other.
     exchange: Option<Tensor>,
     /// Once the host has a view of the parameters, they may change between any two calls.
@@ -127,10 +132,11 @@ impl Model {
     pub fn set_precision(&self, precision: Precision) -> Result {
         self.change(|state| {
             precision.check(state.graph.dtype())?;
+            state.fetch_loss_scale(&self.device)?;
             if let Some(memory) =
                 state.memory.as_mut().filter(|_| precision != state.graph.precision())
             {
-                memory.storage.working = None;
+                (memory.storage.working, memory.storage.loss_scale) = (None, None);
                 memory.forget_plans();
             }
             state.graph.set_precision(precision)
@@ -143,14 +149,16 @@ impl Model {
 
     pub fn activity(&self) -> Result<Activity> {
         self.take(|state| {
+            let (scale, is_scaled) =
+                (state.fetch_loss_scale(&self.device)?, state.graph.precision().scales_loss());
             let runners = state
                 .memory
                 .iter()
                 .flat_map(|memory| memory.split_runner.iter().chain([&memory.runner]));
             Ok(Activity {
                 plans_compiled: runners.map(Runner::plans_compiled).sum(),
-                loss_scale: state.loss_factor(),
-                skipped_steps: state.loss_scale.skipped_steps,
+                loss_scale: if is_scaled { scale.factor() } else { 1.0 },
+                skipped_steps: scale.skipped_steps,
             })
         })
     }
@@ -203,6 +211,7 @@ impl Model {
 
     pub fn clone_to(&self, device: &Arc<Device>) -> Result<Self> {
         self.take(|state| {
+            state.fetch_loss_scale(&self.device)?;
             let (graph, source) = state.ready(&self.device, Needs::Parameters)?;
             let memory = Memory::new(device, graph, source.storage.seed)?;
             device.copy_from(
@@ -243,7 +252,14 @@ impl Model {
             memory.make_master(&self.device)?;
             let Storage { parameters, master, .. } = &memory.storage;
             let (destination, master) = (parameters.view(), master.as_deref().copied());
-            self.device.run(PolyakBlend { source, tau, destination, master, is_update: false })
+            self.device.run(PolyakBlend {
+                source,
+                tau,
+                destination,
+                master,
+                is_update: false,
+                gate: None,
+            })
         })
     }
 
@@ -293,7 +309,7 @@ impl State {
             graph,
             seed,
             passes: 0,
-            loss_scale: LossScale::default(),
+            loss_scale: StoredScale::default(),
             loss_settings: LossSettings::default(),
             origin: None,
             metadata: Json::new(),
@@ -301,10 +317,6 @@ impl State {
             fit: Weak::new(),
             memory: None,
         }
-    }
-
-    fn loss_factor(&self) -> f64 {
-        if self.graph.precision().scales_loss() { self.loss_scale.factor() } else { 1.0 }
     }
 
     fn require_no_fit(&self) -> Result {
@@ -322,7 +334,6 @@ impl State {
     }
 
     fn ready(&mut self, device: &Arc<Device>, needs: Needs) -> Result<(&Graph, &mut Memory)> {
-        let loss_scale = self.loss_factor();
         let memory = match &mut self.memory {
             Some(memory) => memory,
             unmade => {
@@ -341,17 +352,17 @@ impl State {
         }
         let storage = &mut memory.storage;
         if let Some(dtype) = self.graph.precision().half().filter(|_| storage.working.is_none()) {
-            storage.working = Some(
-                device
-                    .tensor(dtype, *storage.parameters.shape())
-                    .within("the parameters in half precision")?,
-            );
+            let working = WorkingCopy::new(device, &self.graph, dtype);
+            storage.working = Some(working.within("the parameters in half precision")?);
             storage.is_stale.set(true);
+        }
+        if self.graph.precision().scales_loss() && storage.loss_scale.is_none() {
+            storage.loss_scale = Some(self.loss_scale.on_device(device)?);
         }
         storage
             .is_stale
             .set(storage.is_stale.get() || memory.is_lent && needs != Needs::SameParameters);
-        (storage.loss_scale, storage.loss_settings) = (loss_scale, self.loss_settings);
+        storage.loss_settings = self.loss_settings;
         Ok((&self.graph, memory))
     }
 }
@@ -372,7 +383,7 @@ impl Memory {
                 batch_statistics: device
                     .tensor(graph.dtype().computed(), [graph.statistic_count()])?,
                 is_stale: true.into(),
-                loss_scale: 1.0,
+                loss_scale: None,
                 loss_settings: LossSettings::default(),
             },
             runner: Runner::new(device)?,
@@ -381,6 +392,7 @@ impl Memory {
             gradient_terms,
             needed_smaller_scale: false,
             earlier_gradient: None,
+            marks: None,
             exchange: None,
             is_lent: false,
         })

@@ -94,7 +94,7 @@ impl Model {
             let has_run = own.as_ref().is_ok_and(|&has_run| has_run);
             let topic = Topic::new("gradient").with(&[loss as u64, options.mode as u64]);
             let outcome = self.pool(state, topic, own)?;
-            self.update_statistics(state, has_run)?;
+            self.update_statistics(state, has_run, None)?;
             let y = state.memory.as_ref().expect("the pass made it").gradient_terms.view();
             match options.mode {
                 WriteMode::Overwrite => self.device.run(Cast { src: outcome.terms, dst: y }),
@@ -129,7 +129,7 @@ impl Model {
             }
             let runner = memory.split_runner.as_mut().expect("it was just made");
             runner.forward(&memory.storage, batch, WriteMode::Overwrite, outputs)?;
-            runner.update_statistics(&memory.storage)?;
+            runner.update_statistics(&memory.storage, None)?;
             memory.awaits_backward = true;
             state.passes += u64::from(phase == Phase::Training);
             Ok(())
@@ -209,6 +209,7 @@ impl Model {
         repeats: bool,
     ) -> Result<bool> {
         let (item, sits_out) = (state.dropout_item(), self.sits_out(state, batch)?);
+        let link = state.link.clone().filter(|link| link.overlaps());
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
         if !sits_out {
             memory.prepare_gradient(&self.device, graph, Pass::Gradient { loss, phase }, batch)?;
@@ -225,6 +226,8 @@ impl Model {
                 Ok(!memory.runner.read_norm(memory.gradient())?.is_finite()
                     && self.read(&memory.runner.loss())?.is_finite())
             })?;
+        } else if let Some(link) = link {
+            memory.marks = Some(self.differentiate_with_marks(memory, &link, batch, mode)?);
         } else {
             memory.runner.forward(&memory.storage, batch, mode, &[])?;
         }
@@ -234,10 +237,15 @@ impl Model {
 
     /// Moves the running statistics once a pass of the main runner has been accepted, and gives all
     /// ranks the same.
-    pub(super) fn update_statistics(&self, state: &State, has_run: bool) -> Result {
+    pub(super) fn update_statistics(
+        &self,
+        state: &State,
+        has_run: bool,
+        gate: Option<View>,
+    ) -> Result {
         let memory = state.memory.as_ref().expect("the pass made it");
         if has_run {
-            memory.runner.update_statistics(&memory.storage)?;
+            memory.runner.update_statistics(&memory.storage, gate)?;
         }
         state.share_statistics()
     }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::passes::Outcome;
-use super::{Model, Needs, State};
+use super::{Memory, Model, Needs, State};
 use crate::base::{Result, Scalar};
-use crate::device::{Collective, Link};
-use crate::graph::{Graph, Runner};
+use crate::device::{Collective, Link, Marks};
+use crate::gpu::Event;
+use crate::graph::{Batch, Graph, Milestone, Watcher};
 use crate::memory::View;
+use crate::ops::WriteMode;
 use crate::ops::elementwise::{BinaryOp, BinaryScalar, Fill};
 use crate::optim;
 
@@ -64,14 +66,13 @@ pub(super) struct Share {
 }
 
 impl Share {
-    /// Of the pass that the runner has just made, if it has made one. It synchronizes.
-    pub fn of(runner: &Runner, has_run: bool) -> Result<Self> {
-        let [loss, terms, _] = runner.read_results()?;
-        Ok(if has_run && terms > 0.0 {
+    /// From a runner's results, which mean nothing unless it has just made a pass.
+    pub fn of([loss, terms, _]: [f64; 3], has_run: bool) -> Self {
+        if has_run && terms > 0.0 {
             Self { loss, terms, ..Self::default() }
         } else {
             Self::default()
-        })
+        }
     }
 }
 
@@ -84,7 +85,13 @@ pub(super) struct Pooling<'a> {
 }
 
 impl Pooling<'_> {
-    pub fn average(&self, topic: Topic, own: Result<Share>) -> Result<Share> {
+    /// `marks` are those of [`Marks::gradient`], if the pass is still running.
+    pub fn average(
+        &self,
+        topic: Topic,
+        own: Result<Share>,
+        mut marks: Vec<(usize, Event)>,
+    ) -> Result<Share> {
         let (device, gradient) = (&self.model.device, self.gradient);
         let own_terms = own.as_ref().map_or(0.0, |own| own.terms);
         let tallies =
@@ -96,11 +103,21 @@ impl Pooling<'_> {
         }
         if own_terms == 0.0 {
             device.run(Fill::zeros(gradient))?;
-        } else if own_terms < terms {
-            let b = Scalar::Real(own_terms / terms);
-            device.run(BinaryScalar { op: BinaryOp::Mul, a: gradient, b, out: gradient })?;
+            marks.clear();
         }
-        self.link.sum(&gradient, &mut self.graph.ranges(false))?;
+        let (weight, parts) = (own_terms / terms, &mut self.graph.ranges(false));
+        if self.link.overlaps() {
+            if marks.is_empty() {
+                marks.push((0, device.mark()?));
+            }
+            self.link.sum_as_marked((&gradient, weight), parts, &marks)?;
+        } else {
+            if 0.0 < weight && weight < 1.0 {
+                let b = Scalar::Real(weight);
+                device.run(BinaryScalar { op: BinaryOp::Mul, a: gradient, b, out: gradient })?;
+            }
+            self.link.sum(&gradient, parts)?;
+        }
         Ok(Share { loss: losses / terms, terms, needed_smaller_scale: overflows > 0.0 })
     }
 }
@@ -116,6 +133,25 @@ impl Model {
         })
     }
 
+    /// Queues the prepared pass, and marks where its loss and each part of its gradient are final.
+    pub(super) fn differentiate_with_marks(
+        &self,
+        memory: &mut Memory,
+        link: &Link,
+        batch: Batch,
+        mode: WriteMode,
+    ) -> Result<Marks> {
+        let (mut marks, results) = (Marks::default(), memory.runner.results());
+        let reached = &mut |milestone| match milestone {
+            Milestone::Loss => link.send_results(&results).map(|sent| marks.loss = Some(sent)),
+            Milestone::GradientFrom(start) => {
+                self.device.mark().map(|event| marks.gradient.push((start, event)))
+            }
+        };
+        let watcher = Watcher { least_elements: link.bucket_len(), reached };
+        memory.runner.differentiate(&memory.storage, batch, mode, watcher).map(|()| marks)
+    }
+
     /// Averages the ranks' gradients. `own` says whether this rank has made a pass.
     pub(super) fn pool(
         &self,
@@ -123,13 +159,18 @@ impl Model {
         topic: Topic,
         own: Result<bool>,
     ) -> Result<Outcome> {
-        let Some(memory) = state.memory.as_ref() else { return Err(own.expect_err("none ran")) };
+        let Some(memory) = state.memory.as_mut() else { return Err(own.expect_err("none ran")) };
         let outcome = Outcome { loss: memory.runner.loss(), terms: memory.runner.terms() };
-        if state.link.is_none() {
-            return own.map(|_| outcome);
-        }
-        let own = own.and_then(|has_run| Share::of(&memory.runner, has_run));
-        let whole = self.average(state, topic, own)?;
+        let Some(link) = &state.link else { return own.map(|_| outcome) };
+        let marks = memory.marks.take().unwrap_or_default();
+        let own = own.and_then(|has_run| {
+            let results = match &marks.loss {
+                Some(sent) => link.receive_results(sent),
+                None => memory.runner.read_results(),
+            };
+            results.map(|results| Share::of(results, has_run))
+        });
+        let whole = self.average(state, topic, own, marks.gradient)?;
         self.device.write(&outcome.loss, &[whole.loss])?;
         self.device.write(&outcome.terms, &[whole.terms]).map(|()| outcome)
     }
@@ -142,17 +183,24 @@ impl Model {
         }
         let rows = own.and_then(|rows| self.device.synchronize().map(|()| rows as f64));
         let own = rows.map(|terms| Share { terms, ..Share::default() });
-        let whole = self.average(state, Topic::new("backward"), own)?;
+        let whole = self.average(state, Topic::new("backward"), own, Vec::new())?;
         state.share_statistics().map(|()| whole.terms)
     }
 
-    fn average(&self, state: &mut State, topic: Topic, own: Result<Share>) -> Result<Share> {
+    fn average(
+        &self,
+        state: &mut State,
+        topic: Topic,
+        own: Result<Share>,
+        marks: Vec<(usize, Event)>,
+    ) -> Result<Share> {
         let (link, memory) =
             state.link.as_deref().zip(state.memory.as_mut()).expect("it has joined");
         let pooling =
             Pooling { model: self, link, graph: &state.graph, gradient: memory.gradient() };
         let needed_smaller_scale = memory.needed_smaller_scale;
-        let whole = pooling.average(topic, own.map(|own| Share { needed_smaller_scale, ..own }))?;
+        let whole =
+            pooling.average(topic, own.map(|own| Share { needed_smaller_scale, ..own }), marks)?;
         memory.needed_smaller_scale = whole.needed_smaller_scale;
         Ok(whole)
     }

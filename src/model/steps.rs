@@ -10,6 +10,7 @@ use crate::graph::{Batch, Loss, Pass, Phase};
 use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::elementwise::Fill;
+use crate::ops::step::Scaled;
 use crate::optim::{self, Gradient, Method, Optimizer, Point, Problem};
 
 pub(super) struct LbfgsStep {
@@ -28,7 +29,7 @@ impl Model {
             let terms = memory.gradient_terms.view();
             optimizer.change(|optimizer| {
                 state.require_progress(optimizer)?;
-                self.apply_gradient(state, optimizer, None, terms).map(drop)
+                self.apply_gradient(state, optimizer, None, terms)
             })
         })
     }
@@ -64,55 +65,48 @@ impl Model {
     ) -> Result<Outcome> {
         let options = PassOptions { mode: WriteMode::Overwrite, phase: Phase::Training };
         let pass = Pass::Gradient { loss, phase: options.phase };
-        let checked = checked.and_then(|()| self.check_step(state, optimizer, pass, batch));
-        let waits = state.graph.has_custom_ops()
-            || state.graph.precision().scales_loss()
-            || state.link.is_some();
+        // An earlier step in f16 may have left the counts open.
+        let is_scaled = state.graph.precision().scales_loss();
+        let checked = checked
+            .and_then(|()| if is_scaled { Ok(()) } else { optimizer.settle() })
+            .and_then(|()| self.check_step(state, optimizer, pass, batch));
+        let calls_out = state.graph.has_custom_ops() || state.link.is_some();
         let step = || {
             let own = checked.and_then(|()| self.differentiate(state, loss, batch, options, false));
             let has_run = own.as_ref().is_ok_and(|&has_run| has_run);
-            let topic = Topic::new("step").with(&[loss as u64]).with_optimizer(optimizer);
-            let outcome = self.pool(state, topic, own)?;
-            if self.apply_gradient(state, optimizer, Some(outcome.loss), outcome.terms)? {
-                self.update_statistics(state, has_run)?;
+            let mut topic =
+                Topic::new("step").with(&[loss as u64]).with(&optimizer.settings.bits());
+            // Where steps are skipped, a rank's counts depend on when it last asked its device.
+            if !is_scaled {
+                topic = topic.with_optimizer(optimizer);
             }
-            Ok(outcome)
+            let outcome = self.pool(state, topic, own)?;
+            self.apply_gradient(state, optimizer, Some(outcome.loss), outcome.terms)?;
+            self.update_statistics(state, has_run, optimizer.gate()).map(|()| outcome)
         };
-        if waits { step() } else { self.device.sequence(step) }
+        if calls_out { step() } else { self.device.sequence(step) }
     }
 
-    /// Says whether the optimizer took the gradient. With a scaled loss the host looks at the gradient
-    /// first, so that a skipped step leaves no trace in the optimizer. A gradient whose pass had to be
-    /// repeated is skipped too, so every way to train takes the same steps.
+    /// With a scaled loss, the optimizer skips a gradient that has overflowed. A gradient whose pass had
+    /// to be repeated is skipped too, so every way to train takes the same steps.
     fn apply_gradient(
         &self,
         state: &mut State,
         optimizer: &mut optim::State,
         loss: Option<View>,
         terms: View,
-    ) -> Result<bool> {
-        let mut loss_scale = state.loss_scale;
+    ) -> Result {
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
-        let (parameters, values) = (&memory.storage.parameters, memory.gradient());
-        let overflowed = graph.precision().scales_loss()
-            && (memory.needed_smaller_scale || !memory.runner.read_norm(values)?.is_finite())
-            && loss.map_or(Ok(0.0), |loss| self.read(&loss))?.is_finite();
-        // A skipped step must not hide an optimizer that could never have taken it.
-        let skips =
-            overflowed && optimizer.settings.method != Method::Lbfgs && loss_scale.back_off();
-        if skips {
-            optimizer.attach(parameters)?;
-        } else {
-            let gradient = Gradient { values, loss, terms: Some(terms) };
-            optimizer.step(parameters, gradient, graph.ranges(false))?;
-            if graph.precision().scales_loss() {
-                loss_scale.count_good_step();
-            }
-        }
+        let scaled = memory.storage.loss_scale.as_ref().map(|scale| Scaled {
+            scaling: scale.scaling.view(),
+            factors: scale.factors.view(),
+            has_overflowed: memory.needed_smaller_scale,
+        });
+        let gradient = Gradient { values: memory.gradient(), loss, terms: Some(terms), scaled };
+        optimizer.step(&memory.storage.parameters, gradient, graph.ranges(false))?;
         memory.note_change();
         memory.needed_smaller_scale = false;
-        state.loss_scale = loss_scale;
-        Ok(!skips)
+        Ok(())
     }
 
     /// One iteration. `known` spares the evaluation of the starting point.
@@ -156,8 +150,10 @@ impl Model {
                 let Some(pooling) = &pooling else {
                     return outcome.and_then(|()| self.read(&runner.loss()));
                 };
-                let own = outcome.and_then(|()| Share::of(runner, has_rows));
-                pooling.average(topic, own).map(|whole| whole.loss)
+                let own = outcome.and_then(|()| runner.read_results());
+                pooling
+                    .average(topic, own.map(|results| Share::of(results, has_rows)), Vec::new())
+                    .map(|whole| whole.loss)
             },
             evaluations: 0,
             max_evaluations: u64::MAX,
@@ -171,7 +167,7 @@ impl Model {
         }
         let evaluations = problem.evaluations;
         drop(frozen);
-        self.update_statistics(state, has_rows).map(|()| LbfgsStep { from, to, evaluations })
+        self.update_statistics(state, has_rows, None).map(|()| LbfgsStep { from, to, evaluations })
     }
 
     /// Finds every fault of the arguments before the gradient is overwritten.

@@ -2,8 +2,8 @@
 
 use super::elementwise::Cast;
 use super::{Checked, Kernels, Primitive};
-use crate::base::{Dims, Dtype, Layout, Result};
-use crate::memory::{ALIGNMENT, DeviceId, Region, View};
+use crate::base::{Dims, Dtype, Result};
+use crate::memory::{DeviceId, Partition, Region, View};
 
 pub trait Scratch {
     /// Memory that no kernel takes for itself. It only grows, and holds whatever the last op left.
@@ -29,17 +29,9 @@ impl Composer<'_> {
     /// They last until the next call.
     #[inline(never)]
     pub fn rooms(&mut self, wanted: [Room; ROOMS]) -> Result<[Option<View>; ROOMS]> {
-        let (mut offsets, mut total) = ([0; ROOMS], 0usize);
-        for (offset, room) in offsets.iter_mut().zip(wanted) {
-            let bytes = room.map_or(Ok(0), |(dtype, shape)| shape.bytes(dtype.size()))?;
-            (*offset, total) = (total, total.saturating_add(bytes.next_multiple_of(ALIGNMENT)));
-        }
-        let (region, mut views) = (self.kernels.scratch(total.max(ALIGNMENT))?, [None; ROOMS]);
-        for ((view, offset), room) in views.iter_mut().zip(offsets).zip(wanted) {
-            let Some((dtype, shape)) = room else { continue };
-            *view = Some(View::new(region, offset, dtype, Layout::packed(shape))?);
-        }
-        Ok(views)
+        let partition = Partition::new(wanted.map(|room| room.unwrap_or((Dtype::U8, [0].into()))))?;
+        let views = partition.views(self.kernels.scratch(partition.bytes)?)?;
+        Ok(std::array::from_fn(|index| wanted[index].map(|_| views[index])))
     }
 
     /// [`Self::rooms`] for one.

@@ -1,5 +1,6 @@
 use super::elementwise::UnaryOp;
 use super::expect::*;
+use super::matmul::MathMode;
 use super::window::{Window, slid_shape};
 use super::{Checked, Op, Operand, WriteMode};
 use crate::base::{Dims, Result, ensure};
@@ -54,6 +55,7 @@ pub struct Conv {
     pub bias: Option<View>,
     pub residual: Option<View>,
     pub activation: UnaryOp,
+    pub math: MathMode,
     pub out: View,
 }
 
@@ -100,6 +102,7 @@ pub struct ConvBackward {
     pub groups: usize,
     pub dy: View,
     pub mode: WriteMode,
+    pub math: MathMode,
     pub dx: Option<View>,
     pub dweight: Option<View>,
     pub dbias: Option<View>,

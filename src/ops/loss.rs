@@ -22,8 +22,8 @@ pub struct PointwiseLoss {
     pub target: View,
     pub loss: Option<View>,
     pub gradient: Option<View>,
-    /// A factor on the gradient alone, which keeps it within the range of f16.
-    pub gradient_scale: f64,
+    /// One f32: a factor on the gradient alone, which keeps it within the range of f16.
+    pub gradient_scale: Option<View>,
 }
 
 impl PointwiseLoss {
@@ -42,6 +42,7 @@ impl Op for PointwiseLoss {
         expect_float("prediction", &self.prediction)?;
         expect_like("target", &self.target, &self.prediction)?;
         expect_loss(&self.loss)?;
+        expect_scale(&self.gradient_scale)?;
         expect_like("gradient", &self.gradient, &self.prediction)
     }
 
@@ -50,9 +51,15 @@ impl Op for PointwiseLoss {
             Operand::input("prediction", &self.prediction),
             Operand::input("target", &self.target),
             Operand::output("loss", &self.loss),
+            Operand::input("the loss scale", &self.gradient_scale),
             Operand::output("gradient", &self.gradient).may_equal(&["prediction"]),
         ]
     }
+}
+
+pub fn expect_scale(scale: &Option<View>) -> Result {
+    expect_dtype("the loss scale", scale, Dtype::F32)?;
+    expect_single("the loss scale", scale)
 }
 
 /// Rows of logits, and the class of each.
@@ -81,7 +88,7 @@ pub struct CrossEntropy {
     pub probabilities: Option<View>,
     pub gradient: Option<View>,
     /// As in [`PointwiseLoss`].
-    pub gradient_scale: f64,
+    pub gradient_scale: Option<View>,
     /// One f64: the number of rows whose target is not ignored.
     pub counted: Option<View>,
     /// One f64: in how many of those rows the target has the first largest logit.
@@ -95,6 +102,7 @@ impl Op for CrossEntropy {
         expect_loss(&self.loss)?;
         expect_per_row("row_losses", &self.row_losses, logits)?;
         expect_like("probabilities", &self.probabilities, logits)?;
+        expect_scale(&self.gradient_scale)?;
         expect_like("gradient", &self.gradient, logits)?;
         [&self.counted, &self.correct].into_iter().try_for_each(|count| {
             expect_dtype("a count", count, Dtype::F64).and(expect_single("a count", count))
@@ -108,6 +116,7 @@ impl Op for CrossEntropy {
             Operand::output("loss", &self.loss),
             Operand::output("row_losses", &self.row_losses),
             Operand::output("probabilities", &self.probabilities).may_equal(&["logits"]),
+            Operand::input("the loss scale", &self.gradient_scale),
             Operand::output("gradient", &self.gradient).may_equal(&["logits"]),
             Operand::output("counted", &self.counted),
             Operand::output("correct", &self.correct),

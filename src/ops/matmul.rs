@@ -8,9 +8,26 @@ pub trait Kernels {
     fn gemm(&mut self, op: Checked<Gemm>) -> Result;
 }
 
+/// The accuracy that a product or a convolution may give up for speed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MathMode {
+    Exact,
+    /// Factors of f32 may be rounded to tf32.
+    Tf32,
+    /// For the layers of a model that computes in a half type: the sums of half factors may be rounded
+    /// to that type before the rest is applied, and GELU may be only as accurate as that type.
+    Half,
+}
+
 named_enum! {
-    /// How f32 operands may be rounded before they are multiplied.
-    pub enum MathMode { Exact = "exact", Tf32 = "tf32" }
+    /// The modes that a caller may choose.
+    pub enum ChosenMath { Exact = "exact", Tf32 = "tf32" }
+}
+
+impl From<ChosenMath> for MathMode {
+    fn from(chosen: ChosenMath) -> Self {
+        if chosen == ChosenMath::Tf32 { Self::Tf32 } else { Self::Exact }
+    }
 }
 
 /// What happens to the product while it is still in cache.

@@ -25,6 +25,7 @@ pub mod rope;
 pub mod scan;
 pub mod select;
 pub mod softmax;
+pub mod step;
 pub mod update;
 pub mod window;
 
@@ -35,7 +36,7 @@ pub use expect::{expect_dtype, expect_float, expect_like, expect_shape};
 use std::any::Any;
 
 use crate::base::{Result, named_enum};
-use crate::memory::DeviceId;
+use crate::memory::{DeviceId, View};
 
 named_enum! {
     /// What a backward op does with the values that its outputs already hold.
@@ -66,6 +67,7 @@ pub trait Kernels:
     + scan::Kernels
     + select::Kernels
     + softmax::Kernels
+    + step::Kernels
     + update::Kernels
     + Scratch
 {
@@ -115,12 +117,37 @@ impl Checked<'_, dyn Runnable> {
 }
 
 /// Any checked op, owned, to be launched many times.
-pub struct Prepared(AnyOp);
+pub struct Prepared {
+    op: AnyOp,
+    /// A bit for each operand that nothing reads afterwards.
+    spent: u32,
+}
 
 impl Prepared {
     pub fn new(op: impl Primitive, device: DeviceId) -> Result<Self> {
         Checked::new(&op, device)?;
-        Ok(Self(op.into()))
+        Ok(Self { op: op.into(), spent: 0 })
+    }
+
+    /// Notes that this op is the last to read the view.
+    pub fn spend(&mut self, view: &View) {
+        let (mut spent, mut bit) = (self.spent, 1u32);
+        self.op().visit_operands(&mut |operand| {
+            spent |= if operand.view() == Some(view) { bit } else { 0 };
+            bit <<= 1;
+        });
+        self.spent = spent;
+    }
+
+    #[inline]
+    pub fn visit_spent(&self, mut visit: impl FnMut(&View)) {
+        let mut spent = self.spent;
+        if spent != 0 {
+            self.op().visit_operands(&mut |operand| {
+                operand.view().filter(|_| spent & 1 == 1).into_iter().for_each(&mut visit);
+                spent >>= 1;
+            });
+        }
     }
 }
 
@@ -147,7 +174,7 @@ macro_rules! primitives {
 
         impl Prepared {
             pub fn op(&self) -> Checked<'_, dyn Runnable> {
-                Checked::trusted(match &self.0 { $(AnyOp::$op(op) => op as &dyn Runnable),+ })
+                Checked::trusted(match &self.op { $(AnyOp::$op(op) => op as &dyn Runnable),+ })
             }
         }
 
@@ -235,7 +262,7 @@ primitives! {
     softmax::LogSumExp => logsumexp,
     softmax::Softmax => softmax,
     softmax::SoftmaxBackward => softmax_backward,
-    update::RequireFinite => require_finite,
+    step::Advance => advance,
+    step::RequireFiniteSum => require_finite_sum,
     update::Update => update,
-    update::WeighGradient => weigh_gradient,
 }

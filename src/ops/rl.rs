@@ -104,7 +104,7 @@ pub struct ActionLoss {
     pub clipped: Option<View>,
     pub gradient: Option<View>,
     /// A factor on the gradient alone, which keeps it within the range of f16.
-    pub gradient_scale: f64,
+    pub gradient_scale: Option<View>,
 }
 
 impl ActionLoss {
@@ -128,7 +128,7 @@ impl ActionLoss {
             ratios: None,
             clipped: None,
             gradient: None,
-            gradient_scale: 1.0,
+            gradient_scale: None,
         }
     }
 
@@ -147,6 +147,7 @@ impl Op for ActionLoss {
         let ([scores, signals], x) = (self.objective.names(), &self.scores);
         self.settings.check()?;
         expect_actions(scores, x)?;
+        super::loss::expect_scale(&self.gradient_scale)?;
         expect_integer("actions", &self.actions)?;
         expect_reduced("actions", &self.actions, x, x.rank() - 1)?;
         for (name, view) in [
@@ -179,6 +180,7 @@ impl Op for ActionLoss {
             Operand::output("entropies", &self.entropies),
             Operand::output("ratios", &self.ratios),
             Operand::output("clipped", &self.clipped),
+            Operand::input("the loss scale", &self.gradient_scale),
             Operand::output("gradient", &self.gradient).may_equal(&["q", "logits"]),
         ]
     }
@@ -272,6 +274,8 @@ pub struct PolyakBlend {
     pub master: Option<View>,
     /// Whether it is part of a training step, and so does nothing while a data fault is pending.
     pub is_update: bool,
+    /// One f64. The op does nothing while it is 0.
+    pub gate: Option<View>,
 }
 
 impl Op for PolyakBlend {
@@ -280,12 +284,14 @@ impl Op for PolyakBlend {
         expect_float("source", &self.source)?;
         expect_float("destination", &self.destination)?;
         expect_master(&self.master, &self.destination)?;
+        super::update::expect_f64("gate", self.gate.as_ref())?;
         expect_shape("source", &self.source, self.destination.shape())
     }
 
     fn operands(&self) -> impl AsRef<[Operand<'_>]> {
         [
             Operand::input("source", &self.source),
+            Operand::input("gate", &self.gate),
             Operand::output("destination", &self.destination).may_equal(&["source"]),
             Operand::output("the master copy", &self.master),
         ]

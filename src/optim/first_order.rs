@@ -3,12 +3,15 @@
 use std::ops::Range;
 
 use super::step_counts::StepCounts;
-use super::{Extent, Memory, Method, Settings, State};
+use super::{Extent, Memory, Method, Progress, Settings, State};
 use crate::base::{Dtype, Result, ensure, error};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
 use crate::ops::reduce::Norm;
-use crate::ops::update::{Coefficients, RequireFinite, Update, WeighGradient, Weighing};
+use crate::ops::step::{
+    Advance, Position, RequireFiniteSum, Scaled, Schedule, Weighing, numbers_in,
+};
+use crate::ops::update::{Coefficients, Update};
 use crate::ops::{Operand, bind, expect_like};
 
 /// The ascending ranges of a flat vector that a step updates. No two are adjacent.
@@ -23,6 +26,8 @@ pub struct Gradient {
     pub loss: Option<View>,
     /// The number of terms that the loss is the mean of.
     pub terms: Option<View>,
+    /// With a loss scale, a gradient that has overflowed is skipped.
+    pub scaled: Option<Scaled>,
 }
 
 pub struct Moments {
@@ -32,40 +37,51 @@ pub struct Moments {
     master: Option<Tensor>,
     /// The weighted sum of the gradients for the next update, and its [`Weighing`].
     accumulated: Option<(Tensor, Tensor)>,
-    /// A row for the accumulation, and then a row for each of `step_counts`.
+    /// The operands of [`Advance`].
+    schedule: Tensor,
     coefficients: Tensor,
-    /// The distinct numbers of updates among the trained parameters, in ascending order.
-    step_counts: Vec<u64>,
-    /// What `coefficients` holds, and a buffer for what it is to hold next.
-    written: Vec<Coefficients>,
-    wanted: Vec<Coefficients>,
     gradient_norm: Tensor,
-    /// The gradients that the device has taken, and those that it was given. A GPU reports a fault
-    /// late, and takes none in the meantime.
-    taken: Tensor,
-    given: u64,
+    position: Tensor,
+    /// What `schedule` holds, and a buffer for what it is to hold next.
+    written: Vec<f64>,
+    wanted: Vec<f64>,
+    /// These two and the optimizer's [`Progress`] assume that the device has taken every gradient. It
+    /// may have skipped some, and a GPU takes none between a fault and its report. See [`State::settle`].
+    gradients: u64,
+    latest_rate: f64,
+    may_have_skipped: bool,
     late_faults: u64,
 }
 
 impl Moments {
-    pub fn new(device: &Device, extent: Extent, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        extent: Extent,
+        settings: &Settings,
+        progress: &Progress,
+    ) -> Result<Self> {
         let vector = |needed: bool| {
             needed.then(|| device.tensor(extent.dtype.computed(), [extent.count])).transpose()
         };
         let with_weighing =
-            |sum| device.tensor(Dtype::F64, [Weighing::COUNT]).map(|own| (sum, own));
+            |sum| device.tensor(Dtype::F64, [numbers_in::<Weighing>()]).map(|own| (sum, own));
+        let position = device.tensor(Dtype::F64, [numbers_in::<Position>()])?;
+        let [steps, accumulated] = [progress.steps, progress.accumulated].map(|count| count as f64);
+        device.write(&position, &[Position { steps, accumulated, ..Default::default() }])?;
         Ok(Self {
             first: vector(settings.moments() >= 1)?,
             second: vector(settings.moments() >= 2)?,
             master: vector(extent.dtype.is_half())?,
             accumulated: vector(settings.accumulation_steps > 1)?.map(with_weighing).transpose()?,
+            schedule: device.tensor(Dtype::F64, [numbers_in::<Schedule>() + 1])?,
             coefficients: device.tensor(Dtype::F64, [2, Coefficients::COUNT])?,
-            step_counts: Vec::new(),
             written: Vec::new(),
             wanted: Vec::new(),
             gradient_norm: device.tensor(Dtype::F64, [])?,
-            taken: device.tensor(Dtype::U64, [])?,
-            given: 0,
+            position,
+            gradients: 0,
+            latest_rate: settings.rate(progress.steps, progress.epochs),
+            may_have_skipped: false,
             late_faults: device.late_faults(),
         })
     }
@@ -91,22 +107,44 @@ const MASTER: &str = "master_parameters";
 pub const VECTORS_SINCE_FORMAT_2: [&str; 2] = [WEIGHING, MASTER];
 
 impl State {
-    /// After a fault was reported late, takes back the count of the steps that it suppressed.
+    /// Makes the counts those of the device, if they may differ. That waits for the device.
     pub fn settle(&mut self) -> Result {
-        let counted = self.gradients_taken();
         let Some((_, Memory::FirstOrder(moments))) = &mut self.memory else { return Ok(()) };
         let late_faults = self.device.late_faults();
-        if moments.late_faults != late_faults {
-            let mut taken = [0u64];
-            self.device.read(&moments.taken, &mut taken)?;
-            let (progress, per_step) =
-                (&mut self.progress, u128::from(self.settings.accumulation_steps));
-            let actual = counted.saturating_sub((moments.given - taken[0]).into());
-            (progress.steps, progress.accumulated) =
-                ((actual / per_step) as u64, (actual % per_step) as u64);
-            (moments.given, moments.late_faults) = (taken[0], late_faults);
+        if moments.late_faults != late_faults || moments.may_have_skipped {
+            let position: Position = self.device.peek(&moments.position)?;
+            (self.progress.steps, self.progress.accumulated) =
+                (position.steps as u64, position.accumulated as u64);
+            (moments.gradients, moments.latest_rate) = (position.gradients as u64, position.rate);
+            (moments.late_faults, moments.may_have_skipped) = (late_faults, false);
         }
         Ok(())
+    }
+
+    /// [`Self::settle`], but only after a fault, so that a step need not wait.
+    fn settle_faults(&mut self) -> Result {
+        let is_due = self.moments().is_some_and(|own| own.late_faults != self.device.late_faults());
+        if is_due { self.settle() } else { Ok(()) }
+    }
+
+    fn moments(&self) -> Option<&Moments> {
+        let Some((_, Memory::FirstOrder(moments))) = &self.memory else { return None };
+        Some(moments)
+    }
+
+    /// The gradients that were taken or skipped since the optimizer was made, loaded or reset.
+    pub fn gradients_seen(&self) -> u64 {
+        self.moments().map_or(0, |moments| moments.gradients)
+    }
+
+    /// The rate at the time of the latest gradient.
+    pub fn latest_rate(&self) -> f64 {
+        self.moments().map_or_else(|| self.rate(), |moments| moments.latest_rate)
+    }
+
+    /// One f64 on the device, which is 0 if the latest gradient was skipped.
+    pub fn gate(&self) -> Option<View> {
+        self.moments().map(|moments| moments.position.at(Position::IS_TAKEN))
     }
 
     /// Completes the state that a checkpoint of format 1 gave. Each gradient that it has accumulated
@@ -135,8 +173,9 @@ impl State {
     /// Refuses to go on once a schedule has brought the rate down to 0. A `learning_rate` of 0 is the
     /// caller's own choice, as at the start of a warm-up by hand.
     pub fn require_rate(&mut self) -> Result {
-        self.settle()?;
-        if self.rate() > 0.0 || self.settings.learning_rate == 0.0 {
+        let has_rate = |own: &Self| own.rate() > 0.0 || own.settings.learning_rate == 0.0;
+        self.settle_faults()?;
+        if has_rate(self) || self.settle().map(|()| has_rate(self))? {
             return Ok(());
         }
         let Settings { warmup_steps, cosine_steps, decay_factor, .. } = self.settings;
@@ -152,36 +191,45 @@ impl State {
         ))
     }
 
-    /// Sends the next step's numbers to the device. Done ahead of a step, it leaves the step's own
-    /// ops the same each time, and the step neither waits nor allocates.
+    /// Sends the schedule to the device if it has changed. Done ahead of a step, it leaves the step's
+    /// own ops the same each time, and the step neither waits nor allocates.
     pub fn prepare_step(&mut self, parameters: &View, parts: impl Parts) -> Result {
         self.attach(parameters)?;
         let is_changed = !self.progress.step_counts.trains(parts.clone());
         if is_changed && self.progress.steps > 0 {
             // The counts are about to be recorded, so no suppressed step may be among them.
             self.device.synchronize()?;
+            self.settle()?;
         }
-        self.settle()?;
-        let (rate, progress) = (self.rate(), &mut self.progress);
+        self.settle_faults()?;
+        let progress = &mut self.progress;
         let Some((_, Memory::FirstOrder(moments))) = &mut self.memory else { return Ok(()) };
         if is_changed {
             progress.step_counts.train(progress.steps, parameters.count(), parts);
         }
-        let Moments { coefficients, step_counts, written, wanted, .. } = &mut **moments;
-        step_counts.clear();
-        step_counts.extend(progress.step_counts.trained(progress.steps).map(|(_, steps)| steps));
-        step_counts.sort_unstable();
-        step_counts.dedup();
+        let Moments { schedule, coefficients, written, wanted, .. } = &mut **moments;
+        let settings: [f64; numbers_in::<Schedule>()] =
+            bytemuck::cast(self.settings.schedule(progress.epochs));
         wanted.clear();
-        wanted.push(Coefficients::adding(progress.accumulated.min(1) as f64));
-        wanted.extend(step_counts.iter().map(|&steps| self.settings.coefficients(rate, steps)));
+        wanted.extend(
+            progress
+                .step_counts
+                .trained(progress.steps)
+                .map(|(_, own)| (progress.steps - own) as f64),
+        );
+        wanted.sort_unstable_by(f64::total_cmp);
+        wanted.dedup();
+        let groups = wanted.len();
+        wanted.extend(settings);
+        wanted.rotate_left(groups);
         if written != wanted {
-            if coefficients.shape()[0] != wanted.len() {
-                *coefficients =
-                    self.device.tensor(Dtype::F64, [wanted.len(), Coefficients::COUNT])?;
-            }
             written.clear();
-            self.device.write(coefficients, wanted)?;
+            if schedule.count() != wanted.len() {
+                let rows = self.device.tensor(Dtype::F64, [1 + groups, Coefficients::COUNT])?;
+                (*schedule, *coefficients) =
+                    (self.device.tensor(Dtype::F64, [wanted.len()])?, rows);
+            }
+            self.device.write(schedule, wanted)?;
             written.extend_from_slice(wanted);
         }
         Ok(())
@@ -189,7 +237,7 @@ impl State {
 
     /// [`Self::step`] on all of a tensor.
     pub fn step_whole(&mut self, parameters: &View, gradient: &View) -> Result {
-        let gradient = Gradient { values: *gradient, loss: None, terms: None };
+        let gradient = Gradient { values: *gradient, loss: None, terms: None, scaled: None };
         let whole = std::iter::once(0..parameters.count()).filter(|range| !range.is_empty());
         self.step(parameters, gradient, whole)
     }
@@ -210,29 +258,49 @@ impl State {
             ],
             self.device.id(),
         )?;
+        if gradient.scaled.is_none() {
+            self.settle()?;
+        }
         self.prepare_step(parameters, parts)?;
         self.apply(parameters, gradient)
     }
 
-    fn apply(&mut self, parameters: &View, Gradient { values, loss, terms }: Gradient) -> Result {
+    fn apply(&mut self, parameters: &View, given: Gradient) -> Result {
+        let (Gradient { values, loss, terms, scaled }, rate) = (given, self.rate());
         let Some((_, Memory::FirstOrder(moments))) = &mut self.memory else {
             unreachable!("the step has been prepared")
         };
-        let (device, progress, gradient_norm) =
-            (&self.device, &mut self.progress, moments.gradient_norm.view());
+        let (device, progress) = (&self.device, &mut self.progress);
+        // The parts are positions in a flat vector.
+        let is_whole = |range: &Range<usize>| range.len() == parameters.count();
+        ensure!(
+            parameters.rank() == 1
+                || progress.step_counts.trained(progress.steps).all(|(range, _)| is_whole(&range)),
+            State,
+            "the optimizer has state for a model, so the parameters must be its flat vector"
+        );
+        let (gradient_norm, position) = (moments.gradient_norm.view(), moments.position.view());
         let shaped = |vector: &Tensor| vector.reshaped(*parameters.shape());
-        let require_finite = |x: View, passes: Option<View>| {
-            device.run(Norm { x, out: gradient_norm })?;
-            device.run(RequireFinite { loss, gradient_norm, passes })
-        };
 
-        require_finite(values, Some(moments.taken.view()))?;
-        moments.given += 1;
+        device.run(Norm { x: values, out: gradient_norm })?;
+        device.run(Advance {
+            loss,
+            terms,
+            gradient_norm,
+            scaled,
+            schedule: moments.schedule.view(),
+            position,
+            weighing: moments.accumulated.as_ref().map(|(_, weighing)| weighing.view()),
+            coefficients: moments.coefficients.view(),
+        })?;
+        moments.may_have_skipped |= scaled.is_some();
+        (moments.gradients, moments.latest_rate) = (moments.gradients + 1, rate);
+        progress.accumulated = (progress.accumulated + 1) % self.settings.accumulation_steps;
+
         let (mut gradient, mut gradient_scale) = (values, None);
         if let Some((sum, weighing)) = &moments.accumulated {
-            let is_first = progress.accumulated == 0;
-            device.run(WeighGradient { terms, is_first, weighing: weighing.view() })?;
             device.run(Update {
+                gate: position.at(Position::IS_TAKEN),
                 coefficients: moments.coefficients.at(0),
                 gradient_norm,
                 gradient_scale: Some(weighing.at(Weighing::LATEST)),
@@ -242,28 +310,25 @@ impl State {
                 first: None,
                 second: None,
             })?;
-            progress.accumulated = (progress.accumulated + 1) % self.settings.accumulation_steps;
-            if progress.accumulated > 0 {
+            // After a skip only the device knows when an update is due, so it is always offered one.
+            if progress.accumulated > 0 && !moments.may_have_skipped {
                 return Ok(());
             }
             (gradient, gradient_scale) = (shaped(sum), Some(weighing.at(Weighing::TO_MEAN)));
-            require_finite(gradient, None)?;
+            device.run(Norm { x: gradient, out: gradient_norm })?;
+            device.run(RequireFiniteSum { gradient_norm, position })?;
         }
 
+        let missed = &moments.written[numbers_in::<Schedule>()..];
         for (range, steps) in progress.step_counts.trained(progress.steps) {
-            let is_whole = range.len() == parameters.count();
-            // The parts are positions in a flat vector.
-            ensure!(
-                is_whole || parameters.rank() == 1,
-                State,
-                "the optimizer has state for a model, so the parameters must be its flat vector"
-            );
-            let part = |vector: View| if is_whole { vector } else { vector.slice(range.clone()) };
+            let part =
+                |vector: View| if is_whole(&range) { vector } else { vector.slice(range.clone()) };
             let [master, first, second] = [&moments.master, &moments.first, &moments.second]
                 .map(|vector| vector.as_ref().map(shaped).map(part));
-            let row = 1 + moments.step_counts.partition_point(|&count| count < steps);
+            let group = missed.partition_point(|&count| count < (progress.steps - steps) as f64);
             device.run(Update {
-                coefficients: moments.coefficients.at(row),
+                gate: position.at(Position::IS_DUE),
+                coefficients: moments.coefficients.at(1 + group),
                 gradient_norm,
                 gradient_scale,
                 gradient: part(gradient),
@@ -273,7 +338,7 @@ impl State {
                 second,
             })?;
         }
-        progress.steps += 1;
+        progress.steps += u64::from(progress.accumulated == 0);
         Ok(())
     }
 }

@@ -108,12 +108,6 @@ impl State {
         self.settings.rate(self.progress.steps, self.progress.epochs)
     }
 
-    /// The number of gradients that have gone into updates, or are accumulated for the next.
-    pub fn gradients_taken(&self) -> u128 {
-        let Progress { steps, accumulated, .. } = self.progress;
-        u128::from(steps) * u128::from(self.settings.accumulation_steps) + u128::from(accumulated)
-    }
-
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result {
         let settings = Settings { learning_rate, ..self.settings };
         settings.check().map(|()| self.settings = settings)
@@ -163,7 +157,12 @@ impl State {
                 extent,
                 self.settings.history_size,
             )?)),
-            _ => Memory::FirstOrder(Box::new(Moments::new(&self.device, extent, &self.settings)?)),
+            _ => Memory::FirstOrder(Box::new(Moments::new(
+                &self.device,
+                extent,
+                &self.settings,
+                &self.progress,
+            )?)),
         };
         self.memory = Some((extent, memory));
         Ok(())

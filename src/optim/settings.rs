@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::base::{Result, ensure, named_enum};
-use crate::ops::update::Coefficients;
+use crate::ops::step::{Schedule, rule};
 
 const MAX_HISTORY: usize = 1024;
 
@@ -152,53 +152,33 @@ impl Settings {
         }
     }
 
-    /// The rate of the update that follows so many updates and epochs.
-    pub fn rate(&self, steps: u64, epochs: u64) -> f64 {
-        let scheduled = match steps.checked_sub(self.warmup_steps) {
-            None => self.learning_rate * (steps + 1) as f64 / self.warmup_steps as f64,
-            Some(_) if self.cosine_steps == 0 => self.learning_rate,
-            Some(past) => {
-                let angle = std::f64::consts::PI * past.min(self.cosine_steps) as f64
-                    / self.cosine_steps as f64;
-                self.min_learning_rate
-                    + (self.learning_rate - self.min_learning_rate) * 0.5 * (1.0 + angle.cos())
-            }
-        };
-        scheduled
-            * self.decay_factor.powf(epochs.checked_div(self.decay_epochs).unwrap_or(0) as f64)
+    /// For the updates that follow so many epochs.
+    pub fn schedule(&self, epochs: u64) -> Schedule {
+        Schedule {
+            rule: match self.method {
+                Method::Gd => rule::GD,
+                Method::Sgd | Method::Lbfgs => rule::SGD,
+                Method::Adam => rule::ADAM,
+                Method::AdamW => rule::ADAMW,
+            },
+            learning_rate: self.learning_rate,
+            min_learning_rate: self.min_learning_rate,
+            warmup_steps: self.warmup_steps as f64,
+            cosine_steps: self.cosine_steps as f64,
+            decay: self
+                .decay_factor
+                .powf(epochs.checked_div(self.decay_epochs).unwrap_or(0) as f64),
+            accumulation_steps: self.accumulation_steps as f64,
+            momentum: self.momentum,
+            betas: [self.beta1, self.beta2],
+            eps: self.eps,
+            weight_decay: self.weight_decay,
+            max_norm: self.max_gradient_norm,
+        }
     }
 
-    /// For an update at that rate, of parameters that have had so many updates before.
-    pub fn coefficients(&self, rate: f64, steps: u64) -> Coefficients {
-        let sgd = Coefficients {
-            max_norm: self.max_gradient_norm,
-            coupled_decay: self.weight_decay,
-            weight_keep: 1.0,
-            first_decay: self.momentum,
-            first_gain: 1.0,
-            step: -rate,
-            ..Default::default()
-        };
-        let unbiased = |beta: f64| 1.0 - beta.powf(steps as f64 + 1.0);
-        let adam = Coefficients {
-            first_decay: self.beta1,
-            first_gain: 1.0 - self.beta1,
-            second_decay: self.beta2,
-            second_gain: 1.0 - self.beta2,
-            second_scale: 1.0 / unbiased(self.beta2).sqrt(),
-            epsilon: self.eps,
-            step: -rate / unbiased(self.beta1),
-            ..sgd
-        };
-        match self.method {
-            Method::Gd => Coefficients { first_gain: -rate, step: 1.0, ..sgd },
-            Method::Sgd | Method::Lbfgs => sgd,
-            Method::Adam => adam,
-            Method::AdamW => Coefficients {
-                coupled_decay: 0.0,
-                weight_keep: 1.0 - rate * self.weight_decay,
-                ..adam
-            },
-        }
+    /// The rate of the update that follows so many updates and epochs.
+    pub fn rate(&self, steps: u64, epochs: u64) -> f64 {
+        self.schedule(epochs).rate(steps as f64)
     }
 }

@@ -26,6 +26,7 @@ fn sweep(device: &Device, dtype: Dtype, density: usize) -> Vec<f64> {
     values
 }
 
+/// With `--nocapture` it prints the worst error of each function.
 fn check_ulps(dtype: Dtype) {
     let bound = match dtype {
         F32 => 4.0,
@@ -35,9 +36,10 @@ fn check_ulps(dtype: Dtype) {
         _ => 0.5 + 4.0 * F32.roundoff() / dtype.roundoff(),
     };
     let density = if skips_large() { 200 } else { 40_000 };
+    let mut failures = Vec::new();
     for device in devices() {
         let x = device.vector(dtype, &sweep(&device, dtype, density));
-        let (inputs, mut failures) = (x.reals(), Vec::new());
+        let inputs = x.reals();
         for op in PX_UNARY_IDENTITY..=PX_UNARY_ERF {
             let out = device.poisoned(dtype, &x.shape, Packed);
             ok(px_unary(device.handle, op, x.arg(), out.arg()));
@@ -46,12 +48,14 @@ fn check_ulps(dtype: Dtype) {
                 .zip(out.reals())
                 .map(|(&x, found)| (ulps(dtype, op, x, found), x, found));
             let (worst, x, found) = errors.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+            let report = format!("{dtype:?} op {op} of {x:e} is {found:e}, {worst:.3} ulp off");
+            println!("worst error: {report}");
             if worst > bound {
-                failures.push(format!("op {op} of {x:e} is {found:e}, {worst} ulp off"));
+                failures.push(report);
             }
         }
-        assert!(failures.is_empty(), "{failures:#?}");
     }
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 fn ulps(dtype: Dtype, op: px_unary_op, x: f64, found: f64) -> f64 {
@@ -84,8 +88,12 @@ fn f64_is_within_4_ulp() {
 }
 
 #[test]
-fn half_types_round_the_f32_result() {
+fn f16_rounds_the_f32_result() {
     check_ulps(F16);
+}
+
+#[test]
+fn bf16_rounds_the_f32_result() {
     check_ulps(Bf16);
 }
 

@@ -113,6 +113,19 @@ fn factor(
     (tensor, scale, values)
 }
 
+/// Hopper's tensor cores add f8 products 32 at a time. They align those and the running sum to the
+/// largest of them, and keep 13 bits after its first, so each of the 33 may lose 2^-13 of that largest.
+/// A sum may start at any term, so it is at most twice the largest prefix sum.
+fn dot_on_f8_tensor_cores(x: &[Estimate], y: &[Estimate]) -> Estimate {
+    let (mut prefix, mut largest) = (0.0f64, 0.0f64);
+    for term in x.iter().zip(y).map(|(x, y)| x.value * y.value) {
+        prefix += term;
+        largest = largest.max(term.abs()).max(2.0 * prefix.abs());
+    }
+    let (sum, truncations) = (dot(x, y), x.len() + x.len().div_ceil(32));
+    Estimate { error: sum.error + truncations as f64 * largest / 8192.0 / F32.roundoff(), ..sum }
+}
+
 /// The case's dtype is that of `out`.
 fn check_scaled(case: &Case) {
     let ((&inputs, rows), outputs) = (case.rows().split_last().unwrap(), case.width());
@@ -142,6 +155,9 @@ fn check_scaled(case: &Case) {
             optional(&preactivation),
         ));
         let bias = bias.as_ref().map_or(vec![exact(0.0); outputs], exacts);
+        let may_take_tensor_cores =
+            x_dtype == F8 && inputs % 16 == 0 && device_name().to_bytes().starts_with(b"cuda");
+        let dot = if may_take_tensor_cores { dot_on_f8_tensor_cores } else { dot };
         let products = product(&xs, &transposed(&weights, outputs, inputs), sizes, dot);
         let sums: Vec<_> =
             products.into_iter().zip(bias.iter().cycle()).map(|(sum, &bias)| sum + bias).collect();

@@ -15,6 +15,7 @@ $(OUT)/libemulator.so: $(SOURCES:%.cpp=$(OUT)/%.o) shim.h ptx.h
 	cd $(OUT)/rocblas/library && touch TensileLibrary_lazy_gfx942.dat TensileLibrary_lazy_gfx1100.dat
 	cp shim.h ptx.h threads.h $(OUT)
 	$(foreach name,$(NAMES),ln -sf libemulator.so $(OUT)/lib$(name).so;)
+	ln -sf libemulator.so $(OUT)/libcudnn_graph.so.9
 	$(CXX) $(FLAGS) -shared -Wl,-soname,libemulator.so -Wl,-z,nodelete $(filter %.o,$^) -o $@
 
 $(OUT)/%.o: %.cpp machine.h threads.h Makefile

@@ -1,4 +1,4 @@
-// cuBLASLt and hipBLAS over one plain column-major product.
+// cuBLASLt, and hipBLAS with its rocBLAS, over one plain column-major product.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -17,7 +17,8 @@ constexpr int BLAS_INVALID_VALUE = 7;
 constexpr int BLAS_EXECUTION_FAILED = 13;
 constexpr int BLAS_NOT_SUPPORTED = 15;
 constexpr int HIPBLAS_ALLOC_FAILED = 2;
-constexpr int HIPBLAS_EXECUTION_FAILED = 5;
+constexpr int ROCBLAS_MEMORY_ERROR = 5;
+constexpr int ROCBLAS_INTERNAL_ERROR = 6;
 
 template <class To, class From> To reinterpret(From from) {
     To to;
@@ -38,29 +39,6 @@ Matrix::Type bias_type(const Product &p) {
     return p.a.type == Matrix::f8 && p.d.type == Matrix::f32 ? Matrix::bf16 : p.d.type;
 }
 
-double read(Matrix::Type type, const void *first, int64_t index) {
-    switch (type) {
-    case Matrix::f64: return static_cast<const double *>(first)[index];
-    case Matrix::f32: return static_cast<const float *>(first)[index];
-    case Matrix::f16: return double(static_cast<const _Float16 *>(first)[index]);
-    case Matrix::f8: return from_f8(static_cast<const uint8_t *>(first)[index]);
-    default: return reinterpret<float>(uint32_t(static_cast<const uint16_t *>(first)[index]) << 16);
-    }
-}
-
-void write(const Matrix &matrix, int64_t index, double value) {
-    void *first = const_cast<void *>(matrix.first);
-    const auto bits = reinterpret<uint32_t>(float(value));
-    switch (matrix.type) {
-    case Matrix::f64: static_cast<double *>(first)[index] = value; break;
-    case Matrix::f32: static_cast<float *>(first)[index] = float(value); break;
-    case Matrix::f16: static_cast<_Float16 *>(first)[index] = _Float16(float(value)); break;
-    default:
-        static_cast<uint16_t *>(first)[index] =
-            uint16_t(value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-    }
-}
-
 int64_t index_of(const Matrix &matrix, int64_t product, int64_t row, int64_t col) {
     return product * matrix.batch_stride +
            (matrix.transposed ? col + row * matrix.leading : row + col * matrix.leading);
@@ -68,12 +46,23 @@ int64_t index_of(const Matrix &matrix, int64_t product, int64_t row, int64_t col
 
 double scale_or_one(const float *scale) { return scale ? *scale : 1; }
 
+// The tanh form, as the manual gives it. `index` is that of the element in GELU's input.
+double with_gelu(const Product &p, int64_t index, double sum) {
+    if (p.gelu == Product::Gelu::none) return sum;
+    const bool is_forward = p.gelu == Product::Gelu::forward;
+    if (is_forward && p.gelu_input) write_element(p.d.type, p.gelu_input, index, sum);
+    const double x = is_forward ? sum : read_element(p.d.type, p.gelu_input, index);
+    const double root = std::sqrt(2 / M_PI), wave = std::tanh(root * (x + 0.044715 * x * x * x));
+    if (is_forward) return 0.5 * x * (1 + wave);
+    return sum * 0.5 * (1 + wave + x * (1 - wave * wave) * root * (1 + 3 * 0.044715 * x * x));
+}
+
 void compute(const Product &p) {
     const int64_t depth = p.a.transposed ? p.a.rows : p.a.cols;
     const double alpha = p.alpha * scale_or_one(p.scales[0]) * scale_or_one(p.scales[1]);
     for (int64_t product = 0; product < p.batch; product++) {
         const auto at = [&](const Matrix &matrix, int64_t row, int64_t col) {
-            return read(matrix.type, matrix.first, index_of(matrix, product, row, col));
+            return read_element(matrix.type, matrix.first, index_of(matrix, product, row, col));
         };
         for (int64_t col = 0; col < p.d.cols; col++) {
             for (int64_t row = 0; row < p.d.rows; row++) {
@@ -81,9 +70,9 @@ void compute(const Product &p) {
                 for (int64_t step = 0; step < depth; step++)
                     sum += at(p.a, row, step) * at(p.b, step, col);
                 sum = alpha * sum + (p.beta == 0 ? 0 : p.beta * at(p.c, row, col)) +
-                      (p.bias ? read(bias_type(p), p.bias, row) : 0);
-                // The header says only max(x, 0), and CUDA's max drops NaN.
-                write(p.d, index_of(p.d, product, row, col), p.relu ? std::fmax(sum, 0) : sum);
+                      (p.bias ? read_element(bias_type(p), p.bias, row) : 0);
+                write_element(p.d.type, p.d.first, index_of(p.d, product, row, col),
+                              with_gelu(p, row + col * p.gelu_leading, sum));
             }
         }
     }
@@ -109,6 +98,8 @@ enum OperationAttribute : std::uint8_t {
     TRANSB = 4,
     EPILOGUE = 7,
     BIAS_POINTER = 8,
+    AUX_POINTER = 11,
+    AUX_LD = 12,
     A_SCALE_POINTER = 17,
     B_SCALE_POINTER = 18
 };
@@ -121,7 +112,7 @@ enum LayoutAttribute : std::uint8_t {
     BATCH_OFFSET = 6
 };
 enum PreferenceAttribute : std::uint8_t { WORKSPACE = 1, REDUCTION = 3, ALIGNMENT_A = 5 };
-enum Epilogue : std::uint8_t { DEFAULT = 1, RELU = 2, BIAS = 4 };
+enum Epilogue : std::uint8_t { DEFAULT = 1, BIAS = 4, GELU = 32, DGELU = 64, AUX = 128 };
 
 // The algorithm remembers the alignments that it was promised.
 struct Heuristic {
@@ -186,35 +177,37 @@ struct HipblasHandle {
     size_t workspace_bytes = 0;
 };
 
-template <class Real>
-int hipblas_gemm(HipblasHandle *handle, int op_a, int op_b, const int (&sizes)[3],
-                 const Real *alpha, Matrix a, Matrix b, const Real *beta, Matrix c, int batch) {
-    const auto held = lock_machine();
-    require(handle->card == &hip_card(), "the handle is of another device");
-    require(!handle->allows_atomics, "atomics would make the results differ from run to run");
-    // Without the caller's workspace, any product may allocate one.
-    if (handle->workspace)
-        require_reachable(handle->workspace, handle->workspace_bytes);
-    else
-        require_no_capture();
-    require(!injects("no-rocblas-kernels"), "rocBLAS aborts on a card that it has no kernels for");
-    if (starves("hungry-product")) return HIPBLAS_ALLOC_FAILED;
-    const auto [m, n, k] = sizes;
-    const auto shaped = [](Matrix matrix, int op, int rows, int cols) {
-        require(op == 111 || op == 112, "the operation is neither HIPBLAS_OP_N nor HIPBLAS_OP_T");
-        matrix.type = sizeof(Real) == 8 ? Matrix::f64 : Matrix::f32;
-        matrix.transposed = op == 112;
-        matrix.rows = matrix.transposed ? cols : rows;
-        matrix.cols = matrix.transposed ? rows : cols;
-        return matrix;
-    };
-    c = shaped(c, 111, m, n);
-    const Product product{
-        shaped(a, op_a, m, k), shaped(b, op_b, k, n), c, c, batch, *alpha, *beta, nullptr, false};
-    return multiply(hip_card(), product, handle->stream) == SUCCESS ? 0 : HIPBLAS_EXECUTION_FAILED;
+Matrix::Type rocblas_type(int type) {
+    const std::map<int, Matrix::Type> types = {
+        {150, Matrix::f16}, {151, Matrix::f32}, {152, Matrix::f64}, {168, Matrix::bf16}};
+    require(types.count(type) == 1, "the rocblas_datatype is not that of a float");
+    return types.at(type);
 }
 
 } // namespace
+
+double read_element(Matrix::Type type, const void *first, int64_t index) {
+    switch (type) {
+    case Matrix::f64: return static_cast<const double *>(first)[index];
+    case Matrix::f32: return static_cast<const float *>(first)[index];
+    case Matrix::f16: return double(static_cast<const _Float16 *>(first)[index]);
+    case Matrix::f8: return from_f8(static_cast<const uint8_t *>(first)[index]);
+    default: return reinterpret<float>(uint32_t(static_cast<const uint16_t *>(first)[index]) << 16);
+    }
+}
+
+void write_element(Matrix::Type type, const void *place, int64_t index, double value) {
+    void *first = const_cast<void *>(place);
+    const auto bits = reinterpret<uint32_t>(float(value));
+    switch (type) {
+    case Matrix::f64: static_cast<double *>(first)[index] = value; break;
+    case Matrix::f32: static_cast<float *>(first)[index] = float(value); break;
+    case Matrix::f16: static_cast<_Float16 *>(first)[index] = _Float16(float(value)); break;
+    default:
+        static_cast<uint16_t *>(first)[index] =
+            uint16_t(value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    }
+}
 
 Status multiply(Card &card, const Product &p, Stream *stream) {
     const auto rows = [](const Matrix &matrix) {
@@ -234,10 +227,25 @@ Status multiply(Card &card, const Product &p, Stream *stream) {
         require_reachable(matrix.first, size_t(span) * matrix.element_bytes());
     }
     if (p.bias) require_reachable(p.bias, size_t(p.d.rows) * p.d.element_bytes());
+    if (p.gelu_input) {
+        require(p.gelu_leading % 8 == 0 && p.gelu_leading >= p.d.rows && p.batch == 1,
+                "GELU's input needs a leading dimension that is a multiple of 8, and a batch its "
+                "stride");
+        require_reachable(p.gelu_input,
+                          size_t((p.d.cols - 1) * p.gelu_leading + p.d.rows) * p.d.element_bytes());
+    }
     for (const float *scale : p.scales)
         if (scale) require_reachable(scale, sizeof *scale);
     counters.vendor_products++;
-    counters.fused_products += long(p.bias || p.relu);
+    counters.fused_products += long(p.bias != nullptr);
+    counters.gelu_products += long(p.gelu != Product::Gelu::none);
+    uintptr_t low_bits =
+        reinterpret_cast<uintptr_t>(p.bias) | reinterpret_cast<uintptr_t>(p.gelu_input);
+    for (const Matrix &matrix : {p.a, p.b, p.d}) {
+        low_bits |= reinterpret_cast<uintptr_t>(matrix.first) |
+                    size_t(matrix.leading | matrix.batch_stride) * matrix.element_bytes();
+    }
+    counters.misaligned_products += long(low_bits % 16 != 0);
     return enqueue(card, stream, [p] { compute(p); });
 }
 
@@ -266,6 +274,8 @@ int cublasLtMatmulDescCreate(Attributes **out, unsigned compute, unsigned scale)
                       {TRANSB, 4},
                       {EPILOGUE, 4},
                       {BIAS_POINTER, 8},
+                      {AUX_POINTER, 8},
+                      {AUX_LD, 8},
                       {A_SCALE_POINTER, 8},
                       {B_SCALE_POINTER, 8}},
                      {{COMPUTE_TYPE, compute}, {SCALE_TYPE, scale}, {EPILOGUE, DEFAULT}}}));
@@ -318,6 +328,7 @@ int cublasLtMatmulAlgoGetHeuristic(Card **handle, Attributes *operation, Attribu
     *results = {};
     for (int which = 0; which < 4; which++)
         results->algorithm[which] = preference->values[ALIGNMENT_A + which];
+    counters.heuristics++;
     results->algorithm[4] = preference->values[WORKSPACE];
     // The pointer is not followed here, but tells the bias's alignment.
     const uint64_t bias = operation->values[BIAS_POINTER] | 256;
@@ -345,20 +356,30 @@ int cublasLtMatmul(Card **handle, Attributes *operation, const void *alpha, cons
     require_reachable(workspace, workspace_bytes);
 
     const Matrix::Type scale = operation->values[SCALE_TYPE] == 1 ? Matrix::f64 : Matrix::f32;
-    const uint64_t epilogue = operation->values[EPILOGUE];
+    const uint64_t epilogue = operation->values[EPILOGUE], gelu = epilogue & ~uint64_t(BIAS);
+    require(epilogue == DEFAULT || epilogue == BIAS || gelu == GELU || gelu == (GELU | AUX) ||
+                epilogue == (DGELU | AUX),
+            "the epilogue is not emulated");
+    require(((epilogue & AUX) != 0) == (operation->values[AUX_POINTER] != 0),
+            "GELU's input is missing or unused");
+    require(operation->values[AUX_POINTER] % 16 == 0, "GELU's input is not aligned");
     const Product product{
         matrix_of(a_layout, a, operation->values[TRANSA] == 1),
         matrix_of(b_layout, b, operation->values[TRANSB] == 1),
         matrix_of(c_layout, c, false),
         matrix_of(d_layout, d, false),
         int(d_layout->values[BATCH_COUNT]),
-        read(scale, alpha, 0),
-        read(scale, beta, 0),
+        read_element(scale, alpha, 0),
+        read_element(scale, beta, 0),
         (epilogue & BIAS) != 0 ? reinterpret<const void *>(operation->values[BIAS_POINTER])
                                : nullptr,
-        (epilogue & RELU) != 0,
         {reinterpret<const float *>(operation->values[A_SCALE_POINTER]),
          reinterpret<const float *>(operation->values[B_SCALE_POINTER])},
+        (epilogue & DGELU) != 0  ? Product::Gelu::backward
+        : (epilogue & GELU) != 0 ? Product::Gelu::forward
+                                 : Product::Gelu::none,
+        pointer_in<void>(operation->values[AUX_POINTER]),
+        int64_t(operation->values[AUX_LD]),
     };
     return multiply(cuda_card(), product, stream) == SUCCESS ? 0 : BLAS_EXECUTION_FAILED;
 }
@@ -390,15 +411,43 @@ int hipblasSetAtomicsMode(HipblasHandle *handle, int mode) {
     return give(&handle->allows_atomics, mode != 0);
 }
 
-#define HIPBLAS_GEMM(letter, Real)                                                                 \
-    int hipblas##letter##gemmStridedBatched(                                                       \
-        HipblasHandle *handle, int op_a, int op_b, int m, int n, int k, const Real *alpha,         \
-        const void *a, int lda, long long step_a, const void *b, int ldb, long long step_b,        \
-        const Real *beta, void *c, int ldc, long long step_c, int batch) {                         \
-        return hipblas_gemm(handle, op_a, op_b, {m, n, k}, alpha,                                  \
-                            {{}, a, 0, 0, lda, step_a, false}, {{}, b, 0, 0, ldb, step_b, false},  \
-                            beta, {{}, c, 0, 0, ldc, step_c, false}, batch);                       \
-    }
-HIPBLAS_GEMM(S, float)
-HIPBLAS_GEMM(D, double)
+int rocblas_gemm_strided_batched_ex(HipblasHandle *handle, int op_a, int op_b, int m, int n, int k,
+                                    const void *alpha, const void *a, int a_type, int lda,
+                                    int64_t step_a, const void *b, int b_type, int ldb,
+                                    int64_t step_b, const void *beta, const void *c, int c_type,
+                                    int ldc, int64_t step_c, void *d, int d_type, int ldd,
+                                    int64_t step_d, int batch, int compute_type, int algorithm,
+                                    int solution, unsigned flags) {
+    const auto held = lock_machine();
+    require(handle->card == &hip_card(), "the handle is of another device");
+    require(!handle->allows_atomics, "atomics would make the results differ from run to run");
+    // Without the caller's workspace, any product may allocate one.
+    if (handle->workspace)
+        require_reachable(handle->workspace, handle->workspace_bytes);
+    else
+        require_no_capture();
+    require(!injects("no-rocblas-kernels"), "rocBLAS aborts on a card that it has no kernels for");
+    require(algorithm == 0 && solution == 0 && flags == 0,
+            "only the standard algorithm is emulated");
+    const Matrix::Type factors = rocblas_type(a_type), sums = rocblas_type(compute_type);
+    require(a_type == b_type && c_type == d_type && (c_type == a_type || c_type == compute_type) &&
+                sums == (factors == Matrix::f64 ? Matrix::f64 : Matrix::f32),
+            "the manual does not list these types, or their sums are in a half type");
+    if (starves("hungry-product")) return ROCBLAS_MEMORY_ERROR;
+    const auto factor = [&](const void *first, int op, int rows, int cols, int leading,
+                            int64_t step) {
+        require(op == 111 || op == 112, "the operation is neither none nor transpose");
+        return op == 112 ? Matrix{factors, first, cols, rows, leading, step, true}
+                         : Matrix{factors, first, rows, cols, leading, step, false};
+    };
+    const Product product{factor(a, op_a, m, k, lda, step_a),
+                          factor(b, op_b, k, n, ldb, step_b),
+                          {rocblas_type(c_type), c, m, n, ldc, step_c, false},
+                          {rocblas_type(d_type), d, m, n, ldd, step_d, false},
+                          batch,
+                          read_element(sums, alpha, 0),
+                          read_element(sums, beta, 0),
+                          nullptr};
+    return multiply(hip_card(), product, handle->stream) == SUCCESS ? 0 : ROCBLAS_INTERNAL_ERROR;
+}
 }

@@ -1,8 +1,10 @@
 // NVRTC and hipRTC, which build the source with g++ into a shared object, and its loading.
+//
+// The suites ask for thousands of specialized kernels, for which g++ would need a quarter of an
+// hour. So those of a family share one object, in which the masks are variables.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -16,8 +18,9 @@
 namespace {
 
 constexpr int COMPILATION_FAILED = 6;
-// An image is this, its length, and the shared object.
-constexpr uint64_t MAGIC = 0x4C554D45'55504721;
+// An image is a text: this line, the path of the shared object, and the definitions of constants.
+constexpr std::string_view MAGIC = "emulated image\n";
+constexpr std::string_view DEFINITION = "#define PX_FIXED_";
 
 struct Program {
     std::string source, log, image;
@@ -49,15 +52,60 @@ bool run(std::vector<std::string> words, const std::string &log) {
     return status == 0;
 }
 
-int compile(Program *program, int count, const char *const *options, const std::string &target) {
-    std::string folder = std::filesystem::temp_directory_path() / "emulator-XXXXXX";
-    require(mkdtemp(folder.data()), "no temporary folder");
-    std::ofstream(folder + "/kernels.cpp") << program->source;
+std::string name_for(const std::string &content) {
+    return std::to_string(std::hash<std::string>()(content));
+}
 
+std::filesystem::path own_path() {
     Dl_info self;
     require(dladdr(reinterpret_cast<void *>(emulator_barrier), &self) != 0,
             "the emulator cannot find itself");
-    const std::filesystem::path library = std::filesystem::canonical(self.dli_fname);
+    return std::filesystem::canonical(self.dli_fname);
+}
+
+// Takes the definitions of constants from the start of the source.
+std::string take_definitions(std::string &source) {
+    size_t end = 0;
+    while (source.compare(end, DEFINITION.size(), DEFINITION) == 0)
+        end = source.find('\n', end) + 1;
+    std::string definitions = source.substr(0, end);
+    source.erase(0, end);
+    return definitions;
+}
+
+Constants parse_definitions(const std::string &text) {
+    const auto mask = [&](const std::string &name) {
+        const size_t at = text.find(name);
+        return at == text.npos ? ~0u
+                               : unsigned(std::stoul(text.substr(at + name.size()), nullptr, 0));
+    };
+    Constants constants{{}, mask("_KERNELS "), mask("_DTYPES "), mask("_OPS ")};
+    for (size_t at = text.find(" FIX("); at != text.npos; at = text.find(" FIX(", at + 1)) {
+        char *rest = nullptr;
+        const size_t index = std::strtoul(text.c_str() + at + 5, &rest, 0);
+        constants.words.emplace_back(index, std::strtoull(rest + 1, nullptr, 0));
+    }
+    return constants;
+}
+
+// Returns whether the object is there afterwards.
+bool build(const std::string &source, std::vector<std::string> words,
+           const std::filesystem::path &object, std::string &log) {
+    if (std::filesystem::exists(object)) return true;
+    std::filesystem::create_directories(object.parent_path());
+    std::string folder = object.parent_path() / "draft-XXXXXX";
+    require(mkdtemp(folder.data()), "no temporary folder");
+    std::ofstream(folder + "/kernels.cpp") << source;
+    words.insert(words.end(), {folder + "/kernels.cpp", own_path(), "-o", folder + "/kernels.so"});
+    const bool built = run(words, folder + "/log");
+    if (built) std::filesystem::rename(folder + "/kernels.so", object);
+    log = contents(folder + "/log");
+    std::filesystem::remove_all(folder);
+    return built;
+}
+
+int compile(Program *program, int count, const char *const *options, const std::string &target) {
+    const std::filesystem::path home = own_path().parent_path();
     std::vector<std::string> words = {"g++",
                                       "-shared",
                                       "-fPIC",
@@ -65,7 +113,7 @@ int compile(Program *program, int count, const char *const *options, const std::
                                       "-fno-strict-aliasing",
                                       "-fno-exceptions",
                                       "-include",
-                                      library.parent_path() / "shim.h"};
+                                      home / "shim.h"};
 #ifdef __SANITIZE_ADDRESS__
     words.insert(words.end(), {"-O0", "-g1", "-fsanitize=address,alignment,bounds",
                                "-fno-sanitize-recover", "--param=asan-stack=0"});
@@ -73,23 +121,31 @@ int compile(Program *program, int count, const char *const *options, const std::
     words.emplace_back("-Og");
 #endif
     bool has_target = false;
+    std::string all_options;
     for (int index = 0; index < count; index++) {
         const std::string option = options[index];
+        all_options += option + "\n";
         if (option == target)
             has_target = true;
-        else if (option != "-default-device")
+        else if (option != "-default-device" && option != "--fmad=false")
             words.push_back(option);
     }
     // Without one NVRTC gives no cubin, and hipRTC needs a file that may not be installed.
     require(has_target, "no option names the current card's architecture");
-    words.insert(words.end(), {folder + "/kernels.cpp", library, "-o", folder + "/kernels.so"});
+    if (const std::string folder = setting("EMULATOR_PROGRAMS"); !folder.empty()) {
+        const std::string stem = folder + "/" + name_for(all_options + program->source);
+        std::ofstream(stem + ".cu") << program->source;
+        std::ofstream(stem + ".options") << all_options;
+    }
 
-    const bool built = run(words, folder + "/log");
-    const std::string object = contents(folder + "/kernels.so");
-    const uint64_t header[] = {MAGIC, object.size()};
-    program->image = std::string(reinterpret_cast<const char *>(header), sizeof header) + object;
-    program->log = contents(folder + "/log");
-    std::filesystem::remove_all(folder);
+    std::string source = program->source, definitions;
+    if (setting("EMULATOR_SPECIALIZE") != "1") definitions = take_definitions(source);
+    if (!definitions.empty()) words.emplace_back("-DEMULATED_CONSTANTS");
+    std::string key = source;
+    for (const std::string &word : words) key += word;
+    const std::filesystem::path object = home / "cache" / "objects" / (name_for(key) + ".so");
+    const bool built = build(source, words, object, program->log);
+    program->image = std::string(MAGIC) + object.string() + "\n" + definitions + '\0';
     const auto held = lock_machine();
     counters.compilations++;
     return built ? 0 : COMPILATION_FAILED;
@@ -151,37 +207,36 @@ int nvrtcGetPTX(Program *, char *) { return COMPILATION_FAILED; }
 Status load_module(const void *image, Module **out) {
     require_no_capture();
     if (starves("hungry-module")) return OUT_OF_MEMORY;
-    uint64_t header[2];
-    std::memcpy(header, image, sizeof header);
-    if (header[0] != MAGIC) return INVALID_IMAGE;
-    // The file stays open, because the loader tells libraries apart by their paths.
-    const int file = memfd_create("kernels", MFD_CLOEXEC);
-    require(write(file, static_cast<const char *>(image) + sizeof header, header[1]) ==
-                ssize_t(header[1]),
-            "cannot hold a module");
-    void *library = dlopen(
-        ("/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
-    require(library, dlerror());
-    *out = new Module{library, file};
+    const std::string text = static_cast<const char *>(image);
+    if (text.compare(0, MAGIC.size(), MAGIC) != 0) return INVALID_IMAGE;
+    const size_t end = text.find('\n', MAGIC.size());
+    // Objects stay loaded, because the suites open and close many devices.
+    void *library =
+        dlopen(text.substr(MAGIC.size(), end - MAGIC.size()).c_str(), RTLD_NOW | RTLD_NODELETE);
+    if (!library) return INVALID_IMAGE;
+    *out =
+        new Module{library, std::make_shared<Constants>(parse_definitions(text.substr(end))), {}};
     counters.live_objects++;
     return SUCCESS;
 }
 
 Status unload_module(Module *module) {
     dlclose(module->library);
-    close(module->file);
     delete module;
     counters.live_objects--;
     return SUCCESS;
 }
 
-Status find_kernel(const Module *module, const char *name, const EmulatedKernel **out) {
-    *out = static_cast<const EmulatedKernel *>(dlsym(module->library, name));
-    return *out ? SUCCESS : NOT_FOUND;
+Status find_kernel(Module *module, const char *name, const Function **out) {
+    const auto *kernel = static_cast<const EmulatedKernel *>(dlsym(module->library, name));
+    *out = &(module->functions[name] = {kernel, module->constants});
+    return kernel ? SUCCESS : NOT_FOUND;
 }
 
-Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3],
+Status launch(Card &card, const Function *function, const unsigned (&grid)[3],
               const unsigned (&block)[3], const void *arguments, Stream *stream) {
+    const EmulatedKernel *kernel = function->kernel;
+    const std::shared_ptr<const Constants> constants = function->constants;
     require(grid[0] > 0 && uint64_t(grid[0]) * block[0] < uint64_t(1) << 32,
             "the grid is empty, or has 2^32 threads");
     require(grid[1] * grid[2] * block[1] * block[2] == 1, "only one dimension is emulated");
@@ -190,8 +245,13 @@ Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3
     require(kernel->warp == unsigned(card.warp), "the kernel was compiled for another warp width");
     std::vector<uint64_t> copied((kernel->argument_bytes + 7) / 8);
     std::memcpy(copied.data(), arguments, kernel->argument_bytes);
+    for (const auto &[index, value] : constants->words)
+        require(copied.at(index) == value, "the kernel was specialized for other arguments");
     counters.launches++;
     return enqueue(card, stream, [=, blocks = grid[0], threads = block[0]] {
+        emulator_position->kernels = constants->kernels;
+        emulator_position->dtypes = constants->dtypes;
+        emulator_position->ops = constants->ops;
         run_grid(*kernel, blocks, threads, copied.data());
     });
 }

@@ -28,6 +28,8 @@ extern "C" {
 int cuInit(unsigned flags) {
     const auto held = lock_machine();
     if (injects("stub")) return STUB_LIBRARY;
+    // No enum of today's headers has this value.
+    if (injects("unknown-status")) return 4321;
     initialized = true;
     return flags == 0 ? SUCCESS : INVALID_VALUE;
 }
@@ -121,16 +123,28 @@ int cuStreamCreate(Stream **out, unsigned flags) {
 int cuStreamDestroy_v2(Stream *stream) { return IN_CONTEXT(destroy_stream(stream)); }
 int cuStreamSynchronize(Stream *stream) { return LOCKED(synchronize(cuda_card(), stream)); }
 int cuStreamQuery(Stream *stream) { return LOCKED(query(cuda_card(), stream)); }
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    return LOCKED(flags != 0 ? INVALID_VALUE : delay_until(cuda_card(), stream, event));
+}
+
+int cuEventCreate(Event **out, unsigned flags) {
+    return IN_CONTEXT(flags > 7 ? INVALID_VALUE : create_event(out));
+}
+int cuEventDestroy_v2(Event *event) { return IN_CONTEXT(destroy_event(event)); }
+int cuEventRecord(Event *event, Stream *stream) {
+    return LOCKED(record_event(cuda_card(), event, stream));
+}
+int cuEventSynchronize(Event *event) { return IN_CONTEXT(wait_for_event(event)); }
 
 int cuModuleLoadData(Module **out, const void *image) {
     return IN_CONTEXT(load_module(image, out));
 }
 int cuModuleUnload(Module *module) { return IN_CONTEXT(unload_module(module)); }
-int cuModuleGetFunction(const EmulatedKernel **out, Module *module, const char *name) {
+int cuModuleGetFunction(const Function **out, Module *module, const char *name) {
     return IN_CONTEXT(find_kernel(module, name, out));
 }
 
-int cuLaunchKernel(const EmulatedKernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+int cuLaunchKernel(const Function *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    Stream *stream, void **parameters, void **extra) {
     const auto held = lock_machine();

@@ -98,14 +98,23 @@ int hipStreamCreateWithFlags(Stream **out, unsigned flags) {
 int hipStreamDestroy(Stream *stream) { return LOCKED(destroy_stream(stream)); }
 int hipStreamSynchronize(Stream *stream) { return LOCKED(synchronize(hip_card(), stream)); }
 
+int hipEventCreateWithFlags(Event **out, unsigned flags) {
+    return LOCKED(flags > 7 ? INVALID_VALUE : create_event(out));
+}
+int hipEventDestroy(Event *event) { return LOCKED(destroy_event(event)); }
+int hipEventRecord(Event *event, Stream *stream) {
+    return LOCKED(record_event(hip_card(), event, stream));
+}
+int hipEventSynchronize(Event *event) { return LOCKED(wait_for_event(event)); }
+
 int hipModuleLoadData(Module **out, const void *image) { return LOCKED(load_module(image, out)); }
 int hipModuleUnload(Module *module) { return LOCKED(unload_module(module)); }
-int hipModuleGetFunction(const EmulatedKernel **out, Module *module, const char *name) {
+int hipModuleGetFunction(const Function **out, Module *module, const char *name) {
     return LOCKED(find_kernel(module, name, out));
 }
 
-int hipModuleLaunchKernel(const EmulatedKernel *kernel, unsigned grid_x, unsigned grid_y,
-                          unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
+int hipModuleLaunchKernel(const Function *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                          unsigned block_x, unsigned block_y, unsigned block_z,
                           unsigned shared_bytes, Stream *stream, void **parameters, void **extra) {
     const auto held = lock_machine();
     require(!parameters && extra && shared_bytes == 0,
@@ -113,7 +122,7 @@ int hipModuleLaunchKernel(const EmulatedKernel *kernel, unsigned grid_x, unsigne
     const auto marker = [&](int index) { return reinterpret_cast<uintptr_t>(extra[index]); };
     require(marker(0) == 1 && marker(2) == 2 && marker(4) == 3,
             "the extras are not a buffer, its size and the end");
-    require(*static_cast<size_t *>(extra[3]) == kernel->argument_bytes,
+    require(*static_cast<size_t *>(extra[3]) == kernel->kernel->argument_bytes,
             "the buffer is not the size of the arguments");
     return launch(hip_card(), kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z},
                   extra[1], stream);

@@ -1,6 +1,7 @@
 // Cards, settings, streams and graphs.
 #include "machine.h"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdio>
@@ -38,16 +39,21 @@ Status loss() {
     return status.empty() ? ILLEGAL_ADDRESS : Status(std::stoi(status));
 }
 
-void drain(Stream &stream) {
-    if (stream.queued.empty()) return;
-    expose_device_memory(true);
+// Runs queued work until it is held up, or no further than to the event.
+void run_queued(Stream &stream, const bool *has_happened) {
     auto next = stream.queued.begin();
-    for (; next != stream.queued.end(); ++next) {
+    for (; next != stream.queued.end() && !(has_happened && *has_happened); ++next) {
         stream.is_held_up = false;
         (*next)();
         if (stream.is_held_up) break;
     }
     stream.queued.erase(stream.queued.begin(), next);
+}
+
+void drain(Stream &stream, const bool *has_happened = nullptr) {
+    if (stream.queued.empty()) return;
+    expose_device_memory(true);
+    run_queued(stream, has_happened);
     expose_device_memory(false);
 }
 
@@ -118,6 +124,12 @@ extern "C" long emulator_counter(const char *name) {
         {"tensor_core_products", counters.tensor_core_products},
         {"open_captures", counters.open_captures},
         {"collective_transfers", counters.collective_transfers},
+        {"misaligned_products", counters.misaligned_products},
+        {"gelu_products", counters.gelu_products},
+        {"heuristics", counters.heuristics},
+        {"vendor_convolutions", counters.vendor_convolutions},
+        {"waits_beside_work", counters.waits_beside_work},
+        {"overlapped_transfers", counters.overlapped_transfers},
     };
     return values.at(name);
 }
@@ -167,6 +179,51 @@ Status query(Card &card, Stream *stream) {
     drain(target);
     if (injects("lost")) return loss();
     return target.queued.empty() ? SUCCESS : NOT_READY;
+}
+
+bool has_other_work(const Stream &stream) {
+    return std::any_of(streams.begin(), streams.end(), [&](const Stream *other) {
+        // One piece of work may be only an event.
+        return other != &stream && other->card == stream.card && other->queued.size() > 1;
+    });
+}
+
+Status create_event(Event **out) {
+    *out = new Event;
+    counters.live_objects++;
+    return SUCCESS;
+}
+
+Status destroy_event(Event *event) {
+    delete event;
+    counters.live_objects--;
+    return SUCCESS;
+}
+
+Status record_event(Card &card, Event *event, Stream *stream) {
+    *event = {&resolve(card, stream), std::make_shared<bool>(false)};
+    require(!event->stream->capture, "events within a capture are not emulated");
+    return enqueue(card, stream, [flag = event->has_happened] { *flag = true; });
+}
+
+Status wait_for_event(const Event *event) {
+    require_no_capture();
+    require(event->stream, "the event was never recorded");
+    if (!*event->has_happened) {
+        drain(*event->stream, event->has_happened.get());
+        require(*event->has_happened, "a wait may last forever for another rank");
+        (event->stream->queued.empty() ? counters.synchronizations : counters.waits_beside_work)++;
+    }
+    return injects("lost") ? loss() : SUCCESS;
+}
+
+Status delay_until(Card &card, Stream *stream, const Event *event) {
+    Stream *waiting = &resolve(card, stream);
+    require(event->stream && event->stream != waiting, "the event is not of another stream");
+    return enqueue(card, stream, [waiting, awaited = *event] {
+        if (!*awaited.has_happened) run_queued(*awaited.stream, awaited.has_happened.get());
+        waiting->is_held_up = !*awaited.has_happened;
+    });
 }
 
 Status begin_capture(Stream *stream) {

@@ -8,15 +8,23 @@
 //   EMULATOR_FAULT=name       read at each call: stub, old, prohibited, no-capture, no-algorithm,
 //                             no-blas-memory, slow-capture, lost, shut-down, for HIP
 //                             no-rocblas-kernels, or for CUDA
-//                             newer-compiler, newer-blas, older-blas and broken-heuristic. With
-//                             hungry-module, -launch, -graph, -heuristic or -product, that call is
-//                             out of memory while a card is more than half full
+//                             newer-compiler, newer-blas, older-blas, broken-heuristic,
+//                             other-cudnn, no-engine and unknown-status. With hungry-module,
+//                             -launch, -graph, -heuristic or -product, that call is out of memory
+//                             while a card is more than half full
+//   EMULATOR_SPECIALIZE=1     compiles each streaming kernel with its constants. By default a
+//   family
+//                             is compiled once, and each launch is checked against the constants
+//   EMULATOR_PROGRAMS=folder  keeps there the source and the options of all that is compiled
 //   EMULATOR_LOSS=status      what a lost card reports, instead of an illegal address
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
+#include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -66,15 +74,41 @@ struct Stream {
     bool is_held_up = false;
 };
 
+struct Event {
+    // Null until it is recorded.
+    Stream *stream = nullptr;
+    std::shared_ptr<bool> has_happened;
+};
+
+// What a streaming kernel was asked to be specialized for.
+struct Constants {
+    std::vector<std::pair<size_t, uint64_t>> words;
+    unsigned kernels = ~0u, dtypes = ~0u, ops = ~0u;
+};
+
+struct Function {
+    const EmulatedKernel *kernel;
+    std::shared_ptr<const Constants> constants;
+};
+
 struct Module {
     void *library;
-    int file;
+    std::shared_ptr<const Constants> constants;
+    std::map<std::string, Function> functions;
 };
 
 // What tests read through `emulator_counter`.
 struct Counters {
     long launches, graph_launches, synchronizations, compilations, allocations, live_objects,
         vendor_products, fused_products, tensor_core_products, open_captures, collective_transfers;
+    // Products that have an address or a pitch off 16 bytes, and those with GELU in their epilogue.
+    long misaligned_products, gelu_products;
+    long heuristics, vendor_convolutions;
+    // Waits for an event that has more work queued behind it. Any other counts as a
+    // synchronization.
+    long waits_beside_work;
+    // Transfers that ran while the card's other streams still had work.
+    long overlapped_transfers;
 };
 extern Counters counters;
 
@@ -86,6 +120,13 @@ std::unique_lock<std::recursive_mutex> lock_machine();
 template <class Value> int give(Value *out, Value value) {
     *out = value;
     return SUCCESS;
+}
+
+// A pointer that an attribute holds as a number.
+template <class Target> const Target *pointer_in(uint64_t bits) {
+    const Target *pointer = nullptr;
+    std::memcpy(static_cast<void *>(&pointer), &bits, sizeof bits);
+    return pointer;
 }
 
 std::string setting(const char *name);
@@ -115,6 +156,12 @@ Status destroy_stream(Stream *stream);
 Status enqueue(Card &card, Stream *stream, Work work);
 Status synchronize(Card &card, Stream *stream);
 Status query(Card &card, Stream *stream);
+bool has_other_work(const Stream &stream);
+Status create_event(Event **out);
+Status destroy_event(Event *event);
+Status record_event(Card &card, Event *event, Stream *stream);
+Status wait_for_event(const Event *event);
+Status delay_until(Card &card, Stream *stream, const Event *event);
 void require_no_capture();
 // For a call that may wait for the whole card.
 void require_no_capture_on_any_thread();
@@ -128,8 +175,8 @@ Status launch_graph(Card &card, const Graph *graph, Stream *stream);
 
 Status load_module(const void *image, Module **out);
 Status unload_module(Module *module);
-Status find_kernel(const Module *module, const char *name, const EmulatedKernel **out);
-Status launch(Card &card, const EmulatedKernel *kernel, const unsigned (&grid)[3],
+Status find_kernel(Module *module, const char *name, const Function **out);
+Status launch(Card &card, const Function *function, const unsigned (&grid)[3],
               const unsigned (&block)[3], const void *arguments, Stream *stream);
 
 constexpr unsigned MAX_THREADS = 256;
@@ -150,13 +197,19 @@ struct Matrix {
     size_t element_bytes() const;
 };
 
+double read_element(Matrix::Type type, const void *first, int64_t index);
+void write_element(Matrix::Type type, const void *place, int64_t index, double value);
+
 struct Product {
     Matrix a, b, c, d;
     int batch;
     double alpha, beta;
     const void *bias;
-    bool relu;
     const float *scales[2] = {};
+    enum class Gelu : std::uint8_t { none, forward, backward } gelu = Gelu::none;
+    // GELU's input, which has the layout of `d` but for its leading dimension.
+    const void *gelu_input = nullptr;
+    int64_t gelu_leading = 0;
 };
 
 // Checks it as the BLAS manuals do, and queues it.

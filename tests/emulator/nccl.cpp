@@ -48,6 +48,15 @@ template <class Number> void add_to(Bytes &sum, const Bytes &part) {
     }
 }
 
+template <class Number> void scale(Bytes &part, double factor) {
+    for (size_t at = 0; at < part.size(); at += sizeof(Number)) {
+        Number number;
+        std::memcpy(&number, &part[at], sizeof number);
+        number *= Number(factor);
+        std::memcpy(&part[at], &number, sizeof number);
+    }
+}
+
 // Bytes are broadcast from rank 0, and floats are summed.
 Bytes combine(const Transfer &transfer) {
     Bytes result = transfer.parts.at(0);
@@ -67,14 +76,16 @@ struct UniqueId {
 struct Communicator {
     Job *job;
     size_t rank;
+    // The type and the factor of each reduction that scales, by its number.
+    std::map<int, std::pair<int, double>> scalings;
 
     Rank &own() const { return job->ranks.at(rank); }
 };
 
 namespace {
 
-int transfer(const void *source, void *result, size_t bytes, int type, const Communicator *given,
-             Stream *stream) {
+int transfer(const void *source, void *result, size_t bytes, int type, double factor,
+             const Communicator *given, Stream *stream) {
     const auto held = lock_machine();
     const Communicator communicator = *given;
     require(&cuda_card() == communicator.own().card, "the communicator is another card's");
@@ -91,7 +102,10 @@ int transfer(const void *source, void *result, size_t bytes, int type, const Com
         own.type = type;
         own.bytes = bytes;
         const char *first = static_cast<const char *>(source);
-        own.parts.try_emplace(communicator.rank, first, first + bytes);
+        const auto [part, is_new] = own.parts.try_emplace(communicator.rank, first, first + bytes);
+        if (is_new && type == FLOAT32) scale<float>(part->second, factor);
+        if (is_new && type == FLOAT64) scale<double>(part->second, factor);
+        counters.overlapped_transfers += long(is_new && has_other_work(*stream));
         stream->is_held_up = own.parts.size() < communicator.job->size;
         if (!stream->is_held_up) std::memcpy(result, combine(own).data(), bytes);
     });
@@ -103,6 +117,7 @@ int leave(Communicator *communicator, bool aborts) {
     require_no_capture_on_any_thread();
     communicator->own().has_left = true;
     communicator->own().was_aborted = aborts;
+    require(communicator->scalings.empty(), "a reduction was not destroyed");
     counters.live_objects--;
     delete communicator;
     return OK;
@@ -140,19 +155,39 @@ int ncclCommInitRank(Communicator **out, int size, UniqueId id, int rank) {
     }
     if (job.shares_a_card) return INVALID_USAGE;
     counters.live_objects++;
-    return give(out, new Communicator{&job, size_t(rank)});
+    return give(out, new Communicator{&job, size_t(rank), {}});
 }
 
 int ncclAllReduce(const void *source, void *result, size_t count, int type, int op,
                   Communicator *communicator, Stream *stream) {
-    require(op == 0 && (type == FLOAT32 || type == FLOAT64), "only sums of floats are emulated");
-    return transfer(source, result, count * (type == FLOAT32 ? 4 : 8), type, communicator, stream);
+    require(type == FLOAT32 || type == FLOAT64, "only sums of floats are emulated");
+    require(op == 0 ||
+                (communicator->scalings.count(op) == 1 && communicator->scalings[op].first == type),
+            "the reduction is not one of this communicator for this type");
+    const double factor = op == 0 ? 1 : communicator->scalings[op].second;
+    return transfer(source, result, count * (type == FLOAT32 ? 4 : 8), type, factor, communicator,
+                    stream);
+}
+
+int ncclRedOpCreatePreMulSum(int *out, const void *scalar, int type, int residence,
+                             Communicator *communicator) {
+    require(residence == 1, "only a scalar in the host's memory is emulated");
+    // The numbers below are those of the built-in reductions.
+    int op = 5;
+    while (communicator->scalings.count(op) == 1) op++;
+    communicator->scalings[op] = {
+        type, read_element(type == FLOAT32 ? Matrix::f32 : Matrix::f64, scalar, 0)};
+    return give(out, op);
+}
+
+int ncclRedOpDestroy(int op, Communicator *communicator) {
+    return communicator->scalings.erase(op) == 1 ? OK : INVALID_ARGUMENT;
 }
 
 int ncclBroadcast(const void *source, void *result, size_t count, int type, int root,
                   Communicator *communicator, Stream *stream) {
     require(type == UINT8 && root == 0, "only bytes from rank 0 are emulated");
-    return transfer(source, result, count, type, communicator, stream);
+    return transfer(source, result, count, type, 1, communicator, stream);
 }
 
 int ncclCommGetAsyncError(Communicator *communicator, int *out) {

@@ -14,6 +14,12 @@
 #define blockIdx (emulator_position->block)
 #define gridDim (emulator_position->grid)
 
+#ifdef EMULATED_CONSTANTS
+#define PX_FIXED_KERNELS (emulator_position->kernels)
+#define PX_FIXED_DTYPES (emulator_position->dtypes)
+#define PX_FIXED_OPS (emulator_position->ops)
+#endif
+
 #define PX_ENTRY(name, Arguments, ...)                                                             \
     static void name##_body(const Arguments &a);                                                   \
     extern "C" const EmulatedKernel name = {sizeof(Arguments), PX_WARP, [](const void *bytes) {    \

@@ -11,6 +11,8 @@ struct EmulatedPosition {
     struct {
         unsigned x;
     } thread, block, grid;
+    // The masks of a streaming kernel that was compiled once for all its constants.
+    unsigned kernels, dtypes, ops;
 };
 
 extern "C" {

@@ -31,6 +31,7 @@ pub fn run_alone(vendor: &Vendor, test: fn(&Vendor)) {
             fs::write(folder.path().join(format!("{library}{version}")), "").unwrap();
         }
     }
+    fs::write(folder.path().join("libcudnn_graph.so.9"), "").unwrap();
     let output = Command::new(env::current_exe().unwrap())
         .args(["--ignored", "--nocapture", "--exact", std::thread::current().name().unwrap()])
         .envs([FOLDER_VARIABLE, "LD_LIBRARY_PATH", "ROCM_PATH"].map(|name| (name, folder.path())))

@@ -84,7 +84,7 @@ fn a_bf16_step_is_one_graph_of_vendor_products(gpu: &Vendor) {
     let [products, on_tensor_cores] =
         counted([c"vendor_products", c"tensor_core_products"], || first_loss = step());
     let is_cuda = gpu.kind == PX_DEVICE_CUDA;
-    assert_eq!((products, on_tensor_cores > 0), (i64::from(is_cuda) * 3 * DENSE_LAYERS, is_cuda));
+    assert_eq!((products, on_tensor_cores > 0), (3 * DENSE_LAYERS, is_cuda));
     for _ in 0..2 {
         step();
     }

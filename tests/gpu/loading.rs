@@ -91,6 +91,15 @@ fn nvrtc_newer_than_the_driver() {
     });
 }
 
+#[test]
+#[ignore = "needs the emulator: `make test-emulated`"]
+fn a_status_of_a_newer_driver_is_reported_by_its_number() {
+    run_alone(&crate::vendor::CUDA, |gpu| {
+        inject("unknown-status");
+        expect_advice_to_install(gpu, "(4321)", 0);
+    });
+}
+
 /// As when PyTorch brings its own ROCm to a system that has another.
 #[test]
 #[ignore = "needs the emulator: `make test-emulated`"]

@@ -9,6 +9,8 @@ const LIBRARY: &str = "libnccl.so.2";
 
 test_on_both_vendors!(cuda, CUDA:
     two_cards_follow_one
+    sums_overlap_the_backward_pass
+    a_fault_in_one_ranks_data_stops_both
     a_rank_that_goes_or_falls_silent_is_an_error
     what_nccl_needs_is_named
 );
@@ -85,6 +87,70 @@ fn two_cards_follow_one(gpu: &Vendor) {
             assert!((found - expected).abs() < 1e-4, "method {method}: {found}, not {expected}");
         }
     }
+}
+
+/// The head has the last 68 of the 276 weights, and its gradient is final before that of the rest.
+fn sums_overlap_the_backward_pass(gpu: &Vendor) {
+    const STEPS: i64 = 4;
+    for precision in [PX_PRECISION_FULL, PX_PRECISION_F16] {
+        let (id, in_step) = (new_job(), Barrier::new(2));
+        let [(costs, first), (_, second)] = on_two_ranks(|rank| {
+            let device = gpu.open(rank as i32);
+            let trainer = Trainer::on_rows(
+                &device,
+                PX_OPTIMIZER_ADAM,
+                [0..17, 17..24][rank as usize].clone(),
+            );
+            ok(px_model_set_precision(trainer.model, precision));
+            join(
+                &trainer,
+                &device,
+                &id,
+                px_collective_options { bucket_bytes: 208, ..options(rank, 2) },
+            );
+            (0..3).for_each(|_| trainer.step());
+            in_step.wait();
+            let costs = counted([c"synchronizations", c"overlapped_transfers"], || {
+                in_step.wait();
+                (0..STEPS).for_each(|_| trainer.step());
+                in_step.wait();
+            });
+            in_step.wait();
+            (costs, trainer.weights())
+        });
+        // On both ranks: the roll call, and the head's two buckets.
+        assert_eq!(costs, [0, 2 * 3 * STEPS], "in precision {precision}");
+        assert_eq!(first, second);
+
+        let device = gpu.open(0);
+        let alone = Trainer::new(&device, PX_OPTIMIZER_ADAM);
+        ok(px_model_set_precision(alone.model, precision));
+        (0..3 + STEPS).for_each(|_| alone.step());
+        let distance =
+            |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f64>();
+        let start = Trainer::new(&device, PX_OPTIMIZER_ADAM).weights();
+        assert!(distance(&first, &alone.weights()) < 0.01 * distance(&first, &start));
+    }
+}
+
+fn a_fault_in_one_ranks_data_stops_both(gpu: &Vendor) {
+    let id = new_job();
+    let [first, second] = on_two_ranks(|rank| {
+        let device = gpu.open(rank as i32);
+        let mut trainer = Trainer::new(&device, PX_OPTIMIZER_SGD);
+        join(&trainer, &device, &id, options(rank, 2));
+        let before = trainer.weights();
+        let classes = device.integers(I64, &[24], Packed, &[7 * i128::from(rank); 24]);
+        let good = std::mem::replace(&mut trainer.targets, classes);
+        let status = trainer.train(None);
+        assert_eq!(trainer.weights(), before);
+        trainer.targets = good;
+        trainer.step();
+        assert_ne!(trainer.weights(), before);
+        (status, trainer.weights())
+    });
+    assert_eq!([first.0, second.0], [PX_ERROR_STATE, PX_ERROR_DATA]);
+    assert_eq!(first.1, second.1);
 }
 
 fn a_rank_that_goes_or_falls_silent_is_an_error(gpu: &Vendor) {

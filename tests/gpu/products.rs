@@ -6,8 +6,8 @@ test_on_both_vendors!(
     only_cublaslt_fuses_the_bias,
     relu_keeps_nan,
     a_long_batch_goes_in_parts,
-    half_products_with_any_epilogue_stay_with_cublaslt,
-    weight_gradients_accumulate_in_cublaslt,
+    half_products_with_any_epilogue_stay_with_the_vendor,
+    weight_gradients_accumulate_in_the_vendors_product,
     f8_goes_to_cublaslt_where_its_conditions_hold,
 );
 
@@ -27,13 +27,13 @@ fn dense_relu(device: &Device, x: &Tensor, weight: &Tensor, bias: &Tensor, y: &T
 
 fn only_cublaslt_fuses_the_bias(gpu: &Vendor) {
     let device = gpu.open(0);
-    for (dtype, on_hip) in [(F32, [1, 0, 1]), (F16, [0, 0, 1])] {
+    for dtype in [F32, F16] {
         let [x, y] = [(); 2].map(|()| device.reals(dtype, &[4, 4], Packed, &[1.0; 16]));
         let bias = device.vector(dtype, &[-5.0, -4.0, 0.0, 0.5]);
         let costs = counted([c"vendor_products", c"fused_products", c"launches"], || {
             dense_relu(&device, &x, &x, &bias, &y);
         });
-        assert_eq!(costs, if gpu.kind == PX_DEVICE_CUDA { [1, 1, 1] } else { on_hip });
+        assert_eq!(costs, if gpu.kind == PX_DEVICE_CUDA { [1, 1, 1] } else { [1, 0, 1] });
         assert_eq!(y.reals(), [0.0, 0.0, 4.0, 4.5].repeat(4));
     }
 }
@@ -76,7 +76,7 @@ fn whole_numbers(device: &Device, dtype: Dtype, shape: &[usize]) -> Tensor {
 }
 
 /// The own kernel rounds once, so the same bits show that this path does too.
-fn half_products_with_any_epilogue_stay_with_cublaslt(gpu: &Vendor) {
+fn half_products_with_any_epilogue_stay_with_the_vendor(gpu: &Vendor) {
     let own_gemm = px_device_options { flags: PX_OPEN_OWN_GEMM, ..default_options() };
     let [with, without] = [gpu.open(0), Device::with(&gpu.id(0), &own_gemm)].map(|device| {
         let counts = |count: usize| {
@@ -106,18 +106,18 @@ fn half_products_with_any_epilogue_stay_with_cublaslt(gpu: &Vendor) {
         )
     });
     for ((costs, bits), (_, own_bits)) in with.iter().zip(&without) {
-        assert_eq!(*costs, [(gpu.kind == PX_DEVICE_CUDA).into(), 0, 1]);
+        assert_eq!(*costs, [1, 0, 1]);
         assert_eq!(bits, own_bits);
     }
 }
 
-fn weight_gradients_accumulate_in_cublaslt(gpu: &Vendor) {
+fn weight_gradients_accumulate_in_the_vendors_product(gpu: &Vendor) {
     let device = gpu.open(0);
     let [a, b] = [[2, 3], [3, 2]]
         .map(|shape| device.reals(Bf16, &shape, Packed, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]));
     let c = device.reals(F32, &[2, 2], Packed, &[1000.5; 4]);
     let costs = costs(|| ok(px_blas_gemm(device.blas, 1.0, a.arg(), b.arg(), 1.0, c.arg())));
-    assert_eq!(costs, if gpu.kind == PX_DEVICE_CUDA { [1, 0, 0] } else { [0, 0, 1] });
+    assert_eq!(costs, [1, 0, 0]);
     assert_eq!(c.reals(), [1022.5, 1028.5, 1049.5, 1064.5]);
 }
 
@@ -128,7 +128,7 @@ fn f8_goes_to_cublaslt_where_its_conditions_hold(gpu: &Vendor) {
         (0, [8, 32], [Bf16, Bf16], 0, [1, 1, 0]),
         (0, [8, 32], [F16, F32], 0, [1, 0, 1]),
         (0, [4, 16], [F32, F32], 0, [1, 0, 1]),
-        (0, [8, 32], [Bf16, Bf16], 1, [1, 0, 1]),
+        (0, [8, 32], [Bf16, Bf16], 1, [1, 1, 2]),
         (0, [4, 32], [Bf16, Bf16], 0, [1, 0, 1]),
         (0, [7, 32], [Bf16, Bf16], 0, OWN),
         (0, [8, 24], [Bf16, Bf16], 0, OWN),

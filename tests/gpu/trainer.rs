@@ -13,7 +13,7 @@ pub struct Trainer {
     pub model: *mut px_model,
     optimizer: *mut px_optimizer,
     inputs: Tensor,
-    targets: Tensor,
+    pub targets: Tensor,
 }
 
 impl Trainer {

@@ -23,9 +23,7 @@ fn a_warm_step_is_one_graph_launch(gpu: &Vendor) {
             c"allocations",
         ];
         let costs = counted(names, || (0..10).for_each(|_| trainer.step()));
-        // Adam's bias corrections change with each step, so a small kernel stores them first.
-        let stores = if matches!(method, PX_OPTIMIZER_ADAM | PX_OPTIMIZER_ADAMW) { 10 } else { 0 };
-        assert_eq!(costs, [10, stores, 0, 0, 0], "{names:?} of method {method}");
+        assert_eq!(costs, [10, 0, 0, 0, 0], "{names:?} of method {method}");
         assert_eq!(device.memory_stats().allocations, allocations);
     }
 }

@@ -1,5 +1,6 @@
 """The Python package. `make test-python` runs these on the library in target/release."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -13,6 +14,23 @@ import pulsatrix as px
 def device():
     """A new one, so that its counts start at 0."""
     return px.Device(os.environ.get("PULSATRIX_TEST_DEVICE", "cpu"))
+
+
+@pytest.fixture
+def counted(device):
+    """Gives by how much some work raises the emulator's counters. Elsewhere the test is skipped."""
+    try:
+        counter = ctypes.CDLL("libemulator.so").emulator_counter
+    except OSError:
+        pytest.skip("needs the emulator: `make test-emulated`")
+    counter.restype = ctypes.c_long
+
+    def count(work, *names):
+        before = [counter(name.encode()) for name in names]
+        work()
+        return [counter(name.encode()) - old for name, old in zip(names, before, strict=True)]
+
+    return count
 
 
 @pytest.fixture

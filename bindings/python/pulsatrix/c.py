@@ -3,6 +3,7 @@
 check(lib.px_softmax(device.c, x.c, -1, x.c))
 """
 
+import importlib.machinery
 import os
 import threading
 from collections.abc import Callable
@@ -20,6 +21,13 @@ ffi: Any = _declarations.ffi
 _raised = threading.local()
 
 
+def _nvidia_folders() -> list[Path]:
+    """Where NVIDIA's wheels put NVRTC, cuBLASLt, cuDNN and NCCL. Nothing is imported or loaded."""
+    package = importlib.machinery.PathFinder.find_spec("nvidia")
+    roots = (package.submodule_search_locations or []) if package else []
+    return [folder for root in roots for folder in sorted(Path(root).glob("*/lib"))]
+
+
 def _load() -> Any:
     bundled = Path(__file__).with_name("libpulsatrix.so")
     fallback = str(bundled) if bundled.exists() else f"libpulsatrix.so.{VERSION_MAJOR}"
@@ -31,6 +39,8 @@ def _load() -> Any:
         raise ImportError(f"{path} is not a library of Pulsatrix that loads: {error}") from None
     if status != library.PX_OK:
         raise ImportError(f"{path}: {ffi.string(library.px_last_error()).decode()}")
+    for folder in _nvidia_folders():
+        library.px_backend_add_library_folder(bytes(folder))
     return library
 
 

@@ -12,7 +12,9 @@ VERSION_PATCH: Final = 0
 OPEN_ADOPT_STREAM: Final = 1
 """A flag of px_device_options: a GPU works on the caller's `stream`, and in its context."""
 OPEN_OWN_GEMM: Final = 2
-"""A flag of px_device_options: a GPU does without cuBLASLt or hipBLAS, at a cost in speed."""
+"""A flag of px_device_options: a GPU does without cuBLASLt, cuDNN or hipBLAS, at a cost in
+speed.
+"""
 DEVICE_MEMORY_MARGIN: Final = 268435456
 """What px_device_has_free_memory keeps in reserve: 256 MiB."""
 BUFFER_READ_ONLY: Final = 1

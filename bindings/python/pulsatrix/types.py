@@ -166,14 +166,14 @@ relevance: `a` on a tie.
 Precision: TypeAlias = Literal["full", "tf32", "bf16", "f16"]
 """- full: In the model's own dtype.
 
-- tf32: Dense layers multiply as with PX_MATH_TF32.
+- tf32: Dense layers and convolutions multiply as with PX_MATH_TF32.
 
 - bf16: Activations are bf16, and so is a working copy of the parameters, which is renewed
 when they may have changed. Sums are f32, and custom ops get f32.
 
 - f16: The same with f16. Gradients are computed for the loss times a scale, and divided by
 it again. An update whose gradient overflowed is skipped and halves the scale, which starts
-at 65536 and doubles after 2000 good updates. Each update synchronizes.
+at 65536 and doubles after 2000 good updates.
 """
 
 OptimizerMethod: TypeAlias = Literal["gd", "sgd", "adam", "adamw", "lbfgs"]

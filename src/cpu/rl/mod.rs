@@ -54,6 +54,9 @@ impl Kernels for Cpu {
 
     fn polyak_blend(&mut self, op: Checked<PolyakBlend>) -> Result {
         let (simd, tau) = (self.simd, op.tau);
+        if op.gate.is_some_and(|gate| super::update::read::<f64>(simd, &gate) == 0.0) {
+            return Ok(());
+        }
         if tau == 1.0 {
             op.master.inspect(|master| self.copy((&op.source).into(), master.into()));
             self.copy((&op.source).into(), (&op.destination).into());
@@ -104,7 +107,7 @@ impl Judged {
             ratios: Flat::new(simd, op.ratios.as_ref()),
             clipped: Flat::new(simd, op.clipped.as_ref()),
             gradient: Flat::new(simd, op.gradient.as_ref()),
-            share: (op.gradient_scale / op.rows() as f64) as f32,
+            share: (super::step::loss_scale(simd, op.gradient_scale) / op.rows() as f64) as f32,
         }
     }
 

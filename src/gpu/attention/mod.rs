@@ -6,7 +6,7 @@ mod arguments;
 use self::arguments::Arguments;
 use super::driver::BLOCK;
 use super::programs::{FLOATS, Family, Variant, family};
-use super::{Gpu, MAX_BLOCKS, Workspace};
+use super::{Gpu, MAX_BLOCKS};
 use crate::base::{Dtype, Result};
 use crate::ops::Checked;
 use crate::ops::attention::*;
@@ -121,7 +121,8 @@ impl Gpu {
         let Sizes { batch, queries, keys, heads, key_heads, channels } = inputs.sizes();
         let (dtype, stretches) = (inputs.q.dtype().computed(), keys.div_ceil(DECODE_STRETCH));
         let partials = [batch, heads, queries, stretches, channels + 2];
-        arguments.workspace = self.workspace(Workspace::Op, dtype, partials)?.address();
+        let partials = self.temporary(dtype, partials)?;
+        arguments.workspace = partials.address();
         arguments.width = channels.div_ceil(DECODE_LANE_CHANNELS).next_power_of_two() as u32;
         let parts = (heads / key_heads * queries).div_ceil(DECODE_ROWS);
         let blocks = batch * key_heads * parts * stretches;
@@ -151,7 +152,8 @@ impl Kernels for Gpu {
         let (inputs, mut arguments) = (&op.inputs, Arguments::backward(&op));
         let Sizes { batch, queries, keys, heads, key_heads, .. } = inputs.sizes();
         let statistics = [batch, heads, queries.next_multiple_of(STATISTICS_TILE), 2];
-        arguments.workspace = self.workspace(Workspace::Op, op.lse.dtype(), statistics)?.address();
+        let statistics = self.temporary(op.lse.dtype(), statistics)?;
+        arguments.workspace = statistics.address();
         let tiling = self.tiling(inputs, &arguments);
         let launches = [
             (

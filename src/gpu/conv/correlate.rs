@@ -4,11 +4,11 @@ use bytemuck::{Pod, Zeroable};
 
 use super::tiles::{BUSY_BLOCKS, SHORTEST_PART, SLAB, Tiles, are_tiny};
 use crate::base::Result;
+use crate::gpu::Gpu;
 use crate::gpu::arguments::PACK;
 use crate::gpu::driver::BLOCK;
 use crate::gpu::images::{Cells, Divisor, Images, Pixels};
 use crate::gpu::programs::{FLOATS, family};
-use crate::gpu::{Gpu, Workspace};
 use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::conv::{Conv, ConvBackward};
@@ -154,8 +154,10 @@ impl Gpu {
         let parts = if is_direct { 1 } else { count_parts(tiles.count() * products, depth) };
 
         let packed = sweeps[0].kernel * sweeps[1].kernel * packed_channels * pitch;
-        let elements = packed + if parts > 1 { parts * out.count() } else { 0 };
-        let workspace = self.workspace(Workspace::Op, dtype.computed(), [elements])?;
+        let summed_samples = if parts > 1 { parts * samples } else { 0 };
+        let sums = [summed_samples, out.shape()[2], out.shape()[3], out.shape()[1]];
+        let [packed, sums] = self
+            .temporaries([[packed].into(), sums.into()].map(|shape| (dtype.computed(), shape)))?;
         let arguments = Arguments {
             source: Images::of(source),
             out: Images::of(out),
@@ -167,7 +169,7 @@ impl Gpu {
             part_depth: depth.div_ceil(parts).next_multiple_of(SLAB),
             columns: Divisor::new(columns),
             channels,
-            packed: workspace.address(),
+            packed: packed.address(),
             pitch: Divisor::new(pitch),
             group_pitch: Divisor::new(group_pitch),
             packed_channels,
@@ -182,8 +184,6 @@ impl Gpu {
         if parts == 1 {
             return self.launch(&FAMILY, kernel, dtype, blocks, &arguments);
         }
-        let shape = [parts * samples, out.shape()[2], out.shape()[3], out.shape()[1]];
-        let sums = workspace.slice(packed..elements).reshaped(shape.into());
         let sums = Images::of(&sums.swapped(1, 3).swapped(2, 3));
         self.launch(&FAMILY, kernel, dtype, blocks, &arguments.storing_sums_in(sums))?;
         let blocks = arguments.cells.blocks();

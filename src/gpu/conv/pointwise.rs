@@ -29,17 +29,18 @@ pub fn forward(op: &Conv) -> Option<Gemm> {
         op => Epilogue::Activate { op, preactivation: None },
     };
     let product = Gemm::product(rows(&op.x)?, weight.transposed(), mode, rows(&op.out)?);
-    Some(Gemm { bias: op.bias, epilogue, ..product })
+    Some(Gemm { bias: op.bias, epilogue, math: op.math, ..product })
 }
 
 pub fn input_gradient(op: &ConvBackward, dx: &View) -> Option<Gemm> {
     let weight = matrix(&op.weight, &op.window, op.groups)?;
-    Some(Gemm::product(rows(&op.dy)?, weight, op.mode, rows(dx)?))
+    Some(Gemm { math: op.math, ..Gemm::product(rows(&op.dy)?, weight, op.mode, rows(dx)?) })
 }
 
 pub fn weight_gradient(op: &ConvBackward, dweight: &View) -> Option<Gemm> {
     let dweight = matrix(dweight, &op.window, op.groups)?;
-    Some(Gemm::product(rows(&op.dy)?.transposed(), rows(&op.x)?, op.mode, dweight))
+    let product = Gemm::product(rows(&op.dy)?.transposed(), rows(&op.x)?, op.mode, dweight);
+    Some(Gemm { math: op.math, ..product })
 }
 
 fn is_same(first: &View, second: &View) -> bool {

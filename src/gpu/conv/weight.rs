@@ -4,10 +4,10 @@ use bytemuck::{Pod, Zeroable};
 
 use super::tiles::{BUSY_BLOCKS, SHORTEST_PART, Tiles, are_tiny};
 use crate::base::Result;
+use crate::gpu::Gpu;
 use crate::gpu::arguments::PACK;
 use crate::gpu::images::{Chunks, Divisor, Images, Owner, Slide};
 use crate::gpu::programs::{FLOATS, family};
-use crate::gpu::{Gpu, Workspace};
 use crate::memory::View;
 use crate::ops::conv::ConvBackward;
 
@@ -54,8 +54,7 @@ impl Gpu {
         let chunks = chunks.cut(length.max(pixels.div_ceil(most_parts)), taps * channels);
 
         let count = chunks.count();
-        let parts =
-            self.workspace(Workspace::Op, dtype.computed(), [count, taps, channels, shape[0]])?;
+        let parts = self.temporary(dtype.computed(), [count, taps, channels, shape[0]])?;
         let arguments = Arguments {
             images: [&op.x, &op.dy, &parts.swapped(1, 3).swapped(2, 3)].map(Images::of),
             slides: Slide::both(&op.window, op.x.shape(), op.dy.shape()),

@@ -1,33 +1,68 @@
 //! Products through cuBLASLt, with an algorithm kept for each shape.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{from_ref, null_mut};
 
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
-use cudarc::cublaslt::sys::{self, cublasComputeType_t::*, cublasLtEpilogue_t::*, cudaDataType};
+use cudarc::cublaslt::sys::{
+    self, cublasComputeType_t::*, cublasLtEpilogue_t::*, cublasLtHandle_t as LtHandle,
+    cublasLtMatmulDesc_t as Operation, cublasLtMatmulPreference_t as Preference,
+    cublasLtMatrixLayout_t as MatrixLayout, cudaDataType,
+};
 use once_cell::sync::OnceCell;
 
-use super::cuda::require_driver_for;
-use super::loader::{fetch, require_symbols};
-use super::{Blas, F8_ALIGNMENT, GemmCall, GemmShape, Handle, WORKSPACE_BYTES};
+use super::cuda::{open_toolkit_library, require_driver_for};
+use super::loader::{fetch, status_table};
+use super::{Blas, FAST_ALIGNMENT, Gelu, GemmCall, GemmShape, Handle, WORKSPACE_BYTES};
 use crate::base::{Dtype, Error, ErrorKind, Result, error};
 
 const KEPT_PLANS: usize = 4096;
 const ALLOC_FAILED: u32 = 3;
 /// An invalid value, another architecture, and no support: how it refuses a combination that it lacks.
 const REFUSALS: [u32; 3] = [7, 8, 15];
-const FUNCTIONS: &str = "cublasLtCreate cublasLtDestroy cublasLtMatmulDescCreate cublasLtMatmulDescDestroy \
-    cublasLtMatmulDescSetAttribute cublasLtMatrixLayoutCreate cublasLtMatrixLayoutDestroy cublasLtMatrixLayoutSetAttribute \
-    cublasLtMatmulPreferenceCreate cublasLtMatmulPreferenceDestroy cublasLtMatmulPreferenceSetAttribute \
-    cublasLtMatmulAlgoGetHeuristic cublasLtMatmul cublasLtGetCudartVersion";
+
+status_table!(Table {
+    cublasLtCreate(*mut LtHandle);
+    cublasLtDestroy(LtHandle);
+    cublasLtMatmulDescCreate(*mut Operation, sys::cublasComputeType_t, cudaDataType);
+    cublasLtMatmulDescDestroy(Operation);
+    cublasLtMatmulDescSetAttribute(Operation, sys::cublasLtMatmulDescAttributes_t, *const c_void, usize);
+    cublasLtMatrixLayoutCreate(*mut MatrixLayout, cudaDataType, u64, u64, i64);
+    cublasLtMatrixLayoutDestroy(MatrixLayout);
+    cublasLtMatrixLayoutSetAttribute(MatrixLayout, sys::cublasLtMatrixLayoutAttribute_t, *const c_void, usize);
+    cublasLtMatmulPreferenceCreate(*mut Preference);
+    cublasLtMatmulPreferenceDestroy(Preference);
+    cublasLtMatmulPreferenceSetAttribute(Preference, sys::cublasLtMatmulPreferenceAttributes_t, *const c_void, usize);
+    cublasLtMatmulAlgoGetHeuristic(LtHandle, Operation, MatrixLayout, MatrixLayout, MatrixLayout, MatrixLayout, Preference, c_int, *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int);
+    cublasLtMatmul(LtHandle, Operation, *const c_void, *const c_void, MatrixLayout, *const c_void, MatrixLayout, *const c_void, *const c_void, MatrixLayout, *mut c_void, MatrixLayout, *const sys::cublasLtMatmulAlgo_t, *mut c_void, usize, sys::cudaStream_t);
+} unchecked {
+    cublasLtGetCudartVersion() -> usize;
+});
+
+/// `cublasLtMatmulHeuristicResult_t`, with its status as an integer.
+#[repr(C)]
+struct Suggestion {
+    algorithm: sys::cublasLtMatmulAlgo_t,
+    workspace_bytes: usize,
+    status: u32,
+    rest: [u32; 5],
+}
+
+const _: () = assert!(size_of::<Suggestion>() == size_of::<sys::cublasLtMatmulHeuristicResult_t>());
+
+static TABLE: OnceCell<Table> = OnceCell::new();
+
+fn table() -> &'static Table {
+    TABLE.get().expect("the library has been required")
+}
 
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
-        // SAFETY: the function exists, and its arguments are live places or handles of this library.
-        match unsafe { sys::$function($($argument),*) } as u32 {
+        // SAFETY: the arguments are live places or handles of this library.
+        match unsafe { (table().$function)($($argument),*) } {
             0 => Ok(()),
             ALLOC_FAILED => Err(error!(OutOfMemory, "{} is out of memory", stringify!($function))),
             code => Err(Error::new(
@@ -46,20 +81,16 @@ macro_rules! set {
     }};
 }
 
-pub fn require() -> Result {
-    static LOADED: OnceCell<()> = OnceCell::new();
+/// Loads the library, and returns the major version of the toolkit that it is from.
+pub fn require() -> Result<u32> {
+    // SAFETY: it has no arguments.
+    let major = |table: &Table| unsafe { (table.cublasLtGetCudartVersion)() } as u32 / 1000;
     let load = || {
-        // SAFETY: loading runs the library's initializers, as linking it would.
-        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
         let advice = "install cuBLAS 12 or 13, from the CUDA toolkit or PyPI's nvidia-cublas, where the loader finds it";
-        require_symbols(
-            library.ok_or_else(|| error!(Unavailable, "libcublasLt.so was not found: {advice}"))?,
-            FUNCTIONS,
-        )?;
-        // SAFETY: the function exists, and has no arguments.
-        require_driver_for("cuBLAS", unsafe { sys::cublasLtGetCudartVersion() } as u32 / 1000)
+        let table = Table::load(open_toolkit_library("cublasLt", advice)?)?;
+        require_driver_for("cuBLAS", major(&table)).map(|()| table)
     };
-    LOADED.get_or_try_init(load).copied()
+    TABLE.get_or_try_init(load).map(major)
 }
 
 pub fn open() -> Result<Box<dyn Blas>> {
@@ -72,7 +103,7 @@ pub fn open() -> Result<Box<dyn Blas>> {
 }
 
 struct CublasLt {
-    handle: sys::cublasLtHandle_t,
+    handle: LtHandle,
     plans: HashMap<GemmShape, Option<Plan>>,
     workspace: usize,
 }
@@ -87,9 +118,9 @@ impl Drop for CublasLt {
 }
 
 struct Plan {
-    operation: sys::cublasLtMatmulDesc_t,
-    layouts: [sys::cublasLtMatrixLayout_t; 3],
-    preference: sys::cublasLtMatmulPreference_t,
+    operation: Operation,
+    layouts: [MatrixLayout; 3],
+    preference: Preference,
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
@@ -120,13 +151,13 @@ fn suits_f8_kernels(shape: &GemmShape) -> bool {
     let ([m, _, k], [a, b, _]) = (shape.sizes, shape.matrices);
     a.transposed
         && !b.transposed
-        && [k, m * shape.result.size()].iter().all(|bytes| bytes.is_multiple_of(F8_ALIGNMENT))
-        && shape.matrices.iter().all(|stored| stored.alignment >= F8_ALIGNMENT)
-        && shape.bias.is_none_or(|bias| bias >= F8_ALIGNMENT && shape.result != Dtype::F32)
+        && [k, m * shape.result.size()].iter().all(|bytes| bytes.is_multiple_of(FAST_ALIGNMENT))
+        && shape.matrices.iter().all(|stored| stored.alignment >= FAST_ALIGNMENT)
+        && !(shape.has_bias && shape.result == Dtype::F32)
 }
 
 impl Plan {
-    fn new(handle: sys::cublasLtHandle_t, shape: &GemmShape) -> Result<Option<Self>> {
+    fn new(handle: LtHandle, shape: &GemmShape) -> Result<Option<Self>> {
         if shape.factors == Dtype::F8E4m3 && !suits_f8_kernels(shape) {
             return Ok(None);
         }
@@ -141,14 +172,14 @@ impl Plan {
         plan.describe_matrices(shape)?;
 
         let ([a, b, c], mut count) = (plan.layouts, 0);
-        let found = fetch!(out => call!(cublasLtMatmulAlgoGetHeuristic(handle, plan.operation, a, b, c, c, plan.preference, 1, out, &raw mut count)));
+        let found = fetch!(out => call!(cublasLtMatmulAlgoGetHeuristic(handle, plan.operation, a, b, c, c, plan.preference, 1, <*mut Suggestion>::cast(out), &raw mut count)));
         // Any other failure may pass, and to keep it would change this shape's speed and bits for good.
-        let found: sys::cublasLtMatmulHeuristicResult_t = match found {
+        let found: Suggestion = match found {
             Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
             found => found?,
         };
-        plan.algorithm = found.algo;
-        Ok((count > 0 && found.state as u32 == 0).then_some(plan))
+        plan.algorithm = found.algorithm;
+        Ok((count > 0 && found.status == 0).then_some(plan))
     }
 
     fn describe_operation(&mut self, shape: &GemmShape) -> Result {
@@ -157,8 +188,15 @@ impl Plan {
             Dtype::F32 if shape.tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => CUBLAS_COMPUTE_32F,
         };
-        let epilogue =
-            if shape.bias.is_some() { CUBLASLT_EPILOGUE_BIAS } else { CUBLASLT_EPILOGUE_DEFAULT };
+        let epilogue = match (shape.gelu, shape.has_bias) {
+            (Gelu::None, false) => CUBLASLT_EPILOGUE_DEFAULT,
+            (Gelu::None, true) => CUBLASLT_EPILOGUE_BIAS,
+            (Gelu::Forward, false) => CUBLASLT_EPILOGUE_GELU,
+            (Gelu::Forward, true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+            (Gelu::KeepingInput, false) => CUBLASLT_EPILOGUE_GELU_AUX,
+            (Gelu::KeepingInput, true) => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+            (Gelu::Backward, _) => CUBLASLT_EPILOGUE_DGELU,
+        };
         call!(cublasLtMatmulDescCreate(
             &raw mut self.operation,
             compute,
@@ -180,25 +218,29 @@ impl Plan {
             CUBLASLT_MATMUL_DESC_EPILOGUE,
             epilogue as u32
         ))?;
+        if shape.gelu.has_input() {
+            set!(cublasLtMatmulDescSetAttribute(
+                self.operation,
+                CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
+                shape.matrices[2].leading as i64
+            ))?;
+        }
         // The heuristic does not follow these pointers, but may take alignments from them.
-        self.point_to_scales(shape.scaled.map(|scaled| usize::from(scaled) * F8_ALIGNMENT))?;
-        shape.bias.map_or(Ok(()), |alignment| self.point_to_bias(alignment))
+        let present = [shape.has_bias, shape.scaled[0], shape.scaled[1], shape.gelu.has_input()];
+        self.point_to(present.map(|is_present| usize::from(is_present) * FAST_ALIGNMENT))
     }
 
-    fn point_to_scales(&self, addresses: [usize; 2]) -> Result {
-        let attributes =
-            [CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER];
+    /// See [`GemmCall::extras`].
+    fn point_to(&self, addresses: [usize; 4]) -> Result {
+        let attributes = [
+            CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+            CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+            CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
+        ];
         attributes.into_iter().zip(addresses).filter(|&(_, address)| address != 0).try_for_each(
             |(which, address)| set!(cublasLtMatmulDescSetAttribute(self.operation, which, address)),
         )
-    }
-
-    fn point_to_bias(&self, address: usize) -> Result {
-        set!(cublasLtMatmulDescSetAttribute(
-            self.operation,
-            CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-            address
-        ))
     }
 
     fn describe_matrices(&mut self, shape: &GemmShape) -> Result {
@@ -245,10 +287,7 @@ impl Plan {
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c),
-            (
-                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
-                shape.bias.map_or(c, |bias| c.min(bias as u32)),
-            ),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, c),
         ];
         alignments.into_iter().try_for_each(|(which, bytes)| {
             set!(cublasLtMatmulPreferenceSetAttribute(self.preference, which, bytes))
@@ -269,10 +308,6 @@ impl CublasLt {
 }
 
 impl Blas for CublasLt {
-    fn takes(&self, factors: Dtype) -> bool {
-        factors.is_float() || factors == Dtype::F8E4m3
-    }
-
     fn use_workspace(&mut self, address: usize) -> Result {
         self.workspace = address;
         Ok(())
@@ -287,28 +322,19 @@ impl Blas for CublasLt {
         let plan = self
             .plan(&call.shape)?
             .ok_or_else(|| error!(Backend, "cuBLASLt has withdrawn an algorithm"))?;
-        let [a, b, c, bias, scales @ ..] = call.addresses.map(|address| address as *mut c_void);
-        plan.point_to_scales(scales.map(|scale| scale as usize))?;
-        call.shape.bias.map_or(Ok(()), |_| plan.point_to_bias(bias as usize))?;
-        let wide = call.alpha_beta.map(f64::from_bits);
-        let narrow = wide.map(|scalar| scalar as f32);
-        let [alpha, beta] = [0, 1].map(|which: usize| -> *const c_void {
-            if call.shape.factors == Dtype::F64 {
-                from_ref(&wide[which]).cast()
-            } else {
-                from_ref(&narrow[which]).cast()
-            }
-        });
+        let [a, b, c] = call.matrices.map(|address| address as *mut c_void);
+        plan.point_to(call.extras)?;
+        let (alpha, beta) = (call.scalar(0), call.scalar(1));
         let [a_layout, b_layout, c_layout] = plan.layouts;
         call!(cublasLtMatmul(
             handle,
             plan.operation,
-            alpha,
+            from_ref(&alpha).cast(),
             a,
             a_layout,
             b,
             b_layout,
-            beta,
+            from_ref(&beta).cast(),
             c,
             c_layout,
             c,

@@ -1,81 +1,148 @@
-//! The CUDA driver API, versions 12 and 13, through `cudarc`.
+//! The CUDA driver API, versions 12 and 13.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdevice_attribute::*, CUevent, CUfunction, CUgraph, CUgraphExec,
+    CUmodule, CUstream,
+};
+use libloading::Library;
 use once_cell::sync::OnceCell;
 
-use super::loader::{fetch, require_symbols};
+use super::loader::{fetch, open, status_table};
 use super::{Attribute, BLOCK, Driver, Handle, driver_error, terminated_text};
-use crate::base::{ErrorKind, Result, ensure};
+use crate::base::{ErrorKind, Result, ensure, error};
 use crate::memory::MemoryKind;
 
 const ADVICE: &str = "install NVIDIA's driver, version 525 or later";
-const FUNCTIONS: &str = "cuInit cuGetErrorName cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetAttribute \
-    cuDeviceGetName cuDeviceGetUuid_v2 cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
-    cuStreamGetCtx cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxGetDevice cuMemGetInfo_v2 cuMemAlloc_v2 cuMemHostAlloc \
-    cuMemAllocManaged cuMemFree_v2 cuMemFreeHost cuMemcpyAsync cuMemsetD8Async cuStreamCreate cuStreamDestroy_v2 \
-    cuStreamSynchronize cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel cuStreamBeginCapture_v2 \
-    cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy \
-    cuStreamQuery";
+const NOT_READY: u32 = 600;
 /// Besides those shared with HIP: faults of NVLink, tensor memory, MPS and external devices.
 const FATAL_CODES: [u32; 5] = [220, 226, 721, 810, 911];
 
-struct Cuda;
+status_table!(Cuda {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetAttribute(*mut c_int, sys::CUdevice_attribute, CUdevice);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetUuid_v2(*mut sys::CUuuid, CUdevice);
+    cuDeviceTotalMem_v2(*mut usize, CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxGetDevice(*mut CUdevice);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemAllocManaged(*mut u64, usize, c_uint);
+    cuMemFree_v2(u64);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpyAsync(u64, u64, usize, CUstream);
+    cuMemsetD8Async(u64, u8, usize, CUstream);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamSynchronize(CUstream);
+    cuStreamQuery(CUstream);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventRecord(CUevent, CUstream);
+    cuEventSynchronize(CUevent);
+    cuEventDestroy_v2(CUevent);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleUnload(CUmodule);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuLaunchKernel(CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void);
+    cuStreamBeginCapture_v2(CUstream, sys::CUstreamCaptureMode);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphDestroy(CUgraph);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphExecDestroy(CUgraphExec);
+} unchecked {
+    cuGetErrorName(u32, *mut *const c_char) -> u32;
+});
 
 macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        // SAFETY: the function exists, and its arguments are live places or handles of this driver.
-        check(stringify!($function), unsafe { sys::$function($($argument),*) })
+    ($cuda:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: the arguments are live places or handles of this driver.
+        $cuda.check(stringify!($function), unsafe { ($cuda.$function)($($argument),*) })
     };
 }
 
-fn check(call: &str, result: CUresult) -> Result {
-    if result == CUresult::CUDA_SUCCESS {
-        return Ok(());
+impl Cuda {
+    fn get() -> Result<&'static Self> {
+        static DRIVER: OnceCell<Cuda> = OnceCell::new();
+        DRIVER.get_or_try_init(|| {
+            let library = open(&["libcuda.so", "libcuda.so.1"].map(String::from));
+            let library =
+                library.ok_or_else(|| error!(Unavailable, "libcuda.so was not found: {ADVICE}"))?;
+            let cuda = Self::load(library)?;
+            call!(cuda.cuInit(0))
+                .map_err(|error| error.with_kind(ErrorKind::Unavailable).advising(ADVICE))?;
+            let major = cuda.versions()?.0 / 1000;
+            ensure!(major >= 12, Unavailable, "the driver is for CUDA {major}: {ADVICE}");
+            Ok(cuda)
+        })
     }
-    let mut name = std::ptr::null();
-    // SAFETY: it stores a static string, or NULL.
-    unsafe { sys::cuGetErrorName(result, &raw mut name) };
-    let error = driver_error(call, result as u32, name);
-    let is_fatal = FATAL_CODES.contains(&(result as u32));
-    Err(if is_fatal { error.with_kind(ErrorKind::DeviceLost) } else { error })
+
+    fn check(&self, call: &str, code: u32) -> Result {
+        if code == 0 {
+            return Ok(());
+        }
+        let mut name = std::ptr::null();
+        // SAFETY: it stores a static string, or NULL.
+        unsafe { (self.cuGetErrorName)(code, &raw mut name) };
+        let error = driver_error(call, code, name);
+        Err(if FATAL_CODES.contains(&code) {
+            error.with_kind(ErrorKind::DeviceLost)
+        } else {
+            error
+        })
+    }
+
+    fn device(&self, index: usize) -> Result<CUdevice> {
+        fetch!(out => call!(self.cuDeviceGet(out, index as c_int)))
+    }
 }
 
 /// Whether all work on a stream of the current context is done.
 pub fn is_idle(stream: Handle) -> Result<bool> {
-    // SAFETY: the function exists, and the stream is one of this driver.
-    match unsafe { sys::cuStreamQuery(stream as _) } {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        result => check("cuStreamQuery", result).map(|()| true),
+    let cuda = Cuda::get()?;
+    // SAFETY: the stream is one of this driver.
+    match unsafe { (cuda.cuStreamQuery)(stream as _) } {
+        NOT_READY => Ok(false),
+        code => cuda.check("cuStreamQuery", code).map(|()| true),
     }
 }
 
+/// Later work on the stream starts only after the event.
+pub fn delay_until(stream: Handle, event: Handle) -> Result {
+    let cuda = Cuda::get()?;
+    call!(cuda.cuStreamWaitEvent(stream as _, event as _, 0))
+}
+
 pub fn driver() -> Result<&'static dyn Driver> {
-    static DRIVER: OnceCell<Cuda> = OnceCell::new();
-    let load = || {
-        // SAFETY: loading runs the library's initializers, as linking it would.
-        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-        ensure!(library.is_some(), Unavailable, "libcuda.so was not found: {ADVICE}");
-        library.into_iter().try_for_each(|library| require_symbols(library, FUNCTIONS))?;
-        call!(cuInit(0))
-            .map_err(|error| error.with_kind(ErrorKind::Unavailable).advising(ADVICE))?;
-        let (version, _) = Cuda.versions()?;
-        ensure!(
-            version >= 12000,
-            Unavailable,
-            "the driver is for CUDA {}: {ADVICE}",
-            version / 1000
-        );
-        Ok(Cuda)
-    };
-    Ok(DRIVER.get_or_try_init(load)?)
+    Ok(Cuda::get()?)
+}
+
+/// Opens a library of the toolkit: under its name without a version, or else the newest that the
+/// driver supports. One that is too new comes last, so that the error can name it.
+pub fn open_toolkit_library(stem: &str, advice: &str) -> Result<&'static Library> {
+    let supported =
+        driver().and_then(|driver| driver.versions()).map(|(version, _)| version / 1000);
+    let versions = if supported.is_ok_and(|major| major == 12) { [12, 13] } else { [13, 12] };
+    let versioned = versions.map(|major| format!("lib{stem}.so.{major}"));
+    open(&[format!("lib{stem}.so")].into_iter().chain(versioned).collect::<Vec<_>>())
+        .ok_or_else(|| error!(Unavailable, "lib{stem}.so was not found: {advice}"))
 }
 
 /// What a newer major version of the toolkit builds does not load. Compiling alone needs no driver.
 pub fn require_driver_for(library: &str, major: u32) -> Result {
-    let order = "The name without a version is tried first, and then the newest.";
+    let order = "The name without a version is tried first.";
     ensure!(
         major >= 12,
         Unavailable,
@@ -91,19 +158,15 @@ pub fn require_driver_for(library: &str, major: u32) -> Result {
     Ok(())
 }
 
-fn device(index: usize) -> Result<sys::CUdevice> {
-    fetch!(out => call!(cuDeviceGet(out, index as c_int)))
-}
-
 impl Driver for Cuda {
     /// The driver API is all the runtime that is used.
     fn versions(&self) -> Result<(u32, u32)> {
-        fetch!(out => call!(cuDriverGetVersion(out)))
+        fetch!(out => call!(self.cuDriverGetVersion(out)))
             .map(|version: c_int| (version as u32, version as u32))
     }
 
     fn count(&self) -> Result<usize> {
-        fetch!(out => call!(cuDeviceGetCount(out))).map(|count: c_int| count as usize)
+        fetch!(out => call!(self.cuDeviceGetCount(out))).map(|count: c_int| count as usize)
     }
 
     fn attribute(&self, index: usize, attribute: Attribute) -> Result<u32> {
@@ -118,62 +181,63 @@ impl Driver for Cuda {
             Attribute::MemoryClockKhz => CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
             Attribute::MemoryBusBits => CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
         };
-        let device = device(index)?;
-        fetch!(out => call!(cuDeviceGetAttribute(out, attribute, device)))
+        let device = self.device(index)?;
+        fetch!(out => call!(self.cuDeviceGetAttribute(out, attribute, device)))
             .map(|value: c_int| value as u32)
     }
 
     fn name(&self, index: usize) -> Result<String> {
-        let (device, mut name) = (device(index)?, [0u8; 256]);
-        call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))
+        let (device, mut name) = (self.device(index)?, [0u8; 256]);
+        call!(self.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))
             .map(|()| terminated_text(&name))
     }
 
     fn uuid(&self, index: usize) -> Result<[u8; 16]> {
-        let (device, mut uuid) = (device(index)?, [0; 16]);
-        call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device)).map(|()| uuid)
+        let (device, mut uuid) = (self.device(index)?, [0; 16]);
+        call!(self.cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device)).map(|()| uuid)
     }
 
     fn total_memory(&self, index: usize) -> Result<usize> {
-        let device = device(index)?;
-        fetch!(out => call!(cuDeviceTotalMem_v2(out, device)))
+        let device = self.device(index)?;
+        fetch!(out => call!(self.cuDeviceTotalMem_v2(out, device)))
     }
 
     fn retain_context(&self, index: usize) -> Result<Handle> {
-        let device = device(index)?;
-        fetch!(out => call!(cuDevicePrimaryCtxRetain(out, device)))
-            .map(|context: sys::CUcontext| context as Handle)
+        let device = self.device(index)?;
+        fetch!(out => call!(self.cuDevicePrimaryCtxRetain(out, device)))
+            .map(|context: CUcontext| context as Handle)
     }
 
     fn release_context(&self, index: usize) -> Result {
-        let device = device(index)?;
-        call!(cuDevicePrimaryCtxRelease_v2(device))
+        let device = self.device(index)?;
+        call!(self.cuDevicePrimaryCtxRelease_v2(device))
     }
 
     fn context_of_stream(&self, stream: Handle) -> Result<Handle> {
-        fetch!(out => call!(cuStreamGetCtx(stream as _, out)))
-            .map(|context: sys::CUcontext| context as Handle)
+        fetch!(out => call!(self.cuStreamGetCtx(stream as _, out)))
+            .map(|context: CUcontext| context as Handle)
     }
 
     fn enter(&self, context: Handle) -> Result<Handle> {
-        call!(cuCtxPushCurrent_v2(context as _)).map(|()| 0)
+        call!(self.cuCtxPushCurrent_v2(context as _)).map(|()| 0)
     }
 
     fn leave(&self, _: Handle) -> Result {
-        fetch!(out => call!(cuCtxPopCurrent_v2(out))).map(|_: sys::CUcontext| ())
+        fetch!(out => call!(self.cuCtxPopCurrent_v2(out))).map(|_: CUcontext| ())
     }
 
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<usize> {
         let everywhere = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         let globally = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         match kind {
-            MemoryKind::Device => {
-                fetch!(out => call!(cuMemAlloc_v2(out, bytes))).map(|address: u64| address as usize)
-            }
-            MemoryKind::Managed => fetch!(out => call!(cuMemAllocManaged(out, bytes, globally)))
+            MemoryKind::Device => fetch!(out => call!(self.cuMemAlloc_v2(out, bytes)))
                 .map(|address: u64| address as usize),
+            MemoryKind::Managed => {
+                fetch!(out => call!(self.cuMemAllocManaged(out, bytes, globally)))
+                    .map(|address: u64| address as usize)
+            }
             MemoryKind::Pinned | MemoryKind::Host => {
-                fetch!(out => call!(cuMemHostAlloc(out, bytes, everywhere)))
+                fetch!(out => call!(self.cuMemHostAlloc(out, bytes, everywhere)))
                     .map(|address: *mut c_void| address as usize)
             }
         }
@@ -181,63 +245,80 @@ impl Driver for Cuda {
 
     fn free(&self, address: usize, kind: MemoryKind) -> Result {
         match kind {
-            MemoryKind::Device | MemoryKind::Managed => call!(cuMemFree_v2(address as u64)),
-            MemoryKind::Pinned | MemoryKind::Host => call!(cuMemFreeHost(address as _)),
+            MemoryKind::Device | MemoryKind::Managed => call!(self.cuMemFree_v2(address as u64)),
+            MemoryKind::Pinned | MemoryKind::Host => call!(self.cuMemFreeHost(address as _)),
         }
     }
 
     fn current_index(&self) -> Result<usize> {
-        let current = fetch!(out => call!(cuCtxGetDevice(out)))?;
+        let current = fetch!(out => call!(self.cuCtxGetDevice(out)))?;
         let count = self.count()?;
         Ok((0..count)
-            .find(|&index| device(index).is_ok_and(|device| device == current))
+            .find(|&index| self.device(index).is_ok_and(|device| device == current))
             .unwrap_or(count))
     }
 
     fn free_memory(&self) -> Result<usize> {
         let mut total = 0;
-        fetch!(out => call!(cuMemGetInfo_v2(out, &raw mut total)))
+        fetch!(out => call!(self.cuMemGetInfo_v2(out, &raw mut total)))
     }
 
     fn copy(&self, dst: usize, src: usize, bytes: usize, stream: Handle) -> Result {
-        call!(cuMemcpyAsync(dst as u64, src as u64, bytes, stream as _))
+        call!(self.cuMemcpyAsync(dst as u64, src as u64, bytes, stream as _))
     }
 
     fn clear(&self, address: usize, bytes: usize, stream: Handle) -> Result {
-        call!(cuMemsetD8Async(address as u64, 0, bytes, stream as _))
+        call!(self.cuMemsetD8Async(address as u64, 0, bytes, stream as _))
     }
 
     fn create_stream(&self) -> Result<Handle> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        fetch!(out => call!(cuStreamCreate(out, flags)))
-            .map(|stream: sys::CUstream| stream as Handle)
+        fetch!(out => call!(self.cuStreamCreate(out, flags)))
+            .map(|stream: CUstream| stream as Handle)
     }
 
     fn destroy_stream(&self, stream: Handle) -> Result {
-        call!(cuStreamDestroy_v2(stream as _))
+        call!(self.cuStreamDestroy_v2(stream as _))
     }
 
     fn synchronize(&self, stream: Handle) -> Result {
-        call!(cuStreamSynchronize(stream as _))
+        call!(self.cuStreamSynchronize(stream as _))
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        fetch!(out => call!(self.cuEventCreate(out, flags))).map(|event: CUevent| event as Handle)
+    }
+
+    fn destroy_event(&self, event: Handle) -> Result {
+        call!(self.cuEventDestroy_v2(event as _))
+    }
+
+    fn record_event(&self, event: Handle, stream: Handle) -> Result {
+        call!(self.cuEventRecord(event as _, stream as _))
+    }
+
+    fn wait_for_event(&self, event: Handle) -> Result {
+        call!(self.cuEventSynchronize(event as _))
     }
 
     fn load_module(&self, image: &[u8]) -> Result<Handle> {
-        fetch!(out => call!(cuModuleLoadData(out, image.as_ptr().cast())))
-            .map(|module: sys::CUmodule| module as Handle)
+        fetch!(out => call!(self.cuModuleLoadData(out, image.as_ptr().cast())))
+            .map(|module: CUmodule| module as Handle)
     }
 
     fn unload_module(&self, module: Handle) -> Result {
-        call!(cuModuleUnload(module as _))
+        call!(self.cuModuleUnload(module as _))
     }
 
     fn function(&self, module: Handle, name: &CStr) -> Result<Handle> {
-        fetch!(out => call!(cuModuleGetFunction(out, module as _, name.as_ptr())))
-            .map(|function: sys::CUfunction| function as Handle)
+        fetch!(out => call!(self.cuModuleGetFunction(out, module as _, name.as_ptr())))
+            .map(|function: CUfunction| function as Handle)
     }
 
     fn launch(&self, function: Handle, blocks: u32, arguments: &[u64], stream: Handle) -> Result {
         let mut parameters = [arguments.as_ptr().cast_mut().cast::<c_void>()];
-        call!(cuLaunchKernel(
+        call!(self.cuLaunchKernel(
             function as _,
             blocks,
             1,
@@ -253,24 +334,24 @@ impl Driver for Cuda {
     }
 
     fn begin_capture(&self, stream: Handle) -> Result {
-        call!(cuStreamBeginCapture_v2(
+        call!(self.cuStreamBeginCapture_v2(
             stream as _,
             sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         ))
     }
 
     fn end_capture(&self, stream: Handle) -> Result<Handle> {
-        let graph: sys::CUgraph = fetch!(out => call!(cuStreamEndCapture(stream as _, out)))?;
-        let executable = fetch!(out => call!(cuGraphInstantiateWithFlags(out, graph, 0)));
-        call!(cuGraphDestroy(graph))?;
-        executable.map(|executable: sys::CUgraphExec| executable as Handle)
+        let graph: CUgraph = fetch!(out => call!(self.cuStreamEndCapture(stream as _, out)))?;
+        let executable = fetch!(out => call!(self.cuGraphInstantiateWithFlags(out, graph, 0)));
+        call!(self.cuGraphDestroy(graph))?;
+        executable.map(|executable: CUgraphExec| executable as Handle)
     }
 
     fn launch_graph(&self, graph: Handle, stream: Handle) -> Result {
-        call!(cuGraphLaunch(graph as _, stream as _))
+        call!(self.cuGraphLaunch(graph as _, stream as _))
     }
 
     fn destroy_graph(&self, graph: Handle) -> Result {
-        call!(cuGraphExecDestroy(graph as _))
+        call!(self.cuGraphExecDestroy(graph as _))
     }
 }

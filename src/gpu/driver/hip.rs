@@ -17,6 +17,7 @@ const MEMCPY_DEFAULT: c_int = 4;
 const HOST_MALLOC_PORTABLE_MAPPED: c_uint = 3;
 const MEM_ATTACH_GLOBAL: c_uint = 1;
 const STREAM_NON_BLOCKING: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
 const CAPTURE_THREAD_LOCAL: c_int = 1;
 /// The markers in a launch's list of extras: the arguments, their size, and the end.
 const LAUNCH_MARKERS: [usize; 3] = [1, 2, 3];
@@ -65,6 +66,10 @@ hip_table! {
     hipStreamCreateWithFlags(*mut Handle, c_uint) -> c_int;
     hipStreamDestroy(Handle) -> c_int;
     hipStreamSynchronize(Handle) -> c_int;
+    hipEventCreateWithFlags(*mut Handle, c_uint) -> c_int;
+    hipEventDestroy(Handle) -> c_int;
+    hipEventRecord(Handle, Handle) -> c_int;
+    hipEventSynchronize(Handle) -> c_int;
     hipModuleLoadData(*mut Handle, *const u8) -> c_int;
     hipModuleUnload(Handle) -> c_int;
     hipModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
@@ -290,6 +295,22 @@ impl Driver for Hip {
 
     fn synchronize(&self, stream: Handle) -> Result {
         call!(self.hipStreamSynchronize(stream))
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        fetch!(out => call!(self.hipEventCreateWithFlags(out, EVENT_DISABLE_TIMING)))
+    }
+
+    fn destroy_event(&self, event: Handle) -> Result {
+        call!(self.hipEventDestroy(event))
+    }
+
+    fn record_event(&self, event: Handle, stream: Handle) -> Result {
+        call!(self.hipEventRecord(event, stream))
+    }
+
+    fn wait_for_event(&self, event: Handle) -> Result {
+        call!(self.hipEventSynchronize(event))
     }
 
     fn load_module(&self, image: &[u8]) -> Result<Handle> {

@@ -1,12 +1,12 @@
-//! Products of f32 and f64 through hipBLAS. Its functions for half types changed their enums
-//! between versions, so those go to the library's own kernel.
+//! Products through hipBLAS. Its function for mixed types changed its enums between versions, so
+//! this calls the one that it wraps, in the rocBLAS that it links. Their handles are the same.
 
-use std::ffi::{c_int, c_longlong};
+use std::ffi::{c_int, c_longlong, c_uint, c_void};
 
 use once_cell::sync::OnceCell;
 
 use super::loader::{fetch, function_table, open_rocm, symbol};
-use super::{Blas, GemmCall, GemmShape, Handle, WHOLE_CARD, WORKSPACE_BYTES};
+use super::{Blas, Gelu, GemmCall, GemmShape, Handle, WHOLE_CARD, WORKSPACE_BYTES};
 use crate::base::log::{Level, log};
 use crate::base::{Dtype, Result, ensure, error};
 
@@ -14,14 +14,19 @@ const OP_N: c_int = 111;
 const OP_T: c_int = 112;
 const ATOMICS_NOT_ALLOWED: c_int = 0;
 const ALLOC_FAILED: c_int = 2;
+const ROCBLAS_MEMORY_ERROR: c_int = 5;
 
 function_table!(Table {
     hipblasCreate(*mut Handle) -> c_int;
     hipblasDestroy(Handle) -> c_int;
     hipblasSetStream(Handle, Handle) -> c_int;
     hipblasSetAtomicsMode(Handle, c_int) -> c_int;
-    hipblasSgemmStridedBatched(Handle, c_int, c_int, c_int, c_int, c_int, *const f32, usize, c_int, c_longlong, usize, c_int, c_longlong, *const f32, usize, c_int, c_longlong, c_int) -> c_int;
-    hipblasDgemmStridedBatched(Handle, c_int, c_int, c_int, c_int, c_int, *const f64, usize, c_int, c_longlong, usize, c_int, c_longlong, *const f64, usize, c_int, c_longlong, c_int) -> c_int;
+    rocblas_gemm_strided_batched_ex(
+        Handle, c_int, c_int, c_int, c_int, c_int, *const c_void,
+        usize, c_int, c_int, c_longlong, usize, c_int, c_int, c_longlong, *const c_void,
+        usize, c_int, c_int, c_longlong, usize, c_int, c_int, c_longlong,
+        c_int, c_int, c_int, i32, c_uint
+    ) -> c_int;
 });
 
 function_table!(LinkedRuntime {
@@ -101,11 +106,17 @@ impl Drop for Hipblas {
     }
 }
 
-impl Blas for Hipblas {
-    fn takes(&self, factors: Dtype) -> bool {
-        matches!(factors, Dtype::F32 | Dtype::F64)
+/// As `rocblas_datatype`.
+fn data_type(dtype: Dtype) -> c_int {
+    match dtype {
+        Dtype::F16 => 150,
+        Dtype::F64 => 152,
+        Dtype::Bf16 => 168,
+        _ => 151,
     }
+}
 
+impl Blas for Hipblas {
     /// Left to itself, rocBLAS replaces a workspace that graphs still use, or allocates in a capture.
     fn use_workspace(&mut self, address: usize) -> Result {
         if address != self.workspace {
@@ -117,48 +128,59 @@ impl Blas for Hipblas {
     }
 
     fn prepare(&mut self, shape: &GemmShape) -> Result<bool> {
-        Ok(self.takes(shape.factors) && shape.bias.is_none())
+        Ok(shape.factors.is_float() && !shape.has_bias && shape.gelu == Gelu::None)
     }
 
     fn multiply(&mut self, call: &GemmCall, stream: Handle) -> Result {
         let (table, handle, shape) = (self.table, self.handle, &call.shape);
-        let ([m, n, k], batch, [a, b, c, ..]) =
-            (shape.sizes.map(|size| size as c_int), shape.batch as c_int, call.addresses);
+        let ([m, n, k], batch, [a, b, c]) =
+            (shape.sizes.map(|size| size as c_int), shape.batch as c_int, call.matrices);
         let [op_a, op_b, _] =
             shape.matrices.map(|stored| if stored.transposed { OP_T } else { OP_N });
         let [lda, ldb, ldc] = shape.matrices.map(|stored| stored.leading as c_int);
         let [step_a, step_b, step_c] =
             shape.matrices.map(|stored| stored.batch_stride as c_longlong);
         call!(table.hipblasSetStream(handle, stream))?;
-        macro_rules! gemm {
-            ($function:ident, $real:ty) => {{
-                let [alpha, beta] = call.alpha_beta.map(|bits| f64::from_bits(bits) as $real);
-                call!(table.$function(
-                    handle,
-                    op_a,
-                    op_b,
-                    m,
-                    n,
-                    k,
-                    &raw const alpha,
-                    a,
-                    lda,
-                    step_a,
-                    b,
-                    ldb,
-                    step_b,
-                    &raw const beta,
-                    c,
-                    ldc,
-                    step_c,
-                    batch
-                ))
-            }};
-        }
-        if shape.factors == Dtype::F64 {
-            gemm!(hipblasDgemmStridedBatched, f64)
-        } else {
-            gemm!(hipblasSgemmStridedBatched, f32)
-        }
+        let [factors, result, sums] =
+            [shape.factors, shape.result, shape.factors.computed()].map(data_type);
+        let (alpha, beta) = (call.scalar(0), call.scalar(1));
+        // The standard algorithm, no chosen solution, and no flags.
+        // SAFETY: the scalars are live and of the type of the sums, and the matrices are checked.
+        let status = unsafe {
+            (table.rocblas_gemm_strided_batched_ex)(
+                handle,
+                op_a,
+                op_b,
+                m,
+                n,
+                k,
+                (&raw const alpha).cast(),
+                a,
+                factors,
+                lda,
+                step_a,
+                b,
+                factors,
+                ldb,
+                step_b,
+                (&raw const beta).cast(),
+                c,
+                result,
+                ldc,
+                step_c,
+                c,
+                result,
+                ldc,
+                step_c,
+                batch,
+                sums,
+                0,
+                0,
+                0,
+            )
+        };
+        ensure!(status != ROCBLAS_MEMORY_ERROR, OutOfMemory, "rocBLAS is out of memory");
+        ensure!(status == 0, Backend, "a product failed with rocBLAS status {status}");
+        Ok(())
     }
 }

@@ -1,19 +1,56 @@
 //! Finding vendor libraries and their functions.
 
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
 use libloading::Library;
 use libloading::os::unix;
+use parking_lot::Mutex;
 
 use crate::base::{Result, error};
+
+static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Libraries are looked for there too, after the loader's own search.
+pub fn add_folder(folder: PathBuf) {
+    let mut folders = FOLDERS.lock();
+    if !folders.contains(&folder) {
+        folders.push(folder);
+    }
+}
 
 /// The first that the host has loaded, whose streams and memory only that copy knows, or else the
 /// first that loads. It stays loaded for good.
 pub fn open(names: &[String]) -> Option<&'static Library> {
+    let folders = FOLDERS.lock().clone();
+    let places = |name: &String| {
+        let name = PathBuf::from(name);
+        [Path::new("")]
+            .into_iter()
+            .chain(folders.iter().map(PathBuf::as_path))
+            .map(move |folder| folder.join(&name))
+    };
     let first = |flags| {
         // SAFETY: loading runs the library's initializers, as linking it would.
-        names.iter().find_map(|name| unsafe { unix::Library::open(Some(name), flags) }.ok())
+        names
+            .iter()
+            .flat_map(places)
+            .find_map(|path| unsafe { unix::Library::open(Some(&path), flags) }.ok())
     };
     let library = first(unix::RTLD_LAZY | libc::RTLD_NOLOAD).or_else(|| first(unix::RTLD_LAZY))?;
     Some(Box::leak(Box::new(library.into())))
+}
+
+/// The folder of the shared library that has the function.
+pub fn folder_of(function: *const c_void) -> Option<PathBuf> {
+    // SAFETY: the struct is plain data, which dladdr fills. The name lasts while the library is loaded.
+    let name = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let is_found = libc::dladdr(function, &raw mut info) != 0 && !info.dli_fname.is_null();
+        is_found.then(|| CStr::from_ptr(info.dli_fname))?
+    };
+    Path::new(OsStr::from_bytes(name.to_bytes())).parent().map(Path::to_owned)
 }
 
 /// Tries the loader's own search, and then ROCm's folder, which it often does not know.
@@ -36,13 +73,6 @@ pub fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
         .map_err(|_| error!(Unavailable, "the installed library lacks {name}: install a newer one"))
 }
 
-/// `cudarc` panics on a missing function, so those that are used are looked for first.
-pub fn require_symbols(library: &'static Library, names: &str) -> Result {
-    names
-        .split_whitespace()
-        .try_for_each(|name| symbol::<unsafe extern "C" fn()>(library, name).map(drop))
-}
-
 /// Declares a struct of a library's functions, and `load`, which fills it.
 macro_rules! function_table {
     ($table:ident { $($name:ident($($argument:ty),*) -> $result:ty;)+ }) => {
@@ -58,6 +88,19 @@ macro_rules! function_table {
     };
 }
 pub(super) use function_table;
+
+/// [`function_table`] for functions that return a status, with their arguments checked against the
+/// declarations in the `sys` module of `cudarc`. Those return Rust enums, for which the unknown
+/// status of a newer library would be undefined behaviour, so they are never called.
+macro_rules! status_table {
+    ($table:ident { $($name:ident($($argument:ty),*);)+ } $(unchecked { $($other:tt)+ })?) => {
+        $crate::gpu::driver::loader::function_table!($table {
+            $($name($($argument),*) -> u32;)+ $($($other)+)?
+        });
+        const _: () = { $(let _: unsafe fn($($argument),*) -> _ = sys::$name;)+ };
+    };
+}
+pub(super) use status_table;
 
 /// Calls a C function that has one result, and returns that.
 macro_rules! fetch {

@@ -2,6 +2,7 @@
 
 mod cublas;
 mod cuda;
+pub mod cudnn;
 mod hip;
 mod hipblas;
 mod hiprtc;
@@ -12,6 +13,8 @@ mod rocblas;
 
 use std::ffi::{CStr, c_char};
 
+pub use cuda::delay_until;
+pub use loader::add_folder;
 use parking_lot::RwLock;
 
 use crate::base::{Dtype, Error, ErrorKind, Result};
@@ -51,7 +54,7 @@ impl Vendor {
 
     pub fn require_blas(self) -> Result {
         match self {
-            Self::Nvidia => cublas::require(),
+            Self::Nvidia => cublas::require().map(drop),
             Self::Amd => hipblas::require(),
         }
     }
@@ -114,6 +117,12 @@ pub trait Driver: Sync {
     fn destroy_stream(&self, stream: Handle) -> Result;
     fn synchronize(&self, stream: Handle) -> Result;
 
+    fn create_event(&self) -> Result<Handle>;
+    /// It may still be pending.
+    fn destroy_event(&self, event: Handle) -> Result;
+    fn record_event(&self, event: Handle, stream: Handle) -> Result;
+    fn wait_for_event(&self, event: Handle) -> Result;
+
     fn load_module(&self, image: &[u8]) -> Result<Handle>;
     fn unload_module(&self, module: Handle) -> Result;
     fn function(&self, module: Handle, name: &CStr) -> Result<Handle>;
@@ -142,11 +151,27 @@ pub struct Stored {
     pub transposed: bool,
     pub leading: usize,
     pub batch_stride: usize,
-    /// Of the address, the columns and the successors, in bytes; at most 256.
+    /// Of the address, the columns and the successors, in bytes. It follows from the strides alone,
+    /// because it takes part in the choice of the algorithm.
     pub alignment: usize,
 }
 
-/// `c = alpha op(a) op(b) + beta c + bias?`, where `c` is m x n and the bias has m entries. There
+/// The tanh form of GELU as an epilogue. Its input is a matrix with the layout of the result.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Gelu {
+    None,
+    Forward,
+    KeepingInput,
+    Backward,
+}
+
+impl Gelu {
+    pub fn has_input(self) -> bool {
+        matches!(self, Self::KeepingInput | Self::Backward)
+    }
+}
+
+/// `c = gelu?(alpha op(a) op(b) + beta c + bias?)`, where `c` is m x n and the bias has m entries. There
 /// is no relu, because cuBLASLt does not promise that its own keeps NaN.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct GemmShape {
@@ -156,8 +181,8 @@ pub struct GemmShape {
     pub factors: Dtype,
     pub result: Dtype,
     pub tf32: bool,
-    /// The alignment of the bias, if there is one.
-    pub bias: Option<usize>,
+    pub has_bias: bool,
+    pub gelu: Gelu,
     /// Whether `a` and `b`, of f8e4m3, have a scale.
     pub scaled: [bool; 2],
 }
@@ -167,19 +192,28 @@ pub struct GemmCall {
     pub shape: GemmShape,
     /// The bits of two f64.
     pub alpha_beta: [u64; 2],
-    /// Of a, b, c, the bias and the two scales.
-    pub addresses: [usize; 6],
+    /// The addresses of a, b and c.
+    pub matrices: [usize; 3],
+    /// Those of the bias, the two scales and GELU's input, which are aligned, or 0.
+    pub extras: [usize; 4],
 }
 
-/// In bytes, of everything that a product of f8e4m3 touches.
-pub const F8_ALIGNMENT: usize = 16;
+impl GemmCall {
+    /// Alpha or beta in the type of the sums, at the start of a word.
+    fn scalar(&self, which: usize) -> u64 {
+        let wide = self.alpha_beta[which];
+        let narrow = bytemuck::cast([f64::from_bits(wide) as f32, 0.0]);
+        if self.shape.factors == Dtype::F64 { wide } else { narrow }
+    }
+}
+
+/// In bytes, of addresses and pitches. The vendors' fastest kernels need it, and all for f8e4m3.
+pub const FAST_ALIGNMENT: usize = 16;
 
 /// What NVIDIA recommends for Hopper, and more than older cards use.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub trait Blas: Send {
-    /// Whether it multiplies any matrices of this dtype.
-    fn takes(&self, factors: Dtype) -> bool;
     /// Comes before a product and outside any capture. Graphs keep the address.
     fn use_workspace(&mut self, address: usize) -> Result;
     /// Picks and keeps an algorithm, never by timing; false if the library has none.

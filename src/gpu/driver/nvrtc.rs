@@ -1,24 +1,33 @@
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null;
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram};
 use once_cell::sync::OnceCell;
 
-use super::cuda::require_driver_for;
-use super::loader::{fetch, require_symbols};
+use super::cuda::{open_toolkit_library, require_driver_for};
+use super::loader::{fetch, folder_of, open, status_table};
 use super::{Compiler, terminated_text};
 use crate::base::{Result, ensure, error};
 
-const FUNCTIONS: &str = "nvrtcVersion nvrtcGetNumSupportedArchs nvrtcGetSupportedArchs nvrtcCreateProgram \
-    nvrtcCompileProgram nvrtcDestroyProgram nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN \
-    nvrtcGetPTXSize nvrtcGetPTX";
-
-struct Nvrtc;
+status_table!(Nvrtc {
+    nvrtcVersion(*mut c_int, *mut c_int);
+    nvrtcGetNumSupportedArchs(*mut c_int);
+    nvrtcGetSupportedArchs(*mut c_int);
+    nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char);
+    nvrtcDestroyProgram(*mut nvrtcProgram);
+    nvrtcGetProgramLogSize(nvrtcProgram, *mut usize);
+    nvrtcGetProgramLog(nvrtcProgram, *mut c_char);
+    nvrtcGetCUBINSize(nvrtcProgram, *mut usize);
+    nvrtcGetCUBIN(nvrtcProgram, *mut c_char);
+    nvrtcGetPTXSize(nvrtcProgram, *mut usize);
+    nvrtcGetPTX(nvrtcProgram, *mut c_char);
+});
 
 macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        // SAFETY: the function exists, and its arguments are live, and as large as it was told.
-        match unsafe { sys::$function($($argument),*) } as u32 {
+    ($nvrtc:ident.$function:ident($($argument:expr),*)) => {
+        // SAFETY: the arguments are live, and as large as it was told.
+        match unsafe { ($nvrtc.$function)($($argument),*) } {
             0 => Ok(()),
             code => Err(error!(Backend, "{} failed with {code}", stringify!($function))),
         }
@@ -27,10 +36,10 @@ macro_rules! call {
 
 /// Reads an output whose size another function tells.
 macro_rules! output {
-    ($program:expr, $size:ident, $content:ident) => {
-        fetch!(out => call!($size($program, out))).and_then(|size: usize| {
+    ($nvrtc:ident, $program:expr, $size:ident, $content:ident) => {
+        fetch!(out => call!($nvrtc.$size($program, out))).and_then(|size: usize| {
             let mut bytes = vec![0u8; size];
-            if size == 0 { Ok(bytes) } else { call!($content($program, bytes.as_mut_ptr().cast())).map(|()| bytes) }
+            if size == 0 { Ok(bytes) } else { call!($nvrtc.$content($program, bytes.as_mut_ptr().cast())).map(|()| bytes) }
         })
     };
 }
@@ -38,14 +47,14 @@ macro_rules! output {
 pub fn compiler() -> Result<&'static dyn Compiler> {
     static COMPILER: OnceCell<Nvrtc> = OnceCell::new();
     let load = || {
-        // SAFETY: loading runs the library's initializers, as linking it would.
-        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
         let advice = "install NVRTC 12 or 13, from the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, where the loader finds it";
-        require_symbols(
-            library.ok_or_else(|| error!(Unavailable, "libnvrtc.so was not found: {advice}"))?,
-            FUNCTIONS,
-        )?;
-        require_driver_for("NVRTC", Nvrtc.version()?.0 as u32).map(|()| Nvrtc)
+        let nvrtc = Nvrtc::load(open_toolkit_library("nvrtc", advice)?)?;
+        let (major, minor) = nvrtc.version()?;
+        // NVRTC asks the loader for this by name, and some builds do not look beside themselves.
+        let builtins = format!("libnvrtc-builtins.so.{major}.{minor}");
+        let beside = folder_of(nvrtc.nvrtcVersion as _).map(|folder| folder.join(builtins));
+        open(beside.and_then(|path| path.into_os_string().into_string().ok()).as_slice());
+        require_driver_for("NVRTC", major as u32).map(|()| nvrtc)
     };
     Ok(COMPILER.get_or_try_init(load)?)
 }
@@ -53,14 +62,14 @@ pub fn compiler() -> Result<&'static dyn Compiler> {
 impl Compiler for Nvrtc {
     fn version(&self) -> Result<(i32, i32)> {
         let mut minor = 0;
-        fetch!(out => call!(nvrtcVersion(out, &raw mut minor))).map(|major| (major, minor))
+        fetch!(out => call!(self.nvrtcVersion(out, &raw mut minor))).map(|major| (major, minor))
     }
 
     /// Machine code if the compiler knows the card; otherwise PTX, which the driver translates.
     fn target_option(&self, (major, minor): (u32, u32)) -> Result<Option<String>> {
-        let count: c_int = fetch!(out => call!(nvrtcGetNumSupportedArchs(out)))?;
+        let count: c_int = fetch!(out => call!(self.nvrtcGetNumSupportedArchs(out)))?;
         let (wanted, mut known) = ((10 * major + minor) as c_int, vec![0; count as usize]);
-        call!(nvrtcGetSupportedArchs(known.as_mut_ptr()))?;
+        call!(self.nvrtcGetSupportedArchs(known.as_mut_ptr()))?;
         let nearest = known.into_iter().filter(|&known| known <= wanted).max();
         ensure!(
             nearest.is_some(),
@@ -76,19 +85,24 @@ impl Compiler for Nvrtc {
     }
 
     fn compile(&self, source: &CStr, options: &[&CStr]) -> Result<Vec<u8>> {
-        let mut program: nvrtcProgram = fetch!(out => call!(nvrtcCreateProgram(out, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())))?;
+        let mut program: nvrtcProgram = fetch!(out => call!(self.nvrtcCreateProgram(out, source.as_ptr(), c"kernels.cu".as_ptr(), 0, null(), null())))?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let image =
-            match call!(nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr())) {
-                Ok(()) => match output!(program, nvrtcGetCUBINSize, nvrtcGetCUBIN) {
-                    Ok(cubin) if cubin.is_empty() => output!(program, nvrtcGetPTXSize, nvrtcGetPTX),
-                    cubin => cubin,
-                },
-                Err(error) => Err(error.advising(terminated_text(
-                    &output!(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog)
-                        .unwrap_or_default(),
-                ))),
-            };
-        call!(nvrtcDestroyProgram(&raw mut program)).and(image)
+        let image = match call!(self.nvrtcCompileProgram(
+            program,
+            options.len() as c_int,
+            options.as_ptr()
+        )) {
+            Ok(()) => match output!(self, program, nvrtcGetCUBINSize, nvrtcGetCUBIN) {
+                Ok(cubin) if cubin.is_empty() => {
+                    output!(self, program, nvrtcGetPTXSize, nvrtcGetPTX)
+                }
+                cubin => cubin,
+            },
+            Err(error) => Err(error.advising(terminated_text(
+                &output!(self, program, nvrtcGetProgramLogSize, nvrtcGetProgramLog)
+                    .unwrap_or_default(),
+            ))),
+        };
+        call!(self.nvrtcDestroyProgram(&raw mut program)).and(image)
     }
 }

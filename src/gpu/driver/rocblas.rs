@@ -1,9 +1,10 @@
 //! rocBLAS aborts the process at its first product on a card for which it has no kernels. So this
 //! looks for them first, in the places where rocBLAS would.
 
-use std::ffi::{CStr, OsStr, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_void;
 use std::path::{Path, PathBuf};
+
+use super::loader::folder_of;
 
 /// `function` is any function of rocBLAS, and `architecture` is such as `gfx90a:sramecc+:xnack-`.
 pub fn has_kernels(function: *const c_void, architecture: &str) -> bool {
@@ -28,15 +29,4 @@ fn kernel_folders(home: PathBuf) -> Vec<PathBuf> {
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// The folder of the shared library that has the function.
-fn folder_of(function: *const c_void) -> Option<PathBuf> {
-    // SAFETY: the struct is plain data, which dladdr fills. The name lasts while the library is loaded.
-    let name = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let is_found = libc::dladdr(function, &raw mut info) != 0 && !info.dli_fname.is_null();
-        is_found.then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    Path::new(OsStr::from_bytes(name.to_bytes())).parent().map(Path::to_owned)
 }

@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::{Grid, Start, grid, scratch, sizes_of};
+use super::{Grid, Start, grid, sizes_of};
 use crate::base::{Dtype, Result};
 use crate::gpu::Gpu;
 use crate::gpu::driver::BLOCK;
@@ -91,14 +91,15 @@ pub fn backward(gpu: &mut Gpu, op: &CausalConvBackward) -> Result {
     let is_mixes = arguments.is_mixes == 1;
     let (parts, rows) =
         (length.div_ceil(PART_STEPS), if is_mixes { arguments.filters } else { kernel + 1 });
-    let [partials] = scratch(gpu, [[batch * parts, rows, channels].into()])?;
+    let partials = gpu.temporary(Dtype::F32, [batch * parts, rows, channels])?;
     Arguments { partials: partials.address(), ..arguments }.launch(
         gpu,
         "causal_conv_taps",
         parts * rows,
     )?;
     if let Some(dweight) = &op.dweight {
-        let terms = if is_mixes { partials } else { partials.narrowed(1, 0..kernel).transposed() };
+        let terms =
+            if is_mixes { partials.view() } else { partials.narrowed(1, 0..kernel).transposed() };
         gpu.add_up(&terms, Some(0), op.mode, dweight)?;
     }
     op.dbias.iter().try_for_each(|dbias| {

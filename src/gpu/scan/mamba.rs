@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::{Grid, Start, grid, scratch, sizes_of};
+use super::{Grid, Start, grid, sizes_of};
 use crate::base::{Dtype, Result};
 use crate::gpu::Gpu;
 use crate::gpu::programs::{SINGLE, family};
@@ -62,7 +62,7 @@ impl Arguments {
 
 pub fn forward(gpu: &mut Gpu, op: &Mamba) -> Result {
     let arguments = Arguments::new(gpu, &op.inputs);
-    let [carried] = scratch(gpu, [[arguments.blocks(), arguments.state_len()].into()])?;
+    let carried = gpu.temporary(Dtype::F32, [arguments.blocks(), arguments.state_len()])?;
     let arguments = Arguments {
         outputs: [Some(op.y), None].map(grid),
         ends: [op.final_state, None].map(grid),
@@ -77,15 +77,15 @@ pub fn backward(gpu: &mut Gpu, op: &MambaBackward) -> Result {
     let ([batch, length, channels], states) = (arguments.sizes, arguments.states);
     let (blocks, state_len) = (arguments.blocks(), arguments.state_len());
     let saved_steps = if op.needs_states() { length } else { 0 };
-    let [carried, saved, totals, shares, partials] = scratch(
-        gpu,
+    let [carried, saved, totals, shares, partials] = gpu.temporaries(
         [
             [blocks, state_len].into(),
             [blocks, saved_steps.div_ceil(STEPS), state_len].into(),
             [blocks, 2 * state_len].into(),
             [batch, channels.div_ceil(WIDTH), saved_steps, 2, states].into(),
             [batch, states + 1, channels].into(),
-        ],
+        ]
+        .map(|shape| (Dtype::F32, shape)),
     )?;
     let arguments = Arguments {
         outputs: [op.dx, op.dz].map(grid),

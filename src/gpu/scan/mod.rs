@@ -4,8 +4,8 @@ pub mod rwkv;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Gpu, Workspace};
-use crate::base::{Dims, Dtype, Result, error};
+use super::Gpu;
+use crate::base::Result;
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::scan::*;
@@ -82,20 +82,4 @@ impl From<&Upstream> for Start {
 
 fn sizes_of(x: &View) -> [usize; 3] {
     [0, 1, 2].map(|axis| x.shape()[axis])
-}
-
-/// Packed tensors of f32 in the op's workspace, each aligned for an f64.
-fn scratch<const N: usize>(gpu: &mut Gpu, shapes: [Dims; N]) -> Result<[View; N]> {
-    let mut starts = [0; N];
-    let mut end = 0usize;
-    for (start, shape) in starts.iter_mut().zip(&shapes) {
-        *start = end;
-        end = end
-            .checked_add((shape.bytes(4)? / 4).next_multiple_of(64))
-            .ok_or_else(|| error!(OutOfMemory, "the workspace overflows the address space"))?;
-    }
-    let whole = gpu.workspace(Workspace::Op, Dtype::F32, [end])?;
-    Ok(std::array::from_fn(|index| {
-        whole.slice(starts[index]..starts[index] + shapes[index].count()).reshaped(shapes[index])
-    }))
 }

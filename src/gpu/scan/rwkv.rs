@@ -1,6 +1,6 @@
 use bytemuck::{Pod, Zeroable};
 
-use super::{Grid, Start, grid, scratch, sizes_of};
+use super::{Grid, Start, grid, sizes_of};
 use crate::base::{Dtype, Result};
 use crate::gpu::Gpu;
 use crate::gpu::driver::BLOCK;
@@ -63,7 +63,7 @@ pub fn forward(gpu: &mut Gpu, op: &Rwkv) -> Result {
 pub fn backward(gpu: &mut Gpu, op: &RwkvBackward) -> Result {
     let [batch, length, channels] = sizes_of(&op.inputs.k);
     let shapes = [[batch, length.div_ceil(STEPS), 3, channels].into(), [batch, 2, channels].into()];
-    let [saved, partials] = scratch(gpu, shapes)?;
+    let [saved, partials] = gpu.temporaries(shapes.map(|shape| (Dtype::F32, shape)))?;
     let arguments = Arguments {
         outputs: [op.dv, op.dr, op.dk].map(grid),
         ends: [op.dfinal_state, op.dinitial_state].map(grid),

@@ -13,7 +13,7 @@ impl Emitter<'_> {
             old_log_probabilities: inputs.get(3).copied(),
             loss: self.outputs[0],
             gradient: self.outputs[1],
-            gradient_scale: storage.loss_scale,
+            gradient_scale: storage.loss_factor(false),
             ..ActionLoss::new(objective, storage.loss_settings, [inputs[0], inputs[1], inputs[2]])
         })
     }

@@ -30,6 +30,7 @@ impl Emitter<'_> {
             bias,
             residual,
             activation,
+            math: self.bindings.math,
             out,
         })
     }
@@ -77,6 +78,7 @@ impl Emitter<'_> {
             groups,
             dy,
             mode: self.mode,
+            math: self.bindings.math,
             dx,
             dweight,
             dbias,

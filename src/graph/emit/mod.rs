@@ -67,7 +67,11 @@ pub fn emit(
         mode,
         ops,
     };
-    emitter.emit(&instruction.action)
+    emitter.emit(&instruction.action)?;
+    if let [op] = &mut ops[..] {
+        instruction.spent.iter().try_for_each(|id| view(id).map(|view| op.spend(&view)))?;
+    }
+    Ok(())
 }
 
 struct Emitter<'a> {
@@ -89,7 +93,7 @@ impl Emitter<'_> {
         let out = || output(0).expect("the action has this output");
         let derivative =
             |Slope { op, from_output }: Slope, saved| Derivative { op, saved, from_output };
-        let (math, gradient_scale) = (bindings.math, bindings.storage.loss_scale);
+        let (math, gradient_scale) = (bindings.math, bindings.storage.loss_factor(false));
         let positions = bindings.cache.map(|cache| cache.positions);
 
         match *action {
@@ -271,8 +275,9 @@ impl Emitter<'_> {
                 self.push(Cast { src, dst })
             }
             Action::Scale { inverse } => {
-                let b = Scalar::Real(if inverse { 1.0 / gradient_scale } else { gradient_scale });
-                self.push(BinaryScalar { op: BinaryOp::Mul, a: inputs[0], b, out: out() })
+                let b =
+                    bindings.storage.loss_factor(inverse).expect("the precision has a loss scale");
+                self.push(Binary { op: BinaryOp::Mul, a: inputs[0], b, out: out() })
             }
             Action::ChannelsToEnd { inverse } => {
                 let moved = |images: View| images.swapped(1, 2).swapped(2, 3);
@@ -387,7 +392,7 @@ impl Emitter<'_> {
 }
 
 fn rows(view: View) -> View {
-    view.as_rows().expect("values are packed")
+    view.as_rows().expect("the rows of a value are evenly spaced")
 }
 
 /// A value as it lies, whatever its layout.

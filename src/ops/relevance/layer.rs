@@ -8,6 +8,7 @@ use crate::memory::View;
 use crate::ops::conv::{Conv, ConvBackward};
 use crate::ops::elementwise::{Fill, UnaryOp};
 use crate::ops::matmul::Gemm;
+use crate::ops::matmul::MathMode;
 use crate::ops::window::Window;
 use crate::ops::{Sequence, WriteMode};
 
@@ -36,6 +37,7 @@ impl LinearMap {
                 ..Gemm::product(rows(x), weight.transposed(), mode, rows(out))
             }),
             Self::Conv { window, groups } => ops.push(Conv {
+                math: MathMode::Exact,
                 x,
                 weight,
                 window,
@@ -55,6 +57,7 @@ impl LinearMap {
         match *self {
             Self::Dense => ops.push(Gemm::product(rows(dy), weight, mode, rows(dx))),
             Self::Conv { window, groups } => ops.push(ConvBackward {
+                math: MathMode::Exact,
                 x,
                 weight,
                 window,

@@ -8,7 +8,7 @@ const PIXELS: usize = 784;
 const SAMPLES: usize = 50;
 
 fn load(device: &Device, file: &str) -> Vec<f64> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("data/fashion-mnist").join(file);
+    let path = Path::new("data/fashion-mnist").join(file);
     let tensor = produced(|out| load_tensor(device, &path, None, out));
     let values = read_reals(&tensor);
     ok(px_buffer_free(tensor.buffer));

@@ -1,30 +1,31 @@
 //! Keeps compiled plans and the arena that they share, and replays them.
 
+mod execute;
+
 use std::sync::Arc;
 
+pub use execute::Watcher;
 use smallvec::SmallVec;
 
+use self::execute::{Emitted, Extent, Half};
 use super::bindings::{Bindings, Cache, Storage, slot};
-use super::custom::{call_custom, require_backward};
-use super::emit::emit;
+use super::custom::require_backward;
 use super::lower::compile;
-use super::program::{Instruction, Measured, Place, Program, ValueId};
+use super::program::{Measured, Place, Program, ValueId};
 use super::signature::Signature;
 use super::{Batch, Graph, Pass, Phase, Policy};
-use crate::base::{Context, Dims, Dtype, Result, Scalar, ensure, expect_room};
+use crate::base::{Context, Dims, Dtype, Result, ensure, expect_room};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
-use crate::ops::elementwise::{BinaryOp, BinaryScalar, Cast};
+use crate::ops::elementwise::Cast;
 use crate::ops::matmul::MathMode;
 use crate::ops::reduce::Norm;
-use crate::ops::rl::{LossSettings, PolyakBlend};
-use crate::ops::{Operand, Prepared, WriteMode, bind, expect_shape};
+use crate::ops::rl::PolyakBlend;
+use crate::ops::{Operand, WriteMode, bind, expect_shape};
 
 const KEPT_PLANS: usize = 16;
 /// More than compiling takes, as a multiple of the graph's size.
 const PROGRAM_GROWTH: usize = 16;
-/// More than an instruction becomes, on average.
-const OPS_PER_INSTRUCTION: usize = 4;
 
 pub struct Runner {
     device: Arc<Device>,
@@ -42,55 +43,6 @@ struct Plan {
     math: MathMode,
     /// For the forward and the backward half.
     emitted: [Emitted; 2],
-}
-
-/// The ops of one half, which hold for as long as its memory stays where it is.
-#[derive(Default)]
-struct Emitted {
-    key: Option<Key>,
-    /// Of each instruction.
-    ops: Vec<Vec<Prepared>>,
-}
-
-/// All that emitted ops take from their bindings.
-#[derive(PartialEq)]
-struct Key {
-    mode: WriteMode,
-    loss_scale: f64,
-    loss_settings: LossSettings,
-    cache: Option<[usize; 5]>,
-    addresses: SmallVec<[usize; 8]>,
-}
-
-impl Key {
-    fn new(bindings: &Bindings, ports: impl Iterator<Item = usize>) -> Self {
-        let Bindings { mode, storage, arena, cache, .. } = *bindings;
-        let own = [arena, &storage.parameters]
-            .into_iter()
-            .chain(&storage.gradient)
-            .chain(&storage.working);
-        Self {
-            mode,
-            loss_scale: storage.loss_scale,
-            loss_settings: storage.loss_settings,
-            cache: cache.map(|cache| {
-                [
-                    cache.memory.address(),
-                    cache.capacity,
-                    cache.used.address(),
-                    cache.positions.address(),
-                    cache.state.address(),
-                ]
-            }),
-            addresses: ports.chain(own.map(|tensor| tensor.address())).collect(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Half {
-    Forward,
-    Backward,
 }
 
 impl Runner {
@@ -158,8 +110,8 @@ impl Runner {
     }
 
     /// Moves the running statistics toward those that the last run measured. A search has the whole
-    /// data set for its batch, so after one they move all the way.
-    pub fn update_statistics(&self, storage: &Storage) -> Result {
+    /// data set for its batch, so after one they move all the way. See [`PolyakBlend::gate`].
+    pub fn update_statistics(&self, storage: &Storage, gate: Option<View>) -> Result {
         let Plan { signature, program, .. } = &self.plans[0];
         for Measured { running, value, momentum } in &program.measured {
             let Place::BatchStatistic(start) = program.values[*value].place else { unreachable!() };
@@ -170,15 +122,20 @@ impl Runner {
                 destination: storage.parameters.slice(running.clone()),
                 master: storage.master.as_ref().map(|master| master.slice(running.clone())),
                 is_update: true,
+                gate,
             })?;
         }
         Ok(())
     }
 
-    /// The last run's loss and its number of terms, and after an evaluation of classes how many rows
-    /// were right.
+    /// Three f64: the last run's loss and its number of terms, and after an evaluation of classes how
+    /// many rows were right.
+    pub fn results(&self) -> View {
+        self.results.slice(slot::LOSS..slot::CORRECT + 1)
+    }
+
     pub fn read_results(&self) -> Result<[f64; 3]> {
-        self.device.read_f64(&self.results.slice(slot::LOSS..slot::CORRECT + 1))
+        self.device.read_f64(&self.results())
     }
 
     /// Finds or compiles the plan, and makes room for it. Nothing of the model changes.
@@ -214,7 +171,7 @@ impl Runner {
                 let program = compile(graph, &signature)?;
                 require_backward(&program.forward, true)?;
                 self.plans.truncate(KEPT_PLANS - 1);
-                let math = graph.precision().math();
+                let math = graph.precision().math(graph.dtype());
                 self.plans
                     .insert(0, Plan { signature, program, math, emitted: Default::default() });
                 self.compiled += 1;
@@ -249,8 +206,20 @@ impl Runner {
         outputs: &[Tensor],
     ) -> Result {
         let ports: SmallVec<[&Tensor; 4]> = batch.tensors().collect();
-        self.run(Half::Forward, (storage, None), mode, &ports, true)?;
+        self.run(Half::Forward, (storage, None), mode, &ports, Extent::All)?;
         self.copy_out(Half::Forward, storage, &ports, outputs)
+    }
+
+    /// [`Self::forward`] for a plan that computes the gradient.
+    pub fn differentiate(
+        &mut self,
+        storage: &Storage,
+        batch: Batch,
+        mode: WriteMode,
+        watcher: Watcher,
+    ) -> Result {
+        let ports: SmallVec<[&Tensor; 4]> = batch.tensors().collect();
+        self.run(Half::Forward, (storage, None), mode, &ports, Extent::Watched(watcher))
     }
 
     /// Runs the rest of the split plan that ran last. `input_gradients` may be empty.
@@ -274,7 +243,9 @@ impl Runner {
         wants_input_gradients: bool,
     ) -> Result {
         let seeds: SmallVec<[_; 4]> = seeds.iter().collect();
-        self.run(Half::Backward, (storage, None), mode, &seeds, wants_input_gradients)
+        let extent =
+            if wants_input_gradients { Extent::All } else { Extent::WithoutInputGradients };
+        self.run(Half::Backward, (storage, None), mode, &seeds, extent)
     }
 
     pub fn copy_input_gradients(&self, storage: &Storage, input_gradients: &[Tensor]) -> Result {
@@ -345,7 +316,7 @@ impl Runner {
         outputs: &[Tensor],
     ) -> Result {
         let ports: SmallVec<[&Tensor; 4]> = batch.tensors().collect();
-        self.run(Half::Forward, (storage, Some(cache)), WriteMode::Overwrite, &ports, true)?;
+        self.run(Half::Forward, (storage, Some(cache)), WriteMode::Overwrite, &ports, Extent::All)?;
         self.copy_out(Half::Forward, storage, &ports, outputs)
     }
 
@@ -378,103 +349,4 @@ impl Runner {
             self.device.run(Cast { src: *bindings.tensor(program, value)?, dst: result.view() })
         })
     }
-
-    fn run(
-        &mut self,
-        half: Half,
-        (storage, cache): (&Storage, Option<&Cache>),
-        mode: WriteMode,
-        sources: &[&Tensor],
-        wants_results: bool,
-    ) -> Result {
-        let (device, arena, dropout_item) = (&self.device, &self.arena, &self.dropout_item);
-        let Plan { signature, program, math, emitted } = &mut self.plans[0];
-        let bindings = Bindings {
-            device: device.id(),
-            storage,
-            math: *math,
-            mode,
-            arena,
-            results: &self.results,
-            dropout_item,
-            ports: sources,
-            cache,
-        };
-        let (instructions, entries) = match half {
-            Half::Forward => (&program.forward, &program.ports),
-            Half::Backward => (&program.backward, &program.seeds),
-        };
-        let is_copied = |value: ValueId| matches!(program.values[value].place, Place::Arena(_));
-        let bound = entries.iter().zip(sources).filter(|(value, _)| !is_copied(**value));
-        let key = Key::new(&bindings, bound.map(|(_, source)| source.address()));
-        let emitted = &mut emitted[half as usize];
-        if emitted.key.as_ref() != Some(&key) {
-            emitted.key = None;
-            if emitted.ops.is_empty() {
-                let ops = OPS_PER_INSTRUCTION * instructions.len();
-                expect_room(ops * size_of::<Prepared>()).within("the plan")?;
-            }
-            emitted.ops.resize_with(instructions.len(), Vec::new);
-            for (instruction, ops) in instructions.iter().zip(&mut emitted.ops) {
-                emit(program, instruction, &bindings, ops)?;
-            }
-            emitted.key = Some(key);
-        }
-
-        if let Some(working) =
-            storage.working.as_ref().filter(|_| half == Half::Forward && storage.is_stale.get())
-        {
-            device.run(Cast { src: storage.parameters.view(), dst: working.view() })?;
-            storage.is_stale.set(false);
-        }
-        // Scaling by a power of two is exact, and leaves the true gradient between passes.
-        let differentiates = matches!(
-            (signature.pass, half),
-            (Pass::Gradient { .. }, _) | (Pass::Split(_), Half::Backward)
-        );
-        let scaled =
-            storage.gradient.as_deref().filter(|_| differentiates && storage.loss_scale != 1.0);
-        let rescale = |factor: f64| {
-            scaled.map_or(Ok(()), |&gradient| {
-                device.run(BinaryScalar {
-                    op: BinaryOp::Mul,
-                    a: gradient,
-                    b: Scalar::Real(factor),
-                    out: gradient,
-                })
-            })
-        };
-        if mode == WriteMode::Accumulate {
-            rescale(storage.loss_scale)?;
-        }
-
-        for (&value, source) in entries.iter().zip(sources).filter(|(value, _)| is_copied(**value))
-        {
-            device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value)? })?;
-        }
-        let wanted = |instruction: &Instruction| wants_results || !instruction.for_input_gradients;
-        let steps =
-            instructions.iter().zip(&emitted.ops).filter(|(instruction, _)| wanted(instruction));
-        replay(device, program, steps, &bindings).and(rescale(1.0 / storage.loss_scale))
-    }
-}
-
-/// The device is free during a custom op, which may well call it.
-fn replay<'a>(
-    device: &Arc<Device>,
-    program: &Program,
-    steps: impl Iterator<Item = (&'a Instruction, &'a Vec<Prepared>)>,
-    bindings: &Bindings,
-) -> Result {
-    let mut steps = steps.peekable();
-    while steps.peek().is_some() {
-        let built_in = std::iter::from_fn(|| {
-            steps.next_if(|(instruction, _)| !instruction.action.is_custom())
-        });
-        device.replay(built_in.flat_map(|(_, ops)| ops))?;
-        steps.next().map_or(Ok(()), |(instruction, _)| {
-            call_custom(device, program, instruction, bindings)
-        })?;
-    }
-    Ok(())
 }

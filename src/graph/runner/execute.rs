@@ -1,0 +1,197 @@
+//! Runs one half of the prepared plan, and emits its ops first if their memory has moved.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Plan, Runner};
+use crate::base::{Context, Result, expect_room};
+use crate::device::Device;
+use crate::graph::Pass;
+use crate::graph::bindings::{Bindings, Cache, Storage};
+use crate::graph::custom::call_custom;
+use crate::graph::emit::emit;
+use crate::graph::milestones::{Milestone, milestones};
+use crate::graph::program::{Instruction, Place, Program, ValueId};
+use crate::memory::{Tensor, View};
+use crate::ops::elementwise::{Binary, BinaryOp, Cast};
+use crate::ops::rl::LossSettings;
+use crate::ops::{Prepared, WriteMode};
+
+/// More than an instruction becomes, on average.
+const OPS_PER_INSTRUCTION: usize = 4;
+
+/// The ops of one half, which hold for as long as its memory stays where it is.
+#[derive(Default)]
+pub struct Emitted {
+    key: Option<Key>,
+    /// Of each instruction.
+    ops: Vec<Vec<Prepared>>,
+}
+
+/// All that emitted ops take from their bindings.
+#[derive(PartialEq)]
+struct Key {
+    mode: WriteMode,
+    loss_settings: LossSettings,
+    cache: Option<[usize; 5]>,
+    addresses: SmallVec<[usize; 8]>,
+}
+
+impl Key {
+    fn new(bindings: &Bindings, ports: impl Iterator<Item = usize>) -> Self {
+        let Bindings { mode, storage, arena, cache, .. } = *bindings;
+        let own = [arena, &storage.parameters]
+            .into_iter()
+            .chain(&storage.gradient)
+            .chain(storage.working.as_ref().map(|working| &working.tensor))
+            .chain(storage.loss_scale.as_ref().map(|scale| &scale.factors));
+        Self {
+            mode,
+            loss_settings: storage.loss_settings,
+            cache: cache.map(|cache| {
+                [
+                    cache.memory.address(),
+                    cache.capacity,
+                    cache.used.address(),
+                    cache.positions.address(),
+                    cache.state.address(),
+                ]
+            }),
+            addresses: ports.chain(own.map(|tensor| tensor.address())).collect(),
+        }
+    }
+}
+
+/// Hears of the milestones of a pass as their ops are queued.
+pub struct Watcher<'a> {
+    /// The fewest elements of the gradient that are worth a milestone.
+    pub least_elements: usize,
+    pub reached: &'a mut dyn FnMut(Milestone) -> Result,
+}
+
+/// Which instructions of a half run, and who hears of them.
+pub enum Extent<'a> {
+    All,
+    WithoutInputGradients,
+    Watched(Watcher<'a>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Half {
+    Forward,
+    Backward,
+}
+
+impl Runner {
+    pub(super) fn run(
+        &mut self,
+        half: Half,
+        (storage, cache): (&Storage, Option<&Cache>),
+        mode: WriteMode,
+        sources: &[&Tensor],
+        extent: Extent,
+    ) -> Result {
+        let (device, arena, dropout_item) = (&self.device, &self.arena, &self.dropout_item);
+        let Plan { signature, program, math, emitted } = &mut self.plans[0];
+        let bindings = Bindings {
+            device: device.id(),
+            storage,
+            math: *math,
+            mode,
+            arena,
+            results: &self.results,
+            dropout_item,
+            ports: sources,
+            cache,
+        };
+        let (instructions, entries) = match half {
+            Half::Forward => (&program.forward, &program.ports),
+            Half::Backward => (&program.backward, &program.seeds),
+        };
+        let is_copied = |value: ValueId| matches!(program.values[value].place, Place::Arena(_));
+        let bound = entries.iter().zip(sources).filter(|(value, _)| !is_copied(**value));
+        let key = Key::new(&bindings, bound.map(|(_, source)| source.address()));
+        let emitted = &mut emitted[half as usize];
+        if emitted.key.as_ref() != Some(&key) {
+            emitted.key = None;
+            if emitted.ops.is_empty() {
+                let ops = OPS_PER_INSTRUCTION * instructions.len();
+                expect_room(ops * size_of::<Prepared>()).within("the plan")?;
+            }
+            emitted.ops.resize_with(instructions.len(), Vec::new);
+            for (instruction, ops) in instructions.iter().zip(&mut emitted.ops) {
+                emit(program, instruction, &bindings, ops)?;
+            }
+            emitted.key = Some(key);
+        }
+
+        if let Some(working) =
+            storage.working.as_ref().filter(|_| half == Half::Forward && storage.is_stale.get())
+        {
+            working.refresh(device, &storage.parameters)?;
+            storage.is_stale.set(false);
+        }
+        // Scaling by a power of two is exact, and leaves the true gradient between passes.
+        let differentiates = matches!(
+            (signature.pass, half),
+            (Pass::Gradient { .. }, _) | (Pass::Split(_), Half::Backward)
+        );
+        let gradient = storage.gradient.as_deref().filter(|_| differentiates);
+        let count = gradient.map_or(0, View::count);
+        let rescale = |inverse: bool, range: Range<usize>| {
+            gradient.zip(storage.loss_factor(inverse)).map_or(Ok(()), |(gradient, b)| {
+                let part = gradient.slice(range);
+                device.run(Binary { op: BinaryOp::Mul, a: part, b, out: part })
+            })
+        };
+        if mode == WriteMode::Accumulate {
+            rescale(false, 0..count)?;
+        }
+
+        for (&value, source) in entries.iter().zip(sources).filter(|(value, _)| is_copied(**value))
+        {
+            device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value)? })?;
+        }
+        let skips = matches!(extent, Extent::WithoutInputGradients);
+        let run = |range: Range<usize>| {
+            let steps = instructions[range.clone()].iter().zip(&emitted.ops[range]);
+            let wanted =
+                steps.filter(|(instruction, _)| !(skips && instruction.for_input_gradients));
+            replay(device, program, wanted, &bindings)
+        };
+        let Extent::Watched(watcher) = extent else {
+            return run(0..instructions.len()).and(rescale(true, 0..count));
+        };
+        let (mut done, mut unfinished) = (0, count);
+        for (end, milestone) in milestones(program, count, watcher.least_elements) {
+            run(std::mem::replace(&mut done, end)..end)?;
+            if let Milestone::GradientFrom(start) = milestone {
+                rescale(true, start..std::mem::replace(&mut unfinished, start))?;
+            }
+            (watcher.reached)(milestone)?;
+        }
+        Ok(())
+    }
+}
+
+/// The device is free during a custom op, which may well call it.
+fn replay<'a>(
+    device: &Arc<Device>,
+    program: &Program,
+    steps: impl Iterator<Item = (&'a Instruction, &'a Vec<Prepared>)>,
+    bindings: &Bindings,
+) -> Result {
+    let mut steps = steps.peekable();
+    while steps.peek().is_some() {
+        let built_in = std::iter::from_fn(|| {
+            steps.next_if(|(instruction, _)| !instruction.action.is_custom())
+        });
+        device.replay(built_in.flat_map(|(_, ops)| ops))?;
+        steps.next().map_or(Ok(()), |(instruction, _)| {
+            call_custom(device, program, instruction, bindings)
+        })?;
+    }
+    Ok(())
+}

@@ -60,8 +60,11 @@ impl<'a> Reader<'a> {
             Format,
             "the file begins with zero bytes, as UTF-16 without a byte-order mark does: {advice}"
         );
-        let decoder = encoding.map(Encoding::new_decoder_with_bom_removal);
-        Ok(Self { source, decoder, held, offset: 0, advice })
+        let mark = Encoding::for_bom(&held).filter(|&(marked, _)| Some(marked) == encoding);
+        let offset = mark.map_or(0, |(_, len)| len);
+        held.drain(..offset);
+        let decoder = encoding.map(Encoding::new_decoder_without_bom_handling);
+        Ok(Self { source, decoder, held, offset, advice })
     }
 
     /// The encoding of the text so far.
@@ -71,14 +74,17 @@ impl<'a> Reader<'a> {
 
     /// Appends the text of about so many bytes. Says whether that was the last.
     pub fn append_to(&mut self, text: &mut Vec<u8>, bytes: usize) -> Result<bool> {
-        if self.decoder.is_some() {
+        if self.encoding() != UTF_8 {
             let is_last = read_more(self.source, &mut self.held, bytes)?;
             return self.decode(text, is_last).map(|()| is_last);
         }
-        // ASCII means the same in every encoding that can be detected, so it needs no copy.
+        // UTF-8 needs no copy. Nor does ASCII, which is the same in every encoding that is detected.
         let start = text.len();
         text.append(&mut self.held);
         let mut is_last = read_more(self.source, text, bytes)?;
+        if self.decoder.is_some() {
+            return self.validate(text, start, is_last).map(|()| is_last);
+        }
         let ascii = &text[start..][..Encoding::ascii_valid_up_to(&text[start..])];
         if start + ascii.len() == text.len() {
             self.offset += ascii.len();
@@ -93,7 +99,23 @@ impl<'a> Reader<'a> {
             is_last = read_more(self.source, &mut self.held, DETECTED_BYTES)?;
         }
         self.decoder = Some(detect(&self.held, is_last).new_decoder_without_bom_handling());
-        self.decode(text, is_last).map(|()| is_last)
+        if self.encoding() != UTF_8 {
+            return self.decode(text, is_last).map(|()| is_last);
+        }
+        text.append(&mut self.held);
+        self.validate(text, start + line, is_last).map(|()| is_last)
+    }
+
+    /// Checks the UTF-8 from `start` on, and holds back a character that the piece has cut in two.
+    fn validate(&mut self, text: &mut Vec<u8>, start: usize, is_last: bool) -> Result {
+        let end = start + Encoding::utf8_valid_up_to(&text[start..]);
+        self.offset += end - start;
+        let longest_cut = if is_last { 0 } else { 3 };
+        if text.len() - end > longest_cut {
+            return Err(self.malformed(&text[..end], 0));
+        }
+        self.held.extend(text.drain(end..));
+        Ok(())
     }
 
     fn decode(&mut self, text: &mut Vec<u8>, is_last: bool) -> Result {
@@ -177,7 +199,7 @@ pub fn decode_json(mut bytes: &[u8]) -> Result<String> {
     kinds::refuse_known(bytes, "JSON")?;
     let len = bytes.len();
     let mut reader = Reader::open(&mut bytes, None, "save it as UTF-8")?;
-    reader.decoder.get_or_insert_with(|| UTF_8.new_decoder());
+    reader.decoder.get_or_insert_with(|| UTF_8.new_decoder_without_bom_handling());
     let text = reader.read_to_string(len)?;
     ensure!(!text.is_empty(), Format, "the file is empty");
     Ok(text)

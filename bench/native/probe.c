@@ -46,22 +46,22 @@ static void keep(worker *self, const vector *sums, int count) {
 }
 
 // Defines a thread's work: STEPS times, a statement advances each chain's `sum` by `half`.
-#define DEFINE_CHAINS(name, statement) \
-    static void *name(void *argument) { \
-        worker *self = argument; \
-        const vector zero = {0}; \
-        const vector half = zero + self->sink * 0.0F + 0.5F; /* Unknown to the compiler. */ \
-        vector chains[CHAINS]; \
-        for (int i = 0; i < CHAINS; i++) chains[i] = zero + (float)i; \
-        for (int step = 0; step < STEPS; step++) { \
-            _Pragma("GCC unroll 24") for (int i = 0; i < CHAINS; i++) { \
-                vector sum = chains[i]; \
-                statement; \
-                chains[i] = sum; \
-            } \
-        } \
-        keep(self, chains, CHAINS); \
-        return NULL; \
+#define DEFINE_CHAINS(name, statement)                                                             \
+    static void *name(void *argument) {                                                            \
+        worker *self = argument;                                                                   \
+        const vector zero = {0};                                                                   \
+        const vector half = zero + self->sink * 0.0F + 0.5F; /* Unknown to the compiler. */        \
+        vector chains[CHAINS];                                                                     \
+        for (int i = 0; i < CHAINS; i++) chains[i] = zero + (float)i;                              \
+        for (int step = 0; step < STEPS; step++) {                                                 \
+            _Pragma("GCC unroll 24") for (int i = 0; i < CHAINS; i++) {                            \
+                vector sum = chains[i];                                                            \
+                statement;                                                                         \
+                chains[i] = sum;                                                                   \
+            }                                                                                      \
+        }                                                                                          \
+        keep(self, chains, CHAINS);                                                                \
+        return NULL;                                                                               \
     }
 
 // With intrinsics, GCC stores these chains to memory in every step.

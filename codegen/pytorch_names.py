@@ -1,15 +1,17 @@
 """What PyTorch calls each op. tests/parity looks the names up."""
 
 _TORCH = """neg abs square sqrt exp relu sigmoid tanh erf add sub mul div eq ne lt le gt ge sum prod
-    mean argmin argmax transpose softmax logsumexp"""
+    mean argmin argmax transpose softmax logsumexp sin cos pow where"""
 _FUNCTIONAL = """silu softplus gelu linear layer_norm rms_norm conv2d batch_norm group_norm
-    cross_entropy dropout"""
+    cross_entropy dropout leaky_relu elu"""
 _NAMES = {
     **{name: f"torch.{name}" for name in _TORCH.split()},
     **{name: f"F.{name}" for name in _FUNCTIONAL.split()},
     "mse_loss": 'F.mse_loss(reduction="sum") / (2 * batch)',
     "identity": "torch.clone",
     "ln": "torch.log",
+    "hard_sigmoid": "F.hardsigmoid",
+    "hard_swish": "F.hardswish",
     "gelu_tanh": 'F.gelu(approximate="tanh")',
     "binary.min": "torch.minimum",
     "binary.max": "torch.maximum",

@@ -15,7 +15,13 @@ enum UnaryOp {
     SOFTPLUS,
     GELU,
     GELU_TANH,
-    ERF
+    ERF,
+    LEAKY_RELU,
+    ELU,
+    HARD_SIGMOID,
+    HARD_SWISH,
+    SIN,
+    COS
 };
 
 #if PX_FLOAT
@@ -28,6 +34,7 @@ MATH(sqrt)
 MATH(exp)
 MATH(log)
 MATH(log1p)
+MATH(expm1)
 MATH(tanh)
 MATH(erf)
 MATH(erfc)
@@ -36,6 +43,10 @@ DEVICE f32 fmin_of(f32 x, f32 y) { return fminf(x, y); }
 DEVICE f64 fmin_of(f64 x, f64 y) { return fmin(x, y); }
 DEVICE f32 fmax_of(f32 x, f32 y) { return fmaxf(x, y); }
 DEVICE f64 fmax_of(f64 x, f64 y) { return fmax(x, y); }
+
+// The vendors' code for these is long, and every epilogue would otherwise hold copies of it.
+OUTLINED T sine(T x) { return sizeof(T) == 4 ? T(sinf(f32(x))) : T(sin(f64(x))); }
+OUTLINED T cosine(T x) { return sizeof(T) == 4 ? T(cosf(f32(x))) : T(cos(f64(x))); }
 
 DEVICE T infinity() { return T(bit_cast<f32>(0x7F800000u)); }
 
@@ -95,6 +106,9 @@ struct Normal {
 DEVICE T bounded(T x) { return lesser(greater(x, -SATURATED), SATURATED); }
 DEVICE T gated(T x, T gate) { return greater(x, -SATURATED) * gate; }
 
+#define LEAK T(0.01)
+DEVICE T hard_sigmoid(T x) { return moderate_quotient(lesser(greater(x + 3, T(0)), T(6)), T(6)); }
+
 // GELU's tanh form is x sigmoid(u). `cubic` is 1 for u, and 3 for x du/dx.
 DEVICE T gelu_argument(T x, T cubic = 1) {
     return x * T(1.5957691216057307) * mul_add(cubic * T(0.044715) * x, x, T(1));
@@ -137,6 +151,12 @@ DEVICE Pack<T> derive(u32 op, bool from_output, Pack<T> saved, Pack<T> dy) {
         DERIVE(GELU, g * gelu_slope(x))
         DERIVE(GELU_TANH, g * gated_slope(gelu_argument(bounded(x)), gelu_argument(bounded(x), 3)))
         DERIVE(ERF, g * (T(1.1283791670955126) * decay(x * x)))
+        DERIVE(LEAKY_RELU, x > 0 ? g : g * LEAK)
+        DERIVE(ELU, g * exp_of(lesser(x, T(0))))
+        DERIVE(HARD_SIGMOID, fabs_of(x) < 3 ? g * T(1.0 / 6) : T(0))
+        DERIVE(HARD_SWISH, x <= -3 ? T(0) : x >= 3 ? g : g * mul_add(x, T(1.0 / 3), T(0.5)))
+        DERIVE(SIN, g * cosine(x))
+        DERIVE(COS, g * -sine(x))
     }
 #undef DERIVE
     return dy;
@@ -169,6 +189,12 @@ DEVICE Pack<T> activate(u32 op, Pack<T> pack) {
         ACTIVATE(GELU, gated(x, Normal(x).cdf))
         ACTIVATE(GELU_TANH, gated(x, sigmoid(gelu_argument(x))))
         ACTIVATE(ERF, erf_of(x))
+        ACTIVATE(LEAKY_RELU, x > 0 ? x : x * LEAK)
+        ACTIVATE(ELU, x < 0 ? expm1_of(x) : x)
+        ACTIVATE(HARD_SIGMOID, hard_sigmoid(x))
+        ACTIVATE(HARD_SWISH, gated(x, hard_sigmoid(x)))
+        ACTIVATE(SIN, sine(x))
+        ACTIVATE(COS, cosine(x))
 #else
         ACTIVATE(NEG, minus(0, x))
         ACTIVATE(ABS, x > 0 || T(-1) > 0 ? x : minus(0, x))

@@ -35,8 +35,12 @@ DEVICE T divide(T x, T y, Fault *fault) {
     return y == 0 ? T(0) : T(-1) < 0 && y == T(-1) ? minus(0, x) : x / y;
 }
 
+#if PX_FLOAT
+OUTLINED T power(T x, T y) { return sizeof(T) == 4 ? T(powf(f32(x), f32(y))) : T(pow(f64(x), f64(y))); }
+#endif
+
 DEVICE Pack<T> combine(u32 op, Pack<T> x, Pack<T> y, u32 count, Fault *fault) {
-    enum { ADD, SUB, MUL, DIV, MIN, MAX };
+    enum { ADD, SUB, MUL, DIV, MIN, MAX, POW };
 #define COMBINE(op, formula)                                                                       \
     case op: UNROLL for (u32 i = 0; i < PACK; i++) x.at[i] = formula; break;
     switch (op) {
@@ -46,6 +50,9 @@ DEVICE Pack<T> combine(u32 op, Pack<T> x, Pack<T> y, u32 count, Fault *fault) {
         COMBINE(DIV, divide(x.at[i], i < count ? y.at[i] : T(1), fault))
         COMBINE(MIN, lesser(x.at[i], y.at[i]))
         COMBINE(MAX, greater(x.at[i], y.at[i]))
+#if PX_FLOAT
+        COMBINE(POW, power(x.at[i], y.at[i]))
+#endif
     }
 #undef COMBINE
     return x;

@@ -67,3 +67,18 @@ KERNEL(compare, Map) {
         a.store(at, flags);
     });
 }
+
+struct Choice {
+    Shape shape;
+    Operand out, condition, x, y;
+};
+
+KERNEL(choose, Choice) {
+    for_packs(a.shape, [&](Place at) {
+        const Pack<i32> flags = a.condition.strip(a.shape, at.strip).load<i32>(at.index, at.count);
+        const Pack<T> x = a.x.strip(a.shape, at.strip).load(at.index, at.count);
+        const Pack<T> y = a.y.strip(a.shape, at.strip).load(at.index, at.count);
+        PACK_OF(chosen, flags.at[i] != 0 ? x.at[i] : y.at[i]);
+        a.out.strip(a.shape, at.strip).store(at.index, at.count, chosen);
+    });
+}

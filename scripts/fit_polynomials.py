@@ -30,6 +30,10 @@ def sine_over_turns(z: mpf) -> mpf:
     return sin(2 * pi * sqrt(z)) / sqrt(z)
 
 
+def sine_tail(z: mpf) -> mpf:
+    return (sin(sqrt(z)) / sqrt(z) - 1) / z
+
+
 # Name, function, interval, and the number of terms for f32 and for f64.
 TABLES: list[tuple[str, Function, tuple[float, float], tuple[int, int]]] = [
     ("EXP_TAIL", exp_tail, (-0.3467, 0.3467), (5, 11)),
@@ -37,6 +41,7 @@ TABLES: list[tuple[str, Function, tuple[float, float], tuple[int, int]]] = [
     ("ERF_OVER_X", erf_over_x, (0, 1), (7, 13)),
     ("SCALED_ERFC", scaled_erfc, (-1, 0.87), (11, 25)),
     ("SINE_OVER_TURNS", sine_over_turns, (0, 0.0625), (5, 9)),
+    ("SINE_TAIL", sine_tail, (0, 2.48), (5, 9)),
 ]
 
 for column, dtype in enumerate(("f32", "f64")):

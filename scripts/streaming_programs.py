@@ -31,6 +31,8 @@ ACTIVATIONS: tuple[UnaryOp, ...] = (
     "softplus",
     "gelu",
     "gelu_tanh",
+    "elu",
+    "hard_swish",
 )
 GELUS: tuple[UnaryOp, ...] = ("gelu", "gelu_tanh")
 

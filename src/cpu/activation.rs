@@ -12,7 +12,7 @@ const CUBIC: f64 = LINEAR * 0.044_715;
 /// The work for one element, where an addition costs 1.
 pub fn cost(op: UnaryOp) -> usize {
     use UnaryOp::*;
-    if matches!(op, Identity | Neg | Abs | Square | Relu) { 1 } else { 4 }
+    if matches!(op, Identity | Neg | Abs | Square | Relu | LeakyRelu) { 1 } else { 4 }
 }
 
 #[inline(never)]
@@ -60,6 +60,12 @@ fn activate_with<V: Vector>(op: UnaryOp, input: Span<V::Lane>, out: Span<V::Lane
         UnaryOp::Gelu => map!(|x| gated(x, math::normal_cdf_and_pdf(x).0)),
         UnaryOp::GeluTanh => map!(|x| gated(x, math::sigmoid(gelu_argument(x)))),
         UnaryOp::Erf => map!(|x| math::erf(x)),
+        UnaryOp::LeakyRelu => map!(|x| where_positive(x, x, x * Vector::of(UnaryOp::LEAK))),
+        UnaryOp::Elu => map!(|x| where_positive(-x, math::exp_minus_one(-x.abs()), x)),
+        UnaryOp::HardSigmoid => map!(|x| hard_sigmoid(x)),
+        UnaryOp::HardSwish => map!(|x| gated(x, hard_sigmoid(x))),
+        UnaryOp::Sin => map!(|x| math::sin(x)),
+        UnaryOp::Cos => map!(|x| math::cos(x)),
     }
 }
 
@@ -115,7 +121,29 @@ fn derive_with<V: Vector>(
             let (cdf, pdf) = math::normal_cdf_and_pdf(x);
             dy * bounded(x).mul_add(pdf, cdf)
         }),
+        (UnaryOp::LeakyRelu, _) => map!(|x, dy| where_positive(x, dy, dy * V::of(UnaryOp::LEAK))),
+        (UnaryOp::Elu, _) => map!(|x, dy| dy * math::exp_of_negative(x.capped(zero))),
+        (UnaryOp::HardSigmoid, _) => {
+            map!(|x, dy| V::select(x.abs().less(V::of(3.0)), dy * V::of(1.0 / 6.0), zero))
+        }
+        (UnaryOp::HardSwish, _) => map!(|x, dy| {
+            let slope =
+                V::select(V::of(3.0).at_most(x), one, x.mul_add(V::of(1.0 / 3.0), V::of(0.5)));
+            V::select(x.at_most(V::of(-3.0)), zero, dy * slope)
+        }),
+        (UnaryOp::Sin, _) => map!(|x, dy| dy * math::cos(x)),
+        (UnaryOp::Cos, _) => map!(|x, dy| dy * -math::sin(x)),
     }
+}
+
+#[inline(always)]
+fn where_positive<V: Vector>(x: V, yes: V, no: V) -> V {
+    V::select(V::of(0.0).less(x), yes, no)
+}
+
+#[inline(always)]
+fn hard_sigmoid<V: Vector>(x: V) -> V {
+    (x + V::of(3.0)).floored(V::of(0.0)).capped(V::of(6.0)) / V::of(6.0)
 }
 
 /// Every gate has saturated by here, and a finite factor keeps `infinity * 0` out of the result.

@@ -4,6 +4,7 @@ use super::Cpu;
 use super::activation::{self, activate, derive};
 use super::copy::convert;
 use super::element::{Element, with_element, with_real};
+use super::power;
 use super::simd::{Real, Simd, Span, Vector, dispatch, map_chunks, map_vectors};
 use super::strip::{STAGE, Stage, Strip};
 use crate::base::{Result, ensure};
@@ -47,7 +48,14 @@ impl Kernels for Cpu {
     }
 
     fn binary(&mut self, op: Checked<Binary>) -> Result {
-        with_element!(op.a.dtype(), T => binary::<T>(self, &op))
+        let (simd, dtype) = (self.simd, op.a.dtype());
+        if op.op == BinaryOp::Pow {
+            self.for_strips([&op.out, &op.a, &op.b], power::COST, &|[out, a, b]| {
+                power::raise(simd, dtype, &a, &b, &out)
+            });
+            return Ok(());
+        }
+        with_element!(dtype, T => binary::<T>(self, &op))
     }
 
     fn binary_scalar(&mut self, op: Checked<BinaryScalar>) -> Result {
@@ -57,6 +65,11 @@ impl Kernels for Cpu {
 
     fn compare(&mut self, op: Checked<Compare>) -> Result {
         with_element!(op.a.dtype(), T => compare::<T>(self, &op));
+        Ok(())
+    }
+
+    fn choose(&mut self, op: Checked<Where>) -> Result {
+        with_element!(op.a.dtype(), T => choose::<T>(self, &op));
         Ok(())
     }
 
@@ -168,6 +181,7 @@ pub fn combine<T: Element>(simd: Simd, op: BinaryOp, a: Span<T>, b: Span<T>, out
             BinaryOp::Div => map_chunks(a, b, out, T::over),
             BinaryOp::Min => map_chunks(a, b, out, T::lesser),
             BinaryOp::Max => map_chunks(a, b, out, T::greater),
+            BinaryOp::Pow => unreachable!("a power has its own kernel"),
         },
     );
 }
@@ -193,9 +207,13 @@ fn binary<T: Element>(cpu: &mut Cpu, op: &Binary) -> Result {
 fn binary_scalar<T: Element>(cpu: &mut Cpu, op: &BinaryScalar) {
     let simd = cpu.simd;
     let repeated = [T::from_scalar(op.b); STAGE];
-    cpu.for_strips([&op.out, &op.a], 1, &|[out, a]| {
+    let is_power = op.op == BinaryOp::Pow;
+    cpu.for_strips([&op.out, &op.a], if is_power { power::COST } else { 1 }, &|[out, a]| {
         // SAFETY: the array outlives the strip, which is no longer than a stage and is only read.
         let b = unsafe { Strip::new(simd, repeated.as_ptr() as usize, T::DTYPE, 1, out.len()) };
+        if is_power {
+            return power::raise(simd, T::DTYPE, &a, &b, &out);
+        }
         let stage = Stage::<T>::new();
         let results = out.target(stage.span());
         combine(simd, op.op, a.read(stage.span()), b.read(&[]), results);
@@ -223,6 +241,32 @@ fn compare<T: Element>(cpu: &mut Cpu, op: &Compare) {
             },
         );
         out.commit(flags);
+    });
+}
+
+fn choose<T: Element>(cpu: &mut Cpu, op: &Where) {
+    let simd = cpu.simd;
+    cpu.for_strips([&op.out, &op.condition, &op.a, &op.b], 1, &|[out, condition, a, b]| {
+        let (first, second, flags) = (Stage::<T>::new(), Stage::new(), Stage::<i32>::new());
+        let (a, b) = (a.read(first.span()), b.read(second.span()));
+        let (flags, results) = (condition.read(flags.span()), out.target(first.span()));
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                // Whole chunks are read before they are written, so the result may replace an input.
+                const CHUNK: usize = 32;
+                let chunks = flags.chunks(CHUNK).zip(a.chunks(CHUNK)).zip(b.chunks(CHUNK));
+                for (((flags, a), b), results) in chunks.zip(results.chunks(CHUNK)) {
+                    let mut chosen = [T::ZERO; CHUNK];
+                    for (slot, ((flag, a), b)) in chosen.iter_mut().zip(flags.iter().zip(a).zip(b))
+                    {
+                        *slot = std::hint::select_unpredictable(flag.get() != 0, a.get(), b.get());
+                    }
+                    results.iter().zip(chosen).for_each(|(slot, value)| slot.set(value));
+                }
+            },
+        );
+        out.commit(results);
     });
 }
 

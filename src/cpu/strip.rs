@@ -84,6 +84,18 @@ impl Strip {
         Self { stride: self.stride.wrapping_mul(step), len: count, ..covered }
     }
 
+    /// Whether it is one element over and over.
+    pub fn is_repeated(&self) -> bool {
+        self.stride == 0
+    }
+
+    /// # Safety
+    /// The elements that lie so many further on belong to the same operand.
+    #[inline(always)]
+    pub unsafe fn shifted(&self, elements: usize) -> Self {
+        Self { address: self.address + elements * self.dtype.size(), ..*self }
+    }
+
     /// Consecutive pieces that each fit a stage, with their starts.
     pub fn pieces(self) -> impl Iterator<Item = (usize, Self)> {
         (0..self.len)

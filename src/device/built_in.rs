@@ -10,15 +10,16 @@ pub const PORTABLE: [&str; 5] = ["copy", "transpose", "fill", "philox_fill", "fi
 
 type Accepts<'a> = &'a dyn Fn(Dtype) -> bool;
 
-const GROUPS: [(&str, Accepts); 7] = [
+const GROUPS: [(&str, Accepts); 8] = [
     ("copy fill transpose gather_rows", &|_| true),
+    ("where", &Dtype::is_ordered),
     ("blas_gemm blas_dot blas_axpy blas_scal", &Dtype::is_number),
     ("linear", &|dtype| dtype.is_float() || dtype == Dtype::F8E4m3),
     (
         "blas_nrm2 linear_backward softmax softmax_backward layer_norm layer_norm_backward \
         mse_loss bce_with_logits cross_entropy cross_entropy_backward \
         random_uniform random_normal dropout optimizer_step polyak_blend \
-        encoder encoder_backward scatter_add_rows top_k logsumexp \
+        encoder encoder_backward scatter_add_rows top_k logsumexp resample \
         rms_norm rms_norm_backward add_layer_norm add_rms_norm \
         rope swiglu swiglu_backward attention attention_backward \
         rnn_cell rnn_cell_backward lstm_cell lstm_cell_backward lstm_cell_lrp \

@@ -33,8 +33,18 @@ pub const PX_UNARY_SOFTPLUS: px_unary_op = 11;
 pub const PX_UNARY_GELU: px_unary_op = 12;
 pub const PX_UNARY_GELU_TANH: px_unary_op = 13;
 pub const PX_UNARY_ERF: px_unary_op = 14;
+/// Its slope below 0 is 0.01. px_model_leaky_relu takes any slope.
+pub const PX_UNARY_LEAKY_RELU: px_unary_op = 15;
+/// Its alpha is 1. px_model_elu takes any alpha.
+pub const PX_UNARY_ELU: px_unary_op = 16;
+/// `x / 6 + 1 / 2`, clipped to the range from 0 to 1.
+pub const PX_UNARY_HARD_SIGMOID: px_unary_op = 17;
+/// `x` times its hard sigmoid.
+pub const PX_UNARY_HARD_SWISH: px_unary_op = 18;
+pub const PX_UNARY_SIN: px_unary_op = 19;
+pub const PX_UNARY_COS: px_unary_op = 20;
 
-/// A PX_BINARY_ constant. All take floats and integers, which wrap.
+/// A PX_BINARY_ constant. All take floats, and all but the power take integers, which wrap.
 pub type px_binary_op = u32;
 
 pub const PX_BINARY_ADD: px_binary_op = 0;
@@ -46,6 +56,8 @@ pub const PX_BINARY_DIV: px_binary_op = 3;
 pub const PX_BINARY_MIN: px_binary_op = 4;
 /// NaN propagates. On bool it is "or".
 pub const PX_BINARY_MAX: px_binary_op = 5;
+/// `a` to the power of `b`, with the special cases of C's `pow`.
+pub const PX_BINARY_POW: px_binary_op = 6;
 
 /// A PX_COMPARE_ constant.
 pub type px_compare_op = u32;
@@ -223,4 +235,17 @@ pub extern "C" fn px_compare(
     out: Option<&px_tensor>,
 ) -> px_status {
     guard("px_compare", || run_op!(device, Compare { op: decode("op", op)? }, a, b, out))
+}
+
+/// Takes each element from `a` where the bool `condition` is true, and from `b` elsewhere. `a`, `b` and
+/// `out` have one dtype, and the three inputs broadcast to the shape of `out`. In place.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_where(
+    device: *mut px_device,
+    condition: Option<&px_tensor>,
+    a: Option<&px_tensor>,
+    b: Option<&px_tensor>,
+    out: Option<&px_tensor>,
+) -> px_status {
+    guard("px_where", || run_op!(device, Where {}, condition, a, b, out))
 }

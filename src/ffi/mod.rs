@@ -36,6 +36,8 @@ mod select;
 
 mod index;
 
+mod resample;
+
 mod matmul;
 
 mod softmax;
@@ -132,7 +134,7 @@ pub use self::{
     gate::*, generate::*, heatmap::*, image_layers::*, index::*, layers::*, logic::*,
     logic_layers::*, loss::*, matmul::*, minimize::*, model::*, norm::*, optimizer::*, passes::*,
     picture::*, pool::*, pretrained::*, profile::*, random::*, recurrent::*, recurrent_layers::*,
-    reduce::*, registry::*, relevance::*, retention::*, rl::*, rope::*, scan::*, scan_layers::*,
-    select::*, shapes::*, softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*,
-    transformer_layers::*, version::*, views::*, weights::*,
+    reduce::*, registry::*, relevance::*, resample::*, retention::*, rl::*, rope::*, scan::*,
+    scan_layers::*, select::*, shapes::*, softmax::*, state::*, status::*, table::*, tensor::*,
+    tokenizer::*, transformer_layers::*, version::*, views::*, weights::*,
 };

@@ -34,6 +34,7 @@ const FAMILIES: &[Family] = &[
     super::recurrent::FAMILY,
     super::reduce::FAMILY,
     super::relevance::FAMILY,
+    super::resample::FAMILY,
     super::retention::FAMILY,
     super::rl::FAMILY,
     super::rope::FAMILY,

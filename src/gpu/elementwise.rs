@@ -10,7 +10,7 @@ use crate::memory::View;
 use crate::ops::elementwise::*;
 use crate::ops::{Checked, WriteMode};
 
-family!("elementwise", variants: NUMBERS, f8: true, streaming: true, headers: [], Map: cast transpose fill compare);
+family!("elementwise", variants: NUMBERS, f8: true, streaming: true, headers: [], Map: cast transpose fill compare, Choice: choose);
 
 const TRANSPOSE_SIDE: usize = 32;
 
@@ -28,6 +28,20 @@ impl Streaming for Map {
     fn name_constants(&self, constants: &mut Collector) {
         constants.frame(&self.shape, &self.operands);
         constants.word(&self.relations);
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Choice {
+    shape: Shape,
+    /// The output, the condition, and the two inputs.
+    operands: [Operand; 4],
+}
+
+impl Streaming for Choice {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.frame(&self.shape, &self.operands);
     }
 }
 
@@ -132,6 +146,12 @@ impl Kernels for Gpu {
             [Some(&op.a), Some(&op.b)],
             Map { relations, ..Default::default() },
         )
+    }
+
+    fn choose(&mut self, op: Checked<Where>) -> Result {
+        let (placed, dtype) = ([&op.out, &op.condition, &op.a, &op.b].map(whole), op.a.dtype());
+        let Frame { shape, operands } = Frame::unordered(placed).streaming(dtype);
+        self.stream(&FAMILY, "choose", dtype, shape.blocks(), &Choice { shape, operands })
     }
 
     fn axpy(&mut self, op: Checked<Axpy>) -> Result {

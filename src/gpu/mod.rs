@@ -32,6 +32,7 @@ mod random;
 mod recurrent;
 mod reduce;
 mod relevance;
+mod resample;
 mod retention;
 mod rl;
 mod rope;

@@ -209,6 +209,16 @@ impl View {
         Self { device, ..*self }
     }
 
+    /// Any layout that stays within this view's span, from so many elements after its first.
+    pub fn part(&self, offset: usize, layout: Layout) -> Self {
+        let mut part = self.with_layout(layout);
+        if part.count > 0 {
+            part.address += offset * self.dtype.size();
+            assert!(part.addresses().end <= self.addresses().end);
+        }
+        part
+    }
+
     pub fn stretched(&self, shape: &Dims) -> Self {
         self.with_layout(self.layout.stretched(shape))
     }

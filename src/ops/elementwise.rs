@@ -11,6 +11,7 @@ pub trait Kernels {
     fn binary(&mut self, op: Checked<Binary>) -> Result;
     fn binary_scalar(&mut self, op: Checked<BinaryScalar>) -> Result;
     fn compare(&mut self, op: Checked<Compare>) -> Result;
+    fn choose(&mut self, op: Checked<Where>) -> Result;
     fn axpy(&mut self, op: Checked<Axpy>) -> Result;
 }
 
@@ -31,10 +32,19 @@ named_enum! {
         Gelu = "gelu",
         GeluTanh = "gelu_tanh",
         Erf = "erf",
+        LeakyRelu = "leaky_relu",
+        Elu = "elu",
+        HardSigmoid = "hard_sigmoid",
+        HardSwish = "hard_swish",
+        Sin = "sin",
+        Cos = "cos",
     }
 }
 
 impl UnaryOp {
+    /// The slope of [`Self::LeakyRelu`] below 0.
+    pub const LEAK: f64 = 0.01;
+
     pub fn accepts(self, dtype: Dtype) -> bool {
         match self {
             Self::Identity => true,
@@ -54,12 +64,16 @@ impl UnaryOp {
 }
 
 named_enum! {
-    pub enum BinaryOp { Add = "add", Sub = "sub", Mul = "mul", Div = "div", Min = "min", Max = "max" }
+    pub enum BinaryOp { Add = "add", Sub = "sub", Mul = "mul", Div = "div", Min = "min", Max = "max", Pow = "pow" }
 }
 
 impl BinaryOp {
     pub fn accepts(self, dtype: Dtype) -> bool {
-        dtype.is_number() || dtype.is_ordered() && matches!(self, Self::Min | Self::Max)
+        match self {
+            Self::Add | Self::Sub | Self::Mul | Self::Div => dtype.is_number(),
+            Self::Min | Self::Max => dtype.is_ordered(),
+            Self::Pow => dtype.is_float(),
+        }
     }
 }
 
@@ -270,6 +284,45 @@ impl Op for Compare {
 
     fn operands(&self) -> impl AsRef<[Operand<'_>]> {
         two_to_one(&self.a, &self.b, &self.out)
+    }
+}
+
+/// `out = if condition { a } else { b }`. The three inputs broadcast.
+pub struct Where {
+    pub condition: View,
+    pub a: View,
+    pub b: View,
+    pub out: View,
+}
+
+impl Op for Where {
+    fn variant(&self) -> Option<&'static str> {
+        Some("where")
+    }
+
+    fn check(&self) -> Result {
+        let Self { condition, a, b, out } = self;
+        expect_dtype("condition", condition, Dtype::Bool)?;
+        expect_accepted("a", a, "where", a.dtype().is_ordered())?;
+        expect_dtype("b", b, a.dtype())?;
+        expect_dtype("out", out, a.dtype())?;
+        let [condition, a, b] = [condition, a, b].map(View::shape);
+        let shape = a.broadcast(b).and_then(|both| both.broadcast(condition)).ok_or_else(|| {
+            error!(
+                Shape,
+                "condition has shape {condition}, a {a} and b {b}, which do not broadcast"
+            )
+        })?;
+        expect_shape("out", out, &shape)
+    }
+
+    fn operands(&self) -> impl AsRef<[Operand<'_>]> {
+        [
+            Operand::input("condition", &self.condition),
+            Operand::input("a", &self.a),
+            Operand::input("b", &self.b),
+            Operand::output("out", &self.out).may_equal(&["a", "b"]),
+        ]
     }
 }
 

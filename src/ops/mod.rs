@@ -19,6 +19,7 @@ pub mod random;
 pub mod recurrent;
 pub mod reduce;
 pub mod relevance;
+pub mod resample;
 pub mod retention;
 pub mod rl;
 pub mod rope;
@@ -61,6 +62,7 @@ pub trait Kernels:
     + recurrent::Kernels
     + reduce::Kernels
     + relevance::Kernels
+    + resample::Kernels
     + retention::Kernels
     + rl::Kernels
     + rope::Kernels
@@ -214,6 +216,7 @@ primitives! {
     elementwise::Fill => fill,
     elementwise::Unary => unary,
     elementwise::UnaryBackward => unary_backward,
+    elementwise::Where => choose,
     field::Field => field,
     gate::Swiglu => swiglu,
     gate::SwigluBackward => swiglu_backward,
@@ -241,6 +244,7 @@ primitives! {
     reduce::Norm => norm,
     reduce::Reduce => reduce,
     relevance::Apportion => apportion,
+    resample::Resample => resample,
     retention::Retention => retention,
     retention::RetentionBackward => retention_backward,
     retention::RetentionReadout => retention_readout,

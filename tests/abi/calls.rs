@@ -72,14 +72,15 @@ pub fn calls() -> Vec<Call> {
     }
     let numbered = |names: &'static str| (0u32..).zip(names.split(' '));
     for (op, name) in numbered(
-        "identity neg abs square sqrt exp ln relu sigmoid tanh silu softplus gelu gelu_tanh erf",
+        "identity neg abs square sqrt exp ln relu sigmoid tanh silu softplus gelu gelu_tanh erf \
+        leaky_relu elu hard_sigmoid hard_swish sin cos",
     ) {
         add!(format!("unary.{name}"), [x, out], |d, t| px_unary(d.handle, op, t[0], t[1]));
         add!(format!("unary_backward.{name}"), [maybe_x, x, out], |d, t| px_unary_backward(
             d.handle, op, t[0], None, t[1], 0, t[2]
         ));
     }
-    for (op, name) in numbered("add sub mul div min max") {
+    for (op, name) in numbered("add sub mul div min max pow") {
         add!(format!("binary.{name}"), [x, x, out], |d, t| px_binary(
             d.handle, op, t[0], t[1], t[2]
         ));
@@ -107,6 +108,12 @@ pub fn calls() -> Vec<Call> {
     add!("copy", [x, out], |_, t| px_copy(t[0], t[1]));
     add!("fill", [out], |d, t| px_fill(d.handle, px_scalar_i64(0), t[0]));
     add!("transpose", [x, out], |d, t| px_transpose(d.handle, t[0], 0, 1, t[1]));
+    add!("where", [typed(|_| Bool, x), x, x, out], |d, t| px_where(
+        d.handle, t[0], t[1], t[2], t[3]
+    ));
+    add!("resample", [x, typed(|_| I64, x), typed(Dtype::computed, x), out], |d, t| px_resample(
+        d.handle, t[0], 0, t[1], t[2], t[3]
+    ));
     add!("gather_rows", [x, classes, out], |d, t| px_gather_rows(d.handle, t[0], t[1], t[2]));
     add!("scatter_add_rows", [x, classes, out], |d, t| px_scatter_add_rows(
         d.handle, t[0], t[1], t[2]

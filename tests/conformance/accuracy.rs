@@ -16,7 +16,7 @@ fn sweep(device: &Device, dtype: Dtype, density: usize) -> Vec<f64> {
     values.extend((0..2 * density).map(|_| dtype.decode(device.random_word())));
     let underflow = -dtype.ulp(0.0).ln() + 2.0;
     for (least, most) in
-        [(-1.0, 1.0), (0.5, 2.0), (-6.0, 6.0), (-40.0, 40.0), (-underflow, underflow)]
+        [(-1.0, 1.0), (0.5, 2.0), (-6.0, 6.0), (-40.0, 40.0), (-1e4, 1e4), (-underflow, underflow)]
     {
         values.extend(device.random_reals(density, least, most));
     }
@@ -40,7 +40,7 @@ fn check_ulps(dtype: Dtype) {
     for device in devices() {
         let x = device.vector(dtype, &sweep(&device, dtype, density));
         let inputs = x.reals();
-        for op in PX_UNARY_IDENTITY..=PX_UNARY_ERF {
+        for op in PX_UNARY_IDENTITY..=PX_UNARY_COS {
             let out = device.poisoned(dtype, &x.shape, Packed);
             ok(px_unary(device.handle, op, x.arg(), out.arg()));
             let errors = inputs

@@ -6,7 +6,7 @@ pub fn check_unary(case: &Case) {
     let ops = if case.is_large() {
         vec![PX_UNARY_NEG, PX_UNARY_GELU]
     } else {
-        (0..=PX_UNARY_ERF).collect()
+        (0..=PX_UNARY_COS).collect()
     };
     for op in ops {
         let takes_integers = integer_unary(op, 0).is_some() && case.dtype != Bool;
@@ -50,7 +50,7 @@ fn check_unary_backward(case: &Case) {
     let chained = |slopes: Vec<Estimate>| {
         slopes.into_iter().zip(exacts(&dy)).map(|(slope, dy)| slope * dy).collect::<Vec<_>>()
     };
-    for op in if case.is_large() { PX_UNARY_TANH..=PX_UNARY_TANH } else { 0..=PX_UNARY_ERF } {
+    for op in if case.is_large() { PX_UNARY_TANH..=PX_UNARY_TANH } else { 0..=PX_UNARY_COS } {
         let (what, saved) = (
             format!("backward {op}"),
             in_domain(case, op, case.dtype, case.shape, case.layouts[0]),
@@ -106,7 +106,7 @@ fn unary_backward_ops() {
 #[test]
 fn unary_backward_matches_finite_differences() {
     for device in devices() {
-        for op in 0..=PX_UNARY_ERF {
+        for op in 0..=PX_UNARY_COS {
             let (x, dy) =
                 (in_domain(&device, op, F64, &[19], Packed), device.random(F64, &[19], Packed));
             let [y, dx] = [(); 2].map(|_| device.poisoned(F64, &[19], Packed));
@@ -274,6 +274,70 @@ fn every_pair_of_special_values() {
             );
         }
     }
+}
+
+fn powers(a: &Tensor, b: &Tensor, out: &Tensor) -> Vec<Estimate> {
+    let power = |(a, b): (f64, f64)| match out.dtype.computed().round(a.powf(b)) {
+        value if value.is_finite() => {
+            Estimate { value, error: reference::estimate::ELEMENTARY * value.abs() }
+        }
+        value => exact(value),
+    };
+    pairs(a, b, out, Tensor::reals).into_iter().map(power).collect()
+}
+
+#[test]
+fn powers_of_tensors_and_scalars() {
+    let check = |case: &Case| {
+        let a = case.uniform(case.dtype, case.shape, case.layouts[0], 0.1, 4.0);
+        let (b, out) = (case.second(), case.writable(&a));
+        ok(px_binary(case.handle, PX_BINARY_POW, out.arg(), b.arg(), out.arg()));
+        expect_close("pow", &out, &powers(&a, &b, &out));
+        let (a, b) = (case.first(), case.vector(case.dtype, &[3.0]));
+        ok(px_binary_scalar(case.handle, PX_BINARY_POW, a.arg(), scalar_of(&b), out.arg()));
+        let cubes: Vec<_> = exacts(&a).into_iter().map(|a| a * a * a).collect();
+        expect_close("cube", &out, &cubes);
+    };
+    for_cases(FLOATS, SHAPES, &check);
+    for_large_cases(&[F32], LARGE_SHAPES, &check);
+}
+
+#[test]
+fn powers_have_the_special_cases_of_c() {
+    let positive = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, 1e30, INFINITY];
+    let values = [&positive[..], &positive.map(|value| -value), &[NAN]].concat();
+    for device in devices() {
+        for dtype in [F32, F64] {
+            let [a, b] =
+                [[17, 1], [1, 17]].map(|shape| device.reals(dtype, &shape, Packed, &values));
+            let out = device.poisoned(dtype, &[17, 17], Packed);
+            ok(px_binary(device.handle, PX_BINARY_POW, a.arg(), b.arg(), out.arg()));
+            expect_close("pow", &out, &powers(&a, &b, &out));
+        }
+    }
+}
+
+#[test]
+fn where_chooses_between_its_inputs() {
+    let check = |case: &Case| {
+        let last = &case.shape[case.shape.len().saturating_sub(1)..];
+        for shapes in [[case.shape; 2], [last, &[]]] {
+            let condition = case.random(Bool, shapes[0], case.layouts[1]);
+            let (a, b) = (case.first(), case.random(case.dtype, shapes[1], Packed));
+            let [flags, yes, no] = [&condition, &a, &b].map(|input| {
+                reference::reduce::pick(&input.bits(), &broadcast(&input.shape, case.shape))
+            });
+            let chosen = (0..flags.len()).map(|at| if flags[at] != 0 { yes[at] } else { no[at] });
+            let normal = |bits: u64| if case.dtype == Bool { bits.min(1) } else { bits };
+            let expected: Vec<_> = chosen.map(normal).collect();
+            let (out, replaced) = (case.output(), case.writable(&a));
+            ok(px_where(case.handle, condition.arg(), a.arg(), b.arg(), out.arg()));
+            ok(px_where(case.handle, condition.arg(), replaced.arg(), b.arg(), replaced.arg()));
+            assert!(out.bits() == expected && replaced.bits() == expected);
+        }
+    };
+    for_cases(ORDERED, SHAPES, &check);
+    for_large_cases(&[F32, Bf16], LARGE_SHAPES, &check);
 }
 
 fn scalar_of(tensor: &Tensor) -> px_scalar {

@@ -1,7 +1,7 @@
 use std::cmp::Ordering;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI};
 
-use libm::{erf, erfc, exp, log, log1p, tanh};
+use libm::{erf, erfc, exp, expm1, log, log1p, tanh};
 use pulsatrix::*;
 
 use super::estimate::ELEMENTARY;
@@ -44,6 +44,15 @@ pub fn function(op: px_unary_op, x: f64) -> f64 {
         PX_UNARY_GELU => x * normal_cdf(x),
         PX_UNARY_GELU_TANH => x * (0.5 * (1.0 + tanh(gelu_argument(x)))),
         PX_UNARY_ERF => erf(x),
+        PX_UNARY_LEAKY_RELU if x < 0.0 => 0.01 * x,
+        PX_UNARY_ELU if x < 0.0 => expm1(x),
+        PX_UNARY_LEAKY_RELU | PX_UNARY_ELU => x,
+        PX_UNARY_HARD_SIGMOID => ((x + 3.0) / 6.0).clamp(0.0, 1.0),
+        PX_UNARY_HARD_SWISH if x <= -3.0 => -0.0,
+        PX_UNARY_HARD_SWISH => x * function(PX_UNARY_HARD_SIGMOID, x),
+        // The system's functions, since the library falls back on those of `libm`.
+        PX_UNARY_SIN => x.sin(),
+        PX_UNARY_COS => x.cos(),
         _ => unreachable!(),
     }
 }
@@ -89,6 +98,14 @@ pub fn slope(op: px_unary_op, x: f64) -> Estimate {
             0.5 * (1.0 + gate + x * (1.0 - gate * gate) * growth)
         }
         PX_UNARY_ERF => FRAC_2_SQRT_PI * exp(-x * x),
+        PX_UNARY_LEAKY_RELU | PX_UNARY_ELU if x > 0.0 => 1.0,
+        PX_UNARY_LEAKY_RELU => 0.01,
+        PX_UNARY_ELU => exp(x),
+        PX_UNARY_HARD_SIGMOID => f64::from(x.abs() < 3.0) / 6.0,
+        PX_UNARY_HARD_SWISH if x.abs() < 3.0 => (2.0 * x + 3.0) / 6.0,
+        PX_UNARY_HARD_SWISH => f64::from(x > 0.0),
+        PX_UNARY_SIN => x.cos(),
+        PX_UNARY_COS => -x.sin(),
         _ => unreachable!(),
     };
     Estimate { value, error: 4.0 * ELEMENTARY * value.abs().max(1.0) }

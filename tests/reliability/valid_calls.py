@@ -27,8 +27,8 @@ IMAGE = r"(lrp_)?(conv2d|pool2d|im2col|col2im)\w*"
 TENSORS = {
     r"linear\.\w+_scale|lrp_stabilized_divide\.gating": None,
     r".*\.loss|blas_(dot|nrm2)\.out": (),
-    r"compare\.out|gae\.(terminated|truncated)": ("bool", 2, 2),
-    r"top_k\.indices": ("i64", 2, 2),
+    r"compare\.out|where\.condition|gae\.(terminated|truncated)": ("bool", 2, 2),
+    r"(top_k|resample)\.indices": ("i64", 2, 2),
     r"philox_fill\..*": ("u64", 2, 2),
     r"tanh_gaussian\w*\.d?actions": (2, 2),
     r".*\.(indices|tokens|positions|actions|lengths)|cross_entropy\w*\.targets": ("i64", 2),

@@ -1,8 +1,9 @@
 //! Elementary functions and activations on vectors, without branches or tables.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E, SQRT_2};
+use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E, SQRT_2};
 
 use super::{Isa, Real, Vector};
+use crate::cpu::element::Element;
 
 /// A long formula is inlined, except at the portable level: there it is four times the code, and
 /// all kernels call one copy.
@@ -36,7 +37,7 @@ const fn word_bits<V: Vector>() -> u32 {
 
 /// `x * factor`, rounded to the nearest integer.
 #[inline(always)]
-fn round_product<V: Vector>(x: V, factor: f64) -> V {
+pub fn round_product<V: Vector>(x: V, factor: f64) -> V {
     let shifter = either::<V>(12_582_912.0, 6_755_399_441_055_744.0);
     x.mul_add(V::of(factor), shifter) - shifter
 }
@@ -154,6 +155,16 @@ pub fn tanh<V: Vector>(x: V) -> V {
     })
 }
 
+/// `e^x - 1` for `x <= 0`, accurate near 0 too.
+#[inline(always)]
+pub fn exp_minus_one<V: Vector>(x: V) -> V {
+    long!(x => V, {
+        let (n, q) = reduce_exp(x.floored(V::of(-40.0)));
+        let scale = power_of_two(n);
+        q.mul_add(scale, scale - V::of(1.0))
+    })
+}
+
 /// `e^-|x|`, from which the logistic functions follow without overflow.
 #[inline(always)]
 pub fn decay<V: Vector>(x: V) -> V {
@@ -220,6 +231,53 @@ pub fn normal_cdf_and_pdf<V: Vector>(x: V) -> (V, V) {
         V::select(x.less(V::of(0.0)), tail, V::of(1.0) - tail),
         gaussian * V::of(0.398_942_280_401_432_7),
     )
+}
+
+#[inline(always)]
+pub fn sin<V: Vector>(x: V) -> V {
+    long!(x => V, { V::select(x.equal(V::of(0.0)), x, wave(x, 0.0, libm::sin)) })
+}
+
+#[inline(always)]
+pub fn cos<V: Vector>(x: V) -> V {
+    long!(x => V, { wave(x, 0.5, libm::cos) })
+}
+
+/// `sin(x + phase * pi)`. The nearest zero is subtracted in four parts of pi, the first three so short
+/// that their multiples are exact (Cody and Waite). Lanes too large for that go to `exact`.
+#[inline(always)]
+fn wave<V: Vector>(x: V, phase: f64, exact: fn(f64) -> f64) -> V {
+    let parts: [V; 4] = [
+        either(3.140_625, 3.141_592_621_803_283_7),
+        either(9.675_025_939_941_406e-4, 3.178_650_942_459_171_3e-8),
+        either(1.509_906_724_095_344_5e-7, 1.224_646_786_410_718_9e-16),
+        either(5.126_688_303_189_038e-12, 1.273_663_432_702_19e-24),
+    ];
+    let n = round_product(x.mul_add(V::of(FRAC_1_PI), V::of(phase)), 1.0);
+    let mut rest = x;
+    for part in parts {
+        rest = (V::of(phase) - n).mul_add(part, rest);
+    }
+    let is_even = (round_product(n, 0.5) * V::of(2.0)).equal(n);
+    let rest = V::select(is_even, rest, -rest);
+    let square = rest * rest;
+    let result = (horner(square, V::Lane::POLYNOMIALS.sine_tail) * square).mul_add(rest, rest);
+
+    let (zero, limit) = (V::of(0.0), either::<V>(8192.0, 16_777_216.0));
+    let large = V::select(limit.less(x.abs()), x, zero);
+    if large.abs().largest() == V::Lane::ZERO {
+        return result;
+    }
+    let mut lanes = [V::Lane::ZERO; 32];
+    large.store_partial(&mut lanes[..V::LANES]);
+    map_lanes(&mut lanes[..V::LANES], exact);
+    V::select(limit.less(x.abs()), V::load_partial(&lanes[..V::LANES]), result)
+}
+
+#[cold]
+#[inline(never)]
+fn map_lanes<T: Real>(lanes: &mut [T], function: fn(f64) -> f64) {
+    lanes.iter_mut().for_each(|lane| *lane = T::from_f64(function(lane.to_f64())));
 }
 
 /// `cos(2 pi turns)` for `turns` from 0 to 1.

@@ -258,6 +258,10 @@ fn secant_at_zero(op: UnaryOp) -> Option<f64> {
         UnaryOp::Abs | UnaryOp::Square | UnaryOp::Sqrt | UnaryOp::Relu => Some(0.0),
         UnaryOp::Silu | UnaryOp::Gelu | UnaryOp::GeluTanh => Some(0.5),
         UnaryOp::Erf => Some(FRAC_2_SQRT_PI),
+        UnaryOp::Sin => Some(1.0),
+        UnaryOp::HardSwish => Some(0.5),
+        UnaryOp::LeakyRelu | UnaryOp::Elu => Some(1.0),
         UnaryOp::Exp | UnaryOp::Ln | UnaryOp::Sigmoid | UnaryOp::Softplus => None,
+        UnaryOp::HardSigmoid | UnaryOp::Cos => None,
     }
 }

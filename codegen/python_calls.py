@@ -15,7 +15,9 @@ TENSOR = "const px_tensor *"
 _FREE = r"Free\s+`out->buffer`"
 # They fit, but have a better form by hand.
 _BY_HAND = (
-    r"px_\w+_free|px_tensor_alloc|px_model_(predict|forward|feed|save|fit|explain|load_weights)"
+    r"px_\w+_free|px_tensor_alloc|px_model_(predict|forward|feed|save|fit|explain|load_weights"
+    r"|read_parameter|typed_input|reshape|expand|concat|pad|gather|binary|compare|where|matmul"
+    r"|reduce|node_shape)"
 )
 _KEYWORDS = {"flags": "0", "mode": '"overwrite"', "activation": '"identity"', "frozen": "True"}
 _LAYER_KEYWORDS = {
@@ -36,6 +38,7 @@ _ARRAYS = {
     TENSOR: ("Operands", "tensors"),
     "const px_node *": ("Sequence[Node]", "nodes"),
     "const char *const *": ("Sequence[str]", "texts"),
+    "const int32_t *": ("Sequence[int]", "axes"),
     "const double *": ("Sequence[float]", "reals"),
 }
 
@@ -65,6 +68,7 @@ class _Wrapper:
         self.rest = list(function.variables)
         self.first = self._take_handle()
         self.returns, self.out, self.result = self._take_result()
+        self.is_layer = self.returns == "Node" and function.name != "px_model_find_node"
         while self.rest:
             self.parameters.append(self._take_parameter())
 
@@ -79,7 +83,7 @@ class _Wrapper:
         last = self.rest[-1].type if self.rest else ""
         kind = last.removesuffix(" *") if last.endswith(" *") else ""
         if kind == "px_node":
-            found = "Node", 'ffi.new("px_node *")', "Node(result[0])"
+            found = "Node", 'ffi.new("px_node *")', "Node(result[0], self)"
         elif kind in NUMBERS:
             found = NUMBERS[kind], f'ffi.new("{last}")', f"{NUMBERS[kind]}(result[0])"
         elif kind in result_structs(self.header):
@@ -105,9 +109,12 @@ class _Wrapper:
             name = self.rest.pop(0).name
             return _Parameter(name, "Sequence[int]", f"len({name}), list({name})")
         parameter = self._convert(name, variable.type)
-        keywords = _KEYWORDS | (_LAYER_KEYWORDS if self.returns == "Node" else {})
+        if variable.type == "px_resize_mode":
+            parameter.default = '"nearest"'
+            return parameter
+        keywords = _KEYWORDS | (_LAYER_KEYWORDS if self.is_layer else {})
         if any(each.name == "window" for each in self.function.variables):
-            keywords |= {"groups": "1"}
+            keywords |= {"groups": "1", "output_padding": "0"}
         # The activation of a cell is no afterthought.
         if name in keywords and not (name == "activation" and "_cell" in self.function.name):
             parameter.default, parameter.is_keyword = keywords[name], True
@@ -126,7 +133,9 @@ class _Wrapper:
         if kind == "px_node":
             has_node = any(each.annotation == "Node" for each in self.parameters)
             may_be_absent = has_node and "PX_NO_NODE" in self.function.doc
-            return _Parameter(name, "Node | None" if may_be_absent else "Node", f"node({name})")
+            return _Parameter(
+                name, "Node | None" if may_be_absent else "Node", f"node_number({name})"
+            )
         # A comment that speaks of no NULL may still defer to that of another function.
         if kind == TENSOR and not re.search(r"NULL|px_", self.function.doc):
             return _Parameter(name, "Operand", f"call.tensor({name})")
@@ -135,7 +144,7 @@ class _Wrapper:
         if kind == "const char *" and name == "path":
             return _Parameter(name, "FilePath", f"file_path({name})")
         if kind == "const char *":
-            may_be_null = self.returns == "Node" or "NULL" in self.function.doc
+            may_be_null = self.is_layer or "NULL" in self.function.doc
             if may_be_null and name.endswith("name"):
                 return _Parameter(name, "str | None", f"text({name})", "None")
             return _Parameter(name, "str", f"text({name})")
@@ -214,7 +223,8 @@ def _imports(header: Header) -> list[str]:
         "from collections.abc import Sequence",
         "from typing import TYPE_CHECKING, Unpack",
         "from pulsatrix._call import Call, require_output",
-        "from pulsatrix._convert import constant, file_path, new_result, node, read, scalar, text",
+        "from pulsatrix._convert import constant, file_path, new_result, node_number",
+        "from pulsatrix._convert import read, scalar, text",
         "from pulsatrix._device import Child, Device",
         "from pulsatrix._handle import Handle",
         "from pulsatrix._tensor import Tensor, adopt",

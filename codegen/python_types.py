@@ -38,7 +38,7 @@ def option_structs(header: Header) -> dict[str, list[Variable]]:
     structs = {}
     for name, struct in header.structs.items():
         if initializer := header.functions.get(f"{name}_init"):
-            taken = {parameter.name for parameter in initializer.variables}
+            taken = {parameter.name for parameter in initializer.variables[2:]}
             structs[name] = [
                 field
                 for field in struct.variables
@@ -129,9 +129,11 @@ def _body(header: Header, struct: Item, fields: list[Variable]) -> list[str]:
 _TYPES_PROLOGUE = '''\
 import os
 from dataclasses import dataclass
-from typing import Any, Literal, NewType, Protocol, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike
+
+from pulsatrix._node import Node as Node
 
 class SupportsDlpack(Protocol):
     """A tensor of this library or of another."""
@@ -143,6 +145,4 @@ Operand: TypeAlias = SupportsDlpack | ArrayLike
 Operands: TypeAlias = Operand | tuple[Operand, ...]
 """A tuple stands for several."""
 FilePath: TypeAlias = str | os.PathLike[str]
-Node = NewType("Node", int)
-"""A value in a model's graph."""
 '''

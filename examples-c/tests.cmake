@@ -144,12 +144,15 @@ expect_explanation(bad_class "error: .*\"output\".*target is 10" --model cnn.saf
 add_test(NAME classify.no_model COMMAND classify --model nowhere --image "${TINY}/orange.jpg")
 set_tests_properties(classify.no_model PROPERTIES PASS_REGULAR_EXPRESSION "error: .*nowhere/config.json")
 
-# Under valgrind, learning it would take an hour.
+# Under valgrind, learning these would take an hour.
 if(UNDER_VALGRIND)
   set(RECALL --epochs 1)
+  set(SEGMENTS --epochs 0)
 else()
   set(RECALL --min-share 0.95)
+  set(SEGMENTS --min-accuracy 0.98 --min-share 0.8)
 endif()
+add_test(NAME unet COMMAND ${LAUNCHER} $<TARGET_FILE:unet> ${SEGMENTS} --heatmap unet.png)
 foreach(cell rnn lstm gru mamba rwkv retnet)
   add_test(NAME sequence.${cell} COMMAND ${LAUNCHER} $<TARGET_FILE:sequence> --cell ${cell}
            ${RECALL} --heatmap ${cell}.png)

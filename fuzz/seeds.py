@@ -27,7 +27,7 @@ TIMM = {
 
 
 def checkpoint() -> Iterator[bytes]:
-    for path in sorted((DATA / "format-1").glob("*.safetensors")):
+    for path in sorted(DATA.glob("format-*/*.safetensors")):
         content = path.read_bytes()
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         description = json.loads(header["__metadata__"]["pulsatrix"])

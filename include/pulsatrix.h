@@ -70,6 +70,10 @@ struct DLManagedTensorVersioned;
 // INT32_MAX / 4: the cost of a cell from which no target can be reached for less.
 #define PX_FIELD_INF 536870911
 
+// A flag of px_model_options: no kernel does the work of several layers. That is slower, but a profile
+// then shows each layer's own ops. Clones keep the flag, and checkpoints do not.
+#define PX_MODEL_NO_FUSION 1
+
 // A flag of layers that have a bias by default.
 #define PX_LAYER_NO_BIAS 1
 
@@ -112,6 +116,12 @@ struct DLManagedTensorVersioned;
 // system then ends the process if something shortens a file during the call.
 #define PX_PRETRAINED_MAP_WEIGHTS 8
 
+// A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and layout
+// stays in its mapped file. Loading then copies nothing, and processes share the memory. Training never
+// changes the file. Nothing else may rewrite it in place while the model lives: the system ends a
+// process whose mapped file is shortened. Replacing or deleting the file, as saving does, is safe.
+#define PX_PRETRAINED_KEEP_MAPPED 16
+
 // A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a text;
 // and of px_tokenizer_decode, which leaves them out.
 #define PX_TOKENIZER_NO_SPECIAL 1
@@ -133,8 +143,9 @@ typedef struct px_collective px_collective;
 // One ordered queue with threads or a stream of its own. Any thread may use it; calls take turns.
 typedef struct px_device px_device;
 
-// A graph of layers and its parameters, on one device. Add the layers first: the first call that
-// needs the parameters draws them and fixes the graph. Any thread may use it; calls take turns.
+// A graph of layers and its parameters, on one device. The first call that needs a parameter
+// draws it. A model that has been used or loaded takes further layers and other outputs, and keeps the
+// parameters that it has. Any thread may use it; calls take turns.
 typedef struct px_model px_model;
 
 // A method and its state, for the one set of parameters that it is first used with.
@@ -294,7 +305,7 @@ typedef uint32_t px_unary_op;
 // What a backward op does with its outputs: PX_OVERWRITE or PX_ACCUMULATE.
 typedef uint32_t px_write_mode;
 
-// A PX_BINARY_ constant. All take floats and integers, which wrap.
+// A PX_BINARY_ constant. All take floats, and all but the power take integers, which wrap.
 typedef uint32_t px_binary_op;
 
 // A PX_COMPARE_ constant.
@@ -498,6 +509,8 @@ typedef struct px_model_options {
     px_dtype dtype;
     // PX_PRECISION_FULL by default.
     px_precision precision;
+    // 0, the default, or PX_MODEL_NO_FUSION.
+    uint64_t flags;
 } px_model_options;
 
 typedef struct px_model_summary {
@@ -521,6 +534,27 @@ typedef struct px_model_summary {
 // A value in a model's graph. Each builder stores its result's in `out`, which may be NULL, and
 // any number of later layers may read it.
 typedef uint32_t px_node;
+
+// A PX_PAD_ constant: what px_model_pad puts beside `a b c`.
+typedef uint32_t px_pad_mode;
+
+// The size that px_model_resize gives. Set at most one of `size`, `scale` and `like`; with none of
+// them, the size is doubled.
+typedef struct px_resize_options {
+    size_t struct_size;
+    // The new height and width, or in the first entry the new length. Default: 0.
+    int64_t size[2];
+    // A factor on the size, whose product is rounded down. Default: 0.
+    double scale;
+    // A node whose height and width to take, such as a U-Net's skip connection. Default: PX_NO_NODE.
+    px_node like;
+    // Whether the centres of the corner pixels stay where they are, instead of their outer corners.
+    // It is not for PX_RESIZE_NEAREST. Default: 0.
+    px_bool align_corners;
+} px_resize_options;
+
+// A PX_RESIZE_ constant: how px_model_resize interpolates.
+typedef uint32_t px_resize_mode;
 
 typedef struct px_recurrent_options {
     size_t struct_size;
@@ -1180,6 +1214,22 @@ typedef struct px_pretrained_options {
 
 #define PX_UNARY_ERF 14
 
+// Its slope below 0 is 0.01. px_model_leaky_relu takes any slope.
+#define PX_UNARY_LEAKY_RELU 15
+
+// Its alpha is 1. px_model_elu takes any alpha.
+#define PX_UNARY_ELU 16
+
+// `x / 6 + 1 / 2`, clipped to the range from 0 to 1.
+#define PX_UNARY_HARD_SIGMOID 17
+
+// `x` times its hard sigmoid.
+#define PX_UNARY_HARD_SWISH 18
+
+#define PX_UNARY_SIN 19
+
+#define PX_UNARY_COS 20
+
 #define PX_BINARY_ADD 0
 
 #define PX_BINARY_SUB 1
@@ -1194,6 +1244,9 @@ typedef struct px_pretrained_options {
 
 // NaN propagates. On bool it is "or".
 #define PX_BINARY_MAX 5
+
+// `a` to the power of `b`, with the special cases of C's `pow`.
+#define PX_BINARY_POW 6
 
 #define PX_COMPARE_EQ 0
 
@@ -1312,6 +1365,25 @@ typedef struct px_pretrained_options {
 
 // Stands for an optional node that is absent.
 #define PX_NO_NODE 4294967295
+
+// `value a b c value`
+#define PX_PAD_CONSTANT 0
+
+// `b a b c b`. The padding must be less than the size.
+#define PX_PAD_REFLECT 1
+
+// `a a b c c`
+#define PX_PAD_REPLICATE 2
+
+// `c a b c a`
+#define PX_PAD_CIRCULAR 3
+
+#define PX_RESIZE_NEAREST 0
+
+// On (batch, channels, length) it is linear.
+#define PX_RESIZE_BILINEAR 1
+
+#define PX_RESIZE_BICUBIC 2
 
 // `v = momentum * v - rate * g; w += v`. A fit gives it all rows in each step.
 #define PX_OPTIMIZER_GD 0
@@ -1674,6 +1746,14 @@ px_status px_compare(struct px_device *device,
                      const struct px_tensor *b,
                      const struct px_tensor *out);
 
+// Takes each element from `a` where the bool `condition` is true, and from `b` elsewhere. `a`, `b` and
+// `out` have one dtype, and the three inputs broadcast to the shape of `out`. In place.
+px_status px_where(struct px_device *device,
+                   const struct px_tensor *condition,
+                   const struct px_tensor *a,
+                   const struct px_tensor *b,
+                   const struct px_tensor *out);
+
 // Reduces an axis of `x`, of any dtype. `out` drops the axis or keeps it as 1; with PX_ALL_AXES it
 // is any single element.
 //
@@ -1733,6 +1813,18 @@ px_status px_encoder_backward(struct px_device *device,
                               px_write_mode mode,
                               const struct px_tensor *dtoken_table,
                               const struct px_tensor *dposition_table);
+
+// Resizes or filters the floats `x` along one axis, by two tables of (positions, taps): position `o`
+// of `out` is the sum over `t` of `weights[o, t]` times position `indices[o, t]` of `x`. `indices` is
+// i64, and an index that is out of range, such as -1, ends its position's taps. `weights` is f64 for
+// an `x` of f64, and otherwise f32. `out` has the dtype of `x` or of `weights`. The gradient is the
+// same call with the tables of the transposed map. px_model_resize makes such tables by itself.
+px_status px_resample(struct px_device *device,
+                      const struct px_tensor *x,
+                      int32_t axis,
+                      const struct px_tensor *indices,
+                      const struct px_tensor *weights,
+                      const struct px_tensor *out);
 
 // Sets the defaults. `size` is `sizeof *options`.
 px_status px_blas_options_init(struct px_blas_options *options, size_t size);
@@ -2983,22 +3075,56 @@ px_status px_model_summarize(struct px_model *model, struct px_model_summary *ou
 // output may be NULL. With a NULL name, views the flat vectors of all parameters, end to end in
 // the order of their layers. The views may be read and written between other calls on the model.
 // Their buffers are the model's: do not free them.
+//
+// To only look at a parameter, prefer px_model_read_parameter. The model must assume that a viewed
+// parameter has changed before every call, and once any gradient is viewed, frozen parameters have
+// memory for theirs too.
+//
+// Two things end earlier views, whose buffers are then PX_ERROR_HANDLE. Adding parameters ends those of
+// the gradient. Viewing the flat values ends those of the values if they lay in several blocks, as they do
+// once a used model has gained parameters, and with PX_PRETRAINED_KEEP_MAPPED.
 px_status px_model_parameters(struct px_model *model,
                               const char *name,
                               struct px_tensor *values,
                               struct px_tensor *gradient);
 
+// Copies a parameter, or with a NULL name the flat vector of all, into `out`. That is a tensor of the
+// parameter's shape, in any float dtype and on any device. Unlike a view, this costs later calls nothing.
+// px_model_find_node and px_model_node_shape give the shape.
+px_status px_model_read_parameter(struct px_model *model,
+                                  const char *name,
+                                  const struct px_tensor *out);
+
 // The name of a parameter, counted in the order of the flat vector. It lasts as long as the model.
-// Like px_model_parameters, this fixes the graph.
 px_status px_model_parameter_name(struct px_model *model, size_t index, const char **out);
 
-// With `frozen` 1, a parameter gets a gradient of 0, at no cost, and the model's steps leave it
-// alone; 0 undoes that. `name` is that of a parameter, of a layer, or NULL for all.
-px_status px_model_freeze(struct px_model *model, const char *name, px_bool frozen);
+// With `frozen` 1, the model's steps leave a parameter alone; 0 undoes that. `name` is that of a
+// parameter, of a layer, or NULL for all. A frozen parameter's gradient is 0, and takes neither time nor
+// memory. An optimizer only has state for the parameters that it has trained.
+px_status px_model_freeze(struct px_model *model,
+                          const char *name,
+                          px_bool frozen);
 
 // Adds an input, given the shape of one sample. Calls pass the inputs in the order in which they
 // were added, each with the batch as an extra first axis, in any dtype, which is cast.
 px_status px_model_input(struct px_model *model, uint32_t rank, const int64_t *shape, px_node *out);
+
+// Adds an input of any dtype, given its whole shape, with the batch if it has one. `name` is NULL, or
+// what px_model_find_node and messages call it.
+//
+// `axis_names` is NULL, or has `rank` entries, each NULL or the name of a variable axis. Axes with one
+// name must have one size in a call. The other builders call their first axis "batch", and a fit
+// needs one name for the first axis of all inputs. For a named axis, `shape` has its usual size, or 0
+// or -1 if it has none; a layer whose parameters depend on an axis needs one.
+//
+// Calls pass an input of floats in any dtype, and any other as integers or bool.
+px_status px_model_typed_input(struct px_model *model,
+                               const char *name,
+                               px_dtype dtype,
+                               uint32_t rank,
+                               const int64_t *shape,
+                               const char *const *axis_names,
+                               px_node *out);
 
 // Adds px_linear over the last axis, with the parameters "name.weight" and "name.bias"; a NULL
 // name becomes a number. Weights start normal with deviation `1 / sqrt(inputs)`, times `sqrt(2)`
@@ -3020,6 +3146,15 @@ px_status px_model_layer_norm(struct px_model *model,
                               uint64_t flags,
                               px_node *out);
 
+// Adds px_model_layer_norm along any one axis, such as axis 1 for the channels of images.
+px_status px_model_layer_norm_along(struct px_model *model,
+                                    const char *name,
+                                    px_node input,
+                                    int32_t axis,
+                                    double eps,
+                                    uint64_t flags,
+                                    px_node *out);
+
 // Adds px_rms_norm over the last axis, with "name.weight" starting at 1.
 px_status px_model_rms_norm(struct px_model *model,
                             const char *name,
@@ -3030,7 +3165,22 @@ px_status px_model_rms_norm(struct px_model *model,
 // Adds px_unary, which keeps the shape.
 px_status px_model_activation(struct px_model *model, px_node input, px_unary_op op, px_node *out);
 
+// Adds a leaky ReLU, which multiplies the elements below 0 by `slope`.
+px_status px_model_leaky_relu(struct px_model *model, px_node input, double slope, px_node *out);
+
+// Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`.
+px_status px_model_elu(struct px_model *model, px_node input, double alpha, px_node *out);
+
+// Adds a layer that limits floats to the range from `low` to `high`, either of which may be infinite.
+// The gradient passes within the range and on its bounds.
+px_status px_model_clip(struct px_model *model,
+                        px_node input,
+                        double low,
+                        double high,
+                        px_node *out);
+
 // Adds the sum of two nodes of one shape: a residual connection, or branches that meet.
+// px_model_binary also broadcasts.
 px_status px_model_add(struct px_model *model, px_node a, px_node b, px_node *out);
 
 // Adds the elementwise product of two nodes of one shape: a gate.
@@ -3039,6 +3189,9 @@ px_status px_model_multiply(struct px_model *model, px_node a, px_node b, px_nod
 // Adds px_softmax over the last axis. PX_LOSS_CROSS_ENTROPY has its own, and takes logits.
 px_status px_model_softmax(struct px_model *model, px_node input, px_node *out);
 
+// Adds px_softmax along any one axis, such as axis 1 for the channels of images.
+px_status px_model_softmax_along(struct px_model *model, px_node input, int32_t axis, px_node *out);
+
 // Adds px_logsumexp over the last axis, which is kept as 1.
 px_status px_model_logsumexp(struct px_model *model, px_node input, px_node *out);
 
@@ -3046,8 +3199,9 @@ px_status px_model_logsumexp(struct px_model *model, px_node input, px_node *out
 // pass the input on unchanged.
 px_status px_model_dropout(struct px_model *model, px_node input, double rate, px_node *out);
 
-// Adds a parameter for px_model_custom, which starts normal with that mean and deviation. It has
-// no batch axis. Layers that read the same node share it.
+// Adds a parameter of your own, which starts normal with that mean and deviation. It has no batch
+// axis, and is an operand like any other, of px_model_binary, px_model_matmul or px_model_custom for
+// example. Layers that read the same node share it. A NULL name becomes the node's number.
 px_status px_model_custom_parameter(struct px_model *model,
                                     const char *name,
                                     uint32_t rank,
@@ -3066,6 +3220,148 @@ px_status px_model_custom(struct px_model *model,
 
 // Chooses up to 64 outputs, instead of the node that was added last. A loss applies to the first.
 px_status px_model_set_outputs(struct px_model *model, const px_node *outputs, size_t output_count);
+
+// Adds a layer that gives the elements a new shape, in row-major order. The shape includes the batch.
+// A size of 0 keeps that of the input's axis at the same position, and one size of -1 takes the rest.
+// `axis_names` is NULL, or has `rank` entries, each NULL or the name of a variable axis of the model's
+// inputs, whose size then replaces the entry of `shape`.
+//
+// This layer and the others that arrange elements take any dtype, and copy nothing where strides
+// can express their result.
+px_status px_model_reshape(struct px_model *model,
+                           px_node input,
+                           uint32_t rank,
+                           const int64_t *shape,
+                           const char *const *axis_names,
+                           px_node *out);
+
+// Adds a layer that repeats the input's axes of 1, and adds leading axes, to reach a shape. A size of 0
+// or -1 keeps the input's own. `axis_names` is as for px_model_reshape, so "batch" gives a parameter to
+// every sample.
+px_status px_model_expand(struct px_model *model,
+                          px_node input,
+                          uint32_t rank,
+                          const int64_t *shape,
+                          const char *const *axis_names,
+                          px_node *out);
+
+// Adds a layer that inserts an axis of 1, which has that position in the result.
+px_status px_model_unsqueeze(struct px_model *model, px_node input, int32_t axis, px_node *out);
+
+// Adds a layer that reorders the axes, as NumPy's `transpose` does: axis `i` of the result is axis
+// `axes[i]` of the input. `axes` lists each of the input's axes once, the batch included.
+px_status px_model_transpose(struct px_model *model,
+                             px_node input,
+                             const int32_t *axes,
+                             size_t axis_count,
+                             px_node *out);
+
+// Adds a layer that keeps the positions `start:end:step` of an axis, as in Python. A negative bound counts
+// from the end, and one beyond the axis stops at its end: INT64_MAX reaches the last position, and with
+// a negative step INT64_MIN reaches the first.
+px_status px_model_slice(struct px_model *model,
+                         px_node input,
+                         int32_t axis,
+                         int64_t start,
+                         int64_t end,
+                         int64_t step,
+                         px_node *out);
+
+// Adds a layer that keeps one position of an axis, and drops the axis. A negative index counts from the end.
+px_status px_model_select(struct px_model *model,
+                          px_node input,
+                          int32_t axis,
+                          int64_t index,
+                          px_node *out);
+
+// Adds a layer that joins 1 to 1024 nodes along an axis. Their other axes must be equal, and their dtypes
+// are promoted as in px_model_binary.
+px_status px_model_concat(struct px_model *model,
+                          const px_node *inputs,
+                          size_t input_count,
+                          int32_t axis,
+                          px_node *out);
+
+// Adds a layer that pads the last axes. As in PyTorch, `pads` has the amounts before and after the last
+// axis, then those for the axis before it, and so on: left, right, top, bottom. None is negative. `value`
+// is for PX_PAD_CONSTANT.
+px_status px_model_pad(struct px_model *model,
+                       px_node input,
+                       const int64_t *pads,
+                       size_t pad_count,
+                       px_pad_mode mode,
+                       double value,
+                       px_node *out);
+
+// Adds a layer that picks positions of an axis, as NumPy's `take` does: the axes of the integers `indices`
+// take the place of that axis. A negative index counts from the end, and one out of range is
+// PX_ERROR_DATA when the model runs.
+px_status px_model_gather(struct px_model *model,
+                          px_node input,
+                          px_node indices,
+                          int32_t axis,
+                          px_node *out);
+
+// Adds a layer that converts the elements as px_copy does. A node of the model's own dtype is computed in
+// the model's precision. No gradient passes between floats and integers.
+px_status px_model_cast(struct px_model *model,
+                        px_node input,
+                        px_dtype dtype,
+                        px_node *out);
+
+// Adds a constant, which is a copy of a tensor on any device. It has no batch axis of its own. Floats get
+// the model's dtype, and other elements keep theirs. It is never trained, and checkpoints store it.
+px_status px_model_constant(struct px_model *model,
+                            const struct px_tensor *value,
+                            px_node *out);
+
+// Adds a constant of rank 0. One from px_scalar_f64 has the model's dtype, and one from an integer is i64
+// or u64.
+px_status px_model_scalar(struct px_model *model,
+                          struct px_scalar value,
+                          px_node *out);
+
+// Adds px_binary on two nodes, which broadcast. Their dtypes are promoted as in PyTorch: floats go before
+// integers and the wider before the narrower, but a scalar does not widen floats. Integers divide toward
+// zero, and their power has the model's dtype. Equal operands of a minimum or maximum share its gradient.
+px_status px_model_binary(struct px_model *model,
+                          px_binary_op op,
+                          px_node a,
+                          px_node b,
+                          px_node *out);
+
+// Adds px_compare on two nodes, which broadcast and are promoted as in px_model_binary. The result is bool.
+px_status px_model_compare(struct px_model *model,
+                           px_compare_op op,
+                           px_node a,
+                           px_node b,
+                           px_node *out);
+
+// Adds px_where: `a` where `condition`, of bool or integers, is not 0, and `b` elsewhere. All three
+// broadcast, and `a` and `b` are promoted as in px_model_binary.
+px_status px_model_where(struct px_model *model,
+                         px_node condition,
+                         px_node a,
+                         px_node b,
+                         px_node *out);
+
+// Adds the matrix product of two nodes of floats, as NumPy's `matmul` has it. The last two axes are the
+// matrices, and the others broadcast. A vector counts as a row on the left and as a column on the right.
+px_status px_model_matmul(struct px_model *model,
+                          px_node a,
+                          px_node b,
+                          px_node *out);
+
+// Adds px_reduce over some axes, or with an `axis_count` of 0 over all, the batch included. With `keep_axes`
+// 1 they stay as axes of 1. An index counts through the reduced axes in row-major order. Sums and products
+// of integers are i64, and equal extremes share their gradient.
+px_status px_model_reduce(struct px_model *model,
+                          px_reduce_op op,
+                          px_node input,
+                          const int32_t *axes,
+                          size_t axis_count,
+                          px_bool keep_axes,
+                          px_node *out);
 
 // Adds an input of integers, for token ids or a key mask. Calls pass it as (batch, length), with
 // any length from 1 to `max_length`. Its gradient is 0.
@@ -3101,7 +3397,7 @@ px_status px_model_rope(struct px_model *model,
 
 // Adds px_attention, without projections. `q` and the result are (batch, queries, heads * channels),
 // and `k` and `v` (batch, keys, key_heads * channels). If those two are PX_NO_NODE, `q` holds all
-// three side by side. `key_mask` is PX_NO_NODE or from px_model_tokens. Dropout acts in training only.
+// three side by side. `key_mask` is PX_NO_NODE, or integers or bool of (batch, keys). Dropout acts in training only.
 px_status px_model_attention(struct px_model *model,
                              px_node q,
                              px_node k,
@@ -3130,6 +3426,45 @@ px_status px_model_conv2d(struct px_model *model,
                           int64_t groups,
                           px_unary_op activation,
                           uint64_t flags,
+                          px_node *out);
+
+// Adds a convolution along the last axis of (batch, channels, length), and an activation. It is
+// px_model_conv2d with the first entry of each of the window's fields, and its weight is
+// (outputs, channels / groups, kernel).
+px_status px_model_conv1d(struct px_model *model,
+                          const char *name,
+                          px_node input,
+                          int64_t outputs,
+                          const struct px_window_options *window,
+                          int64_t groups,
+                          px_unary_op activation,
+                          uint64_t flags,
+                          px_node *out);
+
+// Adds a transposed convolution, which enlarges images by its stride, and an activation. Its weight is
+// (channels, outputs / groups, kernel height, kernel width). Along each axis the result has
+// `(size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1` pixels, and
+// `output_padding` is less than the stride. The rest is as for px_model_conv2d.
+px_status px_model_conv_transpose2d(struct px_model *model,
+                                    const char *name,
+                                    px_node input,
+                                    int64_t outputs,
+                                    const struct px_window_options *window,
+                                    int64_t output_padding,
+                                    int64_t groups,
+                                    px_unary_op activation,
+                                    uint64_t flags,
+                                    px_node *out);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_resize_options_init(struct px_resize_options *options, size_t size);
+
+// Adds a layer that resizes floats of (batch, channels, height, width) or (batch, channels, length),
+// as PyTorch's `interpolate` does without antialiasing.
+px_status px_model_resize(struct px_model *model,
+                          px_node input,
+                          px_resize_mode mode,
+                          const struct px_resize_options *options,
                           px_node *out);
 
 // Adds px_pool2d to images of (batch, channels, height, width), with its `window` and `flags`.
@@ -3320,9 +3655,39 @@ px_status px_optimizer_minimize(struct px_optimizer *optimizer,
                                 const struct px_tensor *parameters,
                                 struct px_minimize_result *result);
 
+// Finds a node by its name, so that further layers can read it, or an explanation can be asked for it.
+// A layer's name gives the node that its builder returned, and a parameter's name the parameter. A model
+// from a folder has the names of its modules, such as "model.norm", "layer4" or "global_pool". An unknown
+// name is PX_ERROR_NOT_FOUND.
+px_status px_model_find_node(struct px_model *model,
+                             const char *name,
+                             px_node *out);
+
+// Gives a node a name of 1 to 255 bytes that no other has been given. Messages, px_model_describe and
+// px_model_find_node then use it, and checkpoints keep it.
+px_status px_model_name_node(struct px_model *model,
+                             px_node node,
+                             const char *name);
+
+// Sets the dtype, rank and shape of a node, and no buffer. A variable axis has the size -1;
+// px_model_infer_shapes gives the sizes for actual inputs.
+px_status px_model_node_shape(struct px_model *model, px_node node, struct px_tensor *out);
+
+// Writes a table of the model's layers, as text for people to read. Each row has a node's number, its
+// name, its kind, the nodes that it reads, its dtype and shape, and the number of its weights.
+//
+// `bytes` gets the length of the text, and `text` the text and a terminating 0. Pass NULL and a
+// `capacity` of 0 to ask for the length. Too small a capacity is PX_ERROR_BOUNDS.
+px_status px_model_describe(struct px_model *model,
+                            char *text,
+                            size_t capacity,
+                            size_t *bytes);
+
 // Sets the dtype, rank and shape that an input has for a batch of one, and no buffer. Tokens
-// are i32, and have their longest length: the context.
-px_status px_model_input_shape(struct px_model *model, size_t index, struct px_tensor *out);
+// are i32, and have their longest length: the context. Any other variable axis has its usual size, or 1.
+px_status px_model_input_shape(struct px_model *model,
+                               size_t index,
+                               struct px_tensor *out);
 
 // The same for an output.
 px_status px_model_output_shape(struct px_model *model, size_t index, struct px_tensor *out);

@@ -21,6 +21,7 @@
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <variant>
 #include <vector>
 
 namespace pulsatrix {
@@ -66,6 +67,11 @@ template <class Struct> Struct sized() noexcept {
     Struct result{};
     result.struct_size = sizeof result;
     return result;
+}
+
+inline bool is_float(px_dtype dtype) noexcept {
+    return dtype == PX_DTYPE_F32 || dtype == PX_DTYPE_F64 || dtype == PX_DTYPE_F16 ||
+           dtype == PX_DTYPE_BF16;
 }
 
 inline uint32_t rank_of(const std::vector<int64_t> &shape) noexcept {
@@ -518,6 +524,154 @@ class Profile : public Handle<px_profile, px_profile_free> {
 };
 
 // The methods that return tensors allocate them on the model's device, whose handle must be open.
+// Python's start:end:step, as an index of a Node. Slice() is the whole axis.
+struct Slice {
+    int64_t start, end, step;
+
+    explicit Slice(int64_t first = 0, int64_t after_last = INT64_MAX, int64_t stride = 1) noexcept
+        : start(first), end(after_last), step(stride) {}
+};
+
+// A value in a model's graph. It converts to its px_node, and must not outlive its model.
+// Arithmetic, <, > and indexing add layers to the model:
+//     Node first = tokens[{Slice(), 0}], scores = matmul(first, keys) / 8;
+class Node {
+  public:
+    // One axis's part of an index: a position, a slice, or a node of positions.
+    using Index = std::variant<int64_t, Slice, Node>;
+
+    // A node without its model serves as an argument of a layer, and takes no operators.
+    Node(px_node number = PX_NO_NODE) noexcept : number_(number) {}
+    Node(px_model *model, px_node number) noexcept : model_(model), number_(number) {}
+
+    operator px_node() const noexcept { return number_; }
+    // The result of a comparison is a node, whose value is not known yet.
+    explicit operator bool() const = delete;
+    px_model *model() const noexcept { return model_; }
+
+    // With the batch. A variable axis is -1.
+    Shape shape() const {
+        const px_tensor own = type();
+        return {own.shape, own.shape + own.rank};
+    }
+
+    px_dtype dtype() const { return type().dtype; }
+
+    Node operator[](const Index &index) const;
+    Node operator[](std::initializer_list<Index> indices) const;
+    Node operator-() const { return layer(px_model_activation, number_, PX_UNARY_NEG); }
+
+    // A scalar in this node's model. Beside floats, an integer becomes a float.
+    template <class Number> Node scalar(Number number) const {
+        static_assert(
+            !std::is_same_v<Number, px_node>,
+            "a px_node is no number: make it a Node of its model, or cast it to a number");
+        if (std::is_integral_v<Number> && !detail::is_float(dtype()))
+            return layer(px_model_scalar, px_scalar_i64(static_cast<int64_t>(number)));
+        return layer(px_model_scalar, px_scalar_f64(static_cast<double>(number)));
+    }
+
+    // Adds a layer to this node's model, as Model::layer does.
+    template <class... Parameters, class... Arguments>
+    Node layer(px_status (*builder)(px_model *, Parameters...),
+               const Arguments &...arguments) const {
+        static_assert(sizeof...(Arguments) + 1 == sizeof...(Parameters),
+                      "a layer takes all its function's arguments but the first and the last");
+        return build(builder, std::index_sequence_for<Arguments...>(), arguments...);
+    }
+
+  private:
+    px_tensor type() const {
+        px_tensor own;
+        check(px_model_node_shape(model_, number_, &own));
+        return own;
+    }
+
+    template <class... Parameters, size_t... Position, class... Arguments>
+    Node build(px_status (*builder)(px_model *, Parameters...), std::index_sequence<Position...>,
+               const Arguments &...arguments) const {
+        using Types = std::tuple<Parameters...>;
+        px_node node = PX_NO_NODE;
+        check(builder(model_, static_cast<std::tuple_element_t<Position, Types>>(arguments)...,
+                      &node));
+        return {model_, node};
+    }
+
+    px_model *model_ = nullptr;
+    px_node number_;
+};
+
+namespace detail {
+
+// Node, if one of the two types is, and the other is a Node or a number.
+template <class A, class B>
+using IfOperands = std::enable_if_t<(std::is_same_v<A, Node> &&
+                                     (std::is_same_v<B, Node> || std::is_arithmetic_v<B>)) ||
+                                        (std::is_arithmetic_v<A> && std::is_same_v<B, Node>),
+                                    Node>;
+
+inline void expect_one_model(const Node &a, const Node &b) {
+    if (a.model() != b.model())
+        throw Error(PX_ERROR_ARGUMENT, "the operands are not nodes of the same model");
+}
+
+template <class Builder, class A, class B>
+Node combine(Builder builder, uint32_t op, const A &a, const B &b) {
+    if constexpr (std::is_arithmetic_v<A>) {
+        return b.layer(builder, op, b.scalar(a), b);
+    } else if constexpr (std::is_arithmetic_v<B>) {
+        return a.layer(builder, op, a, a.scalar(b));
+    } else {
+        expect_one_model(a, b);
+        return a.layer(builder, op, a, b);
+    }
+}
+
+} // namespace detail
+
+inline Node Node::operator[](const Index &index) const { return (*this)[{index}]; }
+
+inline Node Node::operator[](std::initializer_list<Index> indices) const {
+    Node node = *this;
+    int64_t axis = 0;
+    for (const Index &index : indices) {
+        if (const auto *position = std::get_if<int64_t>(&index)) {
+            node = layer(px_model_select, node, axis, *position);
+        } else if (const auto *slice = std::get_if<Slice>(&index)) {
+            if (slice->start != 0 || slice->end != INT64_MAX || slice->step != 1)
+                node = layer(px_model_slice, node, axis, slice->start, slice->end, slice->step);
+            axis += 1;
+        } else {
+            const Node &positions = std::get<Node>(index);
+            detail::expect_one_model(node, positions);
+            node = layer(px_model_gather, node, positions, axis);
+            axis += positions.type().rank;
+        }
+    }
+    return node;
+}
+
+// As in C++, integers divide toward zero.
+#define PULSATRIX_NODE_OPERATOR(name, builder, op)                                                 \
+    template <class A, class B> detail::IfOperands<A, B> name(const A &a, const B &b) {            \
+        return detail::combine(builder, op, a, b);                                                 \
+    }
+PULSATRIX_NODE_OPERATOR(operator+, px_model_binary, PX_BINARY_ADD)
+PULSATRIX_NODE_OPERATOR(operator-, px_model_binary, PX_BINARY_SUB)
+PULSATRIX_NODE_OPERATOR(operator*, px_model_binary, PX_BINARY_MUL)
+PULSATRIX_NODE_OPERATOR(operator/, px_model_binary, PX_BINARY_DIV)
+PULSATRIX_NODE_OPERATOR(pow, px_model_binary, PX_BINARY_POW)
+PULSATRIX_NODE_OPERATOR(operator<, px_model_compare, PX_COMPARE_LT)
+PULSATRIX_NODE_OPERATOR(operator<=, px_model_compare, PX_COMPARE_LE)
+PULSATRIX_NODE_OPERATOR(operator>, px_model_compare, PX_COMPARE_GT)
+PULSATRIX_NODE_OPERATOR(operator>=, px_model_compare, PX_COMPARE_GE)
+#undef PULSATRIX_NODE_OPERATOR
+
+inline Node matmul(const Node &a, const Node &b) {
+    detail::expect_one_model(a, b);
+    return a.layer(px_model_matmul, a, b);
+}
+
 class Model : public Handle<px_model, px_model_free> {
   public:
     struct Continuation : px_generation {
@@ -596,19 +750,51 @@ class Model : public Handle<px_model, px_model_free> {
     // Adds any layer, given its C function and the arguments between `model` and `out`:
     //     model.layer(px_model_dropout, hidden, 0.1)
     template <class... Parameters, class... Arguments>
-    px_node layer(px_status (*builder)(px_model *, Parameters...), const Arguments &...arguments) {
-        static_assert(sizeof...(Arguments) + 1 == sizeof...(Parameters),
-                      "a layer takes all its function's arguments but the first and the last");
-        return build(builder, std::index_sequence_for<Arguments...>(), arguments...);
+    Node layer(px_status (*builder)(px_model *, Parameters...), const Arguments &...arguments) {
+        return Node(get(), PX_NO_NODE).layer(builder, arguments...);
     }
 
-    px_node input(const Shape &sample) {
+    Node input(const Shape &sample) {
         return layer(px_model_input, detail::rank_of(sample), sample.data());
     }
 
+    // The shape includes the batch. An axis with an entry in `axis_names` is variable.
+    Node typed_input(const std::string &name, px_dtype dtype, const Shape &shape,
+                     std::vector<const char *> axis_names = {"batch"}) {
+        axis_names.resize(shape.size());
+        return layer(px_model_typed_input, name.empty() ? nullptr : name.c_str(), dtype,
+                     detail::rank_of(shape), shape.data(), axis_names.data());
+    }
+
+    // A size of 0 keeps that of the input, and one of -1 takes the rest.
+    Node reshape(px_node from, const Shape &shape) {
+        return layer(px_model_reshape, from, detail::rank_of(shape), shape.data(), nullptr);
+    }
+
+    Node transpose(px_node from, const std::vector<int32_t> &axes) {
+        return layer(px_model_transpose, from, axes.data(), axes.size());
+    }
+
+    Node concat(const std::vector<px_node> &nodes, int32_t axis) {
+        return layer(px_model_concat, nodes.data(), nodes.size(), axis);
+    }
+
+    Node reduce(px_reduce_op op, px_node from, const std::vector<int32_t> &axes,
+                bool keep_axes = false) {
+        return layer(px_model_reduce, op, from, axes.data(), axes.size(), keep_axes);
+    }
+
+    Node find_node(const std::string &name) { return layer(px_model_find_node, name.c_str()); }
+
+    void set_outputs(const std::vector<px_node> &nodes) {
+        check(px_model_set_outputs(get(), nodes.data(), nodes.size()));
+    }
+
+    std::string describe() const { return detail::fetch_text(px_model_describe, get()); }
+
     // An empty name becomes a number.
-    px_node dense(const std::string &name, px_node from, int64_t units,
-                  px_unary_op activation = PX_UNARY_IDENTITY, uint64_t flags = 0) {
+    Node dense(const std::string &name, px_node from, int64_t units,
+               px_unary_op activation = PX_UNARY_IDENTITY, uint64_t flags = 0) {
         const char *given = name.empty() ? nullptr : name.c_str();
         return layer(px_model_dense, given, from, units, activation, flags);
     }
@@ -626,6 +812,16 @@ class Model : public Handle<px_model, px_model_free> {
         return view;
     }
 
+    // A copy of one parameter. Unlike a view, it costs later calls nothing.
+    Tensor read_parameter(const std::string &name) const {
+        const Node node = Node(get(), PX_NO_NODE).layer(px_model_find_node, name.c_str());
+        Shape shape = node.shape();
+        std::replace(shape.begin(), shape.end(), -1, 0);
+        Tensor copy = Tensor::zeros(device_, shape, result_dtype());
+        check(px_model_read_parameter(get(), name.c_str(), copy));
+        return copy;
+    }
+
     View gradient(const char *name = nullptr) const {
         px_tensor view;
         check(px_model_parameters(get(), name, nullptr, &view));
@@ -637,9 +833,9 @@ class Model : public Handle<px_model, px_model_free> {
             px_model_predict(get(), inputs.data(), inputs.size(), outputs.data(), outputs.size()));
     }
 
-    // The first output: in f64 from a model of f64, and otherwise in f32.
+    // The first output. Floats come in f64 from a model of f64, and otherwise in f32.
     Tensor predict(const Views &inputs) const {
-        std::vector<Tensor> outputs = room_for(inputs, nullptr, summarize().output_count);
+        std::vector<Tensor> outputs = allocate_outputs(inputs);
         predict(inputs, outputs);
         return std::move(outputs.at(0));
     }
@@ -733,8 +929,10 @@ class Model : public Handle<px_model, px_model_free> {
             throw Error(PX_ERROR_ARGUMENT, "explain: give the nodes as the third argument");
         Explained result;
         options.nodes = nodes.empty() ? nullptr : nodes.data();
-        result.maps = nodes.empty() ? room_like(inputs.data(), inputs.size())
-                                    : room_for(inputs, options.nodes, nodes.size());
+        result.maps = nodes.empty()
+                          ? allocate_maps(inputs.data(), inputs.size())
+                          : allocate_maps(shapes_of(inputs, options.nodes, nodes.size()).data(),
+                                          nodes.size());
         const auto rows = inputs.size() == 0 ? 0 : static_cast<size_t>(inputs.data()->shape[0]);
         result.samples.resize(rows, detail::sized<px_explanation>());
         const Views maps = result.maps;
@@ -755,27 +953,34 @@ class Model : public Handle<px_model, px_model_free> {
         return options;
     }
 
-    template <class... Parameters, size_t... Index, class... Arguments>
-    px_node build(px_status (*builder)(px_model *, Parameters...), std::index_sequence<Index...>,
-                  const Arguments &...arguments) {
-        using Types = std::tuple<Parameters...>;
-        px_node node = PX_NO_NODE;
-        check(builder(get(), static_cast<std::tuple_element_t<Index, Types>>(arguments)..., &node));
-        return node;
+    px_dtype result_dtype() const {
+        return summarize().dtype == PX_DTYPE_F64 ? PX_DTYPE_F64 : PX_DTYPE_F32;
     }
 
-    std::vector<Tensor> room_for(const Views &inputs, const px_node *nodes, size_t count) const {
+    // It has one entry too many, so that its data is never NULL.
+    std::vector<px_tensor> shapes_of(const Views &inputs, const px_node *nodes,
+                                     size_t count) const {
         std::vector<px_tensor> shapes(count + 1);
         check(px_model_infer_shapes(get(), inputs.data(), inputs.size(), nodes, count,
                                     shapes.data()));
-        return room_like(shapes.data(), count);
+        return shapes;
     }
 
-    std::vector<Tensor> room_like(const px_tensor *likes, size_t count) const {
-        const px_dtype type = summarize().dtype == PX_DTYPE_F64 ? PX_DTYPE_F64 : PX_DTYPE_F32;
+    std::vector<Tensor> allocate_outputs(const Views &inputs) const {
+        std::vector<Tensor> tensors(summarize().output_count);
+        const std::vector<px_tensor> shapes = shapes_of(inputs, nullptr, tensors.size());
+        for (size_t index = 0; index < tensors.size(); index++) {
+            const px_dtype own = shapes[index].dtype;
+            tensors[index] = Tensor::zeros(device_, View(shapes[index]).shape(),
+                                           detail::is_float(own) ? result_dtype() : own);
+        }
+        return tensors;
+    }
+
+    std::vector<Tensor> allocate_maps(const px_tensor *likes, size_t count) const {
         std::vector<Tensor> tensors(count);
         for (Tensor &tensor : tensors)
-            tensor = Tensor::zeros(device_, View(*likes++).shape(), type);
+            tensor = Tensor::zeros(device_, View(*likes++).shape(), result_dtype());
         return tensors;
     }
 

@@ -9,30 +9,33 @@ use serde_json::{Value, json};
 
 const MAX_ENTRY_BYTES: u64 = 1 << 16;
 
-/// Each with its name, its shape, and whether it is kept in the model's dtype.
-fn entries(description: &Value) -> Vec<(String, Value, bool)> {
-    let parameters = description["nodes"].as_array().into_iter().flatten().filter_map(|node| {
+/// Each with its name, its shape and its dtype.
+fn entries(description: &Value) -> Vec<(String, Value, &str)> {
+    let own = description["dtype"].as_str().unwrap_or("f32");
+    let nodes = description["nodes"].as_array().into_iter().flatten().enumerate();
+    let weights = nodes.filter_map(|(position, node)| {
         let shape = node.get("shape").cloned().unwrap_or_else(|| json!([node["channels"]]));
-        Some((node["name"].as_str()?.to_owned(), shape, true))
+        match node["kind"].as_str()? {
+            "constant" => Some((format!("constant/{position}"), shape, node["dtype"].as_str()?)),
+            "typed_input" => None,
+            _ => Some((node["name"].as_str()?.to_owned(), shape, own)),
+        }
     });
     let pairs = (0..4).flat_map(|slot| [format!("step.{slot}"), format!("change.{slot}")]);
     let moments = ["first_moment", "second_moment", "accumulated_gradient"].map(String::from);
     let flat = json!([description["optimizer"]["extent"]["count"]]);
+    let wide = if own == "f64" { own } else { "f32" };
     let vectors =
-        pairs.chain(moments).map(|name| (format!("optimizer/{name}"), flat.clone(), false));
-    parameters.chain(vectors).collect()
+        pairs.chain(moments).map(|name| (format!("optimizer/{name}"), flat.clone(), wide));
+    weights.chain(vectors).collect()
 }
 
 fn checkpoint(text: &str) -> Vec<u8> {
     let description: Value = serde_json::from_str(text).unwrap_or_default();
     let (mut header, mut end) = (json!({"__metadata__": {"pulsatrix": text}}), 0);
-    for (name, shape, is_parameter) in entries(&description) {
-        let (dtype, size) = match (description["dtype"].as_str(), is_parameter) {
-            (Some("f64"), _) => ("F64", 8u64),
-            (Some("f16"), true) => ("F16", 2),
-            (Some("bf16"), true) => ("BF16", 2),
-            _ => ("F32", 4),
-        };
+    for (name, shape, dtype) in entries(&description) {
+        let bits = dtype.trim_start_matches(char::is_alphabetic).parse::<u64>().unwrap_or(8);
+        let (dtype, size) = (dtype.to_uppercase(), bits / 8);
         let mut extents = shape.as_array().into_iter().flatten();
         let bytes = extents.try_fold(size, |bytes, extent| bytes.checked_mul(extent.as_u64()?));
         if let Some(bytes @ ..=MAX_ENTRY_BYTES) = bytes.filter(|_| header.get(&name).is_none()) {

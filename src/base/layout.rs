@@ -15,6 +15,62 @@ impl Layout {
         layout
     }
 
+    /// Images of (batch, channels, height, width) with their channels together. Any other rank is packed.
+    pub fn channels_last(shape: Dims) -> Self {
+        if shape.len() != 4 {
+            return Self::packed(shape);
+        }
+        Self::packed([0, 2, 3, 1].map(|axis| shape[axis]).into()).permuted(&[0, 3, 1, 2])
+    }
+
+    /// Axis `i` of the result is axis `axes[i]` of this.
+    pub fn permuted(&self, axes: &[usize]) -> Self {
+        let [shape, strides] =
+            [self.shape, self.strides].map(|dims| axes.iter().map(|&axis| dims[axis]).collect());
+        Self { shape, strides }
+    }
+
+    /// Whether it is packed in some order of its axes.
+    pub fn is_dense(&self) -> bool {
+        let mut order: Dims = (0..self.shape.len()).collect();
+        order.sort_unstable_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        self.permuted(&order).is_packed()
+    }
+
+    /// Itself if it is dense, and else packed.
+    pub fn densified(&self) -> Self {
+        if self.is_dense() { *self } else { Self::packed(self.shape) }
+    }
+
+    /// Whether the two reach the same elements, which the stride of an axis of 1 does not affect.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.shape == other.shape && (self.is_empty() || self.axes().eq(other.axes()))
+    }
+
+    /// The same elements in the same order under a shape of the same count, if strides can say that.
+    pub fn reshaped(&self, shape: Dims) -> Option<Self> {
+        let mut layout = Self::packed(shape);
+        if self.is_packed() {
+            return Some(layout);
+        }
+        // What is left of the evenly spaced run from which the next axis takes its elements.
+        let (mut axes, mut extent, mut stride) = (self.axes().rev(), 1usize, 1usize);
+        for axis in (0..shape.len()).rev() {
+            while !extent.is_multiple_of(shape[axis]) {
+                let (next_extent, next_stride) = axes.next()?;
+                if extent == 1 {
+                    stride = next_stride;
+                } else if next_stride != extent * stride {
+                    return None;
+                }
+                extent *= next_extent;
+            }
+            layout.strides[axis] = stride;
+            (extent, stride) = (extent / shape[axis], stride * shape[axis]);
+        }
+        Some(layout)
+    }
+
     /// Sets the strides to those of row-major order.
     #[inline]
     pub fn pack(&mut self) {

@@ -112,17 +112,17 @@ impl Link {
         })
     }
 
-    /// Makes room to transfer parts of vectors like this one.
-    pub fn reserve(&mut self, like: &View) -> Result {
+    /// Makes room to transfer parts of vectors of that dtype and length.
+    pub fn reserve(&mut self, own: Dtype, len: usize) -> Result {
         let is_elsewhere = self.place.id() != self.device.id();
         ensure!(
             self.calls_host || !is_elsewhere,
             WrongDevice,
             "the model and the collective belong to different devices"
         );
-        let dtype = like.dtype().computed();
-        self.bucket_len = (self.collective.bucket_bytes / dtype.size()).min(like.count()).max(1);
-        if is_elsewhere || dtype != like.dtype() {
+        let dtype = own.computed();
+        self.bucket_len = (self.collective.bucket_bytes / dtype.size()).min(len).max(1);
+        if is_elsewhere || dtype != own {
             self.staging = Some(self.place.tensor(dtype, [self.bucket_len])?);
         } else if !self.calls_host {
             let pinned = self.device.allocate(4 * size_of::<f64>(), MemoryKind::Pinned)?;

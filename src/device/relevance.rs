@@ -2,7 +2,7 @@
 
 use super::Device;
 use super::compose::Composition;
-use crate::base::{Dims, Result, Scalar, ensure};
+use crate::base::{Dims, Result, Scalar, ensure, error};
 use crate::memory::{Tensor, View};
 use crate::ops::conv::conv_shape;
 use crate::ops::elementwise::{Cast, Fill};
@@ -132,6 +132,9 @@ impl Device {
             }
             LinearMap::Conv { window, groups } => {
                 conv_shape(x.shape(), weight.shape(), &window, groups)?
+            }
+            LinearMap::ConvTransposed { .. } => {
+                return Err(error!(Unsupported, "only a model explains a transposed convolution"));
             }
         };
         let outputs = Dims::from([weight.shape()[0]]);

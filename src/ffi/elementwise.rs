@@ -100,7 +100,7 @@ pub extern "C" fn px_scalar_u64(value: u64) -> px_scalar {
 }
 
 impl px_scalar {
-    fn decode(self) -> Result<Scalar> {
+    pub(super) fn decode(self) -> Result<Scalar> {
         ensure!(
             self.reserved == 0,
             Argument,

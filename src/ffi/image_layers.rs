@@ -3,13 +3,18 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
-use super::arguments::{decode, size};
+use super::arguments::*;
 use super::conv::read_window;
 use super::guard::guard;
-use super::layers::{add, add_node, layer};
+use super::layers::{add, add_node, layer, optional_node};
 use super::pool::read_pooling;
-use super::{px_model, px_node, px_pool_op, px_status, px_unary_op, px_window_options};
-use crate::graph::NodeKind;
+use super::{
+    PX_NO_NODE, px_bool, px_model, px_node, px_pool_op, px_status, px_unary_op, px_window_options,
+};
+use crate::base::ensure;
+use crate::graph::NodeId;
+use crate::graph::ops::{Input, Pool, Reshape, Resize, Sliding};
+use crate::graph::stored::NewSize;
 use crate::nn::{activate, deviation_for};
 
 /// Adds an input of (batch, channels, height, width). Unlike px_model_input it takes any height and
@@ -25,7 +30,7 @@ pub extern "C" fn px_model_images(
     guard("px_model_images", || {
         let (channels, height, width) =
             (size("channels", channels)?, size("height", height)?, size("width", width)?);
-        add_node(model, NodeKind::Images { channels, height, width }, &[], out)
+        add(model, out, |graph| graph.add(Input::images(graph, [channels, height, width])?))
     })
 }
 
@@ -48,11 +53,160 @@ pub unsafe extern "C" fn px_model_conv2d(
         let (layer, window) = unsafe { (layer(name, input, flags)?, read_window(window, false)?) };
         let (outputs, activation) = (size("outputs", outputs)?, decode("activation", activation)?);
         add(model, out, |graph| {
-            let conv = layer.conv(graph, outputs, (window, size("groups", groups)?), |inputs| {
+            let conv = layer.conv(
+                graph,
+                outputs,
+                (Sliding::Plane(window), size("groups", groups)?),
+                |inputs| deviation_for(activation, inputs),
+            )?;
+            activate(graph, conv, activation)
+        })
+    })
+}
+
+/// Adds a convolution along the last axis of (batch, channels, length), and an activation. It is
+/// px_model_conv2d with the first entry of each of the window's fields, and its weight is
+/// (outputs, channels / groups, kernel).
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_conv1d(
+    model: *mut px_model,
+    name: *const c_char,
+    input: px_node,
+    outputs: i64,
+    window: *const px_window_options,
+    groups: i64,
+    activation: px_unary_op,
+    flags: u64,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_conv1d", || {
+        // SAFETY: a string or NULL, and a struct, as documented.
+        let (layer, [slide, _]) =
+            unsafe { (layer(name, input, flags)?, read_window(window, false)?) };
+        let (outputs, activation) = (size("outputs", outputs)?, decode("activation", activation)?);
+        let sliding = (Sliding::Line(slide), size("groups", groups)?);
+        add(model, out, |graph| {
+            let conv =
+                layer.conv(graph, outputs, sliding, |inputs| deviation_for(activation, inputs))?;
+            activate(graph, conv, activation)
+        })
+    })
+}
+
+/// Adds a transposed convolution, which enlarges images by its stride, and an activation. Its weight is
+/// (channels, outputs / groups, kernel height, kernel width). Along each axis the result has
+/// `(size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1` pixels, and
+/// `output_padding` is less than the stride. The rest is as for px_model_conv2d.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_conv_transpose2d(
+    model: *mut px_model,
+    name: *const c_char,
+    input: px_node,
+    outputs: i64,
+    window: *const px_window_options,
+    output_padding: i64,
+    groups: i64,
+    activation: px_unary_op,
+    flags: u64,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_conv_transpose2d", || {
+        // SAFETY: a string or NULL, and a struct, as documented.
+        let (layer, window) = unsafe { (layer(name, input, flags)?, read_window(window, false)?) };
+        let (outputs, activation) = (size("outputs", outputs)?, decode("activation", activation)?);
+        let geometry =
+            (window, [extent("output_padding", output_padding)?; 2], size("groups", groups)?);
+        add(model, out, |graph| {
+            let conv = layer.conv_transposed(graph, outputs, geometry, |inputs| {
                 deviation_for(activation, inputs)
             })?;
             activate(graph, conv, activation)
         })
+    })
+}
+
+/// A PX_RESIZE_ constant: how px_model_resize interpolates.
+pub type px_resize_mode = u32;
+
+pub const PX_RESIZE_NEAREST: px_resize_mode = 0;
+/// On (batch, channels, length) it is linear.
+pub const PX_RESIZE_BILINEAR: px_resize_mode = 1;
+pub const PX_RESIZE_BICUBIC: px_resize_mode = 2;
+
+/// The size that px_model_resize gives. Set at most one of `size`, `scale` and `like`; with none of
+/// them, the size is doubled.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_resize_options {
+    pub struct_size: usize,
+    /// The new height and width, or in the first entry the new length. Default: 0.
+    pub size: [i64; 2],
+    /// A factor on the size, whose product is rounded down. Default: 0.
+    pub scale: f64,
+    /// A node whose height and width to take, such as a U-Net's skip connection. Default: PX_NO_NODE.
+    pub like: px_node,
+    /// Whether the centres of the corner pixels stay where they are, instead of their outer corners.
+    /// It is not for PX_RESIZE_NEAREST. Default: 0.
+    pub align_corners: px_bool,
+}
+
+growable!(px_resize_options: 40);
+
+const RESIZE_DEFAULTS: px_resize_options = px_resize_options {
+    struct_size: 0,
+    size: [0; 2],
+    scale: 0.0,
+    like: PX_NO_NODE,
+    align_corners: 0,
+};
+
+/// Sets the defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_resize_options_init(
+    options: *mut px_resize_options,
+    size: usize,
+) -> px_status {
+    guard("px_resize_options_init", || {
+        // SAFETY: the struct has `size` bytes.
+        unsafe { initialize(options, size, RESIZE_DEFAULTS) }
+    })
+}
+
+/// Adds a layer that resizes floats of (batch, channels, height, width) or (batch, channels, length),
+/// as PyTorch's `interpolate` does without antialiasing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_resize(
+    model: *mut px_model,
+    input: px_node,
+    mode: px_resize_mode,
+    options: *const px_resize_options,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_resize", || {
+        // SAFETY: a struct, as documented.
+        let options = unsafe { read_struct("options", options, RESIZE_DEFAULTS) }?;
+        let (like, sizes) = (
+            optional_node(options.like),
+            [extent("size", options.size[0])?, extent("size", options.size[1])?],
+        );
+        let given = [
+            (sizes != [0; 2]).then_some(NewSize::Fixed(sizes)),
+            (options.scale != 0.0).then_some(NewSize::Scaled(options.scale)),
+            like.map(|_| NewSize::Like),
+        ];
+        ensure!(
+            given.iter().flatten().count() <= 1,
+            Argument,
+            "options sets more than one of size, scale and like"
+        );
+        let size = given.into_iter().flatten().next().unwrap_or(NewSize::Scaled(2.0));
+        let (interpolation, aligns_corners) =
+            (decode("mode", mode)?, boolean("align_corners", options.align_corners)?);
+        add_node(
+            model,
+            Resize { x: input as NodeId, like, size, interpolation, aligns_corners },
+            out,
+        )
     })
 }
 
@@ -68,7 +222,8 @@ pub unsafe extern "C" fn px_model_pool2d(
 ) -> px_status {
     guard("px_model_pool2d", || {
         // SAFETY: a struct, as documented.
-        add_node(model, NodeKind::Pool(unsafe { read_pooling(op, window, flags) }?), &[input], out)
+        let pooling = unsafe { read_pooling(op, window, flags) }?;
+        add_node(model, Pool { x: input as NodeId, pooling }, out)
     })
 }
 
@@ -89,9 +244,7 @@ pub unsafe extern "C" fn px_model_batch_norm(
     guard("px_model_batch_norm", || {
         // SAFETY: a string or NULL, as documented.
         let layer = unsafe { layer(name, input, 0) }?;
-        add(model, out, |graph| {
-            layer.channel_norm(graph, NodeKind::BatchNorm { eps, momentum }, 1.0)
-        })
+        add(model, out, |graph| layer.batch_norm(graph, eps, momentum, 1.0))
     })
 }
 
@@ -108,13 +261,7 @@ pub unsafe extern "C" fn px_model_group_norm(
     guard("px_model_group_norm", || {
         // SAFETY: a string or NULL, as documented.
         let layer = unsafe { layer(name, input, 0) }?;
-        add(model, out, |graph| {
-            layer.channel_norm(
-                graph,
-                NodeKind::GroupNorm { groups: size("groups", groups)?, eps },
-                1.0,
-            )
-        })
+        add(model, out, |graph| layer.group_norm(graph, size("groups", groups)?, eps))
     })
 }
 
@@ -125,5 +272,5 @@ pub extern "C" fn px_model_flatten(
     input: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_flatten", || add_node(model, NodeKind::Flatten, &[input], out))
+    guard("px_model_flatten", || add_node(model, Reshape::flatten(input as NodeId), out))
 }

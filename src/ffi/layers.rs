@@ -7,10 +7,12 @@ use super::arguments::*;
 use super::guard::guard;
 use super::model::open_model;
 use super::tensor::read_shape;
-use super::{px_model, px_status, px_unary_op};
-use crate::base::Result;
+use super::{px_dtype, px_model, px_status, px_unary_op};
+use crate::base::{MAX_RANK, Result, ensure};
 use crate::device::registry::MAX_CUSTOM_OPERANDS;
-use crate::graph::{Graph, MAX_PORTS, NodeId, NodeKind};
+use crate::graph::ops::*;
+use crate::graph::stored::Extent;
+use crate::graph::{Graph, MAX_PORTS, NodeId, Operator};
 use crate::nn::Layer;
 
 /// A value in a model's graph. Each builder stores its result's in `out`, which may be NULL, and
@@ -36,7 +38,56 @@ pub unsafe extern "C" fn px_model_input(
 ) -> px_status {
     guard("px_model_input", || {
         // SAFETY: `shape` has `rank` entries.
-        add_node(model, NodeKind::Input { shape: unsafe { read_shape(rank, shape) }? }, &[], out)
+        let shape = unsafe { read_shape(rank, shape) }?;
+        add(model, out, |graph| graph.add(Input::samples(graph, shape)?))
+    })
+}
+
+/// Adds an input of any dtype, given its whole shape, with the batch if it has one. `name` is NULL, or
+/// what px_model_find_node and messages call it.
+///
+/// `axis_names` is NULL, or has `rank` entries, each NULL or the name of a variable axis. Axes with one
+/// name must have one size in a call. The other builders call their first axis "batch", and a fit
+/// needs one name for the first axis of all inputs. For a named axis, `shape` has its usual size, or 0
+/// or -1 if it has none; a layer whose parameters depend on an axis needs one.
+///
+/// Calls pass an input of floats in any dtype, and any other as integers or bool.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_typed_input(
+    model: *mut px_model,
+    name: *const c_char,
+    dtype: px_dtype,
+    rank: u32,
+    shape: *const i64,
+    axis_names: *const *const c_char,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_typed_input", || {
+        // SAFETY: a string or NULL, and arrays of `rank` entries, as documented.
+        let (name, axes) =
+            unsafe { (optional_text("name", name)?, read_axes(rank, shape, axis_names)?) };
+        let extent = |(size, name): (i64, Option<&str>)| {
+            let least = if name.is_some() { -1 } else { 1 };
+            ensure!(
+                size >= least,
+                Argument,
+                "shape has a size of {size}, expected at least 1 or an axis with a name"
+            );
+            Ok(Extent { size: size.max(0) as usize, name: name.map(str::to_owned) })
+        };
+        let (dtype, shape) =
+            (decode("dtype", dtype)?, axes.into_iter().map(extent).collect::<Result<_>>()?);
+        add_node(
+            model,
+            Input {
+                name: name.map(str::to_owned),
+                dtype,
+                shape,
+                max_length: None,
+                channels_first: false,
+            },
+            out,
+        )
     })
 }
 
@@ -76,7 +127,27 @@ pub unsafe extern "C" fn px_model_layer_norm(
     guard("px_model_layer_norm", || {
         // SAFETY: a string or NULL, as documented.
         let layer = unsafe { layer(name, input, flags) }?;
-        add(model, out, |graph| layer.norm(graph, NodeKind::LayerNorm { eps }))
+        add(model, out, |graph| layer.norm(graph, NormSettings::layer(eps)))
+    })
+}
+
+/// Adds px_model_layer_norm along any one axis, such as axis 1 for the channels of images.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_layer_norm_along(
+    model: *mut px_model,
+    name: *const c_char,
+    input: px_node,
+    axis: i32,
+    eps: f64,
+    flags: u64,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_layer_norm_along", || {
+        // SAFETY: a string or NULL, as documented.
+        let layer = unsafe { layer(name, input, flags) }?;
+        add(model, out, |graph| {
+            layer.norm(graph, NormSettings { axis, ..NormSettings::layer(eps) })
+        })
     })
 }
 
@@ -92,7 +163,7 @@ pub unsafe extern "C" fn px_model_rms_norm(
     guard("px_model_rms_norm", || {
         // SAFETY: a string or NULL, as documented.
         let layer = unsafe { layer(name, input, PX_LAYER_NO_BIAS) }?;
-        add(model, out, |graph| layer.norm(graph, NodeKind::RmsNorm { eps }))
+        add(model, out, |graph| layer.norm(graph, NormSettings::rms(eps)))
     })
 }
 
@@ -105,11 +176,57 @@ pub extern "C" fn px_model_activation(
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_activation", || {
-        add_node(model, NodeKind::Unary { op: decode("op", op)? }, &[input], out)
+        add_node(model, Activation::new(input as NodeId, decode("op", op)?), out)
+    })
+}
+
+/// Adds a leaky ReLU, which multiplies the elements below 0 by `slope`.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_leaky_relu(
+    model: *mut px_model,
+    input: px_node,
+    slope: f64,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_leaky_relu", || {
+        add_node(
+            model,
+            Activation { x: input as NodeId, function: Function::LeakyRelu(slope) },
+            out,
+        )
+    })
+}
+
+/// Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_elu(
+    model: *mut px_model,
+    input: px_node,
+    alpha: f64,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_elu", || {
+        add_node(model, Activation { x: input as NodeId, function: Function::Elu(alpha) }, out)
+    })
+}
+
+/// Adds a layer that limits floats to the range from `low` to `high`, either of which may be infinite.
+/// The gradient passes within the range and on its bounds.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_clip(
+    model: *mut px_model,
+    input: px_node,
+    low: f64,
+    high: f64,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_clip", || {
+        add_node(model, Activation { x: input as NodeId, function: Function::Clip(low, high) }, out)
     })
 }
 
 /// Adds the sum of two nodes of one shape: a residual connection, or branches that meet.
+/// px_model_binary also broadcasts.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_add(
     model: *mut px_model,
@@ -117,7 +234,7 @@ pub extern "C" fn px_model_add(
     b: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_add", || add_node(model, NodeKind::Add, &[a, b], out))
+    guard("px_model_add", || add_node(model, Arithmetic::sum(a as NodeId, b as NodeId), out))
 }
 
 /// Adds the elementwise product of two nodes of one shape: a gate.
@@ -128,7 +245,9 @@ pub extern "C" fn px_model_multiply(
     b: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_multiply", || add_node(model, NodeKind::Multiply, &[a, b], out))
+    guard("px_model_multiply", || {
+        add_node(model, Arithmetic::product(a as NodeId, b as NodeId), out)
+    })
 }
 
 /// Adds px_softmax over the last axis. PX_LOSS_CROSS_ENTROPY has its own, and takes logits.
@@ -138,7 +257,18 @@ pub extern "C" fn px_model_softmax(
     input: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_softmax", || add_node(model, NodeKind::Softmax, &[input], out))
+    guard("px_model_softmax", || add_node(model, Softmax { x: input as NodeId, axis: -1 }, out))
+}
+
+/// Adds px_softmax along any one axis, such as axis 1 for the channels of images.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_softmax_along(
+    model: *mut px_model,
+    input: px_node,
+    axis: i32,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_softmax_along", || add_node(model, Softmax { x: input as NodeId, axis }, out))
 }
 
 /// Adds px_logsumexp over the last axis, which is kept as 1.
@@ -148,7 +278,7 @@ pub extern "C" fn px_model_logsumexp(
     input: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_logsumexp", || add_node(model, NodeKind::LogSumExp, &[input], out))
+    guard("px_model_logsumexp", || add_node(model, LogSumExp { x: input as NodeId }, out))
 }
 
 /// Adds px_dropout, with a new mask in each training pass. Predictions, evaluations and L-BFGS
@@ -160,11 +290,12 @@ pub extern "C" fn px_model_dropout(
     rate: f64,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_dropout", || add_node(model, NodeKind::Dropout { rate }, &[input], out))
+    guard("px_model_dropout", || add_node(model, Dropout { x: input as NodeId, rate }, out))
 }
 
-/// Adds a parameter for px_model_custom, which starts normal with that mean and deviation. It has
-/// no batch axis. Layers that read the same node share it.
+/// Adds a parameter of your own, which starts normal with that mean and deviation. It has no batch
+/// axis, and is an operand like any other, of px_model_binary, px_model_matmul or px_model_custom for
+/// example. Layers that read the same node share it. A NULL name becomes the node's number.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_custom_parameter(
     model: *mut px_model,
@@ -176,9 +307,12 @@ pub unsafe extern "C" fn px_model_custom_parameter(
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_custom_parameter", || {
-        // SAFETY: a string, and `rank` entries, as documented.
-        let (name, shape) = unsafe { (text("name", name)?.to_owned(), read_shape(rank, shape)?) };
-        add_node(model, NodeKind::Parameter { name, shape, mean, deviation, ramp: None }, &[], out)
+        // SAFETY: a string or NULL, and `rank` entries, as documented.
+        let (name, shape) = unsafe { (optional_text("name", name)?, read_shape(rank, shape)?) };
+        add(model, out, |graph| {
+            let name = name.map_or_else(|| graph.nodes().len().to_string(), str::to_owned);
+            graph.add(Weight { name, shape, start: Start::Normal(mean, deviation) })
+        })
     })
 }
 
@@ -195,9 +329,9 @@ pub unsafe extern "C" fn px_model_custom(
     guard("px_model_custom", || {
         // SAFETY: a string, and an array with its count, as documented.
         let (op, inputs) = unsafe {
-            (text("op", op)?.to_owned(), array("inputs", inputs, input_count, MAX_CUSTOM_OPERANDS)?)
+            (text("op", op)?, array("inputs", inputs, input_count, MAX_CUSTOM_OPERANDS)?)
         };
-        add_node(model, NodeKind::Custom { op }, inputs, out)
+        add(model, out, |graph| graph.add(Custom::find(graph, op, node_ids(inputs))?))
     })
 }
 
@@ -226,18 +360,35 @@ pub(super) unsafe fn layer<'a>(
     Ok(Layer { name, input: input as NodeId, has_bias: flags == 0 })
 }
 
-fn node_ids(nodes: &[px_node]) -> Vec<NodeId> {
+/// Each axis's size and name. `names` may be NULL, and so may each of its entries.
+pub(super) unsafe fn read_axes<'a>(
+    rank: u32,
+    shape: *const i64,
+    names: *const *const c_char,
+) -> Result<Vec<(i64, Option<&'a str>)>> {
+    let rank = rank as usize;
+    ensure!(rank <= MAX_RANK, Shape, "the rank is {rank}, expected at most {MAX_RANK}");
+    // SAFETY: the caller passes `rank` sizes, and NULL or as many strings, of which any may be NULL.
+    unsafe {
+        let name =
+            |axis: usize| if names.is_null() { std::ptr::null() } else { names.add(axis).read() };
+        let sizes = array("shape", shape, rank, MAX_RANK)?.iter().enumerate();
+        sizes
+            .map(|(axis, &size)| Ok((size, optional_text("an axis's name", name(axis))?)))
+            .collect()
+    }
+}
+
+pub(super) fn optional_node(node: px_node) -> Option<NodeId> {
+    (node != PX_NO_NODE).then_some(node as NodeId)
+}
+
+pub(super) fn node_ids(nodes: &[px_node]) -> Vec<NodeId> {
     nodes.iter().map(|&node| node as NodeId).collect()
 }
 
-pub(super) fn add_node(
-    model: *mut px_model,
-    kind: NodeKind,
-    inputs: &[px_node],
-    out: NodeOut,
-) -> Result {
-    let inputs = node_ids(inputs);
-    add(model, out, |graph| graph.add(kind, &inputs))
+pub(super) fn add_node(model: *mut px_model, operator: impl Operator, out: NodeOut) -> Result {
+    add(model, out, |graph| graph.add(operator))
 }
 
 pub(super) fn add(
@@ -245,5 +396,5 @@ pub(super) fn add(
     out: NodeOut,
     build: impl FnOnce(&mut Graph) -> Result<NodeId>,
 ) -> Result {
-    open_model(model)?.add_layer(build).map(|node| provide(out, node as px_node))
+    open_model(model)?.extend(Box::new(build)).map(|node| provide(out, node as px_node))
 }

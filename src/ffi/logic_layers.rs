@@ -4,7 +4,8 @@ use super::guard::guard;
 use super::layers::{add, add_node};
 use super::logic::read_formula;
 use super::{PX_NO_NODE, px_logic_op, px_model, px_node, px_status, px_t_norm};
-use crate::graph::{Fuzzy, NodeId, NodeKind};
+use crate::graph::NodeId;
+use crate::graph::ops::{Logic, PowerMean};
 
 /// Adds px_logic on two nodes of one shape; `b` is PX_NO_NODE for PX_LOGIC_NOT. An explanation takes
 /// px_logic_lrp with its stabilizer. The model's dtype is not f64.
@@ -20,8 +21,8 @@ pub extern "C" fn px_model_logic(
     guard("px_model_logic", || {
         let formula = read_formula([op, norm])?;
         formula.check_second("b", b != PX_NO_NODE)?;
-        let kind = NodeKind::Fuzzy(Fuzzy::Logic(formula));
-        add_node(model, kind, &[a, b][..formula.operand_count()], out)
+        let b = (formula.operand_count() == 2).then_some(b as NodeId);
+        add_node(model, Logic { formula, a: a as NodeId, b }, out)
     })
 }
 
@@ -38,7 +39,7 @@ pub extern "C" fn px_model_power_mean(
     guard("px_model_power_mean", || {
         add(model, out, |graph| {
             let axis = graph.shape(input as NodeId)?.axis(axis)?;
-            graph.add(NodeKind::Fuzzy(Fuzzy::PowerMean { axis, p }), &[input as NodeId])
+            graph.add(PowerMean { x: input as NodeId, axis, p })
         })
     })
 }

@@ -84,6 +84,10 @@ mod model;
 
 mod layers;
 
+mod shape_layers;
+
+mod arithmetic_layers;
+
 mod transformer_layers;
 
 mod image_layers;
@@ -97,6 +101,8 @@ mod logic_layers;
 mod optimizer;
 
 mod minimize;
+
+mod nodes;
 
 mod shapes;
 
@@ -129,12 +135,13 @@ mod tokenizer;
 mod picture;
 
 pub use self::{
-    attention::*, buffer::*, cells::*, channel_norm::*, checkpoints::*, collective::*, conv::*,
-    device::*, discovery::*, dlpack::*, elementwise::*, explain::*, field::*, files::*, fit::*,
-    gate::*, generate::*, heatmap::*, image_layers::*, index::*, layers::*, logic::*,
-    logic_layers::*, loss::*, matmul::*, minimize::*, model::*, norm::*, optimizer::*, passes::*,
-    picture::*, pool::*, pretrained::*, profile::*, random::*, recurrent::*, recurrent_layers::*,
-    reduce::*, registry::*, relevance::*, resample::*, retention::*, rl::*, rope::*, scan::*,
-    scan_layers::*, select::*, shapes::*, softmax::*, state::*, status::*, table::*, tensor::*,
-    tokenizer::*, transformer_layers::*, version::*, views::*, weights::*,
+    arithmetic_layers::*, attention::*, buffer::*, cells::*, channel_norm::*, checkpoints::*,
+    collective::*, conv::*, device::*, discovery::*, dlpack::*, elementwise::*, explain::*,
+    field::*, files::*, fit::*, gate::*, generate::*, heatmap::*, image_layers::*, index::*,
+    layers::*, logic::*, logic_layers::*, loss::*, matmul::*, minimize::*, model::*, nodes::*,
+    norm::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*, random::*,
+    recurrent::*, recurrent_layers::*, reduce::*, registry::*, relevance::*, resample::*,
+    retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*, shape_layers::*, shapes::*,
+    softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*, transformer_layers::*,
+    version::*, views::*, weights::*,
 };

@@ -4,22 +4,24 @@ use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
 
 use super::arguments::*;
 use super::device::open_device;
 use super::guard::guard;
 use super::handles::{self, Handle, Lent};
+use super::operands::operand;
 use super::rl::{px_rl_loss_options, read_loss_settings};
 use super::tensor::{describe, lend};
 use super::{PX_DTYPE_F32, px_bool, px_buffer, px_device, px_dtype, px_status, px_tensor};
 use crate::base::{Result, ensure};
-
-use crate::memory::Tensor;
+use crate::graph::{Graph, NodeId};
+use crate::memory::{Region, Tensor};
 use crate::model::Model;
 
-/// A graph of layers and its parameters, on one device. Add the layers first: the first call that
-/// needs the parameters draws them and fixes the graph. Any thread may use it; calls take turns.
+/// A graph of layers and its parameters, on one device. The first call that needs a parameter
+/// draws it. A model that has been used or loaded takes further layers and other outputs, and keeps the
+/// parameters that it has. Any thread may use it; calls take turns.
 pub struct px_model;
 
 impl Handle for px_model {
@@ -27,13 +29,19 @@ impl Handle for px_model {
     const KIND: usize = 3;
 }
 
-/// A model, and what it has lent to the host for as long as it lives.
+/// A model, and what it has lent to the host.
 pub(super) struct OpenModel {
     model: Model,
     /// Of the parameters and of the gradient.
-    buffers: [OnceCell<Lent<px_buffer>>; 2],
-    names: OnceCell<Vec<CString>>,
+    buffers: [Mutex<Vec<Loan>>; 2],
+    /// Of the parameters that have been asked for, and those before them.
+    names: Mutex<Vec<CString>>,
 }
+
+/// Boxed, so that the code around it is compiled once and not for each layer.
+type Builder<'a> = Box<dyn FnOnce(&mut Graph) -> Result<NodeId> + 'a>;
+
+type Loan = (Arc<Region>, Lent<px_buffer>);
 
 impl std::ops::Deref for OpenModel {
     type Target = Model;
@@ -70,10 +78,21 @@ pub struct px_model_options {
     pub dtype: px_dtype,
     /// PX_PRECISION_FULL by default.
     pub precision: px_precision,
+    /// 0, the default, or PX_MODEL_NO_FUSION.
+    pub flags: u64,
 }
 
-const DEFAULTS: px_model_options =
-    px_model_options { struct_size: 0, seed: 0, dtype: PX_DTYPE_F32, precision: PX_PRECISION_FULL };
+/// A flag of px_model_options: no kernel does the work of several layers. That is slower, but a profile
+/// then shows each layer's own ops. Clones keep the flag, and checkpoints do not.
+pub const PX_MODEL_NO_FUSION: u64 = 1;
+
+const DEFAULTS: px_model_options = px_model_options {
+    struct_size: 0,
+    seed: 0,
+    dtype: PX_DTYPE_F32,
+    precision: PX_PRECISION_FULL,
+    flags: 0,
+};
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -96,7 +115,7 @@ pub struct px_model_summary {
     pub skipped_steps: u64,
 }
 
-growable!(px_model_options: 24, px_model_summary: 72);
+growable!(px_model_options: 32, px_model_summary: 72);
 
 /// Sets the defaults. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
@@ -120,10 +139,12 @@ pub unsafe extern "C" fn px_model_create(
     guard("px_model_create", || {
         // SAFETY: a struct, as documented.
         let options = unsafe { read_struct("options", options, DEFAULTS) }?;
+        known_flags("flags", options.flags, PX_MODEL_NO_FUSION)?;
         produce("out", out, || {
             let model =
                 Model::new(open_device(device)?, decode("dtype", options.dtype)?, options.seed)?;
             model.set_precision(decode("precision", options.precision)?)?;
+            model.set_fusion(options.flags & PX_MODEL_NO_FUSION == 0)?;
             give_model(model)
         })
     })
@@ -231,6 +252,14 @@ pub unsafe extern "C" fn px_model_summarize(
 /// output may be NULL. With a NULL name, views the flat vectors of all parameters, end to end in
 /// the order of their layers. The views may be read and written between other calls on the model.
 /// Their buffers are the model's: do not free them.
+///
+/// To only look at a parameter, prefer px_model_read_parameter. The model must assume that a viewed
+/// parameter has changed before every call, and once any gradient is viewed, frozen parameters have
+/// memory for theirs too.
+///
+/// Two things end earlier views, whose buffers are then PX_ERROR_HANDLE. Adding parameters ends those of
+/// the gradient. Viewing the flat values ends those of the values if they lay in several blocks, as they do
+/// once a used model has gained parameters, and with PX_PRETRAINED_KEEP_MAPPED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_parameters(
     model: *mut px_model,
@@ -241,18 +270,35 @@ pub unsafe extern "C" fn px_model_parameters(
     guard("px_model_parameters", || {
         // SAFETY: a string or NULL, as documented.
         let (model, name) = (open_model(model)?, unsafe { optional_text("name", name) }?);
-        let (own_values, own_gradient) = model.parameters(name, gradient.is_some())?;
-        let lent_values = model.lend(0, &own_values)?;
-        if let Some(own) = own_gradient {
-            provide(gradient, model.lend(1, &own)?);
+        let [own_values, own_gradient] =
+            model.parameters(name, [values.is_some(), gradient.is_some()])?;
+        let lent_values = own_values.map(|own| model.lend(0, &own, name.is_none())).transpose()?;
+        let lent_gradient = own_gradient.map(|own| model.lend(1, &own, true)).transpose()?;
+        for (out, lent) in [(values, lent_values), (gradient, lent_gradient)] {
+            lent.into_iter().zip(out).for_each(|(lent, out)| provide(Some(out), lent));
         }
-        provide(values, lent_values);
         Ok(())
     })
 }
 
+/// Copies a parameter, or with a NULL name the flat vector of all, into `out`. That is a tensor of the
+/// parameter's shape, in any float dtype and on any device. Unlike a view, this costs later calls nothing.
+/// px_model_find_node and px_model_node_shape give the shape.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_read_parameter(
+    model: *mut px_model,
+    name: *const c_char,
+    out: Option<&px_tensor>,
+) -> px_status {
+    guard("px_model_read_parameter", || {
+        // SAFETY: a string or NULL, as documented.
+        let (model, name) = (open_model(model)?, unsafe { optional_text("name", name) }?);
+        let out = operand("out", out)?;
+        model.read_parameter(name, out.device(), &out)
+    })
+}
+
 /// The name of a parameter, counted in the order of the flat vector. It lasts as long as the model.
-/// Like px_model_parameters, this fixes the graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_parameter_name(
     model: *mut px_model,
@@ -262,26 +308,25 @@ pub extern "C" fn px_model_parameter_name(
     guard("px_model_parameter_name", || {
         let model = open_model(model)?;
         produce("out", out, || {
-            // The list is made once, so the graph must be fixed first.
-            model.inspect_fixed(|graph| {
+            model.inspect(|graph| {
                 let count = graph.parameters().len();
                 ensure!(
                     index < count,
                     Argument,
                     "index is {index}, but the model has {count} parameters"
                 );
-                let names = model.names.get_or_init(|| {
-                    let names = graph.parameters().iter().map(|own| CString::new(&*own.name));
-                    names.map(Result::unwrap_or_default).collect()
-                });
+                let mut names = model.names.lock();
+                let new = graph.parameters().iter().take(index + 1).skip(names.len());
+                names.extend(new.map(|own| CString::new(&*own.name).unwrap_or_default()));
                 Ok(names[index].as_ptr())
             })
         })
     })
 }
 
-/// With `frozen` 1, a parameter gets a gradient of 0, at no cost, and the model's steps leave it
-/// alone; 0 undoes that. `name` is that of a parameter, of a layer, or NULL for all.
+/// With `frozen` 1, the model's steps leave a parameter alone; 0 undoes that. `name` is that of a
+/// parameter, of a layer, or NULL for all. A frozen parameter's gradient is 0, and takes neither time nor
+/// memory. An optimizer only has state for the parameters that it has trained.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_freeze(
     model: *mut px_model,
@@ -300,13 +345,35 @@ pub(super) fn open_model(model: *mut px_model) -> Result<Arc<OpenModel>> {
 }
 
 pub(super) fn give_model(model: Model) -> Result<*mut px_model> {
-    handles::insert(OpenModel { model, buffers: Default::default(), names: OnceCell::new() })
+    handles::insert(OpenModel { model, buffers: Default::default(), names: Mutex::default() })
 }
 
 impl OpenModel {
-    fn lend(&self, buffer: usize, tensor: &Tensor) -> Result<px_tensor> {
-        let loan = self.buffers[buffer]
-            .get_or_try_init(|| lend(self.device(), tensor).map(|(loan, _)| loan))?;
-        Ok(describe(loan.handle(), tensor.region().address(), tensor))
+    /// Adds a layer. If that has parameters, the gradient will need more room, so its views end.
+    pub(super) fn extend(&self, build: Builder) -> Result<NodeId> {
+        let mut has_grown = false;
+        let node = self.add_layer(|graph| {
+            let before = graph.parameters().len();
+            build(graph).inspect(|_| has_grown = graph.parameters().len() > before)
+        })?;
+        if has_grown {
+            let ended = std::mem::take(&mut *self.buffers[1].lock());
+            drop(ended);
+        }
+        Ok(node)
+    }
+
+    /// If the tensor's memory `is_all` that the model has of its kind, other loans of that kind end.
+    fn lend(&self, kind: usize, tensor: &Tensor, is_all: bool) -> Result<px_tensor> {
+        let is_own = |(region, _): &Loan| Arc::ptr_eq(region, tensor.region());
+        let mut loans = self.buffers[kind].lock();
+        if !loans.iter().any(is_own) {
+            loans.push((Arc::clone(tensor.region()), lend(self.device(), tensor)?.0));
+        }
+        let ended: Vec<_> = loans.extract_if(.., |loan| is_all && !is_own(loan)).collect();
+        let handle = loans.iter().find(|loan| is_own(loan)).expect("it has been lent").1.handle();
+        // Freeing memory may call the host, so it comes after the lock.
+        drop((loans, ended));
+        Ok(describe(handle, tensor.region().address(), tensor))
     }
 }

@@ -20,6 +20,11 @@ pub const PX_PRETRAINED_IGNORE_UNKNOWN: u64 = 4;
 /// A flag of px_pretrained_options: the weights are mapped instead of read, which spares a copy. The
 /// system then ends the process if something shortens a file during the call.
 pub const PX_PRETRAINED_MAP_WEIGHTS: u64 = 8;
+/// A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and layout
+/// stays in its mapped file. Loading then copies nothing, and processes share the memory. Training never
+/// changes the file. Nothing else may rewrite it in place while the model lives: the system ends a
+/// process whose mapped file is shortened. Replacing or deleting the file, as saving does, is safe.
+pub const PX_PRETRAINED_KEEP_MAPPED: u64 = 16;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -81,7 +86,7 @@ pub unsafe extern "C" fn px_model_load_pretrained(
         // SAFETY: a string and a struct, as documented.
         let (path, options) =
             unsafe { (file_path(path)?, read_struct("options", options, DEFAULTS)?) };
-        known_flags("flags", options.flags, 2 * PX_PRETRAINED_MAP_WEIGHTS - 1)?;
+        known_flags("flags", options.flags, 2 * PX_PRETRAINED_KEEP_MAPPED - 1)?;
         let has = |flag: u64| options.flags & flag != 0;
         let options = PretrainedOptions {
             seed: options.seed,
@@ -92,6 +97,7 @@ pub unsafe extern "C" fn px_model_load_pretrained(
             ignores_unknown: has(PX_PRETRAINED_IGNORE_UNKNOWN),
             classes: extent("classes", options.classes)?,
             maps: has(PX_PRETRAINED_MAP_WEIGHTS),
+            keeps_mapped: has(PX_PRETRAINED_KEEP_MAPPED),
         };
         produce("out", out, || {
             give_model(Model::load_pretrained(&open_device(device)?, path, &options)?)

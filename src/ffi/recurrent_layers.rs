@@ -5,11 +5,12 @@ use std::mem::MaybeUninit;
 
 use super::arguments::*;
 use super::guard::guard;
-use super::layers::{add, add_node, layer};
+use super::layers::{add, add_node, layer, optional_node};
 use super::retention::read_decays;
 use super::{PX_NO_NODE, px_bool, px_cell, px_model, px_node, px_status};
 use crate::base::Result;
-use crate::graph::{NodeId, NodeKind, Recurrence};
+use crate::graph::NodeId;
+use crate::graph::ops::{Input, LastStep, Reshape, Retention};
 use crate::nn::Stack;
 
 #[repr(C)]
@@ -59,7 +60,8 @@ pub extern "C" fn px_model_sequences(
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_sequences", || {
-        add_node(model, NodeKind::Sequences { channels: size("channels", channels)? }, &[], out)
+        let channels = size("channels", channels)?;
+        add(model, out, |graph| graph.add(Input::sequences(graph, channels)))
     })
 }
 
@@ -70,7 +72,7 @@ pub extern "C" fn px_model_lengths(
     model: *mut px_model,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_lengths", || add_node(model, NodeKind::Lengths, &[], out))
+    guard("px_model_lengths", || add_node(model, Input::lengths(), out))
 }
 
 /// Adds PyTorch's RNN, LSTM or GRU from a state of zeros; see px_recurrent_forward. It takes (batch,
@@ -99,7 +101,7 @@ pub unsafe extern "C" fn px_model_recurrent(
             layers: size("layers", options.layers)?,
             bidirectional: boolean("bidirectional", options.bidirectional)?,
             dropout: options.dropout,
-            lengths: (options.lengths != PX_NO_NODE).then_some(options.lengths as NodeId),
+            lengths: optional_node(options.lengths),
         };
         add(model, out, |graph| layer.recurrent(graph, &stack))
     })
@@ -117,10 +119,12 @@ pub extern "C" fn px_model_last_step(
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_last_step", || {
-        let (bidirectional, ragged) =
-            (boolean("bidirectional", bidirectional)?, lengths != PX_NO_NODE);
-        let kind = NodeKind::Recurrent(Recurrence::LastStep { bidirectional, ragged });
-        add_node(model, kind, &[input, lengths][..1 + usize::from(ragged)], out)
+        let bidirectional = boolean("bidirectional", bidirectional)?;
+        add_node(
+            model,
+            LastStep { x: input as NodeId, lengths: optional_node(lengths), bidirectional },
+            out,
+        )
     })
 }
 
@@ -138,13 +142,12 @@ pub unsafe extern "C" fn px_model_retention(
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_retention", || {
-        let kind = NodeKind::Recurrent(Recurrence::Retention {
-            // SAFETY: an array with its count, as documented.
-            decays: unsafe { listed((decays, decay_count), heads) }?,
-        });
+        // SAFETY: an array with its count, as documented.
+        let decays = unsafe { listed((decays, decay_count), heads) }?;
+        let [q, k, v] = [q, k, v].map(|node| node as NodeId);
         add(model, out, |graph| {
-            let retained = graph.add(kind, &[q, k, v].map(|node| node as NodeId))?;
-            graph.add(NodeKind::Recurrent(Recurrence::MergeHeads), &[retained])
+            let retained = graph.add(Retention { q, k, v, decays })?;
+            graph.add(Reshape::merge_heads(retained))
         })
     })
 }

@@ -5,11 +5,11 @@ use super::guard::guard;
 use super::model::open_model;
 use super::operands::ports;
 use super::{px_model, px_node, px_status, px_tensor};
-use crate::base::{Dims, Dtype, Result, ensure, error};
+use crate::base::{Dims, Result, ensure, error};
 use crate::graph::{Batch, Graph, MAX_PORTS, NodeId};
 
 /// Sets the dtype, rank and shape that an input has for a batch of one, and no buffer. Tokens
-/// are i32, and have their longest length: the context.
+/// are i32, and have their longest length: the context. Any other variable axis has its usual size, or 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_input_shape(
     model: *mut px_model,
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn px_model_infer_shapes(
         ensure!(!out.is_null(), Argument, "out is NULL");
         model.inspect(|graph| {
             graph.require_input()?;
-            let rows = Batch { inputs: &inputs, targets: &[] }.check(graph, model.device().id())?;
+            Batch { inputs: &inputs, targets: &[] }.check(graph, model.device().id())?;
             let nodes = nodes.map_or_else(
                 || graph.outputs(),
                 |nodes| nodes.iter().map(|&node| node as NodeId).collect(),
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn px_model_infer_shapes(
                 "count is {count}, but the model has {found} outputs"
             );
             nodes.iter().try_for_each(|&node| graph.shape(node).map(drop))?;
-            let shapes = graph.shapes_for(rows, &inputs, &nodes)?;
+            let shapes = graph.shapes_for(&inputs, &nodes)?;
             for (index, node) in nodes.into_iter().enumerate() {
                 // SAFETY: `out` has `count` entries.
                 unsafe { out.add(index).write(shaped(graph, node, &shapes[node])) };
@@ -94,5 +94,5 @@ fn port_shape(
 }
 
 fn shaped(graph: &Graph, node: NodeId, shape: &Dims) -> px_tensor {
-    px_tensor::shaped(if graph.is_tokens(node) { Dtype::I32 } else { graph.dtype() }, shape)
+    px_tensor::shaped(graph.nodes()[node].result.dtype, shape)
 }

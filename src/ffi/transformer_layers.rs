@@ -6,13 +6,14 @@ use std::mem::MaybeUninit;
 use super::arguments::*;
 use super::attention::read_attention_options;
 use super::guard::guard;
-use super::layers::{add, add_node, layer};
+use super::layers::{add, add_node, layer, optional_node};
 use super::rope::read_rotation;
 use super::{
     PX_LAYER_NO_BIAS, PX_NO_NODE, px_attention_options, px_model, px_node, px_rope_options,
     px_status,
 };
-use crate::graph::{Heads, NodeKind};
+use crate::graph::NodeId;
+use crate::graph::ops::{Attention, AttentionSettings, Input, Linear, Rope, Swiglu};
 
 /// Adds an input of integers, for token ids or a key mask. Calls pass it as (batch, length), with
 /// any length from 1 to `max_length`. Its gradient is 0.
@@ -23,7 +24,8 @@ pub extern "C" fn px_model_tokens(
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_tokens", || {
-        add_node(model, NodeKind::Tokens { max_length: size("max_length", max_length)? }, &[], out)
+        let max_length = size("max_length", max_length)?;
+        add(model, out, |graph| graph.add(Input::tokens(graph, max_length)))
     })
 }
 
@@ -63,7 +65,11 @@ pub unsafe extern "C" fn px_model_tied_dense(
         // SAFETY: a string, as documented.
         let weight = unsafe { text("weight", weight) }?;
         add(model, out, |graph| {
-            graph.add(NodeKind::Linear, &[input as usize, graph.parameter(weight)?.node])
+            graph.add(Linear {
+                x: input as NodeId,
+                weight: graph.parameter(weight)?.node,
+                bias: None,
+            })
         })
     })
 }
@@ -76,7 +82,9 @@ pub extern "C" fn px_model_swiglu(
     up: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_swiglu", || add_node(model, NodeKind::Swiglu, &[gate, up], out))
+    guard("px_model_swiglu", || {
+        add_node(model, Swiglu { gate: gate as NodeId, up: up as NodeId }, out)
+    })
 }
 
 /// Adds px_rope to (batch, length, heads * channels).
@@ -91,13 +99,13 @@ pub unsafe extern "C" fn px_model_rope(
     guard("px_model_rope", || {
         // SAFETY: a struct, as documented.
         let rotation = unsafe { read_rotation(options) }?;
-        add_node(model, NodeKind::Rope { heads: size("heads", heads)?, rotation }, &[input], out)
+        add_node(model, Rope { x: input as NodeId, heads: size("heads", heads)?, rotation }, out)
     })
 }
 
 /// Adds px_attention, without projections. `q` and the result are (batch, queries, heads * channels),
 /// and `k` and `v` (batch, keys, key_heads * channels). If those two are PX_NO_NODE, `q` holds all
-/// three side by side. `key_mask` is PX_NO_NODE or from px_model_tokens. Dropout acts in training only.
+/// three side by side. `key_mask` is PX_NO_NODE, or integers or bool of (batch, keys). Dropout acts in training only.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_attention(
     model: *mut px_model,
@@ -115,13 +123,16 @@ pub unsafe extern "C" fn px_model_attention(
         let px_attention_options { scale, dropout, causal, .. } =
             unsafe { read_attention_options(options) }?;
         let (heads, key_heads) = (size("heads", heads)?, size("key_heads", key_heads)?);
-        let (causal, masked) = (causal == 1, key_mask != PX_NO_NODE);
-        let mut inputs = if [k, v] == [PX_NO_NODE; 2] { vec![q] } else { vec![q, k, v] };
-        inputs.extend(masked.then_some(key_mask));
+        let settings = AttentionSettings { heads, key_heads, causal: causal == 1, scale, dropout };
+        let keys_and_values = ([k, v] != [PX_NO_NODE; 2]).then_some([k as NodeId, v as NodeId]);
         add_node(
             model,
-            NodeKind::Attention(Heads { heads, key_heads, causal, masked, scale, dropout }),
-            &inputs,
+            Attention {
+                q: q as NodeId,
+                keys_and_values,
+                key_mask: optional_node(key_mask),
+                settings,
+            },
             out,
         )
     })

@@ -1,10 +1,7 @@
 //! The memory that a plan runs on.
 
-use std::cell::Cell;
-
-use super::WorkingCopy;
 use super::program::{Place, Program, ValueId};
-use crate::base::Result;
+use super::store::{Gradient, Weights};
 use crate::memory::{DeviceId, Tensor, View};
 use crate::ops::WriteMode;
 use crate::ops::matmul::MathMode;
@@ -13,19 +10,12 @@ use crate::ops::rl::LossSettings;
 /// What a run needs of its model.
 pub struct Storage {
     pub seed: u64,
-    pub parameters: Tensor,
+    pub weights: Weights,
     /// Made on first use, so that a model that only predicts does without.
-    pub gradient: Option<Tensor>,
-    /// The parameters in half precision, where that is the model's policy.
-    pub working: Option<WorkingCopy>,
-    /// If the parameters are of a half type, their master copy in f32 for the changes that no optimizer
-    /// makes: those of running statistics, and blends. It is made on first use.
-    pub master: Option<Tensor>,
+    pub gradient: Option<Gradient>,
     /// Where a training pass leaves the batch's value of each running statistic. The running
     /// statistics move only afterwards, so a step that is refused leaves them unchanged.
     pub batch_statistics: Tensor,
-    /// Whether the parameters may have changed since they were copied to `working`.
-    pub is_stale: Cell<bool>,
     /// In the precision f16.
     pub loss_scale: Option<LossScale>,
     pub loss_settings: LossSettings,
@@ -75,48 +65,41 @@ pub struct Bindings<'a> {
     pub device: DeviceId,
     pub storage: &'a Storage,
     pub math: MathMode,
-    /// Of the flat gradient.
+    /// Of the parameters' gradient.
     pub mode: WriteMode,
     pub arena: &'a Tensor,
     /// See [`slot`].
     pub results: &'a Tensor,
     pub dropout_item: &'a Tensor,
+    pub tables: &'a [Tensor],
     pub ports: &'a [&'a Tensor],
     pub cache: Option<&'a Cache>,
 }
 
 impl Bindings<'_> {
-    pub fn tensor(&self, program: &Program, id: ValueId) -> Result<Tensor> {
-        let (value, storage) = (&program.values[id], self.storage);
-        let part = |flat: &Tensor, start: usize| {
-            flat.map(|flat| flat.slice(start..start + value.shape.count()).reshaped(value.shape))
-        };
-        Ok(match value.place {
+    pub fn tensor(&self, program: &Program, id: ValueId) -> Tensor {
+        let (value, storage) = (&program[id], self.storage);
+        let part = |whole: &Tensor, start: usize| whole.map(|own| own.part(start, value.layout));
+        match value.place {
             Place::Arena(offset) => {
-                let arena = self.arena.region().clone();
-                let stored = Tensor::packed(arena, offset, value.dtype, value.stored_shape())?;
-                match (value.channels_last, value.padding) {
-                    (true, _) => stored.map(|view| view.swapped(2, 3).swapped(1, 2)),
-                    (false, 0) => stored,
-                    _ => stored.map(|view| view.narrowed(view.rank() - 1, 0..value.shape.width())),
-                }
+                let region = self.arena.region();
+                let view = View::new(region, offset, value.dtype, value.layout);
+                Tensor::new(region.clone(), view.expect("the arena has room for the plan"))
             }
-            Place::Parameters(start) => part(&storage.parameters, start),
-            Place::Working(start) => {
-                let working = storage.working.as_ref().expect("the policy has a working copy");
-                part(&working.tensor, working.position_of(start))
+            Place::View { base, offset } => part(&self.tensor(program, base), offset),
+            Place::Weight(index) => storage.weights.values(index).clone(),
+            Place::HalfWeight(index) => storage.weights.half_values(index),
+            Place::Gradient { start, .. } => {
+                let gradient =
+                    storage.gradient.as_ref().expect("a pass with gradients has their memory");
+                part(&gradient.tensor, gradient.packing.locate(start..start + 1).start)
             }
-            Place::Gradient { start, .. } => part(
-                storage.gradient.as_ref().expect("a pass with gradients has their vector"),
-                start,
-            ),
+            Place::Constant(index) => storage.weights.constant(index).clone(),
+            Place::Table(index) => self.tables[index].clone(),
             Place::Port(index) => self.ports[index].clone(),
-            Place::Loss => part(self.results, slot::LOSS),
-            Place::Terms => part(self.results, slot::TERMS),
-            Place::Correct => part(self.results, slot::CORRECT),
-            Place::Fading => part(self.results, slot::FADING),
+            Place::Slot(slot) => part(self.results, slot),
             Place::BatchStatistic(start) => part(&storage.batch_statistics, start),
             Place::State(start) => part(&self.cache.expect("a stream has its cache").state, start),
-        })
+        }
     }
 }

@@ -1,81 +1,69 @@
-//! A graph at fixed shapes, as a list of instructions in which each value is written once.
+//! A graph at actual sizes, as a list of instructions in which each value is written once.
 
-use std::ops::Range;
+use std::ops::Index;
 
-use super::action::Action;
-use crate::base::{Dims, Dtype};
+use bytemuck::Pod;
 
-pub type ValueId = usize;
+use super::instruction::{Instruction, Work};
+use crate::base::{Dims, Dtype, Layout, Result, reserve};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ValueId(pub usize);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
     /// At a byte offset, which the placement sets.
     Arena(usize),
-    /// From an element of the flat vector.
-    Parameters(usize),
-    /// The same in the working copy of half precision.
-    Working(usize),
-    /// With `adds`, an earlier instruction of the pass has written there.
-    Gradient {
-        start: usize,
-        adds: bool,
-    },
+    /// Within another value that is no view, from so many elements after its first.
+    View { base: ValueId, offset: usize },
+    /// The parameter of that index.
+    Weight(usize),
+    /// Its copy in half precision.
+    HalfWeight(usize),
+    /// The gradient of the parameter that starts there in the flat vector. With `adds`, an earlier
+    /// instruction of the pass has written it.
+    Gradient { start: usize, adds: bool },
+    /// The graph's constant of that index.
+    Constant(usize),
+    /// The program's table of that index.
+    Table(usize),
     /// The caller's tensor of that port, read where it is.
     Port(usize),
-    Loss,
-    /// The number of terms that the loss is the mean of.
-    Terms,
-    /// The number of rows that were classified correctly.
-    Correct,
+    /// One of the runner's f64; see [`super::bindings::slot`].
+    Slot(usize),
     /// From an element of the statistics of the latest batch.
     BatchStatistic(usize),
-    /// How far the embeddings of tokens have faded toward 0, as one f64.
-    Fading,
-    /// From an element of what a stream's recurrences carry. An instruction has it as an input, and
-    /// replaces it with the state after its last position.
+    /// From an element of what a stream's recurrences carry. An instruction reads it, and replaces
+    /// it with the state after its last position.
     State(usize),
 }
 
+#[derive(Clone, Copy)]
 pub struct Value {
     pub dtype: Dtype,
-    pub shape: Dims,
+    pub layout: Layout,
     pub place: Place,
-    /// Images in the arena may lie as (batch, height, width, channels), which suits their kernels.
-    pub channels_last: bool,
-    /// The unused elements after each row, for a value in the arena.
-    pub padding: usize,
-}
-
-impl Value {
-    /// Its shape in memory.
-    pub fn stored_shape(&self) -> Dims {
-        match (self.channels_last, self.padding) {
-            (true, _) => [0, 2, 3, 1].map(|axis| self.shape[axis]).into(),
-            (false, 0) => self.shape,
-            (false, padding) => self.shape.with_last(self.shape.width() + padding),
-        }
-    }
-}
-
-pub struct Instruction {
-    pub action: Action,
-    pub inputs: Vec<ValueId>,
-    /// `None` where nobody reads the result.
-    pub outputs: Vec<Option<ValueId>>,
-    /// Whether only the gradients of the model's inputs need it.
-    pub for_input_gradients: bool,
-    /// The inputs in the arena that nothing reads afterwards. A GPU need not store a value that an
-    /// elementwise op hands straight to its last reader.
-    pub spent: Vec<ValueId>,
+    /// The number, if it is a scalar of floats that is known when the plan is compiled.
+    pub literal: Option<f64>,
+    /// Whether it depends on the model's inputs. Floats that only depend on integers, as a mask
+    /// does, count as constant.
+    pub varies: bool,
+    pub is_nonnegative: bool,
 }
 
 /// A running statistic for which a pass measures the batch's value.
 pub struct Measured {
-    /// Its elements in the flat vector of parameters.
-    pub running: Range<usize>,
+    /// Its index among the parameters.
+    pub running: usize,
     /// The batch's value, at a [`Place::BatchStatistic`].
     pub value: ValueId,
     pub momentum: f64,
+}
+
+/// Numbers that follow from the actual sizes, such as the taps of a resize.
+pub struct Table {
+    pub value: ValueId,
+    pub bytes: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -84,6 +72,8 @@ pub struct Program {
     /// The half of a split pass that runs first, or all of any other.
     pub forward: Vec<Instruction>,
     pub backward: Vec<Instruction>,
+    /// Whether new instructions go to the backward half.
+    pub is_reversing: bool,
     /// One for each port. The runner copies into those that are in the arena.
     pub ports: Vec<ValueId>,
     /// What the runner copies out after the forward half.
@@ -92,39 +82,82 @@ pub struct Program {
     pub seeds: Vec<ValueId>,
     pub input_gradients: Vec<ValueId>,
     pub measured: Vec<Measured>,
+    /// The runner moves them to the device.
+    pub tables: Vec<Table>,
     /// Whether the backward half leaves its inputs intact, so that it can be run again.
     pub can_repeat_backward: bool,
+    /// Whether an instruction draws random numbers.
+    pub draws: bool,
     pub arena_bytes: usize,
     /// The elements that the cache holds for each token.
     pub cache_width: usize,
     pub state_len: usize,
 }
 
-impl Program {
-    pub fn value(&mut self, dtype: Dtype, shape: Dims, place: Place) -> ValueId {
-        self.values.push(Value { dtype, shape, place, channels_last: false, padding: 0 });
-        self.values.len() - 1
-    }
+impl Index<ValueId> for Program {
+    type Output = Value;
 
-    /// A new value in the arena.
-    pub fn like(&mut self, other: ValueId) -> ValueId {
-        self.values.push(Value { place: Place::Arena(0), ..self.values[other] });
-        self.values.len() - 1
+    fn index(&self, id: ValueId) -> &Value {
+        &self.values[id.0]
     }
 }
 
-impl Instruction {
-    pub fn new(action: Action, inputs: &[ValueId], outputs: &[ValueId]) -> Self {
-        Self {
-            action,
-            inputs: inputs.to_vec(),
-            outputs: outputs.iter().copied().map(Some).collect(),
-            for_input_gradients: false,
-            spent: Vec::new(),
+impl Program {
+    pub fn shape(&self, id: ValueId) -> Dims {
+        self[id].layout.shape
+    }
+
+    pub fn placed(&mut self, dtype: Dtype, layout: Layout, place: Place) -> ValueId {
+        let value =
+            Value { dtype, layout, place, literal: None, varies: false, is_nonnegative: false };
+        self.values.push(value);
+        ValueId(self.values.len() - 1)
+    }
+
+    /// A new value in the arena, with a dense layout.
+    pub fn dense(&mut self, dtype: Dtype, layout: Layout) -> ValueId {
+        self.placed(dtype, layout, Place::Arena(0))
+    }
+
+    /// A new value in the arena, in row-major order.
+    pub fn value(&mut self, dtype: Dtype, shape: impl Into<Dims>) -> ValueId {
+        self.dense(dtype, Layout::packed(shape.into()))
+    }
+
+    /// A new value in the arena, whose axes lie in the same order as the other's.
+    pub fn like(&mut self, other: ValueId) -> ValueId {
+        self.dense(self[other].dtype, self[other].layout.densified())
+    }
+
+    pub fn table<T: Pod>(&mut self, dtype: Dtype, shape: Dims, numbers: &[T]) -> Result<ValueId> {
+        let value = self.placed(dtype, Layout::packed(shape), Place::Table(self.tables.len()));
+        let mut bytes = Vec::new();
+        reserve(&mut bytes, size_of_val(numbers))?;
+        bytes.extend_from_slice(bytemuck::cast_slice(numbers));
+        self.tables.push(Table { value, bytes });
+        Ok(value)
+    }
+
+    /// The value that owns the memory.
+    pub fn base_of(&self, id: ValueId) -> ValueId {
+        if let Place::View { base, .. } = self[id].place { base } else { id }
+    }
+
+    /// Appends an instruction to the half that is being written.
+    pub fn push(&mut self, instruction: Instruction) {
+        for id in instruction.written() {
+            let counts = |read: &Value| read.dtype.is_float() || !self[id].dtype.is_float();
+            let varies =
+                instruction.reads.iter().any(|&read| self[read].varies && counts(&self[read]));
+            self.values[id.0].varies = varies;
+        }
+        if !matches!(instruction.work, Work::None) {
+            if self.is_reversing { &mut self.backward } else { &mut self.forward }
+                .push(instruction);
         }
     }
 
-    pub fn written(&self) -> impl Iterator<Item = ValueId> {
-        self.outputs.iter().flatten().copied()
+    pub fn instructions(&self) -> impl Iterator<Item = &Instruction> {
+        self.forward.iter().chain(&self.backward)
     }
 }

@@ -1,11 +1,12 @@
 //! What a plan is compiled for.
 
-use super::{Graph, NodeKind, Policy};
+use smallvec::SmallVec;
+
+use super::{Graph, Policy};
 use crate::base::{Dims, Dtype, Result, ensure, named_enum};
 use crate::memory::{DeviceId, Tensor, View};
-use crate::ops::expect::expect_integer;
 use crate::ops::rl::Objective;
-use crate::ops::{Operand, bind, expect_shape};
+use crate::ops::{Operand, bind};
 
 named_enum! {
     pub enum Loss {
@@ -126,28 +127,17 @@ impl<'a> Batch<'a> {
             Argument,
             "input_count is {given}, but the model has {expected} inputs"
         );
-        let rows = self.inputs[0].shape().first().copied().unwrap_or(1);
-        for (input, &node) in self.inputs.iter().zip(graph.inputs()) {
-            bind(&[Operand::input("an input", &**input)], device)?;
-            let mut expected = graph.shape(node)?.with(0, rows);
-            match graph.nodes()[node].kind {
-                NodeKind::Tokens { max_length } => expected[1] = token_count(input, max_length)?,
-                NodeKind::Lengths => expect_integer("an input of lengths", input)?,
-                NodeKind::Sequences { .. } if input.rank() == 3 => expected[1] = input.shape()[1],
-                NodeKind::Images { .. }
-                    if input.rank() == 4 && !input.shape()[2..].contains(&0) =>
-                {
-                    expected[2..].copy_from_slice(&input.shape()[2..])
-                }
-                _ => {}
-            }
-            expect_shape("an input", &**input, &expected)?;
+        let mut sizes = SmallVec::new();
+        for (tensor, input) in self.inputs.iter().zip(graph.input_operators()) {
+            bind(&[Operand::input("an input", &**tensor)], device)?;
+            input.check(tensor, &mut sizes)?;
         }
+        let rows = self.inputs[0].shape().first().copied().unwrap_or(1);
         for targets in self.targets {
             bind(&[Operand::input("targets", &**targets)], device)?;
             let shape = targets.shape();
             ensure!(
-                shape.first() == Some(&rows),
+                shape.first() == Some(&rows) || !graph.is_batched(),
                 Shape,
                 "targets has shape {shape}, expected the {rows} rows of the input"
             );
@@ -156,25 +146,12 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn token_count(input: &View, most: usize) -> Result<usize> {
-    let (dtype, shape) = (input.dtype(), input.shape());
-    ensure!(
-        dtype.is_integer() || dtype == Dtype::Bool,
-        Dtype,
-        "an input has dtype {dtype}, expected integer tokens"
-    );
-    ensure!(
-        shape.len() == 2 && shape[1] > 0,
-        Shape,
-        "an input has shape {shape}, expected [batch, length] with some tokens"
-    );
-    ensure!(
-        shape[1] <= most,
-        Shape,
-        "an input has {} tokens in a row, past the model's context of {most}",
-        shape[1]
-    );
-    Ok(shape[1])
+impl Graph {
+    /// Whether the first axis of all inputs has one name, so that a batch can be cut into smaller ones.
+    pub fn is_batched(&self) -> bool {
+        let mut names = self.input_operators().map(|input| input.shape.first()?.name.as_deref());
+        names.next().flatten().is_some_and(|first| names.all(|name| name == Some(first)))
+    }
 }
 
 /// How a plan meets one of the caller's tensors.

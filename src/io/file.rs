@@ -69,6 +69,14 @@ impl Input {
         work(&mapping.map_err(failure)?)
     }
 
+    /// All of the file, with each page copied when it is first written.
+    pub fn map_privately(&self, device: &Device) -> Result<Region> {
+        #[allow(unsafe_code)]
+        // SAFETY: the C function tells its caller that nothing may change the file while it is mapped.
+        let mapping = unsafe { memmap2::MmapOptions::new().map_copy(&self.file) };
+        Ok(Region::of_private_file(mapping.map_err(failure)?, device.id()))
+    }
+
     /// The first few bytes, which stay unread.
     pub fn peek(&mut self) -> Result<Vec<u8>> {
         let mut start = Vec::new();

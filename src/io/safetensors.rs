@@ -5,15 +5,17 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
+use once_cell::sync::OnceCell;
 use safetensors::tensor::{Dtype as Stored, Metadata, TensorInfo};
 
 use super::file::{self, Input, failure, for_pieces, pieces};
 use super::replace::replace;
 use super::{json, kinds};
-use crate::base::{Dims, Dtype, Layout, Named, Result, ensure, error};
+use crate::base::{Dims, Dtype, ErrorKind, Layout, Named, Result, ensure, error};
 use crate::device::Device;
-use crate::memory::{Tensor, View};
+use crate::memory::{Region, Tensor, View};
 use crate::ops::elementwise::{Binary, BinaryOp, Cast};
 use crate::ops::reduce::Norm;
 
@@ -62,6 +64,8 @@ pub struct Reader {
     input: Input,
     header: Metadata,
     data_start: u64,
+    /// All of the file, once an entry has been mapped privately.
+    mapping: OnceCell<Arc<Region>>,
 }
 
 impl Reader {
@@ -88,7 +92,7 @@ impl Reader {
             Format,
             "the file has {found} bytes of data, but its header describes {expected}"
         );
-        Ok(Self { input, header, data_start })
+        Ok(Self { input, header, data_start, mapping: OnceCell::new() })
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
@@ -131,6 +135,24 @@ impl Reader {
         );
         let offset = self.data_start + info.data_offsets.0 as u64;
         file::Stored { offset, dtype, layout: Layout::packed(shape) }.map(&self.input, device)
+    }
+
+    /// The entry where it lies, if it has that dtype and is aligned. What is written to the tensor
+    /// stays in this process.
+    pub fn map_privately(
+        &self,
+        device: &Device,
+        name: &str,
+        dtype: Dtype,
+    ) -> Result<Option<Tensor>> {
+        let (info, (_, shape)) = (self.info(name)?, self.describe(name)?);
+        let offset = self.data_start as usize + info.data_offsets.0;
+        if info.dtype != stored(dtype) || !offset.is_multiple_of(dtype.size()) {
+            return Ok(None);
+        }
+        let region =
+            self.mapping.get_or_try_init(|| self.input.map_privately(device).map(Arc::new))?;
+        Tensor::packed(Arc::clone(region), offset, dtype, shape).map(Some)
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -221,7 +243,20 @@ impl Reader {
 
     /// Fills a packed tensor from an entry of the same dtype and shape.
     pub fn read(&self, device: &Device, name: &str, tensor: &View) -> Result {
-        let (info, dtype, shape) = (self.info(name)?, stored(tensor.dtype()), tensor.shape());
+        self.read_entry(device, self.expect(name, tensor.dtype(), tensor.shape())?, tensor)
+    }
+
+    /// The elements of an entry that the file must have, with that dtype and shape.
+    pub fn bytes(&self, name: &str, dtype: Dtype, shape: &Dims) -> Result<Vec<u8>> {
+        let info =
+            self.expect(name, dtype, shape).map_err(|error| error.with_kind(ErrorKind::Format))?;
+        let ((start, end), mut bytes) = (info.data_offsets, Vec::new());
+        self.input.read_at(self.data_start + start as u64, end - start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn expect(&self, name: &str, dtype: Dtype, shape: &Dims) -> Result<&TensorInfo> {
+        let (info, dtype) = (self.info(name)?, stored(dtype));
         ensure!(
             info.dtype == dtype && info.shape == **shape,
             Format,
@@ -229,7 +264,7 @@ impl Reader {
             info.dtype,
             info.shape
         );
-        self.read_entry(device, info, tensor)
+        Ok(info)
     }
 
     fn read_entry(&self, device: &Device, info: &TensorInfo, tensor: &View) -> Result {

@@ -1,5 +1,6 @@
 //! Owned regions of memory, and the typed views that ops work on.
 
+mod flat;
 mod heap;
 mod host;
 mod overlap;
@@ -7,6 +8,7 @@ mod partition;
 mod region;
 mod view;
 
+pub use flat::{Block, Packing, parts_in};
 pub use heap::{Allocator, Borrowing, Heap};
 pub use host::{HostAllocator, with_host_bytes, with_host_bytes_mut};
 pub use overlap::{overlaps, overlaps_itself, same_elements};

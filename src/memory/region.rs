@@ -106,6 +106,13 @@ impl Region {
         Self { address, bytes, device, is_file: true, release: Some(release) }
     }
 
+    /// It is memory like any other, which starts with the file's bytes.
+    pub fn of_private_file(mut mapping: memmap2::MmapMut, device: DeviceId) -> Self {
+        let (address, bytes) = (mapping.as_mut_ptr() as usize, mapping.len());
+        let release: Release = Box::new(move || drop(mapping));
+        Self { address, bytes, device, is_file: false, release: Some(release) }
+    }
+
     pub fn is_file(&self) -> bool {
         self.is_file
     }

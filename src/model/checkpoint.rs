@@ -1,6 +1,8 @@
 //! A checkpoint is a safetensors file: the parameters under their names, the optimizer's vectors
-//! under `optimizer/`, and all else as JSON in the metadata.
+//! under `optimizer/`, constants under `constant/`, and all else as JSON in the metadata.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
@@ -9,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::{Memory, Model, Needs, Origin, State, StoredScale};
 use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, expect_room};
 use crate::device::Device;
-use crate::graph::{Graph, Node, NodeId, Precision};
+use crate::graph::stored::Node;
+use crate::graph::{Graph, NodeId, Precision};
 use crate::io::safetensors::{self, Reader};
 use crate::io::{json, replace};
-use crate::memory::Tensor;
+use crate::memory::{Tensor, View};
 use crate::nn::Json;
 use crate::ops::rl::LossSettings;
 use crate::optim::{self, Extent, Optimizer, Progress, Settings};
@@ -20,8 +23,6 @@ use crate::optim::{self, Extent, Optimizer, Progress, Settings};
 const KEY: &str = "pulsatrix";
 const DESCRIPTION: &str = "the checkpoint's description";
 const FORMAT: u64 = 2;
-/// The entry for [`crate::graph::Storage::master`]. It is only stored along with an optimizer.
-const MASTER: &str = "optimizer/master_statistics";
 /// What saving makes of the metadata, which is escaped twice, in buffers that grow by doubling.
 const TEXT_COPIES: usize = 32;
 
@@ -41,7 +42,10 @@ struct Description {
     origin: Option<Origin>,
     metadata: Json,
     nodes: Vec<Node>,
+    /// Empty if the last node serves. Format 1 always names them.
     outputs: Vec<NodeId>,
+    #[serde(default)]
+    names: BTreeMap<String, NodeId>,
     frozen: Vec<String>,
     seed: u64,
     passes: u64,
@@ -54,6 +58,9 @@ struct OptimizerDescription {
     progress: Progress,
     /// Absent before its first step.
     extent: Option<Extent>,
+    /// The ranges of the parameters that its vectors hold, end to end. In format 1 they hold all.
+    #[serde(default)]
+    held: Option<Vec<Range<usize>>>,
 }
 
 impl Model {
@@ -95,8 +102,9 @@ impl Model {
             loss_settings,
             origin,
             metadata,
-            nodes: graph.nodes().to_vec(),
-            outputs: graph.outputs(),
+            nodes: graph.stored_nodes(),
+            outputs: graph.chosen_outputs().to_vec(),
+            names: graph.given_names().clone(),
             frozen: graph
                 .parameters()
                 .iter()
@@ -109,16 +117,26 @@ impl Model {
                 settings: own.settings,
                 progress: own.progress.clone(),
                 extent,
+                held: Some(own.held().ranges().collect()),
             }),
         };
         let text =
             serde_json::to_string(&description).map_err(|cause| error!(Internal, "{cause}"))?;
         json::check_limits(DESCRIPTION, text.as_bytes())
             .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
-        let entries = parameter_entries(graph, memory)
-            .chain(optimizer.into_iter().flat_map(optimizer_entries))
-            .chain(optimizer.and(memory.storage.master.clone()).map(|own| (MASTER.to_owned(), own)))
-            .collect();
+        let (weights, mut entries) = (&memory.storage.weights, Vec::new());
+        for (index, parameter) in graph.parameters().iter().enumerate() {
+            entries.push((parameter.name.clone(), weights.values(index).clone()));
+            entries.extend(
+                optimizer
+                    .and(weights.master(index))
+                    .map(|own| (master_entry(&parameter.name), own.clone())),
+            );
+        }
+        for (index, (node, _)) in graph.constants().enumerate() {
+            entries.push((constant_entry(node), weights.constant(index).clone()));
+        }
+        entries.extend(optimizer.into_iter().flat_map(optimizer_entries));
         let target = replace::target_of(path);
         safetensors::save(&self.device, &target, (KEY, text), entries).within(path.display())
     }
@@ -133,9 +151,10 @@ impl Model {
             let file = Reader::open(path)?;
             let mut description = describe(&file)?;
             let stored_optimizer = description.optimizer.take().filter(|_| wants_optimizer);
-            let mut state = read_model(device, &file, &description)?;
+            let format = description.format;
+            let mut state = read_model(device, &file, description)?;
             let optimizer = stored_optimizer
-                .map(|stored| read_optimizer(device, &file, description.format, stored, &mut state))
+                .map(|stored| read_optimizer(device, &file, format, stored, &mut state))
                 .transpose()?;
             Ok((Self::with_state(Arc::clone(device), state), optimizer))
         };
@@ -156,18 +175,25 @@ fn describe(file: &Reader) -> Result<Description> {
     json::parse(DESCRIPTION, text.as_bytes())
 }
 
-fn read_model(device: &Arc<Device>, file: &Reader, description: &Description) -> Result<State> {
-    let Description { dtype, seed, passes, loss_scale, loss_settings, .. } = *description;
+fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> Result<State> {
+    let Description { dtype, seed, passes, loss_scale, loss_settings, ref outputs, .. } =
+        description;
+    let mut graph = Graph::new(dtype, device.kind()).map_err(as_damage)?;
+    let constants = &|node, dtype, shape| file.bytes(&constant_entry(node), dtype, &shape);
     // A custom op that is not registered is not the file's fault.
-    let mut graph =
-        Graph::from_nodes(dtype, device.kind(), &description.nodes, &description.outputs).map_err(
-            |error| match error.kind() {
-                ErrorKind::NotFound | ErrorKind::Unsupported | ErrorKind::Callback => error,
-                _ => as_damage(error),
-            },
-        )?;
+    graph.add_stored(description.nodes, constants).map_err(|error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::Unsupported | ErrorKind::Callback => error,
+        ErrorKind::OutOfMemory | ErrorKind::Io => error,
+        _ => as_damage(error),
+    })?;
+    let follows_last =
+        if description.format == 1 { *outputs == graph.outputs() } else { outputs.is_empty() };
     graph
         .require_input()
+        .and_then(|()| if follows_last { Ok(()) } else { graph.set_outputs(outputs) })
+        .and_then(|()| {
+            description.names.iter().try_for_each(|(name, &node)| graph.name_node(node, name))
+        })
         .and_then(|()| graph.set_precision(description.precision))
         .and_then(|()| loss_settings.check())
         .map_err(as_damage)?;
@@ -181,9 +207,13 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: &Description) ->
         "the checkpoint is damaged: its description does not fit its data"
     );
 
-    let memory = Memory::new(device, &graph, seed)?;
-    read_entries(device, file, parameter_entries(&graph, &memory))?;
-    let origin = description.origin.clone().map(Arc::new);
+    let read =
+        |index: usize, out: &View| read_entry(device, file, &graph.parameters()[index].name, out);
+    let memory = Memory::filled(device, &graph, seed, &read)?;
+    let origin = description.origin.map(|mut origin| {
+        origin.parameters.get_or_insert(graph.parameters().len());
+        Arc::new(origin)
+    });
     Ok(State {
         graph,
         seed,
@@ -191,7 +221,7 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: &Description) ->
         loss_scale,
         loss_settings,
         origin,
-        metadata: description.metadata.clone(),
+        metadata: description.metadata,
         link: None,
         fit: Weak::new(),
         memory: Some(memory),
@@ -213,7 +243,9 @@ fn read_optimizer(
     );
     let optimizer = Optimizer::new(Arc::clone(device), stored.settings).map_err(as_damage)?;
     optimizer.state.take(|state| {
-        state.restore(stored.progress, stored.extent)?;
+        let all = stored.extent.map(|extent| 0..extent.count).filter(|range| !range.is_empty());
+        let held = stored.held.filter(|_| format > 1).unwrap_or(Vec::from_iter(all));
+        state.restore(stored.progress, stored.extent, &held)?;
         if format > 1 {
             return read_entries(device, file, optimizer_entries(state));
         }
@@ -223,10 +255,14 @@ fn read_optimizer(
         read_entries(device, file, optimizer_entries(state).filter(is_stored))?;
         state.migrate_format_1(graph.parameters().iter().map(|parameter| parameter.range.clone()))
     })?;
-    if file.describe(MASTER).is_ok() {
-        memory.make_master(device)?;
-        let master = memory.storage.master.clone().map(|own| (MASTER.to_owned(), own));
-        read_entries(device, file, master.into_iter())?;
+    for (index, parameter) in graph.parameters().iter().enumerate() {
+        let (name, weights) = (master_entry(&parameter.name), &mut memory.storage.weights);
+        if file.describe(&name).is_ok() {
+            weights.make_master(device, index)?;
+            weights
+                .master(index)
+                .map_or(Ok(()), |master| read_entry(device, file, &name, master))?;
+        }
     }
     Ok(optimizer)
 }
@@ -236,8 +272,11 @@ fn read_entries(
     file: &Reader,
     mut entries: impl Iterator<Item = (String, Tensor)>,
 ) -> Result {
-    let outcome = entries.try_for_each(|(name, tensor)| file.read(device, &name, &tensor));
-    outcome
+    entries.try_for_each(|(name, tensor)| read_entry(device, file, &name, &tensor))
+}
+
+fn read_entry(device: &Device, file: &Reader, name: &str, out: &View) -> Result {
+    file.read(device, name, out)
         .map_err(|error| if error.kind() == ErrorKind::NotFound { as_damage(error) } else { error })
 }
 
@@ -251,10 +290,13 @@ fn serves(extent: Option<Extent>, graph: &Graph) -> bool {
     })
 }
 
-fn parameter_entries(graph: &Graph, memory: &Memory) -> impl Iterator<Item = (String, Tensor)> {
-    graph.parameters().iter().map(|parameter| {
-        (parameter.name.clone(), memory.storage.parameters.map(|flat| parameter.of(flat)))
-    })
+fn constant_entry(node: NodeId) -> String {
+    format!("constant/{node}")
+}
+
+/// A weight's master copy is only stored along with an optimizer.
+fn master_entry(parameter: &str) -> String {
+    format!("optimizer/master/{parameter}")
 }
 
 fn optimizer_entries(optimizer: &optim::State) -> impl Iterator<Item = (String, Tensor)> + use<> {

@@ -112,10 +112,11 @@ impl Request<'_> {
             .chain([&policy.output])
             .try_for_each(|&node| graph.shape(node).map(drop))?;
         ensure!(
-            !graph.is_tokens(policy.output),
+            graph.holds_floats(policy.output),
             Dtype,
-            "node {} holds tokens, expected floats",
-            policy.output
+            "node {} holds {}, expected floats",
+            policy.output,
+            graph.nodes()[policy.output].result.dtype
         );
 
         let mut bounds = Vec::new();

@@ -404,6 +404,11 @@ fn check<'a>(
         state.require_progress(own)?;
     }
     let (graph, memory) = state.ready(device, Needs::Gradient)?;
+    ensure!(
+        graph.is_batched(),
+        Unsupported,
+        "a fit cuts its data along the first axis, which needs the same name in all of the model's inputs"
+    );
     let rows = source.check(graph, device)?;
     ensure!(rows > 0 || !is_alone, Shape, "the inputs have no rows");
     if let Some(validation) = options.validation {
@@ -439,7 +444,10 @@ fn check<'a>(
         prepare(used % batch_size).within("the last batch, which drop_last leaves out")?;
     }
     let loss_sums = device.tensor(Dtype::F64, [2])?;
-    own.attach(&memory.storage.parameters).map(|()| (batches, loss_sums))
+    if options.epochs > 0 {
+        own.attach(memory.storage.weights.blocks(), &memory.gradient().packing)?;
+    }
+    Ok((batches, loss_sums))
 }
 
 impl Steps<'_> {

@@ -4,10 +4,11 @@
 use std::time::Instant;
 
 use super::sampling::{Sampler, Sampling};
-use super::stream::{Stream, require_stepwise};
+use super::stream::Stream;
 use super::{Model, Needs};
-use crate::base::{Result, ensure};
-use crate::graph::{Batch, Graph, NodeKind, Pass};
+use crate::base::{Result, ensure, error};
+use crate::graph::ops::Embedding;
+use crate::graph::{Batch, Graph, Pass};
 use crate::optim::StopReason;
 
 /// The tokens of a prompt that go through the model together, which bounds the activations.
@@ -39,22 +40,31 @@ struct Language {
 
 impl Language {
     fn of(graph: &Graph) -> Result<Self> {
-        let (inputs, nodes) = (graph.inputs(), graph.nodes());
+        let tokens = graph
+            .input_operators()
+            .next()
+            .filter(|own| own.is_sequence() && own.dtype.is_integer());
+        let tokens = tokens.filter(|_| graph.inputs().len() == 1).ok_or_else(|| {
+            error!(Unsupported, "generating needs a model whose only input is tokens")
+        })?;
+        let (context, head) =
+            (tokens.max_length.unwrap_or(i32::MAX as usize), graph.first_output());
+        let shape = &graph.nodes()[head].result.shape;
+        let output = shape.usual();
         ensure!(
-            matches!(*inputs, [input] if matches!(nodes[input].kind, NodeKind::Tokens { .. })),
+            graph.holds_floats(head)
+                && output.len() == 3
+                && output[0] == 1
+                && i32::try_from(output[2]).is_ok()
+                && graph.require_stepwise()? == Some(1),
             Unsupported,
-            "generating needs a model whose only input is tokens"
+            "the output has shape {shape}, but generating needs [batch, length, vocabulary]"
         );
-        let (context, output) = (graph.shape(inputs[0])?[1], graph.shape(graph.first_output())?);
-        ensure!(
-            output.len() == 3 && output[..2] == [1, context] && i32::try_from(output[2]).is_ok(),
-            Unsupported,
-            "the output has shape {output}, but generating needs [batch, length, vocabulary]"
-        );
-        require_stepwise(graph)?;
         let mut ids = usize::MAX;
-        for node in nodes.iter().filter(|node| matches!(node.kind, NodeKind::Embedding { .. })) {
-            ids = ids.min(graph.shape(node.inputs[1])?[0]);
+        for embedding in graph.nodes().iter().filter_map(|node| node.operator_as::<Embedding>()) {
+            if embedding.tokens == graph.inputs()[0] {
+                ids = ids.min(graph.shape(embedding.table)?[0]);
+            }
         }
         Ok(Self { context, ids, logits: output[2] })
     }

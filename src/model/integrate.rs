@@ -4,7 +4,8 @@
 use super::Memory;
 use super::explain::{Explaining, Explanation, Request, check_relevance, explanations};
 use crate::base::{Result, ensure, zeroed};
-use crate::graph::{Batch, Graph, NodeId, NodeKind, Policy};
+use crate::graph::ops::Embedding;
+use crate::graph::{Batch, Graph, NodeId, Policy};
 use crate::memory::{Tensor, View};
 use crate::ops::elementwise::Cast;
 use crate::ops::expect::expect_shape;
@@ -38,15 +39,12 @@ impl Explaining<'_> {
         policy.sites = parts.concat();
         self.memory.runner.prepare_explanation(graph, policy, batch)?;
         let shapes: Vec<_> = self.memory.runner.output_shapes().skip(1).collect();
-        let mut next = 0;
-        let wanted_shapes = wanted.iter().zip(&parts).map(|(site, part)| {
-            next += part.len();
-            match graph.inputs().iter().position(|input| input == site) {
-                Some(input) => *inputs[input].shape(),
-                None => shapes[next - 1],
-            }
-        });
-        check_relevance(device, relevance, &wanted_shapes.collect::<Vec<_>>())?;
+        let all_shapes = graph.shapes_for(inputs, &wanted)?;
+        check_relevance(
+            device,
+            relevance,
+            &wanted.iter().map(|&site| all_shapes[site]).collect::<Vec<_>>(),
+        )?;
         let exchange = self.exchange()?;
         let room =
             || shapes.iter().map(|&shape| device.tensor(dtype, shape)).collect::<Result<Vec<_>>>();
@@ -122,12 +120,11 @@ impl Explaining<'_> {
 }
 
 fn moving_nodes(graph: &Graph, site: NodeId) -> Vec<NodeId> {
-    if !graph.is_tokens(site) {
+    if graph.holds_floats(site) {
         return vec![site];
     }
     let embeds = |&id: &NodeId| {
-        let node = &graph.nodes()[id];
-        matches!(node.kind, NodeKind::Embedding { .. }) && node.inputs[0] == site
+        graph.nodes()[id].operator_as::<Embedding>().is_some_and(|own| own.tokens == site)
     };
     (0..graph.nodes().len()).filter(embeds).collect()
 }
@@ -150,7 +147,7 @@ impl Path {
         let (device, dtype) = (explaining.device, graph.dtype().computed());
         let mut path = Self { points: inputs.to_vec(), lines: Vec::new() };
         for (index, input) in inputs.iter().enumerate() {
-            if graph.is_tokens(graph.inputs()[index]) {
+            if !graph.holds_floats(graph.inputs()[index]) {
                 continue;
             }
             let copy = |source: Option<&Tensor>| {

@@ -81,11 +81,11 @@ impl Memory {
         mode: WriteMode,
         pass: &mut dyn FnMut(&mut Self) -> Result<bool>,
     ) -> Result {
-        let gradient = self.gradient();
+        let gradient = self.gradient().tensor.view();
         let mut earlier = None;
         if mode == WriteMode::Accumulate {
             let copy = match &mut self.earlier_gradient {
-                Some(copy) => copy,
+                Some(copy) if copy.count() == gradient.count() => copy,
                 unmade => unmade.insert(device.tensor(gradient.dtype(), *gradient.shape())?),
             };
             device.run(Cast { src: gradient, dst: copy.view() })?;

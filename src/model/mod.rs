@@ -8,12 +8,14 @@ mod generate;
 mod integrate;
 mod loss_scale;
 mod metadata;
+mod parameters;
 mod passes;
 mod preprocess;
 mod pretrained;
 mod ranks;
 mod resume;
 mod sampling;
+mod search;
 mod steps;
 mod stream;
 mod target;
@@ -35,17 +37,14 @@ pub use weights::WeightsOptions;
 use self::loss_scale::StoredScale;
 use self::pretrained::Origin;
 
-use crate::base::philox::{self, stage};
-use crate::base::{Context, Dims, Dtype, Result, Turn, ensure, expect_room};
+use crate::base::{Dtype, Result, Turn, ensure, expect_room};
 use crate::device::{Device, Link, Marks};
 use crate::graph::{
-    Batch, Graph, NodeId, NodeKind, Parameter, Pass, Precision, Runner, Storage, WorkingCopy,
+    self, Batch, Gradient, Graph, NodeId, Pass, Precision, Runner, Storage, Weights,
 };
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
-use crate::ops::elementwise::Fill;
-use crate::ops::random::{Distribution, Random};
-use crate::ops::rl::{LossSettings, PolyakBlend, check_fraction};
+use crate::ops::rl::LossSettings;
 
 pub struct Model {
     device: Arc<Device>,
@@ -67,7 +66,7 @@ struct State {
     /// To the other ranks, if it trains with them.
     link: Option<Arc<Link>>,
     fit: Weak<()>,
-    /// Made on first use, after which the graph is fixed.
+    /// Made on first use.
     memory: Option<Memory>,
 }
 
@@ -87,8 +86,8 @@ struct Memory {
     marks: Option<Marks>,
     /// Room for what the host and an explanation's plan pass to each other.
     exchange: Option<Tensor>,
-    /// Once the host has a view of the parameters, they may change between any two calls.
-    is_lent: bool,
+    /// A point and its gradient for L-BFGS, where the model's own are not one vector each.
+    search: Option<[Tensor; 2]>,
 }
 
 /// What a model has done so far.
@@ -122,11 +121,34 @@ impl Model {
     }
 
     pub fn add_layer(&self, build: impl FnOnce(&mut Graph) -> Result<NodeId>) -> Result<NodeId> {
-        self.change(|state| state.open_graph()?.add_layer(build))
+        self.rebuild(|graph| graph.add_layer(build))
     }
 
     pub fn set_outputs(&self, outputs: &[NodeId]) -> Result {
-        self.change(|state| state.open_graph()?.set_outputs(outputs))
+        self.rebuild(|graph| graph.set_outputs(outputs))
+    }
+
+    pub fn name_node(&self, node: NodeId, name: &str) -> Result {
+        self.take(|state| state.graph.name_node(node, name))
+    }
+
+    pub fn set_fusion(&self, fuses: bool) -> Result {
+        self.rebuild(|graph| {
+            graph.fuses = fuses;
+            Ok(())
+        })
+    }
+
+    /// Changes the graph. Its plans are then compiled again, and new parameters are drawn on next use.
+    fn rebuild<R>(&self, change: impl FnOnce(&mut Graph) -> Result<R>) -> Result<R> {
+        self.change(|state| {
+            ensure!(
+                state.link.is_none(),
+                State,
+                "the model trains with other ranks, so its layers are fixed until it leaves the collective"
+            );
+            change(&mut state.graph).inspect(|_| state.memory.iter_mut().for_each(Memory::forget_plans))
+        })
     }
 
     pub fn set_precision(&self, precision: Precision) -> Result {
@@ -136,7 +158,8 @@ impl Model {
             if let Some(memory) =
                 state.memory.as_mut().filter(|_| precision != state.graph.precision())
             {
-                (memory.storage.working, memory.storage.loss_scale) = (None, None);
+                memory.storage.weights.drop_half_copy();
+                memory.storage.loss_scale = None;
                 memory.forget_plans();
             }
             state.graph.set_precision(precision)
@@ -167,58 +190,14 @@ impl Model {
         self.take(|state| look(&state.graph))
     }
 
-    /// The same, after which no layer can be added, unless it fails.
-    pub fn inspect_fixed<R>(&self, look: impl FnOnce(&Graph) -> Result<R>) -> Result<R> {
-        self.take(|state| look(state.ready(&self.device, Needs::SameParameters)?.0))
-    }
-
-    /// The values, and the gradient if it is wanted, of one parameter or of the flat vector.
-    pub fn parameters(
-        &self,
-        name: Option<&str>,
-        with_gradient: bool,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        self.take(|state| {
-            let part = name.map(|name| state.graph.parameter(name).cloned()).transpose()?;
-            let (_, memory) = state.ready(
-                &self.device,
-                if with_gradient { Needs::Gradient } else { Needs::Parameters },
-            )?;
-            memory.is_lent = true;
-            let select =
-                |flat: &Tensor| flat.map(|flat| part.as_ref().map_or(*flat, |part| part.of(flat)));
-            Ok((
-                select(&memory.storage.parameters),
-                memory.storage.gradient.as_ref().filter(|_| with_gradient).map(select),
-            ))
-        })
-    }
-
-    pub fn freeze(&self, name: Option<&str>, frozen: bool) -> Result {
-        self.change(|state| {
-            let selected = state.graph.freeze(name, frozen)?;
-            let Some(memory) = &mut state.memory else { return Ok(()) };
-            memory.forget_plans();
-            // A pass that accumulates would keep what they had before.
-            let Some(gradient) = memory.storage.gradient.as_ref().filter(|_| frozen) else {
-                return Ok(());
-            };
-            selected
-                .into_iter()
-                .try_for_each(|range| self.device.run(Fill::zeros(gradient.slice(range))))
-        })
-    }
-
     pub fn clone_to(&self, device: &Arc<Device>) -> Result<Self> {
         self.take(|state| {
             state.fetch_loss_scale(&self.device)?;
             let (graph, source) = state.ready(&self.device, Needs::Parameters)?;
-            let memory = Memory::new(device, graph, source.storage.seed)?;
-            device.copy_from(
-                &self.device,
-                &source.storage.parameters,
-                &memory.storage.parameters,
-            )?;
+            let copy = |index: usize, out: &View| {
+                device.copy_from(&self.device, source.storage.weights.values(index), out)
+            };
+            let memory = Memory::filled(device, graph, source.storage.seed, &copy)?;
             expect_room(state.description_bytes())?;
             Ok(Self::with_state(
                 Arc::clone(device),
@@ -235,61 +214,7 @@ impl Model {
         })
     }
 
-    pub fn copy_parameters_from(&self, source: &Self) -> Result {
-        self.take_from(source, &|from, to| {
-            self.device.copy_from(&source.device, &from, &to.storage.parameters)
-        })
-    }
-
-    pub fn blend_parameters_from(&self, source: &Self, tau: f64) -> Result {
-        check_fraction("tau", tau)?;
-        ensure!(
-            source.device.id() == self.device.id(),
-            WrongDevice,
-            "source belongs to another device"
-        );
-        self.take_from(source, &|source, memory| {
-            memory.make_master(&self.device)?;
-            let Storage { parameters, master, .. } = &memory.storage;
-            let (destination, master) = (parameters.view(), master.as_deref().copied());
-            self.device.run(PolyakBlend {
-                source,
-                tau,
-                destination,
-                master,
-                is_update: false,
-                gate: None,
-            })
-        })
-    }
-
-    /// Gives `change` the source's parameters and this model's memory. It holds both models, so no call on either
-    /// sees half of the change.
-    fn take_from(&self, source: &Self, change: &dyn Fn(View, &mut Memory) -> Result) -> Result {
-        if std::ptr::eq(self, source) {
-            return Ok(());
-        }
-        self.state.take_both(&source.state, |own, theirs| {
-            own.require_no_fit()?;
-            let [expected, found] = [&*own, &*theirs]
-                .map(|state| state.graph.parameters().iter().map(|parameter| parameter.shape));
-            ensure!(
-                found.clone().eq(expected.clone()),
-                Shape,
-                "the source's parameters have shapes {:?}, expected {:?}",
-                found.collect::<Vec<Dims>>(),
-                expected.collect::<Vec<Dims>>()
-            );
-            let (from, to) = (
-                theirs.ready(&source.device, Needs::Parameters)?.1,
-                own.ready(&self.device, Needs::Parameters)?.1,
-            );
-            to.note_change();
-            change(from.storage.parameters.view(), to)
-        })
-    }
-
-    /// A first use that fails leaves the model as it was, open to more layers.
+    /// A first use that fails leaves the model as it was, without memory.
     fn take<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         self.state.take(|state| {
             let was_unused = state.memory.is_none();
@@ -328,61 +253,48 @@ impl State {
         Ok(())
     }
 
-    fn open_graph(&mut self) -> Result<&mut Graph> {
-        ensure!(self.memory.is_none(), State, "the model has been used, so its layers are fixed");
-        Ok(&mut self.graph)
-    }
-
     fn ready(&mut self, device: &Arc<Device>, needs: Needs) -> Result<(&Graph, &mut Memory)> {
+        let (graph, seed) = (&self.graph, self.seed);
         let memory = match &mut self.memory {
             Some(memory) => memory,
             unmade => {
-                self.graph.require_input()?;
-                let memory = Memory::new(device, &self.graph, self.seed)?;
-                initialize(device, &self.graph, self.seed, &memory.storage.parameters, &|_| true)?;
-                unmade.insert(memory)
+                graph.require_input()?;
+                unmade.insert(Memory::new(device, seed)?)
             }
         };
-        if needs == Needs::Gradient && memory.storage.gradient.is_none() {
-            memory.storage.gradient = Some(
-                device
-                    .tensor(self.graph.dtype(), *memory.storage.parameters.shape())
-                    .within("the gradient")?,
-            );
+        if !memory.storage.weights.covers(graph) {
+            let fill = &|index: usize, out: &View| graph.initialize(device, seed, index, out);
+            memory.extend(device, graph, graph::Source { adopt: &|_| Ok(None), fill })?;
         }
         let storage = &mut memory.storage;
-        if let Some(dtype) = self.graph.precision().half().filter(|_| storage.working.is_none()) {
-            let working = WorkingCopy::new(device, &self.graph, dtype);
-            storage.working = Some(working.within("the parameters in half precision")?);
-            storage.is_stale.set(true);
+        if needs == Needs::Gradient {
+            Gradient::arrange(&mut storage.gradient, device, graph, false)?;
         }
-        if self.graph.precision().scales_loss() && storage.loss_scale.is_none() {
+        if let Some(dtype) = graph.precision().half() {
+            storage.weights.make_half_copy(device, dtype)?;
+        }
+        if graph.precision().scales_loss() && storage.loss_scale.is_none() {
             storage.loss_scale = Some(self.loss_scale.on_device(device)?);
         }
-        storage
-            .is_stale
-            .set(storage.is_stale.get() || memory.is_lent && needs != Needs::SameParameters);
+        if needs != Needs::SameParameters {
+            storage.weights.note_host_writes();
+        }
         storage.loss_settings = self.loss_settings;
-        Ok((&self.graph, memory))
+        Ok((graph, memory))
     }
 }
 
 impl Memory {
-    fn new(device: &Arc<Device>, graph: &Graph, seed: u64) -> Result<Self> {
-        let parameters =
-            device.tensor(graph.dtype(), [graph.parameter_count()]).within("the parameters")?;
+    /// Without any weights.
+    fn new(device: &Arc<Device>, seed: u64) -> Result<Self> {
         let gradient_terms = device.tensor(Dtype::F64, [])?;
         device.write(&gradient_terms, &[1f64])?;
         Ok(Self {
             storage: Storage {
                 seed,
-                parameters,
+                weights: Weights::default(),
                 gradient: None,
-                working: None,
-                master: None,
-                batch_statistics: device
-                    .tensor(graph.dtype().computed(), [graph.statistic_count()])?,
-                is_stale: true.into(),
+                batch_statistics: device.tensor(Dtype::F32, [0])?,
                 loss_scale: None,
                 loss_settings: LossSettings::default(),
             },
@@ -394,17 +306,25 @@ impl Memory {
             earlier_gradient: None,
             marks: None,
             exchange: None,
-            is_lent: false,
+            search: None,
         })
     }
 
-    /// See [`Storage::master`].
-    fn make_master(&mut self, device: &Device) -> Result {
-        let Storage { parameters, master, .. } = &mut self.storage;
-        if master.is_none() && parameters.dtype().is_half() {
-            let copy = device.tensor(Dtype::F32, *parameters.shape());
-            *master = Some(copy.within("the master copy of the parameters")?);
-        }
+    /// With the graph's weights, each of which `fill` writes, given its index.
+    fn filled(
+        device: &Arc<Device>,
+        graph: &Graph,
+        seed: u64,
+        fill: &dyn Fn(usize, &View) -> Result,
+    ) -> Result<Self> {
+        let mut memory = Self::new(device, seed)?;
+        memory.extend(device, graph, graph::Source { adopt: &|_| Ok(None), fill }).map(|()| memory)
+    }
+
+    fn extend(&mut self, device: &Device, graph: &Graph, source: graph::Source) -> Result {
+        let statistics = device.tensor(graph.dtype().computed(), [graph.statistic_count()])?;
+        self.storage.weights.extend(device, graph, source)?;
+        self.storage.batch_statistics = statistics;
         Ok(())
     }
 
@@ -417,11 +337,13 @@ impl Memory {
         batch: Batch,
     ) -> Result {
         self.runner.prepare(graph, pass, batch)?;
-        if self.runner.measures_statistics() { self.make_master(device) } else { Ok(()) }
+        self.runner
+            .measured_statistics()
+            .try_for_each(|index| self.storage.weights.make_master(device, index))
     }
 
-    fn gradient(&self) -> View {
-        self.storage.gradient.as_ref().expect("the model is ready for a gradient").view()
+    fn gradient(&self) -> &Gradient {
+        self.storage.gradient.as_ref().expect("the model is ready for a gradient")
     }
 
     fn forget_plans(&mut self) {
@@ -430,40 +352,9 @@ impl Memory {
         self.awaits_backward = false;
     }
 
-    /// Of the parameters.
+    /// Of all parameters.
     fn note_change(&mut self) {
         self.awaits_backward = false;
-        self.storage.is_stale.set(true);
+        self.storage.weights.note_all_changed();
     }
-}
-
-/// Each parameter has its own stream, so adding a layer does not change those before it.
-fn initialize(
-    device: &Device,
-    graph: &Graph,
-    seed: u64,
-    flat: &View,
-    selects: &dyn Fn(&Parameter) -> bool,
-) -> Result {
-    for (index, parameter) in graph.parameters().iter().enumerate().filter(|(_, own)| selects(own))
-    {
-        let (mean, deviation) = match graph.nodes()[parameter.node].kind {
-            NodeKind::Parameter { ramp: Some(ramp), .. } => {
-                ramp.fill(device, &parameter.of(flat))?;
-                continue;
-            }
-            NodeKind::Parameter { mean, deviation, .. } => (mean, deviation),
-            NodeKind::Statistic { start, .. } => (start, 0.0),
-            _ => continue,
-        };
-        let (stream, out) =
-            (philox::Stream::new(seed, stage::INITIALIZATION, index as u64), parameter.of(flat));
-        device.run(Random {
-            distribution: Distribution::Normal { mean, deviation },
-            stream,
-            first: 0,
-            out,
-        })?;
-    }
-    Ok(())
 }

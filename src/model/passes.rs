@@ -60,7 +60,16 @@ impl Model {
         self.take(|state| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             let rows = data.check(graph, self.device.id())?;
-            let (mut total, mut counted, mut correct) = (0.0, 0.0, 0.0);
+            let score = |part: Batch, runner: &mut Runner| {
+                runner.prepare(graph, Pass::Evaluate(loss), part)?;
+                runner.forward(&memory.storage, part, WriteMode::Overwrite, &[])?;
+                let [mean, terms, right] = runner.read_results()?;
+                Ok([mean * terms, terms, if loss == Loss::CrossEntropy { right } else { f64::NAN }])
+            };
+            if !graph.is_batched() {
+                return score(data, &mut memory.runner);
+            }
+            let mut sums = [0.0; 3];
             let most = rows.min(EVALUATION_ROWS);
             let trial = Slices::new(data, 0..most);
             let bytes = memory.runner.arena_bytes(graph, Pass::Evaluate(loss), trial.batch())?;
@@ -70,14 +79,10 @@ impl Model {
             let together = if is_normalized { rows } else { fitting }.max(1);
             for start in (0..rows.max(1)).step_by(together) {
                 let part = Slices::new(data, start..rows.min(start + together));
-                memory.runner.prepare(graph, Pass::Evaluate(loss), part.batch())?;
-                memory.runner.forward(&memory.storage, part.batch(), WriteMode::Overwrite, &[])?;
-                let [mean, terms, right] = memory.runner.read_results()?;
-                let right = if loss == Loss::CrossEntropy { right } else { f64::NAN };
-                (total, counted, correct) =
-                    (total + mean * terms, counted + terms, correct + right);
+                let own = score(part.batch(), &mut memory.runner)?;
+                sums.iter_mut().zip(own).for_each(|(sum, own)| *sum += own);
             }
-            Ok([total, counted, correct])
+            Ok(sums)
         })
     }
 
@@ -124,10 +129,9 @@ impl Model {
             runner.prepare(graph, Pass::Split(phase), batch)?;
             runner.check_outputs(outputs)?;
             runner.set_dropout_item(item)?;
-            if runner.measures_statistics() {
-                memory.make_master(&self.device)?;
+            for index in runner.measured_statistics() {
+                memory.storage.weights.make_master(&self.device, index)?;
             }
-            let runner = memory.split_runner.as_mut().expect("it was just made");
             runner.forward(&memory.storage, batch, WriteMode::Overwrite, outputs)?;
             runner.update_statistics(&memory.storage, None)?;
             memory.awaits_backward = true;
@@ -153,6 +157,9 @@ impl Model {
             let runner = memory.split_runner.as_mut().expect("the forward pass made it");
             runner.check_gradients(output_gradients, input_gradients)?;
             memory.awaits_backward = false;
+            if let (Some(gradient), WriteMode::Overwrite) = (&memory.storage.gradient, mode) {
+                gradient.clear_frozen(&self.device, graph)?;
+            }
             if graph.precision().scales_loss() {
                 return self.scaled_backward(memory, output_gradients, mode, input_gradients);
             }
@@ -187,7 +194,7 @@ impl Model {
             seeds_are_finite &= memory.runner.read_norm(seed.view())?.is_finite();
         }
         memory.repeat_on_overflow(&self.device, mode, &mut |memory| {
-            let (gradient, storage) = (memory.gradient(), &memory.storage);
+            let (gradient, storage) = (memory.gradient().tensor.view(), &memory.storage);
             let runner = memory.split_runner.as_mut().expect("the forward pass made it");
             runner.run_backward(storage, mode, seeds, wants_inputs)?;
             let is_finite = runner.read_norm(gradient)?.is_finite()
@@ -215,15 +222,18 @@ impl Model {
             memory.prepare_gradient(&self.device, graph, Pass::Gradient { loss, phase }, batch)?;
             memory.runner.set_dropout_item(item)?;
         }
+        if mode == WriteMode::Overwrite {
+            memory.gradient().clear_frozen(&self.device, graph)?;
+        }
         memory.needed_smaller_scale &= mode == WriteMode::Accumulate;
         if sits_out {
             if mode == WriteMode::Overwrite {
-                self.device.run(Fill::zeros(memory.gradient()))?;
+                self.device.run(Fill::zeros(memory.gradient().tensor.view()))?;
             }
         } else if repeats && graph.precision().scales_loss() {
             memory.repeat_on_overflow(&self.device, mode, &mut |memory| {
                 memory.runner.forward(&memory.storage, batch, mode, &[])?;
-                Ok(!memory.runner.read_norm(memory.gradient())?.is_finite()
+                Ok(!memory.runner.read_norm(memory.gradient().tensor.view())?.is_finite()
                     && self.read(&memory.runner.loss())?.is_finite())
             })?;
         } else if let Some(link) = link {

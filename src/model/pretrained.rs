@@ -7,11 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Memory, Model, Needs, State, initialize};
+use super::{Memory, Model, Needs, State};
 use crate::base::log::{Level, log};
 use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error};
-use crate::device::Device;
-use crate::graph::{Graph, Parameter, Precision};
+use crate::device::{Device, DeviceKind};
+use crate::graph::{Graph, Parameter, Precision, Source};
 use crate::io::folder::{self, Weights};
 use crate::io::replace_together::replace_together;
 use crate::io::safetensors::{self, Reader};
@@ -30,6 +30,7 @@ pub struct PretrainedOptions {
     pub has_dropout: bool,
     pub ignores_unknown: bool,
     pub maps: bool,
+    pub keeps_mapped: bool,
     /// Of a new head; 0 keeps the folder's.
     pub classes: usize,
 }
@@ -39,6 +40,9 @@ pub struct PretrainedOptions {
 pub struct Origin {
     pub config: Json,
     generation_config: Option<Json>,
+    /// How many of the model's parameters the options describe. Format 1 lacks it, and has no others.
+    #[serde(default)]
+    pub parameters: Option<usize>,
 }
 
 impl Origin {
@@ -107,6 +111,7 @@ impl Model {
                 .exists()
                 .then(|| folder::read_json(folder, GENERATION_CONFIG))
                 .transpose()?,
+            parameters: None,
         };
         if options.classes > 0 {
             origin.replace_head(options.classes).within(config_path.display())?;
@@ -130,6 +135,7 @@ impl Model {
             let read = read_weights(device, &graph, architecture, &weights, options);
             memory = Some(read.within(folder.display())?);
         }
+        origin.parameters = Some(graph.parameters().len());
         let mut state =
             State { origin: Some(Arc::new(origin)), memory, ..State::new(graph, options.seed) };
         state.ready(device, Needs::Parameters)?;
@@ -148,11 +154,16 @@ impl Model {
             })?;
             let architecture = Architecture::of(&mut Config::new(origin.config.clone()))?;
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
-            let entries = graph.parameters().iter().map(|parameter| {
-                (
-                    parameter.name.clone(),
-                    memory.storage.parameters.map(|flat| as_stored(architecture, parameter, flat)),
-                )
+            if let Some(added) = origin.parameters.and_then(|count| graph.parameters().get(count)) {
+                return Err(error!(
+                    State,
+                    "the model has gained the parameter {:?}, which no config.json describes: save a checkpoint instead",
+                    added.name
+                ));
+            }
+            let entries = graph.parameters().iter().enumerate().map(|(index, parameter)| {
+                let values = memory.storage.weights.values(index);
+                (parameter.name.clone(), values.map(|view| as_stored(architecture, parameter, view)))
             });
             let write = |staging: &Path| {
                 let (path, metadata) = (staging.join(folder::WEIGHTS), ("format", "pt".to_owned()));
@@ -215,13 +226,13 @@ fn read_weights(
     options: &PretrainedOptions,
 ) -> Result<Memory> {
     let is_new = |name: &str| options.classes > 0 && name.starts_with(architecture.head);
-    let (tied_head, kept) =
-        (architecture.tied_head(graph), graph.parameters().iter().filter(|own| !is_new(&own.name)));
-    let entries = kept
-        .map(|parameter| Ok((parameter, find_entry(architecture, weights, parameter, tied_head)?)));
+    let (tied_head, parameters) = (architecture.tied_head(graph), graph.parameters());
+    let entries = parameters.iter().map(|own| {
+        (!is_new(&own.name)).then(|| find_entry(architecture, weights, own, tied_head)).transpose()
+    });
     let entries = entries.collect::<Result<Vec<_>>>()?;
 
-    let used: HashSet<_> = entries.iter().map(|&(_, (_, name))| name).collect();
+    let used: HashSet<_> = entries.iter().flatten().map(|&(_, name)| name).collect();
     let is_repeated = |name: &str| tied_head.is_some_and(|[head, _]| name == head);
     let is_expected = |name: &str| {
         used.contains(name) || architecture.is_buffer(name) || is_new(name) || is_repeated(name)
@@ -233,13 +244,23 @@ fn read_weights(
         ));
     }
 
-    let memory = Memory::new(device, graph, options.seed)?;
-    initialize(device, graph, options.seed, &memory.storage.parameters, &|own| is_new(&own.name))?;
-    for (parameter, (file, name)) in entries {
-        let view = as_stored(architecture, parameter, &memory.storage.parameters);
-        file.convert(device, name, &view, options.maps).within(name)?;
-    }
-    Ok(memory)
+    let adopt = &|index: usize| {
+        let can_stay = options.keeps_mapped
+            && device.kind() == DeviceKind::Cpu
+            && !architecture.is_transposed(&parameters[index].name);
+        let entry = entries[index].filter(|_| can_stay);
+        entry.map_or(Ok(None), |(file, name)| {
+            file.map_privately(device, name, graph.dtype()).within(name)
+        })
+    };
+    let fill = &|index: usize, out: &View| match entries[index] {
+        Some((file, name)) => file
+            .convert(device, name, &as_stored(architecture, &parameters[index], out), options.maps)
+            .within(name),
+        None => graph.initialize(device, options.seed, index, out),
+    };
+    let mut memory = Memory::new(device, options.seed)?;
+    memory.extend(device, graph, Source { adopt, fill }).map(|()| memory)
 }
 
 /// A folder of the model without a head lacks the prefix, and a tied table may go by either name.
@@ -278,8 +299,7 @@ fn find_entry<'a>(
     Ok((file, name))
 }
 
-fn as_stored(architecture: &Architecture, parameter: &Parameter, flat: &View) -> View {
-    let view = parameter.of(flat);
+fn as_stored(architecture: &Architecture, parameter: &Parameter, &view: &View) -> View {
     if view.rank() == 2 && architecture.is_transposed(&parameter.name) {
         view.transposed()
     } else {

@@ -7,8 +7,8 @@ use super::{Memory, Model, Needs, State};
 use crate::base::{Result, Scalar};
 use crate::device::{Collective, Link, Marks};
 use crate::gpu::Event;
-use crate::graph::{Batch, Graph, Milestone, Watcher};
-use crate::memory::View;
+use crate::graph::{Batch, Gradient, Graph, Milestone, Watcher};
+use crate::memory::parts_in;
 use crate::ops::WriteMode;
 use crate::ops::elementwise::{BinaryOp, BinaryScalar, Fill};
 use crate::optim;
@@ -38,7 +38,7 @@ impl Topic {
 
     fn with_graph(self, graph: &Graph) -> Self {
         let kind = [graph.dtype() as u64, graph.precision() as u64, graph.parameter_count() as u64];
-        graph.ranges(false).fold(self.with(&kind), |topic, range| {
+        graph.trained_ranges().fold(self.with(&kind), |topic, range| {
             topic.with(&[range.start as u64, range.end as u64])
         })
     }
@@ -81,7 +81,7 @@ pub(super) struct Pooling<'a> {
     pub model: &'a Model,
     pub link: &'a Link,
     pub graph: &'a Graph,
-    pub gradient: View,
+    pub gradient: &'a Gradient,
 }
 
 impl Pooling<'_> {
@@ -92,7 +92,7 @@ impl Pooling<'_> {
         own: Result<Share>,
         mut marks: Vec<(usize, Event)>,
     ) -> Result<Share> {
-        let (device, gradient) = (&self.model.device, self.gradient);
+        let (device, gradient) = (&self.model.device, self.gradient.tensor.view());
         let own_terms = own.as_ref().map_or(0.0, |own| own.terms);
         let tallies =
             own.map(|own| [own.terms, own.terms * own.loss, own.needed_smaller_scale.into()]);
@@ -105,7 +105,9 @@ impl Pooling<'_> {
             device.run(Fill::zeros(gradient))?;
             marks.clear();
         }
-        let (weight, parts) = (own_terms / terms, &mut self.graph.ranges(false));
+        let parts =
+            &mut self.graph.trained_ranges().map(|range| self.gradient.packing.locate(range));
+        let weight = own_terms / terms;
         if self.link.overlaps() {
             if marks.is_empty() {
                 marks.push((0, device.mark()?));
@@ -209,14 +211,22 @@ impl Model {
         let mut link = Link::new(collective, &self.device)?;
         let is_ready = state
             .ready(&self.device, Needs::Gradient)
-            .and_then(|(_, memory)| link.reserve(&memory.storage.parameters))
+            .and_then(|(graph, _)| link.reserve(graph.dtype(), graph.parameter_count()))
             .and_then(|()| self.device.synchronize());
         let topic = Topic::new("join").with_graph(&state.graph).with(&[link.bucket_len() as u64]);
-        agree(Some(&link), topic, is_ready)?;
+        // The weights travel block by block.
+        let blocks = state.memory.iter().flat_map(|memory| memory.storage.weights.blocks());
+        agree(
+            Some(&link),
+            blocks.fold(topic, |topic, block| topic.with(&[block.start as u64])),
+            is_ready,
+        )?;
         let memory = state.memory.as_mut().expect("the model is ready");
-        let parameters = memory.storage.parameters.view();
         memory.note_change();
-        link.broadcast(&parameters, &mut std::iter::once(0..parameters.count())).map(|()| link)
+        for block in memory.storage.weights.blocks() {
+            link.broadcast(&block.view, &mut std::iter::once(0..block.view.count()))?;
+        }
+        Ok(link)
     }
 }
 
@@ -227,10 +237,16 @@ impl State {
         let Some((link, memory)) = self.link.as_deref().zip(self.memory.as_ref()) else {
             return Ok(());
         };
-        let runs = self.graph.parameters().chunk_by(|a, b| a.is_statistic == b.is_statistic);
-        let runs = runs.filter(|run| run[0].is_statistic);
-        let mut parts = runs.map(|run| run[0].range.start..run[run.len() - 1].range.end);
-        link.broadcast(&memory.storage.parameters, &mut parts)
+        let weights = &memory.storage.weights;
+        let statistics =
+            self.graph.parameters().iter().enumerate().filter(|(_, own)| own.is_statistic);
+        statistics.for_each(|(index, _)| weights.note_change(index));
+        for range in self.graph.statistic_ranges() {
+            for (_, part) in parts_in(weights.blocks(), range) {
+                link.broadcast(&part, &mut std::iter::once(0..part.count()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Numbers the masks of the next pass, so that no two ranks draw the same.

@@ -1,24 +1,14 @@
 //! An optimizer's single steps on a model.
 
-use smallvec::SmallVec;
-
 use super::passes::{Outcome, PassOptions};
-use super::ranks::{Pooling, Share, Topic, agree};
-use super::{Memory, Model, Needs, State};
-use crate::base::{Result, ensure, error};
+use super::ranks::Topic;
+use super::{Model, Needs, State};
+use crate::base::{Result, error};
 use crate::graph::{Batch, Loss, Pass, Phase};
 use crate::memory::View;
 use crate::ops::WriteMode;
-use crate::ops::elementwise::Fill;
 use crate::ops::step::Scaled;
-use crate::optim::{self, Gradient, Method, Optimizer, Point, Problem};
-
-pub(super) struct LbfgsStep {
-    pub from: Point,
-    /// `None` if no better point was found.
-    pub to: Option<Point>,
-    pub evaluations: u64,
-}
+use crate::optim::{self, Gradient, Method, Optimizer};
 
 impl Model {
     /// Applies the gradient that the model holds.
@@ -102,76 +92,16 @@ impl Model {
             factors: scale.factors.view(),
             has_overflowed: memory.needed_smaller_scale,
         });
-        let gradient = Gradient { values: memory.gradient(), loss, terms: Some(terms), scaled };
-        optimizer.step(&memory.storage.parameters, gradient, graph.ranges(false))?;
-        memory.note_change();
-        memory.needed_smaller_scale = false;
+        let (values, packing) = (memory.gradient().tensor.view(), &memory.gradient().packing);
+        let gradient = Gradient { values, packing, loss, terms: Some(terms), scaled };
+        memory.storage.weights.note_training(graph);
+        optimizer.step(memory.storage.weights.blocks(), gradient, graph.trained_ranges())?;
+        (memory.awaits_backward, memory.needed_smaller_scale) = (false, false);
         Ok(())
     }
 
-    /// One iteration. `known` spares the evaluation of the starting point.
-    pub(super) fn lbfgs_step(
-        &self,
-        state: &mut State,
-        optimizer: &mut optim::State,
-        (loss, batch): (Loss, Batch),
-        checked: Result,
-        known: Option<Point>,
-    ) -> Result<LbfgsStep> {
-        ensure!(
-            !state.graph.precision().scales_loss(),
-            Unsupported,
-            "L-BFGS cannot skip a step, so it does not take the precision f16"
-        );
-        let (link, pass) = (state.link.clone(), Pass::Gradient { loss, phase: Phase::Search });
-        let topic = Topic::new("search").with(&[loss as u64]).with_optimizer(optimizer);
-        let checked = checked.and_then(|()| self.check_step(state, optimizer, pass, batch));
-        agree(link.as_deref(), topic, checked)?;
-        let has_rows = !self.sits_out(state, batch)?;
-        let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
-        let (gradient, has_statistics) =
-            (memory.gradient(), memory.storage.batch_statistics.count() > 0);
-        let Memory { storage, runner, awaits_backward, .. } = memory;
-        *awaits_backward = false;
-        let pooling = link.as_deref().map(|link| Pooling { model: self, link, graph, gradient });
-        let frozen: SmallVec<[_; 8]> = graph.ranges(true).collect();
-        let mut problem = Problem {
-            point: storage.parameters.view(),
-            gradient,
-            frozen: &frozen,
-            evaluate: &mut || {
-                storage.is_stale.set(true);
-                let outcome = match has_rows {
-                    true => runner.forward(storage, batch, WriteMode::Overwrite, &[]),
-                    false => self.device.run(Fill::zeros(gradient)),
-                };
-                // The search may move the parameters again after its last trial.
-                storage.is_stale.set(true);
-                let Some(pooling) = &pooling else {
-                    return outcome.and_then(|()| self.read(&runner.loss()));
-                };
-                let own = outcome.and_then(|()| runner.read_results());
-                pooling
-                    .average(topic, own.map(|results| Share::of(results, has_rows)), Vec::new())
-                    .map(|whole| whole.loss)
-            },
-            evaluations: 0,
-            max_evaluations: u64::MAX,
-        };
-        let from = known.map_or_else(|| optimizer.lbfgs_start(&mut problem), Ok)?;
-        let to = optimizer.lbfgs_iterate(&mut problem, from)?;
-        if to.is_none() && has_statistics {
-            // The batch's statistics are those of a trial that was rejected.
-            problem.evaluations += 1;
-            (problem.evaluate)()?;
-        }
-        let evaluations = problem.evaluations;
-        drop(frozen);
-        self.update_statistics(state, has_rows, None).map(|()| LbfgsStep { from, to, evaluations })
-    }
-
     /// Finds every fault of the arguments before the gradient is overwritten.
-    fn check_step(
+    pub(super) fn check_step(
         &self,
         state: &mut State,
         optimizer: &mut optim::State,
@@ -183,9 +113,10 @@ impl Model {
         if !sits_out {
             memory.prepare_gradient(&self.device, graph, pass, batch)?;
         }
+        let (parameters, packing) = (memory.storage.weights.blocks(), &memory.gradient().packing);
         match optimizer.settings.method {
-            Method::Lbfgs => optimizer.attach(&memory.storage.parameters),
-            _ => optimizer.prepare_step(&memory.storage.parameters, graph.ranges(false)),
+            Method::Lbfgs => optimizer.attach(parameters, packing),
+            _ => optimizer.prepare_step(parameters, packing, graph.trained_ranges()),
         }
     }
 }

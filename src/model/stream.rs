@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{Model, Needs};
 use crate::base::{Context, Dtype, Result, ensure, error, reserve};
 use crate::device::Device;
-use crate::graph::{Batch, Cache, Graph, NodeId, NodeKind, Pass, Runner};
+use crate::graph::{Batch, Cache, Graph, Pass, Runner};
 use crate::memory::Tensor;
 use crate::ops::elementwise::Fill;
 
@@ -128,33 +126,6 @@ impl Stream {
     }
 }
 
-/// Whether the model gives the same for a sequence in pieces as for the whole.
-pub(super) fn require_stepwise(graph: &Graph) -> Result {
-    let mut is_whole = SmallVec::<[bool; 4096]>::new();
-    for (id, node) in graph.nodes().iter().enumerate() {
-        let has_no_length = node.inputs.iter().all(|&input| {
-            !graph.is_tokens(input) && graph.shape(input).is_ok_and(|shape| shape.len() <= 2)
-        });
-        ensure!(
-            node.kind.is_stepwise() || has_no_length,
-            Unsupported,
-            "{} is a custom op, is masked, or looks at later positions, so it cannot take a sequence in pieces",
-            graph.label(id)
-        );
-        let comes_whole = |&input: &NodeId| is_whole[input];
-        ensure!(
-            !(node.kind.remembers() && node.inputs.iter().any(comes_whole)),
-            Unsupported,
-            "{} runs along an input of fixed shape, which does not come in pieces",
-            graph.label(id)
-        );
-        let is_fixed = matches!(node.kind, NodeKind::Input { .. } | NodeKind::Images { .. });
-        let has_length = graph.shape(id).is_ok_and(|shape| shape.len() > 2);
-        is_whole.push(has_length && (is_fixed || node.inputs.iter().any(comes_whole)));
-    }
-    Ok(())
-}
-
 impl Model {
     /// [`Self::predict`] for the next piece of each sequence.
     pub fn feed(&self, stream: &mut Stream, inputs: &[Tensor], outputs: &[Tensor]) -> Result {
@@ -167,7 +138,7 @@ impl Model {
         ensure!(!stream.is_spoilt, State, "a piece has failed, so the state must be reset");
         self.take(|state| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
-            require_stepwise(graph)?;
+            graph.require_stepwise()?;
             let rows = batch.check(graph, self.device.id())?;
             let len = piece_length(graph, inputs, stream.used)?;
             memory.runner.prepare(graph, Pass::Feed, batch)?;
@@ -185,12 +156,10 @@ impl Model {
 
 fn piece_length(graph: &Graph, inputs: &[Tensor], used: usize) -> Result<usize> {
     let mut length = None;
-    for (input, &node) in inputs.iter().zip(graph.inputs()) {
-        let most = match graph.nodes()[node].kind {
-            NodeKind::Tokens { max_length } => max_length,
-            NodeKind::Sequences { .. } => usize::MAX,
-            _ => continue,
-        };
+    for (input, own) in
+        inputs.iter().zip(graph.input_operators()).filter(|(_, own)| own.is_sequence())
+    {
+        let most = own.max_length.unwrap_or(usize::MAX);
         let (len, first) = (input.shape()[1], *length.get_or_insert(input.shape()[1]));
         ensure!(len == first, Shape, "one input has the length {first}, and another {len}");
         ensure!(

@@ -35,19 +35,21 @@ impl Model {
         let load = |state: &mut super::State| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             ensure!(names(graph) == expected, State, "the model got more layers meanwhile");
-            let parameters = memory.storage.parameters.view();
-            // A draft, so that a file which fails halfway changes nothing.
-            let draft = self.device.tensor(parameters.dtype(), *parameters.shape())?;
-            self.device.run(Cast { src: parameters, dst: draft.view() })?;
-            for (parameter, name) in graph.parameters().iter().zip(&expected) {
+            // Drafts, so that a file which fails halfway changes nothing.
+            let mut drafts = Vec::new();
+            for (index, (parameter, name)) in graph.parameters().iter().zip(&expected).enumerate() {
                 let Some(file) = weights.file_of(name) else { continue };
                 let ((dtype, shape), own) = (file.describe(name)?, parameter.shape);
                 ensure!(shape == own, Shape, "{name:?} has shape {shape}, expected {own}");
                 ensure!(dtype.is_float(), Dtype, "{name:?} has dtype {dtype}, expected floats");
-                file.convert(&self.device, name, &parameter.of(&draft), false).within(name)?;
+                let draft = self.device.tensor(graph.dtype(), own)?;
+                file.convert(&self.device, name, &draft, false).within(name)?;
+                drafts.push((draft, memory.storage.weights.values(index).view()));
             }
             memory.note_change();
-            self.device.run(Cast { src: draft.view(), dst: parameters })
+            drafts
+                .iter()
+                .try_for_each(|(draft, dst)| self.device.run(Cast { src: draft.view(), dst: *dst }))
         };
         self.change(load).within(path.display())
     }
@@ -55,9 +57,12 @@ impl Model {
 
 fn compare_names(expected: &[String], weights: &Weights, options: &WeightsOptions) -> Result {
     let known: HashSet<_> = expected.iter().map(String::as_str).collect();
-    // PyTorch counts a batch norm's batches, and a checkpoint of ours may hold its optimizer.
-    let is_weight =
-        |name: &str| !name.ends_with("num_batches_tracked") && !name.starts_with("optimizer/");
+    // PyTorch counts a batch norm's batches, and a checkpoint of ours may hold more than weights.
+    let is_weight = |name: &str| {
+        !name.ends_with("num_batches_tracked")
+            && !name.starts_with("optimizer/")
+            && !name.starts_with("constant/")
+    };
     let missing: Vec<_> = expected
         .iter()
         .map(String::as_str)

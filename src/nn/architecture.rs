@@ -2,7 +2,8 @@
 
 use super::{Config, Layer, gpt2, llama, mamba, resnet, rwkv};
 use crate::base::{Result, error};
-use crate::graph::{Graph, NodeId, NodeKind};
+use crate::graph::ops::Linear;
+use crate::graph::{Graph, NodeId};
 
 /// Of a model whose memory does not grow with the length.
 pub const UNLIMITED_CONTEXT: usize = i32::MAX as usize;
@@ -95,7 +96,7 @@ pub fn head(
     deviation: f64,
 ) -> Result<NodeId> {
     match is_tied {
-        true => graph.add(NodeKind::Linear, &[x, table]),
+        true => graph.add(Linear { x, weight: table, bias: None }),
         false => Layer::named(name, x, false).linear(graph, graph.shape(table)?[0], deviation),
     }
 }

@@ -1,7 +1,8 @@
-use crate::base::{Dims, Result, ensure};
-use crate::graph::{Graph, NodeId, NodeKind, Ramp};
+use crate::base::{Context, Dims, Result, ensure};
+use crate::graph::ops::*;
+use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
-use crate::ops::window::{Window, slid_shape};
+use crate::ops::window::Window;
 
 /// What layers with parameters have in common.
 pub struct Layer<'a> {
@@ -17,9 +18,16 @@ impl<'a> Layer<'a> {
     }
 
     pub fn dense(&self, graph: &mut Graph, units: usize, activation: UnaryOp) -> Result<NodeId> {
-        let inputs = graph.shape(self.input)?.width();
+        let inputs = self.size_of(graph, -1)?;
         let linear = self.linear(graph, units, deviation_for(activation, inputs as f64))?;
         activate(graph, linear, activation)
+    }
+
+    pub fn linear(&self, graph: &mut Graph, units: usize, deviation: f64) -> Result<NodeId> {
+        let shape = [units, self.size_of(graph, -1)?].into();
+        let (weight, bias) =
+            self.weight_and_bias(graph, shape, Start::Normal(0.0, deviation), units)?;
+        graph.add(Linear { x: self.input, weight, bias })
     }
 
     /// `deviation` is that of the weight, given the inputs of one output.
@@ -27,51 +35,72 @@ impl<'a> Layer<'a> {
         &self,
         graph: &mut Graph,
         outputs: usize,
-        (window, groups): (Window, usize),
+        (extent, groups): (Sliding, usize),
         deviation: impl FnOnce(f64) -> f64,
     ) -> Result<NodeId> {
-        let shape = graph.shape(self.input)?;
-        slid_shape("the input", &shape, &window, false)?;
-        ensure!(
-            groups > 0 && shape[1].is_multiple_of(groups),
-            Shape,
-            "groups is {}, which does not divide the {} channels",
-            groups as isize,
-            shape[1]
-        );
-        let weight = [outputs, shape[1] / groups, window[0].kernel, window[1].kernel];
-        let inputs = weight[1..].iter().map(|&size| size as f64).product();
-        let operands = self.operands(graph, weight.into(), 0.0, deviation(inputs))?;
-        graph.add(NodeKind::Conv { window, groups }, &operands)
+        let channels = in_groups(self.size_of(graph, 1)?, "channels", groups)?;
+        let shape: Dims = [outputs, channels].into_iter().chain(extent.kernel()?).collect();
+        let start =
+            Start::Normal(0.0, deviation(shape[1..].iter().map(|&size| size as f64).product()));
+        let (weight, bias) = self.weight_and_bias(graph, shape, start, outputs)?;
+        graph.add(Conv { x: self.input, weight, bias, extent, groups })
     }
 
-    /// `kind` is batch or group norm, whose weight starts at `gain`. The layer has a bias.
-    pub fn channel_norm(&self, graph: &mut Graph, kind: NodeKind, gain: f64) -> Result<NodeId> {
-        let (name, channels) =
-            (self.name(graph), graph.shape(self.input)?.get(1).copied().unwrap_or(1));
-        let mut operands = self.operands(graph, [channels].into(), gain, 0.0)?;
-        for (part, start) in [("running_mean", 0.0), ("running_var", 1.0)]
-            .into_iter()
-            .filter(|_| kind.takes_statistic(3))
-        {
-            operands.push(graph.add(
-                NodeKind::Statistic { name: format!("{name}.{part}"), channels, start },
-                &[],
-            )?);
-        }
-        graph.add(kind, &operands)
+    /// `deviation` is as for [`Self::conv`].
+    pub fn conv_transposed(
+        &self,
+        graph: &mut Graph,
+        outputs: usize,
+        (window, output_padding, groups): (Window, [usize; 2], usize),
+        deviation: impl FnOnce(f64) -> f64,
+    ) -> Result<NodeId> {
+        let (channels, kernel) = (self.size_of(graph, 1)?, Sliding::Plane(window).kernel()?);
+        let shape: Dims =
+            [channels, in_groups(outputs, "outputs", groups)?].into_iter().chain(kernel).collect();
+        // With a stride, only some of the taps reach each output.
+        let taps: f64 = window.iter().map(|own| own.kernel.div_ceil(own.stride) as f64).product();
+        let start =
+            Start::Normal(0.0, deviation(taps * in_groups(channels, "channels", groups)? as f64));
+        let (weight, bias) = self.weight_and_bias(graph, shape, start, outputs)?;
+        graph.add(ConvTransposed { x: self.input, weight, bias, window, output_padding, groups })
     }
 
-    pub fn linear(&self, graph: &mut Graph, units: usize, deviation: f64) -> Result<NodeId> {
-        let operands =
-            self.operands(graph, [units, graph.shape(self.input)?.width()].into(), 0.0, deviation)?;
-        graph.add(NodeKind::Linear, &operands)
+    /// Its weight starts at `gain`.
+    pub fn batch_norm(
+        &self,
+        graph: &mut Graph,
+        eps: f64,
+        momentum: f64,
+        gain: f64,
+    ) -> Result<NodeId> {
+        let (name, (weight, bias)) = (self.name(graph), self.channel_vectors(graph, gain)?);
+        let shape = graph.shape(weight)?;
+        let mut statistic = |part: &str, start: f64| {
+            parameter(graph, format!("{name}.{part}"), &shape, Start::Statistic(start))
+        };
+        let (running_mean, running_variance) =
+            (statistic("running_mean", 0.0)?, statistic("running_var", 1.0)?);
+        let over = Over::Batch { running_mean, running_variance, momentum };
+        graph.add(ChannelNorm { x: self.input, weight, bias, eps, over })
     }
 
-    /// `kind` is one of the norms.
-    pub fn norm(&self, graph: &mut Graph, kind: NodeKind) -> Result<NodeId> {
-        let operands = self.operands(graph, [graph.shape(self.input)?.width()].into(), 1.0, 0.0)?;
-        graph.add(kind, &operands)
+    pub fn group_norm(&self, graph: &mut Graph, groups: usize, eps: f64) -> Result<NodeId> {
+        let (weight, bias) = self.channel_vectors(graph, 1.0)?;
+        graph.add(ChannelNorm { x: self.input, weight, bias, eps, over: Over::Groups(groups) })
+    }
+
+    fn channel_vectors(&self, graph: &mut Graph, gain: f64) -> Result<(NodeId, NodeId)> {
+        let (layer, channels) = (Self { has_bias: true, ..*self }, self.size_of(graph, 1)?);
+        let (weight, bias) =
+            layer.weight_and_bias(graph, [channels].into(), Start::Normal(gain, 0.0), channels)?;
+        Ok((weight, bias.expect("the layer has a bias")))
+    }
+
+    pub fn norm(&self, graph: &mut Graph, settings: NormSettings) -> Result<NodeId> {
+        let channels = self.size_of(graph, settings.axis)?;
+        let (weight, bias) =
+            self.weight_and_bias(graph, [channels].into(), Start::Normal(1.0, 0.0), channels)?;
+        graph.add(Norm { x: self.input, weight, bias, settings })
     }
 
     /// A table of (tokens, channels) and, under its own name, perhaps one of positions.
@@ -82,13 +111,13 @@ impl<'a> Layer<'a> {
         positions: Option<&str>,
     ) -> Result<NodeId> {
         const DEVIATION: f64 = 0.02;
-        let length = graph.shape(self.input)?.width();
-        let mut inputs = vec![self.input, self.table(graph, shape, DEVIATION)?];
-        if let Some(name) = positions {
-            let layer = Layer::named(name, self.input, false);
-            inputs.push(layer.table(graph, [length, shape[1]], DEVIATION)?);
-        }
-        graph.add(NodeKind::Embedding { padding: None }, &inputs)
+        let table = self.table(graph, shape, DEVIATION)?;
+        let positions = positions.map(|name| {
+            let length = self.size_of(graph, -1)?;
+            Layer::named(name, self.input, false).table(graph, [length, shape[1]], DEVIATION)
+        });
+        let positions = positions.transpose()?;
+        graph.add(Embedding { tokens: self.input, table, positions, padding: None })
     }
 
     /// Adds only a table of (rows, channels).
@@ -97,55 +126,53 @@ impl<'a> Layer<'a> {
         parameter(graph, name, &shape, Start::Normal(0.0, deviation))
     }
 
+    /// The size of an axis of the input, on which the parameters depend.
+    fn size_of(&self, graph: &Graph, axis: i32) -> Result<usize> {
+        graph.node(self.input)?;
+        graph.size_of(self.input, axis).within(format_args!("the layer {:?}", self.name(graph)))
+    }
+
     pub fn name(&self, graph: &Graph) -> String {
         self.name.map_or_else(|| graph.nodes().len().to_string(), str::to_owned)
     }
 
-    /// The input, a new weight, and perhaps a bias of zeros along the weight's first axis.
-    pub(super) fn operands(
+    /// A new weight, and perhaps a bias of so many zeros.
+    pub(super) fn weight_and_bias(
         &self,
         graph: &mut Graph,
         shape: Dims,
-        mean: f64,
-        deviation: f64,
-    ) -> Result<Vec<NodeId>> {
+        start: Start,
+        outputs: usize,
+    ) -> Result<(NodeId, Option<NodeId>)> {
         let layer = self.name(graph);
-        let weight =
-            parameter(graph, format!("{layer}.weight"), &shape, Start::Normal(mean, deviation))?;
-        let mut operands = vec![self.input, weight];
-        if self.has_bias {
-            operands.push(parameter(
-                graph,
-                format!("{layer}.bias"),
-                &shape[..1],
-                Start::Normal(0.0, 0.0),
-            )?);
-        }
-        Ok(operands)
+        let weight = parameter(graph, format!("{layer}.weight"), &shape, start)?;
+        let bias =
+            || parameter(graph, format!("{layer}.bias"), &[outputs], Start::Normal(0.0, 0.0));
+        Ok((weight, self.has_bias.then(bias).transpose()?))
     }
 }
 
-/// A parameter's first values.
-#[derive(Clone, Copy)]
-pub enum Start {
-    /// The mean and the deviation.
-    Normal(f64, f64),
-    Ramp(Ramp),
+/// How many each group gets.
+fn in_groups(count: usize, what: &str, groups: usize) -> Result<usize> {
+    ensure!(
+        groups > 0 && count.is_multiple_of(groups),
+        Shape,
+        "groups is {}, which does not divide the {count} {what}",
+        groups as isize
+    );
+    Ok(count / groups)
 }
 
 pub fn parameter(graph: &mut Graph, name: String, shape: &[usize], start: Start) -> Result<NodeId> {
-    let (mean, deviation, ramp) = match start {
-        Start::Normal(mean, deviation) => (mean, deviation, None),
-        Start::Ramp(ramp) => (0.0, 0.0, Some(ramp)),
-    };
-    graph.add(NodeKind::Parameter { name, shape: Dims::new(shape)?, mean, deviation, ramp }, &[])
+    graph.add(Weight { name, shape: Dims::new(shape)?, start })
 }
 
 /// Keeps the variance from layer to layer (He et al. 2015).
 pub fn deviation_for(activation: UnaryOp, inputs: f64) -> f64 {
-    (if activation == UnaryOp::Relu { 2f64.sqrt() } else { 1.0 }) / inputs.sqrt()
+    let is_rectifier = matches!(activation, UnaryOp::Relu | UnaryOp::LeakyRelu);
+    (if is_rectifier { 2f64.sqrt() } else { 1.0 }) / inputs.sqrt()
 }
 
 pub fn activate(graph: &mut Graph, x: NodeId, op: UnaryOp) -> Result<NodeId> {
-    if op == UnaryOp::Identity { Ok(x) } else { graph.add(NodeKind::Unary { op }, &[x]) }
+    if op == UnaryOp::Identity { Ok(x) } else { graph.add(Activation::new(x, op)) }
 }

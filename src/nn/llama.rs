@@ -4,7 +4,8 @@ use super::architecture::{Transformers, UNLIMITED_CONTEXT, head};
 use super::config::expect_multiple;
 use super::{Architecture, Config, Layer};
 use crate::base::{Context, Result, ensure};
-use crate::graph::{Graph, Heads, NodeId, NodeKind};
+use crate::graph::ops::*;
+use crate::graph::{Graph, NodeId};
 use crate::ops::attention::check_head_size;
 use crate::ops::elementwise::UnaryOp;
 use crate::ops::rope::{Pairing, Rotation};
@@ -36,25 +37,25 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
     let (attention_bias, mlp_bias) =
         (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
     let dropout = config.dropout("attention_dropout", 0.0)?;
-    let attention = Heads { heads, key_heads, causal: true, masked: false, scale: 0.0, dropout };
+    let settings = AttentionSettings { heads, key_heads, causal: true, scale: 0.0, dropout };
     let activation = config.activation("hidden_act", "silu")?;
     let (rotation, context) = rotation(config, context)?;
     // A window that covers the whole context hides nothing.
     config.skip_if_at_least("sliding_window", context);
     check_head_size(head_size).and_then(|()| rotation.check(head_size)).within("head_dim")?;
-    let norm = NodeKind::RmsNorm { eps: config.real("rms_norm_eps", 1e-6)? };
+    let norm = NormSettings::rms(config.real("rms_norm_eps", 1e-6)?);
     let deviation = config.real("initializer_range", 0.02)?;
     let padding = config.index("pad_token_id", vocabulary)?;
     // Slicing the projections, as tensor parallelism once did, gives the same sums.
     config.skip("pretraining_tp is_llama_config");
 
-    let tokens = graph.add(NodeKind::Tokens { max_length: context }, &[])?;
+    let tokens = graph.add(Input::tokens(graph, context))?;
     let table = Layer::named("model.embed_tokens", tokens, false).table(
         graph,
         [vocabulary, width],
         deviation,
     )?;
-    let mut stream = graph.add(NodeKind::Embedding { padding }, &[tokens, table])?;
+    let mut stream = graph.add(Embedding { tokens, table, positions: None, padding })?;
 
     for block in 0..blocks {
         let name = |part: &str| format!("model.layers.{block}.{part}");
@@ -63,29 +64,30 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
             Layer::named(&name(part), x, has_bias).linear(graph, units, deviation)
         };
 
-        let x = Layer::named(&name("input_layernorm"), stream, false).norm(graph, norm.clone())?;
+        let x = Layer::named(&name("input_layernorm"), stream, false).norm(graph, norm)?;
         let q = linear(graph, "self_attn.q_proj", x, heads * head_size)?;
-        let q = graph.add(NodeKind::Rope { heads, rotation }, &[q])?;
+        let q = graph.add(Rope { x: q, heads, rotation })?;
         let k = linear(graph, "self_attn.k_proj", x, key_heads * head_size)?;
-        let k = graph.add(NodeKind::Rope { heads: key_heads, rotation }, &[k])?;
+        let k = graph.add(Rope { x: k, heads: key_heads, rotation })?;
         let v = linear(graph, "self_attn.v_proj", x, key_heads * head_size)?;
-        let x = graph.add(NodeKind::Attention(attention), &[q, k, v])?;
+        let x =
+            graph.add(Attention { q, keys_and_values: Some([k, v]), key_mask: None, settings })?;
         let x = linear(graph, "self_attn.o_proj", x, width)?;
-        stream = graph.add(NodeKind::Add, &[stream, x])?;
+        stream = graph.add(Arithmetic::sum(stream, x))?;
 
-        let x = Layer::named(&name("post_attention_layernorm"), stream, false)
-            .norm(graph, norm.clone())?;
+        let x = Layer::named(&name("post_attention_layernorm"), stream, false).norm(graph, norm)?;
         let (gate, up) =
             (linear(graph, "mlp.gate_proj", x, inner)?, linear(graph, "mlp.up_proj", x, inner)?);
         let x = match activation {
-            UnaryOp::Silu => graph.add(NodeKind::Swiglu, &[gate, up])?,
+            UnaryOp::Silu => graph.add(Swiglu { gate, up })?,
             op => {
-                let gate = graph.add(NodeKind::Unary { op }, &[gate])?;
-                graph.add(NodeKind::Multiply, &[gate, up])?
+                let gate = graph.add(Activation::new(gate, op))?;
+                graph.add(Arithmetic::product(gate, up))?
             }
         };
         let x = linear(graph, "mlp.down_proj", x, width)?;
-        stream = graph.add(NodeKind::Add, &[stream, x])?;
+        stream = graph.add(Arithmetic::sum(stream, x))?;
+        graph.name_node(stream, &format!("model.layers.{block}"))?;
     }
     let x = Layer::named("model.norm", stream, false).norm(graph, norm)?;
     head(graph, "lm_head", x, table, config.flag("tie_word_embeddings", false)?, deviation)

@@ -1,10 +1,11 @@
 //! Mamba (Gu and Dao 2023), with the options, defaults and names of transformers.
 
 use super::architecture::{Transformers, UNLIMITED_CONTEXT, head};
-use super::layer::{Start, parameter};
+use super::layer::parameter;
 use super::{Architecture, Config, Layer, activate};
 use crate::base::{Context, Result, ensure};
-use crate::graph::{Curve, Graph, NodeId, NodeKind, Ramp, Scan, sequence_channels};
+use crate::graph::ops::*;
+use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
 use crate::ops::scan::{check_kernel_size, check_state_size};
 
@@ -66,7 +67,7 @@ impl MambaBlock {
     pub fn add(&self, graph: &mut Graph, name: &str, stream: NodeId) -> Result<NodeId> {
         let Self { inner_channels: inner, states, step_rank: rank, steps: [least, most], .. } =
             *self;
-        let channels = sequence_channels(&graph.shape(stream)?)?;
+        let channels = graph.sequence_channels(stream)?;
         check_state_size(states)?;
         ensure!(
             1e-30 <= least && least <= most && most <= 1e30,
@@ -77,11 +78,11 @@ impl MambaBlock {
         let over_root = |gain: f64, inputs: usize| gain / (inputs as f64).sqrt();
         let deviation = |inputs: usize| self.deviation.unwrap_or(over_root(1.0, inputs));
         let part = |graph: &mut Graph, x: NodeId, first: usize, count: usize| {
-            graph.add(NodeKind::Channels { first, count }, &[x])
+            graph.add(Slice::channels(x, first, count))
         };
 
         let x = Layer::named(&format!("{name}.norm"), stream, false)
-            .norm(graph, NodeKind::RmsNorm { eps: self.eps })?;
+            .norm(graph, NormSettings::rms(self.eps))?;
         let both = Layer::named(&own("in_proj"), x, self.has_bias).linear(
             graph,
             inner.saturating_mul(2),
@@ -99,28 +100,33 @@ impl MambaBlock {
         )?;
         let [mean, spread] = self.step_weights.map(|value| over_root(value, rank));
         let steps = Ramp { from: least.ln(), to: most.ln(), power: 1.0, curve: Curve::Step };
-        let operands = [
-            part(graph, selected, 0, rank)?,
-            parameter(graph, own("dt_proj.weight"), &[inner, rank], Start::Normal(mean, spread))?,
-            parameter(graph, own("dt_proj.bias"), &[inner], Start::Ramp(steps))?,
-        ];
+        let step_sizes = Linear {
+            x: part(graph, selected, 0, rank)?,
+            weight: parameter(
+                graph,
+                own("dt_proj.weight"),
+                &[inner, rank],
+                Start::Normal(mean, spread),
+            )?,
+            bias: Some(parameter(graph, own("dt_proj.bias"), &[inner], Start::Ramp(steps))?),
+        };
         let rates = Ramp { from: 1.0, to: states as f64, power: 1.0, curve: Curve::Log };
-        let operands = [
+        let scan = Scan::Mamba {
             x,
-            graph.add(NodeKind::Linear, &operands)?,
-            parameter(graph, own("A_log"), &[inner, states], Start::Ramp(rates))?,
-            part(graph, selected, rank, states)?,
-            part(graph, selected, rank + states, states)?,
-            parameter(graph, own("D"), &[inner], Start::Normal(1.0, 0.0))?,
-        ];
-        let y = graph.add(NodeKind::Scan { scan: Scan::Mamba }, &operands)?;
+            z: graph.add(step_sizes)?,
+            log_a: parameter(graph, own("A_log"), &[inner, states], Start::Ramp(rates))?,
+            b: part(graph, selected, rank, states)?,
+            c: part(graph, selected, rank + states, states)?,
+            d: parameter(graph, own("D"), &[inner], Start::Normal(1.0, 0.0))?,
+        };
+        let y = graph.add(scan)?;
 
         let gate = part(graph, both, inner, inner)?;
-        let y = graph.add(NodeKind::Swiglu, &[gate, y])?;
+        let y = graph.add(Swiglu { gate, up: y })?;
         let deviation = over_root(self.output_gain * UNIFORM_DEVIATION, inner);
         let y =
             Layer::named(&own("out_proj"), y, self.has_bias).linear(graph, channels, deviation)?;
-        graph.add(NodeKind::Add, &[stream, y])
+        graph.add(Arithmetic::sum(stream, y))
     }
 }
 
@@ -128,10 +134,10 @@ impl Layer<'_> {
     /// Its weight starts as that of PyTorch's `Conv1d` does, but normal.
     pub fn causal_conv(&self, graph: &mut Graph, kernel: usize) -> Result<NodeId> {
         check_kernel_size(kernel)?;
-        let shape = [sequence_channels(&graph.shape(self.input)?)?, 1, kernel];
-        let operands =
-            self.operands(graph, shape.into(), 0.0, UNIFORM_DEVIATION / (kernel as f64).sqrt())?;
-        graph.add(NodeKind::Scan { scan: Scan::CausalConv }, &operands)
+        let shape = [graph.sequence_channels(self.input)?, 1, kernel];
+        let start = Start::Normal(0.0, UNIFORM_DEVIATION / (kernel as f64).sqrt());
+        let (weight, bias) = self.weight_and_bias(graph, shape.into(), start, shape[0])?;
+        graph.add(Scan::CausalConv { x: self.input, weight, bias })
     }
 }
 
@@ -148,18 +154,20 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
         return Err(config.not_implemented("rms_norm", false));
     }
 
-    let tokens = graph.add(NodeKind::Tokens { max_length: UNLIMITED_CONTEXT }, &[])?;
+    let tokens = graph.add(Input::tokens(graph, UNLIMITED_CONTEXT))?;
     let table = Layer::named("backbone.embeddings", tokens, false).table(
         graph,
         [vocabulary, width],
         deviation,
     )?;
-    let mut stream = graph.add(NodeKind::Embedding { padding: None }, &[tokens, table])?;
+    let mut stream = graph.add(Embedding { tokens, table, positions: None, padding: None })?;
     for index in 0..blocks {
-        stream = block.add(graph, &format!("backbone.layers.{index}"), stream)?;
+        let name = format!("backbone.layers.{index}");
+        stream = block.add(graph, &name, stream)?;
+        graph.name_node(stream, &name)?;
     }
-    let x = Layer::named("backbone.norm_f", stream, false)
-        .norm(graph, NodeKind::RmsNorm { eps: block.eps })?;
+    let x =
+        Layer::named("backbone.norm_f", stream, false).norm(graph, NormSettings::rms(block.eps))?;
     head(graph, "lm_head", x, table, config.flag("tie_word_embeddings", true)?, deviation)
 }
 

@@ -1,9 +1,10 @@
 //! PyTorch's recurrent layers, and RetNet's block (Sun et al. 2023).
 
 use super::Layer;
-use super::layer::{Start, parameter};
-use crate::base::{Dims, Result, ensure};
-use crate::graph::{Graph, NodeId, NodeKind, Recurrence, sequence_channels};
+use super::layer::parameter;
+use crate::base::{Result, ensure};
+use crate::graph::ops::*;
+use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
 use crate::ops::random::check_rate;
 use crate::ops::recurrent::Cell;
@@ -19,7 +20,7 @@ pub struct Stack {
     pub lengths: Option<NodeId>,
 }
 
-const NORM: NodeKind = NodeKind::RmsNorm { eps: 1e-6 };
+const NORM: NormSettings = NormSettings::rms(1e-6);
 const ROTATION: Rotation = Rotation {
     pairing: Pairing::Halves,
     theta: 10_000.0,
@@ -35,13 +36,13 @@ impl Layer<'_> {
         check_rate(stack.dropout)?;
         for layer in 0..stack.layers {
             if layer > 0 && stack.dropout > 0.0 {
-                x = graph.add(NodeKind::Dropout { rate: stack.dropout }, &[x])?;
+                x = graph.add(Dropout { x, rate: stack.dropout })?;
             }
             let forward = self.cells(graph, stack, x, (&name, layer, false))?;
             x = match stack.bidirectional {
                 true => {
                     let backward = self.cells(graph, stack, x, (&name, layer, true))?;
-                    graph.add(NodeKind::Recurrent(Recurrence::Join), &[forward, backward])?
+                    graph.add(Concat { inputs: vec![forward, backward], axis: 2 })?
                 }
                 false => forward,
             };
@@ -58,27 +59,25 @@ impl Layer<'_> {
     ) -> Result<NodeId> {
         let (rows, suffix) =
             (hidden.saturating_mul(cell.gates()), if reverse { "_reverse" } else { "" });
-        let parts: [(&str, Dims); 4] = [
-            ("weight_ih", [rows, graph.shape(x)?.width()].into()),
-            ("weight_hh", [rows, hidden].into()),
-            ("bias_ih", [rows].into()),
-            ("bias_hh", [rows].into()),
-        ];
+        let channels = graph.sequence_channels(x)?;
         // That of PyTorch's uniform distribution.
-        let (deviation, mut inputs) = (1.0 / (3.0 * hidden as f64).sqrt(), vec![x]);
-        for &(part, shape) in &parts[..if self.has_bias { 4 } else { 2 }] {
-            let name = format!("{name}.{part}_l{layer}{suffix}");
-            inputs.push(parameter(graph, name, &shape, Start::Normal(0.0, deviation))?);
-        }
-        inputs.extend(lengths);
-        let ragged = lengths.is_some();
-        graph.add(NodeKind::Recurrent(Recurrence::Cells { cell, reverse, ragged }), &inputs)
+        let start = Start::Normal(0.0, 1.0 / (3.0 * hidden as f64).sqrt());
+        let mut part = |part: &str, shape: &[usize]| {
+            parameter(graph, format!("{name}.{part}_l{layer}{suffix}"), shape, start)
+        };
+        let (weight_ih, weight_hh) =
+            (part("weight_ih", &[rows, channels])?, part("weight_hh", &[rows, hidden])?);
+        let biases = match self.has_bias {
+            true => Some([part("bias_ih", &[rows])?, part("bias_hh", &[rows])?]),
+            false => None,
+        };
+        graph.add(Cells { x, weight_ih, weight_hh, biases, lengths, cell, reverse })
     }
 
     /// With a decay for each head.
     pub fn retnet_block(&self, graph: &mut Graph, decays: Vec<f64>) -> Result<NodeId> {
         let (block, heads) = (self.name(graph), decays.len());
-        let width = sequence_channels(&graph.shape(self.input)?)?;
+        let width = graph.sequence_channels(self.input)?;
         ensure!(
             width.is_multiple_of(2 * heads),
             Shape,
@@ -91,28 +90,26 @@ impl Layer<'_> {
             let deviation = gain / (graph.shape(x)?.width() as f64).sqrt();
             Layer::named(&format!("{block}.{part}"), x, false).linear(graph, units, deviation)
         };
-        let rotated = NodeKind::Rope { heads, rotation: ROTATION };
 
         let x = norm(graph, "retention_norm", self.input)?;
         let q = linear(graph, "q_proj", x, width, 1.0)?;
-        let q = graph.add(rotated.clone(), &[q])?;
+        let q = graph.add(Rope { x: q, heads, rotation: ROTATION })?;
         // The scores' usual scale is in the weights, since a norm follows.
         let k = linear(graph, "k_proj", x, width, (heads as f64 / width as f64).sqrt())?;
-        let k = graph.add(rotated, &[k])?;
+        let k = graph.add(Rope { x: k, heads, rotation: ROTATION })?;
         let v = linear(graph, "v_proj", x, 2 * width, 1.0)?;
-        let retained =
-            graph.add(NodeKind::Recurrent(Recurrence::Retention { decays }), &[q, k, v])?;
+        let retained = graph.add(Retention { q, k, v, decays })?;
         let retained = norm(graph, "head_norm", retained)?;
-        let retained = graph.add(NodeKind::Recurrent(Recurrence::MergeHeads), &[retained])?;
+        let retained = graph.add(Reshape::merge_heads(retained))?;
         let gate = linear(graph, "g_proj", x, 2 * width, 1.0)?;
-        let x = graph.add(NodeKind::Swiglu, &[gate, retained])?;
+        let x = graph.add(Swiglu { gate, up: retained })?;
         let x = linear(graph, "out_proj", x, width, 1.0)?;
-        let stream = graph.add(NodeKind::Add, &[self.input, x])?;
+        let stream = graph.add(Arithmetic::sum(self.input, x))?;
 
         let x = norm(graph, "mlp_norm", stream)?;
         let x = linear(graph, "up_proj", x, 2 * width, 1.0)?;
-        let x = graph.add(NodeKind::Unary { op: UnaryOp::Gelu }, &[x])?;
+        let x = graph.add(Activation::new(x, UnaryOp::Gelu))?;
         let x = linear(graph, "down_proj", x, width, 1.0)?;
-        graph.add(NodeKind::Add, &[stream, x])
+        graph.add(Arithmetic::sum(stream, x))
     }
 }

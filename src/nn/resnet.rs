@@ -3,7 +3,8 @@
 
 use super::{Architecture, Config, Layer, Pictures, activate, timm};
 use crate::base::{Result, ensure};
-use crate::graph::{Graph, NodeId, NodeKind};
+use crate::graph::ops::{Arithmetic, Dropout, Input, Pool, Reshape, Sliding};
+use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
 use crate::ops::pool::{PoolOp, Pooling};
 use crate::ops::window::{Slide, Window};
@@ -170,13 +171,13 @@ fn normed_conv(
 ) -> Result<NodeId> {
     let Conv { outputs, window, groups } = conv;
     let deviation = (2.0 / outputs as f64 / (window[0].kernel * window[1].kernel) as f64).sqrt();
-    let x =
-        Layer::named(names[0], x, false).conv(graph, outputs, (window, groups), |_| deviation)?;
-    Layer::named(names[1], x, true).channel_norm(
+    let x = Layer::named(names[0], x, false).conv(
         graph,
-        NodeKind::BatchNorm { eps: 1e-5, momentum: 0.1 },
-        gain,
-    )
+        outputs,
+        (Sliding::Plane(window), groups),
+        |_| deviation,
+    )?;
+    Layer::named(names[1], x, true).batch_norm(graph, 1e-5, 0.1, gain)
 }
 
 fn add_layers(graph: &mut Graph, config: &mut Config, design: Design) -> Result<NodeId> {
@@ -193,27 +194,25 @@ fn add_layers(graph: &mut Graph, config: &mut Config, design: Design) -> Result<
     config.refuse(|name| name == "global_pool")?;
     config.skip("num_features label_names label_descriptions");
 
-    let x = graph.add(NodeKind::Images { channels, height, width }, &[])?;
+    let x = graph.add(Input::images(graph, [channels, height, width])?)?;
     let x = design.add_stem(graph, x)?;
     let pooling =
         Pooling { op: PoolOp::Max, window: square(3, 2), rounds_up: false, counts_padding: true };
-    let mut x = graph.add(NodeKind::Pool(pooling), &[x])?;
+    let mut x = graph.add(Pool { x, pooling })?;
     for (stage, (depth, planes)) in design.layers.into_iter().zip(design.channels).enumerate() {
         for index in 0..depth {
             let stride = if stage > 0 && index == 0 { 2 } else { 1 };
-            x = design.add_block(
-                graph,
-                &format!("layer{}.{index}", stage + 1),
-                x,
-                planes,
-                stride,
-            )?;
+            let name = format!("layer{}.{index}", stage + 1);
+            x = design.add_block(graph, &name, x, planes, stride)?;
+            graph.name_node(x, &name)?;
         }
+        graph.name_node(x, &format!("layer{}", stage + 1))?;
     }
-    let x = graph.add(NodeKind::Pool(Pooling { op: PoolOp::GlobalAverage, ..pooling }), &[x])?;
-    let mut x = graph.add(NodeKind::Flatten, &[x])?;
+    let x = graph.add(Pool { x, pooling: Pooling { op: PoolOp::GlobalAverage, ..pooling } })?;
+    let mut x = graph.add(Reshape::flatten(x))?;
+    graph.name_node(x, "global_pool")?;
     if dropout > 0.0 {
-        x = graph.add(NodeKind::Dropout { rate: dropout }, &[x])?;
+        x = graph.add(Dropout { x, rate: dropout })?;
     }
     // Without classes the model gives its features.
     if classes == 0 {
@@ -276,7 +275,7 @@ impl Design {
             x = activate(graph, x, if is_last { UnaryOp::Identity } else { UnaryOp::Relu })?;
         }
         let shortcut = self.add_shortcut(graph, name, input, graph.shape(x)?[1], stride)?;
-        let sum = graph.add(NodeKind::Add, &[x, shortcut])?;
+        let sum = graph.add(Arithmetic::sum(x, shortcut))?;
         activate(graph, sum, UnaryOp::Relu)
     }
 
@@ -295,7 +294,7 @@ impl Design {
             let window = [Slide { kernel: 2, stride, padding: 0, dilation: 1 }; 2];
             let pooling =
                 Pooling { op: PoolOp::Average, window, rounds_up: true, counts_padding: false };
-            x = graph.add(NodeKind::Pool(pooling), &[x])?;
+            x = graph.add(Pool { x, pooling })?;
         }
         let names =
             [0, 1].map(|part| format!("{name}.downsample.{}", part + usize::from(self.averages)));

@@ -1,10 +1,11 @@
 //! RWKV-4 (Peng et al. 2023), with the options, defaults and names of transformers.
 
 use super::architecture::{Transformers, UNLIMITED_CONTEXT, head};
-use super::layer::{Start, parameter};
+use super::layer::parameter;
 use super::{Architecture, Config, Layer, activate};
 use crate::base::{Result, ensure};
-use crate::graph::{Curve, Graph, NodeId, NodeKind, Ramp, Scan, sequence_channels};
+use crate::graph::ops::*;
+use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
 
 pub const RWKV: Architecture = Architecture {
@@ -36,7 +37,7 @@ impl RwkvBlock {
     /// less at the step before.
     pub fn add(&self, graph: &mut Graph, name: &str, stream: NodeId) -> Result<NodeId> {
         let Self { attention_channels: inner, block, blocks, .. } = *self;
-        let channels = sequence_channels(&graph.shape(stream)?)?;
+        let channels = graph.sequence_channels(stream)?;
         ensure!(block < blocks, Argument, "block is {block}, expected less than blocks, {blocks}");
         let (depth, power) =
             (block as f64 / (blocks - 1).max(1) as f64, 1.0 - block as f64 / blocks as f64);
@@ -45,7 +46,7 @@ impl RwkvBlock {
         };
         let own = |part: &str| format!("{name}.{part}");
         let norm = |graph: &mut Graph, part: &str, x: NodeId| {
-            Layer::named(&own(part), x, true).norm(graph, NodeKind::LayerNorm { eps: self.eps })
+            Layer::named(&own(part), x, true).norm(graph, NormSettings::layer(self.eps))
         };
         let dense = |graph: &mut Graph, part: &str, x: NodeId, units: usize| {
             Layer::named(&own(part), x, false).dense(graph, units, UnaryOp::Identity)
@@ -55,39 +56,39 @@ impl RwkvBlock {
                        x: NodeId,
                        units: usize,
                        mix: Start| {
-            let mu =
+            let mix =
                 parameter(graph, own(&format!("{layer}.time_mix_{part}")), &[1, 1, channels], mix)?;
-            let x = graph.add(NodeKind::Scan { scan: Scan::TokenShift }, &[x, mu])?;
+            let x = graph.add(Scan::TokenShift { x, mix })?;
             dense(graph, &format!("{layer}.{part}"), x, units)
         };
 
         let x = norm(graph, "ln1", stream)?;
-        let operands = [
-            shifted(graph, ["attention", "receptance"], x, inner, ramp(0.0, 1.0, power / 2.0))?,
-            shifted(graph, ["attention", "key"], x, inner, ramp(0.0, 1.0, power))?,
-            shifted(
+        let scan = Scan::Rwkv {
+            r: shifted(graph, ["attention", "receptance"], x, inner, ramp(0.0, 1.0, power / 2.0))?,
+            k: shifted(graph, ["attention", "key"], x, inner, ramp(0.0, 1.0, power))?,
+            v: shifted(
                 graph,
                 ["attention", "value"],
                 x,
                 inner,
                 ramp(0.3 * depth, 1.0 + 0.3 * depth, power),
             )?,
-            parameter(
+            log_w: parameter(
                 graph,
                 own("attention.time_decay"),
                 &[inner],
                 ramp(-5.0, 3.0, 0.7 + 1.3 * depth),
             )?,
-            parameter(
+            u: parameter(
                 graph,
                 own("attention.time_first"),
                 &[inner],
                 Start::Normal(0.3f64.ln(), 0.4),
             )?,
-        ];
-        let y = graph.add(NodeKind::Scan { scan: Scan::Rwkv }, &operands)?;
+        };
+        let y = graph.add(scan)?;
         let y = dense(graph, "attention.output", y, channels)?;
-        let stream = graph.add(NodeKind::Add, &[stream, y])?;
+        let stream = graph.add(Arithmetic::sum(stream, y))?;
 
         let (x, mix) = (norm(graph, "ln2", stream)?, ramp(0.0, 1.0, power));
         let key = shifted(graph, ["feed_forward", "key"], x, self.hidden_channels, mix)?;
@@ -96,8 +97,8 @@ impl RwkvBlock {
         let value = dense(graph, "feed_forward.value", key, channels)?;
         let gate = shifted(graph, ["feed_forward", "receptance"], x, channels, mix)?;
         let gate = activate(graph, gate, UnaryOp::Sigmoid)?;
-        let y = graph.add(NodeKind::Multiply, &[gate, value])?;
-        graph.add(NodeKind::Add, &[stream, y])
+        let y = graph.add(Arithmetic::product(gate, value))?;
+        graph.add(Arithmetic::sum(stream, y))
     }
 }
 
@@ -120,21 +121,21 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
     // to suit f16, which the norms undo.
     config.skip("context_length max_position_embeddings rescale_every");
 
-    let tokens = graph.add(NodeKind::Tokens { max_length: UNLIMITED_CONTEXT }, &[])?;
+    let tokens = graph.add(Input::tokens(graph, UNLIMITED_CONTEXT))?;
     let table = Layer::named("rwkv.embeddings", tokens, false).table(
         graph,
         [vocabulary, width],
         TABLE_DEVIATION,
     )?;
-    let x = graph.add(NodeKind::Embedding { padding: None }, &[tokens, table])?;
+    let x = graph.add(Embedding { tokens, table, positions: None, padding: None })?;
     let mut stream = Layer::named("rwkv.blocks.0.pre_ln", x, true)
-        .norm(graph, NodeKind::LayerNorm { eps: first.eps })?;
+        .norm(graph, NormSettings::layer(first.eps))?;
     for block in 0..first.blocks {
-        stream =
-            RwkvBlock { block, ..first }.add(graph, &format!("rwkv.blocks.{block}"), stream)?;
+        let name = format!("rwkv.blocks.{block}");
+        stream = RwkvBlock { block, ..first }.add(graph, &name, stream)?;
+        graph.name_node(stream, &name)?;
     }
-    let x = Layer::named("rwkv.ln_out", stream, true)
-        .norm(graph, NodeKind::LayerNorm { eps: LAST_EPS })?;
+    let x = Layer::named("rwkv.ln_out", stream, true).norm(graph, NormSettings::layer(LAST_EPS))?;
     head(
         graph,
         "head",

@@ -1,9 +1,9 @@
-use super::elementwise::UnaryOp;
+use super::elementwise::{Cast, UnaryOp};
 use super::expect::*;
 use super::matmul::MathMode;
 use super::window::{Window, slid_shape};
-use super::{Checked, Op, Operand, WriteMode};
-use crate::base::{Dims, Result, ensure};
+use super::{Checked, Op, Operand, Sequence, WriteMode};
+use crate::base::{Dims, Layout, Result, ensure};
 use crate::memory::View;
 
 pub trait Kernels {
@@ -134,6 +134,49 @@ impl Op for ConvBackward {
             Operand::output("dweight", &self.dweight),
             Operand::output("dbias", &self.dbias),
         ]
+    }
+}
+
+/// The transposed convolution: the gradient of a [`Conv`]'s input, and a bias. `weight` is (channels,
+/// outputs / groups, kernel height, kernel width).
+pub struct ConvTransposed {
+    pub x: View,
+    pub weight: View,
+    pub bias: Option<View>,
+    pub window: Window,
+    pub groups: usize,
+    pub mode: WriteMode,
+    pub math: MathMode,
+    pub out: View,
+}
+
+impl ConvTransposed {
+    /// It takes no bias when it accumulates.
+    pub fn lower(&self, ops: &mut Sequence) -> Result {
+        let Self { x, weight, bias, window, groups, mut mode, math, out } = *self;
+        if let Some(bias) = bias {
+            let strides = [0, bias.strides()[0], 0, 0].into();
+            ops.push(Cast {
+                src: bias.part(0, Layout { shape: *out.shape(), strides }),
+                dst: out,
+            })?;
+            mode = WriteMode::Accumulate;
+        }
+        // The input's gradient needs only the shape of the input.
+        let shaped = weight.part(0, Layout { shape: *out.shape(), strides: Dims::zeros(4) });
+        let (dx, dweight, dbias) = (Some(out), None, None);
+        ops.push(ConvBackward {
+            x: shaped,
+            weight,
+            window,
+            groups,
+            dy: x,
+            mode,
+            math,
+            dx,
+            dweight,
+            dbias,
+        })
     }
 }
 

@@ -40,8 +40,7 @@ impl Slide {
         output * self.stride + tap * self.dilation - self.padding
     }
 
-    /// With `rounds_up`, a last window may reach past the padding, if it starts before that.
-    fn outputs(&self, axis: &str, size: usize, rounds_up: bool) -> Result<usize> {
+    pub fn check(&self, axis: &str) -> Result {
         let Self { kernel, stride, padding, dilation } = *self;
         for (name, value, least) in [
             ("kernel", kernel, 1),
@@ -56,6 +55,13 @@ impl Slide {
                 value as isize
             );
         }
+        Ok(())
+    }
+
+    /// With `rounds_up`, a last window may reach past the padding, if it starts before that.
+    fn outputs(&self, axis: &str, size: usize, rounds_up: bool) -> Result<usize> {
+        self.check(axis)?;
+        let Self { kernel, stride, padding, dilation } = *self;
         let (padded, reach) = (size + 2 * padding, self.reach());
         let slack = if rounds_up { stride - 1 } else { 0 };
         ensure!(

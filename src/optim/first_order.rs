@@ -6,7 +6,8 @@ use super::step_counts::StepCounts;
 use super::{Extent, Memory, Method, Progress, Settings, State};
 use crate::base::{Dtype, Result, ensure, error};
 use crate::device::Device;
-use crate::memory::{Tensor, View};
+use crate::memory::{Block, Packing, Tensor, View, parts_in};
+use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::reduce::Norm;
 use crate::ops::step::{
     Advance, Position, RequireFiniteSum, Scaled, Schedule, Weighing, numbers_in,
@@ -21,8 +22,10 @@ impl<I: Iterator<Item = Range<usize>> + Clone> Parts for I {}
 
 /// A gradient, and what is known of the loss that it came from. Each of the two is one f64.
 #[derive(Clone, Copy)]
-pub struct Gradient {
+pub struct Gradient<'a> {
     pub values: View,
+    /// Where ranges of the parameters lie in the values.
+    pub packing: &'a Packing,
     pub loss: Option<View>,
     /// The number of terms that the loss is the mean of.
     pub terms: Option<View>,
@@ -41,6 +44,8 @@ pub struct Moments {
     schedule: Tensor,
     coefficients: Tensor,
     gradient_norm: Tensor,
+    /// The norms of a gradient's ranges, if it has several.
+    partial_norms: Tensor,
     position: Tensor,
     /// What `schedule` holds, and a buffer for what it is to hold next.
     written: Vec<f64>,
@@ -78,12 +83,49 @@ impl Moments {
             written: Vec::new(),
             wanted: Vec::new(),
             gradient_norm: device.tensor(Dtype::F64, [])?,
+            partial_norms: device.tensor(Dtype::F64, [0])?,
             position,
             gradients: 0,
             latest_rate: settings.rate(progress.steps, progress.epochs),
             may_have_skipped: false,
             late_faults: device.late_faults(),
         })
+    }
+
+    /// Moves the vectors to a packing that holds more, or changes nothing if it fails.
+    pub fn repack(&mut self, device: &Device, old: &Packing, new: &Packing) -> Result {
+        let sum = self.accumulated.as_mut().map(|(sum, _)| sum);
+        let vectors = [self.first.as_mut(), self.second.as_mut(), self.master.as_mut(), sum];
+        let moved = vectors.into_iter().flatten().map(|vector| {
+            let larger = device.tensor(vector.dtype(), [new.len()])?;
+            for (from, to) in old.shared_with(new) {
+                device.run(Cast { src: vector.slice(from), dst: larger.slice(to) })?;
+            }
+            Ok((vector, larger))
+        });
+        moved
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .for_each(|(vector, larger)| *vector = larger);
+        Ok(())
+    }
+
+    /// Writes the norm of the ranges that `part` gives to `gradient_norm`. It goes by the ranges alone,
+    /// so its bits do not depend on where they lie.
+    fn measure(
+        &self,
+        device: &Device,
+        ranges: &Packing,
+        part: &dyn Fn(Range<usize>) -> View,
+    ) -> Result {
+        let out = self.gradient_norm.view();
+        if let (Some(only), 1) = (ranges.ranges().next(), ranges.ranges().count()) {
+            return device.run(Norm { x: part(only), out });
+        }
+        for (index, range) in ranges.ranges().enumerate() {
+            device.run(Norm { x: part(range), out: self.partial_norms.at(index) })?;
+        }
+        device.run(Norm { x: self.partial_norms.view(), out })
     }
 
     pub fn named(&self) -> Vec<(String, Tensor)> {
@@ -193,8 +235,13 @@ impl State {
 
     /// Sends the schedule to the device if it has changed. Done ahead of a step, it leaves the step's
     /// own ops the same each time, and the step neither waits nor allocates.
-    pub fn prepare_step(&mut self, parameters: &View, parts: impl Parts) -> Result {
-        self.attach(parameters)?;
+    pub fn prepare_step(
+        &mut self,
+        parameters: &[Block],
+        gradient: &Packing,
+        parts: impl Parts,
+    ) -> Result {
+        self.attach(parameters, gradient)?;
         let is_changed = !self.progress.step_counts.trains(parts.clone());
         if is_changed && self.progress.steps > 0 {
             // The counts are about to be recorded, so no suppressed step may be among them.
@@ -203,9 +250,20 @@ impl State {
         }
         self.settle_faults()?;
         let progress = &mut self.progress;
-        let Some((_, Memory::FirstOrder(moments))) = &mut self.memory else { return Ok(()) };
+        let Some((extent, Memory::FirstOrder(moments))) = &mut self.memory else { return Ok(()) };
+        let ranges = Some(gradient.ranges().count()).filter(|&count| count > 1).unwrap_or(0);
+        if moments.partial_norms.count() != ranges {
+            moments.partial_norms = self.device.tensor(Dtype::F64, [ranges])?;
+        }
         if is_changed {
-            progress.step_counts.train(progress.steps, parameters.count(), parts);
+            // What was added up for parameters that are now frozen must not wait for their return.
+            for (range, _) in progress.step_counts.trained(progress.steps) {
+                let sum = moments.accumulated.as_ref().map(|(sum, _)| sum);
+                for gap in gradient.gaps_in(range).flat_map(|gap| self.held.parts_of(gap)) {
+                    sum.map_or(Ok(()), |sum| self.device.run(Fill::zeros(sum.slice(gap))))?;
+                }
+            }
+            progress.step_counts.train(progress.steps, extent.count, parts);
         }
         let Moments { schedule, coefficients, written, wanted, .. } = &mut **moments;
         let settings: [f64; numbers_in::<Schedule>()] =
@@ -237,52 +295,59 @@ impl State {
 
     /// [`Self::step`] on all of a tensor.
     pub fn step_whole(&mut self, parameters: &View, gradient: &View) -> Result {
-        let gradient = Gradient { values: *gradient, loss: None, terms: None, scaled: None };
-        let whole = std::iter::once(0..parameters.count()).filter(|range| !range.is_empty());
-        self.step(parameters, gradient, whole)
+        expect_like("gradient", gradient, parameters)?;
+        bind(
+            &[Operand::input("gradient", gradient), Operand::output("parameters", parameters)],
+            self.device.id(),
+        )?;
+        let packing = &Packing::whole(parameters.count());
+        let gradient =
+            Gradient { values: *gradient, packing, loss: None, terms: None, scaled: None };
+        self.step(&[Block { start: 0, view: *parameters }], gradient, packing.ranges())
     }
 
     /// Takes one gradient, and updates the parameters unless more are to be added up first. A loss
     /// or gradient that is not finite changes nothing.
-    pub fn step(&mut self, parameters: &View, gradient: Gradient, parts: impl Parts) -> Result {
+    pub fn step(&mut self, parameters: &[Block], gradient: Gradient, parts: impl Parts) -> Result {
         ensure!(
             self.settings.method != Method::Lbfgs,
             Unsupported,
             "L-BFGS needs an objective to search along, not one gradient"
         );
-        expect_like("gradient", &gradient.values, parameters)?;
-        bind(
-            &[
-                Operand::input("gradient", &gradient.values),
-                Operand::output("parameters", parameters),
-            ],
-            self.device.id(),
-        )?;
         if gradient.scaled.is_none() {
             self.settle()?;
         }
-        self.prepare_step(parameters, parts)?;
+        self.prepare_step(parameters, gradient.packing, parts)?;
         self.apply(parameters, gradient)
     }
 
-    fn apply(&mut self, parameters: &View, given: Gradient) -> Result {
-        let (Gradient { values, loss, terms, scaled }, rate) = (given, self.rate());
+    fn apply(&mut self, parameters: &[Block], given: Gradient) -> Result {
+        let (Gradient { values, packing, loss, terms, scaled }, rate) = (given, self.rate());
         let Some((_, Memory::FirstOrder(moments))) = &mut self.memory else {
             unreachable!("the step has been prepared")
         };
         let (device, progress) = (&self.device, &mut self.progress);
         // The parts are positions in a flat vector.
-        let is_whole = |range: &Range<usize>| range.len() == parameters.count();
+        let is_flat = values.rank() == 1;
         ensure!(
-            parameters.rank() == 1
-                || progress.step_counts.trained(progress.steps).all(|(range, _)| is_whole(&range)),
+            is_flat
+                || progress
+                    .step_counts
+                    .trained(progress.steps)
+                    .all(|(range, _)| range.len() == values.count()),
             State,
             "the optimizer has state for a model, so the parameters must be its flat vector"
         );
         let (gradient_norm, position) = (moments.gradient_norm.view(), moments.position.view());
-        let shaped = |vector: &Tensor| vector.reshaped(*parameters.shape());
+        let given = |range: Range<usize>| {
+            if is_flat { values.slice(packing.locate(range)) } else { values }
+        };
+        let held = |vector: &View, range: Range<usize>| match is_flat {
+            true => vector.slice(self.held.locate(range)),
+            false => vector.reshaped(*values.shape()),
+        };
 
-        device.run(Norm { x: values, out: gradient_norm })?;
+        moments.measure(device, packing, &given)?;
         device.run(Advance {
             loss,
             terms,
@@ -297,46 +362,48 @@ impl State {
         (moments.gradients, moments.latest_rate) = (moments.gradients + 1, rate);
         progress.accumulated = (progress.accumulated + 1) % self.settings.accumulation_steps;
 
-        let (mut gradient, mut gradient_scale) = (values, None);
         if let Some((sum, weighing)) = &moments.accumulated {
-            device.run(Update {
-                gate: position.at(Position::IS_TAKEN),
-                coefficients: moments.coefficients.at(0),
-                gradient_norm,
-                gradient_scale: Some(weighing.at(Weighing::LATEST)),
-                gradient,
-                weights: shaped(sum),
-                master: None,
-                first: None,
-                second: None,
-            })?;
+            for range in packing.ranges() {
+                device.run(Update {
+                    gate: position.at(Position::IS_TAKEN),
+                    coefficients: moments.coefficients.at(0),
+                    gradient_norm,
+                    gradient_scale: Some(weighing.at(Weighing::LATEST)),
+                    gradient: given(range.clone()),
+                    weights: held(sum, range),
+                    master: None,
+                    first: None,
+                    second: None,
+                })?;
+            }
             // After a skip only the device knows when an update is due, so it is always offered one.
             if progress.accumulated > 0 && !moments.may_have_skipped {
                 return Ok(());
             }
-            (gradient, gradient_scale) = (shaped(sum), Some(weighing.at(Weighing::TO_MEAN)));
-            device.run(Norm { x: gradient, out: gradient_norm })?;
+            moments.measure(device, packing, &|range| held(sum, range))?;
             device.run(RequireFiniteSum { gradient_norm, position })?;
         }
 
         let missed = &moments.written[numbers_in::<Schedule>()..];
-        for (range, steps) in progress.step_counts.trained(progress.steps) {
-            let part =
-                |vector: View| if is_whole(&range) { vector } else { vector.slice(range.clone()) };
-            let [master, first, second] = [&moments.master, &moments.first, &moments.second]
-                .map(|vector| vector.as_ref().map(shaped).map(part));
+        let (sum, weighing) = moments.accumulated.as_ref().map(|(sum, own)| (sum, own)).unzip();
+        for (span, steps) in progress.step_counts.trained(progress.steps) {
             let group = missed.partition_point(|&count| count < (progress.steps - steps) as f64);
-            device.run(Update {
-                gate: position.at(Position::IS_DUE),
-                coefficients: moments.coefficients.at(1 + group),
-                gradient_norm,
-                gradient_scale,
-                gradient: part(gradient),
-                weights: part(*parameters),
-                master,
-                first,
-                second,
-            })?;
+            for (range, weights) in parts_in(parameters, span) {
+                let [master, first, second, sum] =
+                    [moments.master.as_ref(), moments.first.as_ref(), moments.second.as_ref(), sum]
+                        .map(|vector| vector.map(|vector| held(vector, range.clone())));
+                device.run(Update {
+                    gate: position.at(Position::IS_DUE),
+                    coefficients: moments.coefficients.at(1 + group),
+                    gradient_norm,
+                    gradient_scale: weighing.map(|weighing| weighing.at(Weighing::TO_MEAN)),
+                    gradient: sum.unwrap_or_else(|| given(range)),
+                    weights,
+                    master,
+                    first,
+                    second,
+                })?;
+            }
         }
         progress.steps += u64::from(progress.accumulated == 0);
         Ok(())

@@ -121,7 +121,7 @@ impl Vectors {
 impl State {
     /// Evaluates the problem's point, from which [`Self::lbfgs_iterate`] goes on.
     pub fn lbfgs_start(&mut self, problem: &mut Problem) -> Result<Point> {
-        let solver = self.solver(&problem.point)?;
+        let solver = self.solver();
         solver.copy(problem.point, solver.trial_point)?;
         let (point, _) = solver.evaluate(problem)?;
         solver.accept()?;
@@ -130,7 +130,7 @@ impl State {
 
     /// Moves to a point that is no worse. With `None`, or an error, the problem is back where it was.
     pub fn lbfgs_iterate(&mut self, problem: &mut Problem, from: Point) -> Result<Option<Point>> {
-        let mut solver = self.solver(&problem.point)?;
+        let mut solver = self.solver();
         // Running statistics are among the frozen parts, and move between iterations.
         for range in problem.frozen {
             solver.copy(problem.point.slice(range.clone()), solver.point.slice(range.clone()))?;
@@ -152,8 +152,8 @@ impl State {
         outcome
     }
 
-    fn solver(&mut self, parameters: &View) -> Result<Solver<'_>> {
-        self.attach(parameters)?;
+    /// The optimizer has been attached, and the problem is as long as what it holds.
+    fn solver(&mut self) -> Solver<'_> {
         let Some((_, Memory::Lbfgs(vectors))) = &self.memory else {
             unreachable!("the method is L-BFGS")
         };
@@ -163,7 +163,7 @@ impl State {
             (&*self.device, &mut self.progress.history, self.settings.line_search);
         // All at once, so that no later step allocates.
         history.pairs.reserve(self.settings.history_size - history.pairs.len());
-        Ok(Solver {
+        Solver {
             device,
             vectors,
             history,
@@ -173,7 +173,7 @@ impl State {
             direction,
             trial_point,
             trial_gradient,
-        })
+        }
     }
 }
 

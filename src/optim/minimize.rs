@@ -56,7 +56,7 @@ impl State {
         }
         bind(&[Operand::output("parameters", &problem.point)], self.device.id())?;
         self.require_rate()?;
-        self.attach(&problem.point)?;
+        self.attach_whole(&problem.point)?;
         let is_lbfgs = self.settings.method == Method::Lbfgs;
         let norm = self.device.tensor(Dtype::F64, [])?;
         let measure = |state: &Self, problem: &mut Problem| {

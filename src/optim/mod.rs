@@ -19,9 +19,9 @@ pub use settings::{LineSearch, Method, Settings};
 use self::first_order::Moments;
 use self::lbfgs::{History, Vectors};
 use self::step_counts::StepCounts;
-use crate::base::{Dtype, Result, Turn, ensure};
+use crate::base::{Dtype, Result, Turn, ensure, error};
 use crate::device::Device;
-use crate::memory::{Tensor, View};
+use crate::memory::{Block, Packing, Tensor, View};
 use crate::ops::expect_float;
 
 pub struct Optimizer {
@@ -79,6 +79,8 @@ pub struct State {
     pub fit: Weak<()>,
     device: Arc<Device>,
     memory: Option<(Extent, Memory)>,
+    /// The ranges of the parameters that the vectors are for: all that have ever had a gradient.
+    held: Packing,
 }
 
 impl Optimizer {
@@ -90,6 +92,7 @@ impl Optimizer {
             fit: Weak::new(),
             device: Arc::clone(&device),
             memory: None,
+            held: Packing::default(),
         };
         Ok(Self { device, state: Turn::new("optimizer", state) })
     }
@@ -120,60 +123,86 @@ impl State {
     }
 
     pub fn reset(&mut self) {
-        (self.progress, self.memory) = (Progress::default(), None);
+        (self.progress, self.memory, self.held) = Default::default();
     }
 
     pub fn extent(&self) -> Option<Extent> {
         self.memory.as_ref().map(|(extent, _)| *extent)
     }
 
-    /// Makes the vectors for these parameters, or checks that they are the ones it has.
-    pub fn attach(&mut self, parameters: &View) -> Result {
-        expect_float("parameters", parameters)?;
+    pub fn held(&self) -> &Packing {
+        &self.held
+    }
+
+    /// [`Self::attach`] for all of a tensor.
+    pub fn attach_whole(&mut self, parameters: &View) -> Result {
+        self.attach(&[Block { start: 0, view: *parameters }], &Packing::whole(parameters.count()))
+    }
+
+    /// Makes the vectors for the parameters that have a gradient, and checks that all parameters
+    /// together are the ones that it has served so far. There is at least one block.
+    pub fn attach(&mut self, parameters: &[Block], gradient: &Packing) -> Result {
+        let last = &parameters[parameters.len() - 1];
+        expect_float("parameters", &last.view)?;
         ensure!(
-            parameters.device() == self.device.id(),
+            last.view.device() == self.device.id(),
             WrongDevice,
             "the parameters and the optimizer belong to different devices"
         );
         let extent @ Extent { dtype, count } =
-            Extent { dtype: parameters.dtype(), count: parameters.count() };
-        if let Some(known) = self.extent() {
-            ensure!(
-                known == extent,
+            Extent { dtype: last.view.dtype(), count: last.range().end };
+        if let Some(known) = self.extent().filter(|&known| known != extent) {
+            return Err(error!(
                 State,
-                "there are {count} parameters of {dtype}, but the optimizer has state for {} of {}",
+                "there are {count} parameters of {dtype}, but the optimizer has state for {} of {}: reset it, or make a new one",
                 known.count,
                 known.dtype
-            );
+            ));
+        }
+        if self.memory.is_some() && gradient.ranges().all(|range| self.held.holds(range)) {
             return Ok(());
         }
-        self.allocate(extent)
+        self.allocate(extent, self.held.united(gradient.ranges()))
     }
 
-    fn allocate(&mut self, extent: Extent) -> Result {
-        let memory = match self.settings.method {
-            Method::Lbfgs => Memory::Lbfgs(Box::new(Vectors::new(
-                &self.device,
-                extent,
-                self.settings.history_size,
-            )?)),
-            _ => Memory::FirstOrder(Box::new(Moments::new(
-                &self.device,
-                extent,
-                &self.settings,
-                &self.progress,
-            )?)),
-        };
-        self.memory = Some((extent, memory));
+    /// Moments keep what they have. L-BFGS starts anew, because its pairs were of another problem.
+    fn allocate(&mut self, extent: Extent, held: Packing) -> Result {
+        let (device, own) = (&*self.device, Extent { count: held.len(), ..extent });
+        match (&mut self.memory, self.settings.method) {
+            (Some((_, Memory::FirstOrder(moments))), _) => {
+                moments.repack(device, &self.held, &held)?
+            }
+            (memory, Method::Lbfgs) => {
+                let vectors = Vectors::new(device, own, self.settings.history_size)?;
+                if memory.replace((extent, Memory::Lbfgs(Box::new(vectors)))).is_some() {
+                    self.progress.history = History::default();
+                }
+            }
+            (memory, _) => {
+                let moments = Moments::new(device, own, &self.settings, &self.progress)?;
+                *memory = Some((extent, Memory::FirstOrder(Box::new(moments))));
+            }
+        }
+        self.held = held;
         Ok(())
     }
 
     /// Takes up a stored position; the caller then fills [`Self::vectors`].
-    pub fn restore(&mut self, progress: Progress, extent: Option<Extent>) -> Result {
+    pub fn restore(
+        &mut self,
+        progress: Progress,
+        extent: Option<Extent>,
+        held: &[Range<usize>],
+    ) -> Result {
+        let count = extent.map_or(0, |extent| extent.count);
+        let is_ascending =
+            held.iter().flat_map(|range| [range.start, range.end]).is_sorted_by(|a, b| a < b);
         let fits = progress.accumulated < self.settings.accumulation_steps
             && progress.rows_done < progress.rows.max(1)
             && (extent.is_some() || progress.accumulated == 0 && progress.history.is_blank())
-            && progress.step_counts.fits(progress.steps, extent.map_or(0, |extent| extent.count))
+            && progress.step_counts.fits(progress.steps, count)
+            && is_ascending
+            && held.last().is_none_or(|range| range.end <= count)
             && progress.data.batch.as_ref().is_none_or(|(range, _)| range.start <= range.end)
             && progress.steps.max(progress.epochs) < 1 << 62;
         ensure!(
@@ -187,7 +216,8 @@ impl State {
             "the optimizer's state is not for floats"
         );
         self.progress = progress;
-        extent.map_or(Ok(()), |extent| self.allocate(extent))
+        extent
+            .map_or(Ok(()), |extent| self.allocate(extent, Packing::compact(held.iter().cloned())))
     }
 
     /// What a checkpoint stores, by name.

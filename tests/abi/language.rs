@@ -55,7 +55,7 @@ fn pretrained_options() {
         refused(load(&device, &options, Some(&mut MaybeUninit::uninit())), status, &[cause])
     };
     bad(px_pretrained_options { struct_size: 0, ..plain }, PX_ERROR_ARGUMENT, "struct_size");
-    bad(px_pretrained_options { flags: 16, ..plain }, PX_ERROR_ARGUMENT, "flags");
+    bad(px_pretrained_options { flags: 32, ..plain }, PX_ERROR_ARGUMENT, "flags");
     bad(px_pretrained_options { precision: 4, ..plain }, PX_ERROR_ARGUMENT, "precision is 4");
     bad(px_pretrained_options { dtype: PX_DTYPE_I8, ..plain }, PX_ERROR_DTYPE, "i8");
     let half = px_pretrained_options { dtype: PX_DTYPE_F16, ..plain };

@@ -278,9 +278,7 @@ fn every_pair_of_special_values() {
 
 fn powers(a: &Tensor, b: &Tensor, out: &Tensor) -> Vec<Estimate> {
     let power = |(a, b): (f64, f64)| match out.dtype.computed().round(a.powf(b)) {
-        value if value.is_finite() => {
-            Estimate { value, error: reference::estimate::ELEMENTARY * value.abs() }
-        }
+        value if value.is_finite() => Estimate::elementary(value),
         value => exact(value),
     };
     pairs(a, b, out, Tensor::reals).into_iter().map(power).collect()

@@ -126,6 +126,36 @@ px::Model line(const px::Device &device, const char *name) {
     return model;
 }
 
+void nodes_take_operators_and_indices(const px::Device &device) {
+    px::Model model(device);
+    const px::Node x = model.typed_input("x", PX_DTYPE_F32, {0, 2, 3});
+    const px::Node order = model.typed_input("order", PX_DTYPE_I32, {2}, {});
+    EXPECT((x.shape() == px::Shape{-1, 2, 3}) && (order + 1).dtype() == PX_DTYPE_I64);
+    const px::Node row = x[{px::Slice(), 0}], odd = x[{px::Slice(), -1, px::Slice(0, 3, 2)}];
+    const auto given = px::Tensor::from(device, {1, 2, 3}, Floats{1, 2, 3, 4, 5, 6});
+    const auto positions = px::Tensor::from(device, {2}, std::vector<int32_t>{2, 0});
+    const auto value_of = [&](px_node node) {
+        model.set_outputs({node});
+        return model.predict({given, positions});
+    };
+    EXPECT((value_of(1 - pow(row, 2) * 2 / 4.0 + -row).read<float>() == Floats{-0.5, -3, -6.5}));
+    EXPECT((value_of(model.concat({odd, x[0][{px::Slice(1), order}]}, 1)).read<float>() ==
+            Floats{4, 6, 6, 4}));
+    EXPECT((value_of(matmul(x, model.transpose(row, {1, 0}))).read<float>() == Floats{14, 32}));
+    EXPECT((
+        value_of(model.reduce(PX_REDUCE_SUM, model.reshape(x > 2, {0, -1}), {1})).read<int64_t>() ==
+        std::vector<int64_t>{4}));
+
+    const px::Node head = model.dense("head", row, 5);
+    EXPECT(model.find_node("head") == head &&
+           model.describe().find("[batch, 5]") != std::string::npos);
+    EXPECT(model.read_parameter("head.weight").read<float>() ==
+           model.parameters("head.weight").read<float>());
+    EXPECT(is_refused(PX_ERROR_SHAPE, "[batch, 3] and b [batch, 2]", [&] { row + odd; }));
+    px::Model other(device);
+    EXPECT(is_refused(PX_ERROR_ARGUMENT, "same model", [&] { row + other.input({3}); }));
+}
+
 void batches_come_from_a_lambda(const px::Device &device) {
     const Floats xs{0, 1, 2, 3, 4}, ys{1, 3, 5, 7, 9};
     const auto read = [&](const px_batch &batch) {
@@ -258,6 +288,7 @@ int main(int argc, char **argv) try {
     handles_are_freed_once(device);
     memory_is_shared_until_its_last_user_goes(device);
     a_fit_survives_its_callbacks_exception(device);
+    nodes_take_operators_and_indices(device);
     batches_come_from_a_lambda(device);
     files_keep_weights_texts_and_tensors(device);
     a_table_names_its_columns(device);

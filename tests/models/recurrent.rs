@@ -359,7 +359,7 @@ fn bad_layers_are_refused() {
     refused(lstm(x, 0, stacked(1)), PX_ERROR_ARGUMENT, &["hidden is 0"]);
     refused(lstm(x, i64::MAX, stacked(1)), PX_ERROR_SHAPE, &["overflows"]);
     refused(lstm(x, 2, stacked(0)), PX_ERROR_ARGUMENT, &["layers is 0"]);
-    refused(lstm(x, 2, ragged(flat)), PX_ERROR_DTYPE, &["floats"]);
+    refused(lstm(x, 2, ragged(flat)), PX_ERROR_DTYPE, &["lengths holds f32"]);
     refused(lstm(x, 2, ragged(tokens)), PX_ERROR_SHAPE, &["lengths has shape"]);
     refused(
         lstm(x, 2, px_recurrent_options { dropout: 1.5, ..stacked(1) }),

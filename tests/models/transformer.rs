@@ -243,7 +243,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     let attend = |inputs, heads| model.try_attention(inputs, heads, attending(0), None);
     let rope = |heads| model.try_rope(x, heads, defaults(px_rope_options_init), None);
     refused(px_model_tokens(model.0, 0, None), PX_ERROR_ARGUMENT, &["max_length is 0"]);
-    refused(model.try_embedding(None, x, [3, 2], None), PX_ERROR_DTYPE, &["expected tokens"]);
+    refused(model.try_embedding(None, x, [3, 2], None), PX_ERROR_DTYPE, &["expected integers"]);
     refused(model.try_embedding(None, tokens, [-1, 2], None), PX_ERROR_ARGUMENT, &["vocabulary"]);
     let same_name = model.try_embedding(Some(c"table"), tokens, [3, 2], None);
     refused(same_name, PX_ERROR_ARGUMENT, &["table.weight"]);
@@ -256,7 +256,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     refused(attend([x, y, y, NONE], [1, 1]), PX_ERROR_SHAPE, &["k has shape"]);
     refused(attend([x, x, NONE, NONE], [1, 1]), PX_ERROR_ARGUMENT, &["does not exist"]);
     refused(attend([x, x, x, tokens], [1, 1]), PX_ERROR_SHAPE, &["key_mask"]);
-    refused(attend([x, x, x, y], [1, 1]), PX_ERROR_DTYPE, &["expected tokens"]);
+    refused(attend([x, x, x, y], [1, 1]), PX_ERROR_DTYPE, &["expected integers"]);
     assert_eq!(model.embedding(None, tokens, [3, 2]), y + 2);
     refused(model.try_tied(x, c"table.weight", None), PX_ERROR_SHAPE, &["[3, 2]"]);
     assert_eq!(model.names(), ["table.weight"]);
@@ -280,7 +280,7 @@ fn tokens_out_of_range_or_past_the_context_reach_no_weight() {
     refused(step(next_tokens(&device, 1, &[1; 18])), PX_ERROR_SHAPE, &["17", "context of 16"]);
     let reals = vec![device.reals(F32, &[1, 1], Packed, &[1.0])];
     let data = Data::new(reals, token_rows(&device, 1, &[1]), PX_LOSS_CROSS_ENTROPY);
-    refused(step(data), PX_ERROR_DTYPE, &["integer tokens"]);
+    refused(step(data), PX_ERROR_DTYPE, &["f32", "tokens"]);
     assert_eq!((model.weights(), optimizer.progress().steps), (weights.clone(), 0));
     ok(step(next_tokens(&device, 1, &[1; 17])));
     assert_ne!(model.weights(), weights);

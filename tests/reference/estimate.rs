@@ -42,6 +42,11 @@ impl Estimate {
         Self { value, error: value.abs() }
     }
 
+    /// An elementary function's value at exact arguments.
+    pub fn elementary(value: f64) -> Self {
+        Self { value, error: ELEMENTARY * value.abs() }
+    }
+
     /// A function of this, given its value, its slope and its own relative error.
     fn through(self, value: f64, slope: f64, own: f64) -> Self {
         let inherited =

@@ -1,4 +1,4 @@
-"""How the results in tests/data/format-1 come about, which must not change."""
+"""How the results beside the stored checkpoints come about, which must not change."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Every later version opens the checkpoints of format 1, and goes on with their training."""
+"""Every later version opens the stored checkpoints, and goes on with their training."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from samples import cpu, split_checkpoint
 import pulsatrix as px
 from pulsatrix.errors import FormatError
 
-PATHS = sorted(FOLDER.glob("*.safetensors"))
+PATHS = sorted(FOLDER.parent.glob("format-*/*.safetensors"))
 
 
 @pytest.mark.parametrize("simd", ["auto", "portable"])
@@ -21,7 +21,7 @@ def test_it_predicts_and_trains_as_it_did(path, simd):
     model, optimizer = px.Model.load_with_optimizer(path, device=px.Device("cpu", simd=simd))
     expected = json.loads(path.with_suffix(".json").read_text())
     # Another version or processor may round otherwise.
-    tolerance = 2e-3 if model.summarize().precision == "f16" else 2e-5
+    tolerance = 2e-3 if "f16" in (model.summarize().precision, model.summarize().dtype) else 2e-5
     found = results(model, optimizer)
     assert found.keys() == expected.keys()
     for name, values in found.items():
@@ -53,7 +53,9 @@ def objects_in(value):
     [
         *((None, key) for key in ["kind", "method", "line_search", "curve", "pairing"]),
         *(("recurrent", key) for key in ["layer", "cell"]),
-        ("unary", "op"),
+        *((kind, "op") for kind in ["unary", "binary", "compare", "reduce"]),
+        ("pad", "mode"),
+        ("resize", "interpolation"),
         ("pool", "op"),
         ("scan", "scan"),
     ],

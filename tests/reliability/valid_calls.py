@@ -68,6 +68,12 @@ NUMBERS = {
     r"rnn_cell\w*\.activation": lib.PX_UNARY_TANH,
     r"recurrent\w*\.cell": lib.PX_CELL_LSTM,
     r"token_heatmap_write\.token_count": 2,
+    r"model_(transpose\.axis_count|(reshape|expand)\.rank)": 3,
+    r"model_pad\.pad_count": 2,
+    r"model_(select\.index|conv_transpose2d\.output_padding)": 0,
+    r"model_matmul\.b": lambda call: call.unfinished.custom_parameter([4], 0, 1),
+    r"model_(gather\.indices|where\.condition)": lambda call: call.unfinished.scalar(1),
+    r"model_describe\.capacity": 1024,
     r".*\.((second_)?axis|groups|\w*heads|\w*count)": 1,
     r"table_class_name\.index": 3,
     r".*\.rank|.*\.p": 2,
@@ -75,7 +81,8 @@ NUMBERS = {
     r".*\.(\w*bytes|max_tokens)": 16,
     r".*\.capacity": 256,
     r".*\.major": lib.PX_VERSION_MAJOR,
-    r"model_(conv2d|pool2d|batch_norm|group_norm|flatten)\.input": lambda call: call.images,
+    r"model_(conv\w*2d|pool2d|(batch|group)_norm|flatten)\.input": lambda call: call.images,
+    r"model_(conv1d|layer_norm_along)\.input": lambda call: call.unfinished.input([2, 4]),
     r"model_embedding\.tokens": lambda call: call.tokens,
     r"model_\w+\.(key_mask|lengths)": lib.PX_NO_NODE,
 }
@@ -87,7 +94,8 @@ TEXTS = {
     r"op_supported\.name": "softmax",
     r"op_register\.name": lambda call: unused_op_name(),
     r"op_\w+\.name|model_custom\.op": lambda call: call.custom_op,
-    r"model_(parameters|freeze)\.name|model_tied_dense\.weight": "layer.weight",
+    r"model_(parameters|read_parameter|freeze|find_node)\.name": "layer.weight",
+    r"model_tied_dense\.weight": "layer.weight",
     r"tensor_\w+\.name": None,
     r"tensor_(load|map)\.path": lambda call: written("x.npy", lambda path: np.save(path, [1.0])),
     r"model_load(_weights)?\.path": lambda call: written("x.safetensors", call.dense().save),
@@ -96,6 +104,13 @@ TEXTS = {
     r"text_load\.encoding": "utf-8",
     r"picture_load\.path": DATA / "orange.jpg",
     r"table_load\.path": header.ROOT / "data" / "tables" / "parcels.csv",
+}
+
+# The first entries of an array; None is NULL.
+ARRAYS = {
+    r"model_transpose\.axes": [0, 2, 1],
+    r"model_(reshape|expand)\.shape": [0, 0, 4],
+    r"model_(reshape|expand)\.axis_names": None,
 }
 
 # For the fields of options, as "struct.field".
@@ -182,7 +197,7 @@ class Call:
         if target in HEADER.structs and c_type.endswith("*"):
             return self.struct(target)
         if c_type.endswith("*"):
-            return self.array(c_type)
+            return self.array(c_type, self.hint(ARRAYS, place, []))
         if c_type == "px_scalar":
             return lib.px_scalar_f64(1)
         if parameter.name == "size":
@@ -218,7 +233,9 @@ class Call:
                 setattr(struct, field.name, value)
         return struct
 
-    def array(self, c_type):
+    def array(self, c_type, entries):
+        if entries is None:
+            return ffi.NULL
         if c_type == "DLManagedTensorVersioned *":
             export = ffi.new("struct DLManagedTensorVersioned **")
             check(lib.px_tensor_to_dlpack(self.tensor((2, 2)), export))
@@ -228,7 +245,9 @@ class Call:
         filling = {"const int64_t *": 2, "const double *": 0.5}.get(c_type)
         if c_type == "const char *const *":
             filling = self.keep(ffi.new("char[]", b"token"))
-        return ffi.new(f"{element}[256]", None if filling is None else [filling] * 256)
+        return ffi.new(
+            f"{element}[1024]", entries or (None if filling is None else [filling] * 1024)
+        )
 
     def new_device(self):
         if self.name not in CHANGE_THE_DEVICE:

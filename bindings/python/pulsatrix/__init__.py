@@ -8,6 +8,7 @@ from pulsatrix._batches import Batch, Spec
 from pulsatrix._callbacks import STOP
 from pulsatrix._device import Device, backend_info, default_device, devices
 from pulsatrix._model import Continuation, Explained, Mismatches, Model
+from pulsatrix._node import Node
 from pulsatrix._objects import Blas, State
 from pulsatrix._optimizer import Optimizer
 from pulsatrix._profile import Profile
@@ -30,6 +31,7 @@ __all__ = [
     "Explained",
     "Mismatches",
     "Model",
+    "Node",
     "Optimizer",
     "Profile",
     "Spec",

@@ -7,7 +7,7 @@ from pulsatrix._convert import new_options, text
 from pulsatrix._device import Device, default_device
 from pulsatrix._tensor import Tensor, operand
 from pulsatrix.c import ffi
-from pulsatrix.types import Operand, Operands
+from pulsatrix.types import Node, Operand, Operands
 
 
 def several(values: Any) -> tuple[Any, ...]:
@@ -44,8 +44,11 @@ class Call:
     def reals(self, values: Sequence[float]) -> tuple[Any, int]:
         return self.keep(ffi.new("double[]", list(values))), len(values)
 
-    def nodes(self, values: Sequence[int]) -> tuple[Any, int]:
+    def nodes(self, values: Sequence[Node]) -> tuple[Any, int]:
         return self.keep(ffi.new("px_node[]", list(values))), len(values)
+
+    def axes(self, values: Sequence[int]) -> tuple[Any, int]:
+        return self.keep(ffi.new("int32_t[]", list(values))), len(values)
 
     def texts(self, values: Sequence[str | None]) -> tuple[Any, int]:
         if isinstance(values, str):

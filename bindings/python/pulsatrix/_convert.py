@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pulsatrix._tables import ENUMS, FIELDS
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.errors import ArgumentError
-from pulsatrix.types import FilePath
+from pulsatrix.types import FilePath, Node
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ def scalar(value: float) -> Any:
     return lib.px_scalar_f64(value)
 
 
-def node(value: int | None) -> Any:
+def node_number(value: Node | None) -> Any:
     return lib.PX_NO_NODE if value is None else value
 
 

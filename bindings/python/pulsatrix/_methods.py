@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
 from pulsatrix._call import Call
-from pulsatrix._convert import constant, file_path, new_result, node, read, text
+from pulsatrix._convert import constant, file_path, new_result, node_number, read, scalar, text
 from pulsatrix._device import Child
 from pulsatrix._handle import Handle
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import (
     AttentionOptions,
     Cell,
+    Dtype,
     Evaluation,
     FilePath,
     LogicOp,
@@ -27,6 +28,8 @@ from pulsatrix.types import (
     PoolOp,
     Precision,
     RecurrentOptions,
+    ResizeMode,
+    ResizeOptions,
     RlLossOptions,
     RopeOptions,
     RwkvOptions,
@@ -116,9 +119,10 @@ class ModelMethods(Child):
         return read(ModelSummary, result)
 
     def freeze(self, name: str | None = None, *, frozen: bool = True) -> None:
-        """px_model_freeze. With `frozen` 1, a parameter gets a gradient of 0, at no cost, and
-        the model's steps leave it alone; 0 undoes that. `name` is that of a parameter, of a
-        layer, or NULL for all.
+        """px_model_freeze. With `frozen` 1, the model's steps leave a parameter alone; 0 undoes
+        that. `name` is that of a parameter, of a layer, or NULL for all. A frozen
+        parameter's gradient is 0, and takes neither time nor memory. An optimizer only has
+        state for the parameters that it has trained.
         """
         check(lib.px_model_freeze(self.c, text(name), frozen))
 
@@ -129,7 +133,7 @@ class ModelMethods(Child):
         """
         result = ffi.new("px_node *")
         check(lib.px_model_input(self.c, len(shape), list(shape), result))
-        return Node(result[0])
+        return Node(result[0], self)
 
     def dense(
         self,
@@ -150,14 +154,14 @@ class ModelMethods(Child):
             lib.px_model_dense(
                 self.c,
                 text(name),
-                node(input),
+                node_number(input),
                 units,
                 constant("px_unary_op", activation),
                 flags,
                 result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def layer_norm(
         self, input: Node, *, name: str | None = None, eps: float = 1e-5, flags: int = 0
@@ -166,65 +170,113 @@ class ModelMethods(Child):
         starting at 1 and "name.bias" at 0. `name` and `flags` are as for px_model_dense.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_layer_norm(self.c, text(name), node(input), eps, flags, result))
-        return Node(result[0])
+        check(lib.px_model_layer_norm(self.c, text(name), node_number(input), eps, flags, result))
+        return Node(result[0], self)
+
+    def layer_norm_along(
+        self, input: Node, axis: int, *, name: str | None = None, eps: float = 1e-5, flags: int = 0
+    ) -> Node:
+        """px_model_layer_norm_along. Adds px_model_layer_norm along any one axis, such as axis
+        1 for the channels of images.
+        """
+        result = ffi.new("px_node *")
+        check(
+            lib.px_model_layer_norm_along(
+                self.c, text(name), node_number(input), axis, eps, flags, result
+            )
+        )
+        return Node(result[0], self)
 
     def rms_norm(self, input: Node, *, name: str | None = None, eps: float = 1e-5) -> Node:
         """px_model_rms_norm. Adds px_rms_norm over the last axis, with "name.weight" starting
         at 1.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_rms_norm(self.c, text(name), node(input), eps, result))
-        return Node(result[0])
+        check(lib.px_model_rms_norm(self.c, text(name), node_number(input), eps, result))
+        return Node(result[0], self)
 
     def activation(self, input: Node, op: UnaryOp) -> Node:
         """px_model_activation. Adds px_unary, which keeps the shape."""
         result = ffi.new("px_node *")
-        check(lib.px_model_activation(self.c, node(input), constant("px_unary_op", op), result))
-        return Node(result[0])
+        check(
+            lib.px_model_activation(self.c, node_number(input), constant("px_unary_op", op), result)
+        )
+        return Node(result[0], self)
+
+    def leaky_relu(self, input: Node, slope: float) -> Node:
+        """px_model_leaky_relu. Adds a leaky ReLU, which multiplies the elements below 0 by
+        `slope`.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_leaky_relu(self.c, node_number(input), slope, result))
+        return Node(result[0], self)
+
+    def elu(self, input: Node, alpha: float) -> Node:
+        """px_model_elu. Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`."""
+        result = ffi.new("px_node *")
+        check(lib.px_model_elu(self.c, node_number(input), alpha, result))
+        return Node(result[0], self)
+
+    def clip(self, input: Node, low: float, high: float) -> Node:
+        """px_model_clip. Adds a layer that limits floats to the range from `low` to `high`,
+        either of which may be infinite. The gradient passes within the range and on its
+        bounds.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_clip(self.c, node_number(input), low, high, result))
+        return Node(result[0], self)
 
     def add(self, a: Node, b: Node) -> Node:
         """px_model_add. Adds the sum of two nodes of one shape: a residual connection, or
-        branches that meet.
+        branches that meet. px_model_binary also broadcasts.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_add(self.c, node(a), node(b), result))
-        return Node(result[0])
+        check(lib.px_model_add(self.c, node_number(a), node_number(b), result))
+        return Node(result[0], self)
 
     def multiply(self, a: Node, b: Node) -> Node:
         """px_model_multiply. Adds the elementwise product of two nodes of one shape: a gate."""
         result = ffi.new("px_node *")
-        check(lib.px_model_multiply(self.c, node(a), node(b), result))
-        return Node(result[0])
+        check(lib.px_model_multiply(self.c, node_number(a), node_number(b), result))
+        return Node(result[0], self)
 
     def softmax(self, input: Node) -> Node:
         """px_model_softmax. Adds px_softmax over the last axis. PX_LOSS_CROSS_ENTROPY has its
         own, and takes logits.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_softmax(self.c, node(input), result))
-        return Node(result[0])
+        check(lib.px_model_softmax(self.c, node_number(input), result))
+        return Node(result[0], self)
+
+    def softmax_along(self, input: Node, axis: int) -> Node:
+        """px_model_softmax_along. Adds px_softmax along any one axis, such as axis 1 for the
+        channels of images.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_softmax_along(self.c, node_number(input), axis, result))
+        return Node(result[0], self)
 
     def logsumexp(self, input: Node) -> Node:
         """px_model_logsumexp. Adds px_logsumexp over the last axis, which is kept as 1."""
         result = ffi.new("px_node *")
-        check(lib.px_model_logsumexp(self.c, node(input), result))
-        return Node(result[0])
+        check(lib.px_model_logsumexp(self.c, node_number(input), result))
+        return Node(result[0], self)
 
     def dropout(self, input: Node, rate: float) -> Node:
         """px_model_dropout. Adds px_dropout, with a new mask in each training pass.
         Predictions, evaluations and L-BFGS pass the input on unchanged.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_dropout(self.c, node(input), rate, result))
-        return Node(result[0])
+        check(lib.px_model_dropout(self.c, node_number(input), rate, result))
+        return Node(result[0], self)
 
     def custom_parameter(
         self, shape: Sequence[int], mean: float, deviation: float, *, name: str | None = None
     ) -> Node:
-        """px_model_custom_parameter. Adds a parameter for px_model_custom, which starts normal
-        with that mean and deviation. It has no batch axis. Layers that read the same node
-        share it.
+        """px_model_custom_parameter. Adds a parameter of your own, which starts normal with
+        that mean and deviation. It has no batch axis, and is an operand like any other, of
+        px_model_binary, px_model_matmul or px_model_custom for example. Layers that read the
+        same node share it. A NULL name becomes the node's number.
         """
         result = ffi.new("px_node *")
         check(
@@ -232,7 +284,7 @@ class ModelMethods(Child):
                 self.c, text(name), len(shape), list(shape), mean, deviation, result
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def custom(self, op: str, inputs: Sequence[Node]) -> Node:
         """px_model_custom. Adds a registered op as a layer. Its inputs are any nodes, its
@@ -241,7 +293,7 @@ class ModelMethods(Child):
         call = Call(self.device)
         result = ffi.new("px_node *")
         check(lib.px_model_custom(self.c, text(op), *call.nodes(inputs), result))
-        return Node(result[0])
+        return Node(result[0], self)
 
     def set_outputs(self, outputs: Sequence[Node]) -> None:
         """px_model_set_outputs. Chooses up to 64 outputs, instead of the node that was added
@@ -250,13 +302,76 @@ class ModelMethods(Child):
         call = Call(self.device)
         check(lib.px_model_set_outputs(self.c, *call.nodes(outputs)))
 
+    def unsqueeze(self, input: Node, axis: int) -> Node:
+        """px_model_unsqueeze. Adds a layer that inserts an axis of 1, which has that position
+        in the result.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_unsqueeze(self.c, node_number(input), axis, result))
+        return Node(result[0], self)
+
+    def transpose(self, input: Node, axes: Sequence[int]) -> Node:
+        """px_model_transpose. Adds a layer that reorders the axes, as NumPy's `transpose` does:
+        axis `i` of the result is axis `axes[i]` of the input. `axes` lists each of the
+        input's axes once, the batch included.
+        """
+        call = Call(self.device)
+        result = ffi.new("px_node *")
+        check(lib.px_model_transpose(self.c, node_number(input), *call.axes(axes), result))
+        return Node(result[0], self)
+
+    def slice(self, input: Node, axis: int, start: int, end: int, step: int) -> Node:
+        """px_model_slice. Adds a layer that keeps the positions `start:end:step` of an axis, as
+        in Python. A negative bound counts from the end, and one beyond the axis stops at its
+        end: INT64_MAX reaches the last position, and with a negative step INT64_MIN reaches
+        the first.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_slice(self.c, node_number(input), axis, start, end, step, result))
+        return Node(result[0], self)
+
+    def select(self, input: Node, axis: int, index: int) -> Node:
+        """px_model_select. Adds a layer that keeps one position of an axis, and drops the axis.
+        A negative index counts from the end.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_select(self.c, node_number(input), axis, index, result))
+        return Node(result[0], self)
+
+    def cast(self, input: Node, dtype: Dtype) -> Node:
+        """px_model_cast. Adds a layer that converts the elements as px_copy does. A node of the
+        model's own dtype is computed in the model's precision. No gradient passes between
+        floats and integers.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_cast(self.c, node_number(input), constant("px_dtype", dtype), result))
+        return Node(result[0], self)
+
+    def constant(self, value: Operand) -> Node:
+        """px_model_constant. Adds a constant, which is a copy of a tensor on any device. It has
+        no batch axis of its own. Floats get the model's dtype, and other elements keep
+        theirs. It is never trained, and checkpoints store it.
+        """
+        call = Call(self.device)
+        result = ffi.new("px_node *")
+        check(lib.px_model_constant(self.c, call.tensor(value), result))
+        return Node(result[0], self)
+
+    def scalar(self, value: float) -> Node:
+        """px_model_scalar. Adds a constant of rank 0. One from px_scalar_f64 has the model's
+        dtype, and one from an integer is i64 or u64.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_scalar(self.c, scalar(value), result))
+        return Node(result[0], self)
+
     def tokens(self, max_length: int) -> Node:
         """px_model_tokens. Adds an input of integers, for token ids or a key mask. Calls pass
         it as (batch, length), with any length from 1 to `max_length`. Its gradient is 0.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_tokens(self.c, max_length, result))
-        return Node(result[0])
+        return Node(result[0], self)
 
     def embedding(
         self,
@@ -274,10 +389,16 @@ class ModelMethods(Child):
         result = ffi.new("px_node *")
         check(
             lib.px_model_embedding(
-                self.c, text(name), text(position_name), node(tokens), vocabulary, channels, result
+                self.c,
+                text(name),
+                text(position_name),
+                node_number(tokens),
+                vocabulary,
+                channels,
+                result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def tied_dense(self, input: Node, weight: str) -> Node:
         """px_model_tied_dense. Adds px_linear without a bias, whose weight is a parameter that
@@ -285,14 +406,14 @@ class ModelMethods(Child):
         up.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_tied_dense(self.c, node(input), text(weight), result))
-        return Node(result[0])
+        check(lib.px_model_tied_dense(self.c, node_number(input), text(weight), result))
+        return Node(result[0], self)
 
     def swiglu(self, gate: Node, up: Node) -> Node:
         """px_model_swiglu. Adds px_swiglu of two nodes of one shape."""
         result = ffi.new("px_node *")
-        check(lib.px_model_swiglu(self.c, node(gate), node(up), result))
-        return Node(result[0])
+        check(lib.px_model_swiglu(self.c, node_number(gate), node_number(up), result))
+        return Node(result[0], self)
 
     def rope(self, input: Node, heads: int, **options: Unpack[RopeOptions]) -> Node:
         """px_model_rope. Adds px_rope to (batch, length, heads * channels)."""
@@ -300,10 +421,10 @@ class ModelMethods(Child):
         result = ffi.new("px_node *")
         check(
             lib.px_model_rope(
-                self.c, node(input), heads, call.options("px_rope_options", options), result
+                self.c, node_number(input), heads, call.options("px_rope_options", options), result
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def attention(
         self,
@@ -319,24 +440,24 @@ class ModelMethods(Child):
         """px_model_attention. Adds px_attention, without projections. `q` and the result are
         (batch, queries, heads * channels), and `k` and `v` (batch, keys, key_heads *
         channels). If those two are PX_NO_NODE, `q` holds all three side by side. `key_mask`
-        is PX_NO_NODE or from px_model_tokens. Dropout acts in training only.
+        is PX_NO_NODE, or integers or bool of (batch, keys). Dropout acts in training only.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
         check(
             lib.px_model_attention(
                 self.c,
-                node(q),
-                node(k),
-                node(v),
-                node(key_mask),
+                node_number(q),
+                node_number(k),
+                node_number(v),
+                node_number(key_mask),
                 heads,
                 key_heads,
                 call.options("px_attention_options", options),
                 result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def images(self, channels: int, height: int, width: int) -> Node:
         """px_model_images. Adds an input of (batch, channels, height, width). Unlike
@@ -345,7 +466,7 @@ class ModelMethods(Child):
         """
         result = ffi.new("px_node *")
         check(lib.px_model_images(self.c, channels, height, width, result))
-        return Node(result[0])
+        return Node(result[0], self)
 
     def conv2d(
         self,
@@ -368,7 +489,7 @@ class ModelMethods(Child):
             lib.px_model_conv2d(
                 self.c,
                 text(name),
-                node(input),
+                node_number(input),
                 outputs,
                 call.options("px_window_options", window),
                 groups,
@@ -377,7 +498,94 @@ class ModelMethods(Child):
                 result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
+
+    def conv1d(
+        self,
+        input: Node,
+        outputs: int,
+        *,
+        name: str | None = None,
+        groups: int = 1,
+        activation: UnaryOp = "identity",
+        flags: int = 0,
+        **window: Unpack[WindowOptions],
+    ) -> Node:
+        """px_model_conv1d. Adds a convolution along the last axis of (batch, channels, length),
+        and an activation. It is px_model_conv2d with the first entry of each of the window's
+        fields, and its weight is (outputs, channels / groups, kernel).
+        """
+        call = Call(self.device)
+        result = ffi.new("px_node *")
+        check(
+            lib.px_model_conv1d(
+                self.c,
+                text(name),
+                node_number(input),
+                outputs,
+                call.options("px_window_options", window),
+                groups,
+                constant("px_unary_op", activation),
+                flags,
+                result,
+            )
+        )
+        return Node(result[0], self)
+
+    def conv_transpose2d(
+        self,
+        input: Node,
+        outputs: int,
+        *,
+        name: str | None = None,
+        output_padding: int = 0,
+        groups: int = 1,
+        activation: UnaryOp = "identity",
+        flags: int = 0,
+        **window: Unpack[WindowOptions],
+    ) -> Node:
+        """px_model_conv_transpose2d. Adds a transposed convolution, which enlarges images by
+        its stride, and an activation. Its weight is (channels, outputs / groups, kernel
+        height, kernel width). Along each axis the result has `(size - 1) * stride - 2 *
+        padding + dilation * (kernel - 1) + output_padding + 1` pixels, and `output_padding`
+        is less than the stride. The rest is as for px_model_conv2d.
+        """
+        call = Call(self.device)
+        result = ffi.new("px_node *")
+        check(
+            lib.px_model_conv_transpose2d(
+                self.c,
+                text(name),
+                node_number(input),
+                outputs,
+                call.options("px_window_options", window),
+                output_padding,
+                groups,
+                constant("px_unary_op", activation),
+                flags,
+                result,
+            )
+        )
+        return Node(result[0], self)
+
+    def resize(
+        self, input: Node, mode: ResizeMode = "nearest", **options: Unpack[ResizeOptions]
+    ) -> Node:
+        """px_model_resize. Adds a layer that resizes floats of (batch, channels, height, width)
+        or (batch, channels, length), as PyTorch's `interpolate` does without antialiasing.
+        """
+        call = Call(self.device)
+        result = ffi.new("px_node *")
+        check(
+            lib.px_model_resize(
+                self.c,
+                node_number(input),
+                constant("px_resize_mode", mode),
+                call.options("px_resize_options", options),
+                result,
+            )
+        )
+        return Node(result[0], self)
 
     def pool2d(
         self, input: Node, op: PoolOp, *, flags: int = 0, **window: Unpack[WindowOptions]
@@ -390,14 +598,14 @@ class ModelMethods(Child):
         check(
             lib.px_model_pool2d(
                 self.c,
-                node(input),
+                node_number(input),
                 constant("px_pool_op", op),
                 call.options("px_window_options", window),
                 flags,
                 result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def batch_norm(
         self, input: Node, *, name: str | None = None, eps: float = 1e-5, momentum: float = 0.1
@@ -410,8 +618,10 @@ class ModelMethods(Child):
         A pass does not move them if none of its results depends on the layer.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_batch_norm(self.c, text(name), node(input), eps, momentum, result))
-        return Node(result[0])
+        check(
+            lib.px_model_batch_norm(self.c, text(name), node_number(input), eps, momentum, result)
+        )
+        return Node(result[0], self)
 
     def group_norm(
         self, input: Node, groups: int, *, name: str | None = None, eps: float = 1e-5
@@ -420,14 +630,14 @@ class ModelMethods(Child):
         "name.bias" at 0.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_group_norm(self.c, text(name), node(input), groups, eps, result))
-        return Node(result[0])
+        check(lib.px_model_group_norm(self.c, text(name), node_number(input), groups, eps, result))
+        return Node(result[0], self)
 
     def flatten(self, input: Node) -> Node:
         """px_model_flatten. Makes each sample one row, in row-major order."""
         result = ffi.new("px_node *")
-        check(lib.px_model_flatten(self.c, node(input), result))
-        return Node(result[0])
+        check(lib.px_model_flatten(self.c, node_number(input), result))
+        return Node(result[0], self)
 
     def sequences(self, channels: int) -> Node:
         """px_model_sequences. Adds an input of float sequences. Calls pass it as (batch,
@@ -435,7 +645,7 @@ class ModelMethods(Child):
         """
         result = ffi.new("px_node *")
         check(lib.px_model_sequences(self.c, channels, result))
-        return Node(result[0])
+        return Node(result[0], self)
 
     def lengths(self) -> Node:
         """px_model_lengths. Adds an input of each sample's length. Calls pass it as integers of
@@ -444,7 +654,7 @@ class ModelMethods(Child):
         """
         result = ffi.new("px_node *")
         check(lib.px_model_lengths(self.c, result))
-        return Node(result[0])
+        return Node(result[0], self)
 
     def recurrent(
         self,
@@ -468,14 +678,14 @@ class ModelMethods(Child):
             lib.px_model_recurrent(
                 self.c,
                 text(name),
-                node(input),
+                node_number(input),
                 constant("px_cell", cell),
                 hidden,
                 call.options("px_recurrent_options", options),
                 result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def last_step(
         self, input: Node, *, lengths: Node | None = None, bidirectional: bool = False
@@ -486,8 +696,12 @@ class ModelMethods(Child):
         from the first step, where the second direction ends.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_last_step(self.c, node(input), node(lengths), bidirectional, result))
-        return Node(result[0])
+        check(
+            lib.px_model_last_step(
+                self.c, node_number(input), node_number(lengths), bidirectional, result
+            )
+        )
+        return Node(result[0], self)
 
     def retention(
         self, q: Node, k: Node, v: Node, heads: int, *, decays: Sequence[float] = ()
@@ -500,10 +714,16 @@ class ModelMethods(Child):
         result = ffi.new("px_node *")
         check(
             lib.px_model_retention(
-                self.c, node(q), node(k), node(v), heads, *call.reals(decays), result
+                self.c,
+                node_number(q),
+                node_number(k),
+                node_number(v),
+                heads,
+                *call.reals(decays),
+                result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def retnet_block(
         self, input: Node, heads: int, *, name: str | None = None, decays: Sequence[float] = ()
@@ -519,10 +739,10 @@ class ModelMethods(Child):
         result = ffi.new("px_node *")
         check(
             lib.px_model_retnet_block(
-                self.c, text(name), node(input), heads, *call.reals(decays), result
+                self.c, text(name), node_number(input), heads, *call.reals(decays), result
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def causal_conv1d(
         self, input: Node, kernel: int, *, name: str | None = None, flags: int = 0
@@ -532,8 +752,12 @@ class ModelMethods(Child):
         px_model_dense. Not for a model of f64.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_causal_conv1d(self.c, text(name), node(input), kernel, flags, result))
-        return Node(result[0])
+        check(
+            lib.px_model_causal_conv1d(
+                self.c, text(name), node_number(input), kernel, flags, result
+            )
+        )
+        return Node(result[0], self)
 
     def mamba_block(
         self, input: Node, *, name: str | None = None, **options: Unpack[MambaOptions]
@@ -548,10 +772,14 @@ class ModelMethods(Child):
         result = ffi.new("px_node *")
         check(
             lib.px_model_mamba_block(
-                self.c, text(name), node(input), call.options("px_mamba_options", options), result
+                self.c,
+                text(name),
+                node_number(input),
+                call.options("px_mamba_options", options),
+                result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def rwkv_block(
         self, input: Node, *, name: str | None = None, **options: Unpack[RwkvOptions]
@@ -566,10 +794,14 @@ class ModelMethods(Child):
         result = ffi.new("px_node *")
         check(
             lib.px_model_rwkv_block(
-                self.c, text(name), node(input), call.options("px_rwkv_options", options), result
+                self.c,
+                text(name),
+                node_number(input),
+                call.options("px_rwkv_options", options),
+                result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def logic(self, a: Node, b: Node | None, op: LogicOp, norm: TNorm) -> Node:
         """px_model_logic. Adds px_logic on two nodes of one shape; `b` is PX_NO_NODE for
@@ -580,14 +812,14 @@ class ModelMethods(Child):
         check(
             lib.px_model_logic(
                 self.c,
-                node(a),
-                node(b),
+                node_number(a),
+                node_number(b),
                 constant("px_logic_op", op),
                 constant("px_t_norm", norm),
                 result,
             )
         )
-        return Node(result[0])
+        return Node(result[0], self)
 
     def power_mean(self, input: Node, axis: int, p: float) -> Node:
         """px_model_power_mean. Adds px_power_mean over an axis, which is kept as 1. Axis 0 is
@@ -595,8 +827,26 @@ class ModelMethods(Child):
         is not f64.
         """
         result = ffi.new("px_node *")
-        check(lib.px_model_power_mean(self.c, node(input), axis, p, result))
-        return Node(result[0])
+        check(lib.px_model_power_mean(self.c, node_number(input), axis, p, result))
+        return Node(result[0], self)
+
+    def find_node(self, name: str) -> Node:
+        """px_model_find_node. Finds a node by its name, so that further layers can read it, or
+        an explanation can be asked for it. A layer's name gives the node that its builder
+        returned, and a parameter's name the parameter. A model from a folder has the names
+        of its modules, such as "model.norm", "layer4" or "global_pool". An unknown name is
+        PX_ERROR_NOT_FOUND.
+        """
+        result = ffi.new("px_node *")
+        check(lib.px_model_find_node(self.c, text(name), result))
+        return Node(result[0], self)
+
+    def name_node(self, node: Node, name: str) -> None:
+        """px_model_name_node. Gives a node a name of 1 to 255 bytes that no other has been
+        given. Messages, px_model_describe and px_model_find_node then use it, and
+        checkpoints keep it.
+        """
+        check(lib.px_model_name_node(self.c, node_number(node), text(name)))
 
     def evaluate(self, loss: Loss, inputs: Operands, targets: Operands) -> Evaluation:
         """px_model_evaluate. Scores the model on any number of rows, without changing it. It

@@ -1,4 +1,4 @@
-"""Models. Their layers, and the other methods that follow C closely, are in `_methods`."""
+"""Models. Their layers are in `_builders` and `_methods`, which follows C closely."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from typing import Any, Self, Unpack
 from numpy.typing import NDArray
 
 from pulsatrix._batches import Batch, Specs, declare, filler
+from pulsatrix._builders import Builders
 from pulsatrix._call import Call, several
 from pulsatrix._callbacks import calling_back, status_of
 from pulsatrix._convert import (
     constant,
     fetch_text,
     file_path,
+    name_of,
     new_options,
     new_result,
     read,
@@ -20,13 +22,14 @@ from pulsatrix._convert import (
     text,
 )
 from pulsatrix._device import Device, default_device
-from pulsatrix._methods import ModelMethods
+from pulsatrix._node import FLOATS
 from pulsatrix._objects import State
 from pulsatrix._optimizer import Optimizer
 from pulsatrix._tensor import Tensor, borrow, shape_of
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.errors import ArgumentError
 from pulsatrix.types import (
+    Dtype,
     ExplainOptions,
     Explanation,
     FilePath,
@@ -74,7 +77,7 @@ class Mismatches:
     """The file's entries that no parameter has the name of."""
 
 
-class Model(ModelMethods):
+class Model(Builders):
     """A graph of layers and its parameters. Several inputs or targets are passed as a tuple."""
 
     _c_type = "px_model"
@@ -153,10 +156,22 @@ class Model(ModelMethods):
         return borrow(out, self.device, self)
 
     def gradient(self, name: str | None = None) -> Tensor:
-        """The same of the gradient."""
+        """A view of one parameter's gradient, or of all gradients as a flat vector."""
         out = ffi.new("px_tensor *")
         check(lib.px_model_parameters(self.c, text(name), ffi.NULL, out))
         return borrow(out, self.device, self)
+
+    def read_parameter(self, name: str | None = None) -> Array:
+        """A copy of one parameter, or of all as a flat vector. Unlike a view, it costs later calls
+        nothing.
+        """
+        summary = self.summarize()
+        shape = shape_of(self._node_type(self.find_node(name))) if name else [summary.weight_count]
+        out = Tensor.zeros(
+            [max(size, 0) for size in shape], "f64" if summary.dtype == "f64" else "f32"
+        )
+        check(lib.px_model_read_parameter(self.c, text(name), out.c))
+        return out.numpy()
 
     def parameter_names(self) -> list[str]:
         """In the order of the flat vector."""
@@ -180,7 +195,7 @@ class Model(ModelMethods):
         return shape_of(out)
 
     def predict(self, inputs: Operands) -> Array:
-        """The first output: in f64 from a model of f64, and otherwise in f32."""
+        """The first output. Floats come in f64 from a model of f64, and otherwise in f32."""
         return self.predict_all(inputs)[0]
 
     def predict_all(self, inputs: Operands) -> tuple[Array, ...]:
@@ -203,7 +218,8 @@ class Model(ModelMethods):
     def _outputs(self, inputs: Operands, run: Callable[[Any, Any], int]) -> tuple[Array, ...]:
         call = Call(self.device)
         given = call.tensors(inputs)
-        outputs = self._room(self._shapes(given, ffi.NULL, self.summarize().output_count))
+        likes = self._shapes(given, ffi.NULL, self.summarize().output_count)
+        outputs = self._allocate(likes, keeps_integers=True)
         check(run(given, call.tensors(outputs)))
         return tuple(output.numpy() for output in outputs)
 
@@ -212,13 +228,18 @@ class Model(ModelMethods):
         check(lib.px_model_infer_shapes(self.c, *inputs, nodes, count, out))
         return out
 
-    def _room(self, likes: Iterable[Any]) -> tuple[Tensor, ...]:
+    def _allocate(
+        self, likes: Iterable[Any], *, keeps_integers: bool = False
+    ) -> tuple[Tensor, ...]:
         """Tensors of the shapes of these px_tensor, for results."""
-        is_wide = self.summarize().dtype == "f64"
-        return tuple(
-            Tensor.zeros(shape_of(like), "f64" if is_wide else "f32", device=self.device)
-            for like in likes
-        )
+        floats: Dtype = "f64" if self.summarize().dtype == "f64" else "f32"
+
+        def allocate(like: Any) -> Tensor:
+            own = name_of("px_dtype", like.dtype)
+            dtype = own if keeps_integers and own not in FLOATS else floats
+            return Tensor.zeros(shape_of(like), dtype, device=self.device)
+
+        return tuple(map(allocate, likes))
 
     def fit(
         self,
@@ -341,10 +362,10 @@ class Model(ModelMethods):
             structs = [call.struct("px_lrp_options", rule) for rule in rules.values()]
             settings.rules = call.keep(ffi.new("px_lrp_options *[]", structs))
         if nodes is None:
-            maps = self._room(given[0][0 : given[1]])
+            maps = self._allocate(given[0][0 : given[1]])
         else:
             settings.nodes, count = call.nodes(nodes)
-            maps = self._room(self._shapes(given, settings.nodes, count))
+            maps = self._allocate(self._shapes(given, settings.nodes, count))
         rows = given[0][0].shape[0]
         samples = ffi.new("px_explanation[]", max(rows, 1))
         samples[0].struct_size = ffi.sizeof("px_explanation")

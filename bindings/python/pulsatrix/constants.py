@@ -40,6 +40,10 @@ axes.
 """
 FIELD_INF: Final = 536870911
 """INT32_MAX / 4: the cost of a cell from which no target can be reached for less."""
+MODEL_NO_FUSION: Final = 1
+"""A flag of px_model_options: no kernel does the work of several layers. That is slower, but a
+profile then shows each layer's own ops. Clones keep the flag, and checkpoints do not.
+"""
 LAYER_NO_BIAS: Final = 1
 """A flag of layers that have a bias by default."""
 PASS_INFERENCE: Final = 1
@@ -74,6 +78,13 @@ differ from theirs.
 PRETRAINED_MAP_WEIGHTS: Final = 8
 """A flag of px_pretrained_options: the weights are mapped instead of read, which spares a copy.
 The system then ends the process if something shortens a file during the call.
+"""
+PRETRAINED_KEEP_MAPPED: Final = 16
+"""A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and
+layout stays in its mapped file. Loading then copies nothing, and processes share the memory.
+Training never changes the file. Nothing else may rewrite it in place while the model lives:
+the system ends a process whose mapped file is shortened. Replacing or deleting the file, as
+saving does, is safe.
 """
 TOKENIZER_NO_SPECIAL: Final = 1
 """A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a

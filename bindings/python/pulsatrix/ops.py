@@ -111,6 +111,7 @@ __all__ = [
     "recurrent_forward",
     "recurrent_lrp",
     "reduce",
+    "resample",
     "retnet_backward",
     "retnet_forward",
     "retnet_lrp",
@@ -143,6 +144,7 @@ __all__ = [
     "transpose",
     "unary",
     "unary_backward",
+    "where",
 ]
 
 
@@ -261,6 +263,21 @@ def compare(
             call.tensor(a),
             call.tensor(b),
             call.tensor(out),
+        )
+    )
+
+
+def where(
+    condition: Operand, a: Operand, b: Operand, *, out: Operand, device: Device | None = None
+) -> None:
+    """px_where. Takes each element from `a` where the bool `condition` is true, and from `b`
+    elsewhere. `a`, `b` and `out` have one dtype, and the three inputs broadcast to the shape
+    of `out`. In place.
+    """
+    call = Call(device, condition, a, b, out)
+    check(
+        lib.px_where(
+            call.device.c, call.tensor(condition), call.tensor(a), call.tensor(b), call.tensor(out)
         )
     )
 
@@ -392,6 +409,35 @@ def encoder_backward(
             constant("px_write_mode", mode),
             call.tensor(dtoken_table),
             call.tensor(dposition_table),
+        )
+    )
+
+
+def resample(
+    x: Operand | None,
+    axis: int,
+    indices: Operand | None = None,
+    weights: Operand | None = None,
+    *,
+    out: Operand,
+    device: Device | None = None,
+) -> None:
+    """px_resample. Resizes or filters the floats `x` along one axis, by two tables of
+    (positions, taps): position `o` of `out` is the sum over `t` of `weights[o, t]` times
+    position `indices[o, t]` of `x`. `indices` is i64, and an index that is out of range,
+    such as -1, ends its position's taps. `weights` is f64 for an `x` of f64, and otherwise
+    f32. `out` has the dtype of `x` or of `weights`. The gradient is the same call with the
+    tables of the transposed map. px_model_resize makes such tables by itself.
+    """
+    call = Call(device, x, indices, weights, out)
+    check(
+        lib.px_resample(
+            call.device.c,
+            call.tensor(x),
+            axis,
+            call.tensor(indices),
+            call.tensor(weights),
+            call.tensor(out),
         )
     )
 

@@ -3,9 +3,11 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal, NewType, Protocol, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike
+
+from pulsatrix._node import Node as Node
 
 
 class SupportsDlpack(Protocol):
@@ -19,8 +21,6 @@ Operand: TypeAlias = SupportsDlpack | ArrayLike
 Operands: TypeAlias = Operand | tuple[Operand, ...]
 """A tuple stands for several."""
 FilePath: TypeAlias = str | os.PathLike[str]
-Node = NewType("Node", int)
-"""A value in a model's graph."""
 
 LogLevel: TypeAlias = Literal["warning", "info"]
 
@@ -80,6 +80,12 @@ UnaryOp: TypeAlias = Literal[
     "gelu",
     "gelu_tanh",
     "erf",
+    "leaky_relu",
+    "elu",
+    "hard_sigmoid",
+    "hard_swish",
+    "sin",
+    "cos",
 ]
 """- identity: Any dtype. As an activation, none.
 
@@ -90,14 +96,24 @@ UnaryOp: TypeAlias = Literal[
 - square: Integers too.
 
 - relu: Integers too.
+
+- leaky_relu: Its slope below 0 is 0.01. px_model_leaky_relu takes any slope.
+
+- elu: Its alpha is 1. px_model_elu takes any alpha.
+
+- hard_sigmoid: `x / 6 + 1 / 2`, clipped to the range from 0 to 1.
+
+- hard_swish: `x` times its hard sigmoid.
 """
 
-BinaryOp: TypeAlias = Literal["add", "sub", "mul", "div", "min", "max"]
+BinaryOp: TypeAlias = Literal["add", "sub", "mul", "div", "min", "max", "pow"]
 """- div: Integers divide toward zero, and a zero divisor is PX_ERROR_DATA.
 
 - min: NaN propagates. On bool it is "and".
 
 - max: NaN propagates. On bool it is "or".
+
+- pow: `a` to the power of `b`, with the special cases of C's `pow`.
 """
 
 CompareOp: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]
@@ -175,6 +191,19 @@ when they may have changed. Sums are f32, and custom ops get f32.
 it again. An update whose gradient overflowed is skipped and halves the scale, which starts
 at 65536 and doubles after 2000 good updates.
 """
+
+PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "circular"]
+"""- constant: `value a b c value`
+
+- reflect: `b a b c b`. The padding must be less than the size.
+
+- replicate: `a a b c c`
+
+- circular: `c a b c a`
+"""
+
+ResizeMode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
+"""- bilinear: On (batch, channels, length) it is linear."""
 
 OptimizerMethod: TypeAlias = Literal["gd", "sgd", "adam", "adamw", "lbfgs"]
 """- gd: `v = momentum * v - rate * g; w += v`. A fit gives it all rows in each step.
@@ -423,6 +452,27 @@ class ModelOptions(TypedDict, total=False):
     """
     precision: Precision
     """PX_PRECISION_FULL by default."""
+    flags: int
+    """0, the default, or PX_MODEL_NO_FUSION."""
+
+
+class ResizeOptions(TypedDict, total=False):
+    """px_resize_options. The size that px_model_resize gives. Set at most one of `size`,
+    `scale` and `like`; with none of them, the size is doubled.
+    """
+
+    size: int | tuple[int, int]
+    """The new height and width, or in the first entry the new length. Default: 0."""
+    scale: float
+    """A factor on the size, whose product is rounded down. Default: 0."""
+    like: Node
+    """A node whose height and width to take, such as a U-Net's skip connection. Default:
+    PX_NO_NODE.
+    """
+    align_corners: bool
+    """Whether the centres of the corner pixels stay where they are, instead of their outer
+    corners. It is not for PX_RESIZE_NEAREST. Default: 0.
+    """
 
 
 class RecurrentOptions(TypedDict, total=False):

@@ -10,11 +10,10 @@ use crate::base::{Context, Result, expect_room};
 use crate::device::Device;
 use crate::graph::Pass;
 use crate::graph::bindings::{Bindings, Cache, Storage};
-use crate::graph::custom::call_custom;
-use crate::graph::emit::emit;
-use crate::graph::milestones::{Milestone, milestones};
-use crate::graph::program::{Instruction, Place, Program, ValueId};
-use crate::memory::{Tensor, View};
+use crate::graph::instruction::Instruction;
+use crate::graph::passes::{Milestone, milestones};
+use crate::graph::program::{Place, Program, ValueId};
+use crate::memory::Tensor;
 use crate::ops::elementwise::{Binary, BinaryOp, Cast};
 use crate::ops::rl::LossSettings;
 use crate::ops::{Prepared, WriteMode};
@@ -36,16 +35,16 @@ struct Key {
     mode: WriteMode,
     loss_settings: LossSettings,
     cache: Option<[usize; 5]>,
+    weight_moves: u64,
     addresses: SmallVec<[usize; 8]>,
 }
 
 impl Key {
     fn new(bindings: &Bindings, ports: impl Iterator<Item = usize>) -> Self {
         let Bindings { mode, storage, arena, cache, .. } = *bindings;
-        let own = [arena, &storage.parameters]
+        let own = [arena]
             .into_iter()
-            .chain(&storage.gradient)
-            .chain(storage.working.as_ref().map(|working| &working.tensor))
+            .chain(storage.gradient.as_ref().map(|gradient| &gradient.tensor))
             .chain(storage.loss_scale.as_ref().map(|scale| &scale.factors));
         Self {
             mode,
@@ -59,6 +58,7 @@ impl Key {
                     cache.state.address(),
                 ]
             }),
+            weight_moves: storage.weights.moves(),
             addresses: ports.chain(own.map(|tensor| tensor.address())).collect(),
         }
     }
@@ -94,7 +94,7 @@ impl Runner {
         extent: Extent,
     ) -> Result {
         let (device, arena, dropout_item) = (&self.device, &self.arena, &self.dropout_item);
-        let Plan { signature, program, math, emitted } = &mut self.plans[0];
+        let Plan { signature, program, tables, math, emitted } = &mut self.plans[0];
         let bindings = Bindings {
             device: device.id(),
             storage,
@@ -103,6 +103,7 @@ impl Runner {
             arena,
             results: &self.results,
             dropout_item,
+            tables,
             ports: sources,
             cache,
         };
@@ -110,7 +111,7 @@ impl Runner {
             Half::Forward => (&program.forward, &program.ports),
             Half::Backward => (&program.backward, &program.seeds),
         };
-        let is_copied = |value: ValueId| matches!(program.values[value].place, Place::Arena(_));
+        let is_copied = |value: ValueId| matches!(program[value].place, Place::Arena(_));
         let bound = entries.iter().zip(sources).filter(|(value, _)| !is_copied(**value));
         let key = Key::new(&bindings, bound.map(|(_, source)| source.address()));
         let emitted = &mut emitted[half as usize];
@@ -122,27 +123,24 @@ impl Runner {
             }
             emitted.ops.resize_with(instructions.len(), Vec::new);
             for (instruction, ops) in instructions.iter().zip(&mut emitted.ops) {
-                emit(program, instruction, &bindings, ops)?;
+                instruction.emit(program, &bindings, ops)?;
             }
             emitted.key = Some(key);
         }
 
-        if let Some(working) =
-            storage.working.as_ref().filter(|_| half == Half::Forward && storage.is_stale.get())
-        {
-            working.refresh(device, &storage.parameters)?;
-            storage.is_stale.set(false);
+        if half == Half::Forward {
+            storage.weights.refresh_half_copy(device)?;
         }
         // Scaling by a power of two is exact, and leaves the true gradient between passes.
         let differentiates = matches!(
             (signature.pass, half),
             (Pass::Gradient { .. }, _) | (Pass::Split(_), Half::Backward)
         );
-        let gradient = storage.gradient.as_deref().filter(|_| differentiates);
-        let count = gradient.map_or(0, View::count);
+        let gradient = storage.gradient.as_ref().filter(|_| differentiates);
+        let count = gradient.map_or(0, |gradient| gradient.tensor.count());
         let rescale = |inverse: bool, range: Range<usize>| {
             gradient.zip(storage.loss_factor(inverse)).map_or(Ok(()), |(gradient, b)| {
-                let part = gradient.slice(range);
+                let part = gradient.tensor.slice(range);
                 device.run(Binary { op: BinaryOp::Mul, a: part, b, out: part })
             })
         };
@@ -152,7 +150,7 @@ impl Runner {
 
         for (&value, source) in entries.iter().zip(sources).filter(|(value, _)| is_copied(**value))
         {
-            device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value)? })?;
+            device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value) })?;
         }
         let skips = matches!(extent, Extent::WithoutInputGradients);
         let run = |range: Range<usize>| {
@@ -161,11 +159,11 @@ impl Runner {
                 steps.filter(|(instruction, _)| !(skips && instruction.for_input_gradients));
             replay(device, program, wanted, &bindings)
         };
-        let Extent::Watched(watcher) = extent else {
+        let (Extent::Watched(watcher), Some(gradient)) = (extent, gradient) else {
             return run(0..instructions.len()).and(rescale(true, 0..count));
         };
         let (mut done, mut unfinished) = (0, count);
-        for (end, milestone) in milestones(program, count, watcher.least_elements) {
+        for (end, milestone) in milestones(program, gradient, watcher.least_elements) {
             run(std::mem::replace(&mut done, end)..end)?;
             if let Milestone::GradientFrom(start) = milestone {
                 rescale(true, start..std::mem::replace(&mut unfinished, start))?;
@@ -186,12 +184,17 @@ fn replay<'a>(
     let mut steps = steps.peekable();
     while steps.peek().is_some() {
         let built_in = std::iter::from_fn(|| {
-            steps.next_if(|(instruction, _)| !instruction.action.is_custom())
+            steps.next_if(|(instruction, _)| instruction.host_call().is_none())
         });
         device.replay(built_in.flat_map(|(_, ops)| ops))?;
-        steps.next().map_or(Ok(()), |(instruction, _)| {
-            call_custom(device, program, instruction, bindings)
-        })?;
+        let Some((instruction, _)) = steps.next() else { break };
+        let tensor = |id: ValueId| match instruction.reads.contains(&id) {
+            true => Some(bindings.tensor(program, id).map(|view| view.read_only())),
+            false => {
+                instruction.written().any(|own| own == id).then(|| bindings.tensor(program, id))
+            }
+        };
+        instruction.host_call().map_or(Ok(()), |host| host.call(device, &tensor))?;
     }
     Ok(())
 }

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 use self::execute::{Emitted, Extent, Half};
 use super::bindings::{Bindings, Cache, Storage, slot};
-use super::custom::require_backward;
-use super::lower::compile;
-use super::program::{Measured, Place, Program, ValueId};
+use super::instruction::Instruction;
+use super::passes::compile;
+use super::program::{Measured, Program, ValueId};
 use super::signature::Signature;
 use super::{Batch, Graph, Pass, Phase, Policy};
 use crate::base::{Context, Dims, Dtype, Result, ensure, expect_room};
@@ -40,6 +40,8 @@ pub struct Runner {
 struct Plan {
     signature: Signature,
     program: Program,
+    /// The program's, on the device.
+    tables: Vec<Tensor>,
     math: MathMode,
     /// For the forward and the backward half.
     emitted: [Emitted; 2],
@@ -73,13 +75,13 @@ impl Runner {
     /// Of the prepared plan's forward half.
     pub fn output_shapes(&self) -> impl Iterator<Item = Dims> {
         let program = &self.plans[0].program;
-        program.outputs.iter().map(|&value| program.values[value].shape)
+        program.outputs.iter().map(|&value| program.shape(value))
     }
 
     /// Of its backward half.
     pub fn result_shapes(&self) -> impl Iterator<Item = Dims> {
         let program = &self.plans[0].program;
-        program.input_gradients.iter().map(|&value| program.values[value].shape)
+        program.input_gradients.iter().map(|&value| program.shape(value))
     }
 
     /// For the next runs of integrated gradients.
@@ -104,23 +106,23 @@ impl Runner {
         self.results.at(slot::TERMS)
     }
 
-    /// Whether the prepared plan measures the batch's statistics.
-    pub fn measures_statistics(&self) -> bool {
-        !self.plans[0].program.measured.is_empty()
+    /// The parameters that are running statistics for which the prepared plan measures the batch's value.
+    pub fn measured_statistics(&self) -> impl Iterator<Item = usize> {
+        self.plans[0].program.measured.iter().map(|measured| measured.running)
     }
 
     /// Moves the running statistics toward those that the last run measured. A search has the whole
     /// data set for its batch, so after one they move all the way. See [`PolyakBlend::gate`].
     pub fn update_statistics(&self, storage: &Storage, gate: Option<View>) -> Result {
         let Plan { signature, program, .. } = &self.plans[0];
-        for Measured { running, value, momentum } in &program.measured {
-            let Place::BatchStatistic(start) = program.values[*value].place else { unreachable!() };
-            let moves_fully = signature.pass.phase() == Phase::Search && *momentum > 0.0;
+        for &Measured { running, value, momentum } in &program.measured {
+            let moves_fully = signature.pass.phase() == Phase::Search && momentum > 0.0;
+            storage.weights.note_change(running);
             self.device.run(PolyakBlend {
-                source: storage.batch_statistics.slice(start..start + running.len()),
-                tau: if moves_fully { 1.0 } else { *momentum },
-                destination: storage.parameters.slice(running.clone()),
-                master: storage.master.as_ref().map(|master| master.slice(running.clone())),
+                source: *self.bindings(storage, &[]).tensor(program, value),
+                tau: if moves_fully { 1.0 } else { momentum },
+                destination: storage.weights.values(running).view(),
+                master: storage.weights.master(running).map(Tensor::view),
                 is_update: true,
                 gate,
             })?;
@@ -152,7 +154,7 @@ impl Runner {
     pub fn prepare_explanation(&mut self, graph: &Graph, policy: Policy, batch: Batch) -> Result {
         self.select(graph, Pass::Explain, Some(policy), batch)?;
         self.make_room()?;
-        require_backward(&self.plans[0].program.backward, true)
+        require_callbacks(&self.plans[0].program.backward, true)
     }
 
     fn select(
@@ -168,16 +170,28 @@ impl Runner {
             None => {
                 let signature = Signature::new(pass, policy, batch);
                 expect_room(PROGRAM_GROWTH * graph.bytes()).within("the plan")?;
-                let program = compile(graph, &signature)?;
-                require_backward(&program.forward, true)?;
+                let mut program = compile(graph, &signature)?;
+                require_callbacks(&program.forward, true)?;
+                let tables = self.upload_tables(&mut program)?;
                 self.plans.truncate(KEPT_PLANS - 1);
                 let math = graph.precision().math(graph.dtype());
-                self.plans
-                    .insert(0, Plan { signature, program, math, emitted: Default::default() });
+                self.plans.insert(
+                    0,
+                    Plan { signature, program, tables, math, emitted: Default::default() },
+                );
                 self.compiled += 1;
             }
         }
         Ok(())
+    }
+
+    fn upload_tables(&self, program: &mut Program) -> Result<Vec<Tensor>> {
+        let tables = std::mem::take(&mut program.tables).into_iter().map(|table| {
+            let tensor =
+                self.device.tensor(program[table.value].dtype, program.shape(table.value))?;
+            self.device.write(&tensor, &table.bytes).map(|()| tensor)
+        });
+        tables.collect()
     }
 
     fn make_room(&mut self) -> Result {
@@ -192,9 +206,11 @@ impl Runner {
 
     /// Chooses the masks of the next runs.
     pub fn set_dropout_item(&self, item: u64) -> Result {
-        let drops =
-            self.plans[0].program.forward.iter().any(|instruction| instruction.action.draws());
-        if drops { self.device.write(&self.dropout_item, &[item]) } else { Ok(()) }
+        if self.plans[0].program.draws {
+            self.device.write(&self.dropout_item, &[item])
+        } else {
+            Ok(())
+        }
     }
 
     /// Runs the prepared plan, up to its backward half if it is split.
@@ -255,7 +271,7 @@ impl Runner {
     pub fn input_gradients_are_finite(&self, storage: &Storage) -> Result<bool> {
         let (program, bindings) = (&self.plans[0].program, self.bindings(storage, &[]));
         program.input_gradients.iter().try_fold(true, |are_finite, &value| {
-            Ok(are_finite && self.read_norm(*bindings.tensor(program, value)?)?.is_finite())
+            Ok(are_finite && self.read_norm(*bindings.tensor(program, value))?.is_finite())
         })
     }
 
@@ -275,7 +291,7 @@ impl Runner {
                 Operand::output,
             )?;
         }
-        require_backward(&program.backward, !input_gradients.is_empty())
+        require_callbacks(&program.backward, !input_gradients.is_empty())
     }
 
     fn check_tensors<'a>(
@@ -293,9 +309,10 @@ impl Runner {
             values.len()
         );
         for (tensor, &value) in tensors.iter().zip(values) {
-            expect_shape(name, &**tensor, &self.plans[0].program.values[value].shape)?;
+            let value = &self.plans[0].program[value];
+            expect_shape(name, &**tensor, &value.layout.shape)?;
             ensure!(
-                tensor.dtype().is_float(),
+                tensor.dtype().is_float() || !value.dtype.is_float(),
                 Dtype,
                 "{name} has dtype {}, expected a floating-point dtype",
                 tensor.dtype()
@@ -330,6 +347,7 @@ impl Runner {
             arena: &self.arena,
             results: &self.results,
             dropout_item: &self.dropout_item,
+            tables: &self.plans[0].tables,
             ports,
             cache: None,
         }
@@ -346,7 +364,13 @@ impl Runner {
         let (program, bindings) = (&self.plans[0].program, self.bindings(storage, ports));
         let exits = if half == Half::Forward { &program.outputs } else { &program.input_gradients };
         exits.iter().zip(results).try_for_each(|(&value, result)| {
-            self.device.run(Cast { src: *bindings.tensor(program, value)?, dst: result.view() })
+            self.device.run(Cast { src: *bindings.tensor(program, value), dst: result.view() })
         })
     }
+}
+
+/// Fails if the host has not given a callback that the instructions need.
+fn require_callbacks(instructions: &[Instruction], with_input_gradients: bool) -> Result {
+    let wanted = instructions.iter().filter(|own| with_input_gradients || !own.for_input_gradients);
+    wanted.filter_map(Instruction::host_call).try_for_each(|host| host.check())
 }

@@ -5,7 +5,7 @@ use super::rule::{Branch, Rule, RuleKind, Slopes, Source, Term, WHOLE};
 use super::{Apportion, Gate};
 use crate::base::{Dims, Result, Scalar};
 use crate::memory::View;
-use crate::ops::conv::{Conv, ConvBackward};
+use crate::ops::conv::{Conv, ConvBackward, ConvTransposed};
 use crate::ops::elementwise::{Fill, UnaryOp};
 use crate::ops::matmul::Gemm;
 use crate::ops::matmul::MathMode;
@@ -20,9 +20,22 @@ pub enum LinearMap {
         window: Window,
         groups: usize,
     },
+    ConvTransposed {
+        window: Window,
+        groups: usize,
+    },
 }
 
 impl LinearMap {
+    /// Whether a batch norm after it scales the first axis of its weight, given its result's shape.
+    pub fn can_fold_norm(&self, y: &Dims) -> bool {
+        match self {
+            Self::Dense => y.len() == 2,
+            Self::Conv { .. } => true,
+            Self::ConvTransposed { .. } => false,
+        }
+    }
+
     pub fn forward(
         &self,
         ops: &mut Sequence,
@@ -48,6 +61,10 @@ impl LinearMap {
                 activation: UnaryOp::Identity,
                 out,
             }),
+            Self::ConvTransposed { window, groups } => {
+                let math = MathMode::Exact;
+                ConvTransposed { x, weight, bias, window, groups, mode, math, out }.lower(ops)
+            }
         }
     }
 
@@ -68,6 +85,9 @@ impl LinearMap {
                 dweight: None,
                 dbias: None,
             }),
+            Self::ConvTransposed { window, groups } => {
+                Self::Conv { window, groups }.forward(ops, [dy, weight], None, mode, dx)
+            }
         }
     }
 }

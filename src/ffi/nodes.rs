@@ -1,0 +1,87 @@
+//! Finding a model's nodes, and looking at them.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use super::arguments::*;
+use super::guard::guard;
+use super::model::open_model;
+use super::{px_model, px_node, px_status, px_tensor};
+use crate::graph::NodeId;
+
+/// Finds a node by its name, so that further layers can read it, or an explanation can be asked for it.
+/// A layer's name gives the node that its builder returned, and a parameter's name the parameter. A model
+/// from a folder has the names of its modules, such as "model.norm", "layer4" or "global_pool". An unknown
+/// name is PX_ERROR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_find_node(
+    model: *mut px_model,
+    name: *const c_char,
+    out: Option<&mut MaybeUninit<px_node>>,
+) -> px_status {
+    guard("px_model_find_node", || {
+        // SAFETY: a string, as documented.
+        let (model, name) = (open_model(model)?, unsafe { text("name", name) }?);
+        produce("out", out, || {
+            model.inspect(|graph| graph.find_node(name)).map(|node| node as px_node)
+        })
+    })
+}
+
+/// Gives a node a name of 1 to 255 bytes that no other has been given. Messages, px_model_describe and
+/// px_model_find_node then use it, and checkpoints keep it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_name_node(
+    model: *mut px_model,
+    node: px_node,
+    name: *const c_char,
+) -> px_status {
+    guard("px_model_name_node", || {
+        // SAFETY: a string, as documented.
+        open_model(model)?.name_node(node as NodeId, unsafe { text("name", name) }?)
+    })
+}
+
+/// Sets the dtype, rank and shape of a node, and no buffer. A variable axis has the size -1;
+/// px_model_infer_shapes gives the sizes for actual inputs.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_node_shape(
+    model: *mut px_model,
+    node: px_node,
+    out: Option<&mut MaybeUninit<px_tensor>>,
+) -> px_status {
+    guard("px_model_node_shape", || {
+        produce("out", out, || {
+            open_model(model)?.inspect(|graph| {
+                let own = &graph.node(node as NodeId)?.result;
+                let mut tensor = px_tensor::shaped(own.dtype, &own.shape.usual());
+                for (size, dim) in tensor.shape.iter_mut().zip(own.shape.iter()) {
+                    *size = dim.fixed().map_or(-1, |size| size as i64);
+                }
+                Ok(tensor)
+            })
+        })
+    })
+}
+
+/// Writes a table of the model's layers, as text for people to read. Each row has a node's number, its
+/// name, its kind, the nodes that it reads, its dtype and shape, and the number of its weights.
+///
+/// `bytes` gets the length of the text, and `text` the text and a terminating 0. Pass NULL and a
+/// `capacity` of 0 to ask for the length. Too small a capacity is PX_ERROR_BOUNDS.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_describe(
+    model: *mut px_model,
+    text: *mut c_char,
+    capacity: usize,
+    bytes: Option<&mut MaybeUninit<usize>>,
+) -> px_status {
+    guard("px_model_describe", || {
+        let (model, bytes) = (open_model(model)?, required("bytes", bytes)?);
+        check_room("text", text, capacity)?;
+        let description = model.inspect(|graph| graph.describe())?;
+        bytes.write(description.len());
+        // SAFETY: `text` is NULL or has room for `capacity`, as documented.
+        unsafe { fill_text(description, text, capacity) }
+    })
+}

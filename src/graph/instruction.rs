@@ -1,0 +1,268 @@
+//! One instruction of a program: the values that it reads and writes, and the ops that it becomes
+//! once those have their memory.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::bindings::Bindings;
+use super::program::{Place, Program, ValueId};
+use crate::base::Result;
+use crate::base::philox::Stream;
+use crate::device::Device;
+use crate::memory::{Tensor, View};
+use crate::ops::matmul::MathMode;
+use crate::ops::{Prepared, Primitive, Sequence, WriteMode};
+
+#[derive(Default)]
+pub struct Instruction {
+    pub reads: Vec<ValueId>,
+    pub writes: Vec<ValueId>,
+    /// The results that it only writes if something reads them.
+    pub optional: Vec<ValueId>,
+    pub work: Work,
+    /// For the rules of fusion: the struct that it was made from.
+    pub form: Option<Box<dyn Any + Send>>,
+    pub pitch: Pitch,
+    /// Whether its only result can be added straight to a parameter's gradient.
+    pub can_accumulate: bool,
+    /// A result, and the operand like it whose memory it may take over.
+    pub in_place: Option<(ValueId, ValueId)>,
+    /// Whether only the gradients of the model's inputs need it.
+    pub for_input_gradients: bool,
+    /// The operands in the arena that nothing reads afterwards. A GPU need not store a value that an
+    /// elementwise op hands straight to its last reader.
+    pub spent: Vec<ValueId>,
+}
+
+#[derive(Default)]
+pub enum Work {
+    /// Its result is a view.
+    #[default]
+    None,
+    Ops(Box<dyn Fn(&mut Emitter) -> Result + Send>),
+    Host(Box<dyn HostCall>),
+}
+
+/// A callback of the host. The device is free while it runs.
+pub trait HostCall: Send {
+    /// Fails if the host has not given this callback.
+    fn check(&self) -> Result;
+
+    /// `tensor` gives `None` for an optional result that nothing reads.
+    fn call(&self, device: &Arc<Device>, tensor: &dyn Fn(ValueId) -> Option<Tensor>) -> Result;
+}
+
+/// Whether the rows of an instruction's values may be padded.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Pitch {
+    #[default]
+    Packed,
+    Any,
+    /// It is a product, which is faster on a GPU if its rows are aligned.
+    Aligned,
+}
+
+/// Makes an [`Instruction`] from variables that hold values. Within the closure, each of those names
+/// stands for the view of its value instead, and for an `Option` of it under `may_write`. So the ops
+/// cannot use a value that the instruction has not declared.
+macro_rules! instruction {
+    (
+        reads($($read:ident),* $(,)?),
+        writes($($written:ident),* $(,)?),
+        $(may_write($($optional:ident),* $(,)?),)?
+        |$ops:ident| $body:expr $(,)?
+    ) => {{
+        use $crate::graph::instruction::{Emitter, Instruction, Values, Work};
+        let mut instruction = Instruction::default();
+        $(Values::list(&$read, &mut instruction.reads);)*
+        $(Values::list(&$written, &mut instruction.writes);)*
+        $($(Values::list(&$optional, &mut instruction.optional);)*)?
+        instruction.work = Work::Ops(Box::new(move |$ops: &mut Emitter| {
+            $(let $read = Values::views(&$read, $ops);)*
+            $(let $written = Values::views(&$written, $ops);)*
+            $($(let $optional = Values::wanted_views(&$optional, $ops);)*)?
+            $body
+        }));
+        instruction
+    }};
+}
+pub(super) use instruction;
+
+impl Instruction {
+    pub fn with_pitch(self, pitch: Pitch) -> Self {
+        Self { pitch, ..self }
+    }
+
+    pub fn with_form(self, form: impl Any + Send) -> Self {
+        Self { form: Some(Box::new(form)), ..self }
+    }
+
+    pub fn accumulating(self) -> Self {
+        Self { can_accumulate: true, ..self }
+    }
+
+    pub fn form<F: Any + Copy>(&self) -> Option<F> {
+        self.form.as_ref()?.downcast_ref().copied()
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = ValueId> {
+        self.writes.iter().chain(&self.optional).copied()
+    }
+
+    pub fn host_call(&self) -> Option<&dyn HostCall> {
+        if let Work::Host(call) = &self.work { Some(&**call) } else { None }
+    }
+
+    /// Replaces `ops`. A batch at a new address is emitted again, so this allocates nothing once
+    /// `ops` has room.
+    pub fn emit(&self, program: &Program, bindings: &Bindings, ops: &mut Vec<Prepared>) -> Result {
+        ops.clear();
+        let Work::Ops(work) = &self.work else { return Ok(()) };
+        // Most instructions are one op, and an op is large.
+        ops.reserve_exact(1);
+        let mode = match self.writes.first().map(|&id| program[id].place) {
+            Some(Place::Gradient { adds: true, .. }) => WriteMode::Accumulate,
+            Some(Place::Gradient { .. }) => bindings.mode,
+            _ => WriteMode::Overwrite,
+        };
+        let (math, wanted) = (bindings.math, &self.optional);
+        work(&mut Emitter { bindings, mode, math, program, wanted, ops })?;
+        if let [op] = &mut ops[..] {
+            self.spent.iter().for_each(|&id| op.spend(&bindings.tensor(program, id)));
+        }
+        Ok(())
+    }
+}
+
+/// Collects the checked ops of one instruction.
+pub struct Emitter<'a> {
+    pub bindings: &'a Bindings<'a>,
+    /// How the first result is to be written.
+    pub mode: WriteMode,
+    pub math: MathMode,
+    program: &'a Program,
+    wanted: &'a [ValueId],
+    ops: &'a mut Vec<Prepared>,
+}
+
+impl Emitter<'_> {
+    pub fn push(&mut self, op: impl Primitive) -> Result {
+        self.sequence().push(op)
+    }
+
+    pub fn sequence(&mut self) -> Sequence<'_> {
+        Sequence::new(self.bindings.device, self.ops)
+    }
+
+    /// A layer's stream of random numbers, and where the device holds the number of this pass.
+    pub fn random_stream(&self, stage: u32) -> (Stream, Option<View>) {
+        (Stream::new(self.bindings.storage.seed, stage, 0), Some(self.bindings.dropout_item.view()))
+    }
+
+    /// The positions of this piece, if a sequence is fed in pieces.
+    pub fn positions(&self) -> Option<View> {
+        self.bindings.cache.map(|cache| cache.positions)
+    }
+
+    #[inline(never)]
+    fn view(&self, id: ValueId) -> View {
+        self.bindings.tensor(self.program, id).view()
+    }
+}
+
+/// One value, an optional one, or several.
+pub trait Values {
+    type Views;
+    type WantedViews;
+
+    fn list(&self, ids: &mut Vec<ValueId>);
+    fn map_ids(&self, map: &mut dyn FnMut(ValueId) -> ValueId) -> Self;
+    fn views(&self, emitter: &Emitter) -> Self::Views;
+    fn wanted_views(&self, emitter: &Emitter) -> Self::WantedViews;
+}
+
+impl Values for ValueId {
+    type Views = View;
+    type WantedViews = Option<View>;
+
+    fn list(&self, ids: &mut Vec<ValueId>) {
+        ids.push(*self);
+    }
+
+    fn map_ids(&self, map: &mut dyn FnMut(ValueId) -> ValueId) -> Self {
+        map(*self)
+    }
+
+    fn views(&self, emitter: &Emitter) -> View {
+        emitter.view(*self)
+    }
+
+    fn wanted_views(&self, emitter: &Emitter) -> Option<View> {
+        emitter.wanted.contains(self).then(|| emitter.view(*self))
+    }
+}
+
+impl Values for Option<ValueId> {
+    type Views = Option<View>;
+    type WantedViews = Option<View>;
+
+    fn list(&self, ids: &mut Vec<ValueId>) {
+        ids.extend(*self);
+    }
+
+    fn map_ids(&self, map: &mut dyn FnMut(ValueId) -> ValueId) -> Self {
+        self.map(map)
+    }
+
+    fn views(&self, emitter: &Emitter) -> Option<View> {
+        self.map(|id| emitter.view(id))
+    }
+
+    fn wanted_views(&self, emitter: &Emitter) -> Option<View> {
+        self.and_then(|id| id.wanted_views(emitter))
+    }
+}
+
+impl<V: Values, const N: usize> Values for [V; N] {
+    type Views = [V::Views; N];
+    type WantedViews = [V::WantedViews; N];
+
+    fn list(&self, ids: &mut Vec<ValueId>) {
+        self.iter().for_each(|values| values.list(ids));
+    }
+
+    fn map_ids(&self, map: &mut dyn FnMut(ValueId) -> ValueId) -> Self {
+        self.each_ref().map(|values| values.map_ids(map))
+    }
+
+    fn views(&self, emitter: &Emitter) -> Self::Views {
+        self.each_ref().map(|values| values.views(emitter))
+    }
+
+    fn wanted_views(&self, emitter: &Emitter) -> Self::WantedViews {
+        self.each_ref().map(|values| values.wanted_views(emitter))
+    }
+}
+
+impl Values for Vec<ValueId> {
+    type Views = SmallVec<[View; 8]>;
+    type WantedViews = SmallVec<[Option<View>; 8]>;
+
+    fn list(&self, ids: &mut Vec<ValueId>) {
+        ids.extend(self);
+    }
+
+    fn map_ids(&self, map: &mut dyn FnMut(ValueId) -> ValueId) -> Self {
+        self.iter().copied().map(map).collect()
+    }
+
+    fn views(&self, emitter: &Emitter) -> Self::Views {
+        self.iter().map(|id| id.views(emitter)).collect()
+    }
+
+    fn wanted_views(&self, emitter: &Emitter) -> Self::WantedViews {
+        self.iter().map(|id| id.wanted_views(emitter)).collect()
+    }
+}

@@ -1,0 +1,253 @@
+//! Convolution over images, and over sequences as images of one row.
+
+use super::prelude::*;
+use super::{Activated, Folding, NormalizedChannels, Sum};
+use crate::graph::passes::Layer;
+use crate::ops::conv::{self as kernels, ConvBackward, conv_shape};
+use crate::ops::relevance::LinearMap;
+use crate::ops::window::{Slide, Window};
+
+pub struct Conv {
+    pub x: NodeId,
+    /// Of (outputs, channels / groups) and the kernel.
+    pub weight: NodeId,
+    pub bias: Option<NodeId>,
+    pub extent: Sliding,
+    pub groups: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sliding {
+    /// Over (batch, channels, length).
+    Line(Slide),
+    /// Over (batch, channels, height, width).
+    Plane(Window),
+}
+
+impl Sliding {
+    /// Checks the settings, and gives the last axes of the weight.
+    pub fn kernel(&self) -> Result<Vec<usize>> {
+        let axes: &[_] = if let Self::Line(_) = self { &["length"] } else { &["height", "width"] };
+        self.slides()
+            .iter()
+            .zip(axes)
+            .map(|(slide, axis)| slide.check(axis).map(|()| slide.kernel))
+            .collect()
+    }
+
+    fn slides(&self) -> &[Slide] {
+        match self {
+            Self::Line(slide) => std::slice::from_ref(slide),
+            Self::Plane(window) => window,
+        }
+    }
+
+    fn window(self) -> Window {
+        match self {
+            Self::Line(slide) => [Slide { kernel: 1, stride: 1, padding: 0, dilation: 1 }, slide],
+            Self::Plane(window) => window,
+        }
+    }
+}
+
+/// The operand of a layer that slides a window over so many axes after the batch and the channels.
+pub(super) fn images(types: &Types, x: NodeId, axes: usize) -> Result<Type> {
+    let x = types.layer_input("the input", x)?;
+    let expected = if axes == 1 { "length" } else { "height, width" };
+    ensure!(
+        x.shape.len() == 2 + axes,
+        Shape,
+        "the input has shape {}, expected [batch, channels, {expected}]",
+        x.shape
+    );
+    Ok(Type { channels_first: true, ..x })
+}
+
+/// A size at which to check a window: the axis's own, or for one that is not known, one that fits.
+pub(super) fn trial_size(dim: &Dim, slide: &Slide) -> usize {
+    dim.given().unwrap_or(slide.kernel.saturating_mul(slide.dilation).clamp(1, 1 << 28))
+}
+
+/// The positions of a checked window along an axis, of which there are `trial` at [`trial_size`].
+pub(super) fn slid(dim: &Dim, slide: &Slide, trial: usize) -> Dim {
+    if dim.fixed().is_some() {
+        return trial.into();
+    }
+    let growth = (2 * slide.padding + slide.stride) as i128 - slide.reach() as i128;
+    let positions = dim.offset(growth).over(&slide.stride.into());
+    if dim.given().is_some() { positions.with_usual(trial) } else { positions }
+}
+
+impl Operator for Conv {
+    fn name(&self) -> &'static str {
+        if let Sliding::Line(_) = self.extent { "conv1d" } else { "conv2d" }
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        operands!["the input": self.x, "the weight": self.weight, "the bias": self.bias]
+    }
+
+    fn role(&self) -> Role {
+        Role::Convolution
+    }
+
+    fn infer(&self, types: &Types) -> Result<Type> {
+        let slides = self.extent.slides();
+        let (x, weight) =
+            (images(types, self.x, slides.len())?, types.floats("the weight", self.weight)?.shape);
+        ensure!(
+            weight.len() == x.shape.len() && weight.iter().all(|dim| dim.fixed().is_some()),
+            Shape,
+            "the weight has shape {weight}, expected [outputs, channels / groups] and the kernel"
+        );
+        let as_plane = |mut dims: Vec<usize>| {
+            dims.splice(2..2, (slides.len() == 1).then_some(1));
+            Dims::new(&dims)
+        };
+        let channels = x.shape[1].given().unwrap_or(weight[1].usual().saturating_mul(self.groups));
+        let sizes = x.shape[2..].iter().zip(slides).map(|(dim, slide)| trial_size(dim, slide));
+        let trial = as_plane([1, channels].into_iter().chain(sizes).collect())?;
+        let trial = conv_shape(
+            &trial,
+            &as_plane(weight.usual().to_vec())?,
+            &self.extent.window(),
+            self.groups,
+        )?;
+        types.expect("the bias", self.bias, [trial[1]])?;
+        let mut shape = x.shape.with(1, trial[1]);
+        for ((dim, slide), &size) in
+            shape[2..].iter_mut().zip(slides).zip(&trial[4 - slides.len()..])
+        {
+            *dim = slid(dim, slide, size);
+        }
+        Ok(x.resized(shape))
+    }
+
+    fn map_axis(&self, _: &Types, operand: Operand, axis: usize) -> Axis {
+        Axis::kept_if(operand.name == "the input" && axis == 0, axis)
+    }
+
+    fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
+        let (mut x, mut weight) = (lowering.operand(self.x), lowering.factor(self.weight));
+        let bias = self.bias.map(|bias| lowering.factor(bias));
+        let (is_line, mut shape) = (matches!(self.extent, Sliding::Line(_)), lowering.shape);
+        if is_line {
+            (x, weight) = (lowering.unsqueeze(x, 2), lowering.unsqueeze(weight, 2));
+            shape = [shape[0], shape[1], 1, shape[2]].into();
+        }
+        let y = lowering.program.dense(lowering.dtype, Layout::channels_last(shape));
+        let (window, groups) = (self.extent.window(), self.groups);
+        lowering.record(Convolved { x, weight, bias, window, groups, is_line, y });
+        Ok(if is_line { lowering.reshape(y, lowering.shape) } else { y })
+    }
+
+    fn stored(&self) -> Kind {
+        match self.extent {
+            Sliding::Line(slide) => Kind::Conv1d { slide, groups: self.groups },
+            Sliding::Plane(window) => Kind::Conv { window, groups: self.groups },
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Convolved {
+    x: ValueId,
+    weight: ValueId,
+    bias: Option<ValueId>,
+    window: Window,
+    groups: usize,
+    is_line: bool,
+    y: ValueId,
+}
+
+impl Convolved {
+    fn backward(&self, dy: ValueId, gradients: [Option<ValueId>; 3]) -> Instruction {
+        let Self { x, weight, window, groups, .. } = *self;
+        instruction!(reads(dy, x, weight), writes(), may_write(gradients), |ops| {
+            let ([dx, dweight, dbias], mode, math) = (gradients, ops.mode, ops.math);
+            ops.push(ConvBackward { x, weight, window, groups, dy, mode, math, dx, dweight, dbias })
+        })
+    }
+}
+
+impl Computation for Convolved {
+    fn forward(&self) -> Instruction {
+        Fused { conv: *self, norm: None, residual: None, activation: UnaryOp::Identity }
+            .instruction()
+    }
+
+    fn gradient(&self, walk: &mut Walk, dy: ValueId) {
+        walk.derive([Some(self.weight), self.bias], |[dweight, dbias]| {
+            self.backward(dy, [None, dweight, dbias])
+        });
+        walk.derive(self.x, |dx| self.backward(dy, [Some(dx), None, None]));
+    }
+
+    fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
+        let Self { x, weight, bias, window, groups, is_line, y } = *self;
+        let map = LinearMap::Conv { window, groups };
+        explainer.by_rule(self, Layer { map, x, weight, bias, y, has_extra_axis: is_line }, flow)
+    }
+
+    fn sign(&self) -> Sign {
+        Sign::Any
+    }
+}
+
+/// A convolution, and what its kernel does afterwards, in this order.
+#[derive(Clone, Copy)]
+struct Fused {
+    conv: Convolved,
+    norm: Option<Folding>,
+    residual: Option<ValueId>,
+    activation: UnaryOp,
+}
+
+impl Fused {
+    fn instruction(self) -> Instruction {
+        let Self {
+            conv: Convolved { x, weight, bias, window, groups, y, .. },
+            residual,
+            activation,
+            ..
+        } = self;
+        let Folding { eps, vectors, results } = self.norm.unwrap_or(Folding::NONE);
+        let fused =
+            instruction!(reads(x, weight, bias, vectors, residual), writes(y, results), |ops| {
+                let ([scale, bias], math) =
+                    (Folding::emit(eps, ops, vectors, results, bias)?, ops.math);
+                ops.push(kernels::Conv {
+                    x,
+                    weight,
+                    window,
+                    groups,
+                    scale,
+                    bias,
+                    residual,
+                    activation,
+                    math,
+                    out: y,
+                })
+            });
+        fused.with_form(self)
+    }
+}
+
+pub(super) fn fuse_epilogue(pair: &Pair) -> Option<Instruction> {
+    let is_open = |fused: &Fused| pair.is_only_reader && fused.activation == UnaryOp::Identity;
+    let mut fused = pair.producer.form::<Fused>().filter(is_open)?;
+    if let Some(Activated { op, y, .. }) = pair.reader.form() {
+        (fused.activation, fused.conv.y) = (op, y);
+    } else if fused.residual.is_some() {
+        return None;
+    } else if let Some(sum) = pair.reader.form::<Sum>() {
+        (fused.residual, fused.conv.y) = (Some(sum.other_than(pair.value)), sum.y);
+    } else {
+        let fits = |norm: &NormalizedChannels| {
+            norm.is_constant() && norm.x == pair.value && fused.norm.is_none()
+        };
+        let norm = pair.reader.form::<NormalizedChannels>().filter(fits)?;
+        (fused.norm, fused.conv.y) = (Some(norm.folding()), norm.y);
+    }
+    Some(fused.instruction())
+}

@@ -1,0 +1,181 @@
+//! The dense layer.
+
+use super::prelude::*;
+use super::{Activated, Derived};
+use crate::graph::passes::Layer;
+use crate::ops::elementwise::Derivative;
+use crate::ops::matmul::{self, Epilogue, Gemm};
+use crate::ops::reduce::{Reduce, ReduceOp};
+use crate::ops::relevance::LinearMap;
+
+/// `x weight' + bias` over the last axis.
+pub struct Linear {
+    pub x: NodeId,
+    pub weight: NodeId,
+    pub bias: Option<NodeId>,
+}
+
+/// For the layers that work on the last axis.
+pub(super) fn features(types: &Types, x: NodeId) -> Result<Type> {
+    let x = types.layer_input("the input", x)?;
+    ensure!(
+        x.shape.len() >= 2,
+        Shape,
+        "the input has shape {}, expected an axis of features after the batch",
+        x.shape
+    );
+    Ok(x)
+}
+
+impl Operator for Linear {
+    fn name(&self) -> &'static str {
+        "dense"
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        operands!["the input": self.x, "the weight": self.weight, "the bias": self.bias]
+    }
+
+    fn role(&self) -> Role {
+        Role::Dense
+    }
+
+    fn infer(&self, types: &Types) -> Result<Type> {
+        let x = features(types, self.x)?;
+        let outputs = types.of(self.weight).shape.first().cloned().unwrap_or(0.into());
+        types.expect("the weight", self.weight, [outputs.clone(), x.shape.width()])?;
+        types.expect("the bias", self.bias, [outputs.clone()])?;
+        Ok(Type::new(x.dtype, x.shape.with_last(outputs)))
+    }
+
+    fn map_axis(&self, types: &Types, operand: Operand, axis: usize) -> Axis {
+        Axis::kept_if(operand.name == "the input" && axis + 1 < types.of(self.x).shape.len(), axis)
+    }
+
+    fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
+        let x = lowering.packed_operand(self.x);
+        let (weight, bias) =
+            (lowering.factor(self.weight), self.bias.map(|bias| lowering.factor(bias)));
+        // The logits that decide a token are not rounded.
+        let dtype =
+            if lowering.decides_token() { lowering.dtype.computed() } else { lowering.dtype };
+        let y = lowering.program.value(dtype, lowering.shape);
+        Ok(lowering.record(Dense { x, weight, bias, y }))
+    }
+
+    fn stored(&self) -> Kind {
+        Kind::Linear
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Dense {
+    x: ValueId,
+    weight: ValueId,
+    bias: Option<ValueId>,
+    y: ValueId,
+}
+
+fn rows(view: View) -> View {
+    view.as_rows().expect("the rows of a value are evenly spaced")
+}
+
+impl Dense {
+    fn with_activation(&self, activation: UnaryOp, out: ValueId) -> Instruction {
+        let Self { x, weight, bias, y } = *self;
+        let preactivation = Some(y).filter(|_| y != out);
+        let product =
+            instruction!(reads(x, weight, bias), writes(out), may_write(preactivation), |ops| {
+                let scales = [None; 2];
+                let linear =
+                    matmul::Linear { x, weight, bias, scales, activation, out, preactivation };
+                ops.push(Gemm { math: ops.math, ..linear.lower() })
+            });
+        product.with_pitch(Pitch::Aligned)
+    }
+}
+
+impl Computation for Dense {
+    fn forward(&self) -> Instruction {
+        self.with_activation(UnaryOp::Identity, self.y).with_form(*self)
+    }
+
+    fn gradient(&self, walk: &mut Walk, dy: ValueId) {
+        let Self { x, weight, .. } = *self;
+        if let Some(bias) = self.bias {
+            walk.derive(bias, |out| {
+                let sum = instruction!(reads(dy), writes(out), |ops| {
+                    ops.push(Reduce {
+                        op: ReduceOp::Sum,
+                        x: rows(dy),
+                        axis: Some(0),
+                        mode: ops.mode,
+                        out,
+                    })
+                });
+                sum.with_pitch(Pitch::Any).accumulating()
+            });
+        }
+        walk.derive(weight, |dweight| {
+            let product = instruction!(reads(dy, x), writes(dweight), |ops| {
+                let product = Gemm::product(rows(dy).transposed(), rows(x), ops.mode, dweight);
+                ops.push(Gemm { math: ops.math, ..product })
+            });
+            product.with_pitch(Pitch::Aligned).accumulating()
+        });
+        walk.derive(x, |dx| {
+            let plain = InputGradient { dy, weight, dx };
+            plain.instruction(None).with_form(plain)
+        });
+    }
+
+    fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
+        let Self { x, weight, bias, y } = *self;
+        let layer = Layer { map: LinearMap::Dense, x, weight, bias, y, has_extra_axis: false };
+        explainer.by_rule(self, layer, flow)
+    }
+
+    fn sign(&self) -> Sign {
+        Sign::Any
+    }
+}
+
+#[derive(Clone, Copy)]
+struct InputGradient {
+    dy: ValueId,
+    weight: ValueId,
+    dx: ValueId,
+}
+
+impl InputGradient {
+    /// `next` is the backward pass of the activation that made the layer's input.
+    fn instruction(&self, next: Option<Derived>) -> Instruction {
+        let Self { dy, weight, .. } = *self;
+        let (op, saved) = next.map(|next| (next.op, next.saved)).unzip();
+        let dx = next.map_or(self.dx, |next| next.dx);
+        let product = instruction!(reads(dy, weight, saved), writes(dx), |ops| {
+            let epilogue = op.zip(saved).map_or(Epilogue::None, |(op, saved)| {
+                Epilogue::Derive(Derivative {
+                    op,
+                    saved: rows(saved),
+                    from_output: op.derives_from_output(),
+                })
+            });
+            let product = Gemm::product(rows(dy), weight, ops.mode, rows(dx));
+            ops.push(Gemm { epilogue, math: ops.math, ..product })
+        });
+        product.with_pitch(Pitch::Aligned)
+    }
+}
+
+/// The product applies the activation while its rows are in cache, and keeps its own result if that is read.
+pub(super) fn fuse_activation(pair: &Pair) -> Option<Instruction> {
+    let (dense, activated) = (pair.producer.form::<Dense>()?, pair.reader.form::<Activated>()?);
+    Some(dense.with_activation(activated.op, activated.y))
+}
+
+pub(super) fn fuse_derivative(pair: &Pair) -> Option<Instruction> {
+    let (product, derived) =
+        (pair.producer.form::<InputGradient>()?, pair.reader.form::<Derived>()?);
+    (pair.is_only_reader && derived.dy == pair.value).then(|| product.instruction(Some(derived)))
+}

@@ -1,0 +1,73 @@
+//! The layers. A file holds all of one family: its types, its lowering, its gradient, its relevance,
+//! and its rules of fusion.
+
+mod activation;
+mod arithmetic;
+mod attention;
+mod channel_norm;
+mod choice;
+mod concat;
+mod conv;
+mod conv_transposed;
+mod custom;
+mod dropout;
+mod embedding;
+mod gate;
+mod gather;
+mod input;
+mod linear;
+mod logic;
+mod loss;
+mod matmul;
+mod moved;
+mod norm;
+mod pad;
+mod pool;
+mod ramp;
+mod recurrent;
+mod reduce;
+mod resize;
+mod retention;
+mod rope;
+mod scan;
+mod softmax;
+mod view;
+mod weight;
+
+pub use self::{
+    activation::*, arithmetic::*, attention::*, channel_norm::*, choice::*, concat::*, conv::*,
+    conv_transposed::*, custom::*, dropout::*, embedding::*, gate::*, gather::*, input::*,
+    linear::*, logic::*, matmul::*, moved::*, norm::*, pad::*, pool::*, ramp::*, recurrent::*,
+    reduce::*, resize::*, retention::*, rope::*, scan::*, softmax::*, view::*, weight::*,
+};
+
+pub(super) use self::loss::append_loss;
+use super::instruction::Instruction;
+use super::passes::Pair;
+
+pub(super) const FUSIONS: [fn(&Pair) -> Option<Instruction>; 5] = [
+    linear::fuse_activation,
+    linear::fuse_derivative,
+    conv::fuse_epilogue,
+    norm::fuse_residual,
+    norm::fuse_bypass,
+];
+
+/// What nearly every family needs.
+mod prelude {
+    pub use crate::base::{Dims, Dtype, Layout, Result};
+    pub(crate) use crate::base::{ensure, error};
+    pub use crate::graph::NodeId;
+    pub use crate::graph::dim::Dim;
+    pub(in crate::graph) use crate::graph::instruction::instruction;
+    pub use crate::graph::instruction::{Instruction, Pitch};
+    pub(in crate::graph) use crate::graph::operator::operands;
+    pub use crate::graph::operator::{Axis, Computation, Operand, Operator, Role, Sign};
+    pub use crate::graph::passes::{Explainer, Lowering, Pair, Walk};
+    pub use crate::graph::program::{Place, Program, ValueId};
+    pub use crate::graph::stored::Kind;
+    pub use crate::graph::types::{Shape, Type, Types};
+    pub use crate::memory::View;
+    pub use crate::ops::WriteMode;
+    pub use crate::ops::elementwise::{BinaryOp, CompareOp, UnaryOp};
+}

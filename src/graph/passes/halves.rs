@@ -1,0 +1,98 @@
+//! What each kind of pass adds after its nodes: outputs, a loss, or a backward half.
+
+use super::{Lowering, explain, reverse};
+use crate::base::{Context, Dtype, Result, error};
+use crate::graph::instruction::instruction;
+use crate::graph::ops::append_loss;
+use crate::graph::program::{Place, Program, ValueId};
+use crate::graph::{NodeId, Pass};
+use crate::ops::elementwise::{Binary, BinaryOp};
+
+impl Lowering<'_> {
+    pub(super) fn finish(mut self) -> Result<Program> {
+        let graph = self.graph;
+        let outputs = |own: &Self| graph.outputs().iter().map(|&node| own.value(node)).collect();
+        self.node = graph.first_output();
+        match self.pass {
+            Pass::Predict | Pass::Feed => {
+                self.program.outputs = outputs(&self);
+                // An input that is also an output is copied, since an earlier output may replace it.
+                for output in self.program.outputs.clone() {
+                    let base = self.program.base_of(output);
+                    if let place @ Place::Port(_) = &mut self.program.values[base.0].place {
+                        *place = Place::Arena(0);
+                    }
+                }
+            }
+            Pass::Decode => self.program.outputs = vec![self.position(self.value(self.node), -1)?],
+            Pass::Explain => {
+                let policy = self.signature.policy.as_ref().expect("an explanation has a policy");
+                self.node = policy.output;
+                let explained = self.explained(policy.output).within(graph.label(policy.output))?;
+                explain::append(&mut self, policy, explained)?;
+            }
+            Pass::Evaluate(loss) => drop(append_loss(&mut self, loss)?),
+            Pass::Gradient { loss, .. } => {
+                let seed = append_loss(&mut self, loss)?;
+                reverse::append(&mut self, &[seed], &[]);
+            }
+            Pass::Split(_) => {
+                self.program.outputs = outputs(&self);
+                self.append_backward_half();
+            }
+        }
+        Ok(self.program)
+    }
+
+    /// What an explanation starts from: for classes, one row for each sample.
+    fn explained(&mut self, node: NodeId) -> Result<ValueId> {
+        let value = self.cast(self.value(node), self.activations);
+        let (shape, policy) = (self.program.shape(value), self.signature.policy.as_ref());
+        match (policy.and_then(|policy| policy.position), shape.len()) {
+            (None, _) | (Some(-1), 2) => Ok(value),
+            (Some(_), 3) if self.narrowing.ends_at(node) => Ok(value),
+            (Some(position), 3) => self.position(value, position),
+            (Some(position), 2) => {
+                Err(error!(Argument, "position is {position}, but the output is no sequence"))
+            }
+            _ => Err(error!(
+                Shape,
+                "the output has shape {shape}, which is not of classes; give an output_seed"
+            )),
+        }
+    }
+
+    /// The caller gives the outputs' gradients. In f16 they are scaled before they are rounded.
+    fn append_backward_half(&mut self) {
+        let (scales, program) = (self.graph.precision.scales_loss(), &mut self.program);
+        program.is_reversing = true;
+        let mut seeds = Vec::new();
+        for output in program.outputs.clone() {
+            let own = program[output];
+            let dtype = if scales || !own.dtype.is_float() { Dtype::F32 } else { own.dtype };
+            let seed = program.dense(dtype, own.layout.densified());
+            program.seeds.push(seed);
+            seeds.push((output, if scales { scaled(program, seed, false) } else { seed }));
+        }
+        let inputs: Vec<_> = self.graph.inputs.iter().map(|&node| self.value(node)).collect();
+        reverse::append(self, &seeds, &inputs);
+        if scales {
+            let program = &mut self.program;
+            for index in 0..program.input_gradients.len() {
+                let wide = program.cast(program.input_gradients[index], Dtype::F32);
+                program.input_gradients[index] = scaled(program, wide, true);
+            }
+            program.can_repeat_backward = true;
+        }
+    }
+}
+
+/// `x` times the loss scale, or over it.
+fn scaled(program: &mut Program, x: ValueId, inverse: bool) -> ValueId {
+    let out = program.like(x);
+    program.push(instruction!(reads(x), writes(out), |ops| {
+        let b = ops.bindings.storage.loss_factor(inverse).expect("the precision has a loss scale");
+        ops.push(Binary { op: BinaryOp::Mul, a: x, b, out })
+    }));
+    out
+}

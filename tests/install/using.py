@@ -63,3 +63,5 @@ def expect_python_learns(requirement):
         code = "".join(blocks(page, "python")).replace('"gpt2"', f'"{ROOT}/tests/data/gpt2"')
         Path("main.py").write_text(code)
         assert LEARNED in run("clean/bin/python -W error main.py")
+    Path("main.py").write_text("".join(blocks("docs/graphs.md", "python")))
+    assert blocks("docs/graphs.md", "text")[0] in run("clean/bin/python -W error main.py")

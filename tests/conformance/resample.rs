@@ -15,6 +15,8 @@ fn check_resample(case: &Case) {
         let out = case.output_of(case.dtype, &shape);
         ok(px_resample(case.handle, x.arg(), axis as i32, table.arg(), weights.arg(), out.arg()));
 
+        // A layout that broadcasts keeps only some of the indices.
+        let indices: Vec<_> = table.reals().into_iter().map(|index| index as i128).collect();
         let (values, weights) = (exacts(&x), exacts(&weights));
         let inner: usize = shape[axis + 1..].iter().product();
         let sum = |at: usize| {

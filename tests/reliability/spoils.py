@@ -31,7 +31,9 @@ INTEGERS = {
 TEXTS = [b"", b".", b"no/such", b"\xff\xfe", b"x" * 100_000]
 
 # They work across devices, or take only the shapes of tensors.
-CROSSING = re.compile(r"px_(copy|heatmap_write|model_(clone|copy_parameters|fit_batches))")
+CROSSING = re.compile(
+    r"px_(copy|heatmap_write|model_(clone|copy_parameters|fit_batches|constant|read_parameter))"
+)
 # They only stand in for an operand that is there.
 UNREAD = re.compile(r"(unary|linear)_backward\.y")
 ON_A_DEVICE = {TENSOR} | {

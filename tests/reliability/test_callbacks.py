@@ -161,6 +161,24 @@ SITES = {
 }
 
 
+# Their callbacks can add layers, which the call then cannot go on with.
+LEAVE_THE_MODEL_FREE = {in_weights_report: "more layers meanwhile", in_token: "has 2 inputs"}
+
+
+def changes_graph(function):
+    return "px_node *" in function.variables[-1].type or function.name == "px_model_set_outputs"
+
+
+@pytest.mark.parametrize("site", LEAVE_THE_MODEL_FREE)
+def test_a_call_fails_cleanly_if_its_callback_changes_the_graph(site):
+    def grow():
+        model.dense(model.input([2]), 2)
+
+    model, run = site(grow)
+    with pytest.raises(px.Error, match=LEAVE_THE_MODEL_FREE[site]):
+        run(None)
+
+
 @pytest.mark.parametrize("site", SITES)
 def test_a_callback_may_call_every_function_on_the_objects_in_use(site):
     calls, statuses = [], {}
@@ -181,7 +199,9 @@ def test_a_callback_may_call_every_function_on_the_objects_in_use(site):
     functions = [
         function
         for function in HEADER.functions.values()
-        if any(own.type in in_use for own in function.variables) and "picture" not in function.name
+        if any(own.type in in_use for own in function.variables)
+        and "picture" not in function.name
+        and not (site in LEAVE_THE_MODEL_FREE and changes_graph(function))
     ]
     # Freeing comes last, and the call that is running outlives it.
     calls += [*map(prepare, sorted(functions, key=lambda own: own.name.endswith("_free")))]

@@ -170,7 +170,7 @@ def test_the_deepest_graph_needs_no_deep_stack():
     def use():
         model = px.Model(device=cpu())
         node = model.dense(model.input([2]), 2)
-        while node < 65535:
+        while int(node) < 65535:
             node = model.activation(node, "neg")
         model.save("file")
         x, model = ramp(1, 2), px.Model.load("file", device=model.device)

@@ -66,7 +66,7 @@ impl<'a> Lowering<'a> {
         };
         let is_needed = graph.needed_for(wanted.into_iter().chain(graph.inputs.iter().copied()));
         let mut lowering = Self {
-            program: Program::default(),
+            program: Program::with_room_for(graph.nodes.len())?,
             graph,
             pass: signature.pass,
             activations: match signature.pass {

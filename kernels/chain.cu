@@ -36,7 +36,9 @@ DEVICE T divide(T x, T y, Fault *fault) {
 }
 
 #if PX_FLOAT
-OUTLINED T power(T x, T y) { return sizeof(T) == 4 ? T(powf(f32(x), f32(y))) : T(pow(f64(x), f64(y))); }
+OUTLINED T power(T x, T y) {
+    return sizeof(T) == 4 ? T(powf(f32(x), f32(y))) : T(pow(f64(x), f64(y)));
+}
 #endif
 
 DEVICE Pack<T> combine(u32 op, Pack<T> x, Pack<T> y, u32 count, Fault *fault) {

@@ -257,7 +257,17 @@ pub extern "C" fn px_model_softmax(
     input: px_node,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
-    guard("px_model_softmax", || add_node(model, Softmax { x: input as NodeId, axis: -1 }, out))
+    guard("px_model_softmax", || {
+        add(model, out, |graph| {
+            let shape = &graph.node(input as NodeId)?.result.shape;
+            ensure!(
+                shape.len() >= 2,
+                Shape,
+                "the input has shape {shape}, expected an axis of features after the batch"
+            );
+            graph.add(Softmax { x: input as NodeId, axis: -1 })
+        })
+    })
 }
 
 /// Adds px_softmax along any one axis, such as axis 1 for the channels of images.

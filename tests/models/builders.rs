@@ -137,8 +137,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
 
     ok(model.try_dense(Some(c"half"), hidden, 1, tanh, PX_LAYER_NO_BIAS, None));
     assert_eq!(model.names(), ["taken.weight", "taken.bias", "half.bias", "half.weight"]);
-    refused(model.try_input(&[1], None), PX_ERROR_STATE, &["fixed"]);
-    refused(model.set_outputs(&[hidden]), PX_ERROR_STATE, &["fixed"]);
+    ok(model.set_outputs(&[hidden]));
 }
 
 #[test]

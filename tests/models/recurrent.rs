@@ -368,7 +368,11 @@ fn bad_layers_are_refused() {
     );
     refused(model.try_recurrent(x, 4, 2, stacked(1), None), PX_ERROR_ARGUMENT, &["cell is 4"]);
     refused(model.try_embedding(None, lengths, [3, 2], None), PX_ERROR_SHAPE, &["tokens"]);
-    refused(px_model_last_step(model.0, flat, PX_NO_NODE, 0, None), PX_ERROR_SHAPE, &["[1, 6]"]);
+    refused(
+        px_model_last_step(model.0, flat, PX_NO_NODE, 0, None),
+        PX_ERROR_SHAPE,
+        &["[batch, 6]"],
+    );
     refused(model.try_retnet(x, 2, &[], None), PX_ERROR_SHAPE, &["6 channels", "2 heads"]);
     refused(model.try_retnet(x, 1, &[1.5], None), PX_ERROR_ARGUMENT, &["decay of head 0 is 1.5"]);
     assert_eq!(model.summary().parameter_count, 0);

@@ -249,7 +249,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     refused(same_name, PX_ERROR_ARGUMENT, &["table.weight"]);
     refused(model.try_tied(x, c"table.weight", None), PX_ERROR_NOT_FOUND, &["table.weight"]);
     refused(px_model_logsumexp(model.0, tokens, None), PX_ERROR_DTYPE, &["expected floats"]);
-    refused(px_model_swiglu(model.0, x, y, None), PX_ERROR_SHAPE, &["[1, 5, 4]"]);
+    refused(px_model_swiglu(model.0, x, y, None), PX_ERROR_SHAPE, &["[batch, 5, 4]"]);
     refused(rope(4), PX_ERROR_SHAPE, &["4 heads"]);
     refused(rope(2), PX_ERROR_SHAPE, &["3 channels"]);
     refused(attend([y, NONE, NONE, NONE], [1, 1]), PX_ERROR_SHAPE, &["qkv"]);

@@ -171,6 +171,17 @@ fn packed_attention() {
 }
 
 #[test]
+fn a_key_mask_of_another_length_is_refused_when_it_is_given() {
+    let device = Device::open();
+    let model = built(&device, |model| {
+        let x = model.input(&[3, 2]);
+        model.attention([x, x, x, model.tokens(4)], [1, 1], attending(0))
+    });
+    let (x, mask, y) = (floats(&device, 3, 2), key_mask(&device), floats(&device, 3, 2));
+    refused(model.try_predict(&[x.raw, mask.raw], &[y.raw]), PX_ERROR_SHAPE, &["key_mask"]);
+}
+
+#[test]
 fn attention_to_one_node_and_across_two() {
     let device = Device::open();
     let to_itself = built(&device, |model| {
@@ -239,7 +250,9 @@ fn layers_give_what_their_ops_give() {
 fn a_refused_layer_leaves_the_model_as_it_was() {
     let device = Device::open();
     let model = Model::new(&device, F32, 0);
-    let (tokens, x, y) = (model.tokens(4), model.input(&[5, 6]), model.input(&[5, 4]));
+    let tokens = model.tokens(4);
+    let deep = produced(|out| px_model_unsqueeze(model.0, tokens, 1, out));
+    let (x, y) = (model.input(&[5, 6]), model.input(&[5, 4]));
     let attend = |inputs, heads| model.try_attention(inputs, heads, attending(0), None);
     let rope = |heads| model.try_rope(x, heads, defaults(px_rope_options_init), None);
     refused(px_model_tokens(model.0, 0, None), PX_ERROR_ARGUMENT, &["max_length is 0"]);
@@ -255,7 +268,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     refused(attend([y, NONE, NONE, NONE], [1, 1]), PX_ERROR_SHAPE, &["qkv"]);
     refused(attend([x, y, y, NONE], [1, 1]), PX_ERROR_SHAPE, &["k has shape"]);
     refused(attend([x, x, NONE, NONE], [1, 1]), PX_ERROR_ARGUMENT, &["does not exist"]);
-    refused(attend([x, x, x, tokens], [1, 1]), PX_ERROR_SHAPE, &["key_mask"]);
+    refused(attend([x, x, x, deep], [1, 1]), PX_ERROR_SHAPE, &["key_mask"]);
     refused(attend([x, x, x, y], [1, 1]), PX_ERROR_DTYPE, &["expected integers"]);
     assert_eq!(model.embedding(None, tokens, [3, 2]), y + 2);
     refused(model.try_tied(x, c"table.weight", None), PX_ERROR_SHAPE, &["[3, 2]"]);

@@ -65,6 +65,7 @@ static void keep(worker *self, const vector *sums, int count) {
     }
 
 // With intrinsics, GCC stores these chains to memory in every step.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument must stay a string literal.
 #define ADVANCE(instructions) __asm__(instructions : "+v"(sum) : "v"(half))
 
 DEFINE_CHAINS(multiply_f32, sum = sum * half + half)

@@ -11,7 +11,7 @@
 #include <sys/time.h>
 #include <ucontext.h>
 
-enum { MAX_SAMPLES = 1 << 16, PAGE_BYTES = 4096, INTERVAL_MICROSECONDS = 1000 };
+enum { MAX_SAMPLES = 65536, PAGE_BYTES = 4096, INTERVAL_MICROSECONDS = 1000 };
 
 static uint64_t samples[MAX_SAMPLES];
 static atomic_size_t sample_count;

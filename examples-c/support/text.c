@@ -20,7 +20,7 @@ static void *resize(void *memory, size_t bytes) {
 
 void append_text(token_list *list, px_tokenizer *tokenizer, const char *text, size_t bytes,
                  uint64_t flags) {
-    if (list->count) flags |= PX_TOKENIZER_NO_SPECIAL;
+    if (list->count) flags |= (uint64_t)PX_TOKENIZER_NO_SPECIAL;
     size_t count = bytes;
     px_status status = PX_ERROR_BOUNDS;
     // The first guess is nearly always enough; if not, the call says how many there are.

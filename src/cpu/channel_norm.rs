@@ -7,7 +7,8 @@ use super::block::Block;
 use super::element::with_real;
 use super::elementwise::store_gradient;
 use super::images::{Images, Patch};
-use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, map_vectors, sum_rows};
+use super::matrix::steps;
+use super::simd::{Part, Real, Simd, Span, Vector, dispatch, each_part, map_vectors};
 use super::strip::Strip;
 use super::team::Team;
 use super::walk::Rows;
@@ -20,7 +21,9 @@ use crate::ops::{Checked, WriteMode};
 
 /// Of a chunk.
 const PIXELS: usize = 128;
-const CHANNELS: usize = 64;
+const CHANNELS: usize = 256;
+/// So many rows are read side by side, each in the order in which it lies.
+const STREAMS: usize = 8;
 
 impl Kernels for Cpu {
     fn channel_norm(&mut self, op: Checked<ChannelNorm>) -> Result {
@@ -326,67 +329,76 @@ fn backward<T: Real>(cpu: &mut Cpu, op: &ChannelNormBackward) -> Result {
     })
 }
 
+/// Sums `N` terms down each column. `terms` gives them for a part of a row.
+#[inline(always)]
+fn sum_columns<V: Vector, const N: usize>(
+    rows: usize,
+    totals: [Span<V::Lane>; N],
+    terms: impl Fn(usize, Part) -> [V; N],
+) {
+    for group in steps(rows, STREAMS) {
+        each_part::<V>(
+            totals[0].len(),
+            #[inline(always)]
+            |part| {
+                let mut sums = terms(group.start, part);
+                for row in group.start + 1..group.end {
+                    for (sum, term) in sums.iter_mut().zip(terms(row, part)) {
+                        *sum = *sum + term;
+                    }
+                }
+                for (total, sum) in totals.into_iter().zip(sums) {
+                    part.store(total, if group.start == 0 { sum } else { sum + part.load(total) });
+                }
+            },
+        );
+    }
+}
+
 /// Each column's mean, and its sum of squares about that.
 #[inline(always)]
 fn moments<V: Vector>(x: &Block<V::Lane>, rows: usize, [means, squares]: [Span<V::Lane>; 2]) {
-    let len = means.len();
-    each_part::<V::Wide>(
-        len,
+    let (x, len) = (*x, means.len());
+    sum_columns(
+        rows,
+        [means],
         #[inline(always)]
-        |part| {
-            let mean = sum_rows(
-                rows,
-                #[inline(always)]
-                |row| part.load::<V::Wide>(x.row(row, len)),
-            ) / Vector::of(rows as f64);
-            part.store(means, mean);
-            part.store(
-                squares,
-                sum_rows(
-                    rows,
-                    #[inline(always)]
-                    |row| {
-                        let deviation = part.load::<V::Wide>(x.row(row, len)) - mean;
-                        deviation * deviation
-                    },
-                ),
-            );
+        move |row, part| [part.load::<V::Wide>(x.row(row, len))],
+    );
+    map_vectors(
+        [means],
+        means,
+        #[inline(always)]
+        |[sum]: [V; 1]| sum / V::of(rows as f64),
+    );
+    sum_columns(
+        rows,
+        [squares],
+        #[inline(always)]
+        move |row, part| {
+            let deviation = part.load::<V::Wide>(x.row(row, len)) - part.load(means);
+            [deviation * deviation]
         },
     );
 }
 
+/// Of `dy`, and of `dy` times `x` less the mean.
 #[inline(always)]
 fn gradient_sums<V: Vector>(
     x: &Block<V::Lane>,
     means: Span<V::Lane>,
     dy: &Block<V::Lane>,
     rows: usize,
-    [plain, centred]: [Span<V::Lane>; 2],
+    sums: [Span<V::Lane>; 2],
 ) {
-    let len = means.len();
-    each_part::<V::Wide>(
-        len,
+    let (x, dy, len) = (*x, *dy, means.len());
+    sum_columns(
+        rows,
+        sums,
         #[inline(always)]
-        |part| {
-            let mean = part.load::<V::Wide>(means);
-            part.store(
-                plain,
-                sum_rows(
-                    rows,
-                    #[inline(always)]
-                    |row| part.load::<V::Wide>(dy.row(row, len)),
-                ),
-            );
-            part.store(
-                centred,
-                sum_rows(
-                    rows,
-                    #[inline(always)]
-                    |row| {
-                        (part.load::<V::Wide>(x.row(row, len)) - mean) * part.load(dy.row(row, len))
-                    },
-                ),
-            );
+        move |row, part| {
+            let dy = part.load::<V::Wide>(dy.row(row, len));
+            [dy, (part.load::<V::Wide>(x.row(row, len)) - part.load(means)) * dy]
         },
     );
 }

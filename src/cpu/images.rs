@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::elementwise::combine;
-use super::matrix::Matrix;
+use super::matrix::{Dense, Matrix};
 use super::simd::{Real, Simd, Span};
+use super::strip::Strip;
 use crate::base::Dtype;
 use crate::memory::View;
 use crate::ops::WriteMode;
@@ -90,6 +91,13 @@ impl Images {
         })
     }
 
+    /// The channels at a row and column.
+    pub fn pixel(&self, sample: usize, [row, col]: [usize; 2]) -> Strip {
+        let pixel = row * self.shape[3] + col;
+        let patch = Patch { sample, pixels: pixel..pixel + 1, channels: 0..self.shape[1] };
+        self.runs(&patch).next().expect("a pixel is a run").1.row(0)
+    }
+
     pub fn load<T: Real>(&self, patch: &Patch, block: &Block<T>) {
         for (row, run) in self.runs(patch) {
             block.from(row, 0).matrix(self.simd, run.rows, run.cols).copy_from::<T>(&run);
@@ -108,20 +116,41 @@ impl Images {
         run.direct::<T>().map(|_| Block::of(&run, &[]))
     }
 
-    /// The same patch of consecutive images, if they lie end to end without any gap.
-    pub fn contiguous<'a, T: Real>(&self, patch: &Patch, samples: usize) -> Option<Block<'a, T>> {
-        let (pixels, channels) = (patch.pixels.len(), patch.channels.len());
+    /// The same patch of consecutive images as one block, if all its pixels are evenly spaced rows of `T`.
+    pub fn evenly_spaced<'a, T: Real>(
+        &self,
+        patch: &Patch,
+        samples: usize,
+    ) -> Option<Block<'a, T>> {
+        let pixels = patch.pixels.len();
         let (_, run) = self.runs(patch).next().filter(|(_, run)| run.rows == pixels)?;
-        let first = run.direct::<T>().filter(|dense| dense.pitch == channels)?.first as usize;
+        let Dense { first, pitch } = run.direct::<T>()?;
+        let pitch = if pixels == 1 { self.strides[0] } else { pitch };
         assert!(patch.sample + samples <= self.shape[0]);
-        (samples == 1 || self.strides[0] == pixels * channels).then(|| {
-            let sizes = [samples * pixels, channels];
+        (samples == 1 || self.strides[0] == pixels * pitch).then(|| {
+            let sizes = [samples * pixels, patch.channels.len()];
             // SAFETY: these are the patches, one after the other.
             Block::of(
-                &unsafe { Matrix::new(self.simd, first, T::DTYPE, sizes, [channels, 1]) },
+                &unsafe { Matrix::new(self.simd, first as usize, T::DTYPE, sizes, [pitch, 1]) },
                 &[],
             )
         })
+    }
+
+    /// The distances between pixels, rows and images, if each pixel's channels are contiguous elements of `T`.
+    pub fn pitches<T: Real>(&self) -> Option<[usize; 3]> {
+        let [image, channel, row, pixel] = self.strides;
+        (self.dtype == T::DTYPE && channel == 1).then_some([pixel, row, image])
+    }
+
+    /// The memory from the element at that index to the last one. [`Self::pitches`] must accept `T`.
+    pub fn memory_from<'a, T: Real>(&self, index: [usize; 4]) -> Span<'a, T> {
+        assert!(self.dtype == T::DTYPE && (0..4).all(|axis| index[axis] < self.shape[axis]));
+        let offset =
+            |index: [usize; 4]| (0..4).map(|axis| index[axis] * self.strides[axis]).sum::<usize>();
+        let len = offset(self.shape.map(|size| size - 1)) + 1;
+        // SAFETY: this spans the operand, which the running op holds.
+        unsafe { &std::slice::from_raw_parts(self.address as *const _, len)[offset(index)..] }
     }
 
     /// The patch itself, or its copy in the buffer.

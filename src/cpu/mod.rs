@@ -70,6 +70,8 @@ pub struct Cpu {
     shared_workspace: Workspace,
     /// For tables that tasks only read.
     tables: Workspace,
+    /// For what outlasts an op's use of the others, such as the packed form of a weight that keeps none.
+    outer_workspace: Workspace,
     scratch: Workspace,
 }
 
@@ -90,6 +92,7 @@ impl Cpu {
             workspace: workspace(),
             shared_workspace: workspace(),
             tables: workspace(),
+            outer_workspace: workspace(),
             scratch: workspace(),
         }
     }

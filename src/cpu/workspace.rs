@@ -18,6 +18,16 @@ impl Workspace {
         Self { ledger, region: None }
     }
 
+    /// Makes a region of the same kind that the workspace does not keep.
+    pub fn allocator(&self, bytes: usize) -> impl FnOnce() -> Result<Region> + use<> {
+        let ledger = Arc::clone(&self.ledger);
+        move || {
+            ledger
+                .allocate(Arc::new(HostAllocator), bytes, MemoryKind::Host)
+                .within("a packed weight")
+        }
+    }
+
     /// At least so many bytes, which are not 0.
     pub fn region(&mut self, bytes: usize) -> Result<&Region> {
         self.slots::<u8>(1, bytes)?;

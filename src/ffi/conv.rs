@@ -70,6 +70,7 @@ pub unsafe extern "C" fn px_conv2d(
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(Conv {
             math: MathMode::Exact,
+            forms: None,
             x: held.operand("x", x)?,
             weight,
             window,
@@ -105,6 +106,7 @@ pub unsafe extern "C" fn px_conv2d_fused(
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(Conv {
             math: MathMode::Exact,
+            forms: None,
             x: held.operand("x", x)?,
             weight,
             window,
@@ -139,6 +141,7 @@ pub unsafe extern "C" fn px_conv2d_backward(
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(ConvBackward {
             math: MathMode::Exact,
+            forms: None,
             x: held.operand("x", x)?,
             weight,
             window,

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::bindings::Bindings;
+use super::passes::SteadyWeight;
 use super::program::{Place, Program, ValueId};
 use crate::base::Result;
 use crate::base::philox::Stream;
 use crate::device::Device;
-use crate::memory::{Tensor, View};
+use crate::memory::{PackedForms, Tensor, View};
 use crate::ops::matmul::MathMode;
 use crate::ops::{Prepared, Primitive, Sequence, WriteMode};
 
@@ -159,6 +160,10 @@ impl Emitter<'_> {
     /// A layer's stream of random numbers, and where the device holds the number of this pass.
     pub fn random_stream(&self, stage: u32) -> (Stream, Option<View>) {
         (Stream::new(self.bindings.storage.seed, stage, 0), Some(self.bindings.dropout_item.view()))
+    }
+
+    pub fn packed_forms(&self, weight: SteadyWeight) -> Option<Arc<PackedForms>> {
+        weight.map(|index| Arc::clone(self.bindings.storage.weights.packed_forms(index)))
     }
 
     /// The positions of this piece, if a sequence is fed in pieces.

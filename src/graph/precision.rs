@@ -29,7 +29,7 @@ impl Precision {
     pub fn math(self, dtype: Dtype) -> MathMode {
         match self {
             Self::Tf32 => MathMode::Tf32,
-            Self::Full if !dtype.is_half() => MathMode::Exact,
+            Self::Full if !dtype.is_half() => MathMode::Layer,
             _ => MathMode::Half,
         }
     }

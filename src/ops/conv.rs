@@ -1,10 +1,12 @@
+use std::sync::Arc;
+
 use super::elementwise::{Cast, UnaryOp};
 use super::expect::*;
 use super::matmul::MathMode;
 use super::window::{Window, slid_shape};
 use super::{Checked, Op, Operand, Sequence, WriteMode};
 use crate::base::{Dims, Layout, Result, ensure};
-use crate::memory::View;
+use crate::memory::{PackedForms, View};
 
 pub trait Kernels {
     fn conv(&mut self, op: Checked<Conv>) -> Result;
@@ -48,6 +50,8 @@ pub fn conv_shape(x: &Dims, weight: &Dims, window: &Window, groups: usize) -> Re
 pub struct Conv {
     pub x: View,
     pub weight: View,
+    /// Where forms of the weight may be kept between calls.
+    pub forms: Option<Arc<PackedForms>>,
     pub window: Window,
     pub groups: usize,
     /// One for each output channel, as the bias.
@@ -98,6 +102,8 @@ impl Op for Conv {
 pub struct ConvBackward {
     pub x: View,
     pub weight: View,
+    /// Where forms of the weight may be kept between calls.
+    pub forms: Option<Arc<PackedForms>>,
     pub window: Window,
     pub groups: usize,
     pub dy: View,
@@ -142,6 +148,8 @@ impl Op for ConvBackward {
 pub struct ConvTransposed {
     pub x: View,
     pub weight: View,
+    /// Where forms of the weight may be kept between calls.
+    pub forms: Option<Arc<PackedForms>>,
     pub bias: Option<View>,
     pub window: Window,
     pub groups: usize,
@@ -152,8 +160,8 @@ pub struct ConvTransposed {
 
 impl ConvTransposed {
     /// It takes no bias when it accumulates.
-    pub fn lower(&self, ops: &mut Sequence) -> Result {
-        let Self { x, weight, bias, window, groups, mut mode, math, out } = *self;
+    pub fn lower(self, ops: &mut Sequence) -> Result {
+        let Self { x, weight, forms, bias, window, groups, mut mode, math, out } = self;
         if let Some(bias) = bias {
             let strides = [0, bias.strides()[0], 0, 0].into();
             ops.push(Cast {
@@ -168,6 +176,7 @@ impl ConvTransposed {
         ops.push(ConvBackward {
             x: shaped,
             weight,
+            forms,
             window,
             groups,
             dy: x,

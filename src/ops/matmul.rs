@@ -12,6 +12,9 @@ pub trait Kernels {
 #[derive(Clone, Copy, PartialEq)]
 pub enum MathMode {
     Exact,
+    /// For the layers of a model: a convolution's rounding errors may be relative to the largest input
+    /// nearby, as those of Winograd's larger tiles are. The modes below allow that too.
+    Layer,
     /// Factors of f32 may be rounded to tf32.
     Tf32,
     /// For the layers of a model that computes in a half type: the sums of half factors may be rounded

@@ -2,29 +2,32 @@
 
 use std::ops::Range;
 
-use super::staging::{Staging, Sweep};
+use super::packing::Shared;
+use super::staging::{Staging, Sweep, Unit};
 use super::{depthwise, winograd};
-use crate::base::{Layout, Result};
+use crate::base::Result;
 use crate::cpu::activation::activate;
 use crate::cpu::block::Block;
-use crate::cpu::gemm::Gathered;
+use crate::cpu::gemm::{Finishing, Gathered, PackedPanels, Right, Target};
 use crate::cpu::images::{Images, Patch};
-use crate::cpu::matrix::{Matrix, steps};
-use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, map_chunks, map_vectors};
+use crate::cpu::matrix::steps;
+use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, map_vectors};
 use crate::cpu::strip::Strip;
 use crate::cpu::walk::Track;
 use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, TASK_COST};
-use crate::memory::View;
+use crate::memory::{PackedForms, View};
 use crate::ops::elementwise::UnaryOp;
+use crate::ops::matmul::MathMode;
 
 /// The most output channels of a task.
-pub const COLS: usize = 128;
-/// Many threads get smaller units, down to so many pixels, and then parts of a panel.
+const COLS: usize = 256;
+/// Many threads get smaller units, down to so many pixels.
 const LEAST_PIXELS: usize = 56;
-const LEAST_COLS: usize = 16;
 /// So many sums go through the epilogue together, in the first-level cache.
 pub const FINISHED: usize = 2048;
+/// With more units than this, packing the weight once beats packing it in each task.
+const REPACKED_UNITS: usize = 2;
 
 pub struct Finish {
     pub scale: Option<View>,
@@ -33,26 +36,28 @@ pub struct Finish {
     pub activation: UnaryOp,
 }
 
-pub struct Correlation {
+pub struct Correlation<'a> {
     pub source: Images,
     pub sweeps: [Sweep; 2],
     pub groups: usize,
     /// The convolution's weight, with only the taps of the sweeps.
     pub weight: Track,
+    pub forms: Option<&'a PackedForms>,
     /// Whether this runs from the convolution's outputs to its inputs.
     pub is_transposed: bool,
+    pub math: MathMode,
     pub finish: Finish,
     pub out: Images,
 }
 
-impl Correlation {
+impl Correlation<'_> {
     pub fn run<T: Real>(&self, cpu: &mut Cpu) -> Result {
         let (simd, [batch, channels, height, width]) = (cpu.simd, self.out.shape);
         if batch == 0 {
             return Ok(());
         }
-        if winograd::suits::<T>(self) {
-            return winograd::run::<T>(self, cpu);
+        if let Some(side) = winograd::tile_side(self).filter(|_| T::IS_F32) {
+            return winograd::run(self, side, cpu);
         }
         let (inputs, outputs) = (self.source.shape[1] / self.groups, channels / self.groups);
         // Channels that keep to themselves are taken side by side, as one group.
@@ -62,8 +67,7 @@ impl Correlation {
         let depth = inputs * self.sweeps[0].taps * self.sweeps[1].taps;
         let products = (batch * height * width * channels).saturating_mul(depth + 32);
         let threads = cpu.team.threads().min(products / (16 * TASK_COST)).max(1);
-        let shared =
-            (batch * height * width * channels.div_ceil(COLS / 2) / threads).max(LEAST_PIXELS);
+        let shared = (batch * height * width * channels.div_ceil(64) / threads).max(LEAST_PIXELS);
         let pixels = Staging::usual_pixels(self.sweeps, staged_channels).min(shared);
         let staging = Staging::with_pixels(
             self.source,
@@ -71,62 +75,92 @@ impl Correlation {
             [height, width],
             staged_channels,
             pixels,
-        );
+        )
+        .in_place_if_possible::<T>();
         let units = staging.units() * groups;
-        let weights = self.arrange_weights::<T>(cpu, is_depthwise, true)?;
 
-        let cols = if is_depthwise {
-            staged_channels
-        } else {
-            task_cols(outputs, Gathered::<T>::panel_cols(simd), units, threads)
+        let packs_once = !is_depthwise
+            && depth > 0
+            && (self.forms.is_some() || staging.units() > REPACKED_UNITS);
+        let panels = packs_once.then(|| self.panels::<T>(cpu, depth)).transpose()?.map(Shared::new);
+        let plain =
+            (!packs_once).then(|| self.weight_matrix::<T>(cpu, is_depthwise)).transpose()?;
+
+        let cols = match is_depthwise {
+            true => staged_channels,
+            false => task_cols(outputs, PackedPanels::<T>::width(simd), units, threads),
         };
-        let (blocks, pitch, buffer) =
-            (outputs.div_ceil(cols), Block::<T>::pitch_for(cols), Gathered::<T>::buffer_len(simd));
+        let (blocks, pitch) = (outputs.div_ceil(cols), Block::<T>::pitch_for(cols));
+        let [packed, converted] =
+            if packs_once { [0; 2] } else { Gathered::<T>::buffer_lens(simd) };
         let lens =
-            [staging.len(), staging.pixels() * pitch, buffer, buffer, FINISHED, FINISHED, FINISHED];
+            [staging.len(), staging.pixels() * pitch, packed, converted, pitch, pitch, FINISHED];
         let count = if threads > 1 { cpu.team.slots_for(units * blocks) } else { 1 };
         let slots = cpu.workspace.slots::<T>(count, carved_len(&lens))?;
         let [pixels, taps] = staging.tables(&mut cpu.tables, self.is_transposed)?;
 
+        // A thread takes neighbouring tasks, which share the larger of the two factors.
+        let shares_weights = outputs > batch * height * width;
+        let part_of = |task: usize| {
+            let (unit, block) = if shares_weights {
+                (task % units, task / units)
+            } else {
+                (task / blocks, task % blocks)
+            };
+            (unit / groups, unit % groups, block * cols..outputs.min((block + 1) * cols))
+        };
         let run = |task: usize, slot: usize| {
-            let [staged, sums, packed, unpacked, scales, biases, spare] =
+            let [staged, sums, packed, converted, scales, biases, spare] =
                 carve(slots.get(slot), lens);
-            let (unit, group, block) =
-                (staging.unit(task / blocks / groups), task / blocks % groups, task % blocks);
-            let own = block * cols..outputs.min((block + 1) * cols);
+            let right = |(_, group, own): (usize, usize, Range<usize>)| match (panels, plain) {
+                (Some(all), _) => {
+                    let span = &all.get()[group * (all.get().len() / groups)..];
+                    Right::Packed(PackedPanels::new(simd, span, depth, outputs).columns(own))
+                }
+                (_, plain) => {
+                    let matrix =
+                        self.weights_of_group(&plain.expect("there is one or the other"), group);
+                    Right::Plain(matrix.block(0..depth, own), [packed, converted])
+                }
+            };
+            let (unit, group, own) = part_of(task);
+            let (unit, sums) = (staging.unit(unit), Block::new(sums, pitch));
             let out_channels = group * outputs + own.start..group * outputs + own.end;
-            // The output takes the sums itself where it can, so that its lines arrive behind the arithmetic.
-            let in_place = (staging.patches(&unit, out_channels.clone()).next())
-                .filter(|_| own.len() == pitch && self.finish.residual.is_none())
-                .and_then(|(_, first)| self.out.contiguous(&first, unit.samples.len()));
-            let sums = in_place.unwrap_or(Block::new(sums, pitch));
+            let sources =
+                if is_depthwise { own.clone() } else { group * inputs..(group + 1) * inputs };
             let patches = Gathered {
-                span: staged,
+                span: if depth > 0 { staging.stage(&unit, sources, staged) } else { &[] },
                 rows: &pixels[..staging.pixels_of(&unit)],
                 steps: &taps[..depth],
             };
-            if depth == 0 {
-                sums.clear(patches.rows.len());
-            } else if is_depthwise {
-                staging.stage(&unit, own.clone(), staged);
-                depthwise::correlate(
-                    simd,
-                    &patches,
-                    &Block::of(&weights.block(0..depth, own.clone()), &[]),
-                    own.len(),
-                    &sums,
-                );
+            let affine = self.finish.affine(simd, &out_channels, [scales, biases]);
+
+            if depth == 0 || is_depthwise {
+                match plain.filter(|_| depth > 0) {
+                    Some(matrix) => {
+                        let weights = Block::of(&matrix.block(0..depth, own.clone()), &[]);
+                        depthwise::correlate(simd, &patches, &weights, own.len(), &sums);
+                    }
+                    None => sums.clear(patches.rows.len()),
+                }
+                affine.iter().for_each(|&affine| {
+                    dispatch!(simd, apply_affine::<T>(&sums, patches.rows.len(), affine))
+                });
             } else {
-                staging.stage(&unit, group * inputs..(group + 1) * inputs, staged);
-                let weights = match self.is_transposed {
-                    true => weights.block(group * depth..(group + 1) * depth, own),
-                    false => weights.block(0..depth, out_channels.clone()),
-                };
-                patches.multiply(&weights, false, &sums, [packed, unpacked]);
+                let direct = self.finishing(&staging, &unit, &out_channels, affine);
+                let in_sums = Finishing { affine, residual: None, rectifies: false, out: sums };
+                let target =
+                    Target { sums, adds: false, finishing: Some(direct.unwrap_or(in_sums)) };
+                let next = Some(task + 1)
+                    .filter(|&next| next < units * blocks)
+                    .map(|next| right(part_of(next)));
+                patches.multiply(&right(part_of(task)), &target, next.as_ref());
+                if direct.is_some() {
+                    return;
+                }
             }
-            let affine = self.finish.repeated_affine(simd, &out_channels, pitch, [scales, biases]);
             for (row, patch) in staging.patches(&unit, out_channels) {
-                self.store(simd, &patch, (&sums.from(row, 0), in_place.is_some()), affine, spare);
+                self.store(simd, &patch, &sums.from(row, 0), spare);
             }
         };
         match threads {
@@ -136,120 +170,90 @@ impl Correlation {
         Ok(())
     }
 
-    /// The right factor: a row for each source channel and tap. With `may_stay`, a contiguous weight
-    /// serves the forward pass as it is. The matrix lasts until the shared workspace is next used.
-    pub fn arrange_weights<T: Real>(
+    /// How a tile can finish a unit's outputs by itself, if they and the residual are rows of whole vectors.
+    fn finishing<'a, T: Real>(
         &self,
-        cpu: &mut Cpu,
-        is_depthwise: bool,
-        may_stay: bool,
-    ) -> Result<Matrix> {
-        let (simd, mut weight) = (cpu.simd, self.weight);
-        let (shape, count) = (weight.layout.shape, weight.layout.shape.count());
-        if may_stay && !is_depthwise && !self.is_transposed && weight.layout.is_packed() {
-            // SAFETY: these are the weight's elements.
-            return Ok(unsafe {
-                Matrix::new(
-                    simd,
-                    weight.address,
-                    weight.dtype,
-                    [count / shape[0], shape[0]],
-                    [1, count / shape[0]],
-                )
-            });
-        }
-        if is_depthwise || !self.is_transposed {
-            weight.layout = weight.layout.swapped(0, 1);
-        }
-        weight.layout = weight.layout.swapped(1, 2).swapped(2, 3);
-        let (arranged, cols) =
-            (cpu.shared_workspace.table::<T>(count)?.as_mut_ptr() as usize, weight.layout.shape[3]);
-        if count > 0 {
-            cpu.copy(
-                weight,
-                Track {
-                    address: arranged,
-                    dtype: T::DTYPE,
-                    layout: Layout::packed(weight.layout.shape),
-                },
-            );
-        }
-        // SAFETY: the workspace holds these elements.
-        Ok(unsafe { Matrix::new(simd, arranged, T::DTYPE, [count / cols, cols], [cols, 1]) })
+        staging: &Staging,
+        unit: &Unit,
+        channels: &Range<usize>,
+        affine: Option<[Span<'a, T>; 2]>,
+    ) -> Option<Finishing<'a, T>> {
+        let Finish { residual, activation, .. } = self.finish;
+        let is_simple = matches!(activation, UnaryOp::Identity | UnaryOp::Relu);
+        let is_whole = channels.len() == Block::<T>::pitch_for(channels.len());
+        let (_, first) =
+            staging.patches(unit, channels.clone()).next().filter(|_| is_simple && is_whole)?;
+        let rows = |images: Images| images.evenly_spaced(&first, unit.samples.len());
+        let residual = residual.map_or(Some(None), |own| rows(own).map(Some))?;
+        Some(Finishing {
+            affine,
+            residual,
+            rectifies: activation == UnaryOp::Relu,
+            out: rows(self.out)?,
+        })
     }
 
-    pub fn store<T: Real>(
-        &self,
-        simd: Simd,
-        patch: &Patch,
-        (sums, is_output): (&Block<T>, bool),
-        affine: Option<[Span<T>; 2]>,
-        spare: Span<T>,
-    ) {
-        #[inline(always)]
-        fn apply<V: Vector>(sums: Span<V::Lane>, scales: Span<V::Lane>, biases: Span<V::Lane>) {
-            map_vectors(
-                [sums, scales, biases],
-                sums,
-                #[inline(always)]
-                |[sum, scale, bias]: [V; 3]| sum.mul_add(scale, bias),
-            );
-        }
+    /// Adds the residual to a patch's sums, applies the activation, and writes them out.
+    pub fn store<T: Real>(&self, simd: Simd, patch: &Patch, sums: &Block<T>, spare: Span<T>) {
         for rows in steps(patch.pixels.len(), FINISHED / sums.pitch()) {
             let patch = Patch {
                 pixels: patch.pixels.start + rows.start..patch.pixels.start + rows.end,
                 ..patch.clone()
             };
             let block = sums.from(rows.start, 0);
-            let whole = block.whole(rows.len());
-            if let Some([scales, biases]) = affine {
-                dispatch!(simd, apply::<T>(whole, &scales[..whole.len()], &biases[..whole.len()]));
-            }
             self.finish.residual.iter().for_each(|residual| residual.add_to(&patch, &block, spare));
             if self.finish.activation != UnaryOp::Identity {
+                let whole = block.whole(rows.len());
                 activate(simd, self.finish.activation, whole, whole);
             }
-            if !is_output {
-                self.out.store(&patch, &block);
-            }
+            self.out.store(&patch, &block);
         }
     }
 }
 
+#[inline(always)]
+fn apply_affine<V: Vector>(
+    sums: &Block<V::Lane>,
+    rows: usize,
+    [scales, biases]: [Span<V::Lane>; 2],
+) {
+    for row in sums.whole(rows).chunks(sums.pitch()) {
+        map_vectors(
+            [row, scales, biases],
+            row,
+            #[inline(always)]
+            |[sum, scale, bias]: [V; 3]| sum.mul_add(scale, bias),
+        );
+    }
+}
+
 impl Finish {
-    /// The scales and biases of the channels, repeated like the rows of the sums.
-    pub fn repeated_affine<'a, T: Real>(
+    /// The scales and biases of the channels, in buffers that they fill with padding.
+    pub fn affine<'a, T: Real>(
         &self,
         simd: Simd,
         channels: &Range<usize>,
-        pitch: usize,
         buffers: [Span<'a, T>; 2],
     ) -> Option<[Span<'a, T>; 2]> {
         self.scale.or(self.bias)?;
         for ((vector, absent), buffer) in
             [(self.scale, T::ONE), (self.bias, T::ZERO)].into_iter().zip(buffers)
         {
-            let (first, rest) = buffer.split_at(pitch);
-            first.iter().for_each(|slot| slot.set(absent));
-            vector.iter().for_each(|vector| {
-                Strip::whole(simd, vector)
+            buffer.iter().for_each(|slot| slot.set(absent));
+            if let Some(vector) = vector {
+                Strip::whole(simd, &vector)
                     .slice(channels.clone())
-                    .load_into(&first[..channels.len()])
-            });
-            rest.chunks(pitch).for_each(|row| {
-                map_chunks(&first[..row.len()], &first[..row.len()], row, |value, _| value)
-            });
+                    .load_into(&buffer[..channels.len()]);
+            }
         }
         Some(buffers)
     }
 }
 
-/// Each block of columns stages its unit again, so they are only as narrow as sharing the work needs.
+/// Each block of columns reads its unit again, so they are only as narrow as sharing the work needs.
 fn task_cols(outputs: usize, panel: usize, units: usize, threads: usize) -> usize {
     let wanted = if threads > 1 { (4 * threads).div_ceil(units) } else { 1 };
-    let panel =
-        if 2 * units * outputs.div_ceil(panel) <= threads { panel.min(LEAST_COLS) } else { panel };
-    let least = if units * outputs.div_ceil(2 * panel) >= threads { 2 * panel } else { panel };
+    let least = if units * outputs.div_ceil(4 * panel) >= threads { 4 * panel } else { panel };
     let blocks = wanted.max(outputs.div_ceil(COLS));
     outputs.div_ceil(blocks).next_multiple_of(panel).max(least).min(COLS).min(outputs)
 }

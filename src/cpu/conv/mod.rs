@@ -4,6 +4,8 @@
 mod columns;
 mod correlate;
 mod depthwise;
+mod packing;
+mod patches;
 mod scatter;
 mod staging;
 mod weights;
@@ -17,10 +19,12 @@ use super::images::Images;
 use super::simd::Real;
 use super::walk::Track;
 use crate::base::{Layout, Result};
+use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::WriteMode;
 use crate::ops::conv::*;
 use crate::ops::elementwise::UnaryOp;
+use crate::ops::matmul::MathMode;
 use crate::ops::window::{Slide, Window};
 
 impl Kernels for Cpu {
@@ -30,7 +34,8 @@ impl Kernels for Cpu {
 
     fn conv_backward(&mut self, op: Checked<ConvBackward>) -> Result {
         with_real!(op.x.dtype(), T => {
-            weights::gradients::<T>(self, &op)?;
+            let dweight = op.dweight.map_or(Ok(None), |dweight| by_products::<T>(self, &op, dweight))?;
+            weights::gradients::<T>(self, &op, dweight)?;
             op.dx.iter().try_for_each(|dx| input_gradient::<T>(self, &op, Images::new(self.simd, dx)))
         })
     }
@@ -58,11 +63,20 @@ fn forward<T: Real>(cpu: &mut Cpu, op: &Conv) -> Result {
         sweeps,
         groups: op.groups,
         weight: (&op.weight).into(),
+        forms: op.forms.as_deref(),
         is_transposed: false,
+        math: op.math,
         finish,
         out: images(&op.out),
     }
     .run::<T>(cpu)
+}
+
+/// Gives the weight's gradient back unless one of the paths for many channels has written it.
+fn by_products<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: View) -> Result<Option<View>> {
+    let is_written = T::IS_F32 && winograd::weight_gradient(cpu, op, &dweight)?
+        || patches::weight_gradient::<T>(cpu, op, &dweight)?;
+    Ok(Some(dweight).filter(|_| !is_written))
 }
 
 /// A kernel of one tap leaves out the pixels that its stride skips.
@@ -80,7 +94,7 @@ fn sweep(mut x: Images, window: &Window) -> (Images, [Sweep; 2]) {
 /// The pixels with the same remainders by the strides meet the same taps, so each such phase is a
 /// correlation of stride 1 over `dy`.
 fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
-    if scatter::suits(op) {
+    if scatter::suits(op) && !(T::IS_F32 && takes_large_tiles(op)) {
         return scatter::run::<T>(cpu, op, dx);
     }
     let phases = |axis: usize| {
@@ -101,10 +115,32 @@ fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Resu
         let residual = (op.mode == WriteMode::Accumulate).then_some(out);
         let finish = Finish { scale: None, bias: None, residual, activation: UnaryOp::Identity };
         let (source, sweeps) = (Images::new(cpu.simd, &op.dy), [down.sweep, across.sweep]);
-        Correlation { source, sweeps, groups: op.groups, weight, is_transposed: true, finish, out }
-            .run::<T>(cpu)?;
+        let (groups, forms, math) = (op.groups, op.forms.as_deref(), op.math);
+        Correlation {
+            source,
+            sweeps,
+            groups,
+            weight,
+            forms,
+            is_transposed: true,
+            math,
+            finish,
+            out,
+        }
+        .run::<T>(cpu)?;
     }
     Ok(())
+}
+
+fn takes_large_tiles(op: &ConvBackward) -> bool {
+    let sweeps = op.window.map(|slide| Sweep {
+        first: 0,
+        stride: slide.stride,
+        taps: slide.kernel,
+        dilation: slide.dilation,
+    });
+    op.math != MathMode::Exact
+        && winograd::fits(&sweeps, op.groups, [op.x.shape()[1], op.dy.shape()[1]])
 }
 
 /// The taps that reach the inputs `phase`, `phase + stride` and so on. Later ones come from earlier outputs.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::base::Result;
 use crate::cpu::block::Block;
-use crate::cpu::gemm::Gathered;
+use crate::cpu::gemm::{Gathered, Right, Target};
 use crate::cpu::images::{Images, Patch};
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Span};
@@ -47,14 +47,15 @@ pub fn run<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
 
     let [terms_pitch, dy_pitch] =
         [cut.channels * taps, outputs].map(|len| Block::<T>::pitch_for(len) | 16);
-    let (buffer, together) = (Gathered::<T>::buffer_len(simd), cut.pixels().min(PIXELS));
+    let ([packed, converted], together) =
+        (Gathered::<T>::buffer_lens(simd), cut.pixels().min(PIXELS));
     let lens = [
         cut.samples.saturating_mul(cut.pitches[2]),
         together * dy_pitch,
         together * terms_pitch,
         cut.pitches[1],
-        buffer,
-        buffer,
+        packed,
+        converted,
     ];
     let blocks = inputs.div_ceil(cut.channels);
     let tasks = cut.units() * op.groups * blocks;
@@ -91,7 +92,11 @@ pub fn run<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
             }
             let gradients =
                 Gathered { span: gradients, rows: &rows[..chunk.len()], steps: in_order };
-            gradients.multiply(&weight, false, &terms, [packed, unpacked]);
+            gradients.multiply(
+                &Right::Plain(weight, [packed, unpacked]),
+                &Target::plain(terms, false),
+                None,
+            );
             for (row, pixel) in chunk.enumerate() {
                 let origin = cut.origin(pixel / per_sample, pixel % per_sample);
                 add_at(&sums[origin..], offsets, terms.row(row, weight.cols));

@@ -13,7 +13,7 @@ use crate::cpu::workspace::Workspace;
 const UNIT_PIXELS: Range<usize> = 200..800;
 const STAGED_ELEMENTS: usize = 64 << 10;
 /// A longer row of outputs is cut into several units.
-pub const WHOLE_ROW: usize = 2 * UNIT_PIXELS.end;
+const WHOLE_ROW: usize = 2 * UNIT_PIXELS.end;
 
 /// Along one axis, tap `t` of output `o` reads the position `first + o * stride + t * dilation`.
 #[derive(Clone, Copy)]
@@ -91,6 +91,8 @@ pub struct Staging {
     channels: usize,
     /// Between the staged pixels, rows and images.
     pitches: [usize; 3],
+    /// Whether nothing is copied, so that those are the source's own.
+    is_in_place: bool,
 }
 
 impl Staging {
@@ -134,12 +136,27 @@ impl Staging {
             cols,
             channels,
             pitches: [pixel, row, row.saturating_mul(staged[0].extent(rows))],
+            is_in_place: false,
+        }
+    }
+
+    /// Leaves the source where it is if each output reads just its own pixel, and that needs no converting.
+    pub fn in_place_if_possible<T: Real>(self) -> Self {
+        let is_pointwise =
+            self.sweeps.iter().all(|own| (own.first, own.stride, own.taps) == (0, 1, 1));
+        match self
+            .source
+            .pitches::<T>()
+            .filter(|_| is_pointwise && self.source.shape[2..] == self.outputs)
+        {
+            Some(pitches) => Self { pitches, is_in_place: true, ..self },
+            None => self,
         }
     }
 
     /// The elements of the staged block.
     pub fn len(&self) -> usize {
-        self.pitches[2].saturating_mul(self.samples)
+        if self.is_in_place { 0 } else { self.pitches[2].saturating_mul(self.samples) }
     }
 
     /// The output pixels of a full unit.
@@ -233,7 +250,21 @@ impl Staging {
         Ok([pixels, taps])
     }
 
-    pub fn stage<T: Real>(&self, unit: &Unit, channels: Range<usize>, block: Span<T>) {
+    /// Returns the memory that the offsets are of: `block`, unless the source serves in place.
+    pub fn stage<'a, T: Real>(
+        &self,
+        unit: &Unit,
+        channels: Range<usize>,
+        block: Span<'a, T>,
+    ) -> Span<'a, T> {
+        if self.is_in_place {
+            return self.source.memory_from([
+                unit.samples.start,
+                channels.start,
+                unit.rows.start,
+                unit.cols.start,
+            ]);
+        }
         let [pixel, row_pitch, image] = self.pitches;
         let runs = |axis: usize, outputs: &Range<usize>| {
             self.sweeps[axis].runs(self.staged[axis], outputs.clone(), self.source.shape[2 + axis])
@@ -257,5 +288,6 @@ impl Staging {
             }
             clear(&image[written..]);
         }
+        block
     }
 }

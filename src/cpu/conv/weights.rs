@@ -7,13 +7,14 @@ use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::columns::{COLUMNS, sum_down};
 use crate::cpu::elementwise::{combine, store_gradient};
-use crate::cpu::gemm::Gathered;
+use crate::cpu::gemm::{Gathered, Right, Target};
 use crate::cpu::images::Images;
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, each_part, sum_rows};
 use crate::cpu::strip::{Stage, Strip};
 use crate::cpu::walk::Rows;
 use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
+use crate::memory::View;
 use crate::ops::conv::ConvBackward;
 use crate::ops::elementwise::BinaryOp;
 
@@ -23,8 +24,8 @@ const MAX_PARTS: usize = 64;
 /// Of the sums of all parts together, unless one part alone has more.
 const MAX_SUMS: usize = 1 << 20;
 
-pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward) -> Result {
-    if op.dweight.or(op.dbias).is_none() {
+pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: Option<View>) -> Result {
+    if dweight.or(op.dbias).is_none() {
         return Ok(());
     }
     let (simd, dy) = (cpu.simd, Images::new(cpu.simd, &op.dy));
@@ -43,7 +44,7 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward) -> Result {
 
     // For each part and block of columns: a row for each input channel and tap, and the bias's.
     let (rows, pitch) =
-        (if op.dweight.is_some() { inputs * taps } else { 0 }, Block::<T>::pitch_for(cols));
+        (if dweight.is_some() { inputs * taps } else { 0 }, Block::<T>::pitch_for(cols));
     let (col_blocks, row_blocks) = (outputs.div_ceil(cols), rows.div_ceil(together * taps).max(1));
     let (blocks, block_len) = (groups * col_blocks, (rows + 1) * pitch);
     let parts = units.min((MAX_SUMS / (blocks * block_len)).clamp(1, MAX_PARTS));
@@ -54,8 +55,9 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward) -> Result {
     };
 
     if let Some(staging) = &staging {
-        let (tasks, buffer) = (parts * blocks * row_blocks, Gathered::<T>::buffer_len(simd));
-        let lens = [staging.len(), staging.pixels() * cols, buffer, buffer];
+        let (tasks, [packed, converted]) =
+            (parts * blocks * row_blocks, Gathered::<T>::buffer_lens(simd));
+        let lens = [staging.len(), staging.pixels() * cols, packed, converted];
         let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
         let [pixels, offsets] = staging.tables(&mut cpu.tables, false)?;
         cpu.team.run(tasks, &|task, slot| {
@@ -100,18 +102,17 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward) -> Result {
                 } else if rows > 0 {
                     let first = block / col_blocks * inputs;
                     staging.stage(&unit, first + own.start..first + own.end, staged);
-                    patches.multiply(
-                        &gradients.matrix(simd, count, channels.len()),
-                        true,
-                        &sums,
+                    let right = Right::Plain(
+                        gradients.matrix(simd, count, channels.len()),
                         [packed, unpacked],
                     );
+                    patches.multiply(&right, &Target::plain(sums, true), None);
                 }
             }
         });
     }
 
-    let dweight = op.dweight.map(|view| Rows::new(simd, &view, 0));
+    let dweight = dweight.map(|view| Rows::new(simd, &view, 0));
     let count = blocks * (rows + 1);
     let split = Split::new(&cpu.team, count, (parts + 4) * cols);
     cpu.team.run(split.tasks, &|task, _| {

@@ -1,158 +1,256 @@
 //! Products whose left factor is never laid out: its elements are found through two tables. With a
 //! convolution's pixels in one and its taps in the other, that is the matrix of its patches.
+//!
+//! A block of the right factor stays in the second-level cache while the left one passes by, a band
+//! of rows at a time. The next block and the next band are fetched during the arithmetic.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use super::lookahead::{Cursor, Lookahead};
-use super::pack::pack;
+use super::panels::{PackedPanels, Right, lanes, tile_vectors};
 use super::tile::{TILE_ROWS, UNROLL, request_steps};
 use crate::cpu::block::Block;
-use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Isa, Real, Simd, Span, Vector, dispatch};
+use crate::cpu::matrix::{Dense, steps};
+use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, prefetch};
 
-/// A panel of this depth stays in cache. It holds whole kernels of 3 x 3.
+/// The most rows of a block of the right factor. It holds whole kernels of 3 x 3.
 const DEPTH: usize = 288;
-const SHORT_ROWS: usize = 2;
+/// The elements of such a block.
+const BLOCK: usize = 128 * DEPTH;
 
 /// The element at `(row, step)` is `span[rows[row] + steps[step]]`.
+#[derive(Clone, Copy)]
 pub struct Gathered<'a, T> {
     pub span: Span<'a, T>,
     pub rows: &'a [usize],
     pub steps: &'a [usize],
 }
 
+/// `out = sums * scale + bias + residual`, and then perhaps relu, while the sums are in registers.
+/// All have whole vectors in each row.
+#[derive(Clone, Copy)]
+pub struct Finishing<'a, T> {
+    /// The scale and the bias.
+    pub affine: Option<[Span<'a, T>; 2]>,
+    pub residual: Option<Block<'a, T>>,
+    pub rectifies: bool,
+    pub out: Block<'a, T>,
+}
+
+/// Where a product goes.
+pub struct Target<'a, T> {
+    /// Its rows are padded to whole vectors, and their padding is overwritten.
+    pub sums: Block<'a, T>,
+    /// Whether the product is added to what `sums` holds.
+    pub adds: bool,
+    /// With it, `sums` is only for those of unfinished depth.
+    pub finishing: Option<Finishing<'a, T>>,
+}
+
+impl<'a, T> Target<'a, T> {
+    pub fn plain(sums: Block<'a, T>, adds: bool) -> Self {
+        Self { sums, adds, finishing: None }
+    }
+}
+
 impl<T: Real> Gathered<'_, T> {
-    /// The columns that are best multiplied together.
-    pub fn panel_cols(simd: Simd) -> usize {
-        dispatch!(simd, panel_cols::<T>())
+    /// Of the two buffers that a plain right factor needs.
+    pub fn buffer_lens(simd: Simd) -> [usize; 2] {
+        [BLOCK, DEPTH * PackedPanels::<T>::width(simd)]
     }
 
-    /// Of each of the two buffers of [`Self::multiply`].
-    pub fn buffer_len(simd: Simd) -> usize {
-        DEPTH * Self::panel_cols(simd)
-    }
-
-    /// `c = self b`, or `c += self b`. The rows of `c` are padded, and their padding is overwritten.
-    pub fn multiply(&self, b: &Matrix, adds: bool, c: &Block<T>, [packed, staging]: [Span<T>; 2]) {
-        let (simd, depth, width) = (b.simd, self.steps.len(), Self::panel_cols(b.simd));
+    /// `self b`. `next` is the right factor of the product that this thread will probably do next.
+    pub fn multiply(&self, b: &Right<T>, target: &Target<T>, next: Option<&Right<T>>) {
+        let (simd, depth, Some(last)) =
+            (b.simd(), self.steps.len(), self.rows.len().checked_sub(1))
+        else {
+            return;
+        };
         let furthest = |table: &[usize]| {
             simd.vectorize(
                 #[inline(always)]
                 move || table.iter().fold(0, |most: usize, &offset| most.max(offset)),
             )
         };
-        assert!(
-            depth > 0
-                && depth == b.rows
-                && furthest(self.rows) + furthest(self.steps) < self.span.len()
-        );
-        let Some(last) = self.rows.len().checked_sub(1) else { return };
-        let padded = b.cols.next_multiple_of(width.min(Block::<T>::pitch_for(1)));
-        let [first, _] = [0, last].map(|row| c.row(row, padded).as_ptr() as *mut T);
+        let padded = b.cols().next_multiple_of(dispatch!(simd, lanes::<T>()));
+        let dense = |block: &Block<T>| {
+            assert!(block.strides[1] == 1 && block.holds(last + 1, padded));
+            Dense { first: block.span.as_ptr() as *mut T, pitch: block.pitch() }
+        };
+        assert!(depth > 0 && depth == b.depth());
+        assert!(furthest(self.rows) + furthest(self.steps) < self.span.len());
+        let unfinished = Store::plain(dense(&target.sums));
+        let finished = target.finishing.map_or(unfinished, |own| Store {
+            affine: own.affine.map(|both| both.map(|vector| vector[..padded].as_ptr().cast())),
+            residual: own.residual.as_ref().map(dense),
+            rectifies: own.rectifies,
+            out: dense(&own.out),
+        });
 
-        // Down the depth first, which is how a weight's rows lie in memory.
-        let block = depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(8).min(DEPTH);
-        let mut parts = steps(b.cols, width)
-            .flat_map(|cols| steps(depth, block).map(move |rows| (rows, cols.clone())))
-            .peekable();
-        while let Some((rows, cols)) = parts.next() {
-            let part = b.block(rows.clone(), cols.clone());
-            let width = cols.len().next_multiple_of(dispatch!(simd, lanes::<T>()));
-            let in_place =
-                part.direct::<T>().filter(|dense| dense.pitch == width && cols.len() == width);
-            let next = parts
-                .peek()
-                .filter(|_| in_place.is_none())
-                .map(|(rows, cols)| b.block(rows.clone(), cols.clone()));
-            let requests = (self.rows.len() / TILE_ROWS).max(1)
-                * (rows.len() / dispatch!(simd, request_steps::<T>()));
-            let panel = Panel {
-                a: self.span.as_ptr().cast(),
-                rows: self.rows,
-                steps: &self.steps[rows.clone()],
-                b: in_place.map_or_else(
-                    || {
-                        pack(&part, width, staging, packed);
-                        packed.as_ptr().cast()
-                    },
-                    |dense| dense.first.cast_const(),
-                ),
-                cols: cols.len(),
-                adds: adds || rows.start > 0,
-                c: Dense { first, pitch: c.pitch() }.from(0, cols.start),
-                next_b: &next
-                    .map_or_else(Lookahead::default, |next| Lookahead::new(&next, requests)),
+        let mut blocks = blocks_of(b).peekable();
+        while let Some((rows, cols)) = blocks.next() {
+            let upcoming = match blocks.peek() {
+                Some((rows, cols)) => Some(b.memory_of(rows.clone(), cols.clone())),
+                None => next.and_then(|next| {
+                    blocks_of(next).next().map(|(rows, cols)| next.memory_of(rows, cols))
+                }),
             };
-            // SAFETY: the tables stay within the span and `c` has whole vectors, as asserted above.
-            unsafe { dispatch!(simd, multiply_panel::<T>(&panel)) };
+            let tiles = self.rows.len().div_ceil(TILE_ROWS) * cols.len() / b.panel_cols();
+            let requests = tiles * (rows.len() / dispatch!(simd, request_steps::<T>()));
+            let next_b =
+                &upcoming.map_or_else(Lookahead::default, |own| Lookahead::new(&own, requests));
+            let store = if rows.end == depth { finished } else { unfinished };
+            for panels in b.panels_of(rows.clone(), cols.clone()) {
+                let first = cols.start + panels.cols.start;
+                let block = RightBlock {
+                    a: self.span.as_ptr().cast(),
+                    rows: self.rows,
+                    steps: &self.steps[rows.clone()],
+                    b: panels.first,
+                    cols: panels.cols.len(),
+                    earlier: (target.adds || rows.start > 0).then(|| unfinished.out.from(0, first)),
+                    store: store.from(0, first),
+                    next_b,
+                };
+                // SAFETY: the tables stay within the span, and each row has whole vectors, as asserted above.
+                unsafe { dispatch!(simd, multiply_block::<T>(&block)) };
+            }
         }
     }
 }
 
-struct Panel<'a, T> {
+/// The rows and columns of each block, down the depth first. The rows follow from the depth alone.
+fn blocks_of<T: Real>(b: &Right<T>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<T> {
+    let (depth, cols, panel) = (b.depth(), b.cols(), b.panel_cols());
+    let rows = depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(8).min(DEPTH);
+    let (panels, most) = (cols.div_ceil(panel), BLOCK / rows / panel);
+    let together = panels.div_ceil(panels.div_ceil(most).max(1)) * panel;
+    steps(cols, together.max(1))
+        .flat_map(move |cols| steps(depth, rows).map(move |rows| (rows, cols.clone())))
+}
+
+/// [`Finishing`], as addresses.
+#[derive(Clone, Copy)]
+struct Store<T> {
+    affine: Option<[*const T; 2]>,
+    residual: Option<Dense<T>>,
+    rectifies: bool,
+    out: Dense<T>,
+}
+
+impl<T: Copy> Store<T> {
+    fn plain(out: Dense<T>) -> Self {
+        Self { affine: None, residual: None, rectifies: false, out }
+    }
+
+    #[inline(always)]
+    fn from(&self, row: usize, col: usize) -> Self {
+        Self {
+            affine: self
+                .affine
+                .map(|[scale, bias]| [scale.wrapping_add(col), bias.wrapping_add(col)]),
+            residual: self.residual.map(|own| own.from(row, col)),
+            out: self.out.from(row, col),
+            ..*self
+        }
+    }
+}
+
+/// Whole panels, or one that is narrower.
+struct RightBlock<'a, T> {
     a: *const T,
     rows: &'a [usize],
     steps: &'a [usize],
-    /// Its rows are as few whole vectors as hold the columns.
-    b: *const T,
+    /// Its pitch is the distance between the panels.
+    b: Dense<T>,
     cols: usize,
-    adds: bool,
-    c: Dense<T>,
+    /// The sums of the depth before this block.
+    earlier: Option<Dense<T>>,
+    store: Store<T>,
     next_b: &'a Lookahead,
 }
 
-const fn tile_vectors<V: Vector>() -> usize {
-    if V::Isa::FUSED { V::Isa::REGISTERS / 8 } else { 1 }
-}
-
-fn lanes<V: Vector>() -> usize {
-    V::LANES
-}
-
-fn panel_cols<V: Vector>() -> usize {
-    tile_vectors::<V>() * V::LANES
-}
-
 #[inline(always)]
-unsafe fn multiply_panel<V: Vector>(panel: &Panel<V::Lane>) {
-    // A last band of a whole panel that is this short gets a tile of its own.
-    let is_whole = V::Isa::FUSED && panel.cols.div_ceil(V::LANES) == tile_vectors::<V>();
-    let rest = Some(panel.rows.len() % TILE_ROWS).filter(|&rest| is_whole && rest <= SHORT_ROWS);
-    let (tall, short) = panel.rows.split_at(panel.rows.len() - rest.unwrap_or(0));
-    let last = &Panel { rows: short, c: panel.c.from(tall.len(), 0), ..*panel };
-    let panel = &Panel { rows: tall, ..*panel };
-    // SAFETY: the caller vouches for the panel.
-    unsafe {
-        match panel.cols.div_ceil(V::LANES) {
-            2 if tile_vectors::<V>() > 1 => multiply_tiles::<V, TILE_ROWS, 2>(panel),
-            3 if tile_vectors::<V>() > 2 => multiply_tiles::<V, TILE_ROWS, 3>(panel),
-            4 if tile_vectors::<V>() > 2 => multiply_tiles::<V, TILE_ROWS, 4>(panel),
-            _ => multiply_tiles::<V, TILE_ROWS, 1>(panel),
+unsafe fn multiply_block<V: Vector>(block: &RightBlock<V::Lane>) {
+    let (count, vectors) =
+        (block.rows.len(), block.cols.div_ceil(V::LANES).min(tile_vectors::<V>()));
+    let (mut first, mut bands) = (0, count.div_ceil(TILE_ROWS));
+    while bands > 0 {
+        // A short band would wait on its own sums, so the last ones share the rows that are missing.
+        let rows = first..first + (count - first).div_ceil(bands);
+        (first, bands) = (rows.end, bands - 1);
+        macro_rules! whole_panels {
+            ($vectors:literal) => {
+                match rows.len() {
+                    ..=2 => multiply_band::<V, 2, $vectors>(block, rows),
+                    3..=4 => multiply_band::<V, 4, $vectors>(block, rows),
+                    5 => multiply_band::<V, 5, $vectors>(block, rows),
+                    _ => multiply_band::<V, TILE_ROWS, $vectors>(block, rows),
+                }
+            };
         }
-        match tile_vectors::<V>() {
-            2 => multiply_tiles::<V, SHORT_ROWS, 2>(last),
-            4 => multiply_tiles::<V, SHORT_ROWS, 4>(last),
-            _ => {}
+        // SAFETY: the caller vouches for the block.
+        unsafe {
+            match (vectors, tile_vectors::<V>()) {
+                (2, 2) => whole_panels!(2),
+                (4, 4) => whole_panels!(4),
+                (2, 4) => multiply_band::<V, TILE_ROWS, 2>(block, rows),
+                (3, 4) => multiply_band::<V, TILE_ROWS, 3>(block, rows),
+                _ => multiply_band::<V, TILE_ROWS, 1>(block, rows),
+            }
         }
     }
 }
 
+/// Asks for the rows after a band, if each is a run of memory and they are evenly spaced.
 #[inline(always)]
-unsafe fn multiply_tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
-    panel: &Panel<V::Lane>,
+fn after_band<V: Vector>(block: &RightBlock<V::Lane>, end: usize, panels: usize) -> Lookahead {
+    let (&[from, .., to], &[first, second, ..]) = (block.steps, &block.rows[end..]) else {
+        return Lookahead::default();
+    };
+    if to.wrapping_sub(from) + 1 != block.steps.len() || second <= first {
+        return Lookahead::default();
+    }
+    let (size, rows) = (size_of::<V::Lane>(), TILE_ROWS.min(block.rows.len() - end));
+    let lines = [
+        block.a.wrapping_add(first + from) as usize,
+        rows,
+        (to + 1 - from) * size,
+        (second - first) * size,
+    ];
+    Lookahead::over_lines(lines, panels.min(2) * (block.steps.len() / request_steps::<V>()))
+}
+
+/// A band of up to `ROWS` rows times each panel.
+#[inline(always)]
+unsafe fn multiply_band<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    block: &RightBlock<V::Lane>,
+    band: Range<usize>,
 ) {
-    let Panel { a, steps, adds, c, .. } = *panel;
-    let (unrolled, rest) = steps.as_chunks::<UNROLL>();
-    let idle = Cell::new(Cursor::along(panel.b, 0));
-    let cursor = panel.next_b.or(&idle);
-    for (band, offsets) in panel.rows.chunks(ROWS).enumerate() {
-        // A short band repeats its last row. Seeing where the rows come from, the compiler would
-        // add the two offsets in every step.
-        let rows: [_; ROWS] = std::hint::black_box(std::array::from_fn(|row| {
-            a.wrapping_add(offsets[row.min(offsets.len() - 1)])
-        }));
+    let (offsets, width) = (&block.rows[band.clone()], VECTORS * V::LANES);
+    let (unrolled, rest) = block.steps.as_chunks::<UNROLL>();
+    let panels = block.cols.div_ceil(width);
+    // A short band repeats its last row. Seeing where the rows come from, the compiler would add the
+    // two offsets in every step.
+    let rows: [_; ROWS] = std::hint::black_box(std::array::from_fn(|row| {
+        block.a.wrapping_add(offsets[row.min(offsets.len() - 1)])
+    }));
+    let (next_a, idle) =
+        (after_band::<V>(block, band.end, panels), Cell::new(Cursor::along(block.b.first, 0)));
+    for panel in 0..panels {
+        let store = block.store.from(band.start, panel * width);
+        // The results and residuals of the same columns in the next band.
+        for memory in [Some(store.out), store.residual].into_iter().flatten() {
+            for row in ROWS..2 * ROWS {
+                for line in 0..(VECTORS * size_of::<V>()).div_ceil(64) {
+                    prefetch(memory.from(row, 0).first.wrapping_byte_add(64 * line));
+                }
+            }
+        }
+        let cursor = next_a.or(block.next_b.or(&idle));
         let mut upcoming = cursor.get();
-        let (mut sums, mut b) = ([[V::of(0.0); VECTORS]; ROWS], panel.b);
+        let (mut sums, mut b) = ([[V::of(0.0); VECTORS]; ROWS], block.b.from(panel, 0).first);
         macro_rules! step {
             ($along:expr) => {
                 // SAFETY: this runs once for each step of the tables and row of the panel.
@@ -168,7 +266,7 @@ unsafe fn multiply_tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
                         }
                     }
                 }
-                b = b.wrapping_add(VECTORS * V::LANES);
+                b = b.wrapping_add(width);
             };
         }
         for steps in unrolled {
@@ -184,16 +282,34 @@ unsafe fn multiply_tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
             step!(along);
         }
 
-        macro_rules! store {
-            ($($row:literal)+) => {$(
-                for (index, &sum) in sums[$row % ROWS].iter().enumerate().filter(|_| $row < offsets.len().min(ROWS)) {
-                    let out = c.from(band * ROWS + $row, index * V::LANES).first;
-                    // SAFETY: the row exists, and is padded to whole vectors.
-                    unsafe { if adds { sum + V::load(out) } else { sum }.store(out) };
+        // Each stage is a loop of its own, short enough to be unrolled, so the sums stay in registers.
+        // A repeated row stores the same values again.
+        macro_rules! each {
+            (|$sum:ident, $row:ident, $col:ident| $body:expr) => {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    for (index, $sum) in sums.iter_mut().enumerate() {
+                        let ($row, $col) = (row.min(offsets.len() - 1), index * V::LANES);
+                        $body;
+                    }
                 }
-            )+};
+            };
         }
-        // Written out, since a loop of unknown length would move the sums to memory.
-        store!(0 1 2 3 4 5);
+        // SAFETY: these are the band's rows and the panel's vectors.
+        unsafe {
+            if let Some(earlier) = block.earlier.map(|own| own.from(band.start, panel * width)) {
+                each!(|sum, row, col| *sum = *sum + V::load(earlier.from(row, col).first));
+            }
+            if let Some([scale, bias]) = store.affine {
+                each!(|sum, _row, col| *sum =
+                    sum.mul_add(V::load(scale.add(col)), V::load(bias.add(col))));
+            }
+            if let Some(residual) = store.residual {
+                each!(|sum, row, col| *sum = *sum + V::load(residual.from(row, col).first));
+            }
+            if store.rectifies {
+                each!(|sum, _row, _col| *sum = sum.floored(V::of(0.0)));
+            }
+            each!(|sum, row, col| sum.store(store.out.from(row, col).first));
+        }
     }
 }

@@ -50,9 +50,15 @@ pub struct Lookahead(Cell<Cursor>);
 impl Lookahead {
     /// Over so many requests, or as far as they reach. A block with no contiguous lines is left alone.
     pub fn new(block: &Matrix, requests: usize) -> Self {
-        let Some([first, rows, bytes, pitch]) = block.lines().filter(|_| requests > 0) else {
+        block.lines().map_or_else(Self::default, |lines| Self::over_lines(lines, requests))
+    }
+
+    /// The same for what [`Matrix::lines`] gives.
+    #[inline]
+    pub fn over_lines([first, rows, bytes, pitch]: [usize; 4], requests: usize) -> Self {
+        if requests == 0 {
             return Self::default();
-        };
+        }
         let (rows, bytes) =
             if pitch <= bytes { (1, (rows - 1) * pitch + bytes) } else { (rows, bytes) };
         // A row may then end in one more line.

@@ -7,6 +7,7 @@ mod gathered;
 mod lookahead;
 mod multiplier;
 mod pack;
+mod panels;
 mod partition;
 mod row;
 mod skinny;
@@ -14,8 +15,9 @@ mod tile;
 mod tiny;
 mod worker;
 
-pub use self::gathered::Gathered;
+pub use self::gathered::{Finishing, Gathered, Target};
 pub use self::multiplier::{Multiplier, Panels};
+pub use self::panels::{PackedPanels, Right};
 pub use self::tile::Multiply;
 use super::Cpu;
 use super::element::with_element;
@@ -30,16 +32,23 @@ use crate::ops::matmul::*;
 
 impl Kernels for Cpu {
     fn gemm(&mut self, op: Checked<Gemm>) -> Result {
+        self.multiply(&op)
+    }
+}
+
+impl Cpu {
+    /// The operands must be as a checked op's are.
+    pub(super) fn multiply(&mut self, op: &Gemm) -> Result {
         if op.c.count() == 0 {
             return Ok(());
         }
         if op.c.rank() == 2 && op.a.rank() == 2 && op.b.rank() == 2 && op.a.dtype() == Dtype::F32 {
-            let (product, _) = Product::first(self.simd, &op);
+            let (product, _) = Product::first(self.simd, op);
             if tiny::multiply(&product) {
                 return Ok(());
             }
         }
-        let batch = Batch::new(self.simd, &op);
+        let batch = Batch::new(self.simd, op);
         with_element!(
             op.a.dtype(), T => match skinny::suits(&batch.first) {
                 true => skinny::multiply::<T>(self, &batch),

@@ -24,8 +24,14 @@ impl Gpu {
         if has_rest && dtype.is_half() && op.math != MathMode::Half {
             return Ok(false);
         }
-        let plain =
-            Conv { scale: None, bias: None, residual: None, activation: UnaryOp::Identity, ..*op };
+        let plain = Conv {
+            forms: None,
+            scale: None,
+            bias: None,
+            residual: None,
+            activation: UnaryOp::Identity,
+            ..*op
+        };
         let keeps_out = op.residual.is_some_and(|residual| overlaps(&residual, &op.out));
         if !keeps_out && self.offer_to_vendor(pointwise::forward(&plain))? {
             return self.finish_convolution(op, &op.out).map(|()| true);

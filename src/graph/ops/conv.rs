@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use super::{Activated, Folding, NormalizedChannels, Sum};
-use crate::graph::passes::Layer;
+use crate::graph::passes::{Layer, SteadyWeight};
 use crate::ops::conv::{self as kernels, ConvBackward, conv_shape};
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::{Slide, Window};
@@ -136,8 +136,9 @@ impl Operator for Conv {
             shape = [shape[0], shape[1], 1, shape[2]].into();
         }
         let y = lowering.program.dense(lowering.dtype, Layout::channels_last(shape));
+        let steady = lowering.steady_weight(weight);
         let (window, groups) = (self.extent.window(), self.groups);
-        lowering.record(Convolved { x, weight, bias, window, groups, is_line, y });
+        lowering.record(Convolved { x, weight, steady, bias, window, groups, is_line, y });
         Ok(if is_line { lowering.reshape(y, lowering.shape) } else { y })
     }
 
@@ -153,6 +154,7 @@ impl Operator for Conv {
 pub(super) struct Convolved {
     x: ValueId,
     weight: ValueId,
+    steady: SteadyWeight,
     bias: Option<ValueId>,
     window: Window,
     groups: usize,
@@ -162,10 +164,22 @@ pub(super) struct Convolved {
 
 impl Convolved {
     fn backward(&self, dy: ValueId, gradients: [Option<ValueId>; 3]) -> Instruction {
-        let Self { x, weight, window, groups, .. } = *self;
+        let Self { x, weight, steady, window, groups, .. } = *self;
         instruction!(reads(dy, x, weight), writes(), may_write(gradients), |ops| {
             let ([dx, dweight, dbias], mode, math) = (gradients, ops.mode, ops.math);
-            ops.push(ConvBackward { x, weight, window, groups, dy, mode, math, dx, dweight, dbias })
+            ops.push(ConvBackward {
+                x,
+                weight,
+                forms: ops.packed_forms(steady),
+                window,
+                groups,
+                dy,
+                mode,
+                math,
+                dx,
+                dweight,
+                dbias,
+            })
         })
     }
 }
@@ -184,7 +198,7 @@ impl Computation for Convolved {
     }
 
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
-        let Self { x, weight, bias, window, groups, is_line, y } = *self;
+        let Self { x, weight, bias, window, groups, is_line, y, .. } = *self;
         let map = LinearMap::Conv { window, groups };
         explainer.by_rule(self, Layer { map, x, weight, bias, y, has_extra_axis: is_line }, flow)
     }
@@ -206,7 +220,7 @@ struct Fused {
 impl Fused {
     fn instruction(self) -> Instruction {
         let Self {
-            conv: Convolved { x, weight, bias, window, groups, y, .. },
+            conv: Convolved { x, weight, steady, bias, window, groups, y, .. },
             residual,
             activation,
             ..
@@ -219,6 +233,7 @@ impl Fused {
                 ops.push(kernels::Conv {
                     x,
                     weight,
+                    forms: ops.packed_forms(steady),
                     window,
                     groups,
                     scale,

@@ -2,7 +2,7 @@
 
 use super::conv::images;
 use super::prelude::*;
-use crate::graph::passes::Layer;
+use crate::graph::passes::{Layer, SteadyWeight};
 use crate::ops::conv::{self as kernels, ConvBackward};
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::Window;
@@ -78,7 +78,15 @@ impl Operator for ConvTransposed {
     fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
         let (x, weight) = (lowering.operand(self.x), lowering.factor(self.weight));
         let (bias, y) = (self.bias.map(|bias| lowering.factor(bias)), lowering.image_result());
-        Ok(lowering.record(Spread { x, weight, bias, window: self.window, groups: self.groups, y }))
+        Ok(lowering.record(Spread {
+            x,
+            weight,
+            steady: lowering.steady_weight(weight),
+            bias,
+            window: self.window,
+            groups: self.groups,
+            y,
+        }))
     }
 
     fn stored(&self) -> Kind {
@@ -90,6 +98,7 @@ impl Operator for ConvTransposed {
 struct Spread {
     x: ValueId,
     weight: ValueId,
+    steady: SteadyWeight,
     bias: Option<ValueId>,
     window: Window,
     groups: usize,
@@ -98,16 +107,16 @@ struct Spread {
 
 impl Computation for Spread {
     fn forward(&self) -> Instruction {
-        let Self { x, weight, bias, window, groups, y } = *self;
+        let Self { x, weight, steady, bias, window, groups, y } = *self;
         instruction!(reads(x, weight, bias), writes(y), |ops| {
-            let (mode, math) = (WriteMode::Overwrite, ops.math);
-            kernels::ConvTransposed { x, weight, bias, window, groups, mode, math, out: y }
+            let (mode, math, forms) = (WriteMode::Overwrite, ops.math, ops.packed_forms(steady));
+            kernels::ConvTransposed { x, weight, forms, bias, window, groups, mode, math, out: y }
                 .lower(&mut ops.sequence())
         })
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
-        let Self { x, weight, window, groups, .. } = *self;
+        let Self { x, weight, steady, window, groups, .. } = *self;
         if let Some(bias) = self.bias {
             let channels_last = walk.program.permute(dy, &[0, 2, 3, 1]);
             walk.contribute(bias, channels_last);
@@ -116,6 +125,7 @@ impl Computation for Spread {
             instruction!(reads(dy, x, weight), writes(dweight), |ops| {
                 let (mode, math, dweight) = (ops.mode, ops.math, Some(dweight));
                 ops.push(ConvBackward {
+                    forms: None,
                     x: dy,
                     weight,
                     window,
@@ -132,6 +142,7 @@ impl Computation for Spread {
         walk.derive(x, |dx| {
             instruction!(reads(dy, weight), writes(dx), |ops| {
                 ops.push(kernels::Conv {
+                    forms: ops.packed_forms(steady),
                     x: dy,
                     weight,
                     window,
@@ -148,7 +159,7 @@ impl Computation for Spread {
     }
 
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
-        let Self { x, weight, bias, window, groups, y } = *self;
+        let Self { x, weight, bias, window, groups, y, .. } = *self;
         let map = LinearMap::ConvTransposed { window, groups };
         explainer.by_rule(self, Layer { map, x, weight, bias, y, has_extra_axis: false }, flow)
     }

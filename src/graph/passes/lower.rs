@@ -35,6 +35,10 @@ pub struct Lookup {
     pub share: Option<ValueId>,
 }
 
+/// The index of the parameter that an operand is a view of, if that is likely to be the same in the next
+/// run. Kernels then keep their packed forms of it.
+pub type SteadyWeight = Option<usize>;
+
 pub struct Lowering<'a> {
     pub program: Program,
     pub graph: &'a Graph,
@@ -196,6 +200,16 @@ impl<'a> Lowering<'a> {
             }
             _ => self.operand(node),
         }
+    }
+
+    pub fn steady_weight(&self, value: ValueId) -> SteadyWeight {
+        let (Place::Weight(index) | Place::HalfWeight(index)) =
+            self.program[self.program.base_of(value)].place
+        else {
+            return None;
+        };
+        let trains = matches!(self.pass, Pass::Gradient { .. } | Pass::Split(_));
+        (!trains || self.graph.parameters[index].frozen).then_some(index)
     }
 
     /// The weight or bias of a norm, which reads a parameter of f32 as it is.

@@ -15,7 +15,7 @@ mod stepwise;
 
 pub use explain::{Explainer, Layer, Method, Policy};
 pub use fuse::Pair;
-pub use lower::{Lowering, Recorded};
+pub use lower::{Lowering, Recorded, SteadyWeight};
 pub use milestones::{Milestone, milestones};
 pub use reverse::{Store, Walk};
 

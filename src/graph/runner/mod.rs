@@ -174,7 +174,12 @@ impl Runner {
                 require_callbacks(&program.forward, true)?;
                 let tables = self.upload_tables(&mut program)?;
                 self.plans.truncate(KEPT_PLANS - 1);
-                let math = graph.precision().math(graph.dtype());
+                // The rules of relevance divide by sums near 0, which must be as accurate as they can be.
+                let math = if pass == Pass::Explain {
+                    MathMode::Exact
+                } else {
+                    graph.precision().math(graph.dtype())
+                };
                 self.plans.insert(
                     0,
                     Plan { signature, program, tables, math, emitted: Default::default() },

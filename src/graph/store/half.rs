@@ -38,6 +38,7 @@ impl Weights {
 
     pub fn drop_half_copy(&mut self) {
         (self.half, self.moves) = (None, self.moves + 1);
+        self.entries.iter().for_each(|entry| entry.packed.clear());
     }
 
     pub fn half_values(&self, index: usize) -> Tensor {

@@ -9,6 +9,7 @@ mod half;
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use gradient::Gradient;
 
@@ -16,7 +17,7 @@ use self::half::HalfCopy;
 use super::{Graph, Parameter};
 use crate::base::{Context, Dtype, Layout, Result};
 use crate::device::Device;
-use crate::memory::{Block, Tensor, View};
+use crate::memory::{Block, PackedForms, Tensor, View};
 use crate::ops::elementwise::Cast;
 
 #[derive(Default)]
@@ -38,6 +39,7 @@ struct Entry {
     range: Range<usize>,
     /// It grows whenever the values may have changed.
     version: Cell<u64>,
+    packed: Arc<PackedForms>,
     /// Whether the host has a view of the values, through which it may write between any two calls.
     is_viewed: bool,
     /// For a weight of a half type, its copy in f32 for the changes that no optimizer makes: those of
@@ -106,6 +108,10 @@ impl Weights {
         &self.entries[index].values
     }
 
+    pub fn packed_forms(&self, index: usize) -> &Arc<PackedForms> {
+        &self.entries[index].packed
+    }
+
     pub fn constant(&self, index: usize) -> &Tensor {
         &self.constants[index]
     }
@@ -131,6 +137,7 @@ impl Weights {
             self.blocks = vec![Block { start: 0, view: tensor.view() }];
             for (entry, parameter) in self.entries.iter_mut().zip(&graph.parameters) {
                 entry.values = Entry::new(&tensor, 0, parameter).values;
+                entry.packed.clear();
             }
             (self.first, self.moves) = (Some(tensor), self.moves + 1);
         }
@@ -140,6 +147,7 @@ impl Weights {
 
     pub fn note_change(&self, index: usize) {
         self.entries[index].version.update(|version| version + 1);
+        self.entries[index].packed.note_change();
     }
 
     pub fn note_all_changed(&self) {
@@ -182,6 +190,7 @@ impl Entry {
             }),
             range: parameter.range.clone(),
             version: Cell::new(1),
+            packed: Arc::default(),
             is_viewed: false,
             master: None,
         }

@@ -50,6 +50,7 @@ impl LinearMap {
                 ..Gemm::product(rows(x), weight.transposed(), mode, rows(out))
             }),
             Self::Conv { window, groups } => ops.push(Conv {
+                forms: None,
                 math: MathMode::Exact,
                 x,
                 weight,
@@ -63,7 +64,8 @@ impl LinearMap {
             }),
             Self::ConvTransposed { window, groups } => {
                 let math = MathMode::Exact;
-                ConvTransposed { x, weight, bias, window, groups, mode, math, out }.lower(ops)
+                ConvTransposed { x, weight, forms: None, bias, window, groups, mode, math, out }
+                    .lower(ops)
             }
         }
     }
@@ -74,6 +76,7 @@ impl LinearMap {
         match *self {
             Self::Dense => ops.push(Gemm::product(rows(dy), weight, mode, rows(dx))),
             Self::Conv { window, groups } => ops.push(ConvBackward {
+                forms: None,
                 math: MathMode::Exact,
                 x,
                 weight,

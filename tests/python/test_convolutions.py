@@ -1,0 +1,151 @@
+"""A model's convolutions, which take larger Winograd tiles than single calls and keep packed weights."""
+
+import numpy as np
+import numpy_layers as layers
+import pytest
+
+import pulsatrix as px
+from pulsatrix import errors
+from pulsatrix.constants import PASS_INFERENCE
+
+# Shapes of the input, the outputs, and the window. They reach both sizes of tile with ragged edges and
+# channels, pointwise layers read in place, and each way to the weight's gradient.
+CASES = {
+    "large tiles": ((3, 40, 13, 18), 70, {"kernel": 3, "padding": 1}),
+    "large tiles, a long row": ((1, 32, 5, 300), 32, {"kernel": 3}),
+    "small tiles": ((1, 300, 7, 8), 160, {"kernel": 3, "padding": 1}),
+    "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
+    "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
+    "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
+}
+
+
+def build(device, shape, outputs, window, **options):
+    """The first layer gives the second its channels last, and the last adds a residual."""
+    model = px.Model(device=device, seed=1, **options)
+    x = model.pool2d(model.input(shape[1:]), "max", kernel=1)
+    y = model.conv2d(x, outputs, name="tried", **window)
+    model.activation(model.conv2d(x, outputs, name="other", **window) + y, "neg")
+    return model
+
+
+def convolved(model, name, x, outputs, window):
+    def parameter(own, shape):
+        return model.read_parameter(own).astype(float).reshape(shape)
+
+    pairs = {key: [window.get(key, usual)] * 2 for key, usual in [("stride", 1), ("padding", 0)]}
+    return layers.conv2d(parameter, name, x, outputs, 1, True, [window["kernel"]] * 2, **pairs)
+
+
+def passes(model, x, dy=None):
+    y, dx = model.forward(x), px.Tensor.zeros(x.shape, "f64", device=model.device)
+    model.backward(np.cos(np.arange(y.size)).reshape(y.shape) if dy is None else dy, dx)
+    return model.predict(x), y, dx.numpy(), model.gradient("tried.weight").numpy()
+
+
+def cpu_or_skip(simd, threads=2):
+    try:
+        return px.Device("cpu", simd=simd, threads=threads)
+    except errors.UnsupportedError:
+        pytest.skip(f"this processor lacks the SIMD level {simd}")
+
+
+@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("case", CASES)
+def test_all_passes_are_near_those_in_f64_and_alike_at_any_thread_count(rng, case, simd):
+    shape, outputs, window = CASES[case]
+    x, model = rng.normal(size=shape).astype(np.float32), build(cpu_or_skip(simd), *CASES[case])
+    found = passes(model, x)
+    wide = build(model.device, *CASES[case], dtype="f64")
+    wide.parameters()[:] = model.read_parameter()
+    expected = passes(wide, x)
+    both = [convolved(model, name, x, outputs, window) for name in ("tried", "other")]
+    np.testing.assert_allclose(expected[0], -sum(both), 0, 1e-12)
+    for own, exact in zip(found, expected, strict=True):
+        assert np.abs(own - exact).max() < 1e-5 * np.abs(exact).max()
+        assert np.linalg.norm(own - exact) < 2e-6 * np.linalg.norm(exact)
+    # A prediction keeps its packed weights, and a training pass does not.
+    np.testing.assert_equal(found[0], found[1])
+    for threads in [1, 3, 8]:
+        np.testing.assert_equal(passes(build(cpu_or_skip(simd, threads), *CASES[case]), x), found)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("case", ["large tiles", "small tiles"])
+def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value):
+    """The transforms would spread it over a tile, and would overflow on the largest floats."""
+    shape, outputs, window = CASES[case]
+    model = px.Model(device=px.Device("cpu"))
+    model.conv2d(model.input(shape[1:]), outputs, name="tried", **window)
+    x, dy = rng.normal(size=shape), rng.normal(size=(shape[0], outputs, *shape[2:])) / 64
+    x[0, 3, 0, 5] = dy[0, 7, 4, 6] = value
+    wide = px.Model(dtype="f64")
+    wide.conv2d(wide.input(shape[1:]), outputs, name="tried", **window)
+    wide.parameters()[:] = model.read_parameter()
+    for own, exact in zip(passes(model, x, dy), passes(wide, x, dy), strict=True):
+        is_tame = np.abs(exact) < 1e37
+        assert np.isfinite(own[is_tame]).all()
+        np.testing.assert_equal(own[~np.isfinite(exact)], exact[~np.isfinite(exact)])
+
+
+def test_no_change_of_a_weight_is_missed_by_its_packed_forms(rng, tmp_path):
+    def network(seed, **options):
+        model = px.Model(device=device, seed=seed, **options)
+        x = model.conv2d(model.input([32, 12, 12]), 32, name="wide", kernel=3, padding=1)
+        model.conv_transpose2d(model.conv2d(x, 8, kernel=1), 2, kernel=2, stride=2)
+        return model
+
+    def expect_fresh():
+        """Of all the forms: forward, and for a frozen layer also backward."""
+        fresh = network(9, precision=model.summarize().precision)
+        fresh.parameters()[:] = model.read_parameter()
+        results = []
+        for own in [model, fresh]:
+            y, dx = own.predict(x), np.empty_like(x)
+            own.backward(own.forward(x, flags=PASS_INFERENCE), dx)
+            results.append((y, dx))
+        np.testing.assert_equal(*results)
+        return results[0][0]
+
+    def train(method):
+        model.freeze(frozen=False)
+        model.fit(px.Optimizer(method, device=device), "mse", x, np.zeros((2, 2, 24, 24)))
+        model.freeze()
+
+    def write(view):
+        view[:] = view.numpy() * 0.5
+
+    device, x = px.Device("cpu"), rng.normal(size=(2, 32, 12, 12)).astype(np.float32)
+    model, other = network(0), network(1)
+    model.freeze()
+    network(2).save(tmp_path / "weights")
+    before, views = expect_fresh(), []
+    for change in [
+        lambda: train("adam"),
+        lambda: train("lbfgs"),
+        lambda: model.copy_parameters(other),
+        lambda: model.polyak_blend(network(3), 0.5),
+        lambda: model.set_precision("bf16"),
+        lambda: model.load_weights(tmp_path / "weights"),
+        lambda: model.set_precision("full"),
+        lambda: views.append(model.parameters("wide.weight")) or write(views[0]),
+        lambda: write(views[0]),
+        lambda: write(model.parameters()),
+    ]:
+        change()
+        after = expect_fresh()
+        assert not np.array_equal(after, before)
+        before = after
+
+
+def test_weights_are_packed_once_and_freed_with_their_model(rng):
+    device, (shape, *rest) = px.Device("cpu", threads=1), CASES["small tiles"]
+    model, x = build(device, shape, *rest), rng.normal(size=shape).astype(np.float32)
+    inputs, outputs = px.Tensor(x, device=device), px.Tensor(model.predict(x), device=device)
+    warm = device.memory_stats()
+    px.c.check(px.c.lib.px_model_predict(model.c, inputs.c, 1, outputs.c, 1))
+    assert device.memory_stats().allocations == warm.allocations
+    weights = 4 * model.summarize().weight_count
+    model.close()
+    # The small tile's transform has 16 numbers for every 9.
+    assert warm.bytes_in_use - device.memory_stats().bytes_in_use > (1 + 16 / 9) * weights

@@ -30,6 +30,7 @@
 # make test-sanitized  runs the conformance suite there under AddressSanitizer
 # make test-hip-sys    checks the table of HIP's functions against the hip-sys crate
 # make test-cross      runs the Metal back end on Vulkan and NEON under qemu, and checks for macOS
+# make test-twin       runs the kernels of AVX-512 and its bf16 products on scalar twins, on any processor
 # With one:
 # make gpu-check       runs the suites on DEVICE, by default cuda:0
 # make gpu-kit         builds build/gpu-kit, which checks and times a GPU on another machine
@@ -44,7 +45,7 @@ DIST := build/dist
 .PHONY: demo examples library test memcheck lint header parity bench gpu-check gpu-kit
 .PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .PHONY: kernel-resources test-cross test-reliability abi-baseline old-checkpoints sanitize fuzz
-.PHONY: bench-compare bench-publish test-streaming test-specialized
+.PHONY: test-twin bench-compare bench-publish test-streaming test-specialized
 .PHONY: install dist archive wheel test-python test-install test-fetch lint-languages
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
@@ -193,6 +194,12 @@ test-sanitized:
 test-hip-sys:
 	DOCS_RS=1 cargo rustc --release --lib --crate-type rlib --features hip-sys -- \
 		-C opt-level=0 -D warnings
+
+# Its own folder spares the usual library a rebuild.
+test-twin: target/python/.installed
+	CARGO_TARGET_DIR=target/twin cargo test --release --features avx512-twin --test conformance --test models
+	PULSATRIX_LIBRARY="$(CURDIR)/target/twin/release/deps/libpulsatrix.so" target/python/bin/python -m pytest -q \
+		tests/python/test_convolutions.py
 
 test-cross:
 	scripts/test_cross.sh

@@ -43,6 +43,20 @@ impl Images {
         self.shape[2] * self.shape[3]
     }
 
+    /// Images of bf16 with each two channels as one of f32, if those are whole and aligned pairs.
+    pub fn as_pairs(&self) -> Option<Self> {
+        let ([batch, channels, height, width], [image, channel, row, pixel]) =
+            (self.shape, self.strides);
+        let is_even =
+            (channels | image | row | pixel).is_multiple_of(2) && self.address.is_multiple_of(4);
+        (self.dtype == Dtype::Bf16 && channel == 1 && is_even).then_some(Self {
+            dtype: Dtype::F32,
+            shape: [batch, channels / 2, height, width],
+            strides: [image / 2, 1, row / 2, pixel / 2],
+            ..*self
+        })
+    }
+
     pub fn swapped(mut self, first: usize, second: usize) -> Self {
         self.shape.swap(first, second);
         self.strides.swap(first, second);
@@ -116,24 +130,17 @@ impl Images {
         run.direct::<T>().map(|_| Block::of(&run, &[]))
     }
 
-    /// The same patch of consecutive images as one block, if all its pixels are evenly spaced rows of `T`.
-    pub fn evenly_spaced<'a, T: Real>(
-        &self,
-        patch: &Patch,
-        samples: usize,
-    ) -> Option<Block<'a, T>> {
+    /// The same patch of consecutive images as one matrix, if all its pixels are evenly spaced rows.
+    pub fn evenly_spaced(&self, patch: &Patch, samples: usize) -> Option<Matrix> {
         let pixels = patch.pixels.len();
         let (_, run) = self.runs(patch).next().filter(|(_, run)| run.rows == pixels)?;
-        let Dense { first, pitch } = run.direct::<T>()?;
+        let Dense { first, pitch } = run.stored_as::<u8>(self.dtype)?;
         let pitch = if pixels == 1 { self.strides[0] } else { pitch };
         assert!(patch.sample + samples <= self.shape[0]);
         (samples == 1 || self.strides[0] == pixels * pitch).then(|| {
             let sizes = [samples * pixels, patch.channels.len()];
             // SAFETY: these are the patches, one after the other.
-            Block::of(
-                &unsafe { Matrix::new(self.simd, first as usize, T::DTYPE, sizes, [pitch, 1]) },
-                &[],
-            )
+            unsafe { Matrix::new(self.simd, first as usize, self.dtype, sizes, [pitch, 1]) }
         })
     }
 

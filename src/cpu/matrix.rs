@@ -32,6 +32,11 @@ impl<T> Dense<T> {
     pub fn from(self, row: usize, col: usize) -> Self {
         Self { first: self.first.wrapping_add(row * self.pitch + col), ..self }
     }
+
+    #[inline(always)]
+    pub fn cast<U>(self) -> Dense<U> {
+        Dense { first: self.first.cast(), pitch: self.pitch }
+    }
 }
 
 impl Matrix {
@@ -148,6 +153,23 @@ impl Matrix {
     pub fn stored_as<S>(&self, dtype: Dtype) -> Option<Dense<S>> {
         (self.dtype == dtype && self.col_stride == 1)
             .then_some(Dense { first: self.address as *mut S, pitch: self.row_stride })
+    }
+
+    /// Rows of bf16 with each two neighbours as one element of f32, if they are whole and aligned pairs.
+    #[inline]
+    pub fn as_pairs(&self) -> Option<Self> {
+        let pitch = if self.rows > 1 { self.row_stride } else { 2 };
+        let is_even = (self.cols | pitch).is_multiple_of(2) && self.address.is_multiple_of(4);
+        (self.dtype == Dtype::Bf16 && self.col_stride == 1 && is_even).then_some(Self {
+            cols: self.cols / 2,
+            dtype: Dtype::F32,
+            row_stride: pitch / 2,
+            ..*self
+        })
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
     }
 
     /// Copies and casts a matrix of the same sizes, which lies elsewhere.

@@ -63,7 +63,8 @@ fn run<T: Real + Multiply>(cpu: &mut Cpu, sweep: &Sweep) -> Result {
     if batch * heads == 0 || length == 0 && sweep.last.is_none() {
         return Ok(());
     }
-    let (simd, multiplier, rows) = (cpu.simd, Multiplier::new::<T>(cpu.simd), length.min(CHUNK));
+    let (simd, multiplier, rows) =
+        (cpu.simd, Multiplier::new::<T>(cpu.simd, T::DTYPE), length.min(CHUNK));
     // No powers of two, so that rows fall into different sets of the cache.
     let [key_pitch, pitch] = [keys, values].map(|len| Block::<T>::pitch_for(len) | 16);
     let [panels, staging] = multiplier.packed_lens(keys, CHUNK);

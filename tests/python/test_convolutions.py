@@ -149,3 +149,24 @@ def test_weights_are_packed_once_and_freed_with_their_model(rng):
     model.close()
     # The small tile's transform has 16 numbers for every 9.
     assert warm.bytes_in_use - device.memory_stats().bytes_in_use > (1 + 16 / 9) * weights
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_bf16_rounds_only_the_results_and_is_alike_at_any_thread_count(case, rng):
+    """Inputs and weights are exact in bf16, so a term that is lost or paired wrongly shows."""
+
+    def in_bf16(threads):
+        model = build(px.Device("cpu", threads=threads), *CASES[case], precision="bf16")
+        model.parameters()[:] = weights
+        return passes(model, x, dy)
+
+    wide = build(px.Device("cpu"), *CASES[case], dtype="f64")
+    x = rng.integers(-8, 9, size=CASES[case][0]).astype(np.float32)
+    weights = rng.integers(-8, 9, size=wide.read_parameter().size) / 64
+    wide.parameters()[:] = weights
+    dy = rng.integers(-8, 9, size=wide.predict(x).shape).astype(np.float32)
+    found = in_bf16(2)
+    for own, exact in zip(found, passes(wide, x, dy), strict=True):
+        assert np.abs(own - exact).max() < 2**-7 * np.abs(exact).max()
+    for threads in [1, 3]:
+        np.testing.assert_equal(in_bf16(threads), found)

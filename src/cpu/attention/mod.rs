@@ -88,7 +88,7 @@ impl Setting {
         let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| Heads::new(simd, view));
         Self {
             simd,
-            multiplier: Multiplier::new::<T>(simd),
+            multiplier: Multiplier::new::<T>(simd, inputs.k.dtype()),
             sizes: inputs.sizes(),
             q,
             k,

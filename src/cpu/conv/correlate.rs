@@ -5,10 +5,10 @@ use std::ops::Range;
 use super::packing::Shared;
 use super::staging::{Staging, Sweep, Unit};
 use super::{depthwise, winograd};
-use crate::base::Result;
+use crate::base::{Dtype, Result};
 use crate::cpu::activation::activate;
 use crate::cpu::block::Block;
-use crate::cpu::gemm::{Finishing, Gathered, PackedPanels, Right, Target};
+use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target};
 use crate::cpu::images::{Images, Patch};
 use crate::cpu::matrix::steps;
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, map_vectors};
@@ -51,17 +51,29 @@ pub struct Correlation<'a> {
 }
 
 impl Correlation<'_> {
+    /// The form of the direct sums' factors, and the source with a channel for each step of that form.
+    fn factors(&self, simd: Simd) -> (Factors, Images) {
+        let factors = Factors::for_dtype(simd, self.weight.dtype);
+        let has_pairs =
+            factors == Factors::Bf16Pairs && (self.source.shape[1] / self.groups).is_multiple_of(2);
+        match self.source.as_pairs().filter(|_| has_pairs) {
+            Some(pairs) => (factors, pairs),
+            None => (Factors::Plain, self.source),
+        }
+    }
+
     pub fn run<T: Real>(&self, cpu: &mut Cpu) -> Result {
         let (simd, [batch, channels, height, width]) = (cpu.simd, self.out.shape);
         if batch == 0 {
             return Ok(());
         }
-        if let Some(side) = winograd::tile_side(self).filter(|_| T::IS_F32) {
+        let (factors, source) = self.factors(simd);
+        if let Some(side) = winograd::tile_side(self, factors).filter(|_| T::IS_F32) {
             return winograd::run(self, side, cpu);
         }
-        let (inputs, outputs) = (self.source.shape[1] / self.groups, channels / self.groups);
+        let (inputs, outputs) = (source.shape[1] / self.groups, channels / self.groups);
         // Channels that keep to themselves are taken side by side, as one group.
-        let is_depthwise = inputs == 1 && outputs == 1 && self.groups > 1;
+        let is_depthwise = self.source.shape[1] == self.groups && outputs == 1 && self.groups > 1;
         let (groups, outputs) = if is_depthwise { (1, channels) } else { (self.groups, outputs) };
         let staged_channels = if is_depthwise { channels.min(depthwise::CHANNELS) } else { inputs };
         let depth = inputs * self.sweeps[0].taps * self.sweeps[1].taps;
@@ -69,22 +81,21 @@ impl Correlation<'_> {
         let threads = cpu.team.threads().min(products / (16 * TASK_COST)).max(1);
         let shared = (batch * height * width * channels.div_ceil(64) / threads).max(LEAST_PIXELS);
         let pixels = Staging::usual_pixels(self.sweeps, staged_channels).min(shared);
-        let staging = Staging::with_pixels(
-            self.source,
-            self.sweeps,
-            [height, width],
-            staged_channels,
-            pixels,
-        )
-        .in_place_if_possible::<T>();
+        let staging =
+            Staging::with_pixels(source, self.sweeps, [height, width], staged_channels, pixels)
+                .in_place_if_possible::<T>();
         let units = staging.units() * groups;
 
         let packs_once = !is_depthwise
             && depth > 0
-            && (self.forms.is_some() || staging.units() > REPACKED_UNITS);
-        let panels = packs_once.then(|| self.panels::<T>(cpu, depth)).transpose()?.map(Shared::new);
-        let plain =
-            (!packs_once).then(|| self.weight_matrix::<T>(cpu, is_depthwise)).transpose()?;
+            && (self.forms.is_some()
+                || factors != Factors::Plain
+                || staging.units() > REPACKED_UNITS);
+        let panels =
+            packs_once.then(|| self.panels::<T>(cpu, factors, depth)).transpose()?.map(Shared::new);
+        let plain = (!packs_once)
+            .then(|| self.weight_matrix::<T>(cpu, factors, is_depthwise))
+            .transpose()?;
 
         let cols = match is_depthwise {
             true => staged_channels,
@@ -115,7 +126,8 @@ impl Correlation<'_> {
             let right = |(_, group, own): (usize, usize, Range<usize>)| match (panels, plain) {
                 (Some(all), _) => {
                     let span = &all.get()[group * (all.get().len() / groups)..];
-                    Right::Packed(PackedPanels::new(simd, span, depth, outputs).columns(own))
+                    let panels = PackedPanels::new(simd, span, depth, outputs);
+                    Right::Packed(panels.holding(factors).columns(own))
                 }
                 (_, plain) => {
                     let matrix =
@@ -148,7 +160,8 @@ impl Correlation<'_> {
                 });
             } else {
                 let direct = self.finishing(&staging, &unit, &out_channels, affine);
-                let in_sums = Finishing { affine, residual: None, rectifies: false, out: sums };
+                let out = sums.matrix(simd, patches.rows.len(), pitch);
+                let in_sums = Finishing { affine, residual: None, rectifies: false, out };
                 let target =
                     Target { sums, adds: false, finishing: Some(direct.unwrap_or(in_sums)) };
                 let next = Some(task + 1)
@@ -184,13 +197,10 @@ impl Correlation<'_> {
         let (_, first) =
             staging.patches(unit, channels.clone()).next().filter(|_| is_simple && is_whole)?;
         let rows = |images: Images| images.evenly_spaced(&first, unit.samples.len());
-        let residual = residual.map_or(Some(None), |own| rows(own).map(Some))?;
-        Some(Finishing {
-            affine,
-            residual,
-            rectifies: activation == UnaryOp::Relu,
-            out: rows(self.out)?,
-        })
+        let out = rows(self.out).filter(|own| [T::DTYPE, Dtype::Bf16].contains(&own.dtype()))?;
+        let like_out = |own: Images| rows(own).filter(|own| own.dtype() == out.dtype());
+        let residual = residual.map_or(Some(None), |own| like_out(own).map(Some))?;
+        Some(Finishing { affine, residual, rectifies: activation == UnaryOp::Relu, out })
     }
 
     /// Adds the residual to a patch's sums, applies the activation, and writes them out.

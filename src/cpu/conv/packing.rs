@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use super::correlate::Correlation;
 use crate::base::{Layout, Result};
-use crate::cpu::gemm::PackedPanels;
+use crate::cpu::gemm::{Factors, PackedPanels};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Real, Simd, Span};
 use crate::cpu::walk::Track;
@@ -12,15 +12,21 @@ use crate::cpu::{Cpu, Split};
 use crate::memory::FormKey;
 
 impl Correlation<'_> {
-    /// The weight with a row for each source channel and tap. In a transposed correlation the groups
+    /// The weight with a row for each source channel and tap. Where the factors are pairs, each tap has
+    /// the rows of two channels together. In a transposed correlation the groups
     /// follow one another down the rows, and otherwise along them. Unless the weight serves where it
     /// lies, the matrix lasts until the shared workspace is next used.
-    pub fn weight_matrix<T: Real>(&self, cpu: &mut Cpu, is_depthwise: bool) -> Result<Matrix> {
+    pub fn weight_matrix<T: Real>(
+        &self,
+        cpu: &mut Cpu,
+        factors: Factors,
+        is_depthwise: bool,
+    ) -> Result<Matrix> {
         let (simd, mut weight) = (cpu.simd, self.weight);
         let (shape, count) = (weight.layout.shape, weight.layout.shape.count());
         if !is_depthwise
             && weight.layout.is_packed()
-            && (!self.is_transposed || shape[2] * shape[3] == 1)
+            && (!self.is_transposed && factors == Factors::Plain || shape[2] * shape[3] == 1)
         {
             let row = count / shape[0];
             // SAFETY: these are the weight's elements.
@@ -32,9 +38,13 @@ impl Correlation<'_> {
         if is_depthwise || !self.is_transposed {
             weight.layout = weight.layout.swapped(0, 1);
         }
-        weight.layout = weight.layout.swapped(1, 2).swapped(2, 3);
+        let (Layout { shape, strides }, terms) = (weight.layout, factors.per_step());
+        weight.layout = Layout {
+            shape: [shape[0] / terms, shape[2], shape[3], terms, shape[1]].into(),
+            strides: [strides[0] * terms, strides[2], strides[3], strides[0], strides[1]].into(),
+        };
         let (address, cols) =
-            (cpu.shared_workspace.table::<T>(count)?.as_mut_ptr() as usize, weight.layout.shape[3]);
+            (cpu.shared_workspace.table::<T>(count)?.as_mut_ptr() as usize, shape[1]);
         if count > 0 {
             cpu.copy(
                 weight,
@@ -66,19 +76,21 @@ impl Correlation<'_> {
         if self.is_transposed { rows } else { rows.transposed() }
     }
 
-    /// A form of the weight with `len` elements, which `fill` makes from [`Self::weight_matrix`]. It is
+    /// A form of the weight of one `kind`, with `len` elements, which `fill` makes from [`Self::weight_matrix`]. It is
     /// kept with the weight if that has a place for it, and else lasts until the op ends.
     pub fn packed_form<'a, T: Real>(
         &self,
         cpu: &mut Cpu,
-        (kind, len): (usize, usize),
+        (kind, factors, len): (usize, Factors, usize),
         fill: &dyn Fn(&mut Cpu, &Matrix, Span<T>),
     ) -> Result<Span<'a, T>> {
         // SAFETY: each address below is that of `len` elements, which outlast the op.
         let span =
             |address: usize| unsafe { std::slice::from_raw_parts(address as *const Cell<T>, len) };
         let make = |cpu: &mut Cpu, address: usize| {
-            self.weight_matrix::<T>(cpu, false).map(|matrix| fill(cpu, &matrix, span(address)))
+            let matrix = self.weight_matrix::<T>(cpu, factors, false)?;
+            fill(cpu, &matrix, span(address));
+            Ok(())
         };
         let Some(forms) = self.forms else {
             let address = cpu.outer_workspace.table::<T>(len)?.as_mut_ptr() as usize;
@@ -91,12 +103,18 @@ impl Correlation<'_> {
         forms.find_or_make(key, allocate, |address| make(cpu, address)).map(span)
     }
 
-    /// The panels of each group, one group after the other.
-    pub fn panels<'a, T: Real>(&self, cpu: &mut Cpu, depth: usize) -> Result<Span<'a, T>> {
+    /// The panels of each group, one group after the other. The depth is in steps of the factors.
+    pub fn panels<'a, T: Real>(
+        &self,
+        cpu: &mut Cpu,
+        factors: Factors,
+        depth: usize,
+    ) -> Result<Span<'a, T>> {
         let (simd, outputs) = (cpu.simd, self.out.shape[1] / self.groups);
         let (group_len, width) =
             (PackedPanels::<T>::len(simd, depth, outputs), PackedPanels::<T>::width(simd));
-        self.packed_form(cpu, (0, group_len.saturating_mul(self.groups)), &|cpu, matrix, span| {
+        let form = (factors as usize, factors, group_len.saturating_mul(self.groups));
+        self.packed_form(cpu, form, &|cpu, matrix, span| {
             let (per_group, span) = (outputs.div_ceil(width), Shared::new(span));
             let split = Split::new(&cpu.team, self.groups * per_group, depth * width);
             cpu.team.run(split.tasks, &|task, _| {
@@ -106,8 +124,10 @@ impl Correlation<'_> {
                     let cols = panel * width..outputs.min((panel + 1) * width);
                     let all =
                         PackedPanels::new(simd, &span.get()[group * group_len..], depth, outputs);
-                    all.columns(cols.clone())
-                        .fill(&self.weights_of_group(matrix, group).block(0..depth, cols));
+                    let weights = self.weights_of_group(matrix, group);
+                    all.holding(factors)
+                        .columns(cols.clone())
+                        .fill(&weights.block(0..weights.rows, cols));
                 }
             });
         })

@@ -1,6 +1,7 @@
 //! The general product. A task packs its own blocks, so no thread waits for another.
 
-use super::partition::{Depth, Grid, Resident, is_worth_turning};
+use super::choice::{Depth, Resident};
+use super::grid::Grid;
 use super::tile::Multiply;
 use super::worker::{Destination, GROUP_ROWS, STREAMED_PANELS, TURNED_BLOCK, Worker};
 use super::{Batch, Product};
@@ -12,12 +13,15 @@ use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::ops::elementwise::BinaryOp;
 
-pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
+pub fn multiply<T: Multiply>(
+    cpu: &mut Cpu,
+    batch: &Batch,
+    is_turned: bool,
+    depth: Depth,
+) -> Result {
     let Product { a, b, c, .. } = batch.first;
     let (simd, tiling, element) = (cpu.simd, T::tiling(cpu.simd), size_of::<T>());
-    let is_turned = is_worth_turning(&a, &b, tiling);
     let [a, b] = if is_turned { [b, a].map(Matrix::transposed) } else { [a, b] };
-    let depth = Depth::new(&a, &b, tiling, element);
     // The partial sums of a split product are kept for one product at a time.
     let repeats = if depth.parts > 1 { depth.parts } else { batch.count() };
     let grid = Grid::new((a.rows, b.cols), &depth, tiling, element, repeats, cpu.team.threads());
@@ -28,15 +32,16 @@ pub fn multiply<T: Multiply>(cpu: &mut Cpu, batch: &Batch) -> Result {
 
     let (rows, cols) = grid.largest();
     let staged_c = is_turned || depth.parts == 1 && c.direct::<T>().is_none();
+    let is_in_place = depth.factors.in_place::<T>(&a).is_some();
     let (packed_rows, packed_cols) = match depth.resident {
         Resident::A => (rows, STREAMED_PANELS * tiling.cols),
-        Resident::B if a.direct::<T>().is_some() && !depth.is_spaced => (0, cols),
+        Resident::B if is_in_place && !depth.is_spaced => (0, cols),
         Resident::B => (GROUP_ROWS, cols),
     };
     let lens = [
-        depth.block * packed_cols,
-        depth.block * packed_rows,
-        (depth.block * tiling.cols).max(packed_cols).max(packed_rows).max(TURNED_BLOCK),
+        depth.block_steps() * packed_cols,
+        depth.block_steps() * packed_rows,
+        (depth.block_steps() * tiling.cols).max(packed_cols).max(packed_rows).max(TURNED_BLOCK),
         if staged_c { rows * cols } else { 0 },
     ];
     let tasks = repeats * grid.count();

@@ -7,19 +7,23 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use super::factors::{Factors, PairStep, PlainStep, Step};
 use super::lookahead::{Cursor, Lookahead};
-use super::panels::{PackedPanels, Right, lanes, tile_vectors};
-use super::tile::{TILE_ROWS, UNROLL, request_steps};
+use super::panels::{PackedPanels, Right, lanes};
+use super::tile::{TILE_ROWS, UNROLL, request_steps, tile_vectors};
+use crate::base::Dtype;
 use crate::cpu::block::Block;
-use crate::cpu::matrix::{Dense, steps};
-use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, prefetch};
+use crate::cpu::matrix::{Dense, Matrix, steps};
+use crate::cpu::simd::{
+    Real, Simd, Span, Vector, bf16, dispatch, load_converted, prefetch, store_as_bf16,
+};
 
 /// The most rows of a block of the right factor. It holds whole kernels of 3 x 3.
 const DEPTH: usize = 288;
 /// The elements of such a block.
 const BLOCK: usize = 128 * DEPTH;
 
-/// The element at `(row, step)` is `span[rows[row] + steps[step]]`.
+/// The element at `(row, step)` is `span[rows[row] + steps[step]]`, in the form of the right factor.
 #[derive(Clone, Copy)]
 pub struct Gathered<'a, T> {
     pub span: Span<'a, T>,
@@ -28,14 +32,14 @@ pub struct Gathered<'a, T> {
 }
 
 /// `out = sums * scale + bias + residual`, and then perhaps relu, while the sums are in registers.
-/// All have whole vectors in each row.
+/// All have whole vectors in each row. The residual and `out` are both of `T`, or both of bf16.
 #[derive(Clone, Copy)]
 pub struct Finishing<'a, T> {
     /// The scale and the bias.
     pub affine: Option<[Span<'a, T>; 2]>,
-    pub residual: Option<Block<'a, T>>,
+    pub residual: Option<Matrix>,
     pub rectifies: bool,
-    pub out: Block<'a, T>,
+    pub out: Matrix,
 }
 
 /// Where a product goes.
@@ -81,11 +85,22 @@ impl<T: Real> Gathered<'_, T> {
         assert!(depth > 0 && depth == b.depth());
         assert!(furthest(self.rows) + furthest(self.steps) < self.span.len());
         let unfinished = Store::plain(dense(&target.sums));
-        let finished = target.finishing.map_or(unfinished, |own| Store {
-            affine: own.affine.map(|both| both.map(|vector| vector[..padded].as_ptr().cast())),
-            residual: own.residual.as_ref().map(dense),
-            rectifies: own.rectifies,
-            out: dense(&own.out),
+        let finished = target.finishing.map_or(unfinished, |own| {
+            let is_bf16 = own.out.dtype() == Dtype::Bf16;
+            let rows = |matrix: Matrix| {
+                assert!(matrix.rows > last && matrix.cols >= padded);
+                let dtype = if is_bf16 { Dtype::Bf16 } else { T::DTYPE };
+                matrix
+                    .stored_as(dtype)
+                    .expect("the rows are contiguous, and of one of the two types")
+            };
+            Store {
+                affine: own.affine.map(|both| both.map(|vector| vector[..padded].as_ptr().cast())),
+                residual: own.residual.map(rows),
+                rectifies: own.rectifies,
+                out: rows(own.out),
+                is_bf16,
+            }
         });
 
         let mut blocks = blocks_of(b).peekable();
@@ -114,7 +129,12 @@ impl<T: Real> Gathered<'_, T> {
                     next_b,
                 };
                 // SAFETY: the tables stay within the span, and each row has whole vectors, as asserted above.
-                unsafe { dispatch!(simd, multiply_block::<T>(&block)) };
+                unsafe {
+                    match b.factors() {
+                        Factors::Plain => dispatch!(simd, multiply_plainly::<T>(&block)),
+                        Factors::Bf16Pairs => multiply_pairs(&block),
+                    }
+                }
             }
         }
     }
@@ -137,21 +157,31 @@ struct Store<T> {
     residual: Option<Dense<T>>,
     rectifies: bool,
     out: Dense<T>,
+    /// Whether the elements of the residual and of `out` are bf16, whatever their pointers say.
+    is_bf16: bool,
 }
 
-impl<T: Copy> Store<T> {
+impl<T: Real> Store<T> {
     fn plain(out: Dense<T>) -> Self {
-        Self { affine: None, residual: None, rectifies: false, out }
+        Self { affine: None, residual: None, rectifies: false, out, is_bf16: false }
+    }
+
+    /// The address of an element of the residual or of `out`.
+    #[inline(always)]
+    fn locate(&self, rows: Dense<T>, row: usize, col: usize) -> *mut T {
+        let size = if T::IS_F32 && self.is_bf16 { 2 } else { size_of::<T>() };
+        rows.first.wrapping_byte_add((row * rows.pitch + col) * size)
     }
 
     #[inline(always)]
     fn from(&self, row: usize, col: usize) -> Self {
+        let shifted = |rows: Dense<T>| Dense { first: self.locate(rows, row, col), ..rows };
         Self {
             affine: self
                 .affine
                 .map(|[scale, bias]| [scale.wrapping_add(col), bias.wrapping_add(col)]),
-            residual: self.residual.map(|own| own.from(row, col)),
-            out: self.out.from(row, col),
+            residual: self.residual.map(shifted),
+            out: shifted(self.out),
             ..*self
         }
     }
@@ -172,7 +202,24 @@ struct RightBlock<'a, T> {
 }
 
 #[inline(always)]
-unsafe fn multiply_block<V: Vector>(block: &RightBlock<V::Lane>) {
+unsafe fn multiply_plainly<V: Vector>(block: &RightBlock<V::Lane>) {
+    // SAFETY: the caller vouches for the block.
+    unsafe { multiply_block::<V, PlainStep>(block) }
+}
+
+unsafe fn multiply_pairs<T>(block: &RightBlock<T>) {
+    // SAFETY: factors are pairs only where the sums are f32, and the processor has the instructions.
+    unsafe {
+        let block = &*std::ptr::from_ref(block).cast::<RightBlock<f32>>();
+        bf16::enter(
+            #[inline(always)]
+            || multiply_block::<bf16::Pairs, PairStep>(block),
+        );
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_block<V: Vector, S: Step>(block: &RightBlock<V::Lane>) {
     let (count, vectors) =
         (block.rows.len(), block.cols.div_ceil(V::LANES).min(tile_vectors::<V>()));
     let (mut first, mut bands) = (0, count.div_ceil(TILE_ROWS));
@@ -183,10 +230,10 @@ unsafe fn multiply_block<V: Vector>(block: &RightBlock<V::Lane>) {
         macro_rules! whole_panels {
             ($vectors:literal) => {
                 match rows.len() {
-                    ..=2 => multiply_band::<V, 2, $vectors>(block, rows),
-                    3..=4 => multiply_band::<V, 4, $vectors>(block, rows),
-                    5 => multiply_band::<V, 5, $vectors>(block, rows),
-                    _ => multiply_band::<V, TILE_ROWS, $vectors>(block, rows),
+                    ..=2 => multiply_band::<V, S, 2, $vectors>(block, rows),
+                    3..=4 => multiply_band::<V, S, 4, $vectors>(block, rows),
+                    5 => multiply_band::<V, S, 5, $vectors>(block, rows),
+                    _ => multiply_band::<V, S, TILE_ROWS, $vectors>(block, rows),
                 }
             };
         }
@@ -195,9 +242,9 @@ unsafe fn multiply_block<V: Vector>(block: &RightBlock<V::Lane>) {
             match (vectors, tile_vectors::<V>()) {
                 (2, 2) => whole_panels!(2),
                 (4, 4) => whole_panels!(4),
-                (2, 4) => multiply_band::<V, TILE_ROWS, 2>(block, rows),
-                (3, 4) => multiply_band::<V, TILE_ROWS, 3>(block, rows),
-                _ => multiply_band::<V, TILE_ROWS, 1>(block, rows),
+                (2, 4) => multiply_band::<V, S, TILE_ROWS, 2>(block, rows),
+                (3, 4) => multiply_band::<V, S, TILE_ROWS, 3>(block, rows),
+                _ => multiply_band::<V, S, TILE_ROWS, 1>(block, rows),
             }
         }
     }
@@ -224,7 +271,7 @@ fn after_band<V: Vector>(block: &RightBlock<V::Lane>, end: usize, panels: usize)
 
 /// A band of up to `ROWS` rows times each panel.
 #[inline(always)]
-unsafe fn multiply_band<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: usize>(
     block: &RightBlock<V::Lane>,
     band: Range<usize>,
 ) {
@@ -244,7 +291,7 @@ unsafe fn multiply_band<V: Vector, const ROWS: usize, const VECTORS: usize>(
         for memory in [Some(store.out), store.residual].into_iter().flatten() {
             for row in ROWS..2 * ROWS {
                 for line in 0..(VECTORS * size_of::<V>()).div_ceil(64) {
-                    prefetch(memory.from(row, 0).first.wrapping_byte_add(64 * line));
+                    prefetch(store.locate(memory, row, 0).wrapping_byte_add(64 * line));
                 }
             }
         }
@@ -262,7 +309,7 @@ unsafe fn multiply_band<V: Vector, const ROWS: usize, const VECTORS: usize>(
                     for (row, sums) in rows.iter().zip(&mut sums) {
                         let factor = V::splat(row.add($along).read());
                         for (sum, vector) in sums.iter_mut().zip(vectors) {
-                            *sum = factor.mul_add(vector, *sum);
+                            *sum = S::add(factor, vector, *sum);
                         }
                     }
                 }
@@ -303,13 +350,23 @@ unsafe fn multiply_band<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 each!(|sum, _row, col| *sum =
                     sum.mul_add(V::load(scale.add(col)), V::load(bias.add(col))));
             }
-            if let Some(residual) = store.residual {
-                each!(|sum, row, col| *sum = *sum + V::load(residual.from(row, col).first));
+            let is_bf16 = V::Lane::IS_F32 && store.is_bf16;
+            match store.residual {
+                Some(residual) if is_bf16 => each!(|sum, row, col| *sum =
+                    *sum + load_converted(residual.cast::<half::bf16>().from(row, col).first)),
+                Some(residual) => {
+                    each!(|sum, row, col| *sum = *sum + V::load(residual.from(row, col).first))
+                }
+                None => {}
             }
             if store.rectifies {
                 each!(|sum, _row, _col| *sum = sum.floored(V::of(0.0)));
             }
-            each!(|sum, row, col| sum.store(store.out.from(row, col).first));
+            if is_bf16 {
+                each!(|sum, row, col| store_as_bf16(*sum, store.out.cast().from(row, col).first));
+            } else {
+                each!(|sum, row, col| sum.store(store.out.from(row, col).first));
+            }
         }
     }
 }

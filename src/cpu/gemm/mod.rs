@@ -2,30 +2,34 @@
 //! every element of a block takes the same steps, so sharing out rows and columns changes no bit.
 
 mod blocked;
+mod choice;
 mod epilogue;
+mod factors;
 mod gathered;
+mod grid;
 mod lookahead;
 mod multiplier;
 mod pack;
 mod panels;
-mod partition;
 mod row;
 mod skinny;
 mod tile;
 mod tiny;
 mod worker;
 
+use self::choice::{Path, SKINNY_DEPTH, choose};
+pub use self::factors::Factors;
 pub use self::gathered::{Finishing, Gathered, Target};
 pub use self::multiplier::{Multiplier, Panels};
 pub use self::panels::{PackedPanels, Right};
 pub use self::tile::Multiply;
 use super::Cpu;
-use super::element::with_element;
+use super::element::{with_element, with_real};
 use super::matrix::Matrix;
 use super::simd::Simd;
 use super::strip::Strip;
 use super::walk::{Track, Walk};
-use crate::base::{Dtype, Result};
+use crate::base::Result;
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::matmul::*;
@@ -42,20 +46,18 @@ impl Cpu {
         if op.c.count() == 0 {
             return Ok(());
         }
-        if op.c.rank() == 2 && op.a.rank() == 2 && op.b.rank() == 2 && op.a.dtype() == Dtype::F32 {
-            let (product, _) = Product::first(self.simd, op);
-            if tiny::multiply(&product) {
-                return Ok(());
+        let (simd, batch) = (self.simd, Batch::new(self.simd, op));
+        let (Product { a, b, .. }, dtype) = (&batch.first, op.a.dtype());
+        match choose(a, b, batch.starts.is_none(), || with_element!(dtype, T => T::tiling(simd))) {
+            Path::Tiny => {
+                tiny::multiply(&batch.first);
+                Ok(())
+            }
+            Path::Skinny => with_real!(dtype, T => skinny::multiply::<T>(self, &batch)),
+            Path::Blocked { is_turned, depth } => {
+                with_element!(dtype, T => blocked::multiply::<T>(self, &batch, is_turned, depth))
             }
         }
-        let batch = Batch::new(self.simd, op);
-        with_element!(
-            op.a.dtype(), T => match skinny::suits(&batch.first) {
-                true => skinny::multiply::<T>(self, &batch),
-                false => blocked::multiply::<T>(self, &batch),
-            },
-            blocked::multiply::<T>(self, &batch)
-        )
     }
 }
 
@@ -94,8 +96,7 @@ impl<'a> Product<'a> {
             (a, b) = (a.block(0..a.rows, 0..0), b.block(0..0, 0..b.cols));
         }
         // A single column is quicker as a row, unless `a` would have to be packed for that.
-        let is_column =
-            c.cols == 1 && (a.runs_down() || a.rows > 1 && a.cols >= skinny::LEAST_DEPTH);
+        let is_column = c.cols == 1 && (a.runs_down() || a.rows > 1 && a.cols >= SKINNY_DEPTH);
         let runs_down = is_column || c.cols != 1 && c.runs_down();
         let bias = op.bias.map(|bias| Strip::whole(simd, &bias));
         let scales = op.scales.iter().flatten().map(|scale| Strip::whole(simd, scale).get::<f64>());
@@ -118,6 +119,7 @@ impl<'a> Product<'a> {
 }
 
 impl<'a> Batch<'a> {
+    #[inline(always)]
     fn new(simd: Simd, op: &'a Gemm) -> Self {
         let track = |view: &View| Track {
             layout: view.layout().without_last(2).stretched(&op.c.shape().without_last(2)),

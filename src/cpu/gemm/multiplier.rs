@@ -1,13 +1,16 @@
 //! Products of blocks that are in cache, for kernels that do their own tiling.
 
+use std::mem::MaybeUninit;
+
+use super::factors::Factors;
 use super::lookahead::Lookahead;
-use super::pack::pack;
-use super::tile::{Band, Multiply, Tiling};
+use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use super::worker::even_bands;
+use crate::base::Dtype;
 use crate::cpu::block::{Block, LANES};
 use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Simd, Span};
+use crate::cpu::simd::{Simd, Span, bf16};
 
 /// So much of a panel stays in the first-level cache.
 const PANEL_DEPTH: usize = 256;
@@ -16,6 +19,7 @@ const PANEL_DEPTH: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Panels<'a, T> {
     span: Span<'a, T>,
+    factors: Factors,
     stride: usize,
     step: usize,
 }
@@ -24,11 +28,14 @@ pub struct Panels<'a, T> {
 pub struct Multiplier {
     simd: Simd,
     tiling: Tiling,
+    factors: Factors,
 }
 
 impl Multiplier {
-    pub fn new<T: Multiply>(simd: Simd) -> Self {
-        Self { simd, tiling: T::tiling(simd) }
+    /// For right factors that are stored in `dtype`. Where they are packed as pairs of bf16, the left
+    /// factors are rounded to bf16 too.
+    pub fn new<T: Multiply>(simd: Simd, dtype: Dtype) -> Self {
+        Self { simd, tiling: T::tiling(simd), factors: Factors::for_dtype(simd, dtype) }
     }
 
     /// The rows that are best multiplied together.
@@ -41,7 +48,7 @@ impl Multiplier {
         self.tiling.cols
     }
 
-    /// The elements that [`Self::pack`] writes, and those of its staging.
+    /// The most elements that [`Self::pack`] writes, and those of its staging.
     pub fn packed_lens(&self, rows: usize, cols: usize) -> [usize; 2] {
         [rows * cols.next_multiple_of(self.tiling.cols), (rows * self.tiling.cols).max(cols)]
     }
@@ -52,15 +59,20 @@ impl Multiplier {
         staging: Span<T>,
         span: Span<'a, T>,
     ) -> Panels<'a, T> {
-        let step = self.tiling.cols;
-        pack(matrix, step, staging, span);
-        Panels { span, stride: matrix.rows * step, step }
+        let (step, factors) = (self.tiling.cols, self.factors);
+        factors.pack(matrix, step, staging, span);
+        Panels { span, factors, stride: factors.steps(matrix.rows) * step, step }
     }
 
     /// A block with padded rows, where it lies.
     pub fn unpacked<'a, T>(&self, block: &Block<'a, T>) -> Panels<'a, T> {
         assert!(block.strides[1] == 1);
-        Panels { span: block.span, stride: self.tiling.cols, step: block.strides[0] }
+        Panels {
+            span: block.span,
+            factors: Factors::Plain,
+            stride: self.tiling.cols,
+            step: block.strides[0],
+        }
     }
 
     /// `c = alpha a b + beta c`, where `c` has padded rows, whose padding may be overwritten.
@@ -75,7 +87,9 @@ impl Multiplier {
         }
         let width = self.tiling.cols;
         let cols = cols.next_multiple_of(LANES.min(width));
-        let b_end = (cols - 1) / width * b.stride + (depth - 1) * b.step + (cols - 1) % width;
+        let b_end = (cols - 1) / width * b.stride
+            + (b.factors.steps(depth) - 1) * b.step
+            + (cols - 1) % width;
         assert!(
             a.holds(rows, depth)
                 && b_end < b.span.len()
@@ -88,6 +102,7 @@ impl Multiplier {
                 bands: 1,
                 rows: rows.len(),
                 cols,
+                factors: b.factors,
                 depth,
                 a: a.from(rows.start, 0).span.as_ptr().cast(),
                 a_row_stride: a.strides[0],
@@ -105,44 +120,47 @@ impl Multiplier {
                 next_b,
             };
             // SAFETY: the three spans hold these sizes, as asserted above.
-            unsafe { T::multiply(self.simd, &band) };
+            unsafe { self.multiply_band(&band) };
         }
     }
 
-    /// `c = a b + beta c` for a few rows and a large `b`, which is in panels of this depth. Each panel
-    /// goes down all bands while the next one is fetched.
+    /// `c = a b + beta c` for a few rows and some columns of a large `b`, which [`Self::pack`] has
+    /// written. They start a panel. Each panel goes down all bands while the next one is fetched.
     pub fn multiply_down<T: Multiply>(
         &self,
         [rows, cols, depth]: [usize; 3],
-        (a, b): (&Block<T>, Span<T>),
+        (a, b, first_col): (&Block<T>, Span<T>, usize),
         (beta, c): (T, &Block<T>),
     ) {
         if rows == 0 || cols == 0 || depth == 0 {
             return;
         }
-        let Tiling { rows: height, cols: width, .. } = self.tiling;
+        let (Tiling { rows: height, cols: width, .. }, factors) = (self.tiling, self.factors);
+        let b = &b[first_col * factors.steps(depth)..];
         let cols = cols.next_multiple_of(LANES.min(width));
         assert!(
             a.holds(rows, depth)
-                && cols.next_multiple_of(width) * depth <= b.len()
+                && cols.next_multiple_of(width) * factors.steps(depth) <= b.len()
                 && c.holds(rows, cols)
                 && c.strides[1] == 1
         );
         let first_c = Dense { first: c.span.as_ptr() as *mut T, pitch: c.strides[0] };
         for cols in steps(cols, width) {
-            for part in steps(depth, PANEL_DEPTH) {
-                let (panel, rest) =
-                    b[cols.start * depth + part.start * width..].split_at(part.len() * width);
+            for part in steps(depth, PANEL_DEPTH * factors.per_step()) {
+                let [all, before, own] =
+                    [depth, part.start, part.len()].map(|len| factors.steps(len));
+                let (panel, rest) = b[cols.start * all + before * width..].split_at(own * width);
                 let next = Matrix::packed(self.simd, rest, 1, rest.len().min(PANEL_DEPTH * width));
                 let next_b = &Lookahead::new(
                     &next,
-                    rows.div_ceil(height) * (part.len() / self.tiling.request_steps),
+                    rows.div_ceil(height) * (own / self.tiling.request_steps),
                 );
                 for rows in even_bands(rows, height) {
                     let band = Band {
                         bands: 1,
                         rows: rows.len(),
                         cols: cols.len(),
+                        factors,
                         depth: part.len(),
                         a: a.from(rows.start, part.start).span.as_ptr().cast(),
                         a_row_stride: a.strides[0],
@@ -157,8 +175,46 @@ impl Multiplier {
                         next_b,
                     };
                     // SAFETY: the three spans hold these sizes, as asserted above.
-                    unsafe { T::multiply(self.simd, &band) };
+                    unsafe { self.multiply_band(&band) };
                 }
+            }
+        }
+    }
+
+    /// The band's `a` and depth are in elements of `T`, also where `b` is in pairs.
+    unsafe fn multiply_band<T: Multiply>(&self, band: &Band<T>) {
+        if band.factors == Factors::Plain {
+            // SAFETY: the caller vouches for the band.
+            return unsafe { T::multiply(self.simd, band) };
+        }
+        assert!(T::DTYPE == Dtype::F32 && band.a_step == 1);
+        // No power of two, so that the rows fall into different sets of the cache.
+        const PITCH: usize = PANEL_DEPTH + LANES;
+        let mut pairs = [MaybeUninit::<f32>::uninit(); TILE_ROWS * PITCH];
+        let pairs = pairs.as_mut_ptr().cast::<f32>();
+        for part in steps(band.depth, 2 * PANEL_DEPTH) {
+            let rounded = Band {
+                depth: part.len().div_ceil(2),
+                a: pairs.cast_const().cast(),
+                a_row_stride: PITCH,
+                b: band.b.wrapping_add(part.start / 2 * band.b_step),
+                beta: if part.start == 0 { band.beta } else { T::ONE },
+                ..*band
+            };
+            // SAFETY: pairs are chosen only where the processor has their instructions. Those of a
+            // part of a row of `a` fit a row of the buffer.
+            unsafe {
+                bf16::enter(
+                    #[inline(always)]
+                    || {
+                        for row in 0..band.rows {
+                            let first = band.a.add(row * band.a_row_stride + part.start).cast();
+                            let values = std::slice::from_raw_parts(first, part.len());
+                            bf16::round_to_pairs(values, pairs.add(row * PITCH));
+                        }
+                    },
+                );
+                T::multiply(self.simd, &rounded);
             }
         }
     }

@@ -3,10 +3,12 @@
 
 use std::ops::Range;
 
+use super::factors::Factors;
 use super::pack::pack;
+use super::tile::panel_cols;
 use crate::cpu::block::Block;
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Isa, Real, Simd, Span, Vector, dispatch};
+use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch};
 use crate::cpu::strip::Stage;
 
 /// So many rows of a panel are packed at once, which a stage holds if they must be converted.
@@ -18,6 +20,8 @@ const PACKED_ROWS: usize = 16;
 pub struct PackedPanels<'a, T> {
     simd: Simd,
     span: Span<'a, T>,
+    factors: Factors,
+    /// In steps of a tile.
     depth: usize,
     cols: usize,
 }
@@ -33,12 +37,19 @@ impl<'a, T: Real> PackedPanels<'a, T> {
     }
 
     pub fn new(simd: Simd, span: Span<'a, T>, depth: usize, cols: usize) -> Self {
-        Self { simd, span: &span[..Self::len(simd, depth, cols)], depth, cols }
+        let span = &span[..Self::len(simd, depth, cols)];
+        Self { simd, span, factors: Factors::Plain, depth, cols }
+    }
+
+    /// The same memory, with each row holding one step of that form.
+    pub fn holding(self, factors: Factors) -> Self {
+        Self { factors, ..self }
     }
 
     /// Some columns, which start a panel, and end one or the matrix.
     pub fn columns(&self, cols: Range<usize>) -> Self {
         Self::new(self.simd, &self.span[cols.start * self.depth..], self.depth, cols.len())
+            .holding(self.factors)
     }
 
     /// The rows of a single panel, with their padding.
@@ -46,15 +57,22 @@ impl<'a, T: Real> PackedPanels<'a, T> {
         Block::new(self.span, self.span.len() / self.depth)
     }
 
-    /// Writes a matrix of these sizes.
+    /// Writes a matrix of these sizes, whose rows are whole steps.
     pub fn fill(&self, matrix: &Matrix) {
         let stage = Stage::new();
         for cols in steps(self.cols, Self::width(self.simd)) {
             let panel = self.columns(cols.clone()).rows();
-            let is_direct = matrix.direct::<T>().or(matrix.transposed().direct()).is_some();
+            let in_place = |matrix: &Matrix| self.factors.in_place::<T>(matrix);
+            let is_direct = in_place(matrix).or(in_place(&matrix.transposed())).is_some();
             for rows in steps(self.depth, if is_direct { self.depth } else { PACKED_ROWS }) {
-                let part = matrix.block(rows.clone(), cols.clone());
-                pack(&part, panel.pitch(), stage.span(), panel.from(rows.start, 0).span);
+                let terms = self.factors.per_step();
+                let part = matrix.block(rows.start * terms..rows.end * terms, cols.clone());
+                self.factors.pack(
+                    &part,
+                    panel.pitch(),
+                    stage.span(),
+                    panel.from(rows.start, 0).span,
+                );
             }
         }
     }
@@ -78,6 +96,13 @@ impl<T: Real> Right<'_, T> {
         match self {
             Self::Plain(matrix, _) => matrix.simd,
             Self::Packed(panels) => panels.simd,
+        }
+    }
+
+    pub fn factors(&self) -> Factors {
+        match self {
+            Self::Plain(..) => Factors::Plain,
+            Self::Packed(panels) => panels.factors,
         }
     }
 
@@ -147,14 +172,6 @@ impl<T: Real> Right<'_, T> {
     }
 }
 
-pub const fn tile_vectors<V: Vector>() -> usize {
-    if V::Isa::FUSED { V::Isa::REGISTERS / 8 } else { 1 }
-}
-
 pub fn lanes<V: Vector>() -> usize {
     V::LANES
-}
-
-fn panel_cols<V: Vector>() -> usize {
-    tile_vectors::<V>() * V::LANES
 }

@@ -12,27 +12,22 @@ use crate::cpu::simd::{Real, Simd, Span, Vector, Widen, dispatch};
 use crate::cpu::strip::Stage;
 use crate::cpu::{Cpu, for_rows};
 
-const MAX_FEW: usize = 4;
-pub const LEAST_DEPTH: usize = 16;
+pub const MAX_FEW: usize = 4;
 /// The rows of the long factor that go through the kernel together.
 const GROUP: usize = 4;
 /// The most rows of the long factor whose results are finished together.
 const CHUNK: usize = 96;
 const DEPTH_BLOCK: usize = 4096;
 
-pub fn suits(product: &Product) -> bool {
-    let (few, many) = factors(product);
-    few.rows <= MAX_FEW && few.cols >= LEAST_DEPTH && !many.runs_down()
-}
-
 /// The factors with the depth along their rows, the shorter one first.
-fn factors(product: &Product) -> (Matrix, Matrix) {
-    let (a, b) = (product.a, product.b.transposed());
+#[inline]
+pub fn factors(a: &Matrix, b: &Matrix) -> (Matrix, Matrix) {
+    let (a, b) = (*a, b.transposed());
     if a.rows <= b.rows { (a, b) } else { (b, a) }
 }
 
 pub fn multiply<T: Dots>(cpu: &mut Cpu, batch: &Batch) -> Result {
-    let (few, many) = factors(&batch.first);
+    let (few, many) = factors(&batch.first.a, &batch.first.b);
     let share = many.rows.saturating_mul(batch.count()) / cpu.team.threads();
     let together = share.clamp(2 * GROUP, CHUNK).next_multiple_of(GROUP);
     let (chunks, block) = (many.rows.div_ceil(together), few.cols.min(DEPTH_BLOCK));

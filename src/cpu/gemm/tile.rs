@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::factors::{Factors, PairStep, PlainStep, Step};
 use super::lookahead::{Cursor, Lookahead};
 use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
-    Isa, Real, Simd, SimdLevel, Span, Vector, dispatch, keep_rounds_apart, prefetch,
+    Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, prefetch,
 };
 use crate::cpu::strip::Strip;
 use crate::ops::matmul::Epilogue;
@@ -37,6 +38,8 @@ pub struct Band<'a, T> {
     pub bands: usize,
     pub rows: usize,
     pub cols: usize,
+    pub factors: Factors,
+    /// In steps, as are the strides of the factors.
     pub depth: usize,
     pub a: *const T,
     pub a_row_stride: usize,
@@ -110,7 +113,8 @@ macro_rules! float_multiply {
                 unsafe {
                     match simd.level() {
                         SimdLevel::Portable => multiply_portably(band, $portable),
-                        _ => dispatch!(simd, multiply_band::<$type>(band)),
+                        _ if band.factors == Factors::Bf16Pairs => multiply_pairs(band),
+                        _ => dispatch!(simd, multiply_plainly::<$type>(band)),
                     }
                 }
             }
@@ -144,9 +148,8 @@ macro_rules! integer_multiply {
 }
 integer_multiply!(i32, i64, u64);
 
-/// Six rows of these, the vectors of `b` and a broadcast fill the registers.
-const fn tile_vectors<V: Vector>() -> usize {
-    V::Isa::REGISTERS / 8
+pub const fn tile_vectors<V: Vector>() -> usize {
+    V::Isa::TILE_VECTORS
 }
 
 fn tiling<V: Vector>() -> Tiling {
@@ -160,7 +163,7 @@ fn tiling<V: Vector>() -> Tiling {
     }
 }
 
-fn panel_cols<V: Vector>() -> usize {
+pub fn panel_cols<V: Vector>() -> usize {
     tile_vectors::<V>() * V::LANES
 }
 
@@ -174,25 +177,42 @@ pub const fn request_steps<V: Vector>() -> usize {
 }
 
 #[inline(always)]
-unsafe fn multiply_band<V: Vector>(band: &Band<V::Lane>) {
-    if !V::Isa::FUSED {
+unsafe fn multiply_plainly<V: Vector>(band: &Band<V::Lane>) {
+    // SAFETY: the caller vouches for the band.
+    unsafe { multiply_band::<V, PlainStep>(band) }
+}
+
+unsafe fn multiply_pairs<T>(band: &Band<T>) {
+    // SAFETY: factors are pairs only where the sums are f32, and the processor has the instructions.
+    unsafe {
+        let band = &*std::ptr::from_ref(band).cast::<Band<f32>>();
+        bf16::enter(
+            #[inline(always)]
+            || multiply_band::<bf16::Pairs, PairStep>(band),
+        );
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_band<V: Vector, S: Step>(band: &Band<V::Lane>) {
+    if tile_vectors::<V>() == 1 {
         unreachable!("the portable level has no tiles");
     }
     // SAFETY: the caller vouches for the band.
     unsafe {
         match band.rows {
-            1 => multiply_rows::<V, 1>(band),
-            2 => multiply_rows::<V, 2>(band),
-            3 => multiply_rows::<V, 3>(band),
-            4 => multiply_rows::<V, 4>(band),
-            5 => multiply_rows::<V, 5>(band),
-            _ => multiply_rows::<V, TILE_ROWS>(band),
+            1 => multiply_rows::<V, S, 1>(band),
+            2 => multiply_rows::<V, S, 2>(band),
+            3 => multiply_rows::<V, S, 3>(band),
+            4 => multiply_rows::<V, S, 4>(band),
+            5 => multiply_rows::<V, S, 5>(band),
+            _ => multiply_rows::<V, S, TILE_ROWS>(band),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn multiply_rows<V: Vector, const ROWS: usize>(band: &Band<V::Lane>) {
+unsafe fn multiply_rows<V: Vector, S: Step, const ROWS: usize>(band: &Band<V::Lane>) {
     let width = panel_cols::<V>();
     let mut edge = [MaybeUninit::<V::Lane>::uninit(); TILE_ROWS * MAX_TILE_COLS];
     let (mut a, mut first_c, mut panel, mut bands) = (band.a, band.c, 0, band.bands);
@@ -229,10 +249,10 @@ unsafe fn multiply_rows<V: Vector, const ROWS: usize>(band: &Band<V::Lane>) {
                 out,
             };
             match cols.div_ceil(V::LANES) {
-                1 => tile.multiply::<V, ROWS, 1>(band),
-                3 if tile_vectors::<V>() > 2 => tile.multiply::<V, ROWS, 3>(band),
-                4 if tile_vectors::<V>() > 2 => tile.multiply::<V, ROWS, 4>(band),
-                _ => tile.multiply::<V, ROWS, 2>(band),
+                1 => tile.multiply::<V, S, ROWS, 1>(band),
+                3 if tile_vectors::<V>() > 2 => tile.multiply::<V, S, ROWS, 3>(band),
+                4 if tile_vectors::<V>() > 2 => tile.multiply::<V, S, ROWS, 4>(band),
+                _ => tile.multiply::<V, S, ROWS, 2>(band),
             }
             if ragged {
                 copy_rows::<V>(out, c, [ROWS, cols], false);
@@ -288,6 +308,7 @@ impl<T: Real> Tile<'_, T> {
     #[inline(always)]
     unsafe fn sums<
         V: Vector<Lane = T>,
+        S: Step,
         const ROWS: usize,
         const VECTORS: usize,
         const STEPS: usize,
@@ -315,7 +336,7 @@ impl<T: Real> Tile<'_, T> {
                     for (row, sums) in rows.iter().zip(&mut sums) {
                         let factor = V::splat(row.add(along).read());
                         for (sum, vector) in sums.iter_mut().zip(vectors) {
-                            *sum = factor.mul_add(vector, *sum);
+                            *sum = S::add(factor, vector, *sum);
                         }
                     }
                 }
@@ -346,7 +367,7 @@ impl<T: Real> Tile<'_, T> {
     }
 
     #[inline(always)]
-    unsafe fn multiply<V: Vector<Lane = T>, const ROWS: usize, const VECTORS: usize>(
+    unsafe fn multiply<V: Vector<Lane = T>, S: Step, const ROWS: usize, const VECTORS: usize>(
         &self,
         band: &Band<T>,
     ) {
@@ -362,13 +383,13 @@ impl<T: Real> Tile<'_, T> {
         let mut sums: [[V; VECTORS]; ROWS] = unsafe {
             match (band.a_row_stride, band.a_step, band.b_step == width) {
                 (stride, 1, true) if is_full || ROWS == TILE_ROWS => {
-                    self.sums::<V, ROWS, VECTORS, UNROLL>(band, [stride, 1, width])
+                    self.sums::<V, S, ROWS, VECTORS, UNROLL>(band, [stride, 1, width])
                 }
                 (1, TILE_ROWS, true) if is_full => {
-                    self.sums::<V, ROWS, VECTORS, UNROLL>(band, [1, TILE_ROWS, width])
+                    self.sums::<V, S, ROWS, VECTORS, UNROLL>(band, [1, TILE_ROWS, width])
                 }
                 (stride, step, _) => {
-                    self.sums::<V, ROWS, VECTORS, 1>(band, [stride, step, band.b_step])
+                    self.sums::<V, S, ROWS, VECTORS, 1>(band, [stride, step, band.b_step])
                 }
             }
         };

@@ -4,25 +4,19 @@
 use super::Product;
 use crate::cpu::matrix::Dense;
 use crate::cpu::simd::{Span, Vector, dispatch, each_part};
-use crate::cpu::strip::{STAGE, Stage};
+use crate::cpu::strip::Stage;
 
-/// So many weights fit the first-level cache, and are not worth a second thread.
-const MAX_WEIGHTS: usize = 8 << 10;
 const GROUP: usize = 4;
 
-/// Says whether the product was one of those.
-pub fn multiply(product: &Product) -> bool {
+pub fn multiply(product: &Product) {
     let Product { a, b, c, .. } = product;
-    if c.rows > 1 || c.cols > STAGE || !(1..=MAX_WEIGHTS / c.cols).contains(&a.cols) {
-        return false;
-    }
     let (row, stage) = (a.row(0), Stage::new());
-    let Some((x, weights)) = row.direct().zip(b.transposed().direct()) else { return false };
+    let (x, weights) =
+        row.direct().zip(b.transposed().direct()).expect("this path is chosen for rows of f32");
     let sums = &stage.span()[..c.cols];
     // SAFETY: `b` has a column as long as `x` for each sum.
     unsafe { dispatch!(c.simd, dots::<f32>(x, weights, sums)) };
     product.finish_row(0, sums);
-    true
 }
 
 #[inline(always)]

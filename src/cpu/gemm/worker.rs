@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::Product;
+use super::choice::{Depth, Resident};
 use super::lookahead::Lookahead;
 use super::pack::pack;
-use super::partition::{Depth, Resident};
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::Span;
@@ -128,7 +128,8 @@ impl<T: Multiply> Worker<'_, T> {
                 bands: 1,
                 rows: 0,
                 cols: b.cols,
-                depth: a.cols,
+                factors: self.depth.factors,
+                depth: self.depth.factors.steps(a.cols),
                 a: std::ptr::null(),
                 a_row_stride: 1,
                 a_step: self.tiling.rows,
@@ -169,7 +170,7 @@ impl<T: Multiply> Worker<'_, T> {
         let tiles = a.rows.div_ceil(self.tiling.rows) * free_panels;
         // Few rows have too little work to hide the fetch behind.
         let next_b = if a.rows >= GROUP_ROWS {
-            &Lookahead::new(next_b, tiles * (a.cols / self.tiling.request_steps))
+            &Lookahead::new(next_b, tiles * (template.depth / self.tiling.request_steps))
         } else {
             template.next_b
         };
@@ -186,14 +187,15 @@ impl<T: Multiply> Worker<'_, T> {
 
     /// Packs `a`, and runs each panel of `b` down it while the next ones are fetched.
     fn stream_b(&self, a: &Matrix, b: &Matrix, next_b: &Matrix, template: &Band<T>, done: Done) {
-        let (Tiling { rows: height, cols: width, .. }, depth) = (self.tiling, a.cols);
-        pack(&a.transposed(), height, self.staging, self.a_panels);
+        let (Tiling { rows: height, cols: width, .. }, depth) = (self.tiling, template.depth);
+        let factors = self.depth.factors;
+        factors.pack(&a.transposed(), height, self.staging, self.a_panels);
         let (together, whole_rows) = (STREAMED_PANELS * width, a.rows / height * height);
         let mut finished = 0;
         for group in steps(b.cols, together) {
-            pack(&b.block(0..depth, group.clone()), width, self.staging, self.b_panels);
+            factors.pack(&b.block(0..b.rows, group.clone()), width, self.staging, self.b_panels);
             let next = match group.end < b.cols {
-                true => b.block(0..depth, group.end..b.cols.min(group.end + together)),
+                true => b.block(0..b.rows, group.end..b.cols.min(group.end + together)),
                 false => next_b.block(0..next_b.rows, 0..b.cols.min(together)),
             };
             let next_b = &Lookahead::new(
@@ -234,31 +236,32 @@ impl<T: Multiply> Worker<'_, T> {
         }) {
             Some(dense) => (dense, width),
             None => {
-                pack(b, width, self.staging, self.b_panels);
-                (Dense { first: self.b_panels.as_ptr() as *mut T, pitch: width }, b.rows * width)
+                self.depth.factors.pack(b, width, self.staging, self.b_panels);
+                let first = self.b_panels.as_ptr() as *mut T;
+                (Dense { first, pitch: width }, self.depth.factors.steps(b.rows) * width)
             }
         }
     }
 
     /// Gives each band's rows, first element, row stride and step.
     fn for_bands(&self, a: &Matrix, visit: &mut dyn FnMut(Range<usize>, *const T, usize, usize)) {
-        let height = self.tiling.rows;
-        let together = if a.direct::<T>().is_some() { a.rows } else { GROUP_ROWS };
+        let (height, factors) = (self.tiling.rows, self.depth.factors);
+        let together = if factors.in_place::<T>(a).is_some() { a.rows } else { GROUP_ROWS };
         for group in steps(a.rows, together) {
             let block = a.block(group.clone(), 0..a.cols);
             let shifted = |rows: Range<usize>| group.start + rows.start..group.start + rows.end;
             if block.runs_down() {
-                pack(&block.transposed(), height, self.staging, self.a_panels);
+                factors.pack(&block.transposed(), height, self.staging, self.a_panels);
                 for rows in steps(block.rows, height) {
                     visit(
                         shifted(rows.clone()),
-                        self.a_panels[rows.start * a.cols..].as_ptr().cast(),
+                        self.a_panels[rows.start * factors.steps(a.cols)..].as_ptr().cast(),
                         1,
                         height,
                     );
                 }
             } else {
-                let dense = block.read(self.a_panels);
+                let dense = factors.read(&block, self.a_panels);
                 for rows in even_bands(block.rows, height) {
                     visit(
                         shifted(rows.clone()),

@@ -14,6 +14,7 @@ use crate::cpu::simd::{Real, Simd, Span};
 use crate::cpu::team::Team;
 use crate::cpu::workspace::{Slots, carve, carved_len};
 use crate::cpu::{Cpu, TASK_COST};
+use crate::ops::matmul::MathMode;
 use crate::ops::recurrent::Unrolled;
 
 /// The most samples of a task.
@@ -67,7 +68,9 @@ impl<'a, T: Real + Multiply> Course<'a, T> {
         }
         order.sort_unstable();
 
-        let multiplier = Multiplier::new::<T>(simd);
+        // Only the layers of a model in a half type may round their state for its product.
+        let dtype = if layer.math == MathMode::Half { layer.weight_hh.dtype() } else { T::DTYPE };
+        let multiplier = Multiplier::new::<T>(simd, dtype);
         let [square_len, staging] = multiplier.packed_lens(hidden, hidden);
         // No power of two, so that the rows of a band fall into different sets of the cache.
         let pitch = Block::<T>::pitch_for(hidden) | 16;
@@ -135,10 +138,7 @@ impl<'a, T: Real + Multiply> Course<'a, T> {
     ) {
         self.multiplier.multiply_down(
             [rows.len(), units.len(), self.hidden],
-            (
-                &self.board(board).from(rows.start, 0),
-                &self.square(gate)[units.start * self.hidden..],
-            ),
+            (&self.board(board).from(rows.start, 0), self.square(gate), units.start),
             (beta, &out.from(0, units.start)),
         );
     }

@@ -3,6 +3,7 @@
 //! Code gets an instruction set only by being inlined into its entry point, which is why every
 //! function and closure on the way carries `#[inline(always)]`.
 
+pub mod bf16;
 mod lanes;
 pub mod math;
 mod native;
@@ -18,7 +19,7 @@ pub use lanes::{
 pub use pair::Pair;
 pub use transpose::{TRANSPOSE_BYTES, transpose_bf16, transpose_square};
 pub use vector::{Isa, Real, Vector};
-pub use widen::Widen;
+pub use widen::{Widen, load_converted, store_as_bf16};
 
 use crate::base::{Named, Result, ensure, named_enum};
 
@@ -28,7 +29,10 @@ named_enum! {
 
 /// A level that this processor runs.
 #[derive(Clone, Copy)]
-pub struct Simd(SimdLevel);
+pub struct Simd {
+    level: SimdLevel,
+    has_bf16: bool,
+}
 
 impl Simd {
     pub fn new(level: SimdLevel) -> Result<Self> {
@@ -37,17 +41,22 @@ impl Simd {
             Unsupported,
             "this processor does not run the SIMD level {level}"
         );
-        Ok(Self(level))
+        Ok(Self::at(level))
+    }
+
+    fn at(level: SimdLevel) -> Self {
+        Self { level, has_bf16: level == SimdLevel::Avx512 && bf16::is_quick() }
     }
 
     pub fn best() -> Self {
         let mut levels = SimdLevel::ALL.iter().copied();
-        Self(levels.rfind(|&level| Self::runs(level)).unwrap_or(SimdLevel::Portable))
+        Self::at(levels.rfind(|&level| Self::runs(level)).unwrap_or(SimdLevel::Portable))
     }
 
     fn runs(level: SimdLevel) -> bool {
         match level {
             SimdLevel::Portable => true,
+            SimdLevel::Avx512 if cfg!(feature = "avx512-twin") => true,
             #[cfg(target_arch = "x86_64")]
             SimdLevel::Avx2 => pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c"),
             #[cfg(target_arch = "x86_64")]
@@ -60,17 +69,23 @@ impl Simd {
 
     #[inline(always)]
     pub fn level(self) -> SimdLevel {
-        self.0
+        self.level
+    }
+
+    /// Whether products of bf16 take the instructions in [`bf16`].
+    #[inline(always)]
+    pub fn has_bf16(self) -> bool {
+        self.has_bf16
     }
 
     /// Compiles plain loops once per level, for the compiler to vectorize. `work` should own what
     /// it captures: for all that the compiler knows, a store could change what a reference points to.
     #[inline(always)]
     pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
-        match self.0 {
+        match self.level {
             #[cfg(target_arch = "x86_64")]
             SimdLevel::Avx2 => Avx2::enter(work),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
             SimdLevel::Avx512 => Avx512::enter(work),
             _ => work(),
         }
@@ -92,7 +107,7 @@ macro_rules! dispatch {
         match $simd.level() {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => levels::dispatch!(@ levels::Avx2, $kernel, $real, $($argument),*),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
             Level::Avx512 => levels::dispatch!(@ levels::Avx512, $kernel, $real, $($argument),*),
             #[cfg(target_arch = "aarch64")]
             Level::Neon => levels::dispatch!(@ levels::Neon, $kernel, $real, $($argument),*),

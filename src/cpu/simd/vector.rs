@@ -12,7 +12,9 @@ use crate::cpu::element::Element;
 pub trait Isa: Simd {
     /// Whether the processor has a fused multiply-add; in software it would be very slow.
     const FUSED: bool = true;
-    const REGISTERS: usize = 32;
+    /// The vectors across a product's tile. Six rows of them, a row of the right factor and a
+    /// broadcast element fill the registers.
+    const TILE_VECTORS: usize = 4;
     const HAS_AVX: bool = false;
 
     type Wide<V: Vector>: Vector<Lane = V::Lane>;
@@ -37,6 +39,7 @@ pub trait Isa: Simd {
 
 impl Isa for super::Portable {
     const FUSED: bool = false;
+    const TILE_VECTORS: usize = if cfg!(feature = "avx512-twin") { 4 } else { 1 };
 
     type Wide<V: Vector> = V;
 
@@ -68,7 +71,7 @@ macro_rules! native_isa {
         }
     };
 }
-native_isa!("x86_64", super::Avx2, REGISTERS: usize = 16, HAS_AVX: bool = true);
+native_isa!("x86_64", super::Avx2, TILE_VECTORS: usize = 2, HAS_AVX: bool = true);
 native_isa!("x86_64", super::Avx512, HAS_AVX: bool = true);
 native_isa!("aarch64", super::Neon);
 

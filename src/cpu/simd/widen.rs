@@ -1,9 +1,9 @@
-//! Loads that turn half types into f32 in registers, for kernels that memory holds back.
+//! Loads and stores that convert between half types and f32 in registers.
 
 use half::{bf16, f16};
 
 use super::{Isa, Real, Vector};
-use crate::cpu::element::Stored;
+use crate::cpu::element::{Element, Stored};
 
 /// The lanes of the widest pair of vectors.
 const MAX_LANES: usize = 32;
@@ -27,7 +27,7 @@ impl Widen<f32> for bf16 {
     #[inline(always)]
     unsafe fn load<V: Vector<Lane = f32>>(address: *const Self) -> V {
         // SAFETY: the caller vouches for the elements.
-        unsafe { lane_by_lane(address) }
+        unsafe { load_converted(address) }
     }
 }
 
@@ -46,17 +46,39 @@ impl Widen<f32> for f16 {
             };
         }
         // SAFETY: the caller vouches for the elements.
-        unsafe { lane_by_lane(address) }
+        unsafe { load_converted(address) }
+    }
+}
+
+/// Rounds the lanes to the nearest bf16, as [`bf16::from_f32`] does, but without a branch.
+///
+/// # Safety
+/// `V::LANES` elements are writable at `address`.
+#[inline(always)]
+pub unsafe fn store_as_bf16<V: Vector>(vector: V, address: *mut bf16) {
+    let (mut lanes, mut halves) = ([V::Lane::ZERO; MAX_LANES], [0u16; MAX_LANES]);
+    // SAFETY: the arrays have at least the vector's lanes, and the caller vouches for the elements.
+    unsafe {
+        vector.store(lanes.as_mut_ptr());
+        for (half, lane) in halves.iter_mut().zip(&lanes[..V::LANES]) {
+            let (value, bits) = (lane.to_f32(), lane.to_f32().to_bits());
+            let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
+            *half = (if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16;
+        }
+        address.cast::<u16>().copy_from_nonoverlapping(halves.as_ptr(), V::LANES);
     }
 }
 
 /// The compiler makes a few vector instructions of this.
+///
+/// # Safety
+/// `V::LANES` elements are readable at `address`.
 #[inline(always)]
-unsafe fn lane_by_lane<V: Vector<Lane = f32>, S: Stored>(address: *const S) -> V {
-    let mut lanes = [0.0; MAX_LANES];
+pub unsafe fn load_converted<V: Vector, S: Stored>(address: *const S) -> V {
+    let mut lanes = [V::Lane::ZERO; MAX_LANES];
     for (index, lane) in lanes[..V::LANES].iter_mut().enumerate() {
         // SAFETY: the caller vouches for the elements.
-        *lane = unsafe { address.add(index).read() }.to_f32();
+        *lane = V::Lane::from_stored(unsafe { address.add(index).read() });
     }
     // SAFETY: the array has at least the vector's lanes.
     unsafe { V::load(lanes.as_ptr()) }

@@ -12,7 +12,7 @@ pub struct Unrolled {
     pub cell: Cell,
     /// From each sample's last step to its first.
     pub reverse: bool,
-    /// For the products over all steps.
+    /// For the products over all steps. In a half type, a step may also round the state that it multiplies.
     pub math: MathMode,
     /// (batch, length, inputs).
     pub x: View,

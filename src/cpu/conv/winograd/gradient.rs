@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::transforms::{Large, Lines, Square, inlined, transform_channels};
-use super::{IN_ORDER, TRANSFORM_COST, fits, odd_pitch, staged_square, staging_for, tune};
+use super::{IN_ORDER, TRANSFORM_COST, fits, odd_pitch, staged_square, staging_for};
 use crate::base::Result;
 use crate::cpu::block::{Block, LANES};
 use crate::cpu::conv::staging::{Staging, Sweep};
 use crate::cpu::conv::sweep;
 use crate::cpu::elementwise::store_gradient;
-use crate::cpu::gemm::{Gathered, Right, Target};
+use crate::cpu::gemm::{Factors, Gathered, Right, Target};
 use crate::cpu::images::Images;
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Span, Vector, dispatch};
@@ -37,14 +37,13 @@ pub fn weight_gradient(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Resu
         (sweep(Images::new(simd, &op.x), &op.window), dy.shape);
     let (inputs, all_tiles) = (x.shape[1], batch * height.div_ceil(4) * width.div_ceil(4));
     let pairs = inputs * outputs;
-    let per_plane = || {
-        pairs * (all_tiles + tune("SC", SUM_COST))
-            + 2 * all_tiles * (inputs + outputs) * TRANSFORM_COST
-    };
+    let per_plane =
+        || pairs * (all_tiles + SUM_COST) + 2 * all_tiles * (inputs + outputs) * TRANSFORM_COST;
     let suits = op.math != MathMode::Exact
         && fits(&sweeps, op.groups, [inputs, outputs])
         && dweight.is_packed();
-    if !suits || PLANES * per_plane() >= 8 * pairs * batch * height * width {
+    let direct_steps = Factors::for_dtype(simd, op.x.dtype()).steps(batch * height * width);
+    if !suits || PLANES * per_plane() >= 8 * pairs * direct_steps {
         return Ok(false);
     }
 

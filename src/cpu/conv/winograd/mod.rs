@@ -17,7 +17,7 @@ use super::packing::Shared;
 use super::staging::{Staging, Sweep, Unit};
 use crate::base::Result;
 use crate::cpu::block::{Block, LANES};
-use crate::cpu::gemm::{Finishing, Gathered, PackedPanels, Right, Target};
+use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target};
 use crate::cpu::images::{Images, Patch};
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Simd, Span, Vector, dispatch, keep_rounds_apart};
@@ -25,8 +25,9 @@ use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::ops::matmul::MathMode;
 
-/// The most tiles that are multiplied together.
+/// The most tiles that are multiplied together, and the least that pay for reading the weight.
 const TILES: usize = 64;
+const LEAST_TILES: usize = 28;
 /// The most tiles whose outputs are finished together.
 const FINISHED_TILES: usize = 4;
 const CHANNELS: RangeInclusive<usize> = 16..=512;
@@ -45,10 +46,6 @@ static IN_ORDER: [usize; *CHANNELS.end()] = {
     steps
 };
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |own| own.parse().unwrap())
-}
-
 pub fn fits(sweeps: &[Sweep; 2], groups: usize, channels: [usize; 2]) -> bool {
     groups == 1
         && sweeps.iter().all(|sweep| (sweep.taps, sweep.stride, sweep.dilation) == (3, 1, 1))
@@ -57,7 +54,7 @@ pub fn fits(sweeps: &[Sweep; 2], groups: usize, channels: [usize; 2]) -> bool {
 
 /// The side of the tiles that are quickest, unless the direct sums are. It depends on the shapes and the
 /// mode alone, so a weight gives the same bits whether or not its transform is kept.
-pub fn tile_side(op: &Correlation) -> Option<usize> {
+pub fn tile_side(op: &Correlation, direct_factors: Factors) -> Option<usize> {
     let (inputs, [batch, outputs, height, width]) = (op.source.shape[1], op.out.shape);
     if !fits(&op.sweeps, op.groups, [inputs, outputs]) {
         return None;
@@ -65,8 +62,8 @@ pub fn tile_side(op: &Correlation) -> Option<usize> {
     // Reading a weight from memory takes as long as multiplying so many rows by it. A single call
     // must also make its transform.
     let (sides, weight_rows): (&[_], _) = match op.math {
-        MathMode::Exact => (&[2], tune("WX", 128)),
-        _ => (&[2, 4], tune("WR", 10)),
+        MathMode::Exact => (&[2], 128),
+        _ => (&[2, 4], 10),
     };
     let products =
         |planes: usize, rows: usize| (planes * (inputs + 8) * outputs).saturating_mul(rows);
@@ -76,8 +73,8 @@ pub fn tile_side(op: &Correlation) -> Option<usize> {
         let transforms = (planes * (inputs + outputs) * TRANSFORM_COST).saturating_mul(tiles);
         products(planes, tiles + weight_rows).saturating_add(transforms)
     };
-    let direct =
-        (9 * inputs * outputs).saturating_mul(batch * height * width + weight_rows.min(10));
+    let direct = (9 * direct_factors.steps(inputs) * outputs)
+        .saturating_mul(batch * height * width + weight_rows.min(10));
     sides.iter().copied().min_by_key(cost).filter(|side| cost(side) < direct / 10 * 9)
 }
 
@@ -108,16 +105,19 @@ pub fn run(op: &Correlation, side: usize, cpu: &mut Cpu) -> Result {
         (cpu.simd, op.source.shape[1], op.out.shape);
     let (planes, panel) = ((side + 2).pow(2), PackedPanels::<f32>::width(simd));
     let plane_len = odd_pitch(PackedPanels::<f32>::len(simd, inputs, outputs));
-    let weights =
-        Shared::new(op.packed_form(cpu, (side, planes * plane_len), &|cpu, matrix, span| {
+    let weights = Shared::new(op.packed_form(
+        cpu,
+        (side, Factors::Plain, planes * plane_len),
+        &|cpu, matrix, span| {
             transform_weights(cpu, (matrix, op.is_transposed), side, (Shared::new(span), plane_len))
-        })?);
+        },
+    )?);
 
     // A unit reads all of the weight, so a larger weight wants more tiles.
     let (threads, all_tiles) =
         (cpu.team.threads(), batch * height.div_ceil(side) * width.div_ceil(side));
-    let together = (inputs.min(outputs) / tune("TD", 2)).clamp(tune("TL", 28), TILES);
-    let together = together.min((all_tiles / threads).max(tune("TS", 28)));
+    let together = (inputs.min(outputs) / 2).clamp(LEAST_TILES, TILES);
+    let together = together.min((all_tiles / threads).max(LEAST_TILES));
     let staging = staging_for((op.source, op.sweeps), [height, width], side, together);
     let blocks =
         if staging.units() >= 4 * threads { 1 } else { threads / gcd(threads, staging.units()) };
@@ -332,7 +332,7 @@ impl Work<'_> {
                     affine,
                     residual: None,
                     rectifies: false,
-                    out: line(row),
+                    out: line(row).matrix(simd, side, Block::<f32>::pitch_for(cols.len())),
                 });
                 Gathered { span, rows: &rows[..side], steps: &IN_ORDER[..weights.rows] }.multiply(
                     &Right::Plain(weights.block(0..weights.rows, own.clone()), self.buffers),

@@ -2,18 +2,12 @@
 
 use std::ops::Range;
 
-use super::tile::{TILE_ROWS, Tiling};
-use crate::cpu::matrix::Matrix;
+use super::choice::{Depth, Resident};
+use super::tile::Tiling;
 use crate::cpu::strip::STAGE;
 
-const DEPTH_BYTES: usize = 2048;
-/// Few rows read `b` where it lies, and only so many of its rows can stream at once.
-const STREAMED_DEPTH: usize = 16;
-/// The least products of a part of their depth, and the most columns of a task there.
-const STREAMED_PART: usize = 192 << 10;
+/// The most columns of a task whose few rows stream `b`.
 const STREAMED_COLS: usize = 4096;
-/// The most sums of all those parts together.
-const STREAMED_SUMS: usize = 4 << 20;
 /// The block of `c` is revisited for each block of the depth, so it should stay in cache.
 const MAX_ROWS: usize = 1032;
 /// Fewer multiplications than this are not worth a task.
@@ -24,95 +18,6 @@ const LONG_PRODUCTS: usize = 64 << 20;
 /// Other ops share a tensor out by rows, so where threads share its columns instead, each element
 /// then moves between cores, at about the cost of this many multiplications.
 const HANDOVER_PRODUCTS: usize = 40;
-
-/// From so many columns on, packing `a` pays.
-const WIDE_COLS: usize = 384;
-/// A shallower product waits for its stores, which are quickest along the rows.
-const WIDE_DEPTH: usize = 48;
-/// The most panels that the rows of a turned product fill.
-const TURNED_PANELS: usize = 4;
-/// A smaller `b` stays in cache, where packing it costs less than lanes that are left empty.
-const TURNED_ELEMENTS: usize = 512 << 10;
-
-/// The factor whose packed block stays in the second-level cache while the other one passes by.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Resident {
-    /// A tile then takes less from that cache, and `b` arrives behind the arithmetic.
-    A,
-    /// `a` is then read where it lies.
-    B,
-}
-
-/// Whether to compute `c' = b' a'`. A `b` that runs along the depth is then read where it lies, and
-/// only the few rows of `a` and of `c` are transposed.
-pub fn is_worth_turning(a: &Matrix, b: &Matrix, tiling: Tiling) -> bool {
-    let (rows, cols, len) = (a.rows, b.cols, a.cols);
-    let fills_vectors = 4 * rows.next_multiple_of(tiling.lanes) <= 5 * rows;
-    let least = if fills_vectors { TURNED_ELEMENTS / 4 } else { TURNED_ELEMENTS };
-    tiling.stacks
-        && b.runs_down()
-        && cols.saturating_mul(len) >= least
-        && len >= WIDE_DEPTH
-        && rows <= TURNED_PANELS * tiling.cols
-        && rows.saturating_mul(2 * (cols + len)) < cols.saturating_mul(len)
-}
-
-/// The order of the sums, which the number of threads has no say in.
-#[derive(Clone, Copy)]
-pub struct Depth {
-    /// Parts are summed apart and then added, so that a small but deep product has many tasks.
-    pub parts: usize,
-    pub block: usize,
-    pub resident: Resident,
-    /// Whether a block takes rows of `b` that lie far apart. Each then continues the last block's
-    /// as one long stream.
-    pub is_spaced: bool,
-    len: usize,
-}
-
-impl Depth {
-    pub fn new(a: &Matrix, b: &Matrix, tiling: Tiling, element: usize) -> Self {
-        let (rows, cols, len) = (a.rows, b.cols, a.cols);
-        let is_spaced = rows <= TILE_ROWS && !b.runs_down();
-        let parts = match rows.saturating_mul(cols) {
-            // Threads that share out the depth read whole rows.
-            outputs if is_spaced && outputs <= STREAMED_SUMS / 2 => {
-                let worthwhile = (len / 64).min(outputs.saturating_mul(len) / STREAMED_PART);
-                worthwhile.min(STREAMED_SUMS / outputs.max(1)).clamp(1, 64)
-            }
-            outputs if outputs <= 256 << 10 && len >= 8192 && rows.max(cols) < 2048 => {
-                (len / 2048).min(64).min((2 << 20) / outputs)
-            }
-            _ => 1,
-        };
-        let parts = 1 << parts.ilog2();
-        let most_rows = if a.runs_down() { usize::MAX } else { tiling.packed_rows };
-        let is_wide = tiling.stacks
-            && cols >= WIDE_COLS
-            && (TILE_ROWS + 1..most_rows).contains(&rows)
-            && len >= WIDE_DEPTH;
-        let longest = match (is_spaced, is_wide || a.runs_down()) {
-            (true, _) => STREAMED_DEPTH,
-            // Where `a` is packed, a shallow block can be larger, which spares packing again.
-            (false, true) => DEPTH_BYTES / 2 / element,
-            // Memory delivers long pieces of `a` faster, and so narrow a `b` still fits the cache.
-            (false, false) if cols <= 2 * tiling.cols => 2 * DEPTH_BYTES / element,
-            (false, false) => DEPTH_BYTES / element,
-        };
-        let part_len = len.div_ceil(parts).max(1);
-        Self {
-            parts,
-            block: part_len.div_ceil(part_len.div_ceil(longest)).next_multiple_of(8),
-            resident: if is_wide { Resident::A } else { Resident::B },
-            is_spaced,
-            len,
-        }
-    }
-
-    pub fn part(&self, index: usize) -> Range<usize> {
-        share(self.len, 1, self.parts, index)
-    }
-}
 
 /// A grid of blocks over `c`.
 pub struct Grid {
@@ -134,7 +39,7 @@ impl Grid {
         threads: usize,
     ) -> Self {
         let (bands, panels) = (rows.div_ceil(tiling.rows), cols.div_ceil(tiling.cols));
-        let fitting = tiling.block_bytes / (depth.block * element);
+        let fitting = tiling.block_bytes / (depth.block_steps() * element);
         let (tallest, widest) = match depth.resident {
             Resident::A => (fitting.min(MAX_ROWS), STAGE),
             Resident::B if depth.is_spaced && depth.parts > 1 => (MAX_ROWS, STREAMED_COLS),
@@ -199,7 +104,7 @@ impl Grid {
 }
 
 /// One of `parts` nearly equal ranges that begin at multiples of `unit`.
-fn share(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+pub fn share(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
     let units = len.div_ceil(unit);
     let start = |index: usize| {
         ((index * (units / parts) + index * (units % parts) / parts) * unit).min(len)

@@ -1,0 +1,164 @@
+//! The dot products of AVX512-BF16. A lane holds two neighbouring bf16 of a sum's terms, so a kernel
+//! moves such pairs as if they were f32, and does twice the arithmetic in each step.
+
+use super::{Real, Vector};
+
+#[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
+pub use self::native::*;
+#[cfg(not(all(target_arch = "x86_64", not(feature = "avx512-twin"))))]
+pub use self::twin::*;
+
+/// The vector that [`enter`] runs on.
+pub type Pairs = <f32 as Real>::Vector<Level>;
+
+/// Rounds f32 to bf16 and writes them as pairs. The last vector is filled up with zeros.
+///
+/// # Safety
+/// It runs within [`enter`], and `pairs` has room for whole vectors.
+#[inline(always)]
+pub unsafe fn round_to_pairs(values: &[f32], pairs: *mut f32) {
+    let (whole, rest) = values.as_chunks::<{ 2 * Pairs::LANES }>();
+    // SAFETY: each load is within its chunk, and the caller vouches for the rest.
+    unsafe {
+        for (index, chunk) in whole.iter().enumerate() {
+            let [front, back] = [chunk.as_ptr(), chunk.as_ptr().add(Pairs::LANES)];
+            round(Pairs::load(front), Pairs::load(back)).store(pairs.add(index * Pairs::LANES));
+        }
+        if !rest.is_empty() {
+            let (front, back) = rest.split_at(rest.len().min(Pairs::LANES));
+            round(Pairs::load_partial(front), Pairs::load_partial(back))
+                .store(pairs.add(whole.len() * Pairs::LANES));
+        }
+    }
+}
+
+#[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
+mod native {
+    use std::arch::x86_64::*;
+    use std::mem::transmute_copy as cast;
+
+    use super::Pairs;
+
+    pub type Level = crate::cpu::simd::Avx512;
+
+    /// Intel's processors have the instruction too, but take longer for it than for two of f32.
+    pub fn is_quick() -> bool {
+        let is_amd = __cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+        is_amd && is_x86_feature_detected!("avx512bf16")
+    }
+
+    /// Runs `work` in a function that is compiled for these instructions.
+    ///
+    /// # Safety
+    /// [`crate::cpu::simd::Simd::has_bf16`] holds.
+    #[target_feature(enable = "avx512bf16,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
+    pub unsafe fn enter<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    /// Adds the products of both halves of each lane to the sums. Subnormal numbers count as zero.
+    ///
+    /// # Safety
+    /// It runs within [`enter`].
+    #[inline(always)]
+    pub unsafe fn add_products(a: Pairs, b: Pairs, sums: Pairs) -> Pairs {
+        // SAFETY: all of these are vectors of 64 bytes, and the caller vouches for the instruction.
+        unsafe { cast(&_mm512_dpbf16_ps(cast(&sums), cast(&a), cast(&b))) }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn round(front: Pairs, back: Pairs) -> Pairs {
+        // SAFETY: as above. The instruction puts its second operand first.
+        unsafe { cast(&_mm512_cvtne2ps_pbh(cast(&back), cast(&front))) }
+    }
+}
+
+/// The same results from scalar code, so that the kernels can be tested on any processor.
+#[cfg(any(test, not(target_arch = "x86_64"), feature = "avx512-twin"))]
+#[cfg_attr(test, allow(dead_code))]
+mod twin {
+    use std::mem::transmute_copy as cast;
+
+    use half::bf16;
+
+    use super::Pairs;
+
+    pub type Level = crate::cpu::simd::Portable;
+
+    pub fn is_quick() -> bool {
+        cfg!(feature = "avx512-twin")
+    }
+
+    #[inline(never)]
+    pub unsafe fn enter<R>(work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn flushed(value: f32) -> f32 {
+        if value.abs() < f32::MIN_POSITIVE { 0f32.copysign(value) } else { value }
+    }
+
+    pub unsafe fn add_products(a: Pairs, b: Pairs, sums: Pairs) -> Pairs {
+        // SAFETY: a vector is exactly its sixteen lanes.
+        let (a, b, mut sums): ([u32; 16], [u32; 16], [f32; 16]) =
+            unsafe { (cast(&a), cast(&b), cast(&sums)) };
+        for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
+            // The upper halves come first. A product is exact in f64, as it is in the instruction.
+            for halves in [[a & 0xFFFF_0000, b & 0xFFFF_0000], [a << 16, b << 16]] {
+                let [a, b] = halves.map(|bits| f64::from(flushed(f32::from_bits(bits))));
+                *sum = flushed((a * b + f64::from(flushed(*sum))) as f32);
+            }
+        }
+        // SAFETY: as above.
+        unsafe { cast(&sums) }
+    }
+
+    pub(super) unsafe fn round(front: Pairs, back: Pairs) -> Pairs {
+        // SAFETY: as above, and thirty-two bf16 fill a vector.
+        unsafe {
+            let values: [f32; 32] = cast(&[front, back]);
+            cast(&values.map(|value| bf16::from_f32(flushed(value))))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::simd::Simd;
+
+    fn vector(lane: impl Fn(usize) -> f32) -> Pairs {
+        let lanes: [f32; 16] = std::array::from_fn(lane);
+        // SAFETY: these are sixteen lanes.
+        unsafe { Pairs::load(lanes.as_ptr()) }
+    }
+
+    fn lanes(vector: Pairs) -> [f32; 16] {
+        // SAFETY: a vector is exactly its lanes.
+        unsafe { std::mem::transmute_copy(&vector) }
+    }
+
+    /// Small whole numbers, whose sums are exact in any order, and a subnormal factor in the first lane.
+    #[test]
+    fn the_instructions_and_their_twins_multiply_neighbours_and_flush_subnormals() {
+        let left = |index: usize| if index == 0 { 1e-39 } else { index as f32 };
+        let right = |index: usize| if index == 0 { 1e38 } else { 40.0 - index as f32 };
+        let product = |index: usize| if index == 0 { 0.0 } else { left(index) * right(index) };
+        let expected = lanes(vector(|lane| 0.5 + product(2 * lane) + product(2 * lane + 1)));
+        let [a, b] = [&left as &dyn Fn(usize) -> f32, &right]
+            .map(|value| [vector(value), vector(|lane| value(16 + lane))]);
+        let start = vector(|_| 0.5);
+
+        // SAFETY: the twins need no instruction.
+        let sums =
+            unsafe { twin::add_products(twin::round(a[0], a[1]), twin::round(b[0], b[1]), start) };
+        assert_eq!(lanes(sums), expected);
+        if !Simd::best().has_bf16() {
+            return eprintln!("skipped: the bf16 instructions, which this processor lacks");
+        }
+        // SAFETY: the processor has the instructions.
+        let sums = unsafe { enter(|| add_products(round(a[0], a[1]), round(b[0], b[1]), start)) };
+        assert_eq!(lanes(sums), expected);
+    }
+}

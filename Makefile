@@ -248,7 +248,7 @@ lint-languages: bindings/javascript/node_modules
 	! $(GO_BIN)gofmt -d bindings/go | grep .
 	cd bindings/javascript && node_modules/.bin/eslint
 
-parity: examples target/peers/.installed target/lxt/.installed
+parity: examples target/peers/.installed target/lxt/.installed target/llama/.installed
 	target/peers/bin/python -m pytest tests/parity
 
 target/bench/probe: bench/native/probe.c
@@ -268,7 +268,7 @@ target/bench/libsampler.so: bench/native/sampler.c
 	$(CC) -O2 -shared -fPIC $< -o $@
 
 # The models and tables that the benchmark generates last until the code that writes them changes.
-target/bench/files/.current: $(addprefix bench/,llm.py llama_peer.py resnets.py workloads/table.py)
+target/bench/files/.current: $(addprefix bench/,llm.py llama_1b.py llama_peer.py resnets.py workloads/table.py)
 	rm -rf $(@D)
 	mkdir -p $(@D)
 	touch $@

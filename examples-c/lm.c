@@ -1,5 +1,5 @@
-// Continues a prompt with a language model from a Hugging Face folder, says which of its tokens
-// decide the next one, or trains the model on a text:
+// Continues a prompt with a language model from a Hugging Face folder or a GGUF file, says which
+// of its tokens decide the next one, or trains the model on a text:
 //
 //     lm generate --model DIR --prompt "Once upon a time" --tokens 40
 //     lm explain --model DIR --prompt "Once upon a" --html FILE

@@ -52,6 +52,50 @@ def config() -> Iterator[bytes]:
     yield json.dumps(TIMM).encode("utf-16")
 
 
+def gguf() -> Iterator[bytes]:
+    """The least Llama, with its matrices in each of a few types, and both kinds of tokenizer."""
+
+    def text(own: str) -> bytes:
+        return struct.pack("<Q", len(own.encode())) + own.encode()
+
+    def value(own: object) -> tuple[int, bytes]:
+        if isinstance(own, list):
+            items = b"".join(value(item)[1] for item in own)
+            return 9, struct.pack("<IQ", value(own[0])[0], len(own)) + items
+        if isinstance(own, str):
+            return 8, text(own)
+        return (
+            (6, struct.pack("<f", own)) if isinstance(own, float) else (4, struct.pack("<I", own))
+        )
+
+    sizes = {"context_length": 8, "embedding_length": 32, "feed_forward_length": 32}
+    sizes |= {
+        "block_count": 1,
+        "attention.head_count": 2,
+        "rope.scaling.original_context_length": 8,
+    }
+    reals = {"attention.layer_norm_rms_epsilon": 1e-5, "rope.scaling.factor": 2.0}
+    layers = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    shapes = {"token_embd": [32, 4]} | {f"blk.0.{name}": [32, 32] for name in layers}
+    shapes |= {name: [32] for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]}
+    for kind, block_bytes, model, stretch in [(8, 34, "gpt2", "yarn"), (7, 24, "llama", "linear")]:
+        words = {"model": model, "pre": "qwen2", "tokens": ["a", "b", "ab", "<s>"]}
+        numbers = {"merges": ["a b"], "token_type": [1, 1, 1, 3], "bos_token_id": 3}
+        fields = {"general.architecture": "llama", "llama.rope.scaling.type": stretch}
+        metadata: dict[str, object] = {f"llama.{key}": own for key, own in (sizes | reals).items()}
+        metadata |= fields | {
+            f"tokenizer.ggml.{key}": own for key, own in (words | numbers).items()
+        }
+        header, offset = b"GGUF" + struct.pack("<IQQ", 3, len(shapes), len(metadata)), 0
+        for key, own in metadata.items():
+            header += text(key) + struct.pack("<I", value(own)[0]) + value(own)[1]
+        for name, shape in shapes.items():
+            header += text(f"{name}.weight") + struct.pack(f"<I{len(shape)}Q", len(shape), *shape)
+            header += struct.pack("<IQ", kind * (len(shape) - 1), offset)
+            offset += block_bytes * shape[1] if shape[1:] else 128
+        yield header + bytes(-len(header) % 32) + b"\x11" * offset
+
+
 def picture() -> Iterator[bytes]:
     def chunk(content: bytes) -> bytes:
         return (len(content) - 4).to_bytes(4) + content + zlib.crc32(content).to_bytes(4)
@@ -100,7 +144,7 @@ def tensor() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in [checkpoint, config, picture, table, tensor]:
+    for target in [checkpoint, config, gguf, picture, table, tensor]:
         folder = Path(sys.argv[1]) / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

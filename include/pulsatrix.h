@@ -345,6 +345,10 @@ typedef struct px_rope_options {
     // linearly in the unstretched one, as in Llama 3.
     double short_wavelength;
     double long_wavelength;
+    // Unless both are 0, the default: the pairs up to the start are not stretched, those from the end on are,
+    // and between them the two frequencies mix linearly in the pair's number, as in YaRN.
+    double ramp_start;
+    double ramp_end;
 } px_rope_options;
 
 typedef struct px_attention_options {
@@ -360,6 +364,8 @@ typedef struct px_attention_options {
     uint32_t stage;
     // With 1, query `t` sees the keys up to `t + keys - queries`: the last query sees all. 0 by default.
     px_bool causal;
+    // Unless 0, the default, a causal query sees only the last so many of those keys.
+    int64_t window;
 } px_attention_options;
 
 // A window that slides over images of (batch, channels, height, width). Each field is for the
@@ -410,6 +416,10 @@ typedef struct px_lrp_options {
 
 // A PX_LRP_GATE_ constant: the sign that lets an element pass.
 typedef uint32_t px_lrp_gate;
+
+// A PX_QUANTIZATION_ constant: one of the formats in which GGUF files hold weights. Those that end in K
+// have blocks of 256 neighbouring weights of a row, and the others of 32.
+typedef uint32_t px_quantization;
 
 // For px_dqn_loss, px_policy_gradient_loss and px_ppo_loss. Each checks all fields, and uses its own.
 typedef struct px_rl_loss_options {
@@ -1037,6 +1047,11 @@ typedef struct px_pretrained_options {
     // Unless 0, the default, an image model gets a new random head "fc" with so many outputs, for
     // fine-tuning.
     int64_t classes;
+    // Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are read, with
+    // the result of px_model_quantize.
+    px_quantization quantization;
+    // 0.
+    uint32_t reserved;
 } px_pretrained_options;
 
 #define PX_OK 0
@@ -1329,6 +1344,32 @@ typedef struct px_pretrained_options {
 
 // Every term is 1, without the bias.
 #define PX_LRP_RULE_FLAT 5
+
+#define PX_QUANTIZATION_NONE 0
+
+// 8.5 bits for each weight, with next to no loss.
+#define PX_QUANTIZATION_Q8_0 1
+
+// 4.5 bits. It is the quickest, and loses the most.
+#define PX_QUANTIZATION_Q4_0 2
+
+// 5 bits.
+#define PX_QUANTIZATION_Q4_1 3
+
+// 5.5 bits.
+#define PX_QUANTIZATION_Q5_0 4
+
+// 6 bits.
+#define PX_QUANTIZATION_Q5_1 5
+
+// 4.5 bits, and more accurate than Q4_0.
+#define PX_QUANTIZATION_Q4_K 6
+
+// 5.5 bits.
+#define PX_QUANTIZATION_Q5_K 7
+
+// 6.56 bits.
+#define PX_QUANTIZATION_Q6_K 8
 
 #define PX_LOGIC_AND 0
 
@@ -2723,6 +2764,62 @@ px_status px_lrp_pool2d(struct px_device *device,
                         double eps,
                         const struct px_tensor *out);
 
+// Gives the length of the vector of u8 that holds a quantized matrix. `cols` is a multiple of the
+// format's block.
+px_status px_quantized_bytes(px_quantization quantization, int64_t rows, int64_t cols, size_t *out);
+
+// Quantizes a matrix of floats into `blocks`, a contiguous vector of u8 with the length that
+// px_quantized_bytes gives. Its layout is the library's own, and is not to be stored. The work is done on
+// the CPU, and gives the same blocks everywhere. A value that is not finite, or whose scale is too large for
+// an f16, is PX_ERROR_DATA.
+px_status px_quantize(struct px_device *device,
+                      px_quantization quantization,
+                      const struct px_tensor *x,
+                      const struct px_tensor *blocks);
+
+// Writes the values of px_quantize's `blocks` to `out`, a matrix of f32, f16 or bf16 in their shape.
+px_status px_dequantize(struct px_device *device,
+                        px_quantization quantization,
+                        const struct px_tensor *blocks,
+                        const struct px_tensor *out);
+
+// Computes `out = x weight' + bias` for a weight of (outputs, inputs) in px_quantize's `blocks`. `x` is
+// (rows, inputs) of f32, f16 or bf16. `out` is (rows, outputs) and `bias` NULL or (outputs), each of the dtype
+// of `x` or of f32. On the CPU each 32 inputs, or for Q8_0 and Q6_K each 16, are rounded to 8 bits
+// relative to their largest. A GPU may round both factors to tf32, or to the half type of `x`.
+px_status px_quantized_linear(struct px_device *device,
+                              px_quantization quantization,
+                              const struct px_tensor *x,
+                              const struct px_tensor *blocks,
+                              const struct px_tensor *bias,
+                              const struct px_tensor *out);
+
+// Computes the gradient of px_quantized_linear's input, `dx = dy weight`. Both have one dtype, to which
+// the weight is rounded.
+px_status px_quantized_linear_backward(struct px_device *device,
+                                       px_quantization quantization,
+                                       const struct px_tensor *blocks,
+                                       const struct px_tensor *dy,
+                                       const struct px_tensor *dx);
+
+// Quantizes the weights of the model's dense layers and its tables of tokens. A language model gets the mix
+// of formats that llama.cpp would give it, with more bits where they matter most. A matrix whose rows are
+// not a multiple of 32 weights stays as it is, and so does one that is quantized already.
+//
+// Quantized weights are frozen, and px_model_read_parameter gives their values. Gradients and relevance pass
+// through them. The gradient is cleared, and views from px_model_parameters no longer belong to the model.
+// After an error the model is as it was.
+px_status px_model_quantize(struct px_model *model,
+                            px_quantization quantization);
+
+// Writes a GGUF file that llama.cpp runs. The model is a llama, mistral, qwen2 or qwen3 from
+// px_model_load_pretrained, and its matrices are written in the format or dtype that they have. The file gets
+// the tokenizer with its chat template; with NULL it has no vocabulary. llama.cpp has no sliding window for
+// these models, so the file's context is at most the window.
+px_status px_model_save_gguf(struct px_model *model,
+                             const char *path,
+                             struct px_tokenizer *tokenizer);
+
 // Fills a u64 tensor, in row-major order, with draws `first`, `first + 1` and so on of the Philox
 // stream (seed, stage, item). They are the same bits on every device. The library's own
 // randomness takes the stages from 2^31 up.
@@ -4049,10 +4146,12 @@ px_status px_model_load_weights(struct px_model *model,
 // Sets the defaults. `size` is `sizeof *options`.
 px_status px_pretrained_options_init(struct px_pretrained_options *options, size_t size);
 
-// Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not.
+// Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not. The path may
+// also be a GGUF file, or any part of a split one, with the architecture llama, qwen2 or qwen3. Its quantized
+// weights stay quantized, it is never mapped, and its parameters get the names of transformers.
 //
-// From transformers, the model_type gpt2, llama, mamba or rwkv takes tokens and gives logits of
-// (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
+// From transformers, the model_type gpt2, llama, mistral, qwen2, qwen3, mamba or rwkv takes tokens and gives
+// logits of (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
 // of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
 // weight is (outputs, inputs), also in GPT-2.
 //
@@ -4067,19 +4166,20 @@ px_status px_model_load_pretrained(struct px_device *device,
 // Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
 // a folder that transformers or timm loads: model.safetensors, config.json and, for transformers,
 // generation_config.json. The folder is made if need be. The files replace all files of the model
-// that it held, in one step; its other files stay.
+// that it held, in one step; its other files stay. Quantized weights are written as f32.
 px_status px_model_save_pretrained(struct px_model *model, const char *path);
 
-// Loads a tokenizer.json, given its path or its folder's. It neither pads nor truncates, whatever
+// Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. It neither pads nor truncates, whatever
 // the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
 // tokenizer_config.json, as transformers does. Free it with px_tokenizer_free.
-px_status px_tokenizer_load(const char *path, struct px_tokenizer **out);
+px_status px_tokenizer_load(const char *path,
+                            struct px_tokenizer **out);
 
 // Frees the tokenizer.
 px_status px_tokenizer_free(struct px_tokenizer *tokenizer);
 
-// Writes tokenizer.json into a folder, which is made if need be. If it came from a folder, the
-// files there that transformers reads with it are written too. They replace all files of the
+// Writes tokenizer.json into a folder, which is made if need be. If it came from a folder or from
+// GGUF, the files that transformers reads with it are written too. They replace all files of the
 // tokenizer that the folder held, in one step.
 px_status px_tokenizer_save(struct px_tokenizer *tokenizer, const char *path);
 

@@ -722,6 +722,12 @@ class Model : public Handle<px_model, px_model_free> {
         check(px_model_save(get(), optimizer, path.c_str()));
     }
 
+    void save_gguf(const std::string &path, px_tokenizer *tokenizer = nullptr) const {
+        check(px_model_save_gguf(get(), path.c_str(), tokenizer));
+    }
+
+    void quantize(px_quantization quantization) { check(px_model_quantize(get(), quantization)); }
+
     // Returns the names on one side only, which `flags` must allow.
     Mismatches load_weights(const std::string &path, uint64_t flags = 0,
                             const std::string &prefix = {}) {

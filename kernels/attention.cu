@@ -7,7 +7,7 @@ RESIDENT_KERNEL(attention, Attention, PX_HEAD == 64 ? 2 : 1) {
         const Source q{a.q.of(task.sample, task.head), task.first, present_queries(a, task.first)};
         Softmax softmax;
         Totals totals;
-        for (i64 key = 0; key < end; key += SIDE) {
+        for (i64 key = masks.first_key(task.first) / SIDE * SIDE; key < end; key += SIDE) {
             const u32 present = present_keys(masks, key);
             Square weights =
                 dot_products(a, tiles, q, {a.k.of(task.sample, task.key_head), key, present});

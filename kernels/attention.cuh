@@ -73,6 +73,8 @@ struct Attention {
     i64 batch, queries, keys, heads, key_heads;
     // The heads that share a key head.
     i64 group;
+    // Unless 0, a query sees only so many keys. The kernels for tensor cores never get one.
+    i64 window;
     i32 channels;
     u32 dtype, mask_bytes, weights_dtype;
     u32 causal, accumulates;
@@ -166,12 +168,25 @@ struct Masks {
     }
     DEVICE Count first_query(Count key) const { return greater(key - lead, Count(0)); }
 
+    DEVICE bool has_window() const { return !PX_TENSOR && a.window != 0; }
+    // How far a query's first key lies after it.
+    DEVICE Count tail() const { return lead + 1 - Count(a.window); }
+    DEVICE Count first_key(Count query) const {
+        return has_window() ? greater(query + tail(), Count(0)) : 0;
+    }
+    // The end of the queries that see any key before this one.
+    DEVICE Count query_end(Count key_end) const {
+        return has_window() ? lesser(key_end - tail(), Count(a.queries)) : Count(a.queries);
+    }
+
     // For a tile whose rows are queries, and for one whose rows are keys.
     DEVICE Band by_queries(Count query, Count key) const {
-        return {-Band::WIDE, Band::clamped(query + lead - key)};
+        return {has_window() ? Band::clamped(query + tail() - key) : -Band::WIDE,
+                Band::clamped(query + lead - key)};
     }
     DEVICE Band by_keys(Count key, Count query) const {
-        return {Band::clamped(key - lead - query), Band::WIDE};
+        return {Band::clamped(key - lead - query),
+                has_window() ? Band::clamped(key - tail() - query) : i32(Band::WIDE)};
     }
 };
 

@@ -47,10 +47,10 @@ DEVICE void for_keys(const Attention &a, const Stretch &stretch, Rows rows, i64 
     }
 }
 
-// The rows of a block, and how many keys of its stretch each of them sees.
+// The rows of a block. Each sees the keys of its stretch from `skipped` to `seen`.
 struct Share {
     i64 sample, key_head, first_row, first_key;
-    i32 rows, keys, seen[ROWS];
+    i32 rows, keys, skipped[ROWS], seen[ROWS];
 
     DEVICE i64 head(const Attention &a, i32 r) const {
         return key_head * a.group + u32(first_row + r) / u32(a.queries);
@@ -89,13 +89,17 @@ DEVICE void weigh_keys(const Attention &a, const Share &share, Stretch &stretch)
     enum { WIDTH = BLOCK / ROWS, EACH = STRETCH / WIDTH };
     const i32 r = threadIdx.x / WIDTH;
     const Group group{0, true, WIDTH, threadIdx.x % WIDTH};
-    i32 seen = 0;
-    UNROLL for (i32 row = 0; row < ROWS; row++) seen = row == r ? share.seen[row] : seen;
+    i32 skipped = 0, seen = 0;
+    UNROLL for (i32 row = 0; row < ROWS; row++) {
+        skipped = row == r ? share.skipped[row] : skipped;
+        seen = row == r ? share.seen[row] : seen;
+    }
     T scores[EACH], largest = -infinity(), sum = 0;
     UNROLL for (i32 i = 0; i < EACH; i++) {
         const i32 key = group.lane + i * WIDTH;
-        scores[i] =
-            key < seen && stretch.present[key] ? stretch.scores[r][key] * T(a.scale) : -infinity();
+        scores[i] = key >= skipped && key < seen && stretch.present[key]
+                        ? stretch.scores[r][key] * T(a.scale)
+                        : -infinity();
         largest = larger(largest, scores[i]);
     }
     largest = group.fold(largest, [](T x, T y) { return larger(x, y); });
@@ -112,7 +116,7 @@ DEVICE void add_values(const Attention &a, const Share &share, Stretch &stretch)
     for_keys(a, stretch, a.v.of(share.sample, share.key_head), share.first_key, share.keys,
              [&](i32 key, const T *v) {
                  UNROLL for (i32 r = 0; r < ROWS; r++) {
-                     if (key >= share.seen[r]) continue;
+                     if (key < share.skipped[r] || key >= share.seen[r]) continue;
                      const T weight = stretch.scores[r][key];
                      UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) totals[r][i] += weight * v[i];
                  }
@@ -149,8 +153,11 @@ KERNEL(attention_stretches, Attention) {
         UNROLL for (i32 r = 0; r < ROWS; r++) share.seen[r] =
             r < share.rows ? Band::clamped(masks.key_end(share.query(a, r) + 1) - share.first_key)
                            : 0;
+        UNROLL for (i32 r = 0; r < ROWS; r++) share.skipped[r] =
+            Band::clamped(masks.first_key(share.query(a, r)) - share.first_key);
 
-        stretch.present[threadIdx.x] = masks.has_key(share.first_key + threadIdx.x);
+        const i64 own_key = share.first_key + threadIdx.x;
+        stretch.present[threadIdx.x] = own_key >= masks.first_key(0) && masks.has_key(own_key);
         __syncthreads();
         score_keys(a, share, stretch);
         __syncthreads();

@@ -44,6 +44,13 @@ LLAMA3_ROPE = {
     "high_freq_factor": 2.0,
     "original_max_position_embeddings": 24,
 }
+# Of the four pairs of 8 channels, one is kept, two are mixed and one is stretched.
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 5.0,
+    "factor": 2.0,
+    "original_max_position_embeddings": 16,
+}
 
 
 @dataclass
@@ -110,6 +117,21 @@ VARIANTS = [
             "pad_token_id": 5,
             "rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 3.0},
         },
+    ),
+    Variant("mistral", LLAMA | {"num_key_value_heads": 1, "head_dim": 6, "sliding_window": 3}),
+    Variant(
+        "qwen2",
+        LLAMA
+        | {
+            "num_key_value_heads": 1,
+            "tie_word_embeddings": True,
+            "use_sliding_window": True,
+            "sliding_window": 4,
+            "max_window_layers": 1,
+        },
+    ),
+    Variant(
+        "qwen3", LLAMA | {"num_key_value_heads": 1, "head_dim": 8, "rope_parameters": YARN_ROPE}
     ),
     Variant("mamba", RECURRENT | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}),
     Variant("rwkv", RECURRENT | {"vocab_size": VOCABULARY}),
@@ -213,7 +235,7 @@ def save_older_config(folder: Path, inputs: Any, logits: Any) -> None:
     if rope["rope_type"] == "linear":
         rope["type"] = rope.pop("rope_type")
     (folder / "older_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    older = transformers.LlamaConfig.from_dict(config)
+    older = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
     assert torch.equal(load(folder, config=older)(inputs).logits, logits)
 
 

@@ -164,19 +164,19 @@ fn encoder<T: Real>(cpu: &mut Cpu, op: &Encoder) -> Result {
 }
 
 /// Integers that should name rows of a table.
-struct Indices {
+pub struct Indices {
     elements: Rows,
     dtype: Dtype,
     rows: usize,
 }
 
 impl Indices {
-    fn new(simd: Simd, view: &View, rows: usize) -> Self {
+    pub fn new(simd: Simd, view: &View, rows: usize) -> Self {
         Self { elements: Rows::singles(simd, view), dtype: view.dtype(), rows }
     }
 
     #[inline]
-    fn get(&self, position: usize, what: &str) -> Result<usize> {
+    pub fn get(&self, position: usize, what: &str) -> Result<usize> {
         let (index, rows) = (read_index(&self.elements.row(position), self.dtype), self.rows);
         ensure!(
             (0..rows as i128).contains(&index),
@@ -198,17 +198,17 @@ pub fn read_index(element: &Strip, dtype: Dtype) -> i128 {
 
 /// The fault at the lowest position, so that the message does not depend on the threads.
 #[derive(Default)]
-struct FirstFault(Mutex<Option<(usize, Error)>>);
+pub struct FirstFault(Mutex<Option<(usize, Error)>>);
 
 impl FirstFault {
-    fn raise(&self, position: usize, error: Error) {
+    pub fn raise(&self, position: usize, error: Error) {
         let mut first = self.0.lock();
         if first.as_ref().is_none_or(|(earlier, _)| position < *earlier) {
             *first = Some((position, error));
         }
     }
 
-    fn into_result(self) -> Result {
+    pub fn into_result(self) -> Result {
         self.0.into_inner().map_or(Ok(()), |(_, error)| Err(error))
     }
 }

@@ -22,6 +22,7 @@ mod norm;
 mod pairwise;
 mod pool;
 mod power;
+mod quantized;
 mod random;
 mod recurrent;
 mod reduce;
@@ -47,6 +48,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use float_mode::FloatMode;
+pub use quantized::quantize_panel;
 pub use simd::{Simd, SimdLevel};
 pub use team::{Team, is_helper_thread, note_fork};
 

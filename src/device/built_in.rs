@@ -27,7 +27,7 @@ const GROUPS: [(&str, Accepts); 8] = [
         retnet_forward retnet_backward retnet_lrp retnet_scores retnet_readout \
         im2col col2im_add conv2d conv2d_fused conv2d_backward pool2d pool2d_backward \
         batch_norm batch_norm_backward group_norm group_norm_backward \
-        lrp_stabilized_divide lrp_linear lrp_conv2d lrp_residual lrp_bilinear lrp_softmax lrp_pool2d",
+        quantize lrp_stabilized_divide lrp_linear lrp_conv2d lrp_residual lrp_bilinear lrp_softmax lrp_pool2d",
         &Dtype::is_float,
     ),
     (
@@ -36,7 +36,8 @@ const GROUPS: [(&str, Accepts); 8] = [
         rwkv_forward rwkv_backward rwkv_lrp \
         dqn_loss dqn_target policy_gradient_loss ppo_loss gae sample_categorical \
         tanh_gaussian tanh_gaussian_backward logic logic_backward logic_lrp \
-        power_mean power_mean_backward power_mean_lrp",
+        power_mean power_mean_backward power_mean_lrp \
+        dequantize quantized_linear quantized_linear_backward",
         &is_narrow_float,
     ),
     ("field_solve", &|dtype| dtype == Dtype::I32),

@@ -12,6 +12,7 @@ mod metal;
 mod nccl;
 mod open;
 mod profile;
+mod quantized;
 mod queue;
 pub mod registry;
 mod relevance;

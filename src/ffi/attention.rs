@@ -22,9 +22,11 @@ pub struct px_attention_options {
     pub stage: u32,
     /// With 1, query `t` sees the keys up to `t + keys - queries`: the last query sees all. 0 by default.
     pub causal: px_bool,
+    /// Unless 0, the default, a causal query sees only the last so many of those keys.
+    pub window: i64,
 }
 
-growable!(px_attention_options: 48);
+growable!(px_attention_options: 56);
 
 const DEFAULTS: px_attention_options = px_attention_options {
     struct_size: 0,
@@ -34,6 +36,7 @@ const DEFAULTS: px_attention_options = px_attention_options {
     item: 0,
     stage: 0,
     causal: 0,
+    window: 0,
 };
 
 /// Sets the defaults. `size` is `sizeof *options`.
@@ -145,6 +148,7 @@ unsafe fn attended(
         v: held.operand("v", v)?,
         key_mask: held.optional("key_mask", key_mask)?,
         causal: options.causal == 1,
+        window: extent("window", options.window)?,
         scale: options.scale,
         dropout: options.dropout,
         stream: Stream::new(options.seed, options.stage, options.item),

@@ -68,6 +68,7 @@ mod loss;
 
 mod relevance;
 
+mod quantized;
 mod random;
 
 mod field;
@@ -139,9 +140,9 @@ pub use self::{
     collective::*, conv::*, device::*, discovery::*, dlpack::*, elementwise::*, explain::*,
     field::*, files::*, fit::*, gate::*, generate::*, heatmap::*, image_layers::*, index::*,
     layers::*, logic::*, logic_layers::*, loss::*, matmul::*, minimize::*, model::*, nodes::*,
-    norm::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*, random::*,
-    recurrent::*, recurrent_layers::*, reduce::*, registry::*, relevance::*, resample::*,
-    retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*, shape_layers::*, shapes::*,
-    softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*, transformer_layers::*,
-    version::*, views::*, weights::*,
+    norm::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*, quantized::*,
+    random::*, recurrent::*, recurrent_layers::*, reduce::*, registry::*, relevance::*,
+    resample::*, retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*, shape_layers::*,
+    shapes::*, softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*,
+    transformer_layers::*, version::*, views::*, weights::*,
 };

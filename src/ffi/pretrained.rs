@@ -5,8 +5,10 @@ use super::arguments::*;
 use super::device::open_device;
 use super::guard::guard;
 use super::model::{give_model, open_model};
+use super::quantized::optional_format;
 use super::{
-    PX_DTYPE_F32, PX_PRECISION_FULL, px_device, px_dtype, px_model, px_precision, px_status,
+    PX_DTYPE_F32, PX_PRECISION_FULL, PX_QUANTIZATION_NONE, px_device, px_dtype, px_model,
+    px_precision, px_quantization, px_status,
 };
 use crate::model::{Model, PretrainedOptions};
 
@@ -40,9 +42,14 @@ pub struct px_pretrained_options {
     /// Unless 0, the default, an image model gets a new random head "fc" with so many outputs, for
     /// fine-tuning.
     pub classes: i64,
+    /// Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are read, with
+    /// the result of px_model_quantize.
+    pub quantization: px_quantization,
+    /// 0.
+    pub reserved: u32,
 }
 
-growable!(px_pretrained_options: 40);
+growable!(px_pretrained_options: 48);
 
 const DEFAULTS: px_pretrained_options = px_pretrained_options {
     struct_size: 0,
@@ -51,6 +58,8 @@ const DEFAULTS: px_pretrained_options = px_pretrained_options {
     precision: PX_PRECISION_FULL,
     flags: 0,
     classes: 0,
+    quantization: PX_QUANTIZATION_NONE,
+    reserved: 0,
 };
 
 /// Sets the defaults. `size` is `sizeof *options`.
@@ -65,10 +74,12 @@ pub unsafe extern "C" fn px_pretrained_options_init(
     })
 }
 
-/// Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not.
+/// Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not. The path may
+/// also be a GGUF file, or any part of a split one, with the architecture llama, qwen2 or qwen3. Its quantized
+/// weights stay quantized, it is never mapped, and its parameters get the names of transformers.
 ///
-/// From transformers, the model_type gpt2, llama, mamba or rwkv takes tokens and gives logits of
-/// (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
+/// From transformers, the model_type gpt2, llama, mistral, qwen2, qwen3, mamba or rwkv takes tokens and gives
+/// logits of (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
 /// of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
 /// weight is (outputs, inputs), also in GPT-2.
 ///
@@ -87,6 +98,7 @@ pub unsafe extern "C" fn px_model_load_pretrained(
         let (path, options) =
             unsafe { (file_path(path)?, read_struct("options", options, DEFAULTS)?) };
         known_flags("flags", options.flags, 2 * PX_PRETRAINED_KEEP_MAPPED - 1)?;
+        known_flags("reserved", options.reserved.into(), 0)?;
         let has = |flag: u64| options.flags & flag != 0;
         let options = PretrainedOptions {
             seed: options.seed,
@@ -96,6 +108,7 @@ pub unsafe extern "C" fn px_model_load_pretrained(
             has_dropout: !has(PX_PRETRAINED_NO_DROPOUT),
             ignores_unknown: has(PX_PRETRAINED_IGNORE_UNKNOWN),
             classes: extent("classes", options.classes)?,
+            quantization: optional_format(options.quantization)?,
             maps: has(PX_PRETRAINED_MAP_WEIGHTS),
             keeps_mapped: has(PX_PRETRAINED_KEEP_MAPPED),
         };
@@ -108,7 +121,7 @@ pub unsafe extern "C" fn px_model_load_pretrained(
 /// Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
 /// a folder that transformers or timm loads: model.safetensors, config.json and, for transformers,
 /// generation_config.json. The folder is made if need be. The files replace all files of the model
-/// that it held, in one step; its other files stay.
+/// that it held, in one step; its other files stay. Quantized weights are written as f32.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_pretrained(
     model: *mut px_model,

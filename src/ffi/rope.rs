@@ -36,9 +36,13 @@ pub struct px_rope_options {
     /// linearly in the unstretched one, as in Llama 3.
     pub short_wavelength: f64,
     pub long_wavelength: f64,
+    /// Unless both are 0, the default: the pairs up to the start are not stretched, those from the end on are,
+    /// and between them the two frequencies mix linearly in the pair's number, as in YaRN.
+    pub ramp_start: f64,
+    pub ramp_end: f64,
 }
 
-growable!(px_rope_options: 56);
+growable!(px_rope_options: 72);
 
 const DEFAULTS: px_rope_options = px_rope_options {
     struct_size: 0,
@@ -49,6 +53,8 @@ const DEFAULTS: px_rope_options = px_rope_options {
     stretch: 1.0,
     short_wavelength: 0.0,
     long_wavelength: 0.0,
+    ramp_start: 0.0,
+    ramp_end: 0.0,
 };
 
 /// Sets the defaults. `size` is `sizeof *options`.
@@ -102,5 +108,6 @@ pub(super) unsafe fn read_rotation(options: *const px_rope_options) -> Result<Ro
         stretch: options.stretch,
         short_wavelength: options.short_wavelength,
         long_wavelength: options.long_wavelength,
+        ramp: [options.ramp_start, options.ramp_end],
     })
 }

@@ -22,7 +22,7 @@ pub const PX_TOKENIZER_NO_SPECIAL: u64 = 1;
 /// token. Pass it only for text that you wrote yourself, such as the frame of a chat.
 pub const PX_TOKENIZER_PARSE_SPECIAL: u64 = 2;
 
-/// Loads a tokenizer.json, given its path or its folder's. It neither pads nor truncates, whatever
+/// Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. It neither pads nor truncates, whatever
 /// the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
 /// tokenizer_config.json, as transformers does. Free it with px_tokenizer_free.
 #[unsafe(no_mangle)]
@@ -43,8 +43,8 @@ pub extern "C" fn px_tokenizer_free(tokenizer: *mut px_tokenizer) -> px_status {
     guard("px_tokenizer_free", || handles::free("tokenizer", tokenizer))
 }
 
-/// Writes tokenizer.json into a folder, which is made if need be. If it came from a folder, the
-/// files there that transformers reads with it are written too. They replace all files of the
+/// Writes tokenizer.json into a folder, which is made if need be. If it came from a folder or from
+/// GGUF, the files that transformers reads with it are written too. They replace all files of the
 /// tokenizer that the folder held, in one step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_save(

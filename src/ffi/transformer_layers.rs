@@ -120,10 +120,11 @@ pub unsafe extern "C" fn px_model_attention(
 ) -> px_status {
     guard("px_model_attention", || {
         // SAFETY: a struct, as documented.
-        let px_attention_options { scale, dropout, causal, .. } =
+        let px_attention_options { scale, dropout, causal, window, .. } =
             unsafe { read_attention_options(options) }?;
         let (heads, key_heads) = (size("heads", heads)?, size("key_heads", key_heads)?);
-        let settings = AttentionSettings { heads, key_heads, causal: causal == 1, scale, dropout };
+        let (causal, window) = (causal == 1, extent("window", window)?);
+        let settings = AttentionSettings { heads, key_heads, causal, window, scale, dropout };
         let keys_and_values = ([k, v] != [PX_NO_NODE; 2]).then_some([k as NodeId, v as NodeId]);
         add_node(
             model,

@@ -30,6 +30,7 @@ const FAMILIES: &[Family] = &[
     super::pixel_sums::FAMILY,
     super::polyak::FAMILY,
     super::pool::FAMILY,
+    super::quantized::FAMILY,
     super::random::FAMILY,
     super::recurrent::FAMILY,
     super::reduce::FAMILY,

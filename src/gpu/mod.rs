@@ -27,6 +27,7 @@ mod pixel_sums;
 mod polyak;
 mod pool;
 mod programs;
+mod quantized;
 mod queue;
 mod random;
 mod recurrent;

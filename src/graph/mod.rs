@@ -11,6 +11,7 @@ mod parameters;
 mod passes;
 mod precision;
 mod program;
+mod quantization;
 mod runner;
 mod shapes;
 mod signature;
@@ -77,6 +78,7 @@ pub struct Graph {
     sizes: HashMap<String, Dim>,
     names: Names,
     has_custom_ops: bool,
+    has_quantized: bool,
     /// What [`Self::require_stepwise`] has found, until the graph changes.
     stepwise: Cell<Option<Option<usize>>>,
 }
@@ -101,6 +103,7 @@ impl Graph {
             sizes: HashMap::new(),
             names: Names::default(),
             has_custom_ops: false,
+            has_quantized: false,
             stepwise: Cell::new(None),
         })
     }

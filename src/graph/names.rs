@@ -143,6 +143,11 @@ impl Graph {
                 Some(number) => format!("constant {number:?}"),
                 None => node.operator.name().to_owned(),
             };
+            let weights = node.inputs.iter().filter_map(|&input| self.parameter_at(input));
+            let layer = match weights.filter_map(|own| own.quantized).next() {
+                Some(format) => format!("{layer} {format}"),
+                None => layer,
+            };
             rows.push([
                 id.to_string(),
                 names[id].join(", "),

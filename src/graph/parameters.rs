@@ -7,6 +7,7 @@ use super::{Graph, NodeId};
 use crate::base::{Context, Dims, Result, ensure, error};
 use crate::device::Device;
 use crate::memory::View;
+use crate::ops::quantized::Format;
 
 /// A named part of the flat vector.
 #[derive(Clone)]
@@ -18,6 +19,8 @@ pub struct Parameter {
     pub frozen: bool,
     /// It is then always frozen.
     pub is_statistic: bool,
+    /// So is a quantized one.
+    pub quantized: Option<Format>,
 }
 
 impl Graph {
@@ -45,6 +48,7 @@ impl Graph {
             range: start..start + shape.count(),
             frozen: is_statistic,
             is_statistic,
+            quantized: None,
         });
         Ok(())
     }
@@ -123,9 +127,16 @@ impl Graph {
             "the model has no parameter or layer {:?}",
             name.unwrap_or_default()
         );
+        let is_fixed = |&index: &usize| self.parameters[index].quantized.is_some();
+        ensure!(
+            frozen || selected.is_empty() || !selected.iter().all(is_fixed),
+            State,
+            "{:?} is quantized, and so cannot be trained",
+            self.parameters[selected[0]].name
+        );
         let freeze = |index: usize| {
             let parameter = &mut self.parameters[index];
-            parameter.frozen = frozen || parameter.is_statistic;
+            parameter.frozen = frozen || parameter.is_statistic || parameter.quantized.is_some();
             parameter.range.clone()
         };
         Ok(selected.into_iter().map(freeze).collect())

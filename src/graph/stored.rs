@@ -277,6 +277,8 @@ pub struct Heads {
     pub heads: usize,
     pub key_heads: usize,
     pub causal: bool,
+    #[serde(default)]
+    pub window: usize,
     /// Whether its last input is a mask.
     pub masked: bool,
     pub scale: f64,
@@ -452,13 +454,13 @@ fn operator_of(
         (Kind::Swiglu, &[gate, up]) => Arc::new(Swiglu { gate, up }),
         (Kind::Rope { heads, rotation }, &[x]) => Arc::new(Rope { x, heads, rotation }),
         (
-            Kind::Attention(Heads { heads, key_heads, causal, scale, dropout, .. }),
+            Kind::Attention(Heads { heads, key_heads, causal, window, scale, dropout, .. }),
             &[q] | &[q, _, _],
         ) => Arc::new(Attention {
             q,
             keys_and_values: rest[1..].try_into().ok(),
             key_mask: integers,
-            settings: AttentionSettings { heads, key_heads, causal, scale, dropout },
+            settings: AttentionSettings { heads, key_heads, causal, window, scale, dropout },
         }),
         (
             Kind::Recurrent(Recurrence::Cells { cell, reverse, .. }),

@@ -71,7 +71,7 @@ pub fn require_folder(path: &Path) -> Result {
         return Ok(());
     }
     let start = Input::open(path).and_then(|mut input| input.peek());
-    let accepted = "a folder with config.json and weights in safetensors";
+    let accepted = "a folder with config.json and weights in safetensors, or a GGUF file";
     start.and_then(|start| Err(kinds::wrong_kind(&start, accepted))).within(path.display())
 }
 

@@ -4,6 +4,7 @@
 pub mod dlpack;
 mod file;
 pub mod folder;
+pub mod gguf;
 mod gzip;
 pub mod heatmap;
 mod idx;
@@ -23,6 +24,7 @@ pub mod tokenizer;
 use std::path::Path;
 
 use self::file::Input;
+pub use self::file::failure;
 use crate::base::{Context, Result, ensure, error};
 use crate::device::Device;
 use crate::memory::{Tensor, View};

@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use crate::base::{Dims, Dtype, ErrorKind, Layout, Named, Result, ensure, error};
 use crate::device::Device;
 use crate::memory::{Region, Tensor, View};
 use crate::ops::elementwise::{Binary, BinaryOp, Cast};
+use crate::ops::quantized::Quantized;
 use crate::ops::reduce::Norm;
 
 /// Read or mapped at once, which adds little to the memory in use.
@@ -170,10 +172,23 @@ impl Reader {
 
     /// Fills a view of the entry's shape, with any strides and dtype, from an entry of floats.
     pub fn convert(&self, device: &Device, name: &str, view: &View, maps: bool) -> Result {
+        self.convert_rows(device, name, 0, view, maps)
+    }
+
+    /// The same for as many of the entry's rows from `first` on as the view has.
+    pub fn convert_rows(
+        &self,
+        device: &Device,
+        name: &str,
+        first: usize,
+        view: &View,
+        maps: bool,
+    ) -> Result {
         let (dtype, shape) = self.describe(name)?;
-        assert!(shape == *view.shape() && dtype.is_float());
-        let (mut offset, mut staging) =
-            (self.data_start + self.info(name)?.data_offsets.0 as u64, None);
+        let skipped = first * shape.iter().skip(1).product::<usize>();
+        assert!(skipped + view.count() <= shape.count() && dtype.is_float());
+        let start = self.info(name)?.data_offsets.0 + skipped * dtype.size();
+        let (mut offset, mut staging) = (self.data_start + start as u64, None);
         let mut buffer = Vec::new();
         for piece in pieces(view, PIECE_BYTES) {
             let len = piece.count() * dtype.size();
@@ -246,6 +261,16 @@ impl Reader {
         self.read_entry(device, self.expect(name, tensor.dtype(), tensor.shape())?, tensor)
     }
 
+    /// Fills a quantized matrix from an entry that [`Entry::of_blocks`] has described.
+    pub fn read_blocks(&self, device: &Arc<Device>, name: &str, out: &Quantized) -> Result {
+        let row_bytes = out.format.row_bytes(out.shape[1]);
+        let start = self.expect(name, Dtype::U8, &[out.shape[0], row_bytes].into())?.data_offsets.0;
+        device.write_blocks(out, 1, &mut |rows, bytes| {
+            let offset = self.data_start + (start + rows.start * row_bytes) as u64;
+            self.input.file.read_exact_at(bytes, offset).map_err(failure)
+        })
+    }
+
     /// The elements of an entry that the file must have, with that dtype and shape.
     pub fn bytes(&self, name: &str, dtype: Dtype, shape: &Dims) -> Result<Vec<u8>> {
         let info =
@@ -284,24 +309,57 @@ impl Reader {
     }
 }
 
+/// Writes an entry's bytes.
+type Writer<'a> = Box<dyn Fn(&mut dyn Write) -> Result + 'a>;
+
+/// A tensor that is to be saved.
+pub struct Entry<'a> {
+    name: String,
+    dtype: Dtype,
+    shape: Dims,
+    write: Writer<'a>,
+}
+
+impl<'a> Entry<'a> {
+    pub fn of(device: &'a Device, name: String, tensor: Tensor) -> Self {
+        Self::made_by(device, name, (tensor.dtype(), *tensor.shape()), move || Ok(tensor.clone()))
+    }
+
+    /// For a tensor that need only exist while it is written.
+    pub fn made_by(
+        device: &'a Device,
+        name: String,
+        (dtype, shape): (Dtype, Dims),
+        make: impl Fn() -> Result<Tensor> + 'a,
+    ) -> Self {
+        Self {
+            name,
+            dtype,
+            shape,
+            write: Box::new(move |out| file::write_tensor(device, &*make()?, out)),
+        }
+    }
+
+    /// Bytes, with a row of blocks for each of the matrix's, as in GGUF.
+    pub fn of_blocks(device: &'a Device, name: String, weight: Quantized) -> Self {
+        let shape = [weight.shape[0], weight.format.row_bytes(weight.shape[1])].into();
+        let write = move |out: &mut dyn Write| {
+            device.read_blocks(&weight, 1, &mut |_, bytes| out.write_all(bytes).map_err(failure))
+        };
+        Self { name, dtype: Dtype::U8, shape, write: Box::new(write) }
+    }
+}
+
 /// Writes tensors, each aligned to its dtype, with one entry of metadata.
-pub fn save(
-    device: &Device,
-    path: &Path,
-    metadata: (&str, String),
-    mut tensors: Vec<(String, Tensor)>,
-) -> Result {
-    tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+pub fn save(path: &Path, metadata: (&str, String), mut tensors: Vec<Entry>) -> Result {
+    tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
     let mut end = 0;
-    let entries = tensors.iter().map(|(name, tensor)| {
-        end += tensor.bytes();
+    let entries = tensors.iter().map(|Entry { name, dtype, shape, .. }| {
+        let start = end;
+        end += shape.count() * dtype.size();
         (
             name.clone(),
-            TensorInfo {
-                dtype: stored(tensor.dtype()),
-                shape: tensor.shape().to_vec(),
-                data_offsets: (end - tensor.bytes(), end),
-            },
+            TensorInfo { dtype: stored(*dtype), shape: shape.to_vec(), data_offsets: (start, end) },
         )
     });
     let header = Metadata::new(
@@ -322,6 +380,6 @@ pub fn save(
         out.write_all(&(text.len() as u64).to_le_bytes())
             .and_then(|()| out.write_all(&text))
             .map_err(failure)?;
-        tensors.iter().try_for_each(|(_, tensor)| file::write_tensor(device, tensor, out))
+        tensors.iter().try_for_each(|tensor| (tensor.write)(out))
     })
 }

@@ -27,13 +27,14 @@ impl Block {
     }
 }
 
-/// Cuts a range where it passes from one of the consecutive blocks to the next.
+/// Cuts a range where it passes from one of the ascending blocks to the next. What none holds is left out.
 pub fn parts_in(
     blocks: &[Block],
     range: Range<usize>,
 ) -> impl Iterator<Item = (Range<usize>, View)> {
     let from_first = &blocks[blocks.partition_point(|block| block.range().end <= range.start)..];
-    from_first.iter().map_while(move |block| {
+    let end = range.end;
+    from_first.iter().take_while(move |block| block.start < end).filter_map(move |block| {
         let part = shared(&block.range(), &range)?;
         Some((part.clone(), block.slice(&part)))
     })

@@ -13,10 +13,11 @@ use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, expect_room}
 use crate::device::Device;
 use crate::graph::stored::Node;
 use crate::graph::{Graph, NodeId, Precision};
-use crate::io::safetensors::{self, Reader};
+use crate::io::safetensors::{self, Entry, Reader};
 use crate::io::{json, replace};
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
+use crate::ops::quantized::Format;
 use crate::ops::rl::LossSettings;
 use crate::optim::{self, Extent, Optimizer, Progress, Settings};
 
@@ -47,6 +48,8 @@ struct Description {
     #[serde(default)]
     names: BTreeMap<String, NodeId>,
     frozen: Vec<String>,
+    #[serde(default)]
+    quantized: BTreeMap<String, Format>,
     seed: u64,
     passes: u64,
     optimizer: Option<OptimizerDescription>,
@@ -111,6 +114,11 @@ impl Model {
                 .filter(|parameter| parameter.frozen)
                 .map(|parameter| parameter.name.clone())
                 .collect(),
+            quantized: graph
+                .parameters()
+                .iter()
+                .filter_map(|own| Some((own.name.clone(), own.quantized?)))
+                .collect(),
             seed,
             passes,
             optimizer: optimizer.map(|own| OptimizerDescription {
@@ -125,20 +133,22 @@ impl Model {
         json::check_limits(DESCRIPTION, text.as_bytes())
             .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
         let (weights, mut entries) = (&memory.storage.weights, Vec::new());
+        let entry = |(name, tensor)| Entry::of(&self.device, name, tensor);
         for (index, parameter) in graph.parameters().iter().enumerate() {
-            entries.push((parameter.name.clone(), weights.values(index).clone()));
-            entries.extend(
-                optimizer
-                    .and(weights.master(index))
-                    .map(|own| (master_entry(&parameter.name), own.clone())),
-            );
+            let (name, values) = (parameter.name.clone(), weights.values(index));
+            entries.push(match parameter.quantized_in(values) {
+                Some(weight) => Entry::of_blocks(&self.device, name, weight),
+                None => entry((name, values.clone())),
+            });
+            let master = optimizer.and(weights.master(index));
+            entries.extend(master.map(|own| entry((master_entry(&parameter.name), own.clone()))));
         }
         for (index, (node, _)) in graph.constants().enumerate() {
-            entries.push((constant_entry(node), weights.constant(index).clone()));
+            entries.push(entry((constant_entry(node), weights.constant(index).clone())));
         }
-        entries.extend(optimizer.into_iter().flat_map(optimizer_entries));
+        entries.extend(optimizer.into_iter().flat_map(optimizer_entries).map(entry));
         let target = replace::target_of(path);
-        safetensors::save(&self.device, &target, (KEY, text), entries).within(path.display())
+        safetensors::save(&target, (KEY, text), entries).within(path.display())
     }
 
     /// The optimizer is only read if it is wanted.
@@ -198,17 +208,31 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
         .and_then(|()| loss_settings.check())
         .map_err(as_damage)?;
     description.frozen.iter().try_for_each(|name| graph.freeze_exactly(name)).map_err(as_damage)?;
-    let is_plausible = graph.parameter_count() * dtype.size() <= file.data_bytes()
-        && passes < 1 << 62
-        && loss_scale.is_valid();
+    for (name, &format) in &description.quantized {
+        graph
+            .parameter_index(name)
+            .and_then(|index| graph.mark_quantized(index, format))
+            .map_err(as_damage)?;
+    }
+    let bytes = graph.parameters().iter().map(|own| match own.quantized {
+        Some(format) => format.row_bytes(own.range.len()),
+        None => own.range.len() * dtype.size(),
+    });
+    let is_plausible =
+        bytes.sum::<usize>() <= file.data_bytes() && passes < 1 << 62 && loss_scale.is_valid();
     ensure!(
         is_plausible,
         Format,
         "the checkpoint is damaged: its description does not fit its data"
     );
 
-    let read =
-        |index: usize, out: &View| read_entry(device, file, &graph.parameters()[index].name, out);
+    let read = |index: usize, out: &View| {
+        let parameter = &graph.parameters()[index];
+        match parameter.quantized_in(out) {
+            Some(out) => file.read_blocks(device, &parameter.name, &out).map_err(missing_as_damage),
+            None => read_entry(device, file, &parameter.name, out),
+        }
+    };
     let memory = Memory::filled(device, &graph, seed, &read)?;
     let origin = description.origin.map(|mut origin| {
         origin.parameters.get_or_insert(graph.parameters().len());
@@ -276,8 +300,11 @@ fn read_entries(
 }
 
 fn read_entry(device: &Device, file: &Reader, name: &str, out: &View) -> Result {
-    file.read(device, name, out)
-        .map_err(|error| if error.kind() == ErrorKind::NotFound { as_damage(error) } else { error })
+    file.read(device, name, out).map_err(missing_as_damage)
+}
+
+fn missing_as_damage(error: crate::base::Error) -> crate::base::Error {
+    if error.kind() == ErrorKind::NotFound { as_damage(error) } else { error }
 }
 
 fn as_damage(error: crate::base::Error) -> crate::base::Error {

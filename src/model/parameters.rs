@@ -1,9 +1,9 @@
 //! What the host does with a model's parameters: it views, reads, freezes, copies and blends them.
 
 use super::{Model, Needs};
-use crate::base::{Dims, Result, ensure};
+use crate::base::{Dims, Result, ensure, error};
 use crate::device::Device;
-use crate::graph::{Gradient, Weights};
+use crate::graph::{Gradient, Graph, Weights};
 use crate::memory::{Tensor, View, parts_in};
 use crate::ops::expect::{expect_float, expect_shape};
 use crate::ops::rl::{PolyakBlend, check_fraction};
@@ -14,6 +14,10 @@ impl Model {
     pub fn parameters(&self, name: Option<&str>, wanted: [bool; 2]) -> Result<[Option<Tensor>; 2]> {
         self.take(|state| {
             let index = name.map(|name| state.graph.parameter_index(name)).transpose()?;
+            let asked = index.map_or(state.graph.first_quantized(), |index| state.graph.parameters().get(index));
+            if let Some(parameter) = asked.filter(|own| wanted[0] && own.quantized.is_some()) {
+                return Err(error!(State, "{:?} is quantized, so there is no view of its values: copy them with px_model_read_parameter", parameter.name));
+            }
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             let storage = &mut memory.storage;
             if wanted[1] {
@@ -40,13 +44,20 @@ impl Model {
                 out,
                 index.map_or(&flat, |index| &state.graph.parameters()[index].shape),
             )?;
-            let weights = &state.ready(&self.device, Needs::SameParameters)?.1.storage.weights;
-            match index {
-                Some(index) => device.copy_from(&self.device, weights.values(index), out),
-                None => weights.blocks().iter().try_for_each(|block| {
-                    device.copy_from(&self.device, &block.view, &out.slice(block.range()))
-                }),
+            let (graph, memory) = state.ready(&self.device, Needs::SameParameters)?;
+            let weights = &memory.storage.weights;
+            let copy = |src: &View, dst: &View| device.copy_from(&self.device, src, dst);
+            if let Some(index) = index {
+                return copy(&*weights.floats(&self.device, graph, index)?, out);
             }
+            weights
+                .blocks()
+                .iter()
+                .try_for_each(|block| copy(&block.view, &out.slice(block.range())))?;
+            graph.quantized_parameters().try_for_each(|(index, own)| {
+                let values = weights.floats(&self.device, graph, index)?;
+                copy(&values.reshaped([own.range.len()].into()), &out.slice(own.range.clone()))
+            })
         })
     }
 
@@ -64,12 +75,15 @@ impl Model {
     }
 
     pub fn copy_parameters_from(&self, source: &Self) -> Result {
-        self.take_from(source, &|from, to, _| {
+        self.take_from(source, &|from, to, graph| {
             let mut parts = from.blocks().iter().flat_map(|block| {
                 let parts = parts_in(to.blocks(), block.range());
                 parts.map(|(range, dst)| (block.slice(&range), dst))
             });
-            parts.try_for_each(|(src, dst)| self.device.copy_from(&source.device, &src, &dst))
+            parts.try_for_each(|(src, dst)| self.device.copy_from(&source.device, &src, &dst))?;
+            graph.quantized_parameters().try_for_each(|(index, _)| {
+                self.device.copy_from(&source.device, from.values(index), to.values(index))
+            })
         })
     }
 
@@ -80,7 +94,14 @@ impl Model {
             WrongDevice,
             "source belongs to another device"
         );
-        self.take_from(source, &|from, to, count| {
+        self.take_from(source, &|from, to, graph| {
+            if let Some(parameter) = graph.first_quantized() {
+                return Err(error!(
+                    State,
+                    "{:?} is quantized, and so cannot be blended", parameter.name
+                ));
+            }
+            let count = graph.parameters().len();
             (0..count).try_for_each(|index| to.make_master(&self.device, index))?;
             (0..count).try_for_each(|index| {
                 self.device.run(PolyakBlend {
@@ -95,12 +116,12 @@ impl Model {
         })
     }
 
-    /// Gives `change` the source's weights, this model's, and their number. It holds both models, so
+    /// Gives `change` the source's weights, this model's, and the source's graph. It holds both models, so
     /// no call on either sees half of the change.
     fn take_from(
         &self,
         source: &Self,
-        change: &dyn Fn(&Weights, &mut Weights, usize) -> Result,
+        change: &dyn Fn(&Weights, &mut Weights, &Graph) -> Result,
     ) -> Result {
         if std::ptr::eq(self, source) {
             return Ok(());
@@ -116,10 +137,18 @@ impl Model {
                 found.collect::<Vec<Dims>>(),
                 expected.collect::<Vec<Dims>>()
             );
+            let pairs = || own.graph.parameters().iter().zip(theirs.graph.parameters());
+            if let Some((parameter, _)) = pairs().find(|(to, from)| to.quantized != from.quantized)
+            {
+                return Err(error!(
+                    Dtype,
+                    "{:?} is not quantized alike in both models", parameter.name
+                ));
+            }
             let (graph, from) = theirs.ready(&source.device, Needs::Parameters)?;
             let to = own.ready(&self.device, Needs::Parameters)?.1;
             to.note_change();
-            change(&from.storage.weights, &mut to.storage.weights, graph.parameters().len())
+            change(&from.storage.weights, &mut to.storage.weights, graph)
         })
     }
 }

@@ -7,16 +7,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::weights::read_floats;
 use super::{Memory, Model, Needs, State};
 use crate::base::log::{Level, log};
 use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error};
 use crate::device::{Device, DeviceKind};
 use crate::graph::{Graph, Parameter, Precision, Source};
 use crate::io::folder::{self, Weights};
+use crate::io::gguf;
 use crate::io::replace_together::replace_together;
-use crate::io::safetensors::{self, Reader};
+use crate::io::safetensors::{self, Entry, Reader};
 use crate::memory::View;
 use crate::nn::{Architecture, Config, Json, timm};
+use crate::ops::quantized::Format;
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -33,6 +36,7 @@ pub struct PretrainedOptions {
     pub keeps_mapped: bool,
     /// Of a new head; 0 keeps the folder's.
     pub classes: usize,
+    pub quantization: Option<Format>,
 }
 
 /// The folder's two files of options. Checkpoints store them.
@@ -46,6 +50,10 @@ pub struct Origin {
 }
 
 impl Origin {
+    pub fn new(config: Json) -> Self {
+        Self { config, generation_config: None, parameters: None }
+    }
+
     fn replace_head(&mut self, classes: usize) -> Result {
         let architecture = Architecture::of(&mut Config::new(self.config.clone()))?;
         ensure!(
@@ -98,77 +106,44 @@ impl Origin {
 impl Model {
     pub fn load_pretrained(
         device: &Arc<Device>,
-        folder: &Path,
+        path: &Path,
         options: &PretrainedOptions,
     ) -> Result<Self> {
         let mut empty = Graph::new(options.dtype, device.kind())?;
         empty.set_precision(options.precision)?;
-        folder::require_folder(folder)?;
-        let (config_path, generation_path) = (folder.join(CONFIG), folder.join(GENERATION_CONFIG));
-        let mut origin = Origin {
-            config: folder::read_json(folder, CONFIG)?,
-            generation_config: generation_path
-                .exists()
-                .then(|| folder::read_json(folder, GENERATION_CONFIG))
-                .transpose()?,
-            parameters: None,
+        let (graph, mut origin, memory) = match gguf::recognizes(path) {
+            true => super::gguf::read(device, empty, path, options).within(path.display())?,
+            false => read_folder(device, empty, path, options)?,
         };
-        if options.classes > 0 {
-            origin.replace_head(options.classes).within(config_path.display())?;
-        }
-        origin.end_tokens().within(folder.display())?;
-        let build =
-            |config: &Json| build(empty.clone(), config, options).within(config_path.display());
-        let (mut graph, architecture) = build(&origin.config)?;
-
-        let mut memory = None;
-        if options.has_weights {
-            let weights = Weights::open(folder)?;
-            if has_own_head(device, &graph, architecture, &weights).within(folder.display())? {
-                // transformers does the same.
-                let message =
-                    "the stored head differs from the table of tokens, so the two are not tied";
-                log(Level::Warning, format_args!("{}: {message}", folder.display()));
-                origin.config.insert("tie_word_embeddings".into(), false.into());
-                graph = build(&origin.config)?.0;
-            }
-            let read = read_weights(device, &graph, architecture, &weights, options);
-            memory = Some(read.within(folder.display())?);
-        }
         origin.parameters = Some(graph.parameters().len());
         let mut state =
             State { origin: Some(Arc::new(origin)), memory, ..State::new(graph, options.seed) };
         state.ready(device, Needs::Parameters)?;
-        Ok(Self::with_state(Arc::clone(device), state))
+        let model = Self::with_state(Arc::clone(device), state);
+        // Stored weights were quantized as they were read.
+        let pending = options.quantization.filter(|_| !options.has_weights);
+        pending.map_or(Ok(()), |format| model.quantize(format)).map(|()| model)
     }
 
     /// Replaces the folder's model.
     pub fn save_pretrained(&self, folder: &Path) -> Result {
         self.device.synchronize()?;
         self.take(|state| {
-            let origin = state.origin.clone().ok_or_else(|| {
-                error!(
-                    State,
-                    "the model did not come from a folder, so no config.json describes it"
-                )
-            })?;
+            let (origin, device) = (state.described_origin()?, &*self.device);
             let architecture = Architecture::of(&mut Config::new(origin.config.clone()))?;
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
-            if let Some(added) = origin.parameters.and_then(|count| graph.parameters().get(count)) {
-                return Err(error!(
-                    State,
-                    "the model has gained the parameter {:?}, which no config.json describes: save a checkpoint instead",
-                    added.name
-                ));
-            }
+            let weights = &memory.storage.weights;
             let entries = graph.parameters().iter().enumerate().map(|(index, parameter)| {
-                let values = memory.storage.weights.values(index);
-                (parameter.name.clone(), values.map(|view| as_stored(architecture, parameter, view)))
+                let dtype = parameter.quantized.map_or(graph.dtype(), |_| Dtype::F32);
+                let kind = (dtype, stored_shape(architecture, parameter));
+                Entry::made_by(device, parameter.name.clone(), kind, move || {
+                    let values = weights.floats(device, graph, index)?;
+                    Ok(values.map(|view| as_stored(architecture, parameter, view)))
+                })
             });
             let write = |staging: &Path| {
                 let (path, metadata) = (staging.join(folder::WEIGHTS), ("format", "pt".to_owned()));
-                safetensors::save(&self.device, &path, metadata, entries.collect())
-                    .within(folder::WEIGHTS)?;
+                safetensors::save(&path, metadata, entries.collect()).within(folder::WEIGHTS)?;
                 origin.write(architecture, graph.dtype(), staging)
             };
             // Without a model around it, a file such as pytorch_model.bin is the user's own.
@@ -183,7 +158,65 @@ impl Model {
     }
 }
 
-fn build(
+impl State {
+    /// The options that describe the model, if they still do.
+    pub(super) fn described_origin(&self) -> Result<Arc<Origin>> {
+        let origin = self.origin.clone().ok_or_else(|| {
+            error!(State, "the model did not come from a folder, so no config.json describes it")
+        })?;
+        match origin.parameters.and_then(|count| self.graph.parameters().get(count)) {
+            Some(added) => Err(error!(
+                State,
+                "the model has gained the parameter {:?}, which no config.json describes: save a checkpoint instead",
+                added.name
+            )),
+            None => Ok(origin),
+        }
+    }
+}
+
+fn read_folder(
+    device: &Arc<Device>,
+    empty: Graph,
+    folder: &Path,
+    options: &PretrainedOptions,
+) -> Result<(Graph, Origin, Option<Memory>)> {
+    folder::require_folder(folder)?;
+    let (config_path, generation_path) = (folder.join(CONFIG), folder.join(GENERATION_CONFIG));
+    let mut origin = Origin {
+        config: folder::read_json(folder, CONFIG)?,
+        generation_config: generation_path
+            .exists()
+            .then(|| folder::read_json(folder, GENERATION_CONFIG))
+            .transpose()?,
+        parameters: None,
+    };
+    if options.classes > 0 {
+        origin.replace_head(options.classes).within(config_path.display())?;
+    }
+    origin.end_tokens().within(folder.display())?;
+    let build = |config: &Json| build(empty.clone(), config, options).within(config_path.display());
+    let (mut graph, architecture) = build(&origin.config)?;
+
+    let mut memory = None;
+    if options.has_weights {
+        let weights = Weights::open(folder)?;
+        if has_own_head(device, &graph, architecture, &weights).within(folder.display())? {
+            // transformers does the same.
+            let message =
+                "the stored head differs from the table of tokens, so the two are not tied";
+            log(Level::Warning, format_args!("{}: {message}", folder.display()));
+            origin.config.insert("tie_word_embeddings".into(), false.into());
+            graph = build(&origin.config)?.0;
+        }
+        options.quantization.iter().try_for_each(|&format| graph.mark_all_quantized(format))?;
+        let read = read_weights(device, &graph, architecture, &weights, options);
+        memory = Some(read.within(folder.display())?);
+    }
+    Ok((graph, origin, memory))
+}
+
+pub(super) fn build(
     mut graph: Graph,
     json: &Json,
     options: &PretrainedOptions,
@@ -247,17 +280,32 @@ fn read_weights(
     let adopt = &|index: usize| {
         let can_stay = options.keeps_mapped
             && device.kind() == DeviceKind::Cpu
+            && parameters[index].quantized.is_none()
             && !architecture.is_transposed(&parameters[index].name);
         let entry = entries[index].filter(|_| can_stay);
         entry.map_or(Ok(None), |(file, name)| {
             file.map_privately(device, name, graph.dtype()).within(name)
         })
     };
-    let fill = &|index: usize, out: &View| match entries[index] {
+    let fill_floats = |index: usize, out: &View| match entries[index] {
         Some((file, name)) => file
             .convert(device, name, &as_stored(architecture, &parameters[index], out), options.maps)
             .within(name),
         None => graph.initialize(device, options.seed, index, out),
+    };
+    let fill = &|index: usize, out: &View| {
+        let parameter = &parameters[index];
+        match (entries[index], parameter.quantized_in(out)) {
+            (_, None) => fill_floats(index, out),
+            (Some(entry), _) if !architecture.is_transposed(&parameter.name) => {
+                read_floats(device, entry, parameter, out, options.maps)
+            }
+            (_, Some(out)) => {
+                let floats = device.tensor(Dtype::F32, parameter.shape)?;
+                fill_floats(index, &floats)?;
+                device.quantize_matrix(&floats, &out).within(&parameter.name)
+            }
+        }
     };
     let mut memory = Memory::new(device, options.seed)?;
     memory.extend(device, graph, Source { adopt, fill }).map(|()| memory)
@@ -281,11 +329,7 @@ fn find_entry<'a>(
     let found = names.into_iter().flatten().find_map(|name| Some((weights.file_of(name)?, name)));
     let (file, name) = found.ok_or_else(|| error!(NotFound, "the weight {own:?} is missing"))?;
     let (dtype, shape) = file.describe(name)?;
-    let expected: Dims = if architecture.is_transposed(own) {
-        parameter.shape.iter().rev().copied().collect()
-    } else {
-        parameter.shape
-    };
+    let expected = stored_shape(architecture, parameter);
     ensure!(
         shape == expected,
         Format,
@@ -294,9 +338,16 @@ fn find_entry<'a>(
     ensure!(
         dtype.is_float(),
         Unsupported,
-        "the weight {name:?} has dtype {dtype}, but quantized weights are not implemented"
+        "the weight {name:?} has dtype {dtype}, but quantized weights are only read from GGUF"
     );
     Ok((file, name))
+}
+
+fn stored_shape(architecture: &Architecture, parameter: &Parameter) -> Dims {
+    match architecture.is_transposed(&parameter.name) {
+        true => parameter.shape.iter().rev().copied().collect(),
+        false => parameter.shape,
+    }
 }
 
 fn as_stored(architecture: &Architecture, parameter: &Parameter, &view: &View) -> View {

@@ -8,9 +8,9 @@ use crate::base::{Result, Scalar};
 use crate::device::{Collective, Link, Marks};
 use crate::gpu::Event;
 use crate::graph::{Batch, Gradient, Graph, Milestone, Watcher};
-use crate::memory::parts_in;
+use crate::memory::{View, parts_in};
 use crate::ops::WriteMode;
-use crate::ops::elementwise::{BinaryOp, BinaryScalar, Fill};
+use crate::ops::elementwise::{BinaryOp, BinaryScalar, Cast, Fill};
 use crate::optim;
 
 const MIXER: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -216,6 +216,8 @@ impl Model {
         let topic = Topic::new("join").with_graph(&state.graph).with(&[link.bucket_len() as u64]);
         // The weights travel block by block.
         let blocks = state.memory.iter().flat_map(|memory| memory.storage.weights.blocks());
+        let formats = state.graph.parameters().iter().filter_map(|own| own.quantized);
+        let topic = formats.fold(topic, |topic, format| topic.with(&[format as u64]));
         agree(
             Some(&link),
             blocks.fold(topic, |topic, block| topic.with(&[block.start as u64])),
@@ -226,7 +228,23 @@ impl Model {
         for block in memory.storage.weights.blocks() {
             link.broadcast(&block.view, &mut std::iter::once(0..block.view.count()))?;
         }
+        for (index, _) in state.graph.quantized_parameters() {
+            self.broadcast_bytes(&link, &state.graph, memory.storage.weights.values(index))?;
+        }
         Ok(link)
+    }
+
+    /// A transport only takes floats, and each of their types holds a byte exactly.
+    fn broadcast_bytes(&self, link: &Link, graph: &Graph, bytes: &View) -> Result {
+        let len = link.bucket_len().min(graph.parameter_count()).min(bytes.count());
+        let floats = self.device.tensor(graph.dtype(), [len])?;
+        (0..bytes.count()).step_by(len).try_for_each(|start| {
+            let part = bytes.slice(start..bytes.count().min(start + len));
+            let staged = floats.slice(0..part.count());
+            self.device.run(Cast { src: part, dst: staged })?;
+            link.broadcast(&staged, &mut std::iter::once(0..part.count()))?;
+            self.device.run(Cast { src: staged, dst: part })
+        })
     }
 }
 

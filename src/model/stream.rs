@@ -81,7 +81,7 @@ impl Stream {
         runner: &Runner,
         [batch, len]: [usize; 2],
     ) -> Result<Cache> {
-        let ((width, state_len), dtype) = (runner.remembered(), graph.activations());
+        let ((width, state_len), dtype) = (runner.remembered(), graph.cache_dtype());
         ensure!(
             width == 0 || batch == 1,
             Unsupported,

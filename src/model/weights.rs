@@ -2,11 +2,15 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::{Model, Needs};
 use crate::base::{Context, Result, ensure};
+use crate::device::Device;
 use crate::graph::{Graph, Parameter};
 use crate::io::folder::Weights;
+use crate::io::safetensors::Reader;
+use crate::memory::View;
 use crate::ops::elementwise::Cast;
 
 /// The fields and flags of `px_weights_options`, which documents them.
@@ -42,9 +46,10 @@ impl Model {
                 let ((dtype, shape), own) = (file.describe(name)?, parameter.shape);
                 ensure!(shape == own, Shape, "{name:?} has shape {shape}, expected {own}");
                 ensure!(dtype.is_float(), Dtype, "{name:?} has dtype {dtype}, expected floats");
-                let draft = self.device.tensor(graph.dtype(), own)?;
-                file.convert(&self.device, name, &draft, false).within(name)?;
-                drafts.push((draft, memory.storage.weights.values(index).view()));
+                let values = memory.storage.weights.values(index).view();
+                let draft = self.device.tensor(values.dtype(), *values.shape())?;
+                read_floats(&self.device, (file, name), parameter, &draft, false)?;
+                drafts.push((draft, values));
             }
             memory.note_change();
             drafts
@@ -53,6 +58,23 @@ impl Model {
         };
         self.change(load).within(path.display())
     }
+}
+
+/// Fills a parameter's memory from an entry of floats in its shape, which is quantized if the parameter is.
+pub(super) fn read_floats(
+    device: &Arc<Device>,
+    (file, name): (&Reader, &str),
+    parameter: &Parameter,
+    out: &View,
+    maps: bool,
+) -> Result {
+    let read = match parameter.quantized_in(out) {
+        Some(out) => device.quantize(&out, 1, &mut |rows, staged| {
+            file.convert_rows(device.host(), name, rows.start, staged, maps)
+        }),
+        None => file.convert(device, name, out, maps),
+    };
+    read.within(name)
 }
 
 fn compare_names(expected: &[String], weights: &Weights, options: &WeightsOptions) -> Result {

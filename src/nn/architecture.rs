@@ -12,6 +12,8 @@ pub struct Architecture {
     /// The `model_type` of transformers, or the `architecture` of timm.
     pub name: &'static str,
     pub transformers: Option<Transformers>,
+    /// Which of Llama's kin it is, if any.
+    pub family: Option<llama::Family>,
     /// How the names of the last layer's parameters begin.
     pub head: &'static str,
     /// The endings of the weights that are stored as (inputs, outputs).
@@ -41,8 +43,10 @@ impl Architecture {
                 return Err(error!(Format, "model_type is missing, and so is timm's architecture"));
             }
         };
-        let all = [&gpt2::GPT2, &llama::LLAMA, &mamba::MAMBA, &rwkv::RWKV]
+        let all = [&gpt2::GPT2]
             .into_iter()
+            .chain(llama::FAMILIES)
+            .chain([&mamba::MAMBA, &rwkv::RWKV])
             .chain(resnet::RESNETS);
         let mut known = all.filter(|known| known.transformers.is_some() == (key == "model_type"));
         let names = known.clone().map(|known| known.name).collect::<Vec<_>>().join(", ");

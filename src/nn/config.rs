@@ -188,6 +188,11 @@ impl Config {
         }
     }
 
+    /// For an option whose null does not stand for its default.
+    pub fn is_null(&self, name: &str) -> bool {
+        self.left.get(name).is_some_and(Value::is_null)
+    }
+
     /// Whether the option is there and switched on.
     pub fn has(&self, name: &str) -> bool {
         self.left.get(name).is_some_and(|value| !is_off(value))

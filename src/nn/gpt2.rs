@@ -16,6 +16,7 @@ pub const GPT2: Architecture = Architecture {
         embedding: "transformer.wte.weight",
         head_weight: "lm_head.weight",
     }),
+    family: None,
     head: "lm_head.",
     transposed: &[".c_attn.weight", ".c_proj.weight", ".c_fc.weight"],
     buffers: &[".attn.bias", ".attn.masked_bias"],
@@ -72,7 +73,8 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
             graph.add(Arithmetic::sum(stream, dropped))
         };
         let scale = if scales_by_depth { scale / (block + 1) as f64 } else { scale };
-        let settings = AttentionSettings { heads, key_heads: heads, causal: true, scale, dropout };
+        let settings =
+            AttentionSettings { heads, key_heads: heads, causal: true, window: 0, scale, dropout };
 
         let x = Layer::named(&name("ln_1"), stream, true).norm(graph, norm)?;
         let x = Layer::named(&name("attn.c_attn"), x, true).linear(graph, 3 * width, deviation)?;

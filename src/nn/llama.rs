@@ -1,157 +1,237 @@
 //! Llama (Touvron et al. 2023) and its kin, with the options, defaults and names of transformers.
 
-use super::architecture::{Transformers, UNLIMITED_CONTEXT, head};
+use super::architecture::{Transformers, head};
 use super::config::expect_multiple;
+use super::positions::Positions;
 use super::{Architecture, Config, Layer};
 use crate::base::{Context, Result, ensure};
 use crate::graph::ops::*;
+use crate::graph::stored::Size;
 use crate::graph::{Graph, NodeId};
 use crate::ops::attention::check_head_size;
 use crate::ops::elementwise::UnaryOp;
-use crate::ops::rope::{Pairing, Rotation};
 
-pub const LLAMA: Architecture = Architecture {
-    name: "llama",
-    transformers: Some(Transformers {
-        classes: ["LlamaForCausalLM", "LlamaModel"],
-        prefix: "model.",
-        embedding: "model.embed_tokens.weight",
-        head_weight: "lm_head.weight",
-    }),
-    head: "lm_head.",
-    transposed: &[],
-    buffers: &[".rotary_emb.inv_freq"],
-    add_layers,
-};
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    Llama,
+    /// It may have a sliding window.
+    Mistral,
+    /// Its queries, keys and values have biases.
+    Qwen2,
+    /// Each head's queries and keys are normalized.
+    Qwen3,
+}
 
-fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
-    let (vocabulary, context) =
-        (config.size("vocab_size", 32000)?, config.size("max_position_embeddings", 2048)?);
-    let (width, inner) =
-        (config.size("hidden_size", 4096)?, config.size("intermediate_size", 11008)?);
-    let (blocks, heads) =
-        (config.blocks("num_hidden_layers", 32)?, config.size("num_attention_heads", 32)?);
-    let (key_heads, head_size) =
-        (config.size("num_key_value_heads", heads)?, config.size("head_dim", width / heads)?);
-    expect_multiple(("num_attention_heads", heads), ("num_key_value_heads", key_heads))?;
-    let (attention_bias, mlp_bias) =
-        (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
-    let dropout = config.dropout("attention_dropout", 0.0)?;
-    let settings = AttentionSettings { heads, key_heads, causal: true, scale: 0.0, dropout };
-    let activation = config.activation("hidden_act", "silu")?;
-    let (rotation, context) = rotation(config, context)?;
-    // A window that covers the whole context hides nothing.
-    config.skip_if_at_least("sliding_window", context);
-    check_head_size(head_size).and_then(|()| rotation.check(head_size)).within("head_dim")?;
-    let norm = NormSettings::rms(config.real("rms_norm_eps", 1e-6)?);
-    let deviation = config.real("initializer_range", 0.02)?;
-    let padding = config.index("pad_token_id", vocabulary)?;
-    // Slicing the projections, as tensor parallelism once did, gives the same sums.
-    config.skip("pretraining_tp is_llama_config");
+macro_rules! family {
+    ($family:ident, $name:literal) => {
+        Architecture {
+            name: $name,
+            transformers: Some(Transformers {
+                classes: [
+                    concat!(stringify!($family), "ForCausalLM"),
+                    concat!(stringify!($family), "Model"),
+                ],
+                prefix: "model.",
+                embedding: "model.embed_tokens.weight",
+                head_weight: "lm_head.weight",
+            }),
+            family: Some(Family::$family),
+            head: "lm_head.",
+            transposed: &[],
+            buffers: &[".rotary_emb.inv_freq"],
+            add_layers: |graph, config| Options::read(Family::$family, config)?.add_layers(graph),
+        }
+    };
+}
 
-    let tokens = graph.add(Input::tokens(graph, context))?;
-    let table = Layer::named("model.embed_tokens", tokens, false).table(
-        graph,
-        [vocabulary, width],
-        deviation,
-    )?;
-    let mut stream = graph.add(Embedding { tokens, table, positions: None, padding })?;
+pub const FAMILIES: &[Architecture] = &[
+    family!(Llama, "llama"),
+    family!(Mistral, "mistral"),
+    family!(Qwen2, "qwen2"),
+    family!(Qwen3, "qwen3"),
+];
 
-    for block in 0..blocks {
-        let name = |part: &str| format!("model.layers.{block}.{part}");
-        let linear = |graph: &mut Graph, part: &str, x: NodeId, units: usize| {
-            let has_bias = if part.starts_with("mlp") { mlp_bias } else { attention_bias };
-            Layer::named(&name(part), x, has_bias).linear(graph, units, deviation)
+pub struct Options {
+    pub family: Family,
+    pub vocabulary: usize,
+    pub width: usize,
+    pub inner: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub head_size: usize,
+    pub positions: Positions,
+    /// For each block, the keys that a query sees; 0 for all.
+    pub windows: Vec<usize>,
+    pub eps: f64,
+    pub activation: UnaryOp,
+    pub attention_bias: bool,
+    mlp_bias: bool,
+    dropout: f64,
+    deviation: f64,
+    padding: Option<usize>,
+    is_tied: bool,
+}
+
+impl Options {
+    pub fn read(family: Family, config: &mut Config) -> Result<Self> {
+        let (vocabulary, inner, positions) = match family {
+            Family::Llama => (32_000, 11_008, 2048),
+            Family::Mistral => (32_000, 14_336, 131_072),
+            Family::Qwen2 | Family::Qwen3 => (151_936, 22_016, 32_768),
         };
+        let (vocabulary, width) =
+            (config.size("vocab_size", vocabulary)?, config.size("hidden_size", 4096)?);
+        let (blocks, heads) =
+            (config.blocks("num_hidden_layers", 32)?, config.size("num_attention_heads", 32)?);
+        let key_heads = match family {
+            _ if config.is_null("num_key_value_heads") => heads,
+            Family::Llama => heads,
+            Family::Mistral => 8,
+            Family::Qwen2 | Family::Qwen3 => 32,
+        };
+        let key_heads = config.size("num_key_value_heads", key_heads)?;
+        expect_multiple(("num_attention_heads", heads), ("num_key_value_heads", key_heads))?;
+        let head_size =
+            config.size("head_dim", if family == Family::Qwen3 { 128 } else { width / heads })?;
+        check_head_size(head_size).within("head_dim")?;
+        let positions = config.size("max_position_embeddings", positions)?;
+        let positions = Positions::read(config, positions, head_size)?;
+        positions.rotation.check(head_size).within("head_dim")?;
+        // Slicing the projections, as tensor parallelism once did, gives the same sums.
+        config.skip("pretraining_tp is_llama_config");
+        Ok(Self {
+            family,
+            vocabulary,
+            width,
+            inner: config.size("intermediate_size", inner)?,
+            heads,
+            key_heads,
+            head_size,
+            windows: windows(family, config, blocks, positions.context)?,
+            positions,
+            eps: config.real("rms_norm_eps", 1e-6)?,
+            activation: config.activation("hidden_act", "silu")?,
+            attention_bias: matches!(family, Family::Llama | Family::Qwen3)
+                && config.flag("attention_bias", false)?,
+            mlp_bias: family == Family::Llama && config.flag("mlp_bias", false)?,
+            dropout: config.dropout("attention_dropout", 0.0)?,
+            deviation: config.real("initializer_range", 0.02)?,
+            padding: config.index("pad_token_id", vocabulary)?,
+            is_tied: config.flag("tie_word_embeddings", false)?,
+        })
+    }
 
-        let x = Layer::named(&name("input_layernorm"), stream, false).norm(graph, norm)?;
-        let q = linear(graph, "self_attn.q_proj", x, heads * head_size)?;
-        let q = graph.add(Rope { x: q, heads, rotation })?;
-        let k = linear(graph, "self_attn.k_proj", x, key_heads * head_size)?;
-        let k = graph.add(Rope { x: k, heads: key_heads, rotation })?;
-        let v = linear(graph, "self_attn.v_proj", x, key_heads * head_size)?;
-        let x =
-            graph.add(Attention { q, keys_and_values: Some([k, v]), key_mask: None, settings })?;
-        let x = linear(graph, "self_attn.o_proj", x, width)?;
-        stream = graph.add(Arithmetic::sum(stream, x))?;
+    fn add_layers(&self, graph: &mut Graph) -> Result<NodeId> {
+        let Self { vocabulary, width, deviation, padding, .. } = *self;
+        let tokens = graph.add(Input::tokens(graph, self.positions.context))?;
+        let table = Layer::named("model.embed_tokens", tokens, false).table(
+            graph,
+            [vocabulary, width],
+            deviation,
+        )?;
+        let mut stream = graph.add(Embedding { tokens, table, positions: None, padding })?;
+        for (block, &window) in self.windows.iter().enumerate() {
+            let name = format!("model.layers.{block}");
+            let x = self.norm(graph, &format!("{name}.input_layernorm"), stream)?;
+            let x = self.attention(graph, &format!("{name}.self_attn"), x, window)?;
+            stream = graph.add(Arithmetic::sum(stream, x))?;
+            let x = self.norm(graph, &format!("{name}.post_attention_layernorm"), stream)?;
+            let x = self.feed_forward(graph, &format!("{name}.mlp"), x)?;
+            stream = graph.add(Arithmetic::sum(stream, x))?;
+            graph.name_node(stream, &name)?;
+        }
+        let x = self.norm(graph, "model.norm", stream)?;
+        head(graph, "lm_head", x, table, self.is_tied, deviation)
+    }
 
-        let x = Layer::named(&name("post_attention_layernorm"), stream, false).norm(graph, norm)?;
+    fn norm(&self, graph: &mut Graph, name: &str, x: NodeId) -> Result<NodeId> {
+        Layer::named(name, x, false).norm(graph, NormSettings::rms(self.eps))
+    }
+
+    fn attention(&self, graph: &mut Graph, name: &str, x: NodeId, window: usize) -> Result<NodeId> {
+        let Self { heads, key_heads, head_size, dropout, deviation, .. } = *self;
+        let Positions { rotation, magnitude, .. } = self.positions;
+        let has_bias = self.attention_bias || self.family == Family::Qwen2;
+        let project = |graph: &mut Graph, letter: char, heads: usize| {
+            Layer::named(&format!("{name}.{letter}_proj"), x, has_bias).linear(
+                graph,
+                heads * head_size,
+                deviation,
+            )
+        };
+        let rotated = |graph: &mut Graph, letter: char, heads: usize| {
+            let mut x = project(graph, letter, heads)?;
+            if self.family == Family::Qwen3 {
+                let shape =
+                    vec![Size::Same, Size::Same, Size::Number(heads), Size::Number(head_size)];
+                x = graph.add(Reshape { x, shape })?;
+                x = self.norm(graph, &format!("{name}.{letter}_norm"), x)?;
+                x = graph.add(Reshape::merge_heads(x))?;
+            }
+            graph.add(Rope { x, heads, rotation })
+        };
+        let (q, k) = (rotated(graph, 'q', heads)?, rotated(graph, 'k', key_heads)?);
+        let keys_and_values = Some([k, project(graph, 'v', key_heads)?]);
+        let scale =
+            if magnitude == 1.0 { 0.0 } else { magnitude.powi(2) / (head_size as f64).sqrt() };
+        let settings = AttentionSettings { heads, key_heads, causal: true, window, scale, dropout };
+        let x = graph.add(Attention { q, keys_and_values, key_mask: None, settings })?;
+        Layer::named(&format!("{name}.o_proj"), x, self.attention_bias)
+            .linear(graph, self.width, deviation)
+    }
+
+    fn feed_forward(&self, graph: &mut Graph, name: &str, x: NodeId) -> Result<NodeId> {
+        let linear = |graph: &mut Graph, part: &str, x: NodeId, units: usize| {
+            Layer::named(&format!("{name}.{part}"), x, self.mlp_bias).linear(
+                graph,
+                units,
+                self.deviation,
+            )
+        };
         let (gate, up) =
-            (linear(graph, "mlp.gate_proj", x, inner)?, linear(graph, "mlp.up_proj", x, inner)?);
-        let x = match activation {
+            (linear(graph, "gate_proj", x, self.inner)?, linear(graph, "up_proj", x, self.inner)?);
+        let x = match self.activation {
             UnaryOp::Silu => graph.add(Swiglu { gate, up })?,
             op => {
                 let gate = graph.add(Activation::new(gate, op))?;
                 graph.add(Arithmetic::product(gate, up))?
             }
         };
-        let x = linear(graph, "mlp.down_proj", x, width)?;
-        stream = graph.add(Arithmetic::sum(stream, x))?;
-        graph.name_node(stream, &format!("model.layers.{block}"))?;
+        linear(graph, "down_proj", x, self.width)
     }
-    let x = Layer::named("model.norm", stream, false).norm(graph, norm)?;
-    head(graph, "lm_head", x, table, config.flag("tie_word_embeddings", false)?, deviation)
 }
 
-/// Returns the rotation and the context, which stretching the rotation extends beyond `positions`.
-/// Newer versions of transformers write `rope_parameters`, with theta inside. Where an option has two
-/// spellings, this prefers the one that transformers does.
-fn rotation(config: &mut Config, positions: usize) -> Result<(Rotation, usize)> {
-    let mut inner = config.nested(if config.has("rope_scaling") {
-        "rope_scaling"
-    } else {
-        "rope_parameters"
-    })?;
-    config.skip("rope_scaling rope_parameters");
-    let outer_theta = config.positive("rope_theta", Some(10_000.0))?;
-    let theta = inner.positive("rope_theta", Some(outer_theta))?;
-    for options in [&mut *config, &mut inner] {
-        let share = options.real("partial_rotary_factor", 1.0)?;
-        if share != 1.0 {
-            return Err(options.not_implemented("partial_rotary_factor", share));
-        }
+/// A window that covers the whole context hides nothing, and counts as none.
+fn windows(
+    family: Family,
+    config: &mut Config,
+    blocks: usize,
+    context: usize,
+) -> Result<Vec<usize>> {
+    if family == Family::Llama {
+        config.skip_if_at_least("sliding_window", context);
+        return Ok(vec![0; blocks]);
     }
-    let plain = Rotation {
-        pairing: Pairing::Halves,
-        theta,
-        channels: 0,
-        stretch: 1.0,
-        short_wavelength: 0.0,
-        long_wavelength: 0.0,
+    let window =
+        if config.is_null("sliding_window") { 0 } else { config.size("sliding_window", 4096)? };
+    let window = if window < context { window } else { 0 };
+    if family == Family::Mistral {
+        config.refuse(|name| name == "layer_types")?;
+        return Ok(vec![window; blocks]);
+    }
+    let window = if config.flag("use_sliding_window", false)? { window } else { 0 };
+    let (first, kinds) = (config.count("max_window_layers", 28)?, config.texts("layer_types")?);
+    ensure!(
+        kinds.is_empty() || kinds.len() == blocks,
+        Format,
+        "layer_types has {} entries, but num_hidden_layers is {blocks}",
+        kinds.len()
+    );
+    let of_block = |block: usize| match kinds.get(block).map(String::as_str) {
+        None => Ok(if block >= first { window } else { 0 }),
+        Some("sliding_attention") => Ok(window),
+        Some("full_attention") => Ok(0),
+        Some(other) => Err(config.not_implemented("layer_types", format_args!("{other:?}"))),
     };
-    // The positions on which the model was trained before it was stretched.
-    let mut original = positions as f64;
-    let rotation = match inner
-        .text("rope_type")?
-        .or(inner.text("type")?)
-        .as_deref()
-        .unwrap_or("default")
-    {
-        "default" => plain,
-        "linear" => Rotation { stretch: inner.positive("factor", None)?, ..plain },
-        "llama3" => {
-            for options in [&mut inner, config] {
-                original = options.positive("original_max_position_embeddings", Some(original))?;
-            }
-            let (low, high) = (
-                inner.positive("low_freq_factor", None)?,
-                inner.positive("high_freq_factor", None)?,
-            );
-            ensure!(
-                0.0 < low && low < high,
-                Format,
-                "low_freq_factor is {low}, expected more than 0 and less than high_freq_factor, {high}"
-            );
-            Rotation {
-                stretch: inner.positive("factor", None)?,
-                short_wavelength: original / high,
-                long_wavelength: original / low,
-                ..plain
-            }
-        }
-        other => return Err(inner.not_implemented("rope_type", format_args!("{other:?}"))),
-    };
-    let is_stretched_already = original < positions as f64;
-    let stretched = if is_stretched_already { 0.0 } else { original * rotation.stretch };
-    inner.finish().map(|()| (rotation, (stretched as usize).clamp(positions, UNLIMITED_CONTEXT)))
+    (0..blocks).map(of_block).collect()
 }

@@ -2,11 +2,13 @@
 
 mod architecture;
 mod config;
+pub mod gguf;
 mod gpt2;
 mod layer;
-mod llama;
+pub mod llama;
 mod mamba;
 mod pictures;
+mod positions;
 mod recurrent;
 mod resnet;
 mod rwkv;

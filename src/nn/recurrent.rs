@@ -28,6 +28,7 @@ const ROTATION: Rotation = Rotation {
     stretch: 1.0,
     short_wavelength: 0.0,
     long_wavelength: 0.0,
+    ramp: [0.0; 2],
 };
 
 impl Layer<'_> {

@@ -111,6 +111,7 @@ macro_rules! resnets {
         pub const RESNETS: &[Architecture] = &[$(Architecture {
             name: $name,
             transformers: None,
+            family: None,
             head: "fc.",
             transposed: &[],
             buffers: &[".num_batches_tracked"],

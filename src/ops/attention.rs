@@ -24,6 +24,8 @@ pub struct Attended {
     pub key_mask: Option<View>,
     /// Query `t` sees the keys up to `t + keys - queries`.
     pub causal: bool,
+    /// Unless 0, a causal query sees only the last so many of those keys.
+    pub window: usize,
     /// On the scores; 0 for `1 / sqrt(channels)`.
     pub scale: f64,
     /// On the weights, with the draws that `Dropout` would take for their tensor.
@@ -91,6 +93,7 @@ impl Attended {
         expect_shape("k", &self.k, &[batch, keys, key_heads, channels].into())?;
         expect_like("v", &self.v, &self.k)?;
         check_settings(heads, key_heads, self.scale, self.dropout)?;
+        check_window(self.window, self.causal)?;
         if let Some(mask) = self.key_mask.filter(|mask| mask.dtype() != Dtype::Bool) {
             expect_integer("key_mask", &mask)?;
         }
@@ -117,6 +120,15 @@ pub fn check_settings(heads: usize, key_heads: usize, scale: f64, dropout: f64) 
         "scale is {scale}, expected a finite value of at least 0"
     );
     check_rate(dropout)
+}
+
+pub fn check_window(window: usize, causal: bool) -> Result {
+    ensure!(
+        window == 0 || causal,
+        Argument,
+        "window is {window}, but only causal attention has one"
+    );
+    Ok(())
 }
 
 pub struct Attention {

@@ -15,6 +15,7 @@ pub mod loss;
 pub mod matmul;
 pub mod norm;
 pub mod pool;
+pub mod quantized;
 pub mod random;
 pub mod recurrent;
 pub mod reduce;
@@ -58,6 +59,7 @@ pub trait Kernels:
     + matmul::Kernels
     + norm::Kernels
     + pool::Kernels
+    + quantized::Kernels
     + random::Kernels
     + recurrent::Kernels
     + reduce::Kernels
@@ -233,6 +235,9 @@ primitives! {
     norm::LayerNormBackward => layer_norm_backward,
     pool::Pool => pool,
     pool::PoolBackward => pool_backward,
+    quantized::Dequantize => dequantize,
+    quantized::QuantizedLinear => quantized_linear,
+    quantized::QuantizedLinearBackward => quantized_linear_backward,
     random::Dropout => dropout,
     random::Random => random,
     recurrent::CellStep => cell,

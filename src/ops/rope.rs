@@ -26,6 +26,8 @@ pub struct Rotation {
     pub stretch: f64,
     pub short_wavelength: f64,
     pub long_wavelength: f64,
+    #[serde(default)]
+    pub ramp: [f64; 2],
 }
 
 impl Rotation {
@@ -42,6 +44,12 @@ impl Rotation {
             short == 0.0 && long == 0.0 || 0.0 < short && short < long && long.is_finite(),
             Argument,
             "short_wavelength is {short} and long_wavelength {long}, expected both 0, or both positive and in that order"
+        );
+        let [start, end] = self.ramp;
+        ensure!(
+            self.ramp == [0.0; 2] || 0.0 <= start && start < end && end.is_finite() && long == 0.0,
+            Argument,
+            "ramp_start is {start} and ramp_end {end}, expected both 0, or without wavelengths two pairs in that order"
         );
         let channels = self.turned(head_size);
         ensure!(
@@ -63,6 +71,10 @@ impl Rotation {
         let (short, long) = (self.short_wavelength, self.long_wavelength);
         let kept = if long > 0.0 {
             ((long * turns - 1.0) / (long / short - 1.0)).clamp(0.0, 1.0)
+        } else if let [start, end] = self.ramp
+            && end > 0.0
+        {
+            ((end - pair as f64) / (end - start)).clamp(0.0, 1.0)
         } else {
             0.0
         };

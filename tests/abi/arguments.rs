@@ -124,7 +124,7 @@ fn overlapping_outputs() {
 
 #[test]
 fn read_only_outputs() {
-    let (device, memory) = (Device::cpu(), [0u64; 32]);
+    let (device, memory) = (Device::cpu(), [0u64; 128]);
     let buffer =
         produced(|out| crate::buffers::wrap(&device, &memory, PX_BUFFER_READ_ONLY, None, out));
     for_each_operand(&device, &|target| {

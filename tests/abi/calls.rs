@@ -128,6 +128,19 @@ pub fn calls() -> Vec<Call> {
     add!("top_k", [x, maybe_out, typed(|_| I64, maybe_out)], |d, t| px_top_k(
         d.handle, t[0], 2, 0, t[1], t[2]
     ));
+    let [wide, wide_out] = [Input, Output].map(|role| of(role, &[2, 32][..]));
+    let [blocks, blocks_out] = [Input, Output].map(|role| typed(|_| U8, of(role, &[544][..])));
+    const Q8: px_quantization = PX_QUANTIZATION_Q8_0;
+    add!("quantize", [of(Input, &[16, 32]), blocks_out], |d, t| px_quantize(
+        d.handle, Q8, t[0], t[1]
+    ));
+    add!("dequantize", [blocks, wide_out], |d, t| px_dequantize(d.handle, Q8, t[0], t[1]));
+    add!("quantized_linear", [wide, blocks, maybe_line, out], |d, t| {
+        px_quantized_linear(d.handle, Q8, t[0], t[1], t[2], t[3])
+    });
+    add!("quantized_linear_backward", [blocks, x, wide_out], |d, t| {
+        px_quantized_linear_backward(d.handle, Q8, t[0], t[1], t[2])
+    });
     add!("blas_gemm", [x, x, out], |d, t| px_blas_gemm(d.blas, 1.0, t[0], t[1], 0.0, t[2]));
     add!("blas_dot", [x, x, single], |d, t| px_blas_dot(d.blas, t[0], t[1], t[2]));
     add!("blas_nrm2", [x, single], |d, t| px_blas_nrm2(d.blas, t[0], t[1]));

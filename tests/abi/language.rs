@@ -47,14 +47,25 @@ fn a_tokenizer_is_a_handle_of_its_own_kind() {
 #[test]
 fn pretrained_options() {
     let (device, plain) = (Device::open(), defaults(px_pretrained_options_init));
-    let px_pretrained_options { struct_size, seed, dtype, precision, flags, classes } = plain;
-    assert_eq!(classes, 0);
+    let px_pretrained_options {
+        struct_size,
+        seed,
+        dtype,
+        precision,
+        flags,
+        classes,
+        quantization,
+        reserved,
+    } = plain;
+    assert_eq!((classes, quantization, reserved), (0, PX_QUANTIZATION_NONE, 0));
     assert_eq!((struct_size, seed, flags), (size_of_val(&plain), 0, 0));
     assert_eq!((dtype, precision), (PX_DTYPE_F32, PX_PRECISION_FULL));
     let bad = |options: px_pretrained_options, status, cause| {
         refused(load(&device, &options, Some(&mut MaybeUninit::uninit())), status, &[cause])
     };
     bad(px_pretrained_options { struct_size: 0, ..plain }, PX_ERROR_ARGUMENT, "struct_size");
+    bad(px_pretrained_options { quantization: 9, ..plain }, PX_ERROR_ARGUMENT, "quantization");
+    bad(px_pretrained_options { reserved: 1, ..plain }, PX_ERROR_ARGUMENT, "reserved");
     bad(px_pretrained_options { flags: 32, ..plain }, PX_ERROR_ARGUMENT, "flags");
     bad(px_pretrained_options { precision: 4, ..plain }, PX_ERROR_ARGUMENT, "precision is 4");
     bad(px_pretrained_options { dtype: PX_DTYPE_I8, ..plain }, PX_ERROR_DTYPE, "i8");

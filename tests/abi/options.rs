@@ -126,9 +126,10 @@ fn blas_options() {
 #[test]
 fn attention_options() {
     let (device, plain) = (Device::open(), defaults(px_attention_options_init));
-    let px_attention_options { struct_size, scale, dropout, seed, item, stage, causal } = plain;
+    let px_attention_options { struct_size, scale, dropout, seed, item, stage, causal, window } =
+        plain;
     assert_eq!((struct_size, scale, dropout), (size_of_val(&plain), 0.0, 0.0));
-    assert_eq!((seed, item, stage, causal), (0, 0, 0, 0));
+    assert_eq!((seed, item, stage, causal, window), (0, 0, 0, 0, 0));
     let tensors = [(); 2].map(|_| device.random(F32, &[1, 2, 1, 2], Packed));
     let ([x, out], lse) =
         (tensors.each_ref().map(Tensor::arg), device.random(F32, &[1, 1, 2], Packed));

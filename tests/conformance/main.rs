@@ -30,6 +30,7 @@ mod matmul;
 mod norm;
 mod pool;
 mod properties;
+mod quantized;
 mod random;
 mod recurrent;
 mod reduce;

@@ -26,8 +26,8 @@ pub fn rope(
     ok(unsafe { px_rope(device.handle, x.arg(), positions, options, flags, out.arg()) });
 }
 
-/// The defaults, a part of the head, a stretch, and the bands of Llama 3.
-fn variants(channels: usize) -> [px_rope_options; 4] {
+/// The defaults, a part of the head, a stretch, the bands of Llama 3, and the ramp of YaRN.
+fn variants(channels: usize) -> [px_rope_options; 5] {
     let whole = if channels.is_multiple_of(2) { 0 } else { channels as i64 - 1 };
     let plain = px_rope_options { channels: whole, ..defaults(px_rope_options_init) };
     [
@@ -41,6 +41,7 @@ fn variants(channels: usize) -> [px_rope_options; 4] {
             long_wavelength: 8192.0,
             ..plain
         },
+        px_rope_options { stretch: 4.0, ramp_start: 0.5, ramp_end: 9.0, ..plain },
     ]
 }
 
@@ -63,7 +64,7 @@ fn random_positions(case: &Case) -> Option<Tensor> {
 
 fn check_rope(case: &Case) {
     let x = case.first();
-    for &options in &variants(case.width())[..if case.is_large() { 1 } else { 4 }] {
+    for &options in &variants(case.width())[..if case.is_large() { 1 } else { 5 }] {
         let options = px_rope_options { pairing: case.random_word() as u32 % 2, ..options };
         let (positions, inverse) = (random_positions(case), case.random_word().is_multiple_of(2));
         let places: Vec<_> = match &positions {

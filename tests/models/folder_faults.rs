@@ -92,7 +92,7 @@ fn options_that_are_not_implemented() {
         ("llama", json!({"sliding_window": 4}), "sliding_window"),
         ("llama", json!({"quantization_config": {"bits": 4}}), "quantization_config"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
-        ("llama", json!({"rope_parameters": {"rope_type": "yarn"}}), "yarn"),
+        ("llama", json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
         ("mamba", json!({"rms_norm": false}), "rms_norm"),
         ("mamba", json!({"time_step_init_scheme": "other"}), "time_step_init_scheme"),
         ("mamba", json!({"architectures": ["FalconMambaForCausalLM"]}), "FalconMamba"),

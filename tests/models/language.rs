@@ -14,13 +14,16 @@ use crate::support::{Layout::Packed, *};
 pub const ARCHITECTURES: [&str; 2] = ["gpt2", "llama"];
 /// Those without attention.
 pub const SCANNING: [&str; 2] = ["mamba", "rwkv"];
-pub const TINY_MODELS: [&str; 10] = [
+pub const TINY_MODELS: [&str; 13] = [
     "gpt2",
     "llama",
     "gpt2-options",
     "gpt2-headless",
     "llama-options",
     "llama-linear",
+    "mistral",
+    "qwen2",
+    "qwen3",
     "mamba",
     "rwkv",
     "mamba-options",

@@ -1,4 +1,4 @@
-"""A model's convolutions, which take larger Winograd tiles than single calls and keep packed weights."""
+"""A model's convolutions, which take larger Winograd tiles and keep packed weights."""
 
 import numpy as np
 import numpy_layers as layers
@@ -8,8 +8,8 @@ import pulsatrix as px
 from pulsatrix import errors
 from pulsatrix.constants import PASS_INFERENCE
 
-# Shapes of the input, the outputs, and the window. They reach both sizes of tile with ragged edges and
-# channels, pointwise layers read in place, and each way to the weight's gradient.
+# Shapes of the input, the outputs, and the window. They reach both sizes of tile with ragged edges
+# and channels, pointwise layers read in place, and each way to the weight's gradient.
 CASES = {
     "large tiles": ((3, 40, 13, 18), 70, {"kernel": 3, "padding": 1}),
     "large tiles, a long row": ((1, 32, 5, 300), 32, {"kernel": 3}),

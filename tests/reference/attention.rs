@@ -13,6 +13,7 @@ pub struct Attention<'a> {
     /// Of (batch, keys).
     pub is_shown: &'a [bool],
     pub causal: bool,
+    pub window: usize,
     pub scale: f64,
     /// Dropout's, for each weight.
     pub factors: &'a [Estimate],
@@ -54,6 +55,7 @@ impl Attention<'_> {
             let sees = |&other: &usize| {
                 self.is_shown[item * keys + other]
                     && (!self.causal || other + queries <= time + keys)
+                    && (self.window == 0 || other + queries + self.window > time + keys)
             };
             let pair = |other| {
                 let key = (item * keys + other) * key_heads + head / (heads / key_heads);

@@ -12,6 +12,10 @@ fn frequency(options: &px_rope_options, pair: usize, turned: usize) -> Estimate 
     let plain = (exponent * exact(options.theta).ln()).exp();
     let stretched = plain / exact(options.stretch);
     let (short, long) = (options.short_wavelength, options.long_wavelength);
+    if options.ramp_end > 0.0 {
+        let share = (pair as f64 - options.ramp_start) / (options.ramp_end - options.ramp_start);
+        return plain + Estimate::rounded(share.clamp(0.0, 1.0)) * (stretched - plain);
+    }
     match TAU / plain.value {
         wavelength if wavelength < short => plain,
         wavelength if wavelength > long => stretched,

@@ -63,10 +63,23 @@ def partly_frozen(device):
     return model, px.Optimizer("adam", device=device, learning_rate=0.02, accumulation_steps=2)
 
 
+def quantized(device):
+    """In every format. The quantized layers get only zeros, which no version rounds otherwise."""
+    model = px.Model(device=device, seed=5)
+    x = model.sequences(4)
+    zeros, parts = model.dense(x, 256) * 0, []
+    for kind in ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]:
+        parts.append(model.dense(zeros, 2, name=kind) + model.find_node(f"{kind}.weight")[1, -2:])
+        model.quantize(kind)
+    y = model.rope(model.concat(parts, 2) + model.dense(x, 16), 1, stretch=4, ramp_end=3)
+    model.attention(y, y, y, heads=1, key_heads=1, causal=True, window=2)
+    return model, px.Optimizer("adam", device=device, learning_rate=0.05)
+
+
 if __name__ == "__main__":
     scratch = tempfile.TemporaryDirectory()
     os.chdir(scratch.name)
-    for build in [arranging, arithmetic, resizing, partly_frozen]:
+    for build in [arranging, arithmetic, resizing, partly_frozen, quantized]:
         if (path := FOLDER / f"{build.__name__}.safetensors").exists():
             continue
         model, optimizer = build(cpu())

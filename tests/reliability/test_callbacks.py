@@ -166,7 +166,8 @@ LEAVE_THE_MODEL_FREE = {in_weights_report: "more layers meanwhile", in_token: "h
 
 
 def changes_graph(function):
-    return "px_node *" in function.variables[-1].type or function.name == "px_model_set_outputs"
+    rebuilding = ("px_model_set_outputs", "px_model_quantize")
+    return "px_node *" in function.variables[-1].type or function.name in rebuilding
 
 
 @pytest.mark.parametrize("site", LEAVE_THE_MODEL_FREE)

@@ -30,6 +30,14 @@ def model_folder(device):
     return lambda: model.save_pretrained(OUT)
 
 
+def gguf_file(device):
+    model, words = (
+        px.Model.load_pretrained(DATA / "llama", device=device),
+        px.Tokenizer(DATA / "llama"),
+    )
+    return lambda: model.save_gguf(OUT / "file", words)
+
+
 def tokenizer(_):
     loaded = px.Tokenizer(DATA / "gpt2")
     return lambda: loaded.save(OUT)
@@ -56,7 +64,7 @@ def trace(device):
     return lambda: check(lib.px_profile_write_trace(profile[0], bytes(OUT / "file")))
 
 
-SAVES = [checkpoint, array, heat_map, page, trace]
+SAVES = [checkpoint, gguf_file, array, heat_map, page, trace]
 
 
 def contents():

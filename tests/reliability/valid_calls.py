@@ -27,6 +27,8 @@ IMAGE = r"(lrp_)?(conv2d|pool2d|im2col|col2im)\w*"
 TENSORS = {
     r"linear\.\w+_scale|lrp_stabilized_divide\.gating": None,
     r".*\.loss|blas_(dot|nrm2)\.out": (),
+    r".*\.blocks": ("u8", 544),
+    r"quantize\w*\.d?x|dequantize\.out": (2, 32),
     r"compare\.out|where\.condition|gae\.(terminated|truncated)": ("bool", 2, 2),
     r"(top_k|resample)\.indices": ("i64", 2, 2),
     r"philox_fill\..*": ("u64", 2, 2),
@@ -65,6 +67,8 @@ TENSORS = {
 }
 
 NUMBERS = {
+    r".*\.quantization": lib.PX_QUANTIZATION_Q8_0,
+    r"quantized_bytes\.cols": 32,
     r"rnn_cell\w*\.activation": lib.PX_UNARY_TANH,
     r"recurrent\w*\.cell": lib.PX_CELL_LSTM,
     r"token_heatmap_write\.token_count": 2,
@@ -294,6 +298,12 @@ class Call:
     def new_model(self):
         if re.fullmatch("model_(generate|save_pretrained)", self.name):
             return self.keep(px.Model.load_pretrained(DATA / "gpt2", device=self.device)).c
+        if self.name == "model_save_gguf":
+            return self.keep(px.Model.load_pretrained(DATA / "llama", device=self.device)).c
+        if self.name == "model_quantize":
+            model = self.keep(px.Model(device=self.device))
+            model.dense(model.input([32]), 2)
+            return model.c
         if self.name == "model_prepare_picture":
             return resnet(self.device).c
         makes_node = any(own.type == "px_node *" for own in self.function.variables)

@@ -27,6 +27,7 @@ from pulsatrix.types import (
     OptimizerSummary,
     PoolOp,
     Precision,
+    Quantization,
     RecurrentOptions,
     ResizeMode,
     ResizeOptions,
@@ -84,6 +85,19 @@ class BlasMethods(Child):
 
 
 class ModelMethods(Child):
+    def quantize(self, quantization: Quantization) -> None:
+        """px_model_quantize. Quantizes the weights of the model's dense layers and its tables
+        of tokens. A language model gets the mix of formats that llama.cpp would give it,
+        with more bits where they matter most. A matrix whose rows are not a multiple of 32
+        weights stays as it is, and so does one that is quantized already.
+
+        Quantized weights are frozen, and px_model_read_parameter gives their values.
+        Gradients and relevance pass through them. The gradient is cleared, and views from
+        px_model_parameters no longer belong to the model. After an error the model is as it
+        was.
+        """
+        check(lib.px_model_quantize(self.c, constant("px_quantization", quantization)))
+
     def set_precision(self, precision: Precision) -> None:
         """px_model_set_precision. Changes how the model computes from now on. It ends a forward
         pass that awaits its backward pass.
@@ -959,7 +973,7 @@ class ModelMethods(Child):
         also by way of clones and checkpoints, to a folder that transformers or timm loads:
         model.safetensors, config.json and, for transformers, generation_config.json. The
         folder is made if need be. The files replace all files of the model that it held, in
-        one step; its other files stay.
+        one step; its other files stay. Quantized weights are written as f32.
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
@@ -1026,7 +1040,8 @@ class StateMethods(Child):
 class TokenizerMethods(Handle):
     def save(self, path: FilePath) -> None:
         """px_tokenizer_save. Writes tokenizer.json into a folder, which is made if need be. If
-        it came from a folder, the files there that transformers reads with it are written
-        too. They replace all files of the tokenizer that the folder held, in one step.
+        it came from a folder or from GGUF, the files that transformers reads with it are
+        written too. They replace all files of the tokenizer that the folder held, in one
+        step.
         """
         check(lib.px_tokenizer_save(self.c, file_path(path)))

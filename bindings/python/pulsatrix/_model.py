@@ -26,6 +26,7 @@ from pulsatrix._node import FLOATS
 from pulsatrix._objects import State
 from pulsatrix._optimizer import Optimizer
 from pulsatrix._tensor import Tensor, borrow, shape_of
+from pulsatrix._tokenizer import Tokenizer
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.errors import ArgumentError
 from pulsatrix.types import (
@@ -114,7 +115,7 @@ class Model(Builders):
     def load_pretrained(
         cls, path: FilePath, *, device: Device | None = None, **options: Unpack[PretrainedOptions]
     ) -> Self:
-        """A Hugging Face folder."""
+        """A Hugging Face folder, or a GGUF file."""
         model, settings = cls._on(device), new_options("px_pretrained_options", options)
         model._create(lib.px_model_load_pretrained, model.device.c, file_path(path), settings)
         return model
@@ -122,6 +123,11 @@ class Model(Builders):
     def save(self, path: FilePath, optimizer: Optimizer | None = None) -> None:
         """Writes a checkpoint, which replaces the file atomically."""
         check(lib.px_model_save(self.c, optimizer.c if optimizer else ffi.NULL, file_path(path)))
+
+    def save_gguf(self, path: FilePath, tokenizer: Tokenizer | None = None) -> None:
+        """Writes a file that llama.cpp runs. Without a tokenizer it has no vocabulary."""
+        words = tokenizer.c if tokenizer else ffi.NULL
+        check(lib.px_model_save_gguf(self.c, file_path(path), words))
 
     def load_weights(self, path: FilePath, **options: Unpack[WeightsOptions]) -> Mismatches:
         """Sets the parameters, by name, from a PyTorch state dict in safetensors.

@@ -53,6 +53,17 @@ ENUMS: dict[str, dict[str, int]] = {
     "px_cell": {"rnn_tanh": 0, "rnn_relu": 1, "lstm": 2, "gru": 3},
     "px_lrp_gate": {"none": 0, "positive": 1, "negative": 2},
     "px_lrp_rule": {"epsilon": 0, "gamma": 1, "alpha_beta": 2, "z_plus": 3, "z_box": 4, "flat": 5},
+    "px_quantization": {
+        "none": 0,
+        "q8_0": 1,
+        "q4_0": 2,
+        "q4_1": 3,
+        "q5_0": 4,
+        "q5_1": 5,
+        "q4_k": 6,
+        "q5_k": 7,
+        "q6_k": 8,
+    },
     "px_logic_op": {"and": 0, "or": 1, "not": 2},
     "px_t_norm": {"product": 0, "lukasiewicz": 1, "godel": 2},
     "px_precision": {"full": 0, "tf32": 1, "bf16": 2, "f16": 3},
@@ -107,6 +118,8 @@ FIELDS: dict[str, dict[str, str]] = {
         "stretch": "double",
         "short_wavelength": "double",
         "long_wavelength": "double",
+        "ramp_start": "double",
+        "ramp_end": "double",
     },
     "px_attention_options": {
         "scale": "double",
@@ -115,6 +128,7 @@ FIELDS: dict[str, dict[str, str]] = {
         "item": "uint64_t",
         "stage": "uint32_t",
         "causal": "px_bool",
+        "window": "int64_t",
     },
     "px_window_options": {
         "kernel": "int64_t[2]",
@@ -263,6 +277,7 @@ FIELDS: dict[str, dict[str, str]] = {
         "precision": "px_precision",
         "flags": "uint64_t",
         "classes": "int64_t",
+        "quantization": "px_quantization",
     },
     "px_memory_stats": {
         "bytes_in_use": "uint64_t",

@@ -27,6 +27,7 @@ from pulsatrix.types import (
     Operand,
     Operands,
     PoolOp,
+    Quantization,
     ReduceOp,
     RlLossOptions,
     RopeOptions,
@@ -56,6 +57,7 @@ __all__ = [
     "copy",
     "cross_entropy",
     "cross_entropy_backward",
+    "dequantize",
     "dqn_loss",
     "dqn_target",
     "dropout",
@@ -105,6 +107,9 @@ __all__ = [
     "power_mean_backward",
     "power_mean_lrp",
     "ppo_loss",
+    "quantize",
+    "quantized_linear",
+    "quantized_linear_backward",
     "random_normal",
     "random_uniform",
     "recurrent_backward",
@@ -2512,6 +2517,101 @@ def lrp_pool2d(
             call.tensor(relevance),
             eps,
             call.tensor(out),
+        )
+    )
+
+
+def quantize(
+    quantization: Quantization,
+    x: Operand | None = None,
+    blocks: Operand | None = None,
+    *,
+    device: Device | None = None,
+) -> None:
+    """px_quantize. Quantizes a matrix of floats into `blocks`, a contiguous vector of u8 with
+    the length that px_quantized_bytes gives. Its layout is the library's own, and is not to
+    be stored. The work is done on the CPU, and gives the same blocks everywhere. A value
+    that is not finite, or whose scale is too large for an f16, is PX_ERROR_DATA.
+    """
+    call = Call(device, x, blocks)
+    check(
+        lib.px_quantize(
+            call.device.c,
+            constant("px_quantization", quantization),
+            call.tensor(x),
+            call.tensor(blocks),
+        )
+    )
+
+
+def dequantize(
+    quantization: Quantization,
+    blocks: Operand | None = None,
+    *,
+    out: Operand,
+    device: Device | None = None,
+) -> None:
+    """px_dequantize. Writes the values of px_quantize's `blocks` to `out`, a matrix of f32, f16
+    or bf16 in their shape.
+    """
+    call = Call(device, blocks, out)
+    check(
+        lib.px_dequantize(
+            call.device.c,
+            constant("px_quantization", quantization),
+            call.tensor(blocks),
+            call.tensor(out),
+        )
+    )
+
+
+def quantized_linear(
+    quantization: Quantization,
+    x: Operand | None = None,
+    blocks: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    out: Operand,
+    device: Device | None = None,
+) -> None:
+    """px_quantized_linear. Computes `out = x weight' + bias` for a weight of (outputs, inputs)
+    in px_quantize's `blocks`. `x` is (rows, inputs) of f32, f16 or bf16. `out` is (rows,
+    outputs) and `bias` NULL or (outputs), each of the dtype of `x` or of f32. On the CPU
+    each 32 inputs, or for Q8_0 and Q6_K each 16, are rounded to 8 bits relative to their
+    largest. A GPU may round both factors to tf32, or to the half type of `x`.
+    """
+    call = Call(device, x, blocks, bias, out)
+    check(
+        lib.px_quantized_linear(
+            call.device.c,
+            constant("px_quantization", quantization),
+            call.tensor(x),
+            call.tensor(blocks),
+            call.tensor(bias),
+            call.tensor(out),
+        )
+    )
+
+
+def quantized_linear_backward(
+    quantization: Quantization,
+    blocks: Operand | None = None,
+    dy: Operand | None = None,
+    dx: Operand | None = None,
+    *,
+    device: Device | None = None,
+) -> None:
+    """px_quantized_linear_backward. Computes the gradient of px_quantized_linear's input, `dx =
+    dy weight`. Both have one dtype, to which the weight is rounded.
+    """
+    call = Call(device, blocks, dy, dx)
+    check(
+        lib.px_quantized_linear_backward(
+            call.device.c,
+            constant("px_quantization", quantization),
+            call.tensor(blocks),
+            call.tensor(dy),
+            call.tensor(dx),
         )
     )
 

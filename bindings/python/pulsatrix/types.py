@@ -164,6 +164,26 @@ LrpRule: TypeAlias = Literal["epsilon", "gamma", "alpha_beta", "z_plus", "z_box"
 - flat: Every term is 1, without the bias.
 """
 
+Quantization: TypeAlias = Literal[
+    "none", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"
+]
+"""- q8_0: 8.5 bits for each weight, with next to no loss.
+
+- q4_0: 4.5 bits. It is the quickest, and loses the most.
+
+- q4_1: 5 bits.
+
+- q5_0: 5.5 bits.
+
+- q5_1: 6 bits.
+
+- q4_k: 4.5 bits, and more accurate than Q4_0.
+
+- q5_k: 5.5 bits.
+
+- q6_k: 6.56 bits.
+"""
+
 LogicOp: TypeAlias = Literal["and", "or", "not"]
 """- not: `1 - a` under every norm. It has no second operand, and passes relevance on."""
 
@@ -361,6 +381,12 @@ class RopeOptions(TypedDict, total=False):
     mix linearly in the unstretched one, as in Llama 3.
     """
     long_wavelength: float
+    ramp_start: float
+    """Unless both are 0, the default: the pairs up to the start are not stretched, those from
+    the end on are, and between them the two frequencies mix linearly in the pair's number,
+    as in YaRN.
+    """
+    ramp_end: float
 
 
 class AttentionOptions(TypedDict, total=False):
@@ -380,6 +406,8 @@ class AttentionOptions(TypedDict, total=False):
     """With 1, query `t` sees the keys up to `t + keys - queries`: the last query sees all. 0 by
     default.
     """
+    window: int
+    """Unless 0, the default, a causal query sees only the last so many of those keys."""
 
 
 class WindowOptions(TypedDict, total=False):
@@ -734,6 +762,10 @@ class PretrainedOptions(TypedDict, total=False):
     classes: int
     """Unless 0, the default, an image model gets a new random head "fc" with so many outputs,
     for fine-tuning.
+    """
+    quantization: Quantization
+    """Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are
+    read, with the result of px_model_quantize.
     """
 
 

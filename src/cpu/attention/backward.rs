@@ -219,9 +219,9 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
             self.dv.clear(range.len());
             let mut keys = None;
             for (head, member) in heads.clone() {
-                for block in blocks(&queries, QUERIES)
-                    .filter(|block| setting.reach(block.end - 1, &range) > 0)
-                {
+                for block in blocks(&queries, QUERIES).filter(|block| {
+                    setting.reach(block.end - 1, &range) > setting.skipped(block.start, &range)
+                }) {
                     let keys = keys.get_or_insert_with(|| self.prepare(range.clone()));
                     self.compute_slopes(keys, head, &block);
                     let dq = dq.map(|_| {
@@ -301,7 +301,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     slopes.0,
                 );
                 for (seen, rest) in [weights, slopes] {
-                    hide(simd, seen, keys.present, 0.0);
+                    hide(simd, seen, (setting.skipped(query, &keys.range), keys.present), 0.0);
                     rest.iter().for_each(|slot| slot.set(T::ZERO));
                 }
             }
@@ -314,6 +314,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
             (setting.simd, setting.multiplier, setting.sizes.channels);
         let (factor, rows) = (T::from_f64(setting.scale), queries.len());
         let reach = |row: usize| setting.reach(queries.start + row, &keys.range);
+        let skipped = |row: usize| setting.skipped(queries.start + row, &keys.range);
         let for_keys = [
             (1, factor, self.slopes, self.q, self.dk),
             (2, T::ONE, self.weights, self.dy, self.dv),
@@ -321,7 +322,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
         let for_keys = for_keys.iter().filter(|(which, ..)| self.wanted[*which]);
 
         // The zeros of what is hidden would not stop a NaN in a product of tiles.
-        let hides = keys.present.is_some() || reach(0) < keys.range.len();
+        let hides = keys.present.is_some() || reach(0) < keys.range.len() || skipped(rows - 1) > 0;
         if hides
             && !(keys.is_finite
                 && [self.q, self.dy].iter().all(|block| block.is_finite(simd, rows, channels)))
@@ -332,7 +333,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     add_rows(
                         simd,
                         (factor, slopes),
-                        keys.present,
+                        (skipped(row), keys.present),
                         [&keys.rows, &dq.repeating(row)],
                         channels,
                     )
@@ -341,7 +342,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     add_rows(
                         simd,
                         (*factor, tile.row(row, reach(row))),
-                        keys.present,
+                        (skipped(row), keys.present),
                         [&from.repeating(row), to],
                         channels,
                     );

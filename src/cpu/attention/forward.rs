@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::rows::{Running, add_rows, dots, hide};
-use super::{Heads, Setting};
+use super::{Heads, Setting, decode};
 use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::elementwise::combine;
@@ -32,6 +32,9 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
     if let Some(used) = op.used_keys {
         setting.sizes.keys =
             Strip::whole(simd, &used).get::<i64>().clamp(0, setting.sizes.keys as i64) as usize;
+    }
+    if decode::suits(op) {
+        return decode::run(cpu, op, &setting);
     }
     let Sizes { batch, queries, keys, heads, channels, .. } = setting.sizes;
     let (multiplier, rows, pitch) =
@@ -117,7 +120,9 @@ impl<T: Real + Multiply> Task<'_, T> {
             let present = self.setting.presence(self.sample, &keys, self.present);
             let v =
                 self.setting.v.block(self.sample, self.head / self.setting.group(), keys.clone());
-            let hides = present.is_some() || self.reach(0, &keys) < keys.len();
+            let hides = present.is_some()
+                || self.reach(0, &keys) < keys.len()
+                || self.skipped(self.queries.len() - 1, &keys) > 0;
             // A hidden weight is 0, which in a product of tiles would not stop a NaN.
             let is_tiled = !self.has_few_queries()
                 && (!hides || Block::of(&v, self.staging).is_finite(simd, keys.len(), channels));
@@ -137,7 +142,13 @@ impl<T: Real + Multiply> Task<'_, T> {
                         let sums = &self.staging[..channels];
                         sums.iter().for_each(|sum| sum.set(T::ZERO));
                         let rows = [values, &Block::new(sums, 0)];
-                        add_rows(simd, (T::ONE, scores), present, rows, channels);
+                        add_rows(
+                            simd,
+                            (T::ONE, scores),
+                            (self.skipped(row, &keys), present),
+                            rows,
+                            channels,
+                        );
                         combine(simd, BinaryOp::Add, weighted, sums, weighted);
                     }
                 }
@@ -169,7 +180,7 @@ impl<T: Real + Multiply> Task<'_, T> {
             .then(|| multiplier.pack(&k.transposed(), self.staging, self.k_panels));
         for band in steps(self.queries.len(), multiplier.band_rows()) {
             let reach = self.reach(band.end - 1, keys);
-            if reach == 0 {
+            if reach == self.skipped(band.start, keys) {
                 continue;
             }
             let scores = |row: usize| self.scores.row(row - band.start, reach);
@@ -186,7 +197,9 @@ impl<T: Real + Multiply> Task<'_, T> {
                     });
                 }
             }
-            band.clone().for_each(|row| hide(simd, scores(row), present, f64::NEG_INFINITY));
+            band.clone().for_each(|row| {
+                hide(simd, scores(row), (self.skipped(row, keys), present), f64::NEG_INFINITY)
+            });
             visit(band, reach);
         }
     }
@@ -219,7 +232,7 @@ impl<T: Real + Multiply> Task<'_, T> {
                     softmaxes[row].repeat(simd, scores);
                     scale(simd, scores, softmaxes[row].normalizer(), scores);
                     self.drop_out(row, &keys, scores);
-                    hide(simd, scores, present, 0.0);
+                    hide(simd, scores, (self.skipped(row, &keys), present), 0.0);
                     weights
                         .row(self.row_number(row))
                         .slice(keys.start..keys.start + scores.len())
@@ -237,9 +250,14 @@ impl<T: Real + Multiply> Task<'_, T> {
         }
     }
 
-    /// As far as the last row reaches.
+    /// From the first row's window, and as far as the last row reaches.
     fn key_blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        steps(self.reach(self.queries.len() - 1, &(0..self.setting.sizes.keys)), KEYS)
+        let blocks = steps(self.reach(self.queries.len() - 1, &(0..self.setting.sizes.keys)), KEYS);
+        blocks.skip_while(|keys| self.skipped(0, keys) == keys.len())
+    }
+
+    fn skipped(&self, row: usize, keys: &Range<usize>) -> usize {
+        self.setting.skipped(self.queries.start + row, keys)
     }
 
     fn reach(&self, row: usize, keys: &Range<usize>) -> usize {

@@ -2,6 +2,7 @@
 //! shapes alone, so sharing them out changes no bit.
 
 mod backward;
+mod decode;
 mod forward;
 mod rows;
 
@@ -77,6 +78,7 @@ struct Setting {
     v: Heads,
     key_mask: Option<Rows>,
     causal: bool,
+    window: usize,
     scale: f64,
     dropout: f64,
     stream: Stream,
@@ -95,6 +97,7 @@ impl Setting {
             v,
             key_mask: inputs.key_mask.map(|mask| Rows::last(simd, &mask)),
             causal: inputs.causal,
+            window: inputs.window,
             scale: inputs.score_scale(),
             dropout: inputs.dropout,
             stream: Stream { item: inputs.stream.item.wrapping_add(offset), ..inputs.stream },
@@ -114,6 +117,13 @@ impl Setting {
                 .min(keys.len()),
             false => keys.len(),
         }
+    }
+
+    /// How many of the keys, from their first, lie before a query's window.
+    fn skipped(&self, query: usize, keys: &Range<usize>) -> usize {
+        let behind = self.window.saturating_add(self.sizes.queries + keys.start);
+        let skipped = (query + 1 + self.sizes.keys).saturating_sub(behind).min(keys.len());
+        if self.window == 0 { 0 } else { skipped }
     }
 
     /// The key mask as floats, if it hides any of these keys.

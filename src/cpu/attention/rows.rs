@@ -6,8 +6,13 @@ use crate::cpu::simd::{
     Real, Simd, Span, Vector, dispatch, each_part, map_vectors, math, max_of, sum_of,
 };
 
-/// Gives the scores of absent keys the value.
-pub fn hide<T: Real>(simd: Simd, scores: Span<T>, present: Option<Span<T>>, value: f64) {
+/// Gives the value to the scores of the keys before `first`, and of those that are absent.
+pub fn hide<T: Real>(
+    simd: Simd,
+    scores: Span<T>,
+    (first, present): (usize, Option<Span<T>>),
+    value: f64,
+) {
     #[inline(always)]
     fn with<V: Vector>(scores: Span<V::Lane>, present: Span<V::Lane>, value: f64) {
         map_vectors(
@@ -17,6 +22,7 @@ pub fn hide<T: Real>(simd: Simd, scores: Span<T>, present: Option<Span<T>>, valu
             |[score, present]: [V; 2]| V::select(present.equal(V::of(0.0)), V::of(value), score),
         );
     }
+    scores[..first].iter().for_each(|score| score.set(T::from_f64(value)));
     if let Some(present) = present {
         dispatch!(simd, with::<T>(scores, &present[..scores.len()], value));
     }
@@ -81,6 +87,22 @@ impl<T: Real> Running<T> {
     #[inline(always)]
     fn base(&self) -> T {
         if self.largest == T::LOWEST { T::ZERO } else { self.largest }
+    }
+
+    /// The softmax over the scores of all the parts.
+    pub fn merged(parts: impl Iterator<Item = Self> + Clone) -> Self {
+        let largest = parts.clone().fold(T::LOWEST, |most, part| most.greater(part.largest));
+        let whole = Self { largest, sum: 0.0 };
+        Self { sum: parts.map(|part| part.sum * part.decay_to(&whole)).sum(), ..whole }
+    }
+
+    /// The factor that turns a part's terms into their weights in the whole.
+    pub fn share_of(&self, whole: &Self) -> f64 {
+        self.decay_to(whole) * whole.normalizer()
+    }
+
+    fn decay_to(&self, whole: &Self) -> f64 {
+        (self.largest.to_f64() - whole.base().to_f64()).exp()
     }
 
     pub fn normalizer(&self) -> f64 {
@@ -152,23 +174,23 @@ pub fn dots<T: Real>(simd: Simd, scale: T, x: Span<T>, rows: &Block<T>, out: Spa
     dispatch!(simd, with::<T>(scale, x, rows, out));
 }
 
-/// For each present key `i`, adds `scale * weights[i]` times row `i` of `from` to that of `to`.
+/// For each present key `i` from `first` on, adds `scale * weights[i]` times row `i` of `from` to that of `to`.
 /// Unlike a product of tiles, it never touches what is hidden.
 pub fn add_rows<T: Real>(
     simd: Simd,
     (scale, weights): (T, Span<T>),
-    present: Option<Span<T>>,
+    (first, present): (usize, Option<Span<T>>),
     [from, to]: [&Block<T>; 2],
     len: usize,
 ) {
     #[inline(always)]
     fn with<V: Vector>(
         (scale, weights): (V::Lane, Span<V::Lane>),
-        present: Option<Span<V::Lane>>,
+        (first, present): (usize, Option<Span<V::Lane>>),
         [from, to]: [&Block<V::Lane>; 2],
         len: usize,
     ) {
-        for (index, weight) in weights.iter().enumerate() {
+        for (index, weight) in weights.iter().enumerate().skip(first) {
             if present.is_none_or(|present| present[index].get() != V::Lane::ZERO) {
                 let (weight, to) = (V::splat(scale * weight.get()), to.row(index, len));
                 map_vectors(
@@ -180,5 +202,5 @@ pub fn add_rows<T: Real>(
             }
         }
     }
-    dispatch!(simd, with::<T>((scale, weights), present, [from, to], len));
+    dispatch!(simd, with::<T>((scale, weights), (first, present), [from, to], len));
 }

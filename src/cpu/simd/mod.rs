@@ -32,6 +32,7 @@ named_enum! {
 pub struct Simd {
     level: SimdLevel,
     has_bf16: bool,
+    has_byte_dots: bool,
 }
 
 impl Simd {
@@ -45,7 +46,14 @@ impl Simd {
     }
 
     fn at(level: SimdLevel) -> Self {
-        Self { level, has_bf16: level == SimdLevel::Avx512 && bf16::is_quick() }
+        let has_byte_dots = match level {
+            #[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
+            SimdLevel::Avx512 => is_x86_feature_detected!("avx512vnni"),
+            #[cfg(target_arch = "aarch64")]
+            SimdLevel::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            _ => false,
+        };
+        Self { level, has_bf16: level == SimdLevel::Avx512 && bf16::is_quick(), has_byte_dots }
     }
 
     pub fn best() -> Self {
@@ -76,6 +84,12 @@ impl Simd {
     #[inline(always)]
     pub fn has_bf16(self) -> bool {
         self.has_bf16
+    }
+
+    /// Whether one instruction adds four products of bytes: AVX-512's VNNI, or NEON's dot product.
+    #[inline(always)]
+    pub fn has_byte_dots(self) -> bool {
+        self.has_byte_dots
     }
 
     /// Compiles plain loops once per level, for the compiler to vectorize. `work` should own what

@@ -45,6 +45,8 @@ pub struct Arguments {
     weights: Heads,
     /// The batch, queries, keys, heads, key heads, and the heads that share a key head.
     sizes: [usize; 6],
+    /// 0 unless it hides some key.
+    pub window: usize,
     channels: u32,
     dtype: u32,
     mask_bytes: u32,
@@ -87,6 +89,7 @@ impl Arguments {
             key_mask: Heads::new(inputs.key_mask),
             lse: Heads::new(lse.map(|lse| lse.swapped(1, 2))),
             sizes: [batch, queries, keys, heads, key_heads, heads / key_heads],
+            window: if inputs.window < keys { inputs.window } else { 0 },
             channels: channels as u32,
             dtype: dtype as u32,
             mask_bytes: inputs.key_mask.map_or(0, |mask| mask.dtype().size() as u32),

@@ -101,6 +101,7 @@ impl Gpu {
         if TENSOR.contains(&on_tensor_cores.variant)
             && on_tensor_cores.variant.suits(&self.programs.target)
             && channels <= head
+            && arguments.window == 0
             && arguments.is_in_runs(dtype.size(), TENSOR_RUN)
             && length.max(arguments.largest_pitch()) <= TENSOR_MAX_COUNT
             && on_tensor_cores.blocks(batch, heads, length) <= MAX_BLOCKS

@@ -6,7 +6,7 @@ use crate::graph::Phase;
 use crate::graph::instruction::Emitter;
 use crate::graph::stored::Heads;
 use crate::ops::attention::{
-    self as kernels, Attended, AttentionBackward, check_head_size, check_settings,
+    self as kernels, Attended, AttentionBackward, check_head_size, check_settings, check_window,
 };
 use crate::ops::elementwise::{BinaryScalar, Fill};
 use crate::ops::index::ScatterRows;
@@ -24,6 +24,7 @@ pub struct AttentionSettings {
     pub heads: usize,
     pub key_heads: usize,
     pub causal: bool,
+    pub window: usize,
     pub scale: f64,
     pub dropout: f64,
 }
@@ -68,6 +69,7 @@ impl Operator for Attention {
     fn infer(&self, types: &Types) -> Result<Type> {
         let AttentionSettings { heads, key_heads, scale, dropout, .. } = self.settings;
         check_settings(heads, key_heads, scale, dropout)?;
+        check_window(self.settings.window, self.settings.causal)?;
         let q = types.floats("q", self.q)?.shape;
         let (keys, size) = match self.keys_and_values {
             None => (
@@ -95,11 +97,17 @@ impl Operator for Attention {
 
     fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
         let (AttentionSettings { heads, key_heads, .. }, shape) = (self.settings, lowering.shape);
+        // With a cache, the layer works in the cache's dtype.
+        let (has_cache, dtype) =
+            (lowering.pass.is_streamed() && self.is_stepwise(), lowering.dtype);
+        if has_cache && dtype == lowering.activations {
+            lowering.dtype = lowering.graph.cache_dtype();
+        }
         let mut floats = [Some(lowering.packed_operand(self.q)), None, None];
         for (slot, &node) in floats[1..].iter_mut().zip(self.keys_and_values.iter().flatten()) {
             *slot = Some(lowering.packed_operand(node));
         }
-        let cache = (lowering.pass.is_streamed() && self.is_stepwise()).then(|| {
+        let cache = has_cache.then(|| {
             let start = lowering.program.cache_width;
             lowering.program.cache_width += 2 * key_heads * (shape.width() / heads);
             start
@@ -111,15 +119,17 @@ impl Operator for Attention {
             Attending { settings: AttentionSettings { dropout, ..self.settings }, stage };
         let (key_mask, y) = (self.key_mask.map(|mask| lowering.value(mask)), lowering.result());
         let lse = lowering.program.value(lowering.dtype.computed(), [shape[0], heads, shape[1]]);
-        Ok(lowering.record(Weighted { attending, cache, floats, key_mask, y, lse }))
+        let y = lowering.record(Weighted { attending, cache, floats, key_mask, y, lse });
+        Ok(lowering.cast(y, dtype))
     }
 
     fn stored(&self) -> Kind {
-        let AttentionSettings { heads, key_heads, causal, scale, dropout } = self.settings;
+        let AttentionSettings { heads, key_heads, causal, window, scale, dropout } = self.settings;
         Kind::Attention(Heads {
             heads,
             key_heads,
             causal,
+            window,
             masked: self.key_mask.is_some(),
             scale,
             dropout,
@@ -154,11 +164,11 @@ impl Attending {
         floats: [Option<View>; 3],
         key_mask: Option<View>,
     ) -> Attended {
-        let AttentionSettings { causal, scale, dropout, .. } = self.settings;
+        let AttentionSettings { causal, window, scale, dropout, .. } = self.settings;
         let [q, k, v] =
             self.split(floats, floats[1].is_none()).map(|view| view.expect("all are there"));
         let (stream, item_offset) = ops.random_stream(self.stage);
-        Attended { q, k, v, key_mask, causal, scale, dropout, stream, item_offset }
+        Attended { q, k, v, key_mask, causal, window, scale, dropout, stream, item_offset }
     }
 }
 

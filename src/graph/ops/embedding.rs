@@ -1,6 +1,7 @@
 //! The embedding of tokens, and of their positions.
 
 use super::prelude::*;
+use super::quantized::QuantizedWeight;
 use super::{Input, Share};
 use crate::graph::bindings::slot;
 use crate::graph::instruction::Emitter;
@@ -58,10 +59,14 @@ impl Operator for Embedding {
     }
 
     fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
-        let (tokens, table) = (lowering.value(self.tokens), lowering.factor(self.table));
+        let tokens = lowering.value(self.tokens);
+        let ((indices, table), padding) = match QuantizedWeight::of(lowering, self.table) {
+            Some(table) => (table.rows_for(lowering, tokens)?, None),
+            None => ((tokens, lowering.factor(self.table)), self.padding),
+        };
         let (positions, y) =
             (self.positions.map(|positions| lowering.factor(positions)), lowering.result());
-        let embedded = Embedded { tokens, table, positions, padding: self.padding, y };
+        let embedded = Embedded { tokens: indices, table, positions, padding, y };
         lowering.record(embedded);
         let (is_input, method) = (
             lowering.graph.nodes()[self.tokens].operator_as::<Input>().is_some(),

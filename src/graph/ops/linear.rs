@@ -1,7 +1,9 @@
 //! The dense layer.
 
 use super::prelude::*;
+use super::quantized::{QuantizedDense, QuantizedWeight};
 use super::{Activated, Derived};
+use crate::graph::Pass;
 use crate::graph::passes::Layer;
 use crate::ops::elementwise::Derivative;
 use crate::ops::matmul::{self, Epilogue, Gemm};
@@ -54,12 +56,16 @@ impl Operator for Linear {
 
     fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
         let x = lowering.packed_operand(self.x);
-        let (weight, bias) =
-            (lowering.factor(self.weight), self.bias.map(|bias| lowering.factor(bias)));
+        let bias = self.bias.map(|bias| lowering.factor(bias));
         // The logits that decide a token are not rounded.
         let dtype =
             if lowering.decides_token() { lowering.dtype.computed() } else { lowering.dtype };
         let y = lowering.program.value(dtype, lowering.shape);
+        if let Some(weight) = QuantizedWeight::of(lowering, self.weight) {
+            let is_exact = lowering.pass == Pass::Explain;
+            return Ok(lowering.record(QuantizedDense { x, weight, bias, is_exact, y }));
+        }
+        let weight = lowering.factor(self.weight);
         Ok(lowering.record(Dense { x, weight, bias, y }))
     }
 
@@ -76,11 +82,26 @@ pub(super) struct Dense {
     y: ValueId,
 }
 
-fn rows(view: View) -> View {
+pub(super) fn rows(view: View) -> View {
     view.as_rows().expect("the rows of a value are evenly spaced")
 }
 
 impl Dense {
+    pub(super) fn bias_gradient(walk: &mut Walk, bias: ValueId, dy: ValueId) {
+        walk.derive(bias, |out| {
+            let sum = instruction!(reads(dy), writes(out), |ops| {
+                ops.push(Reduce {
+                    op: ReduceOp::Sum,
+                    x: rows(dy),
+                    axis: Some(0),
+                    mode: ops.mode,
+                    out,
+                })
+            });
+            sum.with_pitch(Pitch::Any).accumulating()
+        });
+    }
+
     fn with_activation(&self, activation: UnaryOp, out: ValueId) -> Instruction {
         let Self { x, weight, bias, y } = *self;
         let preactivation = Some(y).filter(|_| y != out);
@@ -102,20 +123,7 @@ impl Computation for Dense {
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
         let Self { x, weight, .. } = *self;
-        if let Some(bias) = self.bias {
-            walk.derive(bias, |out| {
-                let sum = instruction!(reads(dy), writes(out), |ops| {
-                    ops.push(Reduce {
-                        op: ReduceOp::Sum,
-                        x: rows(dy),
-                        axis: Some(0),
-                        mode: ops.mode,
-                        out,
-                    })
-                });
-                sum.with_pitch(Pitch::Any).accumulating()
-            });
-        }
+        self.bias.iter().for_each(|&bias| Self::bias_gradient(walk, bias, dy));
         walk.derive(weight, |dweight| {
             let product = instruction!(reads(dy, x), writes(dweight), |ops| {
                 let product = Gemm::product(rows(dy).transposed(), rows(x), ops.mode, dweight);

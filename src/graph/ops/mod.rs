@@ -23,6 +23,7 @@ mod moved;
 mod norm;
 mod pad;
 mod pool;
+mod quantized;
 mod ramp;
 mod recurrent;
 mod reduce;

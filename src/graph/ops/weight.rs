@@ -2,6 +2,7 @@
 
 use super::Ramp;
 use super::prelude::*;
+use super::quantized::QuantizedWeight;
 use crate::base::philox::{Stream, stage};
 use crate::device::Device;
 use crate::ops::random::{Distribution, Random};
@@ -74,6 +75,9 @@ impl Operator for Weight {
     }
 
     fn lower(&self, lowering: &mut Lowering) -> Result<ValueId> {
+        if let Some(weight) = QuantizedWeight::of(lowering, lowering.node) {
+            return Ok(weight.dequantized(&mut lowering.program, lowering.dtype));
+        }
         let place = Place::Weight(lowering.graph.parameter_index(&self.name)?);
         Ok(lowering.program.placed(lowering.graph.dtype(), Layout::packed(self.shape), place))
     }

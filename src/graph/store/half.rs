@@ -27,7 +27,7 @@ impl Weights {
         let mut end = 0usize;
         let copies = self.entries.iter().map(|entry| {
             let start = end.next_multiple_of(ALIGNMENT);
-            end = start + entry.range.len();
+            end = start + if entry.values.dtype().is_float() { entry.range.len() } else { 0 };
             (start, Cell::new(0))
         });
         let copies = copies.collect();
@@ -50,21 +50,23 @@ impl Weights {
     /// Copies the weights that have changed, with one op for neighbours that have no padding between them.
     pub fn refresh_half_copy(&self, device: &Device) -> Result {
         let Some(half) = &self.half else { return Ok(()) };
-        let copy = |(range, padding): (Range<usize>, usize)| {
+        let copy = |(range, shift): (Range<usize>, usize)| {
             parts_in(&self.blocks, range).try_for_each(|(part, src)| {
-                let dst = half.tensor.slice(part.start + padding..part.end + padding);
+                let dst =
+                    half.tensor.slice(part.start.wrapping_add(shift)..part.end.wrapping_add(shift));
                 device.run(Cast { src, dst })
             })
         };
         let pairs = || self.entries.iter().zip(&half.copies);
         let mut run: Option<(Range<usize>, usize)> = None;
         for (entry, (start, _)) in pairs().filter(|(entry, copy)| copy.1 != entry.version) {
-            let padding = start - entry.range.start;
+            // It is negative after a quantized weight, which has no copy and no block.
+            let shift = start.wrapping_sub(entry.range.start);
             match &mut run {
-                Some((range, own)) if (range.end, *own) == (entry.range.start, padding) => {
+                Some((range, own)) if (range.end, *own) == (entry.range.start, shift) => {
                     range.end = entry.range.end;
                 }
-                _ => run.replace((entry.range.clone(), padding)).map_or(Ok(()), copy)?,
+                _ => run.replace((entry.range.clone(), shift)).map_or(Ok(()), copy)?,
             }
         }
         run.map_or(Ok(()), copy)?;

@@ -2,7 +2,7 @@
 //!
 //! The flat vector is only a numbering of all elements. Its memory is a list of blocks: usually one,
 //! one more for each time that a model gains layers, and one for each weight that stays in a mapped
-//! file. Each weight has a version, and a form that was made from an older one is made again.
+//! file. A quantized weight has memory of its own, and only an empty block at its end. Each weight has a version, and a form that was made from an older one is made again.
 
 mod gradient;
 mod half;
@@ -51,7 +51,7 @@ struct Entry {
 pub struct Source<'a> {
     /// Gives memory that already holds them, for the store to keep.
     pub adopt: &'a dyn Fn(usize) -> Result<Option<Tensor>>,
-    /// Writes them, for a parameter of which nothing was adopted.
+    /// Writes them, for a parameter of which nothing was adopted. A quantized one gets its bytes.
     pub fill: &'a dyn Fn(usize, &View) -> Result,
 }
 
@@ -69,7 +69,21 @@ impl Weights {
         let adopted = adopted.collect::<Result<Vec<_>>>()?;
         let (mut blocks, mut entries, mut first) =
             (Vec::new(), Vec::new(), self.first.clone().filter(|own| own.count() > 0));
-        for run in adopted.chunk_by(|a, b| a.1.is_none() && b.1.is_none()) {
+        let is_plain = |(index, adopted): &(usize, Option<Tensor>)| {
+            adopted.is_none() && graph.parameters[*index].quantized.is_none()
+        };
+        for run in adopted.chunk_by(|a, b| is_plain(a) && is_plain(b)) {
+            let parameter = &graph.parameters[run[0].0];
+            if let Some((format, shape)) = parameter.quantized_matrix() {
+                let values =
+                    device.tensor(Dtype::U8, [format.bytes(shape)?]).within("the parameters")?;
+                (source.fill)(run[0].0, &values)?;
+                let empty =
+                    Tensor::packed(Arc::clone(values.region()), 0, graph.dtype, [0].into())?;
+                blocks.push(Block { start: parameter.range.end, view: empty.view() });
+                entries.push(Entry::holding(values, parameter));
+                continue;
+            }
             let start = graph.parameters[run[0].0].range.start;
             let len = graph.parameters[run[run.len() - 1].0].range.end - start;
             let tensor = match &run[0].1 {
@@ -106,6 +120,15 @@ impl Weights {
 
     pub fn values(&self, index: usize) -> &Tensor {
         &self.entries[index].values
+    }
+
+    /// The values of a parameter, which for a quantized one are a copy in f32.
+    pub fn floats(&self, device: &Device, graph: &Graph, index: usize) -> Result<Tensor> {
+        let values = self.values(index);
+        match graph.parameters[index].quantized_in(values) {
+            Some(weight) => device.dequantized(weight, Dtype::F32),
+            None => Ok(values.clone()),
+        }
     }
 
     pub fn packed_forms(&self, index: usize) -> &Arc<PackedForms> {
@@ -184,10 +207,13 @@ impl Weights {
 impl Entry {
     /// `block` holds the flat vector from `start` on.
     fn new(block: &Tensor, start: usize, parameter: &Parameter) -> Self {
+        let layout = Layout::packed(parameter.shape);
+        Self::holding(block.map(|all| all.part(parameter.range.start - start, layout)), parameter)
+    }
+
+    fn holding(values: Tensor, parameter: &Parameter) -> Self {
         Self {
-            values: block.map(|all| {
-                all.part(parameter.range.start - start, Layout::packed(parameter.shape))
-            }),
+            values,
             range: parameter.range.clone(),
             version: Cell::new(1),
             packed: Arc::default(),

@@ -4,23 +4,22 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
+use super::from_gguf;
 use crate::base::{Context, Result};
 use crate::io::file::{self, failure};
+use crate::io::gguf::{self, Metadata};
 use crate::io::replace::replace;
 use crate::io::replace_together::replace_together;
 use crate::io::{folder, json, text};
 
 pub const FILE: &str = "tokenizer.json";
 const OPTIONS: &str = "tokenizer_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
 /// transformers reads these along with the file.
-const COMPANIONS: [&str; 5] = [
-    OPTIONS,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
+const COMPANIONS: [&str; 5] =
+    [OPTIONS, "special_tokens_map.json", "added_tokens.json", TEMPLATE, "chat_template.json"];
 /// The vocabulary in the forms that other programs read.
 const VOCABULARIES: [&str; 7] = [
     "vocab.json",
@@ -47,6 +46,16 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 impl Files {
     pub fn read(given: &Path) -> Result<Self> {
+        if gguf::recognizes(given) {
+            let [text, options] = Metadata::read(given)
+                .and_then(|own| from_gguf::files(&own))
+                .within(given.display())?;
+            return Ok(Self {
+                path: given.to_owned(),
+                text,
+                others: Some(vec![(OPTIONS, options.into_bytes())]),
+            });
+        }
         let path = if given.is_dir() { folder::file_in(given, FILE)? } else { given.to_owned() };
         let text = text::decode_json(&read(&path)?).within(path.display())?;
         let names =
@@ -63,6 +72,18 @@ impl Files {
             .map(|(_, bytes)| parse(bytes))
             .transpose()
             .within(self.path.with_file_name(OPTIONS).display())
+    }
+
+    /// As in transformers, a file of its own replaces the option, which may name several templates.
+    pub fn chat_template(&self) -> Result<Option<String>> {
+        if let Some((_, bytes)) = self.others.iter().flatten().find(|(name, _)| *name == TEMPLATE) {
+            return text::decode_json(bytes).map(Some).within(TEMPLATE);
+        }
+        let options: Value = self.options()?.unwrap_or_default();
+        let listed = options["chat_template"].as_array().into_iter().flatten();
+        let default =
+            listed.filter(|own| own["name"] == "default").map(|own| &own["template"]).next();
+        Ok(default.unwrap_or(&options["chat_template"]).as_str().map(str::to_owned))
     }
 
     /// Replaces the folder's tokenizer.

@@ -1,7 +1,10 @@
-//! A `tokenizer.json`, run by the `tokenizers` crate.
+//! A `tokenizer.json`, or one made from a GGUF file, run by the `tokenizers` crate.
 
 mod files;
+mod from_gguf;
 mod llama;
+mod to_gguf;
+mod vocabulary;
 
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,6 +16,7 @@ use tokenizers::{
 };
 
 use self::files::{FILE, Files};
+pub use self::from_gguf::end_tokens;
 use crate::base::{Context, ErrorKind, Result, ensure, error, expect_room, zeroed};
 
 /// More than the crate takes for each byte of text, or each token.
@@ -38,7 +42,7 @@ pub struct EncodeOptions {
 }
 
 impl Tokenizer {
-    /// From the file, or from a folder that has it.
+    /// From the file, from a folder that has it, or from a GGUF file.
     pub fn load(path: &Path) -> Result<Self> {
         let files = Files::read(path)?;
         let llama_options = files.options()?.filter(llama::Options::is_llama);

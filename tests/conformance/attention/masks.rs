@@ -20,6 +20,28 @@ fn padding() {
 }
 
 #[test]
+fn sliding_windows() {
+    check_all(&[
+        Problem { window: 1, ..causal([1, 7, 7, 1, 1, 8]) },
+        Problem { window: 5, padding: Scattered, dropout: 0.25, ..causal([2, 19, 23, 2, 1, 8]) },
+        Problem { window: 4, ..causal([1, 11, 7, 1, 1, 16]) },
+        Problem { window: 30, ..causal([1, 3, 70, 2, 1, 32]) },
+        Problem { window: 9, ..causal([1, 2, 20, 1, 1, 5]) },
+        Problem { window: 1 << 62, ..causal([1, 5, 5, 1, 1, 8]) },
+    ]);
+    for_dtypes(&|device, dtype| {
+        let problem = Problem { window: 4, ..causal([1, 19, 19, 1, 1, 8]) };
+        check_spoiled(device, dtype, problem, 9, NAN);
+        check_spoiled(device, dtype, Problem { window: 2, ..causal([1, 3, 3, 1, 1, 32]) }, 0, NAN);
+        Trial::new(device, dtype, problem).check_variants(&[Some(dtype)], &[]);
+    });
+    check_large(&[
+        Problem { window: 70, ..causal([1, 300, 530, 1, 1, 16]) },
+        Problem { window: 300, ..causal([1, 2, 900, 5, 1, 64]) },
+    ]);
+}
+
+#[test]
 fn hidden_keys_and_values_may_hold_anything() {
     let mut problems = vec![
         Problem { padding: Scattered, dropout: 0.25, ..causal([2, 18, 21, 2, 1, 8]) },

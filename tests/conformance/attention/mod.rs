@@ -64,6 +64,8 @@ fn few_queries_against_many_keys() {
         Problem { padding: Leading, ..causal([2, 2, 70, 1, 1, 5]) },
         Problem { dropout: 0.3, ..unmasked([1, 3, 37, 2, 2, 40]) },
         causal([1, 4, 258, 1, 1, 16]),
+        causal([2, 3, 2, 3, 1, 32]),
+        unmasked([1, 2, 259, 4, 1, 32]),
     ]);
     check_large(&[
         causal([1, 1, 4099, 2, 1, 16]),

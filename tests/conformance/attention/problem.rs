@@ -20,6 +20,7 @@ pub struct Problem {
     /// Batch, queries, keys, heads, key heads and channels.
     pub sizes: [usize; 6],
     pub causal: bool,
+    pub window: usize,
     pub padding: Padding,
     pub scale: f64,
     pub dropout: f64,
@@ -33,6 +34,7 @@ pub fn unmasked(sizes: [usize; 6]) -> Problem {
     Problem {
         sizes,
         causal: false,
+        window: 0,
         padding: Padding::Absent,
         scale: 0.0,
         dropout: 0.0,
@@ -165,6 +167,7 @@ impl<'a> Trial<'a> {
             item: device.random_word(),
             stage: device.random_word() as u32,
             causal: problem.causal.into(),
+            window: problem.window as i64,
             ..defaults(px_attention_options_init)
         };
         let values = problem.random_values(device);
@@ -280,6 +283,7 @@ impl<'a> Trial<'a> {
             qkv: &inputs.each_ref().map(|values| known(values)),
             is_shown: &self.shown_keys(),
             causal: problem.causal,
+            window: problem.window,
             scale: if problem.scale == 0.0 { default_scale } else { problem.scale },
             factors: &(0..count).map(factor).collect::<Vec<_>>(),
         };

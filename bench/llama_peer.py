@@ -1,4 +1,4 @@
-"""The model of `llm` in llama.cpp, through the bindings of its C API in llama-cpp-python."""
+"""A language model in llama.cpp, through the bindings of its C API in llama-cpp-python."""
 
 import ctypes
 import functools
@@ -12,6 +12,12 @@ from bench.arrays import Floats
 from bench.workload import BenchError
 
 IMPORTS = ("llama_cpp",)
+# The name of each way in which it runs, and whether that has flash attention.
+WAYS = (("llama.cpp", False), ("llama.cpp, flash attention", True))
+RESCALES_OFTEN = (
+    "The limit is that of pure int8 products. llama.cpp converts and rescales its sums after every "
+    "32 weights, as these formats require, and computes attention in floats."
+)
 
 
 @functools.cache
@@ -77,13 +83,12 @@ def _quantize(kind: str, path: Path) -> None:
 class Llama:
     """It has llama.cpp's defaults, which repack the weights and keep keys and values in f16."""
 
-    def __init__(self, kind: str, threads: int, context: int, *, flash_attention: bool) -> None:
+    def __init__(self, path: Path, threads: int, context: int, *, flash_attention: bool) -> None:
         import llama_cpp as lib
 
         _start()
         self._lib = lib
-        path = bytes(gguf_file(kind))
-        model = lib.llama_model_load_from_file(path, lib.llama_model_default_params())
+        model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
         options = lib.llama_context_default_params()
         options.n_ctx, options.n_threads, options.n_threads_batch = context, threads, threads
         options.flash_attn_type = (
@@ -92,8 +97,9 @@ class Llama:
             else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )
         self._context = model and lib.llama_init_from_model(model, options)
+        self._vocabulary = model and lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         if not self._context:
-            raise BenchError(f"llama.cpp did not load the model in {kind}")
+            raise BenchError(f"llama.cpp did not load {path.name}")
 
     def generate(self, prompt: Sequence[int], count: int) -> None:
         """Makes so many greedy tokens."""
@@ -109,4 +115,6 @@ class Llama:
         lib, ids = self._lib, (ctypes.c_int32 * len(tokens))(*tokens)
         if lib.llama_decode(self._context, lib.llama_batch_get_one(ids, len(tokens))):
             raise BenchError("llama.cpp did not decode the tokens")
-        return np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, -1), (llm.VOCABULARY,))
+        return np.ctypeslib.as_array(
+            lib.llama_get_logits_ith(self._context, -1), (self._vocabulary,)
+        )

@@ -10,6 +10,7 @@ from bench.workloads import (
     gemm,
     gpt2_decode,
     gpt2_train,
+    llm_1b,
     llm_generate,
     llm_train,
     lrp_gpt2,
@@ -27,6 +28,7 @@ from bench.workloads import (
 _FULL_RUN = (
     *resnet.WORKLOADS,
     *llm_generate.WORKLOADS,
+    *llm_1b.WORKLOADS,
     *(llm_train.WORKLOAD, llm_train.BF16_WORKLOAD),
     *(resnet_train.WORKLOAD, resnet_train.BF16_WORKLOAD),
     *(module.WORKLOAD for module in (gpt2_train, mlp, cnn, lrp_resnet, lrp_gpt2)),

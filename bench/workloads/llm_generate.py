@@ -44,17 +44,21 @@ class Format:
     tolerance: float
 
 
-# llama.cpp rounds keys and values to f16, and in its quantized products the activations to int8.
+# llama.cpp always rounds keys and values to f16, and quantized products round their inputs to int8.
 F32 = Format("", "F32", "f32", (4, 4), 0.01)
 BF16 = Format("-bf16", "BF16", "bf16", (2, 2), 0.1)
 Q8 = Format("-q8", "Q8_0", "int8", (34 / 32, 34 / 32), 0.1)
 Q4 = Format("-q4", "Q4_0", "int8", (18 / 32, 34 / 32), 0.1)
 
 
-def ours(job: Job, dtype: str, settings: Settings, _: Case) -> Trial:
+def ours(job: Job, form: Format, settings: Settings, _: Case) -> Trial:
     px = pulsatrix(settings)
     lib = px.lib
-    model = llm.our_model(px, dtype=getattr(lib, f"PX_DTYPE_{dtype.upper()}"))
+    if form.arithmetic == "int8":
+        path = bytes(llama_peer.gguf_file(form.gguf_kind))
+        model = px.create("px_model *", lib.px_model_load_pretrained, px.device, path, px.null)
+    else:
+        model = llm.our_model(px, dtype=getattr(lib, f"PX_DTYPE_{form.arithmetic.upper()}"))
     tokens = llm.tokens(1, job.compared_tokens)
     ids, made = px.ffi.new("int32_t[]", tokens[0].tolist()), px.ffi.new("int32_t[]", job.new_tokens)
     options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END)
@@ -85,7 +89,9 @@ def ours(job: Job, dtype: str, settings: Settings, _: Case) -> Trial:
 
 def llama_cpp(job: Job, kind: str, settings: Settings, _: Case, *, flash_attention: bool) -> Trial:
     context = job.prompt_tokens + job.new_tokens
-    model = llama_peer.Llama(kind, settings.threads, context, flash_attention=flash_attention)
+    model = llama_peer.Llama(
+        llama_peer.gguf_file(kind), settings.threads, context, flash_attention=flash_attention
+    )
     tokens = llm.tokens(1, job.compared_tokens)[0].tolist()
 
     def result() -> Floats:
@@ -101,12 +107,6 @@ def write_files(kind: str) -> None:
     llama_peer.gguf_file(kind)
 
 
-RESCALES_OFTEN = (
-    "The limit is that of pure int8 products. llama.cpp converts and rescales its sums after every "
-    "32 weights, as these formats require, and computes attention in floats."
-)
-
-
 def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
     weight_bytes = form.bytes_each[0] * llm.BLOCK_WEIGHTS + form.bytes_each[1] * llm.HEAD_WEIGHTS
     flops = llm.forward_flops(job.prompt_tokens, predicted=1)
@@ -118,25 +118,21 @@ def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
         name, headline = "llm-prompt", "SmolLM2-135M, reading a prompt"
         work = f"SmolLM2-135M reads a prompt of {job.prompt_tokens} tokens"
     peer = partial(llama_cpp, job, form.gguf_kind)
-    if form.arithmetic == "int8":
-        # The library has no quantized weights, so its faster float type stands in.
-        dtypes, precision = ["bf16", "f32"], f"our best float type against {form.gguf_kind}"
-    else:
-        dtypes, precision = [form.arithmetic], form.arithmetic
+    precision = form.gguf_kind if form.arithmetic == "int8" else form.arithmetic
     return Workload(
         name=name + form.suffix,
         description=f"{work}; {precision}",
         cases=(case,),
-        ours={dtype: partial(ours, job, dtype) for dtype in dtypes},
+        ours=partial(ours, job, form),
         peers=tuple(
             Contender(label, partial(peer, flash_attention=is_on), llama_peer.IMPORTS)
-            for label, is_on in (("llama.cpp", False), ("llama.cpp, flash attention", True))
+            for label, is_on in llama_peer.WAYS
         ),
         must=must,
         goal=goal,
         tolerance=form.tolerance,
         repeats=1,
-        slow_peer_reason=RESCALES_OFTEN if form.arithmetic == "int8" else "",
+        slow_peer_reason=llama_peer.RESCALES_OFTEN if form.arithmetic == "int8" else "",
         write_files=partial(write_files, form.gguf_kind),
         headline=f"{headline}; {precision}",
     )

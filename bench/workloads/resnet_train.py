@@ -78,7 +78,8 @@ def gpu_architecture(settings: Settings) -> str:
 
 def gpu_batch(settings: Settings) -> tuple[Floats, NDArray[np.int64]]:
     if settings.quick:
-        return resnets.images(8, (3, 8, 8)), labels(8)
+        # The last layers have one pixel, and a batch norm over fewer values would magnify rounding.
+        return resnets.images(32, (3, 8, 8)), labels(32)
     return resnets.images(GPU_BATCH), labels(GPU_BATCH)
 
 

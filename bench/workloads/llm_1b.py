@@ -1,0 +1,96 @@
+"""A quantized language model of a usual size, at the start of a text and deep in one."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from bench import llama_1b, llama_peer
+from bench.abi import pulsatrix
+from bench.arrays import Floats, empty
+from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
+
+DEPTH, PROMPT_TOKENS, NEW_TOKENS = 2048, 256, 8
+AT_START, DEEP = "at the start", f"from a depth of {DEPTH:,} on"
+# The deep cases go on with their text in every round, and this leaves room for twenty.
+CONTEXT = DEPTH + 20 * PROMPT_TOKENS
+TOKENS = np.random.default_rng(0).integers(llama_1b.VOCABULARY, size=(1, PROMPT_TOKENS))
+
+# Takes so many of the tokens, and gives the logits after the last.
+Feed = Callable[[int], Floats]
+
+
+def trial(piece: int, case: Case, feed: Feed, from_start: Callable[[int, int], object]) -> Trial:
+    """`from_start` reads a prompt of a new text, and makes so many tokens."""
+    count = NEW_TOKENS if piece == 1 else 1
+    if case.name == AT_START:
+        logits = np.array(feed(16))
+        return Trial(repeating(partial(from_start, piece, count), units=count), lambda: logits)
+    logits = [np.array(feed(PROMPT_TOKENS)) for _ in range(DEPTH // PROMPT_TOKENS)][-1]
+    return Trial(repeating(lambda: [feed(piece) for _ in range(count)], count), lambda: logits)
+
+
+def ours(piece: int, settings: Settings, case: Case) -> Trial:
+    px = pulsatrix(settings)
+    lib, path = px.lib, bytes(llama_1b.gguf_file())
+    model = px.create("px_model *", lib.px_model_load_pretrained, px.device, path, px.null)
+    state = px.create("px_state *", lib.px_state_create, px.device, CONTEXT)
+    ids, made = px.ffi.new("int32_t[]", TOKENS[0].tolist()), px.ffi.new("int32_t[]", NEW_TOKENS)
+    options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END)
+    logits = empty(1, PROMPT_TOKENS, llama_1b.VOCABULARY)
+
+    def feed(count: int) -> Floats:
+        tokens, out = px.wrap(TOKENS[:, :count]), px.wrap(logits[:, :count])
+        px.check(lib.px_model_feed(model, state, tokens, 1, out, 1))
+        last: Floats = logits[0, count - 1]
+        return last
+
+    def from_start(prompt: int, count: int) -> None:
+        px.check(lib.px_model_generate(model, ids, prompt, count, options, made, px.null))
+
+    return trial(piece, case, feed, from_start)
+
+
+def llama_cpp(piece: int, settings: Settings, case: Case, *, flash_attention: bool) -> Trial:
+    path, tokens = llama_1b.gguf_file(), TOKENS[0].tolist()
+    model = llama_peer.Llama(path, settings.threads, CONTEXT, flash_attention=flash_attention)
+    return trial(
+        piece,
+        case,
+        lambda count: model.feed(tokens[:count]),
+        lambda prompt, count: model.generate(tokens[:prompt], count),
+    )
+
+
+def workload(name: str, piece: int, work: str, headline: str) -> Workload:
+    flops = 2 * (piece * llama_1b.BLOCK_WEIGHTS + llama_1b.HEAD_WEIGHTS)
+    case = partial(Case, flops=flops, traffic_bytes=llama_1b.BYTES, arithmetic="int8")
+    return Workload(
+        name=name,
+        description=f"The shapes of Llama 3.2 1B in Q4_K_M, {AT_START} and {DEEP}: {work}",
+        cases=(case(AT_START), case(DEEP)),
+        ours=partial(ours, piece),
+        peers=tuple(
+            Contender(label, partial(llama_cpp, piece, flash_attention=is_on), llama_peer.IMPORTS)
+            for label, is_on in llama_peer.WAYS
+        ),
+        must=1.0,
+        goal=1.3,
+        tolerance=0.1,
+        repeats=1,
+        slow_peer_reason=llama_peer.RESCALES_OFTEN,
+        write_files=llama_1b.gguf_file,
+        headline=f"Llama 3.2 1B, {headline}; Q4_K_M",
+    )
+
+
+WORKLOADS = (
+    workload("llm-1b-decode", 1, "the time of one token", "generating"),
+    workload(
+        "llm-1b-prompt",
+        PROMPT_TOKENS,
+        f"a prompt of {PROMPT_TOKENS} tokens. At depth we compute logits for all of them, and "
+        "llama.cpp for the last",
+        "reading a prompt",
+    ),
+)

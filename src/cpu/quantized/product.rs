@@ -168,40 +168,64 @@ impl Work {
             for row in 0..self.rows {
                 self.sums.add(row * SUMS_PITCH).write_bytes(0, self.count * PANEL_ROWS);
             }
-            match self.rows {
-                1 => self.multiply_rows::<D>(format, 1, self.count.div_ceil(STREAMS)),
-                rows => self.multiply_rows::<D>(format, rows, self.count),
+            if self.rows == 1 {
+                return self.multiply_one_row::<D>(format);
+            }
+            for first in 0..self.count {
+                for group in 0..self.groups {
+                    self.multiply_group::<D>(format, first, group, self.rows);
+                }
             }
         }
     }
 
     /// Panels that are `spacing` apart take turns. Each is continued by its neighbour, as one long stream.
     #[inline(always)]
-    unsafe fn multiply_rows<D: Dots>(&self, format: Format, rows: usize, spacing: usize) {
-        let group_bytes = PANEL_ROWS * format.block_bytes() * GROUP / format.block_len();
+    unsafe fn multiply_one_row<D: Dots>(&self, format: Format) {
+        let (spacing, per_block) = (self.count.div_ceil(STREAMS), format.block_len() / GROUP);
         for first in 0..spacing {
-            for group in 0..self.groups {
-                let mut index = first;
-                while index < self.count {
-                    let panel = self.panels.wrapping_add(index * self.groups * group_bytes);
-                    for line in 0..group_bytes.div_ceil(64) {
-                        prefetch(panel.wrapping_add(group * group_bytes + LOOKAHEAD + 64 * line));
-                    }
-                    for part in 0..PANEL_ROWS / D::Vector::LANES {
-                        let lane = part * D::Vector::LANES;
-                        // SAFETY: the caller vouches for the panel, and for these rows of `x` and of the sums.
-                        unsafe {
-                            let weights = unpack::<D>(format, panel, group, lane);
-                            for row in 0..rows {
-                                let x = &*self.x.add(group * rows + row);
-                                let sum =
-                                    self.sums.add(row * SUMS_PITCH + index * PANEL_ROWS + lane);
-                                add_group::<D>(format, &weights, x, D::Vector::load(sum))
-                                    .store(sum);
-                            }
+            for block in 0..self.groups / per_block {
+                // Spelled out, each group of a long block is unpacked with constant shifts.
+                macro_rules! groups {
+                    ($($within:literal)+) => {$(
+                        let mut index = first;
+                        while $within < per_block && index < self.count {
+                            // SAFETY: the caller vouches for the panels and the sums.
+                            unsafe { self.multiply_group::<D>(format, index, block * per_block + $within, 1) };
+                            index += spacing;
                         }
-                    }
-                    index += spacing;
+                    )+};
+                }
+                groups!(0 1 2 3 4 5 6 7);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_group<D: Dots>(
+        &self,
+        format: Format,
+        index: usize,
+        group: usize,
+        rows: usize,
+    ) {
+        let block_bytes = PANEL_ROWS * format.block_bytes();
+        let group_bytes = block_bytes * GROUP / format.block_len();
+        let panel = self.panels.wrapping_add(index * self.groups * group_bytes);
+        // The first group of a long block already reads from its end.
+        let ahead = group * group_bytes + LOOKAHEAD.max(block_bytes);
+        for line in 0..group_bytes.div_ceil(64) {
+            prefetch(panel.wrapping_add(ahead + 64 * line));
+        }
+        for part in 0..PANEL_ROWS / D::Vector::LANES {
+            let lane = part * D::Vector::LANES;
+            // SAFETY: the caller vouches for the panel, and for these rows of `x` and of the sums.
+            unsafe {
+                let weights = unpack::<D>(format, panel, group, lane);
+                for row in 0..rows {
+                    let x = &*self.x.add(group * rows + row);
+                    let sum = self.sums.add(row * SUMS_PITCH + index * PANEL_ROWS + lane);
+                    add_group::<D>(format, &weights, x, D::Vector::load(sum)).store(sum);
                 }
             }
         }

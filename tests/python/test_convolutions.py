@@ -88,6 +88,24 @@ def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value)
         np.testing.assert_equal(own[~np.isfinite(exact)], exact[~np.isfinite(exact)])
 
 
+@pytest.mark.parametrize("case", ["large tiles", "small tiles"])
+def test_a_blank_background_gives_exact_zeros_and_relu_passes_no_gradient_there(rng, case):
+    shape, outputs, window = CASES[case]
+    x, found = rng.normal(size=shape), []
+    x[:, :, 2:, 3:] = 0
+    for dtype in ["f32", "f64"]:
+        model = px.Model(device=px.Device("cpu"), dtype=dtype)
+        model.conv2d(model.input(shape[1:]), outputs, activation="relu", name="tried", **window)
+        model.parameters("tried.weight")[:] = np.random.default_rng(0).normal(
+            size=(outputs, shape[1], 3, 3)
+        )
+        model.parameters("tried.bias")[:] = 0
+        predicted, _, dx, _ = passes(model, x)
+        assert not predicted[:, :, 3:, 4:].any() and not dx[:, :, 4:, 5:].any()
+        found.append(model.gradient("tried.bias").numpy())
+    np.testing.assert_allclose(*found, 0, 1e-4)
+
+
 def test_no_change_of_a_weight_is_missed_by_its_packed_forms(rng, tmp_path):
     def network(seed, **options):
         model = px.Model(device=device, seed=seed, **options)

@@ -294,18 +294,52 @@ impl Work<'_> {
         while first < tiles.end {
             let (line, col) = (first / unit.cols.len(), first % unit.cols.len());
             let count = FINISHED_TILES.min(tiles.end - first).min(unit.cols.len() - col);
-            if !dispatch!(self.simd, transform_products::<f32>(self, first - tiles.start, count)) {
-                (0..count).for_each(|tile| self.repair(first + tile, tile));
-            }
+            let is_finite =
+                dispatch!(self.simd, transform_products::<f32>(self, first - tiles.start, count));
             let sample = unit.samples.start + line / unit.rows.len();
             let (top, left) =
                 (side * (unit.rows.start + line % unit.rows.len()), side * (unit.cols.start + col));
+            for tile in 0..count {
+                if side == 4 {
+                    let size = [height - top, width - left - tile * side].map(|own| own.min(side));
+                    self.restore_zeros(first + tile, tile, size);
+                }
+                if !is_finite {
+                    self.repair(first + tile, tile);
+                }
+            }
             for row in top..height.min(top + side) {
                 let pixels = row * width + left..row * width + width.min(left + count * side);
                 let patch = Patch { sample, pixels, channels: self.channels.clone() };
                 op.store(self.simd, &patch, &self.line(0, row - top), self.spare);
             }
             first += count;
+        }
+    }
+
+    /// An output whose inputs are all zero must be exactly its bias. A large tile leaves the rounding errors
+    /// of its neighbours there, and a relu behind a bias of zero would then pass gradients at random.
+    fn restore_zeros(&self, tile: usize, position: usize, [height, width]: [usize; 2]) {
+        let (inputs, staged) = (self.op.source.shape[1], &self.staged[self.staging.origin(tile)..]);
+        let is_blank = |row: usize, col: usize| {
+            let bits = |part: Span<f32>| part.iter().fold(0, |all, own| all | own.get().to_bits());
+            let pixel = &staged[self.staging.offset(row, col)..][..inputs];
+            bits(&pixel[..*CHANNELS.start()]) << 1 == 0 && bits(pixel) << 1 == 0
+        };
+        for row in 0..height {
+            for col in 0..width {
+                // The middle comes first, since it is no padding.
+                if !is_blank(row + 1, col + 1)
+                    || !(0..9).all(|tap| is_blank(row + tap / 3, col + tap % 3))
+                {
+                    continue;
+                }
+                let sums = &self.line(position, row).from(col, 0).span[..self.channels.len()];
+                for (index, sum) in sums.iter().enumerate().filter(|(_, own)| own.get().is_finite())
+                {
+                    sum.set(self.affine.map_or(0.0, |[_, biases]| biases[index].get()));
+                }
+            }
         }
     }
 

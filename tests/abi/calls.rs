@@ -138,7 +138,8 @@ pub fn calls() -> Vec<Call> {
     add!("quantized_linear", [wide, blocks, maybe_line, out], |d, t| {
         px_quantized_linear(d.handle, Q8, t[0], t[1], t[2], t[3])
     });
-    add!("quantized_linear_backward", [blocks, x, wide_out], |d, t| {
+    let (dy, dx) = (of(Input, &[1, 16]), of(Output, &[1, 32]));
+    add!("quantized_linear_backward", [blocks, dy, dx], |d, t| {
         px_quantized_linear_backward(d.handle, Q8, t[0], t[1], t[2])
     });
     add!("blas_gemm", [x, x, out], |d, t| px_blas_gemm(d.blas, 1.0, t[0], t[1], 0.0, t[2]));

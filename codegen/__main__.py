@@ -1,4 +1,4 @@
-"""Renews the Python package's generated modules, docs/reference.md and docs/ops.md."""
+"""Renews the Python package's generated modules, and the generated parts of the manual."""
 
 import argparse
 import io
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from codegen import header, op_table, python_calls, python_types, reference
+from codegen import header, onnx_ops, op_table, python_calls, python_types, reference
 from codegen.python_text import NOTICE
 
 PACKAGE = header.ROOT / "bindings" / "python" / "pulsatrix"
@@ -45,6 +45,7 @@ def files(library: Path) -> Iterator[tuple[Path, str]]:
         yield PACKAGE / name, tidy(PACKAGE / name, write(declared))
     yield header.ROOT / "docs" / "reference.md", reference.page(declared)
     yield header.ROOT / "docs" / "ops.md", op_table.page(declared, library)
+    yield onnx_ops.PAGE, onnx_ops.page(library)
 
 
 def main() -> None:

@@ -3791,7 +3791,8 @@ px_status px_model_output_shape(struct px_model *model, size_t index, struct px_
 
 // Sets the dtype, rank and shape that nodes have for these inputs, and no buffer, in the `count`
 // entries of `out`. With `nodes` NULL they are the outputs, so this tells what to allocate for
-// px_model_predict. The inputs need their buffers, but no element is read, and nothing is compiled.
+// px_model_predict. The inputs need their buffers, but nothing is compiled, and no element is read
+// unless the values of an input decide a shape, as they may in a model from ONNX.
 px_status px_model_infer_shapes(struct px_model *model,
                                 const struct px_tensor *inputs,
                                 size_t input_count,
@@ -4168,6 +4169,53 @@ px_status px_model_load_pretrained(struct px_device *device,
 // generation_config.json. The folder is made if need be. The files replace all files of the model
 // that it held, in one step; its other files stay. Quantized weights are written as f32.
 px_status px_model_save_pretrained(struct px_model *model, const char *path);
+
+// Loads an ONNX file as an ordinary model, which can predict, be trained, explained and saved. Its
+// inputs and outputs have the file's order, names, dtypes and variable axes, and its weights are
+// parameters under the file's names. External data must lie within the file's folder.
+//
+// A file with ops that are not supported is PX_ERROR_UNSUPPORTED, and the message lists all of them.
+// A damaged file is PX_ERROR_FORMAT. Free the model with px_model_free.
+px_status px_model_load_onnx(struct px_device *device,
+                             const char *path,
+                             struct px_model **model);
+
+// Loads an ONNX model from the `bytes` bytes at `data`, as px_model_load_onnx does from a file. The
+// memory is not used after the call. Such a model cannot have external data.
+px_status px_model_load_onnx_bytes(struct px_device *device,
+                                   const void *data,
+                                   size_t bytes,
+                                   struct px_model **model);
+
+// Writes the model as an ONNX file of opset 20, in which it predicts as it does here. Variable axes
+// stay variable. Weights of a half type, and quantized ones, are written as f32. A layer that ONNX
+// cannot express, such as a custom op, is PX_ERROR_UNSUPPORTED, and the message names it. Whatever
+// happens, the path then holds its old content or all of the new.
+px_status px_model_save_onnx(struct px_model *model, const char *path);
+
+// Lists the ONNX ops that can be loaded, one on each line. It sets `text_bytes` to the length of that
+// text. With `text` NULL and `capacity` 0 that is all; otherwise the text is written with a
+// terminating 0, or the status is PX_ERROR_BOUNDS.
+px_status px_onnx_supported_ops(char *text,
+                                size_t capacity,
+                                size_t *text_bytes);
+
+// Gives the name of an input: the one from its ONNX file or from its builder, or else `input_0`,
+// `input_1` and so on. It sets `text_bytes` to the name's length. With `text` NULL and `capacity` 0
+// that is all; otherwise the name is written with a terminating 0, or the status is PX_ERROR_BOUNDS.
+px_status px_model_input_name(struct px_model *model,
+                              size_t index,
+                              char *text,
+                              size_t capacity,
+                              size_t *text_bytes);
+
+// Gives the name of an output, as px_model_input_name does for an input. One whose node has no name
+// is `output_0`, `output_1` and so on.
+px_status px_model_output_name(struct px_model *model,
+                               size_t index,
+                               char *text,
+                               size_t capacity,
+                               size_t *text_bytes);
 
 // Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. It neither pads nor truncates, whatever
 // the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in

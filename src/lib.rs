@@ -25,6 +25,7 @@ mod graph;
 
 mod io;
 mod nn;
+mod onnx;
 mod optim;
 
 mod model;

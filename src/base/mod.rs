@@ -3,6 +3,7 @@
 mod axes;
 mod dims;
 mod dtype;
+mod elements;
 mod fault;
 mod global;
 mod layout;

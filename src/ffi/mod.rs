@@ -131,6 +131,8 @@ mod weights;
 
 mod pretrained;
 
+mod onnx;
+
 mod tokenizer;
 
 mod picture;
@@ -140,7 +142,7 @@ pub use self::{
     collective::*, conv::*, device::*, discovery::*, dlpack::*, elementwise::*, explain::*,
     field::*, files::*, fit::*, gate::*, generate::*, heatmap::*, image_layers::*, index::*,
     layers::*, logic::*, logic_layers::*, loss::*, matmul::*, minimize::*, model::*, nodes::*,
-    norm::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*, quantized::*,
+    norm::*, onnx::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*, quantized::*,
     random::*, recurrent::*, recurrent_layers::*, reduce::*, registry::*, relevance::*,
     resample::*, retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*, shape_layers::*,
     shapes::*, softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*,

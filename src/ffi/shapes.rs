@@ -35,7 +35,8 @@ pub extern "C" fn px_model_output_shape(
 
 /// Sets the dtype, rank and shape that nodes have for these inputs, and no buffer, in the `count`
 /// entries of `out`. With `nodes` NULL they are the outputs, so this tells what to allocate for
-/// px_model_predict. The inputs need their buffers, but no element is read, and nothing is compiled.
+/// px_model_predict. The inputs need their buffers, but nothing is compiled, and no element is read
+/// unless the values of an input decide a shape, as they may in a model from ONNX.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_infer_shapes(
     model: *mut px_model,
@@ -67,7 +68,7 @@ pub unsafe extern "C" fn px_model_infer_shapes(
                 "count is {count}, but the model has {found} outputs"
             );
             nodes.iter().try_for_each(|&node| graph.shape(node).map(drop))?;
-            let shapes = graph.shapes_for(&inputs, &nodes)?;
+            let shapes = graph.shapes_for(model.device(), &inputs, &nodes)?;
             for (index, node) in nodes.into_iter().enumerate() {
                 // SAFETY: `out` has `count` entries.
                 unsafe { out.add(index).write(shaped(graph, node, &shapes[node])) };

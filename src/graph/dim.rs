@@ -44,6 +44,16 @@ impl Dim {
         }
     }
 
+    /// A size about which nothing is known until a plan is compiled.
+    pub fn unknown() -> Self {
+        Self::named(UNKNOWN, None)
+    }
+
+    /// Whether the formula is at least 0 for every input, which a difference need not be.
+    pub fn is_never_negative(&self) -> bool {
+        self.formula.as_ref().is_none_or(|own| own.offset >= 0)
+    }
+
     /// The size, unless it is variable.
     pub fn fixed(&self) -> Option<usize> {
         self.formula.is_none().then_some(self.usual)

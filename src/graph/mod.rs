@@ -25,17 +25,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use bindings::{Cache, LossScale, Storage};
+pub use dim::Dim;
 pub use operator::Operator;
 pub use parameters::Parameter;
 pub use passes::{Method, Milestone, Policy};
 pub use precision::Precision;
 pub use runner::{Runner, Watcher};
+pub use shapes::MAX_DECIDING_ELEMENTS;
 pub use signature::{Batch, Loss, Pass, Phase};
 pub use store::{Gradient, Source, Weights};
+pub use types::Shape;
 
-use self::dim::Dim;
 use self::names::Names;
-use self::ops::{Constant, Custom, Input, Weight};
+use self::ops::{Calculation, Constant, Custom, Input, Number, Weight};
+use self::shapes::Reading;
 use self::types::{Type, Types};
 use crate::base::{Context, Dims, Dtype, Result, ensure, error, expect_room};
 use crate::device::DeviceKind;
@@ -76,6 +79,9 @@ pub struct Graph {
     constants: Vec<NodeId>,
     /// The variable axes of the inputs, by name.
     sizes: HashMap<String, Dim>,
+    /// What is known of each calculation.
+    numbers: HashMap<NodeId, Number>,
+    readings: Vec<Reading>,
     names: Names,
     has_custom_ops: bool,
     has_quantized: bool,
@@ -101,11 +107,18 @@ impl Graph {
             parameters: Vec::new(),
             constants: Vec::new(),
             sizes: HashMap::new(),
+            numbers: HashMap::new(),
+            readings: Vec::new(),
             names: Names::default(),
             has_custom_ops: false,
             has_quantized: false,
             stepwise: Cell::new(None),
         })
+    }
+
+    /// A graph without nodes, for the same dtype and kind of device.
+    pub fn emptied(&self) -> Self {
+        Self::new(self.dtype, self.device_kind).expect("the dtype has been checked")
     }
 
     /// The same graph, with its custom ops looked up again if the kind of device differs.
@@ -155,6 +168,8 @@ impl Graph {
             self.add_parameter(id, weight)?;
         } else if node.operator_as::<Constant>().is_some() {
             self.constants.push(id);
+        } else if let Some(calculation) = node.operator_as::<Calculation>() {
+            self.add_calculation(id, calculation)?;
         }
         self.has_custom_ops |= node.operator_as::<Custom>().is_some();
         self.note_layer(id, &node.inputs);
@@ -296,13 +311,14 @@ impl Graph {
         }
     }
 
-    /// The one that a loss applies to. There must be a node.
+    /// The one that a loss applies to: the first that holds floats. There must be a node.
     pub fn first_output(&self) -> NodeId {
-        self.outputs.first().copied().unwrap_or(self.nodes.len() - 1)
+        let floats = self.outputs.iter().find(|&&output| self.holds_floats(output));
+        floats.or(self.outputs.first()).copied().unwrap_or(self.nodes.len() - 1)
     }
 
     /// For each node, whether one of these is it or reads it, directly or not.
-    fn needed_for(&self, wanted: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+    pub fn needed_for(&self, wanted: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
         let mut is_needed = vec![false; self.nodes.len()];
         wanted.into_iter().for_each(|id| is_needed[id] = true);
         for (id, node) in self.nodes.iter().enumerate().rev() {
@@ -315,6 +331,6 @@ impl Graph {
 
     fn with_types<R>(&self, look: impl FnOnce(&Types) -> R) -> R {
         let lookup = &|id: NodeId| self.nodes[id].result.clone();
-        look(&Types { dtype: self.dtype, lookup, sizes: &self.sizes })
+        look(&Types { dtype: self.dtype, lookup, sizes: &self.sizes, numbers: &self.numbers })
     }
 }

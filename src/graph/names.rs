@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
 
-use super::ops::{Constant, Weight};
+use super::ops::{Constant, Input, Weight};
 use super::{Graph, NodeId, Operator};
 use crate::base::{Result, ensure, error, expect_room};
 
@@ -58,6 +58,23 @@ impl Graph {
         given.get(name).or(parameter).or(layers.get(name)).copied().ok_or_else(|| {
             error!(NotFound, "the model has no node {name:?}; px_model_describe lists its layers")
         })
+    }
+
+    pub fn input_name(&self, index: usize) -> Result<String> {
+        self.port_name("input", &self.inputs, index)
+    }
+
+    pub fn output_name(&self, index: usize) -> Result<String> {
+        self.port_name("output", &self.outputs(), index)
+    }
+
+    fn port_name(&self, kind: &str, ports: &[NodeId], index: usize) -> Result<String> {
+        let &node = ports.get(index).ok_or_else(|| {
+            error!(Argument, "index is {index}, but the model has {} {kind}s", ports.len())
+        })?;
+        let own = self.nodes[node].operator_as::<Input>().and_then(|input| input.name.as_ref());
+        let given = self.names.given.iter().find(|&(_, &named)| named == node).map(|own| own.0);
+        Ok(own.or(given).cloned().unwrap_or_else(|| format!("{kind}_{index}")))
     }
 
     fn layer_name(&self, inputs: &[NodeId]) -> Option<&str> {

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::shapes::Deciding;
 use super::{Graph, Policy};
 use crate::base::{Dims, Dtype, Result, ensure, named_enum};
 use crate::memory::{DeviceId, Tensor, View};
@@ -173,16 +174,17 @@ pub struct Signature {
     pub policy: Option<Policy>,
     /// The inputs, and then the targets if the pass has a loss.
     pub ports: Vec<Port>,
+    pub deciding: Deciding,
 }
 
 impl Signature {
-    pub fn new(pass: Pass, policy: Option<Policy>, batch: Batch) -> Self {
+    pub fn new(pass: Pass, policy: Option<Policy>, batch: Batch, deciding: Deciding) -> Self {
         let ports = batch.tensors().map(|tensor| Port::of(tensor)).collect();
-        Self { pass, policy, ports }
+        Self { pass, policy, ports, deciding }
     }
 
-    pub fn matches(&self, pass: Pass, policy: &Option<Policy>, batch: Batch) -> bool {
-        self.pass == pass
+    pub fn matches(&self, pass: Pass, policy: &Option<Policy>, batch: Batch, deciding: &[u64]) -> bool {
+        self.pass == pass && *self.deciding == *deciding
             && self.policy == *policy
             && self.ports.iter().copied().eq(batch.tensors().map(|tensor| Port::of(tensor)))
     }

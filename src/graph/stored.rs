@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ops::*;
 use super::{Graph, NodeId, Operator};
-use crate::base::{Context, Dims, Dtype, Result, error, named_enum};
+use crate::base::{Context, Dims, Dtype, Result, ensure, error, named_enum};
 use crate::ops::elementwise::{BinaryOp, CompareOp, UnaryOp};
 use crate::ops::logic::Formula;
 use crate::ops::pool::Pooling;
@@ -199,6 +199,35 @@ pub enum Kind {
         low: Real,
         high: Real,
     },
+    Calculation {
+        rule: Rule,
+    },
+    Crop {
+        axis: i32,
+    },
+    Extend {
+        axis: usize,
+        mode: PadMode,
+        value: Real,
+    },
+    Arange,
+    Branch,
+    Round {
+        rounding: Rounding,
+        is_straight_through: bool,
+    },
+    CumulativeSum {
+        axis: i32,
+        reverse: bool,
+    },
+    TopIndices {
+        axis: i32,
+    },
+    ScatterSum,
+    Sample {
+        axis: usize,
+        sampling: Sampling,
+    },
 }
 
 fn last_axis() -> i32 {
@@ -230,6 +259,63 @@ pub enum Size {
     Same,
     /// What the other axes leave of the elements.
     Rest,
+    /// That of a calculation, in which -1 stands for the rest. A file has the node among the inputs.
+    Calculated(#[serde(skip)] NodeId),
+}
+
+/// What a calculation computes from its operands.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rule {
+    Literal(Real),
+    /// Of any node.
+    AxisSize(usize),
+    /// Of an input, in row-major order.
+    InputElement(usize),
+    Binary(BinaryOp),
+    Compare(CompareOp),
+    /// The quotient of integers, rounded toward zero.
+    Quotient,
+    /// The second operand if the first is not 0, and else the third.
+    Choose,
+    Round(Rounding),
+    /// The nearest f32.
+    Single,
+}
+
+named_enum! {
+    pub enum Rounding { Nearest = "nearest", Down = "down", Up = "up", TowardZero = "toward_zero" }
+}
+
+/// The attributes of ONNX's Resize.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sampling {
+    pub interpolation: Interpolation,
+    pub coordinates: Coordinates,
+    pub nearest: NearestPixel,
+    pub cubic: f64,
+    pub excludes_outside: bool,
+    pub antialiases: bool,
+}
+
+named_enum! {
+    pub enum Coordinates {
+        HalfPixel = "half_pixel",
+        HalfPixelSymmetric = "half_pixel_symmetric",
+        PytorchHalfPixel = "pytorch_half_pixel",
+        AlignCorners = "align_corners",
+        Asymmetric = "asymmetric",
+        TensorFlowHalfPixel = "tf_half_pixel_for_nn",
+    }
+}
+
+named_enum! {
+    pub enum NearestPixel {
+        RoundPreferFloor = "round_prefer_floor",
+        RoundPreferCeil = "round_prefer_ceil",
+        Floor = "floor",
+        Ceil = "ceil",
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -290,6 +376,8 @@ pub struct Heads {
 #[serde(tag = "layer", rename_all = "snake_case")]
 pub enum Recurrence {
     Cells { cell: Cell, reverse: bool, ragged: bool },
+    /// Its first input is the initial state.
+    Resumed { cell: Cell, reverse: bool, ragged: bool },
     Join,
     LastStep { bidirectional: bool, ragged: bool },
     Retention { decays: Vec<f64> },
@@ -324,6 +412,14 @@ impl Graph {
     }
 }
 
+fn with_nodes(mut shape: Vec<Size>, nodes: &[NodeId]) -> Result<Vec<Size>> {
+    let expected = shape.iter().filter(|size| matches!(size, Size::Calculated(_))).count();
+    ensure!(nodes.len() == expected, Argument, "this node takes {} inputs", expected + 1);
+    let calculated = shape.iter_mut().filter(|size| matches!(size, Size::Calculated(_)));
+    calculated.zip(nodes).for_each(|(size, &node)| *size = Size::Calculated(node));
+    Ok(shape)
+}
+
 fn operator_of(
     graph: &Graph,
     Node { kind, inputs }: Node,
@@ -333,7 +429,7 @@ fn operator_of(
         kind,
         Kind::Attention(Heads { masked: true, .. })
             | Kind::Recurrent(
-                Recurrence::Cells { ragged: true, .. } | Recurrence::LastStep { ragged: true, .. }
+                Recurrence::Cells { ragged: true, .. } | Recurrence::Resumed { ragged: true, .. } | Recurrence::LastStep { ragged: true, .. }
             )
     );
     let (rest, integers) = inputs.split_at(inputs.len().saturating_sub(has_integers.into()));
@@ -369,8 +465,18 @@ fn operator_of(
 
         (Kind::Flatten, &[x]) => Arc::new(Reshape::flatten(x)),
         (Kind::Recurrent(Recurrence::MergeHeads), &[x]) => Arc::new(Reshape::merge_heads(x)),
-        (Kind::Reshape { shape }, &[x]) => Arc::new(Reshape { x, shape }),
-        (Kind::Expand { shape }, &[x]) => Arc::new(Expand { x, shape }),
+        (Kind::Reshape { shape }, &[x, ref sizes @ ..]) => Arc::new(Reshape { x, shape: with_nodes(shape, sizes)? }),
+        (Kind::Expand { shape }, &[x, ref sizes @ ..]) => Arc::new(Expand { x, shape: with_nodes(shape, sizes)? }),
+        (Kind::Calculation { rule }, _) => Arc::new(Calculation { rule, inputs: rest.to_vec() }),
+        (Kind::Crop { axis }, &[x, start, end, step]) => Arc::new(Crop { x, axis, bounds: [start, end, step] }),
+        (Kind::Extend { axis, mode, value }, &[x, before, after]) => Arc::new(Extend { x, axis, amounts: [before, after], mode, value: value.0 }),
+        (Kind::Arange, &[count]) => Arc::new(Arange { count }),
+        (Kind::Branch, &[condition, a, b]) => Arc::new(Branch { condition, values: [a, b] }),
+        (Kind::Round { rounding, is_straight_through }, &[x]) => Arc::new(Round { x, rounding, is_straight_through }),
+        (Kind::CumulativeSum { axis, reverse }, &[x]) => Arc::new(CumulativeSum { x, axis, reverse }),
+        (Kind::TopIndices { axis }, &[x, k]) => Arc::new(TopIndices { x, k, axis }),
+        (Kind::ScatterSum, &[rows, indices, count]) => Arc::new(ScatterSum { rows, indices, count }),
+        (Kind::Sample { axis, sampling }, &[x, size, scale]) => Arc::new(Sample { x, axis, size, scale, sampling }),
         (Kind::Unsqueeze { axis }, &[x]) => Arc::new(Unsqueeze { x, axis }),
         (Kind::Transpose { axes }, &[x]) => Arc::new(Transpose { x, axes }),
         (Kind::Channels { first, count }, &[x]) => Arc::new(Slice::channels(x, first, count)),
@@ -466,8 +572,15 @@ fn operator_of(
             Kind::Recurrent(Recurrence::Cells { cell, reverse, .. }),
             &[x, weight_ih, weight_hh] | &[x, weight_ih, weight_hh, _, _],
         ) => {
-            let biases = rest[3..].try_into().ok();
-            Arc::new(Cells { x, weight_ih, weight_hh, biases, lengths: integers, cell, reverse })
+            let (biases, lengths) = (rest[3..].try_into().ok(), integers);
+            Arc::new(Cells { initial: None, x, weight_ih, weight_hh, biases, lengths, cell, reverse })
+        }
+        (
+            Kind::Recurrent(Recurrence::Resumed { cell, reverse, .. }),
+            &[initial, x, weight_ih, weight_hh] | &[initial, x, weight_ih, weight_hh, _, _],
+        ) => {
+            let (initial, biases, lengths) = (Some(initial), rest[4..].try_into().ok(), integers);
+            Arc::new(Cells { initial, x, weight_ih, weight_hh, biases, lengths, cell, reverse })
         }
         (Kind::Recurrent(Recurrence::LastStep { bidirectional, .. }), &[x]) => {
             Arc::new(LastStep { x, lengths: integers, bidirectional })

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::NodeId;
 use super::dim::Dim;
+use super::ops::Number;
 use crate::base::{Dims, Dtype, MAX_RANK, Result, ensure, error};
 
 #[derive(Clone, Default)]
@@ -199,11 +200,28 @@ pub struct Types<'a> {
     pub lookup: &'a dyn Fn(NodeId) -> Type,
     /// The sizes that the inputs have named.
     pub sizes: &'a HashMap<String, Dim>,
+    /// Of the nodes that are calculations.
+    pub numbers: &'a HashMap<NodeId, Number>,
 }
 
 impl Types<'_> {
     pub fn of(&self, node: NodeId) -> Type {
         (self.lookup)(node)
+    }
+
+    pub fn number(&self, node: NodeId) -> Number {
+        self.numbers.get(&node).cloned().unwrap_or(Number::Unknown)
+    }
+
+    pub fn require_number(&self, node: NodeId) -> Result {
+        let is_number = self.numbers.contains_key(&node);
+        ensure!(is_number, Argument, "node {node} is no calculation on sizes");
+        Ok(())
+    }
+
+    /// A calculation, as the size of an axis.
+    pub fn size(&self, node: NodeId) -> Result<Dim> {
+        self.require_number(node).and_then(|()| self.number(node).dim())
     }
 
     pub fn floats(&self, name: &str, node: NodeId) -> Result<Type> {

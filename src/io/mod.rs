@@ -2,7 +2,7 @@
 //! mapping, a file that shrinks meanwhile is an error and not a signal.
 
 pub mod dlpack;
-mod file;
+pub mod file;
 pub mod folder;
 pub mod gguf;
 mod gzip;
@@ -10,7 +10,7 @@ pub mod heatmap;
 mod idx;
 mod jpeg;
 pub mod json;
-mod kinds;
+pub mod kinds;
 mod npy;
 pub mod picture;
 pub mod profile;

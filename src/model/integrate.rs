@@ -39,7 +39,7 @@ impl Explaining<'_> {
         policy.sites = parts.concat();
         self.memory.runner.prepare_explanation(graph, policy, batch)?;
         let shapes: Vec<_> = self.memory.runner.output_shapes().skip(1).collect();
-        let all_shapes = graph.shapes_for(inputs, &wanted)?;
+        let all_shapes = graph.shapes_for(self.device, inputs, &wanted)?;
         check_relevance(
             device,
             relevance,

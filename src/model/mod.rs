@@ -9,6 +9,7 @@ mod gguf;
 mod integrate;
 mod loss_scale;
 mod metadata;
+mod onnx;
 mod parameters;
 mod passes;
 mod preprocess;

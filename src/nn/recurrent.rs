@@ -72,7 +72,7 @@ impl Layer<'_> {
             true => Some([part("bias_ih", &[rows])?, part("bias_hh", &[rows])?]),
             false => None,
         };
-        graph.add(Cells { x, weight_ih, weight_hh, biases, lengths, cell, reverse })
+        graph.add(Cells { initial: None, x, weight_ih, weight_hh, biases, lengths, cell, reverse })
     }
 
     /// With a decay for each head.

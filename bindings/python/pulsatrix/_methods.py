@@ -977,6 +977,15 @@ class ModelMethods(Child):
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
+    def save_onnx(self, path: FilePath) -> None:
+        """px_model_save_onnx. Writes the model as an ONNX file of opset 20, in which it
+        predicts as it does here. Variable axes stay variable. Weights of a half type, and
+        quantized ones, are written as f32. A layer that ONNX cannot express, such as a
+        custom op, is PX_ERROR_UNSUPPORTED, and the message names it. Whatever happens, the
+        path then holds its old content or all of the new.
+        """
+        check(lib.px_model_save_onnx(self.c, file_path(path)))
+
     def prepare_picture(self, picture: Operand | None, *, out: Operand) -> None:
         """px_model_prepare_picture. Resizes, crops and normalizes a picture as the config.json
         of a model from timm says. `picture` is as px_picture_load gives it, and `out` is

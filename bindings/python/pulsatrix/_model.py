@@ -120,6 +120,16 @@ class Model(Builders):
         model._create(lib.px_model_load_pretrained, model.device.c, file_path(path), settings)
         return model
 
+    @classmethod
+    def load_onnx(cls, source: FilePath | bytes, *, device: Device | None = None) -> Self:
+        """The model of an ONNX file, given its path, or its content as bytes."""
+        model = cls._on(device)
+        if isinstance(source, bytes):
+            model._create(lib.px_model_load_onnx_bytes, model.device.c, source, len(source))
+        else:
+            model._create(lib.px_model_load_onnx, model.device.c, file_path(source))
+        return model
+
     def save(self, path: FilePath, optimizer: Optimizer | None = None) -> None:
         """Writes a checkpoint, which replaces the file atomically."""
         check(lib.px_model_save(self.c, optimizer.c if optimizer else ffi.NULL, file_path(path)))
@@ -186,6 +196,12 @@ class Model(Builders):
             check(lib.px_model_parameter_name(self.c, index, out))
             names.append(string(out[0]))
         return names
+
+    def input_name(self, index: int = 0) -> str:
+        return fetch_text(lib.px_model_input_name, self.c, index)
+
+    def output_name(self, index: int = 0) -> str:
+        return fetch_text(lib.px_model_output_name, self.c, index)
 
     def input_shape(self, index: int = 0) -> tuple[int, ...]:
         """For a batch of one."""

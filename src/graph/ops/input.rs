@@ -7,7 +7,7 @@ use crate::base::MAX_RANK;
 use crate::graph::Graph;
 use crate::graph::stored::Extent;
 
-const MAX_NAME_BYTES: usize = 64;
+pub const MAX_AXIS_NAME_BYTES: usize = 64;
 
 pub struct Input {
     pub name: Option<String>,
@@ -158,9 +158,9 @@ impl Operator for Input {
         ensure!(dtype.is_ordered(), Dtype, "the dtype is {dtype}, in which nothing is computed");
         for name in self.shape.iter().filter_map(|extent| extent.name.as_ref()) {
             ensure!(
-                (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
+                (1..=MAX_AXIS_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
                 Argument,
-                "an axis is named {name:?}, expected 1 to {MAX_NAME_BYTES} bytes of printable text"
+                "an axis is named {name:?}, expected 1 to {MAX_AXIS_NAME_BYTES} bytes of printable text"
             );
         }
         let shape: Shape = self.shape.iter().map(dim_of).collect();

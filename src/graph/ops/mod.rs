@@ -4,11 +4,13 @@
 mod activation;
 mod arithmetic;
 mod attention;
+mod calculation;
 mod channel_norm;
 mod choice;
 mod concat;
 mod conv;
 mod conv_transposed;
+mod cumulative;
 mod custom;
 mod dropout;
 mod embedding;
@@ -30,8 +32,13 @@ mod reduce;
 mod resize;
 mod retention;
 mod rope;
+mod round;
+mod sample;
 mod scan;
+mod scatter;
+mod sized;
 mod softmax;
+mod top_k;
 mod view;
 mod weight;
 
@@ -40,6 +47,9 @@ pub use self::{
     conv_transposed::*, custom::*, dropout::*, embedding::*, gate::*, gather::*, input::*,
     linear::*, logic::*, matmul::*, moved::*, norm::*, pad::*, pool::*, ramp::*, recurrent::*,
     reduce::*, resize::*, retention::*, rope::*, scan::*, softmax::*, view::*, weight::*,
+};
+pub use self::{
+    calculation::*, cumulative::*, round::*, sample::*, scatter::*, sized::*, top_k::*,
 };
 
 pub(super) use self::loss::append_loss;

@@ -8,6 +8,9 @@ use crate::ops::recurrent::{Cell, Flow, LastSteps, Recurrent, RecurrentBackward,
 
 /// One layer in one direction.
 pub struct Cells {
+    /// Of (batch, states, hidden): h, and an LSTM's c. If it is given, the last states follow the
+    /// result's steps in the same form.
+    pub initial: Option<NodeId>,
     pub x: NodeId,
     pub weight_ih: NodeId,
     pub weight_hh: NodeId,
@@ -19,7 +22,7 @@ pub struct Cells {
 
 impl Cells {
     fn is_stepwise(&self) -> bool {
-        !self.reverse && self.lengths.is_none()
+        !self.reverse && self.lengths.or(self.initial).is_none()
     }
 }
 
@@ -37,6 +40,7 @@ impl Operator for Cells {
     fn operands(&self) -> Vec<Operand> {
         let [bias_ih, bias_hh] = [0, 1].map(|which| self.biases.map(|both| both[which]));
         operands![
+            "the initial state": self.initial,
             "the input": self.x,
             "weight_ih": self.weight_ih,
             "weight_hh": self.weight_hh,
@@ -61,7 +65,10 @@ impl Operator for Cells {
             .iter()
             .flatten()
             .try_for_each(|&bias| types.expect("a bias", bias, [rows.clone()]))?;
-        Ok(x.resized(x.shape.with_last(hidden)))
+        let states = self.cell.states();
+        types.expect("the initial state", self.initial, x.shape.with(1, states).with_last(hidden.clone()))?;
+        let steps = x.shape[1].offset(self.initial.map_or(0, |_| states as i128));
+        Ok(x.resized(x.shape.with(1, steps).with_last(hidden)))
     }
 
     fn map_axis(&self, _: &Types, operand: Operand, axis: usize) -> Axis {
@@ -82,17 +89,17 @@ impl Operator for Cells {
             .then(|| lowering.state([cell.states(), shape[0], shape[2]]))
             .flatten();
         let y = lowering.result();
-        let saved = lowering
-            .program
-            .value(lowering.dtype.computed(), shape.with_last(cell.saved() * shape.width()));
-        Ok(lowering.record(Swept { cell, reverse, x, weights, biases, lengths, state, y, saved }))
+        let initial = self.initial.map(|initial| lowering.packed_operand(initial));
+        let saved = lowering.program.shape(x).with_last(cell.saved() * shape.width());
+        let saved = lowering.program.value(lowering.dtype.computed(), saved);
+        Ok(lowering.record(Swept { cell, reverse, x, weights, biases, lengths, state, initial, y, saved }))
     }
 
     fn stored(&self) -> Kind {
-        Kind::Recurrent(Recurrence::Cells {
-            cell: self.cell,
-            reverse: self.reverse,
-            ragged: self.lengths.is_some(),
+        let (cell, reverse, ragged) = (self.cell, self.reverse, self.lengths.is_some());
+        Kind::Recurrent(match self.initial {
+            Some(_) => Recurrence::Resumed { cell, reverse, ragged },
+            None => Recurrence::Cells { cell, reverse, ragged },
         })
     }
 }
@@ -105,18 +112,27 @@ struct Swept {
     weights: [ValueId; 2],
     biases: [Option<ValueId>; 2],
     lengths: Option<ValueId>,
+    /// Of a stream.
     state: Option<ValueId>,
+    initial: Option<ValueId>,
     y: ValueId,
     saved: ValueId,
 }
 
+/// h and c, where a view of (batch, steps, hidden) has such steps from `first` on.
+fn states_in(view: Option<View>, first: usize) -> [Option<View>; 2] {
+    let step = |at: usize| view.filter(|own| at < own.shape()[1]).map(|own| own.swapped(0, 1).at(at));
+    [step(first), step(first + 1)]
+}
+
 impl Swept {
-    /// With an eps, it passes on relevance. The gradients are of the input, the weights and the biases.
+    /// With an eps, it passes on relevance. The gradients are of the input, the weights, the biases
+    /// and the initial state.
     fn backward(
         &self,
         dy: ValueId,
         eps: Option<f64>,
-        gradients: [Option<ValueId>; 5],
+        gradients: [Option<ValueId>; 6],
     ) -> Instruction {
         let Self { cell, reverse, x, weights: [weight_ih, weight_hh], lengths, saved, .. } = *self;
         instruction!(
@@ -126,16 +142,16 @@ impl Swept {
             |ops| {
                 let layer =
                     Unrolled { cell, reverse, math: ops.math, x, lengths, weight_ih, weight_hh };
+                let [dx, dweight_ih, dweight_hh, dbias_ih, dbias_hh, dinitial] = gradients;
                 let flow = Flow {
                     layer,
                     saved,
-                    dy: Some(dy),
-                    dlast: [None; 2],
+                    dy: Some(dy.narrowed(1, 0..layer.length())),
+                    dlast: states_in(Some(dy), layer.length()),
                     eps,
                     mode: ops.mode,
-                    dinitial: [None; 2],
+                    dinitial: states_in(dinitial, 0),
                 };
-                let [dx, dweight_ih, dweight_hh, dbias_ih, dbias_hh] = gradients;
                 ops.push(RecurrentBackward { flow, dx, dweight_ih, dweight_hh, dbias_ih, dbias_hh })
             }
         )
@@ -152,11 +168,12 @@ impl Computation for Swept {
             biases,
             lengths,
             state,
+            initial,
             y,
             saved,
         } = *self;
         instruction!(
-            reads(x, weight_ih, weight_hh, biases, lengths, state),
+            reads(x, weight_ih, weight_hh, biases, lengths, state, initial),
             writes(y),
             may_write(saved),
             |ops| {
@@ -166,13 +183,17 @@ impl Computation for Swept {
                     state.filter(|_| which < cell.states()).map(|state| state.at(which))
                 });
                 let [bias_ih, bias_hh] = biases;
+                let (initial, last) = match initial {
+                    Some(_) => (states_in(initial, 0), states_in(Some(y), layer.length())),
+                    None => (states, states),
+                };
                 ops.push(Recurrent {
                     layer,
                     bias_ih,
                     bias_hh,
-                    initial: states,
-                    y: Some(y),
-                    last: states,
+                    initial,
+                    y: Some(y.narrowed(1, 0..layer.length())),
+                    last,
                     saved,
                 })
             }
@@ -181,7 +202,7 @@ impl Computation for Swept {
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
         let Self { x, weights, biases, .. } = *self;
-        let all = [Some(x), Some(weights[0]), Some(weights[1]), biases[0], biases[1]];
+        let all = [Some(x), Some(weights[0]), Some(weights[1]), biases[0], biases[1], self.initial];
         walk.derive(all, |gradients| self.backward(dy, None, gradients));
     }
 
@@ -189,9 +210,9 @@ impl Computation for Swept {
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
         let (relevance, eps) =
             (explainer.relevance(flow, self.y), Some(explainer.policy.stabilizer));
-        explainer
-            .walk
-            .derive(self.x, |dx| self.backward(relevance, eps, [Some(dx), None, None, None, None]));
+        explainer.walk.derive([Some(self.x), self.initial], |[dx, dinitial]| {
+            self.backward(relevance, eps, [dx, None, None, None, None, dinitial])
+        });
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use crate::graph::stored::{Interpolation, NewSize};
 use crate::ops::resample::Resample;
 
 const MAX_SIZE: usize = i32::MAX as usize;
+pub const PYTORCH_CUBIC: f64 = -0.75;
 
 /// It resizes the axes after the batch and the channels, of which there are one or two.
 pub struct Resize {
@@ -87,23 +88,7 @@ impl Operator for Resize {
         }
         for axis in axes {
             let taps = self.taps(from[axis], to[axis])?;
-            let program = &mut lowering.program;
-            let reverses =
-                matches!(lowering.pass, Pass::Gradient { .. }) || lowering.pass.has_halves();
-            let transposed = match reverses {
-                true => Some(taps.transposed(from[axis])?.tables(program, lowering.dtype)?),
-                false => None,
-            };
-            let tables = taps.tables(program, lowering.dtype)?;
-            let y = program.resized_like(x, lowering.dtype, program.shape(x).with(axis, to[axis]));
-            x = lowering.record(Resampled {
-                x,
-                axis,
-                tables,
-                transposed,
-                interpolation: self.interpolation,
-                y,
-            });
+            x = lowering.resample(x, axis, &taps, self.interpolation)?;
         }
         Ok(x)
     }
@@ -111,6 +96,27 @@ impl Operator for Resize {
     fn stored(&self) -> Kind {
         let Self { size, interpolation, aligns_corners, .. } = *self;
         Kind::Resize { size, interpolation, aligns_corners }
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn resample(
+        &mut self,
+        x: ValueId,
+        axis: usize,
+        taps: &Taps,
+        interpolation: Interpolation,
+    ) -> Result<ValueId> {
+        let (program, dtype) = (&mut self.program, self.dtype);
+        let shape = program.shape(x);
+        let reverses = matches!(self.pass, Pass::Gradient { .. }) || self.pass.has_halves();
+        let transposed = match reverses {
+            true => Some(taps.transposed(shape[axis])?.tables(program, dtype)?),
+            false => None,
+        };
+        let tables = taps.tables(program, dtype)?;
+        let y = program.resized_like(x, dtype, shape.with(axis, program.shape(tables[0])[0]));
+        Ok(self.record(Resampled { x, axis, tables, transposed, interpolation, y }))
     }
 }
 
@@ -130,10 +136,10 @@ fn scaled(dim: &Dim, scale: f64) -> Result<Dim> {
 }
 
 /// For each position of a result, the positions that it reads with their weights. A row ends at -1.
-struct Taps {
+pub(super) struct Taps {
     width: usize,
-    indices: Vec<i64>,
-    weights: Vec<f64>,
+    pub indices: Vec<i64>,
+    pub weights: Vec<f64>,
 }
 
 impl Resize {
@@ -161,7 +167,9 @@ impl Resize {
                     (f64::from(position as f32 * ratio as f32), [1.0, 0.0, 0.0, 0.0])
                 }
                 Interpolation::Bilinear => (first, [1.0 - t, t, 0.0, 0.0]),
-                Interpolation::Bicubic => (first - 1.0, [1.0 + t, t, 1.0 - t, 2.0 - t].map(cubic)),
+                Interpolation::Bicubic => {
+(first - 1.0, [1.0 + t, t, 1.0 - t, 2.0 - t].map(|at| cubic(at, PYTORCH_CUBIC)))
+}
             };
             let used = (first as i64..).zip(weights).filter(|&(_, weight)| weight != 0.0);
             for (slot, (index, weight)) in (position * width..).zip(used) {
@@ -173,17 +181,16 @@ impl Resize {
     }
 }
 
-/// The cubic convolution kernel of Keys (1981) at a distance from 0 to 2, with PyTorch's constant.
-fn cubic(distance: f64) -> f64 {
-    const A: f64 = -0.75;
+/// The cubic convolution kernel of Keys (1981) at a distance from 0 to 2, with the coefficient `a`.
+pub(super) fn cubic(distance: f64, a: f64) -> f64 {
     match distance <= 1.0 {
-        true => ((A + 2.0) * distance - (A + 3.0)) * distance * distance + 1.0,
-        false => A * (((distance - 5.0) * distance + 8.0) * distance - 4.0),
+        true => ((a + 2.0) * distance - (a + 3.0)) * distance * distance + 1.0,
+        false => a * (((distance - 5.0) * distance + 8.0) * distance - 4.0),
     }
 }
 
 impl Taps {
-    fn new(positions: usize, width: usize) -> Result<Self> {
+    pub fn new(positions: usize, width: usize) -> Result<Self> {
         let len = positions.saturating_mul(width);
         let mut indices = zeroed(len)?;
         indices.fill(-1);

@@ -38,7 +38,17 @@ fn resolve(types: &Types, size: &Size, same: Option<&Dim>) -> Result<Option<Dim>
             error!(Shape, "a size is to stay as it is, but the input has no axis at its position")
         })?),
         Size::Rest => None,
+        &Size::Calculated(node) if types.number(node).exact() == Some(-1.0) => None,
+        &Size::Calculated(node) => Some(types.size(node)?),
     })
+}
+
+fn with_sizes(x: NodeId, shape: &[Size]) -> Vec<Operand> {
+    let sizes = shape.iter().flat_map(|size| match *size {
+        Size::Calculated(node) => operands!["a size": node],
+        _ => Vec::new(),
+    });
+    operands!["the input": x].into_iter().chain(sizes).collect()
 }
 
 impl Operator for Reshape {
@@ -47,7 +57,7 @@ impl Operator for Reshape {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        operands!["the input": self.x]
+        with_sizes(self.x, &self.shape)
     }
 
     fn role(&self) -> Role {
@@ -123,7 +133,7 @@ impl Operator for Expand {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        operands!["the input": self.x]
+        with_sizes(self.x, &self.shape)
     }
 
     fn role(&self) -> Role {
@@ -285,7 +295,7 @@ impl Slice {
     }
 
     /// The first position and their number, for an axis of that size.
-    fn positions(&self, size: usize) -> (usize, usize) {
+    pub fn positions(&self, size: usize) -> (usize, usize) {
         let (size, step) = (size as i128, i128::from(self.step));
         let (least, most) = if step > 0 { (0, size) } else { (-1, size - 1) };
         let [start, end] = [self.start, self.end]
@@ -300,7 +310,7 @@ impl Slice {
         const FAR: i64 = i32::MAX as i64;
         let Self { start, end, step, .. } = *self;
         let count = |size: usize| self.positions(size).1;
-        let ends = if step > 0 { (start, end) } else { (-1 - start, -1 - end) };
+        let ends = if step > 0 { (start, end) } else { (!start, !end) };
         let ends = (if ends.0 <= -FAR { 0 } else { ends.0 }, ends.1);
         match (dim.fixed(), ends) {
             (Some(size), _) => count(size).into(),

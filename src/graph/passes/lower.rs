@@ -6,10 +6,10 @@ use std::collections::HashMap;
 use super::narrow::Narrowing;
 use crate::base::philox::stage;
 use crate::base::{Context, Dims, Dtype, Layout, Result};
-use crate::graph::dim::Dim;
 use crate::graph::operator::{Computation, Role, Sign};
-use crate::graph::ops::Input;
+use crate::graph::ops::{Input, Number, Transpose};
 use crate::graph::program::{Place, Program, ValueId};
+use crate::graph::shapes::Actual;
 use crate::graph::signature::{Port, Signature};
 use crate::graph::{Graph, Method, NodeId, Pass};
 
@@ -59,6 +59,7 @@ pub struct Lowering<'a> {
     pub(super) values: Vec<Option<ValueId>>,
     /// The operands of which this node reads one position only.
     narrowed: Vec<(NodeId, ValueId)>,
+    actual: Actual,
 }
 
 impl<'a> Lowering<'a> {
@@ -68,7 +69,9 @@ impl<'a> Lowering<'a> {
             (_, Pass::Predict | Pass::Feed | Pass::Split(_)) => graph.outputs(),
             _ => vec![graph.first_output()],
         };
-        let is_needed = graph.needed_for(wanted.into_iter().chain(graph.inputs.iter().copied()));
+        let given: Vec<_> = signature.ports.iter().map(|port| port.shape).collect();
+        let wanted = [&wanted[..], &graph.inputs].concat();
+        let is_needed = graph.needed_in_plan(&given, &signature.deciding, &wanted)?;
         let mut lowering = Self {
             program: Program::with_room_for(graph.nodes.len())?,
             graph,
@@ -87,16 +90,16 @@ impl<'a> Lowering<'a> {
             lookups: HashMap::new(),
             values: vec![None; graph.nodes.len()],
             narrowed: Vec::new(),
+            actual: graph.actual_for(&given, &signature.deciding),
         };
-        let sizes = graph.sizes_for(signature.ports.iter().map(|port| port.shape));
         for id in (0..graph.nodes.len()).filter(|&id| is_needed[id]) {
-            lowering.values[id] = Some(lowering.lower(id, &sizes)?);
+            lowering.values[id] = Some(lowering.lower(id)?);
         }
         lowering.narrowed.clear();
         Ok(lowering)
     }
 
-    fn lower(&mut self, id: NodeId, sizes: &HashMap<String, Dim>) -> Result<ValueId> {
+    fn lower(&mut self, id: NodeId) -> Result<ValueId> {
         let (graph, node) = (self.graph, &self.graph.nodes[id]);
         self.node = id;
         self.narrowed.clear();
@@ -108,7 +111,9 @@ impl<'a> Lowering<'a> {
         self.shape = match node.operator_as::<Input>() {
             Some(_) => self.next_port().shape,
             None => {
-                graph.actual_shape(id, sizes, &|operand| self.program.shape(self.value(operand)))?
+                let mut actual = std::mem::take(&mut self.actual);
+                let shape_of = &|operand| self.program.shape(self.value(operand));
+                graph.actual_shape(id, &mut actual, shape_of).inspect(|_| self.actual = actual)?
             }
         };
         node.operator.lower(self).within(graph.label(id))
@@ -119,6 +124,11 @@ impl<'a> Lowering<'a> {
         let is_activation =
             dtype == self.graph.dtype || dtype.is_float() && self.pass == Pass::Explain;
         if is_activation { self.activations } else { dtype }
+    }
+
+    /// The result of a calculation.
+    pub fn number(&self, node: NodeId) -> f64 {
+        self.actual.numbers.get(&node).and_then(Number::exact).expect("the plan has calculated it")
     }
 
     pub fn method(&self) -> Option<Method> {
@@ -193,6 +203,13 @@ impl<'a> Lowering<'a> {
     /// A factor of a product, or a table. A parameter is read from its copy in half precision if
     /// there is one, and its gradient is then not rounded.
     pub fn factor(&mut self, node: NodeId) -> ValueId {
+        if let Some(transpose) = self.graph.nodes[node].operator_as::<Transpose>()
+            && self.graph.parameter_at(transpose.x).is_some()
+            && transpose.axes == [1, 0]
+        {
+            let matrix = self.factor(transpose.x);
+            return self.permute(matrix, [1, 0].into());
+        }
         let value = self.program[self.value(node)];
         match value.place {
             Place::Weight(index) if self.graph.precision.half() == Some(self.dtype) => {

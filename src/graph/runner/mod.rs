@@ -165,10 +165,12 @@ impl Runner {
         batch: Batch,
     ) -> Result {
         batch.check(graph, self.device.id())?;
-        match self.plans.iter().position(|plan| plan.signature.matches(pass, &policy, batch)) {
+        let deciding = graph.deciding_elements(&self.device, batch.inputs)?;
+        let fits = |plan: &Plan| plan.signature.matches(pass, &policy, batch, &deciding);
+        match self.plans.iter().position(fits) {
             Some(position) => self.plans[..=position].rotate_right(1),
             None => {
-                let signature = Signature::new(pass, policy, batch);
+                let signature = Signature::new(pass, policy, batch, deciding);
                 expect_room(PROGRAM_GROWTH * graph.bytes()).within("the plan")?;
                 let mut program = compile(graph, &signature)?;
                 require_callbacks(&program.forward, true)?;

@@ -47,6 +47,6 @@ def model_trial(
     view = onnxruntime.OrtValue.ortvalue_from_numpy
     for name, array in named.items():
         binding.bind_ortvalue_input(name, view(array))
-    binding.bind_ortvalue_output("out", view(out))
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, view(out))
     binding.borrowed = named  # It holds only their addresses.
     return writing_to(out, repeating(lambda: session.run_with_iobinding(binding)))

@@ -1,6 +1,10 @@
 """Runs an ONNX file in OpenVINO."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from bench.arrays import Floats
 from bench.workload import Arithmetic, BenchError, Settings, Trial, repeating, writing_to
@@ -9,7 +13,11 @@ IMPORTS = ("openvino",)
 
 
 def model_trial(
-    settings: Settings, path: Path, arithmetic: Arithmetic, x: Floats, out: Floats
+    settings: Settings,
+    path: Path,
+    arithmetic: Arithmetic,
+    named: Mapping[str, NDArray[Any]],
+    out: Floats,
 ) -> Trial:
     """Binds the operands once, so that a run neither copies nor allocates them."""
     import openvino
@@ -25,11 +33,12 @@ def model_trial(
     if chosen != arithmetic:
         raise BenchError(f"OpenVINO computes in {chosen}, not in {arithmetic}")
     request = model.create_infer_request()
-    request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
+    for name, array in named.items():
+        request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
     request.set_output_tensor(openvino.Tensor(out, shared_memory=True))
 
-    # The request only borrows the input's memory, so the call must keep the array alive.
-    def infer(_input: Floats = x) -> None:
+    # The request only borrows the inputs' memory, so the call must keep the arrays alive.
+    def infer(_inputs: object = named) -> None:
         request.infer(share_outputs=True)
 
     return writing_to(out, repeating(infer))

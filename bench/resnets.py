@@ -34,17 +34,17 @@ def _weight(name: str, shape: tuple[int, ...]) -> Floats:
 def timm_model(architecture: str) -> Any:
     import timm
 
-    return _with_our_weights(timm.create_model(architecture))
+    return with_our_weights(timm.create_model(architecture))
 
 
 def torchvision_model(architecture: str) -> Any:
     """It has timm's layers and names, and comes with more installations of PyTorch."""
     import torchvision
 
-    return _with_our_weights(torchvision.models.get_model(architecture))
+    return with_our_weights(torchvision.models.get_model(architecture))
 
 
-def _with_our_weights(model: Any) -> Any:
+def with_our_weights(model: Any) -> Any:
     import torch
 
     model.eval().requires_grad_(False)

@@ -17,6 +17,7 @@ from bench.workloads import (
     lrp_resnet,
     mamba,
     mlp,
+    onnx,
     recurrent,
     resnet,
     resnet_train,
@@ -27,6 +28,7 @@ from bench.workloads import (
 
 _FULL_RUN = (
     *resnet.WORKLOADS,
+    *onnx.WORKLOADS,
     *llm_generate.WORKLOADS,
     *llm_1b.WORKLOADS,
     *(llm_train.WORKLOAD, llm_train.BF16_WORKLOAD),

@@ -48,7 +48,8 @@ def onnx(architecture: str, settings: Settings, _: Case) -> Trial:
 
 def openvino(architecture: str, settings: Settings, case: Case) -> Trial:
     path, out = resnets.folder(architecture) / "model.onnx", empty(1, CLASSES)
-    return openvino_peer.model_trial(settings, path, case.arithmetic, resnets.images(1), out)
+    inputs = {"input0": resnets.images(1)}
+    return openvino_peer.model_trial(settings, path, case.arithmetic, inputs, out)
 
 
 def workload(name: str, architecture: str, arithmetic: Arithmetic = "f32") -> Workload:

@@ -142,9 +142,9 @@ pub use self::{
     collective::*, conv::*, device::*, discovery::*, dlpack::*, elementwise::*, explain::*,
     field::*, files::*, fit::*, gate::*, generate::*, heatmap::*, image_layers::*, index::*,
     layers::*, logic::*, logic_layers::*, loss::*, matmul::*, minimize::*, model::*, nodes::*,
-    norm::*, onnx::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*, quantized::*,
-    random::*, recurrent::*, recurrent_layers::*, reduce::*, registry::*, relevance::*,
-    resample::*, retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*, shape_layers::*,
-    shapes::*, softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*,
+    norm::*, onnx::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*,
+    quantized::*, random::*, recurrent::*, recurrent_layers::*, reduce::*, registry::*,
+    relevance::*, resample::*, retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*,
+    shape_layers::*, shapes::*, softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*,
     transformer_layers::*, version::*, views::*, weights::*,
 };

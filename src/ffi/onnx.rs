@@ -49,7 +49,10 @@ pub unsafe extern "C" fn px_model_load_onnx_bytes(
 /// cannot express, such as a custom op, is PX_ERROR_UNSUPPORTED, and the message names it. Whatever
 /// happens, the path then holds its old content or all of the new.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn px_model_save_onnx(model: *mut px_model, path: *const c_char) -> px_status {
+pub unsafe extern "C" fn px_model_save_onnx(
+    model: *mut px_model,
+    path: *const c_char,
+) -> px_status {
     guard("px_model_save_onnx", || {
         // SAFETY: a string, as documented.
         open_model(model)?.save_onnx(unsafe { file_path(path) }?)

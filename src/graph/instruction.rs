@@ -100,6 +100,13 @@ impl Instruction {
         Self { form: Some(Box::new(form)), ..self }
     }
 
+    /// For a computation whose first steps are not recorded. The reverse walk finds the operand
+    /// among what the last step reads.
+    pub fn derived_from(mut self, operand: ValueId) -> Self {
+        self.reads.push(operand);
+        self
+    }
+
     pub fn accumulating(self) -> Self {
         Self { can_accumulate: true, ..self }
     }

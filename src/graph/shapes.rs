@@ -129,7 +129,11 @@ impl Graph {
         }
     }
 
-    fn operands_taken(&self, id: NodeId, actual: &Actual) -> impl Iterator<Item = NodeId> + use<'_> {
+    fn operands_taken(
+        &self,
+        id: NodeId,
+        actual: &Actual,
+    ) -> impl Iterator<Item = NodeId> + use<'_> {
         let taken = self.nodes[id].operator_as::<Branch>().and_then(|branch| {
             let condition = actual.numbers.get(&branch.condition)?.exact()?;
             Some([branch.condition, branch.chosen(condition)])

@@ -183,8 +183,15 @@ impl Signature {
         Self { pass, policy, ports, deciding }
     }
 
-    pub fn matches(&self, pass: Pass, policy: &Option<Policy>, batch: Batch, deciding: &[u64]) -> bool {
-        self.pass == pass && *self.deciding == *deciding
+    pub fn matches(
+        &self,
+        pass: Pass,
+        policy: &Option<Policy>,
+        batch: Batch,
+        deciding: &[u64],
+    ) -> bool {
+        self.pass == pass
+            && *self.deciding == *deciding
             && self.policy == *policy
             && self.ports.iter().copied().eq(batch.tensors().map(|tensor| Port::of(tensor)))
     }

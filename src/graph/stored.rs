@@ -224,6 +224,9 @@ pub enum Kind {
         axis: i32,
     },
     ScatterSum,
+    LogSoftmax {
+        axis: i32,
+    },
     Sample {
         axis: usize,
         sampling: Sampling,
@@ -375,12 +378,25 @@ pub struct Heads {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "layer", rename_all = "snake_case")]
 pub enum Recurrence {
-    Cells { cell: Cell, reverse: bool, ragged: bool },
+    Cells {
+        cell: Cell,
+        reverse: bool,
+        ragged: bool,
+    },
     /// Its first input is the initial state.
-    Resumed { cell: Cell, reverse: bool, ragged: bool },
+    Resumed {
+        cell: Cell,
+        reverse: bool,
+        ragged: bool,
+    },
     Join,
-    LastStep { bidirectional: bool, ragged: bool },
-    Retention { decays: Vec<f64> },
+    LastStep {
+        bidirectional: bool,
+        ragged: bool,
+    },
+    Retention {
+        decays: Vec<f64>,
+    },
     MergeHeads,
 }
 
@@ -429,7 +445,9 @@ fn operator_of(
         kind,
         Kind::Attention(Heads { masked: true, .. })
             | Kind::Recurrent(
-                Recurrence::Cells { ragged: true, .. } | Recurrence::Resumed { ragged: true, .. } | Recurrence::LastStep { ragged: true, .. }
+                Recurrence::Cells { ragged: true, .. }
+                    | Recurrence::Resumed { ragged: true, .. }
+                    | Recurrence::LastStep { ragged: true, .. }
             )
     );
     let (rest, integers) = inputs.split_at(inputs.len().saturating_sub(has_integers.into()));
@@ -465,18 +483,34 @@ fn operator_of(
 
         (Kind::Flatten, &[x]) => Arc::new(Reshape::flatten(x)),
         (Kind::Recurrent(Recurrence::MergeHeads), &[x]) => Arc::new(Reshape::merge_heads(x)),
-        (Kind::Reshape { shape }, &[x, ref sizes @ ..]) => Arc::new(Reshape { x, shape: with_nodes(shape, sizes)? }),
-        (Kind::Expand { shape }, &[x, ref sizes @ ..]) => Arc::new(Expand { x, shape: with_nodes(shape, sizes)? }),
+        (Kind::Reshape { shape }, &[x, ref sizes @ ..]) => {
+            Arc::new(Reshape { x, shape: with_nodes(shape, sizes)? })
+        }
+        (Kind::Expand { shape }, &[x, ref sizes @ ..]) => {
+            Arc::new(Expand { x, shape: with_nodes(shape, sizes)? })
+        }
         (Kind::Calculation { rule }, _) => Arc::new(Calculation { rule, inputs: rest.to_vec() }),
-        (Kind::Crop { axis }, &[x, start, end, step]) => Arc::new(Crop { x, axis, bounds: [start, end, step] }),
-        (Kind::Extend { axis, mode, value }, &[x, before, after]) => Arc::new(Extend { x, axis, amounts: [before, after], mode, value: value.0 }),
+        (Kind::Crop { axis }, &[x, start, end, step]) => {
+            Arc::new(Crop { x, axis, bounds: [start, end, step] })
+        }
+        (Kind::Extend { axis, mode, value }, &[x, before, after]) => {
+            Arc::new(Extend { x, axis, amounts: [before, after], mode, value: value.0 })
+        }
         (Kind::Arange, &[count]) => Arc::new(Arange { count }),
         (Kind::Branch, &[condition, a, b]) => Arc::new(Branch { condition, values: [a, b] }),
-        (Kind::Round { rounding, is_straight_through }, &[x]) => Arc::new(Round { x, rounding, is_straight_through }),
-        (Kind::CumulativeSum { axis, reverse }, &[x]) => Arc::new(CumulativeSum { x, axis, reverse }),
+        (Kind::Round { rounding, is_straight_through }, &[x]) => {
+            Arc::new(Round { x, rounding, is_straight_through })
+        }
+        (Kind::CumulativeSum { axis, reverse }, &[x]) => {
+            Arc::new(CumulativeSum { x, axis, reverse })
+        }
         (Kind::TopIndices { axis }, &[x, k]) => Arc::new(TopIndices { x, k, axis }),
-        (Kind::ScatterSum, &[rows, indices, count]) => Arc::new(ScatterSum { rows, indices, count }),
-        (Kind::Sample { axis, sampling }, &[x, size, scale]) => Arc::new(Sample { x, axis, size, scale, sampling }),
+        (Kind::ScatterSum, &[rows, indices, count]) => {
+            Arc::new(ScatterSum { rows, indices, count })
+        }
+        (Kind::Sample { axis, sampling }, &[x, size, scale]) => {
+            Arc::new(Sample { x, axis, size, scale, sampling })
+        }
         (Kind::Unsqueeze { axis }, &[x]) => Arc::new(Unsqueeze { x, axis }),
         (Kind::Transpose { axes }, &[x]) => Arc::new(Transpose { x, axes }),
         (Kind::Channels { first, count }, &[x]) => Arc::new(Slice::channels(x, first, count)),
@@ -506,6 +540,7 @@ fn operator_of(
         (Kind::Elu { alpha }, [_]) => Arc::new(activation(Function::Elu(alpha))),
         (Kind::Clip { low, high }, [_]) => Arc::new(activation(Function::Clip(low.0, high.0))),
         (Kind::Softmax { axis }, &[x]) => Arc::new(Softmax { x, axis }),
+        (Kind::LogSoftmax { axis }, &[x]) => Arc::new(LogSoftmax { x, axis }),
         (Kind::LogSumExp, &[x]) => Arc::new(LogSumExp { x }),
         (Kind::Dropout { rate }, &[x]) => Arc::new(Dropout { x, rate }),
 
@@ -573,7 +608,16 @@ fn operator_of(
             &[x, weight_ih, weight_hh] | &[x, weight_ih, weight_hh, _, _],
         ) => {
             let (biases, lengths) = (rest[3..].try_into().ok(), integers);
-            Arc::new(Cells { initial: None, x, weight_ih, weight_hh, biases, lengths, cell, reverse })
+            Arc::new(Cells {
+                initial: None,
+                x,
+                weight_ih,
+                weight_hh,
+                biases,
+                lengths,
+                cell,
+                reverse,
+            })
         }
         (
             Kind::Recurrent(Recurrence::Resumed { cell, reverse, .. }),

@@ -24,25 +24,40 @@ impl Model {
     pub fn save_onnx(&self, path: &Path) -> Result {
         let file = self.take(|state| {
             expect_room(state.description_bytes())?;
-            let texts = state.metadata.iter().filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())));
+            let texts = state
+                .metadata
+                .iter()
+                .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())));
             let metadata = texts.collect();
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             onnx::export(graph, metadata, &|index, dtype| {
                 let mut values = memory.storage.weights.floats(&self.device, graph, index)?;
                 if values.dtype() != dtype {
-                    let narrow = std::mem::replace(&mut values, self.device.tensor(dtype, graph.parameters()[index].shape)?);
+                    let narrow = std::mem::replace(
+                        &mut values,
+                        self.device.tensor(dtype, graph.parameters()[index].shape)?,
+                    );
                     self.device.run(Cast { src: narrow.view(), dst: values.view() })?;
                 }
                 let mut bytes = zeroed(values.bytes())?;
                 self.device.read(&values, &mut bytes).map(|()| bytes)
             })
         })?;
-        replace(&target_of(path), |out| out.write_all(&file).map_err(failure)).within(path.display())
+        replace(&target_of(path), |out| out.write_all(&file).map_err(failure))
+            .within(path.display())
     }
 
-    fn imported(device: &Arc<Device>, Imported { graph, metadata, weights }: Imported) -> Result<Self> {
-        let memory = Memory::filled(device, &graph, 0, &|index, out| weights.fill(device, &graph, index, out))?;
-        let model = Self::with_state(Arc::clone(device), State { memory: Some(memory), ..State::new(graph, 0) });
+    fn imported(
+        device: &Arc<Device>,
+        Imported { graph, metadata, weights }: Imported,
+    ) -> Result<Self> {
+        let memory = Memory::filled(device, &graph, 0, &|index, out| {
+            weights.fill(device, &graph, index, out)
+        })?;
+        let model = Self::with_state(
+            Arc::clone(device),
+            State { memory: Some(memory), ..State::new(graph, 0) },
+        );
         for (key, value) in &metadata {
             model.set_metadata(key, Some(value)).within("the file's metadata")?;
         }

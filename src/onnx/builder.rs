@@ -14,6 +14,8 @@ use crate::graph::{Graph, MAX_DECIDING_ELEMENTS, Node, Operator};
 pub struct Builder {
     /// Of the model, and so of nearly all floats.
     pub floats: Dtype,
+    /// Whether the file computes in a half type, for which f32 stands here.
+    pub widens_halves: bool,
     pub(super) state: RefCell<State>,
 }
 
@@ -27,6 +29,7 @@ pub(super) struct State {
     /// The elements of each constant and parameter.
     stored: HashMap<NodeId, Stored>,
     pub known: HashMap<NodeId, Option<Known>>,
+    pub ramps: super::patterns::Ramps,
     pub notes: super::ops::quantized::Notes,
 }
 
@@ -83,11 +86,11 @@ macro_rules! arithmetic {
 }
 
 impl Builder {
-    pub fn new(graph: Graph) -> Self {
+    pub fn new(graph: Graph, widens_halves: bool) -> Self {
         let floats = graph.dtype();
-        let (sources, added, parameters, stored, known, notes) = Default::default();
-        let state = State { graph, sources, added, parameters, stored, known, notes };
-        Self { floats, state: RefCell::new(state) }
+        let (sources, added, parameters, stored, known, ramps, notes) = Default::default();
+        let state = State { graph, sources, added, parameters, stored, known, ramps, notes };
+        Self { floats, widens_halves, state: RefCell::new(state) }
     }
 
     pub fn node(&self, id: NodeId) -> Node {
@@ -246,7 +249,8 @@ impl Builder {
                         self.rank(other) == self.rank(node) && self.uniform(other).is_none()
                     });
                 let is_float = self.dtype(node).is_float();
-                match (is_single && adds_no_axis && is_float).then(|| self.uniform(node)).flatten() {
+                match (is_single && adds_no_axis && is_float).then(|| self.uniform(node)).flatten()
+                {
                     Some(number) => self.scalar(self.floats, number),
                     None => Ok(node),
                 }

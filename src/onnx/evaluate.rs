@@ -85,6 +85,8 @@ impl Builder {
         let node = self.node(id);
         let known: Option<Known> = if let Some(stored) = self.stored(id) {
             Some(stored.numbers()?.map(Count::Fixed).collect())
+        } else if shape.count() == 0 {
+            Some([].into())
         } else if node.operator_as::<Calculation>().is_some() {
             Some([self.count(id)].into())
         } else if node.operator_as::<Input>().is_some() {
@@ -98,7 +100,8 @@ impl Builder {
                 operands.push(Array { shape: self.shape(input).usual(), elements });
             }
             let elements = indices(shape).enumerate();
-            let elements = elements.map(|(flat, index)| self.element(&node, &operands, flat, index));
+            let elements =
+                elements.map(|(flat, index)| self.element(&node, &operands, flat, index));
             elements.collect::<Result<_>>()?
         };
         self.state.borrow_mut().known.insert(id, known.clone());
@@ -154,7 +157,10 @@ impl Builder {
             return self.calculate(Rule::Compare(op), &all()).map(Some);
         } else if let Some(&Arithmetic { op, .. }) = node.operator_as() {
             let divides_integers = op == BinaryOp::Div && !dtype.is_float();
-            self.calculate(if divides_integers { Rule::Quotient } else { Rule::Binary(op) }, &all())?
+            self.calculate(
+                if divides_integers { Rule::Quotient } else { Rule::Binary(op) },
+                &all(),
+            )?
         } else if let Some(&Round { rounding, .. }) = node.operator_as() {
             self.whole(x.elements[flat], rounding)?
         } else if let Some(&Convert { x: source, .. }) = node.operator_as() {

@@ -60,7 +60,8 @@ pub fn finish(
     for &(name, mut node) in outputs {
         let own_name = builder.view(node, |input: &Input| input.name.as_deref() == Some(name));
         if ports.contains(&node) || own_name == Some(false) || builder.stored(node).is_some() {
-            node = builder.add_once(None, Source::Inputs, Activation::new(node, UnaryOp::Identity))?;
+            node =
+                builder.add_once(None, Source::Inputs, Activation::new(node, UnaryOp::Identity))?;
         }
         ports.push(node);
     }
@@ -71,7 +72,8 @@ pub fn finish(
     let renumber = |id: NodeId| kept.partition_point(|&own| own < id);
 
     let reserved = outputs.iter().map(|own| own.0).chain(["", "__metadata__"]);
-    let mut taken: HashSet<_> = reserved.map(str::to_owned).chain(draft.given_names().keys().cloned()).collect();
+    let mut taken: HashSet<_> =
+        reserved.map(str::to_owned).chain(draft.given_names().keys().cloned()).collect();
     let (mut nodes, mut weights) = (Vec::new(), Vec::new());
     for &id in &kept {
         let graph::Node { operator, inputs, .. } = &draft.nodes()[id];

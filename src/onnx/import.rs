@@ -34,7 +34,8 @@ const LAYERS: [&str; 11] = [
     "RNN",
 ];
 /// The ops whose operands after the first are settings, and so never trained.
-const SETTINGS: [&str; 6] = ["Clip", "DequantizeLinear", "OneHot", "Pad", "QuantizeLinear", "Resize"];
+const SETTINGS: [&str; 6] =
+    ["Clip", "DequantizeLinear", "OneHot", "Pad", "QuantizeLinear", "Resize"];
 
 pub fn import_file(path: &Path, device: DeviceKind) -> Result<Imported> {
     import(file::read_all(path, MAX_FILE_BYTES)?.into(), path.parent(), device)
@@ -42,7 +43,11 @@ pub fn import_file(path: &Path, device: DeviceKind) -> Result<Imported> {
 
 pub fn import_bytes(file: &[u8], device: DeviceKind) -> Result<Imported> {
     let (len, mut copy) = (file.len(), Vec::new());
-    ensure!(len as u64 <= MAX_FILE_BYTES, Unsupported, "there are more than {MAX_FILE_BYTES} bytes");
+    ensure!(
+        len as u64 <= MAX_FILE_BYTES,
+        Unsupported,
+        "there are more than {MAX_FILE_BYTES} bytes"
+    );
     reserve(&mut copy, len)?;
     copy.extend_from_slice(file);
     import(copy.into(), None, device)
@@ -54,12 +59,21 @@ fn import(file: Bytes, folder: Option<&Path>, device: DeviceKind) -> Result<Impo
         return Err(kinds::wrong_kind(&file, "an ONNX model"));
     }
     limits::check(&file)?;
-    let model = proto::Model::decode(file).map_err(|own| error!(Format, "the file is damaged: {own}"))?;
+    let model =
+        proto::Model::decode(file).map_err(|own| error!(Format, "the file is damaged: {own}"))?;
     let graph = model.graph.as_ref().ok_or_else(|| error!(Format, "the file has no graph"))?;
+    let has = |dtype: Dtype| has_dtype(graph, dtype);
     let mut importer = Importer {
-        builder: Builder::new(Graph::new(dtype_for(graph), device)?),
+        builder: Builder::new(
+            Graph::new(if has(Dtype::F64) { Dtype::F64 } else { Dtype::F32 }, device)?,
+            has(Dtype::F16) || has(Dtype::Bf16),
+        ),
         folder,
-        functions: model.functions.iter().map(|own| ((&*own.domain, &*own.name, &*own.overload), own)).collect(),
+        functions: model
+            .functions
+            .iter()
+            .map(|own| ((&*own.domain, &*own.name, &*own.overload), own))
+            .collect(),
         readers: HashMap::new(),
         names: Vec::new(),
         expanded: 0,
@@ -73,17 +87,19 @@ fn import(file: Bytes, folder: Option<&Path>, device: DeviceKind) -> Result<Impo
 /// What the graph holds against a layer is no fault of the caller's arguments here.
 fn blame_the_file(error: Error) -> Error {
     match error.kind() {
-        ErrorKind::Argument | ErrorKind::Shape | ErrorKind::Dtype => error.with_kind(ErrorKind::Format),
+        ErrorKind::Argument | ErrorKind::Shape | ErrorKind::Dtype => {
+            error.with_kind(ErrorKind::Format)
+        }
         _ => error,
     }
 }
 
-/// Half types are computed in f32.
-fn dtype_for(graph: &proto::Graph) -> Dtype {
+/// Among the inputs and the weights.
+fn has_dtype(graph: &proto::Graph, dtype: Dtype) -> bool {
     let inputs = graph.input.iter().filter_map(|own| Some(own.tensor_type()?.elem_type));
     let weights = graph.initializer.iter().filter(|own| own.dims.iter().any(|&size| size > 1));
     let mut codes = inputs.chain(weights.map(|own| own.data_type));
-    if codes.any(|code| code == code_of(Dtype::F64)) { Dtype::F64 } else { Dtype::F32 }
+    codes.any(|code| code == code_of(dtype))
 }
 
 struct Importer<'a> {
@@ -120,7 +136,9 @@ impl Scope<'_, '_> {
         }
         let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
         let found = scopes.find_map(|scope| scope.values.get(name).copied());
-        found.ok_or_else(|| error!(Format, "no earlier node, input or initializer is named {name:?}"))
+        found.ok_or_else(|| {
+            error!(Format, "no earlier node, input or initializer is named {name:?}")
+        })
     }
 }
 
@@ -138,25 +156,35 @@ impl<'a> Importer<'a> {
         let results = model.functions.iter().flat_map(|function| &function.output);
         let results = results.chain(graph.output.iter().map(|own| &own.name));
         self.readers.extend(results.map(|name| (&**name, HashSet::new())));
-        let (mut lists, mut called, mut unsupported) = (vec![&graph.node], HashSet::new(), BTreeSet::new());
+        let (mut lists, mut called, mut unsupported) =
+            (vec![&graph.node], HashSet::new(), BTreeSet::new());
         while let Some(list) = lists.pop() {
             for node in list {
                 for (position, name) in node.input.iter().enumerate() {
-                    self.readers.entry(name).or_default().extend((position > 0).then_some(&*node.op_type));
+                    self.readers
+                        .entry(name)
+                        .or_default()
+                        .extend((position > 0).then_some(&*node.op_type));
                 }
                 for graph in node.subgraphs() {
-                    graph.output.iter().for_each(|own| _ = self.readers.entry(&own.name).or_default());
+                    graph
+                        .output
+                        .iter()
+                        .for_each(|own| _ = self.readers.entry(&own.name).or_default());
                     lists.push(&graph.node);
                 }
                 match self.function_of(node) {
-                    Some(own) => lists.extend(called.insert(std::ptr::from_ref(own)).then_some(&own.node)),
+                    Some(own) => {
+                        lists.extend(called.insert(std::ptr::from_ref(own)).then_some(&own.node))
+                    }
                     None if ops::find(&node.domain, &node.op_type).is_some() => {}
                     None if node.domain.is_empty() => _ = unsupported.insert(node.op_type.clone()),
                     None => _ = unsupported.insert(format!("{}.{}", node.domain, node.op_type)),
                 }
             }
         }
-        let names: Vec<_> = unsupported.iter().map(|name| name.escape_debug().to_string()).collect();
+        let names: Vec<_> =
+            unsupported.iter().map(|name| name.escape_debug().to_string()).collect();
         ensure!(names.is_empty(), Unsupported, "these ops are not supported: {}", names.join(", "));
         Ok(())
     }
@@ -182,14 +210,16 @@ impl<'a> Importer<'a> {
             let code = output.tensor_type().map(|own| own.elem_type).filter(|&code| code != 0);
             let dtype = code.map_or(Ok(self.builder.dtype(node)), dtype_of);
             let node = dtype.and_then(|dtype| self.builder.cast(node, dtype));
-            node.within(format_args!("the output {:?}", output.name)).map(|node| (&*output.name, node))
+            node.within(format_args!("the output {:?}", output.name))
+                .map(|node| (&*output.name, node))
         };
         outputs.map(declare).collect()
     }
 
     fn add_input(&self, input: &proto::ValueInfo) -> Result<NodeId> {
         let own = input.tensor_type().ok_or_else(|| error!(Unsupported, "it is not a tensor"))?;
-        let dims = own.shape.as_ref().ok_or_else(|| error!(Unsupported, "its rank is not stated"))?;
+        let dims =
+            own.shape.as_ref().ok_or_else(|| error!(Unsupported, "its rank is not stated"))?;
         let position = self.builder.state.borrow().graph.inputs().len();
         let extent = |(axis, dim): (usize, &proto::Dimension)| {
             let name = &dim.dim_param;
@@ -208,7 +238,11 @@ impl<'a> Importer<'a> {
             max_length: None,
             channels_first: false,
         };
-        let node = self.builder.add_once(None, Source::Inputs, input)?;
+        let mut node = self.builder.add_once(None, Source::Inputs, input)?;
+        // An input cannot have a fixed size of 0, so its axis is variable, and a reshape fixes it.
+        for axis in (0..dims.dim.len()).filter(|&axis| dims.dim[axis].dim_value == Some(0)) {
+            node = self.builder.replace_axes(node, axis..axis + 1, &[0.0.into()])?;
+        }
         let is_float = self.builder.dtype(node).is_float();
         if is_float { self.builder.cast(node, self.builder.floats) } else { Ok(node) }
     }
@@ -216,12 +250,15 @@ impl<'a> Importer<'a> {
     /// Floats are parameters, unless they are scalars or settings. What an exporter has folded and
     /// named itself is only trained if it is the weight of a layer.
     fn add_initializer(&self, name: &str, stored: Stored) -> Result<NodeId> {
-        let is_read_by = |ops: &[&str]| self.readers.get(name).is_some_and(|own| ops.iter().any(|op| own.contains(op)));
-        let is_folded = ["val_", "onnx::", "/"].iter().any(|prefix| name.starts_with(prefix)) && !is_read_by(&LAYERS);
-        let is_mask = |stored: &Stored| {
-            stored.numbers().is_ok_and(|mut all| all.any(super::patterns::hides))
+        let is_read_by = |ops: &[&str]| {
+            self.readers.get(name).is_some_and(|own| ops.iter().any(|op| own.contains(op)))
         };
-        let (shape, state) = (stored.shape, if is_folded { Training::Frozen } else { Training::Trained });
+        let is_folded = ["val_", "onnx::", "/"].iter().any(|prefix| name.starts_with(prefix))
+            && !is_read_by(&LAYERS);
+        let is_mask =
+            |stored: &Stored| stored.numbers().is_ok_and(|mut all| all.any(super::patterns::hides));
+        let (shape, state) =
+            (stored.shape, if is_folded { Training::Frozen } else { Training::Trained });
         if !stored.dtype.is_float()
             || shape.is_empty()
             || shape.count() == 0
@@ -233,15 +270,28 @@ impl<'a> Importer<'a> {
             self.builder.state.borrow_mut().notes.names.insert(node, name.to_owned());
             return Ok(node);
         }
-        self.builder.weight(Parameter { name: name.to_owned(), stored, state }, shape, Start::Normal(0.0, 0.0))
+        self.builder.weight(
+            Parameter { name: name.to_owned(), stored, state },
+            shape,
+            Start::Normal(0.0, 0.0),
+        )
     }
 
-    fn read_graph(&mut self, graph: &'a proto::Graph, mut scope: Scope<'a, '_>) -> Result<Vec<NodeId>> {
-        ensure!(graph.sparse_initializer.is_empty(), Unsupported, "sparse initializers are not supported");
+    fn read_graph(
+        &mut self,
+        graph: &'a proto::Graph,
+        mut scope: Scope<'a, '_>,
+    ) -> Result<Vec<NodeId>> {
+        ensure!(
+            graph.sparse_initializer.is_empty(),
+            Unsupported,
+            "sparse initializers are not supported"
+        );
         for tensor in graph.initializer.iter().filter(|own| self.readers.contains_key(&*own.name)) {
-            let node = Stored::read(tensor, self.folder).and_then(|own| self.add_initializer(&tensor.name, own));
+            let node = Stored::read(tensor, self.folder)
+                .and_then(|own| self.add_initializer(&tensor.name, own));
             let node = node.within(format_args!("the initializer {:?}", tensor.name))?;
-scope.values.insert(&tensor.name, Some(node));
+            scope.values.insert(&tensor.name, Some(node));
         }
         self.read_nodes(&graph.node, &mut scope)?;
         graph.output.iter().map(|output| scope.find(&output.name)).collect()
@@ -249,13 +299,29 @@ scope.values.insert(&tensor.name, Some(node));
 
     fn read_nodes(&mut self, nodes: &'a [proto::Node], scope: &mut Scope<'a, '_>) -> Result {
         let (opset, newest) = (scope.opset, OPSETS.end());
-        ensure!(OPSETS.contains(&opset), Unsupported, "the opset is {opset}, expected at most {newest}");
-        ensure!(scope.depth <= MAX_NESTING, Unsupported, "functions and subgraphs nest more than {MAX_NESTING} deep");
+        ensure!(
+            OPSETS.contains(&opset),
+            Unsupported,
+            "the opset is {opset}, expected at most {newest}"
+        );
+        ensure!(
+            scope.depth <= MAX_NESTING,
+            Unsupported,
+            "functions and subgraphs nest more than {MAX_NESTING} deep"
+        );
         for node in nodes {
             self.expanded += 1;
-            ensure!(self.expanded <= MAX_EXPANDED_NODES, Unsupported, "the file has more than {MAX_EXPANDED_NODES} nodes");
+            ensure!(
+                self.expanded <= MAX_EXPANDED_NODES,
+                Unsupported,
+                "the file has more than {MAX_EXPANDED_NODES} nodes"
+            );
             let name = [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty());
-            let place = format_args!("the {} node {:?}", node.op_type.escape_debug(), name.map_or("", |own| own));
+            let place = format_args!(
+                "the {} node {:?}",
+                node.op_type.escape_debug(),
+                name.map_or("", |own| own)
+            );
             let results = self.read_node(node, scope).within(place)?;
             for (name, result) in node.output.iter().zip(results).filter(|own| !own.0.is_empty()) {
                 scope.values.insert(name, Some(result));
@@ -276,20 +342,27 @@ scope.values.insert(&tensor.name, Some(node));
         let call = Call {
             opset: scope.opset,
             inputs: node.input.iter().map(|name| scope.optional(name)).collect::<Result<_>>()?,
-            is_read: node.output.iter().map(|own| !own.is_empty() && self.readers.contains_key(&**own)).collect(),
+            is_read: node
+                .output
+                .iter()
+                .map(|own| !own.is_empty() && self.readers.contains_key(&**own))
+                .collect(),
             folder: self.folder,
             attributes: node.attribute.iter().filter_map(attribute).collect(),
         };
         if let Some(function) = self.function_of(node) {
             return self.read_call(function, &call, scope);
         }
-        let op = ops::find(&node.domain, &node.op_type).ok_or_else(|| error!(Unsupported, "the op is not supported"))?;
+        let op = ops::find(&node.domain, &node.op_type)
+            .ok_or_else(|| error!(Unsupported, "the op is not supported"))?;
         let given = call.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(given <= op.inputs, Unsupported, "input {} is not supported", given - 1);
         let results = match (op.name, call.optional(0).and_then(|x| self.builder.parameter(x))) {
             ("If", _) => self.read_branches(&call, scope)?,
             // PyTorch stores equal weights once, and gives the others their names in this way.
-            ("Identity", Some(own)) if node.output.len() == 1 => vec![self.add_initializer(&node.output[0], own.stored)?],
+            ("Identity", Some(own)) if node.output.len() == 1 => {
+                vec![self.add_initializer(&node.output[0], own.stored)?]
+            }
             _ => (op.add)(&self.builder, &call)?,
         };
         call.require_all_read()?;
@@ -299,12 +372,25 @@ scope.values.insert(&tensor.name, Some(node));
         }
     }
 
-    fn read_call(&mut self, function: &'a proto::Function, call: &Call<'a>, caller: &Scope) -> Result<Vec<NodeId>> {
+    fn read_call(
+        &mut self,
+        function: &'a proto::Function,
+        call: &Call<'a>,
+        caller: &Scope,
+    ) -> Result<Vec<NodeId>> {
         let defaults = function.attribute_proto.iter().map(|own| (&*own.name, own));
-        let attributes = &defaults.chain(call.attributes.iter().map(|own| (own.0, own.1))).collect();
-        let values = function.input.iter().enumerate().map(|(at, name)| (&**name, call.optional(at)));
+        let attributes =
+            &defaults.chain(call.attributes.iter().map(|own| (own.0, own.1))).collect();
+        let values =
+            function.input.iter().enumerate().map(|(at, name)| (&**name, call.optional(at)));
         let opset = standard_opset(&function.opset_import).unwrap_or(caller.opset);
-        let mut scope = Scope { values: values.collect(), outer: None, attributes, opset, depth: caller.depth + 1 };
+        let mut scope = Scope {
+            values: values.collect(),
+            outer: None,
+            attributes,
+            opset,
+            depth: caller.depth + 1,
+        };
         self.read_nodes(&function.node, &mut scope)?;
         function.output.iter().map(|name| scope.find(name)).collect()
     }
@@ -314,7 +400,12 @@ scope.values.insert(&tensor.name, Some(node));
         let condition = call.number(&self.builder, "the condition", 0)?;
         let graphs = [call.graph("then_branch")?, call.graph("else_branch")?];
         let mut read = |graph| {
-            let inner = Scope { values: HashMap::new(), outer: Some(scope), depth: scope.depth + 1, ..*scope };
+            let inner = Scope {
+                values: HashMap::new(),
+                outer: Some(scope),
+                depth: scope.depth + 1,
+                ..*scope
+            };
             self.read_graph(graph, inner)
         };
         if let Some(condition) = condition.fixed() {
@@ -322,6 +413,9 @@ scope.values.insert(&tensor.name, Some(node));
         }
         let (then, otherwise) = (read(graphs[0])?, read(graphs[1])?);
         let condition = self.builder.calculation(condition)?;
-        then.into_iter().zip(otherwise).map(|(a, b)| self.builder.add(Branch { condition, values: [a, b] })).collect()
+        then.into_iter()
+            .zip(otherwise)
+            .map(|(a, b)| self.builder.add(Branch { condition, values: [a, b] }))
+            .collect()
     }
 }

@@ -55,7 +55,11 @@ impl Census {
                 continue;
             }
             self.fields += 1;
-            ensure!(self.fields <= MAX_FIELDS, Unsupported, "the file has over {MAX_FIELDS} fields");
+            ensure!(
+                self.fields <= MAX_FIELDS,
+                Unsupported,
+                "the file has over {MAX_FIELDS} fields"
+            );
             let inner = match (message, tag) {
                 (Model, 7) | (Attribute, 6) => Graph,
                 (Model, 25) => Function,

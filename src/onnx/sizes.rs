@@ -61,7 +61,8 @@ impl Builder {
             (Rule::Choose, &[_, a, b]) if a == b => Ok(a),
             _ => {
                 let inputs = operands.iter().map(|&own| self.calculation(own));
-                self.add_calculation(rule, inputs.collect::<Result<_>>()?).map(|own| self.count(own))
+                self.add_calculation(rule, inputs.collect::<Result<_>>()?)
+                    .map(|own| self.count(own))
             }
         }
     }
@@ -144,7 +145,11 @@ impl Builder {
         default: f64,
     ) -> Result<Vec<Count>> {
         let (named, given) = (axes.len(), values.len());
-        ensure!(named == given && named <= rank, Format, "{given} values meet {named} axes of {rank}");
+        ensure!(
+            named == given && named <= rank,
+            Format,
+            "{given} values meet {named} axes of {rank}"
+        );
         let (mut all, mut seen) = (vec![Count::Fixed(default); rank], Vec::new());
         for (&axis, &value) in axes.iter().zip(values) {
             if let Some(axis) = axis.fixed() {

@@ -23,7 +23,8 @@ impl Builder {
         ensure!(rank <= MAX_RANK, Unsupported, "the rank is {rank}, expected at most {MAX_RANK}");
         let x = self.view(x, |earlier: &Reshape| earlier.x).unwrap_or(x);
         let own = self.shape(x);
-        let shape = sizes.iter().enumerate().map(|(axis, &size)| self.new_size(size, own.get(axis)));
+        let shape =
+            sizes.iter().enumerate().map(|(axis, &size)| self.new_size(size, own.get(axis)));
         let y = self.add(Reshape { x, shape: shape.collect::<Result<_>>()? })?;
         if are_equal(&self.shape(y), &own) {
             return Ok(x);
@@ -87,7 +88,8 @@ impl Builder {
     }
 
     pub fn transpose(&self, x: NodeId, axes: &[usize]) -> Result<NodeId> {
-        let plain = self.add(Transpose { x, axes: axes.iter().map(|&own| own as i32).collect() })?;
+        let plain =
+            self.add(Transpose { x, axes: axes.iter().map(|&own| own as i32).collect() })?;
         let merged = self.view(x, |earlier: &Transpose| {
             (earlier.x, axes.iter().map(|&axis| earlier.axes[axis] as usize).collect::<Vec<_>>())
         });
@@ -130,7 +132,11 @@ impl Builder {
             }
         };
         let shape = (0..rank).map(size).collect::<Result<Vec<_>>>()?;
-        if shape.iter().all(|size| *size == Size::Same) { Ok(x) } else { self.add(Expand { x, shape }) }
+        if shape.iter().all(|size| *size == Size::Same) {
+            Ok(x)
+        } else {
+            self.add(Expand { x, shape })
+        }
     }
 
     pub fn slice(&self, x: NodeId, axis: usize, bounds: [Count; 3]) -> Result<NodeId> {
@@ -162,11 +168,22 @@ impl Builder {
 
     /// One position of an axis, which is dropped.
     pub fn select(&self, x: NodeId, axis: usize, position: usize) -> Result<NodeId> {
-        self.replace_axes(self.part(x, axis, position, position + 1)?, axis..axis + 1, &[])
+        let is_stack = |own: &Concat| {
+            own.axis == axis as i32 && own.inputs.iter().all(|&part| self.shape(part)[axis].is(1))
+        };
+        let stacked = self
+            .view(x, |own: &Concat| own.inputs.get(position).copied().filter(|_| is_stack(own)));
+        let part =
+            stacked.flatten().map_or_else(|| self.part(x, axis, position, position + 1), Ok)?;
+        self.replace_axes(self.cast(part, self.dtype(x))?, axis..axis + 1, &[])
     }
 
     pub fn concat(&self, inputs: Vec<NodeId>, axis: usize) -> Result<NodeId> {
-        if let [only] = inputs[..] { Ok(only) } else { self.add(Concat { inputs, axis: axis as i32 }) }
+        if let [only] = inputs[..] {
+            Ok(only)
+        } else {
+            self.add(Concat { inputs, axis: axis as i32 })
+        }
     }
 
     pub fn gather(&self, x: NodeId, indices: NodeId, axis: usize) -> Result<NodeId> {
@@ -181,15 +198,19 @@ impl Builder {
         [before, after]: [Count; 2],
         (mode, value): (PadMode, f64),
     ) -> Result<NodeId> {
-        let start = self.larger(self.difference(0.0, before)?, 0.0)?;
-        let x = self.part(x, axis, start, self.either(self.is_less(after, 0.0)?, after, END)?)?;
-        match [self.larger(before, 0.0)?, self.larger(after, 0.0)?] {
+        let cut = |x: NodeId| {
+            let start = self.larger(self.difference(0.0, before)?, 0.0)?;
+            self.part(x, axis, start, self.either(self.is_less(after, 0.0)?, after, END)?)
+        };
+        let extend = |x: NodeId| match [self.larger(before, 0.0)?, self.larger(after, 0.0)?] {
             [Count::Fixed(0.0), Count::Fixed(0.0)] => Ok(x),
             [before, after] => {
                 let amounts = [self.calculation(before)?, self.calculation(after)?];
                 self.add(Extend { x, axis, amounts, mode, value })
             }
-        }
+        };
+        // A cut may reach into the constant padding of the other side, but is not reflected.
+        if mode == PadMode::Constant { cut(extend(x)?) } else { extend(cut(x)?) }
     }
 }
 

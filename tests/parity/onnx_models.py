@@ -138,7 +138,9 @@ def wav2vec2():
 
 
 def gpt2(**settings):
-    config = hf.GPT2Config(vocab_size=100, n_embd=64, n_layer=2, n_head=4, n_positions=64)
+    # The older exporter stores a tied table twice, and each copy then has its own gradient.
+    sizes = dict(vocab_size=100, n_embd=64, n_layer=2, n_head=4, n_positions=64)
+    config = hf.GPT2Config(**sizes, tie_word_embeddings=False)
     return text(hf.GPT2LMHeadModel, config, use_cache=False, **settings)
 
 
@@ -169,7 +171,11 @@ def segformer():
 
 def torch_encoder():
     layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True, activation="gelu")
-    return nn.TransformerEncoder(layer, 2), lambda size: [torch.randn(2 + size, 6, 32)], [BATCH]
+    model = nn.TransformerEncoder(layer, 2)
+    # The layers start as copies, whose equal weights an exporter would store once.
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.2)
+    return model, lambda size: [torch.randn(2 + size, 6, 32)], [BATCH]
 
 
 BUILDERS = {

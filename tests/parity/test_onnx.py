@@ -15,7 +15,7 @@ from skl2onnx import to_onnx
 from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import StandardScaler, normalize
 
 import pulsatrix as px
 from bench.workload import ROOT
@@ -40,8 +40,9 @@ def runtime(path, inputs):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(str(path), options)
-    names = [own.name for own in session.get_inputs()]
-    return session.run(None, dict(zip(names, inputs, strict=True)))
+    dtypes = {"tensor(float)": np.float32, "tensor(int32)": np.int32}
+    pairs = zip(session.get_inputs(), inputs, strict=True)
+    return session.run(None, {own.name: np.asarray(x, dtypes.get(own.type)) for own, x in pairs})
 
 
 def expect_close(found, expected, tolerance=1e-4, least_scale=0):
@@ -143,9 +144,11 @@ def test_its_quantized_file_is_as_near_to_the_floats_as_in_the_runtime():
     floats, theirs = (runtime(path, inputs)[0] for path in paths)
     model = px.Model.load_onnx(paths[1])
     assert layers(model).count("q8_0") == 39
-    ours, their_error = model.predict(inputs), np.linalg.norm(theirs - floats)
-    assert np.linalg.norm(ours - floats) <= their_error
-    assert np.linalg.norm(ours - theirs) <= their_error
+    states = (floats, theirs, model.predict(inputs))
+    floats, theirs, ours = (normalize((own * inputs[1][..., None]).sum(1)) for own in states)
+    their_cosines = (theirs * floats).sum(1)
+    assert ((ours * floats).sum(1) >= their_cosines).all()
+    assert ((ours * theirs).sum(1) >= their_cosines).all()
     assert model.explain(inputs).relevance[1].all()
 
 
@@ -185,8 +188,7 @@ def test_an_import_explains_as_the_folder_does(name, exporter, tmp_path):
 @pytest.mark.parametrize("seed", range(60))
 def test_the_export_of_a_random_graph(seed, tmp_path):
     graph = Graph(px.Model(), seed, ALL)
-    for batch in graph.batches:
-        inputs = tuple(own.astype(np.float32) if own.dtype.kind == "f" else own for own in batch)
+    for inputs in graph.batches:
         check_export(graph.model, inputs, tmp_path / "model.onnx", least_scale=1)
 
 

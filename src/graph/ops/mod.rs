@@ -18,6 +18,7 @@ mod gate;
 mod gather;
 mod input;
 mod linear;
+mod log_softmax;
 mod logic;
 mod loss;
 mod matmul;
@@ -49,7 +50,8 @@ pub use self::{
     reduce::*, resize::*, retention::*, rope::*, scan::*, softmax::*, view::*, weight::*,
 };
 pub use self::{
-    calculation::*, cumulative::*, round::*, sample::*, scatter::*, sized::*, top_k::*,
+    calculation::*, cumulative::*, log_softmax::*, round::*, sample::*, scatter::*, sized::*,
+    top_k::*,
 };
 
 pub(super) use self::loss::append_loss;

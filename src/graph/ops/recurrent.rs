@@ -66,7 +66,11 @@ impl Operator for Cells {
             .flatten()
             .try_for_each(|&bias| types.expect("a bias", bias, [rows.clone()]))?;
         let states = self.cell.states();
-        types.expect("the initial state", self.initial, x.shape.with(1, states).with_last(hidden.clone()))?;
+        types.expect(
+            "the initial state",
+            self.initial,
+            x.shape.with(1, states).with_last(hidden.clone()),
+        )?;
         let steps = x.shape[1].offset(self.initial.map_or(0, |_| states as i128));
         Ok(x.resized(x.shape.with(1, steps).with_last(hidden)))
     }
@@ -92,7 +96,18 @@ impl Operator for Cells {
         let initial = self.initial.map(|initial| lowering.packed_operand(initial));
         let saved = lowering.program.shape(x).with_last(cell.saved() * shape.width());
         let saved = lowering.program.value(lowering.dtype.computed(), saved);
-        Ok(lowering.record(Swept { cell, reverse, x, weights, biases, lengths, state, initial, y, saved }))
+        Ok(lowering.record(Swept {
+            cell,
+            reverse,
+            x,
+            weights,
+            biases,
+            lengths,
+            state,
+            initial,
+            y,
+            saved,
+        }))
     }
 
     fn stored(&self) -> Kind {
@@ -121,7 +136,8 @@ struct Swept {
 
 /// h and c, where a view of (batch, steps, hidden) has such steps from `first` on.
 fn states_in(view: Option<View>, first: usize) -> [Option<View>; 2] {
-    let step = |at: usize| view.filter(|own| at < own.shape()[1]).map(|own| own.swapped(0, 1).at(at));
+    let step =
+        |at: usize| view.filter(|own| at < own.shape()[1]).map(|own| own.swapped(0, 1).at(at));
     [step(first), step(first + 1)]
 }
 

@@ -108,7 +108,7 @@ impl Operator for Reduction {
 
 impl Program {
     /// The axis is kept as 1.
-    fn reduce(&mut self, op: ReduceOp, x: ValueId, axis: usize, dtype: Dtype) -> ValueId {
+    pub fn reduce(&mut self, op: ReduceOp, x: ValueId, axis: usize, dtype: Dtype) -> ValueId {
         let y = self.resized_like(x, dtype, self.shape(x).with(axis, 1));
         self.push(Reduced { op, x, axis, y }.forward());
         y

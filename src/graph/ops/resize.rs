@@ -168,8 +168,8 @@ impl Resize {
                 }
                 Interpolation::Bilinear => (first, [1.0 - t, t, 0.0, 0.0]),
                 Interpolation::Bicubic => {
-(first - 1.0, [1.0 + t, t, 1.0 - t, 2.0 - t].map(|at| cubic(at, PYTORCH_CUBIC)))
-}
+                    (first - 1.0, [1.0 + t, t, 1.0 - t, 2.0 - t].map(|at| cubic(at, PYTORCH_CUBIC)))
+                }
             };
             let used = (first as i64..).zip(weights).filter(|&(_, weight)| weight != 0.0);
             for (slot, (index, weight)) in (position * width..).zip(used) {

@@ -99,11 +99,8 @@ struct Rounded {
 impl Computation for Rounded {
     fn forward(&self) -> Instruction {
         let Self { x, whole, y, .. } = *self;
-        let mut copy =
-            instruction!(reads(whole), writes(y), |ops| ops.push(Cast { src: whole, dst: y }));
-        // The reverse walk finds a computation's operands among what it reads.
-        copy.reads.push(x);
-        copy
+        instruction!(reads(whole), writes(y), |ops| ops.push(Cast { src: whole, dst: y }))
+            .derived_from(x)
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {

@@ -19,36 +19,71 @@ impl Layer<'_> {
             Kind::Reshape { shape } => w.op("Reshape", [self.at(0), self.new_shape(&shape, 0)]),
             Kind::Expand { shape } => w.op("Expand", [self.at(0), self.new_shape(&shape, 1)]),
             Kind::Unsqueeze { axis } => w.listed("Unsqueeze", self.at(0), &[axis.into()]),
-            Kind::Transpose { axes } => w.transpose(self.at(0), axes.iter().map(|own| own.rem_euclid(rank as i32) as usize)),
-            Kind::Slice { axis, start, end, step } => w.slice(self.at(0), axis.into(), [start, end, step]),
+            Kind::Transpose { axes } => {
+                w.transpose(self.at(0), axes.iter().map(|own| own.rem_euclid(rank as i32) as usize))
+            }
+            Kind::Slice { axis, start, end, step } => {
+                w.slice(self.at(0), axis.into(), [start, end, step])
+            }
             Kind::Crop { axis } => {
                 let [start, end, step] = [1, 2, 3].map(|operand| self.entry(operand));
                 w.op("Slice", [self.at(0), start, end, w.list(&[axis.into()]), step])
             }
             Kind::Select { axis, index } => w.select(self.at(0), axis.into(), index),
-            Kind::Concat { axis } => w.concat(&(0..self.count()).map(|own| self.at(own)).collect::<Vec<_>>(), axis.into()),
-            Kind::Pad { pads, mode, value } => pads.iter().zip((0..rank).rev()).fold(self.at(0), |x, (pads, axis)| {
-                self.pad(x, axis, w.list(&pads.map(|own| own as i64)), mode, value.0)
-            }),
-            Kind::Extend { axis, mode, value } => self.pad(self.at(0), axis, w.concat(&[self.entry(1), self.entry(2)], 0), mode, value.0),
-            Kind::Gather { axis } => w.with("Gather", [self.at(0), self.raw(1).cast(w, Dtype::I64)], vec![int("axis", axis)]),
+            Kind::Concat { axis } => w.concat(
+                &(0..self.count()).map(|own| self.at(own)).collect::<Vec<_>>(),
+                axis.into(),
+            ),
+            Kind::Pad { pads, mode, value } => {
+                pads.iter().zip((0..rank).rev()).fold(self.at(0), |x, (pads, axis)| {
+                    self.pad(x, axis, w.list(&pads.map(|own| own as i64)), mode, value.0)
+                })
+            }
+            Kind::Extend { axis, mode, value } => self.pad(
+                self.at(0),
+                axis,
+                w.concat(&[self.entry(1), self.entry(2)], 0),
+                mode,
+                value.0,
+            ),
+            Kind::Gather { axis } => w.with(
+                "Gather",
+                [self.at(0), self.raw(1).cast(w, Dtype::I64)],
+                vec![int("axis", axis)],
+            ),
             Kind::Cast { .. } | Kind::Dropout { .. } => self.at(0),
             Kind::Add => self.binary(BinaryOp::Add),
             Kind::Multiply => self.binary(BinaryOp::Mul),
             Kind::Binary { op } => self.binary(op),
             Kind::Compare { op } => self.compare(op),
-            Kind::Where if self.dtype().size() == 1 => w.choose(self.raw(0), self.raw(1).cast(w, Dtype::I32), self.raw(2).cast(w, Dtype::I32)),
+            Kind::Where if self.dtype().size() == 1 => w.choose(
+                self.raw(0),
+                self.raw(1).cast(w, Dtype::I32),
+                self.raw(2).cast(w, Dtype::I32),
+            ),
             Kind::Where => w.choose(self.raw(0), self.at(1), self.at(2)),
             Kind::Matmul => w.op("MatMul", [self.at(0), self.at(1)]),
             Kind::Reduce { op, axes, keeps_axes } => self.reduce(op, &axes, keeps_axes),
             Kind::Unary { op } => self.unary(op, self.at(0)),
-            Kind::LeakyRelu { slope } => w.with("LeakyRelu", [self.at(0)], vec![float("alpha", slope)]),
+            Kind::LeakyRelu { slope } => {
+                w.with("LeakyRelu", [self.at(0)], vec![float("alpha", slope)])
+            }
             Kind::Elu { alpha } => w.with("Elu", [self.at(0)], vec![float("alpha", alpha)]),
-            Kind::Clip { low, high } => w.op("Clip", [self.at(0), w.scalar(self.dtype(), low.0), w.scalar(self.dtype(), high.0)]),
+            Kind::Clip { low, high } => w.op(
+                "Clip",
+                [self.at(0), w.scalar(self.dtype(), low.0), w.scalar(self.dtype(), high.0)],
+            ),
             Kind::Softmax { axis } => w.with("Softmax", [self.at(0)], vec![int("axis", axis)]),
+            Kind::LogSoftmax { axis } => {
+                w.with("LogSoftmax", [self.at(0)], vec![int("axis", axis)])
+            }
             Kind::LogSumExp => w.reduce("ReduceLogSumExp", self.at(0), -1),
             Kind::Swiglu => w.op("Mul", [self.unary(UnaryOp::Silu, self.at(0)), self.at(1)]),
-            Kind::Linear if rank == 2 => w.with("Gemm", [Some(self.at(0)), Some(self.at(1)), self.optional(2)], vec![int("transB", 1)]),
+            Kind::Linear if rank == 2 => w.with(
+                "Gemm",
+                [Some(self.at(0)), Some(self.at(1)), self.optional(2)],
+                vec![int("transB", 1)],
+            ),
             Kind::Linear => {
                 let y = w.op("MatMul", [self.at(0), w.transpose(self.at(1), [1, 0])]);
                 self.optional(2).map_or(y, |bias| w.op("Add", [y, bias]))
@@ -68,21 +103,40 @@ impl Layer<'_> {
             Kind::Calculation { rule } => self.calculate(rule),
             Kind::Arange => w.range(self.raw(0).cast(w, Dtype::I64)),
             Kind::Round { rounding, .. } => self.round(rounding),
-            Kind::CumulativeSum { axis, reverse } => w.with("CumSum", [self.at(0), w.scalar(Dtype::I64, axis.into())], vec![int("reverse", reverse)]),
+            Kind::CumulativeSum { axis, reverse } => w.with(
+                "CumSum",
+                [self.at(0), w.scalar(Dtype::I64, axis.into())],
+                vec![int("reverse", reverse)],
+            ),
             Kind::TopIndices { axis } => {
                 let inputs = [Some(self.raw(0)), Some(self.entry(1))];
-                w.node("TopK", &inputs, vec![int("axis", axis)], &[self.raw(0).dtype, Dtype::I64])[1]
+                w.node("TopK", &inputs, vec![int("axis", axis)], &[self.raw(0).dtype, Dtype::I64])
+                    [1]
             }
             Kind::ScatterSum => {
-                let zeros = w.op("Expand", [w.scalar(self.dtype(), 0.0), w.concat(&[self.entry(2), w.sizes(self.at(0), 1..2)], 0)]);
+                let zeros = w.op(
+                    "Expand",
+                    [
+                        w.scalar(self.dtype(), 0.0),
+                        w.concat(&[self.entry(2), w.sizes(self.at(0), 1..2)], 0),
+                    ],
+                );
                 let indices = w.listed("Unsqueeze", self.raw(1).cast(w, Dtype::I64), &[1]);
                 w.with("ScatterND", [zeros, indices, self.at(0)], vec![text("reduction", "add")])
             }
             Kind::Fuzzy(Fuzzy::Logic(formula)) => self.logic(formula),
             Kind::Fuzzy(Fuzzy::PowerMean { axis, p }) => {
                 // With the element that counts most as the unit, no power overflows.
-                let unit = w.reduce(if p > 0.0 { "ReduceMax" } else { "ReduceMin" }, self.at(0), axis as i64);
-                let mean = w.reduce("ReduceMean", w.by("Pow", w.op("Div", [self.at(0), unit]), p), axis as i64);
+                let unit = w.reduce(
+                    if p > 0.0 { "ReduceMax" } else { "ReduceMin" },
+                    self.at(0),
+                    axis as i64,
+                );
+                let mean = w.reduce(
+                    "ReduceMean",
+                    w.by("Pow", w.op("Div", [self.at(0), unit]), p),
+                    axis as i64,
+                );
                 let y = w.op("Mul", [w.by("Pow", mean, 1.0 / p), unit]);
                 w.choose(w.test("Equal", unit, w.scalar(unit.dtype, 0.0)), unit, y)
             }
@@ -111,16 +165,25 @@ impl Layer<'_> {
             Size::Named(name) => {
                 let mut inputs = self.graph.inputs().iter().zip(self.graph.input_operators());
                 let found = inputs.find_map(|(&node, input)| {
-                    Some((self.values[node]?, input.shape.iter().position(|own| own.name.as_ref() == Some(name))?))
+                    Some((
+                        self.values[node]?,
+                        input.shape.iter().position(|own| own.name.as_ref() == Some(name))?,
+                    ))
                 });
-                found.map(|(input, axis)| w.sizes(input, axis..axis + 1)).expect("an input has the axis")
+                found
+                    .map(|(input, axis)| w.sizes(input, axis..axis + 1))
+                    .expect("an input has the axis")
             }
             Size::Calculated(_) => {
                 operand += 1;
                 self.entry(operand)
             }
         };
-        if shape.is_empty() { w.list(&[]) } else { w.concat(&shape.iter().map(&mut entry).collect::<Vec<_>>(), 0) }
+        if shape.is_empty() {
+            w.list(&[])
+        } else {
+            w.concat(&shape.iter().map(&mut entry).collect::<Vec<_>>(), 0)
+        }
     }
 
     fn pad(&self, x: Value, axis: usize, pads: Value, mode: PadMode, value: f64) -> Value {
@@ -131,7 +194,11 @@ impl Layer<'_> {
             PadMode::Circular => "wrap",
         };
         let w = self.writer;
-        w.with("Pad", [x, pads, w.scalar(x.dtype, value), w.list(&[axis as i64])], vec![text("mode", mode)])
+        w.with(
+            "Pad",
+            [x, pads, w.scalar(x.dtype, value), w.list(&[axis as i64])],
+            vec![text("mode", mode)],
+        )
     }
 
     fn binary(&self, op: BinaryOp) -> Value {
@@ -169,7 +236,9 @@ impl Layer<'_> {
 
     fn reduce(&self, op: ReduceOp, axes: &[i32], keeps_axes: bool) -> Value {
         let (w, rank) = (self.writer, self.shape(0).len());
-        let is_reduced = |axis: &usize| axes.is_empty() || axes.iter().any(|own| own.rem_euclid(rank as i32) as usize == *axis);
+        let is_reduced = |axis: &usize| {
+            axes.is_empty() || axes.iter().any(|own| own.rem_euclid(rank as i32) as usize == *axis)
+        };
         let (reduced, kept): (Vec<_>, Vec<_>) = (0..rank).partition(is_reduced);
         let listed: Vec<_> = reduced.iter().map(|&axis| axis as i64).collect();
         let name = match op {
@@ -179,11 +248,19 @@ impl Layer<'_> {
             ReduceOp::Max => "ReduceMax",
             ReduceOp::Mean => "ReduceMean",
             ReduceOp::ArgMin | ReduceOp::ArgMax => {
-                let x = self.raw(0).cast(w, if self.raw(0).dtype == Dtype::F32 { Dtype::F32 } else { Dtype::F64 });
-                let x = if rank > 1 { w.transpose(x, kept.iter().chain(&reduced).copied()) } else { x };
+                let x = self
+                    .raw(0)
+                    .cast(w, if self.raw(0).dtype == Dtype::F32 { Dtype::F32 } else { Dtype::F64 });
+                let x =
+                    if rank > 1 { w.transpose(x, kept.iter().chain(&reduced).copied()) } else { x };
                 let rows = w.listed("Reshape", x, &[vec![0; kept.len()], vec![-1]].concat());
                 let name = if op == ReduceOp::ArgMin { "ArgMin" } else { "ArgMax" };
-                let y = w.node(name, &[Some(rows)], vec![int("axis", kept.len()), int("keepdims", 0)], &[Dtype::I64])[0];
+                let y = w.node(
+                    name,
+                    &[Some(rows)],
+                    vec![int("axis", kept.len()), int("keepdims", 0)],
+                    &[Dtype::I64],
+                )[0];
                 return if keeps_axes && rank > 0 { w.listed("Unsqueeze", y, &listed) } else { y };
             }
         };
@@ -197,7 +274,9 @@ impl Layer<'_> {
             UnaryOp::Square => return w.op("Mul", [x, x]),
             UnaryOp::Silu => return w.op("Mul", [x, w.op("Sigmoid", [x])]),
             UnaryOp::GeluTanh => return w.with("Gelu", [x], vec![text("approximate", "tanh")]),
-            UnaryOp::HardSigmoid => return w.with("HardSigmoid", [x], vec![float("alpha", 1.0 / 6.0)]),
+            UnaryOp::HardSigmoid => {
+                return w.with("HardSigmoid", [x], vec![float("alpha", 1.0 / 6.0)]);
+            }
             UnaryOp::Neg => "Neg",
             UnaryOp::Abs => "Abs",
             UnaryOp::Sqrt => "Sqrt",
@@ -224,9 +303,11 @@ impl Layer<'_> {
             Rounding::Nearest => w.op("Round", [x]),
             Rounding::Down => w.op("Floor", [x]),
             Rounding::Up => w.op("Ceil", [x]),
-            Rounding::TowardZero => {
-                w.choose(w.test("Less", x, w.scalar(x.dtype, 0.0)), self.round(Rounding::Up), self.round(Rounding::Down))
-            }
+            Rounding::TowardZero => w.choose(
+                w.test("Less", x, w.scalar(x.dtype, 0.0)),
+                self.round(Rounding::Up),
+                self.round(Rounding::Down),
+            ),
         }
     }
 
@@ -235,10 +316,14 @@ impl Layer<'_> {
         match rule {
             Rule::Literal(number) => w.scalar(Dtype::F64, number.0),
             Rule::AxisSize(axis) => w.op("Squeeze", [w.sizes(self.raw(0), axis..axis + 1)]),
-            Rule::InputElement(index) => w.select(w.listed("Reshape", self.raw(0), &[-1]), 0, index as i64),
+            Rule::InputElement(index) => {
+                w.select(w.listed("Reshape", self.raw(0), &[-1]), 0, index as i64)
+            }
             Rule::Binary(op) => self.binary(op),
             Rule::Compare(op) => self.compare(op),
-            Rule::Quotient => w.op("Div", [0, 1].map(|operand| self.raw(operand).cast(w, Dtype::I64))),
+            Rule::Quotient => {
+                w.op("Div", [0, 1].map(|operand| self.raw(operand).cast(w, Dtype::I64)))
+            }
             Rule::Choose => w.choose(self.raw(0), self.at(1), self.at(2)),
             Rule::Round(rounding) => self.round(rounding),
             Rule::Single => self.raw(0).cast(w, Dtype::F32),

@@ -23,33 +23,55 @@ fn window(slides: &[Slide], others: impl IntoIterator<Item = Attribute>) -> Vec<
 impl Layer<'_> {
     pub(super) fn image_layer(&self, kind: Kind) -> Result<Value> {
         let (w, x, rank) = (self.writer, self.at(0), self.shape(0).len());
-        let conv = |op, attributes| w.with(op, [Some(x), Some(self.at(1)), self.optional(2)], attributes);
+        let conv =
+            |op, attributes| w.with(op, [Some(x), Some(self.at(1)), self.optional(2)], attributes);
         Ok(match kind {
-            Kind::Conv { window: slides, groups } => conv("Conv", window(&slides, [int("group", groups)])),
-            Kind::Conv1d { slide, groups } => conv("Conv", window(&[slide], [int("group", groups)])),
-            Kind::ConvTransposed { window: slides, output_padding, groups } => {
-                conv("ConvTranspose", window(&slides, [int("group", groups), ints("output_padding", output_padding)]))
+            Kind::Conv { window: slides, groups } => {
+                conv("Conv", window(&slides, [int("group", groups)]))
             }
+            Kind::Conv1d { slide, groups } => {
+                conv("Conv", window(&[slide], [int("group", groups)]))
+            }
+            Kind::ConvTransposed { window: slides, output_padding, groups } => conv(
+                "ConvTranspose",
+                window(&slides, [int("group", groups), ints("output_padding", output_padding)]),
+            ),
             Kind::Pool(Pooling { op, window: slides, rounds_up, counts_padding }) => match op {
                 PoolOp::GlobalAverage => w.op("GlobalAveragePool", [x]),
-                PoolOp::Max => w.with("MaxPool", [x], window(&slides, [int("ceil_mode", rounds_up)])),
+                PoolOp::Max => {
+                    w.with("MaxPool", [x], window(&slides, [int("ceil_mode", rounds_up)]))
+                }
                 PoolOp::Average => {
-                    let others = [int("ceil_mode", rounds_up), int("count_include_pad", counts_padding)];
+                    let others =
+                        [int("ceil_mode", rounds_up), int("count_include_pad", counts_padding)];
                     w.with("AveragePool", [x], window(&slides, others))
                 }
             },
             Kind::BatchNorm { eps, momentum } => {
                 let attributes = vec![float("epsilon", eps), float("momentum", 1.0 - momentum)];
-                w.with("BatchNormalization", [0, 1, 2, 3, 4].map(|operand| self.at(operand)), attributes)
+                w.with(
+                    "BatchNormalization",
+                    [0, 1, 2, 3, 4].map(|operand| self.at(operand)),
+                    attributes,
+                )
             }
             // The op of that name changed its meaning in opset 21, so this is the form that PyTorch writes.
             Kind::GroupNorm { groups, eps } => {
-                let [ones, zeros] = [1.0, 0.0].map(|own| w.numbers(x.dtype, [groups], vec![own; groups]));
+                let [ones, zeros] =
+                    [1.0, 0.0].map(|own| w.numbers(x.dtype, [groups], vec![own; groups]));
                 let rows = w.listed("Reshape", x, &[0, groups as i64, -1]);
-                let y = w.with("InstanceNormalization", [rows, ones, zeros], vec![float("epsilon", eps)]);
+                let y = w.with(
+                    "InstanceNormalization",
+                    [rows, ones, zeros],
+                    vec![float("epsilon", eps)],
+                );
                 let column = [&[-1], &vec![1; rank - 2][..]].concat();
-                let [weight, bias] = [1, 2].map(|operand| w.listed("Reshape", self.at(operand), &column));
-                w.op("Add", [w.op("Mul", [w.op("Reshape", [y, w.sizes(x, 0..rank)]), weight]), bias])
+                let [weight, bias] =
+                    [1, 2].map(|operand| w.listed("Reshape", self.at(operand), &column));
+                w.op(
+                    "Add",
+                    [w.op("Mul", [w.op("Reshape", [y, w.sizes(x, 0..rank)]), weight]), bias],
+                )
             }
             Kind::Resize { size, interpolation, aligns_corners } => {
                 let coordinates = match interpolation {
@@ -58,30 +80,55 @@ impl Layer<'_> {
                     _ => Coordinates::HalfPixel,
                 };
                 let (nearest, cubic) = (NearestPixel::Floor, PYTORCH_CUBIC);
-                let sampling = Sampling { interpolation, coordinates, nearest, cubic, excludes_outside: false, antialiases: false };
+                let sampling = Sampling {
+                    interpolation,
+                    coordinates,
+                    nearest,
+                    cubic,
+                    excludes_outside: false,
+                    antialiases: false,
+                };
                 let (scales, sizes) = match size {
-                    NewSize::Scaled(scale) => (Some(w.numbers(Dtype::F32, [rank - 2], vec![scale; rank - 2])), None),
-                    NewSize::Fixed(sizes) => (None, Some(w.list(&sizes.map(|own| own as i64)[..rank - 2]))),
+                    NewSize::Scaled(scale) => {
+                        (Some(w.numbers(Dtype::F32, [rank - 2], vec![scale; rank - 2])), None)
+                    }
+                    NewSize::Fixed(sizes) => {
+                        (None, Some(w.list(&sizes.map(|own| own as i64)[..rank - 2])))
+                    }
                     NewSize::Like => (None, Some(w.sizes(self.raw(1), 2..rank))),
                 };
                 self.resize(sampling, 2..rank, scales, sizes)
             }
-            Kind::Sample { axis, sampling } => match self.graph.number(self.node(2)).and_then(|own| own.exact()) {
-                Some(scale) if f64::from(scale as f32) == scale => {
-                    self.resize(sampling, axis..axis + 1, Some(w.numbers(Dtype::F32, [1], [scale])), None)
+            Kind::Sample { axis, sampling } => {
+                match self.graph.number(self.node(2)).and_then(|own| own.exact()) {
+                    Some(scale) if f64::from(scale as f32) == scale => self.resize(
+                        sampling,
+                        axis..axis + 1,
+                        Some(w.numbers(Dtype::F32, [1], [scale])),
+                        None,
+                    ),
+                    _ => self.resize(sampling, axis..axis + 1, None, Some(self.entry(1))),
                 }
-                _ => self.resize(sampling, axis..axis + 1, None, Some(self.entry(1))),
-            },
+            }
             _ => return Err(self.refusal()),
         })
     }
 
-    fn resize(&self, sampling: Sampling, axes: std::ops::Range<usize>, scales: Option<Value>, sizes: Option<Value>) -> Value {
+    fn resize(
+        &self,
+        sampling: Sampling,
+        axes: std::ops::Range<usize>,
+        scales: Option<Value>,
+        sizes: Option<Value>,
+    ) -> Value {
         let mode = match sampling.interpolation {
             Interpolation::Nearest => "nearest",
             Interpolation::Bilinear => "linear",
             Interpolation::Bicubic => "cubic",
         };
+        // ONNX Runtime has its cubic mode only for images, so a sequence becomes one of a single column.
+        let (w, is_sequence) = (self.writer, self.shape(0).len() == 3);
+        let x = if is_sequence { w.listed("Unsqueeze", self.at(0), &[3]) } else { self.at(0) };
         let attributes = vec![
             ints("axes", axes),
             text("mode", mode),
@@ -91,6 +138,7 @@ impl Layer<'_> {
             int("exclude_outside", sampling.excludes_outside),
             int("antialias", sampling.antialiases),
         ];
-        self.writer.with("Resize", [Some(self.at(0)), None, scales, sizes], attributes)
+        let y = w.with("Resize", [Some(x), None, scales, sizes], attributes);
+        if is_sequence { w.listed("Squeeze", y, &[3]) } else { y }
     }
 }

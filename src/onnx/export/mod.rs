@@ -96,9 +96,11 @@ impl Exporter<'_> {
             }
             let value = match node.operator_as::<Branch>() {
                 Some(branch) => self.branch(id, branch, depth),
-                None => Layer { graph, writer: &self.writer, values: &self.values, id }.write(node.operator.stored()),
+                None => Layer { graph, writer: &self.writer, values: &self.values, id }
+                    .write(node.operator.stored()),
             };
-            self.values[id] = Some(value.within(graph.label(id))?.cast(&self.writer, dtype_in_file(graph, id)));
+            self.values[id] =
+                Some(value.within(graph.label(id))?.cast(&self.writer, dtype_in_file(graph, id)));
         }
         Ok(())
     }
@@ -108,34 +110,57 @@ impl Exporter<'_> {
         for (name, node) in ["then_branch", "else_branch"].into_iter().zip(branch.values) {
             let (outer, known) = (self.writer.take_nodes(), self.values.clone());
             self.write(&[node], depth + 1)?;
-            let result = std::mem::replace(&mut self.values, known)[node].expect("it has been written");
-            attributes.push(graph_attribute(name, self.writer.close_subgraph(outer, &[], &[result])));
+            let result =
+                std::mem::replace(&mut self.values, known)[node].expect("it has been written");
+            attributes
+                .push(graph_attribute(name, self.writer.close_subgraph(outer, &[], &[result])));
         }
-        let condition = self.values[branch.condition].expect("it has been written").cast(&self.writer, Dtype::Bool);
-        Ok(self.writer.node("If", &[Some(condition)], attributes, &[dtype_in_file(self.graph, id)])[0])
+        let condition = self.values[branch.condition]
+            .expect("it has been written")
+            .cast(&self.writer, Dtype::Bool);
+        Ok(self.writer.node("If", &[Some(condition)], attributes, &[dtype_in_file(self.graph, id)])
+            [0])
     }
 
     /// An axis whose size is a formula has the formula as its name.
     fn describe(&self, name: &str, node: NodeId) -> proto::ValueInfo {
         let dimension = |dim: &crate::graph::Dim| proto::Dimension {
             dim_value: dim.fixed().map(|size| size as i64),
-            dim_param: if dim.fixed().is_none() && dim.equals(dim) { dim.to_string() } else { String::new() },
+            dim_param: if dim.fixed().is_none() && dim.equals(dim) {
+                dim.to_string()
+            } else {
+                String::new()
+            },
         };
-        let shape = proto::Shape { dim: self.graph.nodes()[node].result.shape.iter().map(dimension).collect() };
+        let shape = proto::Shape {
+            dim: self.graph.nodes()[node].result.shape.iter().map(dimension).collect(),
+        };
         writer::value_info(name, dtype_in_file(self.graph, node), Some(shape))
     }
 }
 
-pub fn export(graph: &Graph, metadata: Vec<(String, String)>, read: ReadParameter) -> Result<Vec<u8>> {
+pub fn export(
+    graph: &Graph,
+    metadata: Vec<(String, String)>,
+    read: ReadParameter,
+) -> Result<Vec<u8>> {
     graph.require_input()?;
     crate::base::expect_room(8 * graph.bytes())?;
     let (outputs, mut taken) = (graph.outputs(), HashSet::new());
     let mut unique = |name: String| {
         let numbered = (2..).map(|number| format!("{name}_{number}"));
-        [name.clone()].into_iter().chain(numbered).find(|own| taken.insert(own.clone())).expect("the numbers do not end")
+        [name.clone()]
+            .into_iter()
+            .chain(numbered)
+            .find(|own| taken.insert(own.clone()))
+            .expect("the numbers do not end")
     };
-    let mut exporter = Exporter { graph, writer: Writer::default(), values: vec![None; graph.nodes().len()] };
-    let (mut file, is_needed) = (proto::Graph { name: "model".into(), ..Default::default() }, graph.needed_for(outputs.clone()));
+    let mut exporter =
+        Exporter { graph, writer: Writer::default(), values: vec![None; graph.nodes().len()] };
+    let (mut file, is_needed) = (
+        proto::Graph { name: "model".into(), ..Default::default() },
+        graph.needed_for(outputs.clone()),
+    );
     for (index, &node) in graph.inputs().iter().enumerate() {
         let name = unique(graph.input_name(index)?);
         file.input.push(exporter.describe(&name, node));
@@ -144,20 +169,30 @@ pub fn export(graph: &Graph, metadata: Vec<(String, String)>, read: ReadParamete
     let (dtype, mut bytes) = (graph.dtype().computed(), 0);
     for (index, own) in graph.parameters().iter().enumerate().filter(|own| is_needed[own.1.node]) {
         bytes += (own.range.len() * dtype.size()) as u64;
-        ensure!(bytes < MAX_FILE_BYTES, Unsupported, "the weights take more than the 2 GB that an ONNX file can hold");
-        let (name, stored) = (unique(own.name.clone()), Stored::held(dtype, own.shape, read(index, dtype)?));
+        ensure!(
+            bytes < MAX_FILE_BYTES,
+            Unsupported,
+            "the weights take more than the 2 GB that an ONNX file can hold"
+        );
+        let (name, stored) =
+            (unique(own.name.clone()), Stored::held(dtype, own.shape, read(index, dtype)?));
         file.initializer.push(writer::tensor(&name, &stored)?);
         exporter.values[own.node] = Some(exporter.writer.named(name, dtype));
     }
-    for (node, constant @ &Constant { dtype, shape, .. }) in graph.constants().filter(|own| is_needed[own.0]) {
+    for (node, constant @ &Constant { dtype, shape, .. }) in
+        graph.constants().filter(|own| is_needed[own.0])
+    {
         let mut copy = Vec::new();
         reserve(&mut copy, constant.bytes.len())?;
         copy.extend_from_slice(&constant.bytes);
         let wanted = dtype_in_file(graph, node);
-        let stored = Stored::held(wanted, shape, Stored::held(dtype, shape, copy).bytes_as(wanted)?);
+        let stored =
+            Stored::held(wanted, shape, Stored::held(dtype, shape, copy).bytes_as(wanted)?);
         exporter.values[node] = Some(exporter.writer.constant(&stored)?);
     }
-    let names = (0..outputs.len()).map(|index| graph.output_name(index).map(&mut unique)).collect::<Result<Vec<_>>>()?;
+    let names = (0..outputs.len())
+        .map(|index| graph.output_name(index).map(&mut unique))
+        .collect::<Result<Vec<_>>>()?;
 
     exporter.write(&outputs, 0)?;
     for (name, &node) in names.into_iter().zip(&outputs) {
@@ -171,11 +206,18 @@ pub fn export(graph: &Graph, metadata: Vec<(String, String)>, read: ReadParamete
         producer_version: env!("CARGO_PKG_VERSION").into(),
         graph: Some(file),
         opset_import: vec![proto::Opset { domain: String::new(), version: OPSET }],
-        metadata_props: metadata.into_iter().map(|(key, value)| proto::Entry { key, value }).collect(),
+        metadata_props: metadata
+            .into_iter()
+            .map(|(key, value)| proto::Entry { key, value })
+            .collect(),
         functions: Vec::new(),
     };
     let (len, mut encoded) = (model.encoded_len(), Vec::new());
-    ensure!(len as u64 <= MAX_FILE_BYTES, Unsupported, "the model takes more than the 2 GB that an ONNX file can hold");
+    ensure!(
+        len as u64 <= MAX_FILE_BYTES,
+        Unsupported,
+        "the model takes more than the 2 GB that an ONNX file can hold"
+    );
     reserve(&mut encoded, len)?;
     model.encode_raw(&mut encoded);
     Ok(encoded)
@@ -192,14 +234,20 @@ impl Layer<'_> {
             | Kind::GroupNorm { .. }
             | Kind::Resize { .. }
             | Kind::Sample { .. } => self.image_layer(kind),
-            Kind::Embedding { .. } | Kind::Rope { .. } | Kind::Attention(_) | Kind::Recurrent(_) | Kind::Scan { .. } => {
-                self.sequence_layer(kind)
-            }
+            Kind::Embedding { .. }
+            | Kind::Rope { .. }
+            | Kind::Attention(_)
+            | Kind::Recurrent(_)
+            | Kind::Scan { .. } => self.sequence_layer(kind),
             _ => self.general_layer(kind),
         }
     }
 
     fn refusal(&self) -> crate::base::Error {
-        crate::base::error!(Unsupported, "ONNX has no form for this {} layer", self.graph.nodes()[self.id].operator.name())
+        crate::base::error!(
+            Unsupported,
+            "ONNX has no form for this {} layer",
+            self.graph.nodes()[self.id].operator.name()
+        )
     }
 }

@@ -20,22 +20,39 @@ impl Layer<'_> {
             Kind::Embedding { .. } => {
                 let tokens = self.raw(0).cast(w, Dtype::I64);
                 let y = w.op("Gather", [self.at(1), tokens]);
-                self.optional(2).map_or(y, |table| w.op("Add", [y, w.op("Gather", [table, w.positions(tokens, 1)])]))
+                self.optional(2).map_or(y, |table| {
+                    w.op("Add", [y, w.op("Gather", [table, w.positions(tokens, 1)])])
+                })
             }
             Kind::Rope { heads, rotation } => self.rope(heads, rotation),
             Kind::Attention(settings) => self.attention(settings),
-            Kind::Recurrent(Recurrence::Cells { cell, reverse, ragged }) => self.cells(cell, reverse, ragged, false),
-            Kind::Recurrent(Recurrence::Resumed { cell, reverse, ragged }) => self.cells(cell, reverse, ragged, true),
-            Kind::Recurrent(Recurrence::LastStep { bidirectional, ragged }) => self.last_step(bidirectional, ragged),
+            Kind::Recurrent(Recurrence::Cells { cell, reverse, ragged }) => {
+                self.cells(cell, reverse, ragged, false)
+            }
+            Kind::Recurrent(Recurrence::Resumed { cell, reverse, ragged }) => {
+                self.cells(cell, reverse, ragged, true)
+            }
+            Kind::Recurrent(Recurrence::LastStep { bidirectional, ragged }) => {
+                self.last_step(bidirectional, ragged)
+            }
             Kind::Recurrent(Recurrence::Retention { decays }) => self.retention(&decays),
             Kind::Scan { scan: ScanKind::CausalConv } => {
-                let (x, kernel) = (w.transpose(self.at(0), [0, 2, 1]), self.shape(1).width().usual());
-                let attributes = vec![int("group", self.shape(1)[0].usual()), ints("pads", [kernel - 1, 0])];
-                w.transpose(w.with("Conv", [Some(x), Some(self.at(1)), self.optional(2)], attributes), [0, 2, 1])
+                let (x, kernel) =
+                    (w.transpose(self.at(0), [0, 2, 1]), self.shape(1).width().usual());
+                let attributes =
+                    vec![int("group", self.shape(1)[0].usual()), ints("pads", [kernel - 1, 0])];
+                w.transpose(
+                    w.with("Conv", [Some(x), Some(self.at(1)), self.optional(2)], attributes),
+                    [0, 2, 1],
+                )
             }
             Kind::Scan { scan: ScanKind::TokenShift } => {
-                let earlier = w.slice(w.listed("Pad", self.at(0), &[0, 1, 0, 0, 0, 0]), 1, [0, -1, 1]);
-                w.op("Add", [earlier, w.op("Mul", [self.at(1), w.op("Sub", [self.at(0), earlier])])])
+                let earlier =
+                    w.slice(w.listed("Pad", self.at(0), &[0, 1, 0, 0, 0, 0]), 1, [0, -1, 1]);
+                w.op(
+                    "Add",
+                    [earlier, w.op("Mul", [self.at(1), w.op("Sub", [self.at(0), earlier])])],
+                )
             }
             Kind::Scan { scan: ScanKind::Mamba } => self.mamba(),
             Kind::Scan { scan: ScanKind::Rwkv } => self.rwkv(),
@@ -57,10 +74,19 @@ impl Layer<'_> {
     fn rope(&self, heads: usize, rotation: Rotation) -> Value {
         let (w, channels) = (self.writer, self.shape(0).width().usual() / heads);
         let (x, turned) = (self.in_heads(self.at(0), heads, channels), rotation.turned(channels));
-        let speeds = w.numbers(Dtype::F64, [turned / 2], (0..turned / 2).map(|pair| TAU * rotation.turns(pair, channels)));
-        let angles = w.op("Mul", [w.listed("Unsqueeze", w.positions(x, 2).cast(w, Dtype::F64), &[1]), speeds]);
+        let speeds = w.numbers(
+            Dtype::F64,
+            [turned / 2],
+            (0..turned / 2).map(|pair| TAU * rotation.turns(pair, channels)),
+        );
+        let angles = w.op(
+            "Mul",
+            [w.listed("Unsqueeze", w.positions(x, 2).cast(w, Dtype::F64), &[1]), speeds],
+        );
         // Whole turns are taken out in f64, since few runtimes have a cosine of that type.
-        let angles = w.op("Sub", [angles, w.by("Mul", w.op("Floor", [w.by("Div", angles, TAU)]), TAU)]).cast(w, x.dtype);
+        let angles = w
+            .op("Sub", [angles, w.by("Mul", w.op("Floor", [w.by("Div", angles, TAU)]), TAU)])
+            .cast(w, x.dtype);
         let [cos, sin] = ["Cos", "Sin"].map(|op| w.op(op, [angles]));
         let (end, half) = (turned as i64, turned as i64 / 2);
         let (spans, axis) = match rotation.pairing {
@@ -68,22 +94,45 @@ impl Layer<'_> {
             Pairing::Neighbours => ([[0, end, 2], [1, end, 2]], 4),
         };
         let [a, b] = spans.map(|span| w.slice(x, 3, span));
-        let mix = |op, first, second| w.listed("Unsqueeze", w.op(op, [w.op("Mul", [a, first]), w.op("Mul", [b, second])]), &[axis]);
-        let y = w.listed("Reshape", w.concat(&[mix("Sub", cos, sin), mix("Add", sin, cos)], axis), &[0, 0, 0, end]);
-        self.merged(if turned == channels { y } else { w.concat(&[y, w.part(x, 3, turned..channels)], 3) })
+        let mix = |op, first, second| {
+            w.listed(
+                "Unsqueeze",
+                w.op(op, [w.op("Mul", [a, first]), w.op("Mul", [b, second])]),
+                &[axis],
+            )
+        };
+        let y = w.listed(
+            "Reshape",
+            w.concat(&[mix("Sub", cos, sin), mix("Add", sin, cos)], axis),
+            &[0, 0, 0, end],
+        );
+        self.merged(if turned == channels {
+            y
+        } else {
+            w.concat(&[y, w.part(x, 3, turned..channels)], 3)
+        })
     }
 
-    fn attention(&self, Heads { heads, key_heads, causal, window, masked, scale, .. }: Heads) -> Value {
-        let (w, channels) = (self.writer, self.graph.nodes()[self.id].result.shape.width().usual() / heads);
+    fn attention(
+        &self,
+        Heads { heads, key_heads, causal, window, masked, scale, .. }: Heads,
+    ) -> Value {
+        let (w, channels) =
+            (self.writer, self.graph.nodes()[self.id].result.shape.width().usual() / heads);
         let ends = [0, heads, heads + key_heads, heads + 2 * key_heads];
         let [q, k, v] = [0, 1, 2].map(|which| {
             let (own, is_packed) = (ends[which + 1] - ends[which], self.count() < 3);
-            let x = if is_packed { w.part(self.at(0), 2, ends[which] * channels..ends[which + 1] * channels) } else { self.at(which) };
+            let x = if is_packed {
+                w.part(self.at(0), 2, ends[which] * channels..ends[which + 1] * channels)
+            } else {
+                self.at(which)
+            };
             let x = self.in_heads(x, own, channels);
             if own == heads {
                 return x;
             }
-            let copies = w.listed("Expand", w.listed("Unsqueeze", x, &[2]), &[(heads / own) as i64, 1, 1]);
+            let copies =
+                w.listed("Expand", w.listed("Unsqueeze", x, &[2]), &[(heads / own) as i64, 1, 1]);
             w.op("Reshape", [copies, w.concat(&[w.list(&[0, heads as i64]), w.sizes(x, 2..4)], 0)])
         });
         let scale = if scale == 0.0 { (channels as f64).powf(-0.5) } else { scale };
@@ -91,18 +140,30 @@ impl Layer<'_> {
         let mut shown = Vec::new();
         if causal {
             let lead = w.op("Sub", [w.sizes(k, 2..3), w.sizes(q, 2..3)]);
-            let (key, query) = (w.positions(k, 2), w.op("Add", [w.listed("Unsqueeze", w.positions(q, 2), &[1]), lead]));
+            let (key, query) = (
+                w.positions(k, 2),
+                w.op("Add", [w.listed("Unsqueeze", w.positions(q, 2), &[1]), lead]),
+            );
             shown.push(w.test("LessOrEqual", key, query));
-            shown.extend((window > 0).then(|| w.test("Greater", key, w.by("Sub", query, window as f64))));
+            shown.extend(
+                (window > 0).then(|| w.test("Greater", key, w.by("Sub", query, window as f64))),
+            );
         }
-        shown.extend(masked.then(|| w.listed("Unsqueeze", self.raw(self.count() - 1).cast(w, Dtype::Bool), &[1, 2])));
+        shown.extend(masked.then(|| {
+            w.listed("Unsqueeze", self.raw(self.count() - 1).cast(w, Dtype::Bool), &[1, 2])
+        }));
         let shown = shown.into_iter().reduce(|a, b| w.op("And", [a, b]));
         if let Some(shown) = shown {
-            scores = w.op("Add", [scores, w.choose(shown, w.scalar(q.dtype, 0.0), w.scalar(q.dtype, HIDDEN))]);
+            scores = w.op(
+                "Add",
+                [scores, w.choose(shown, w.scalar(q.dtype, 0.0), w.scalar(q.dtype, HIDDEN))],
+            );
         }
         let mut y = w.op("MatMul", [w.with("Softmax", [scores], vec![int("axis", 3)]), v]);
         // A query that sees no key gets zeros.
-        if let Some(shown) = shown.filter(|_| masked || self.count() >= 3 && !self.shape(0)[1].equals(&self.shape(1)[1])) {
+        if let Some(shown) = shown
+            .filter(|_| masked || self.count() >= 3 && !self.shape(0)[1].equals(&self.shape(1)[1]))
+        {
             y = w.op("Mul", [y, w.reduce("ReduceMax", shown.cast(w, y.dtype), -1)]);
         }
         self.merged(y)
@@ -110,14 +171,21 @@ impl Layer<'_> {
 
     fn cells(&self, cell: Cell, reverse: bool, ragged: bool, has_states: bool) -> Value {
         let (w, first) = (self.writer, usize::from(has_states));
-        let (hidden, floats) = (self.shape(first + 2).width().usual(), self.count() - usize::from(ragged));
+        let (hidden, floats) =
+            (self.shape(first + 2).width().usual(), self.count() - usize::from(ragged));
         let reordered = |operand: usize| {
-            let gate = |position| gate_order(cell).iter().position(|&own| own == position).unwrap_or(0);
-            let gates = (0..cell.gates()).map(gate).map(|own| w.part(self.at(first + operand), 0, own * hidden..(own + 1) * hidden));
+            let gate =
+                |position| gate_order(cell).iter().position(|&own| own == position).unwrap_or(0);
+            let gates = (0..cell.gates())
+                .map(gate)
+                .map(|own| w.part(self.at(first + operand), 0, own * hidden..(own + 1) * hidden));
             w.listed("Unsqueeze", w.concat(&gates.collect::<Vec<_>>(), 0), &[0])
         };
         let swapped = |x| w.transpose(x, [1, 0, 2]);
-        let state = |which: usize| (has_states && which < cell.states()).then(|| swapped(w.part(self.at(0), 1, which..which + 1)));
+        let state = |which: usize| {
+            (has_states && which < cell.states())
+                .then(|| swapped(w.part(self.at(0), 1, which..which + 1)))
+        };
         let inputs = [
             Some(swapped(self.at(first))),
             Some(reordered(1)),
@@ -127,7 +195,10 @@ impl Layer<'_> {
             state(0),
             state(1),
         ];
-        let mut attributes = vec![int("hidden_size", hidden), text("direction", if reverse { "reverse" } else { "forward" })];
+        let mut attributes = vec![
+            int("hidden_size", hidden),
+            text("direction", if reverse { "reverse" } else { "forward" }),
+        ];
         let (op, setting) = match cell {
             Cell::Lstm => ("LSTM", None),
             Cell::Gru => ("GRU", Some(int("linear_before_reset", 1))),
@@ -135,7 +206,8 @@ impl Layer<'_> {
             Cell::RnnRelu => ("RNN", Some(texts("activations", "Relu"))),
         };
         attributes.extend(setting);
-        let mut outputs = w.node(op, &inputs, attributes, &vec![self.dtype(); 1 + first * cell.states()]);
+        let mut outputs =
+            w.node(op, &inputs, attributes, &vec![self.dtype(); 1 + first * cell.states()]);
         outputs[0] = w.listed("Squeeze", outputs[0], &[1]);
         swapped(w.concat(&outputs, 0))
     }
@@ -144,22 +216,35 @@ impl Layer<'_> {
         let (w, x, width) = (self.writer, self.at(0), self.shape(0).width().usual());
         let lengths = ragged.then(|| w.listed("Unsqueeze", self.raw(1).cast(w, Dtype::I64), &[1]));
         let mut y = match lengths {
-            Some(lengths) => w.with("GatherND", [x, w.by("Sub", lengths, 1.0)], vec![int("batch_dims", 1)]),
+            Some(lengths) => {
+                w.with("GatherND", [x, w.by("Sub", lengths, 1.0)], vec![int("batch_dims", 1)])
+            }
             None => w.select(x, 1, -1),
         };
         if bidirectional {
-            y = w.concat(&[w.part(y, 1, 0..width / 2), w.part(w.select(x, 1, 0), 1, width / 2..width)], 1);
+            y = w.concat(
+                &[w.part(y, 1, 0..width / 2), w.part(w.select(x, 1, 0), 1, width / 2..width)],
+                1,
+            );
         }
         lengths.map_or(y, |lengths| w.choose(lengths, y, w.scalar(y.dtype, 0.0)))
     }
 
     fn retention(&self, decays: &[f64]) -> Value {
         let (w, heads) = (self.writer, decays.len());
-        let [q, k, v] = [0, 1, 2].map(|own| self.in_heads(self.at(own), heads, self.shape(own).width().usual() / heads));
+        let [q, k, v] = [0, 1, 2]
+            .map(|own| self.in_heads(self.at(own), heads, self.shape(own).width().usual() / heads));
         let steps = w.positions(q, 2).cast(w, q.dtype);
         let distances = w.op("Abs", [w.op("Sub", [w.listed("Unsqueeze", steps, &[1]), steps])]);
-        let factors = w.op("Pow", [w.numbers(q.dtype, [heads, 1, 1], decays.iter().copied()), distances]);
-        let scores = w.op("Mul", [w.op("MatMul", [q, w.transpose(k, [0, 1, 3, 2])]), w.with("Trilu", [factors], vec![int("upper", 0)])]);
+        let factors =
+            w.op("Pow", [w.numbers(q.dtype, [heads, 1, 1], decays.iter().copied()), distances]);
+        let scores = w.op(
+            "Mul",
+            [
+                w.op("MatMul", [q, w.transpose(k, [0, 1, 3, 2])]),
+                w.with("Trilu", [factors], vec![int("upper", 0)]),
+            ],
+        );
         w.transpose(w.op("MatMul", [scores, v]), [0, 2, 1, 3])
     }
 
@@ -174,8 +259,14 @@ impl Layer<'_> {
         let (w, new) = (self.writer, |like: Value| self.writer.new_value("step", like.dtype));
         let (outer, earlier, now) = (w.take_nodes(), states.map(new), sequences.map(new));
         let (next, y) = step(earlier, now);
-        let body = w.close_subgraph(outer, &[&earlier[..], &now].concat(), &[&next[..], &[y]].concat());
-        let attributes = vec![graph_attribute("body", body), int("num_scan_inputs", N), ints("scan_input_axes", [1; N]), ints("scan_output_axes", [1])];
+        let body =
+            w.close_subgraph(outer, &[&earlier[..], &now].concat(), &[&next[..], &[y]].concat());
+        let attributes = vec![
+            graph_attribute("body", body),
+            int("num_scan_inputs", N),
+            ints("scan_input_axes", [1; N]),
+            ints("scan_output_axes", [1]),
+        ];
         let inputs: Vec<_> = states.into_iter().chain(sequences).map(Some).collect();
         w.node("Scan", &inputs, attributes, &vec![self.dtype(); S + 1])[S]
     }
@@ -190,12 +281,17 @@ impl Layer<'_> {
     fn mamba(&self) -> Value {
         let (w, [x, z, log_a, b, c, d]) = (self.writer, [0, 1, 2, 3, 4, 5].map(|own| self.at(own)));
         let (a, delta) = (w.op("Neg", [w.op("Exp", [log_a])]), w.op("Softplus", [z]));
-        let y = self.scan([self.filled(0.0, 2)], [delta, w.op("Mul", [delta, x]), b, c], |[h], steps| {
-            let [delta, input, b, c] = [(0, 2), (1, 2), (2, 1), (3, 2)].map(|(own, axis)| w.listed("Unsqueeze", steps[own], &[axis]));
-            let kept = w.op("Mul", [w.op("Exp", [w.op("Mul", [delta, a])]), h]);
-            let h = w.op("Add", [kept, w.op("Mul", [input, b])]);
-            ([h], w.listed("Squeeze", w.op("MatMul", [h, c]), &[2]))
-        });
+        let y = self.scan(
+            [self.filled(0.0, 2)],
+            [delta, w.op("Mul", [delta, x]), b, c],
+            |[h], steps| {
+                let [delta, input, b, c] = [(0, 2), (1, 2), (2, 1), (3, 2)]
+                    .map(|(own, axis)| w.listed("Unsqueeze", steps[own], &[axis]));
+                let kept = w.op("Mul", [w.op("Exp", [w.op("Mul", [delta, a])]), h]);
+                let h = w.op("Add", [kept, w.op("Mul", [input, b])]);
+                ([h], w.listed("Squeeze", w.op("MatMul", [h, c]), &[2]))
+            },
+        );
         w.op("Add", [y, w.op("Mul", [d, x])])
     }
 
@@ -203,15 +299,23 @@ impl Layer<'_> {
     fn rwkv(&self) -> Value {
         let (w, [r, k, v, log_w, u]) = (self.writer, [0, 1, 2, 3, 4].map(|own| self.at(own)));
         let decay = w.op("Exp", [log_w]);
-        let y = self.scan([0.0, 0.0, HIDDEN].map(|own| self.filled(own, 4)), [k, v], |[a, b, most], [k, v]| {
-            let extended = |old: Value, new: Value| {
-                let most = w.op("Max", [old, new]);
-                let [old, new] = [old, new].map(|own| w.op("Exp", [w.op("Sub", [own, most])]));
-                [w.op("Add", [w.op("Mul", [old, a]), w.op("Mul", [new, v])]), w.op("Add", [w.op("Mul", [old, b]), new]), most]
-            };
-            let [above, below, _] = extended(most, w.op("Add", [u, k]));
-            (extended(w.op("Sub", [most, decay]), k), w.op("Div", [above, below]))
-        });
+        let y = self.scan(
+            [0.0, 0.0, HIDDEN].map(|own| self.filled(own, 4)),
+            [k, v],
+            |[a, b, most], [k, v]| {
+                let extended = |old: Value, new: Value| {
+                    let most = w.op("Max", [old, new]);
+                    let [old, new] = [old, new].map(|own| w.op("Exp", [w.op("Sub", [own, most])]));
+                    [
+                        w.op("Add", [w.op("Mul", [old, a]), w.op("Mul", [new, v])]),
+                        w.op("Add", [w.op("Mul", [old, b]), new]),
+                        most,
+                    ]
+                };
+                let [above, below, _] = extended(most, w.op("Add", [u, k]));
+                (extended(w.op("Sub", [most, decay]), k), w.op("Div", [above, below]))
+            },
+        );
         w.op("Mul", [w.op("Sigmoid", [r]), y])
     }
 }

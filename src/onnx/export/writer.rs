@@ -16,7 +16,9 @@ impl Value {
     pub fn cast(self, writer: &Writer, dtype: Dtype) -> Self {
         match self.dtype == dtype {
             true => self,
-            false => writer.node("Cast", &[Some(self)], vec![int("to", code_of(dtype))], &[dtype])[0],
+            false => {
+                writer.node("Cast", &[Some(self)], vec![int("to", code_of(dtype))], &[dtype])[0]
+            }
         }
     }
 }
@@ -42,7 +44,10 @@ pub fn float(name: &str, value: f64) -> Attribute {
 }
 
 pub fn ints(name: &str, values: impl IntoIterator<Item = usize>) -> Attribute {
-    Attribute { ints: values.into_iter().map(|own| own as i64).collect(), ..attribute(name, kind::INTS) }
+    Attribute {
+        ints: values.into_iter().map(|own| own as i64).collect(),
+        ..attribute(name, kind::INTS)
+    }
 }
 
 pub fn text(name: &str, value: &'static str) -> Attribute {
@@ -58,8 +63,15 @@ pub fn graph_attribute(name: &str, graph: proto::Graph) -> Attribute {
 }
 
 pub fn tensor(name: &str, stored: &Stored) -> Result<proto::Tensor> {
-    let (dims, data_type) = (stored.shape.iter().map(|&size| size as i64).collect(), code_of(stored.dtype));
-    Ok(proto::Tensor { name: name.into(), dims, data_type, raw_data: stored.bytes()?, ..Default::default() })
+    let (dims, data_type) =
+        (stored.shape.iter().map(|&size| size as i64).collect(), code_of(stored.dtype));
+    Ok(proto::Tensor {
+        name: name.into(),
+        dims,
+        data_type,
+        raw_data: stored.bytes()?,
+        ..Default::default()
+    })
 }
 
 pub fn value_info(name: &str, dtype: Dtype, shape: Option<proto::Shape>) -> proto::ValueInfo {
@@ -86,7 +98,12 @@ impl Writer {
 
     pub fn rename(&self, value: Value, name: String) {
         let (input, output) = (vec![self.name(value)], vec![name]);
-        self.nodes.borrow_mut().push(proto::Node { op_type: "Identity".into(), input, output, ..Default::default() });
+        self.nodes.borrow_mut().push(proto::Node {
+            op_type: "Identity".into(),
+            input,
+            output,
+            ..Default::default()
+        });
     }
 
     pub fn take_nodes(&self) -> Vec<proto::Node> {
@@ -94,25 +111,51 @@ impl Writer {
     }
 
     /// Makes a graph of the nodes since [`Self::take_nodes`] gave `outer`.
-    pub fn close_subgraph(&self, outer: Vec<proto::Node>, inputs: &[Value], outputs: &[Value]) -> proto::Graph {
+    pub fn close_subgraph(
+        &self,
+        outer: Vec<proto::Node>,
+        inputs: &[Value],
+        outputs: &[Value],
+    ) -> proto::Graph {
         let describe = |own: Value| value_info(&self.name(own), own.dtype, None);
         let output = outputs.iter().map(|&own| describe(self.op("Identity", [own]))).collect();
-        let (input, node) = (inputs.iter().copied().map(describe).collect(), self.nodes.replace(outer));
+        let (input, node) =
+            (inputs.iter().copied().map(describe).collect(), self.nodes.replace(outer));
         proto::Graph { name: "body".into(), node, input, output, ..Default::default() }
     }
 
     /// Adds a node with an output of each dtype.
-    pub fn node(&self, op: &str, inputs: &[Option<Value>], attribute: Vec<Attribute>, dtypes: &[Dtype]) -> Vec<Value> {
+    pub fn node(
+        &self,
+        op: &str,
+        inputs: &[Option<Value>],
+        attribute: Vec<Attribute>,
+        dtypes: &[Dtype],
+    ) -> Vec<Value> {
         let outputs: Vec<_> = dtypes.iter().map(|&dtype| self.new_value(op, dtype)).collect();
         let count = inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        let input = inputs[..count].iter().map(|own| own.map_or(String::new(), |own| self.name(own))).collect();
+        let input = inputs[..count]
+            .iter()
+            .map(|own| own.map_or(String::new(), |own| self.name(own)))
+            .collect();
         let output = outputs.iter().map(|&own| self.name(own)).collect();
-        self.nodes.borrow_mut().push(proto::Node { op_type: op.into(), input, output, attribute, ..Default::default() });
+        self.nodes.borrow_mut().push(proto::Node {
+            op_type: op.into(),
+            input,
+            output,
+            attribute,
+            ..Default::default()
+        });
         outputs
     }
 
     /// Adds a node whose one output has the dtype of its first input.
-    pub fn with<const N: usize>(&self, op: &str, inputs: [impl Into<Option<Value>>; N], attributes: Vec<Attribute>) -> Value {
+    pub fn with<const N: usize>(
+        &self,
+        op: &str,
+        inputs: [impl Into<Option<Value>>; N],
+        attributes: Vec<Attribute>,
+    ) -> Value {
         let inputs = inputs.map(Into::into);
         self.node(op, &inputs, attributes, &[inputs[0].map_or(Dtype::F32, |own| own.dtype)])[0]
     }
@@ -130,12 +173,20 @@ impl Writer {
     }
 
     pub fn constant(&self, stored: &Stored) -> Result<Value> {
-        let value = Attribute { t: Some(Box::new(tensor("", stored)?)), ..attribute("value", kind::TENSOR) };
+        let value = Attribute {
+            t: Some(Box::new(tensor("", stored)?)),
+            ..attribute("value", kind::TENSOR)
+        };
         Ok(self.node("Constant", &[], vec![value], &[stored.dtype])[0])
     }
 
     /// For a few numbers.
-    pub fn numbers(&self, dtype: Dtype, shape: impl Into<Dims>, numbers: impl IntoIterator<Item = f64>) -> Value {
+    pub fn numbers(
+        &self,
+        dtype: Dtype,
+        shape: impl Into<Dims>,
+        numbers: impl IntoIterator<Item = f64>,
+    ) -> Value {
         let mut bytes = Vec::new();
         numbers.into_iter().for_each(|number| dtype.encode(number, &mut bytes));
         self.constant(&Stored::held(dtype, shape.into(), bytes)).expect("its bytes are at hand")
@@ -151,7 +202,11 @@ impl Writer {
     }
 
     pub fn list(&self, integers: &[i64]) -> Value {
-        let stored = Stored::held(Dtype::I64, [integers.len()].into(), bytemuck::cast_slice(integers).to_vec());
+        let stored = Stored::held(
+            Dtype::I64,
+            [integers.len()].into(),
+            bytemuck::cast_slice(integers).to_vec(),
+        );
         self.constant(&stored).expect("its bytes are at hand")
     }
 
@@ -162,7 +217,10 @@ impl Writer {
 
     /// The sizes of some axes, as a vector.
     pub fn sizes(&self, x: Value, axes: std::ops::Range<usize>) -> Value {
-        Value { dtype: Dtype::I64, ..self.with("Shape", [x], vec![int("start", axes.start), int("end", axes.end)]) }
+        Value {
+            dtype: Dtype::I64,
+            ..self.with("Shape", [x], vec![int("start", axes.start), int("end", axes.end)])
+        }
     }
 
     /// The integers below the size of an axis.

@@ -25,6 +25,7 @@ ops! { |b, call|
     "Equal"(2) => compare(b, call, Eq),
     "Erf"(1) => b.unary(Erf, b.as_floats(call.input(0)?)?),
     "Exp"(1) => b.unary(Exp, call.input(0)?),
+    "Expm1"(1) => exp_minus_one(b, call.input(0)?),
     "Floor"(1) => b.round(call.input(0)?, Rounding::Down),
     "Gelu"(1) => b.unary(call.choice("approximate", &[("none", Gelu), ("tanh", GeluTanh)])?, call.input(0)?),
     "Greater"(2) => compare(b, call, Gt),
@@ -91,7 +92,8 @@ fn activate(b: &Builder, call: &Call, function: Function) -> Result<NodeId> {
 fn cast(b: &Builder, call: &Call, dtype: Dtype) -> Result<NodeId> {
     // They concern only the 8-bit floats.
     call.allow(&["saturate", "round_mode"]);
-    let y = b.cast(call.input(0)?, dtype)?;
+    let y =
+        b.cast(call.input(0)?, if dtype.is_half() && b.widens_halves { b.floats } else { dtype })?;
     if dtype.is_float() && dtype != Dtype::F64 { b.cast(y, b.floats) } else { Ok(y) }
 }
 
@@ -114,10 +116,14 @@ fn clip(b: &Builder, call: &Call) -> Result<NodeId> {
 /// A model that was exported in training gets a dropout layer, which is active only in a fit.
 fn dropout(b: &Builder, call: &Call) -> Result<Vec<NodeId>> {
     call.allow(&["seed", "ratio"]);
-    let constant = |input: usize, default: f64| call.optional(input).map_or(Some(default), |node| b.uniform(node));
+    let constant = |input: usize, default: f64| {
+        call.optional(input).map_or(Some(default), |node| b.uniform(node))
+    };
     let x = call.input(0)?;
     match (constant(2, 0.0), constant(1, 0.5)) {
-        (Some(0.0), _) | (_, Some(0.0)) => Ok(vec![x, b.expand(b.scalar(Dtype::Bool, 1.0)?, &b.sizes(x)?)?]),
+        (Some(0.0), _) | (_, Some(0.0)) => {
+            Ok(vec![x, b.expand(b.scalar(Dtype::Bool, 1.0)?, &b.sizes(x)?)?])
+        }
         (Some(_), Some(rate)) => Ok(vec![b.add_once(None, b.source(x), Dropout { x, rate })?]),
         _ => Err(error!(Unsupported, "training_mode and ratio must be constants")),
     }
@@ -177,6 +183,12 @@ fn hyperbolic(b: &Builder, x: NodeId, op: BinaryOp) -> Result<NodeId> {
     if op == Add { Ok(cosh) } else { b.times(cosh, b.unary(Tanh, x)?) }
 }
 
+/// `tanh(x / 2) (exp(x) + 1)` does not cancel near 0. Below the precision of f64, the result is `x`.
+fn exp_minus_one(b: &Builder, x: NodeId) -> Result<NodeId> {
+    let y = b.times(b.unary(Tanh, b.times(x, 0.5)?)?, b.plus(b.unary(Exp, x)?, 1.0)?)?;
+    b.choose(b.compare(Lt, b.unary(Abs, x)?, f64::EPSILON)?, x, y)
+}
+
 /// The rounding error of `1 + x` is put back, divided by the logarithm's argument.
 fn log_of_one_plus(b: &Builder, x: NodeId) -> Result<NodeId> {
     let sum = b.plus(x, 1.0)?;
@@ -219,7 +231,8 @@ fn remainder(b: &Builder, call: &Call) -> Result<NodeId> {
         rest = b.choose(b.compare(Eq, quotient, 0.0)?, x, rest)?;
     }
     if !has_sign_of_dividend {
-        let signs_differ = b.compare(Ne, b.compare(Lt, rest, 0.0)?, b.compare(Lt, divisor, 0.0)?)?;
+        let signs_differ =
+            b.compare(Ne, b.compare(Lt, rest, 0.0)?, b.compare(Lt, divisor, 0.0)?)?;
         let wraps = b.least(signs_differ, b.compare(Ne, rest, 0.0)?)?;
         rest = b.choose(wraps, b.plus(rest, divisor)?, rest)?;
     }

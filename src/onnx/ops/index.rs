@@ -26,9 +26,14 @@ impl Builder {
         let source = self.view(indices, |own: &Reshape| own.x).unwrap_or(indices);
         match (self.literal(indices), size) {
             _ if self.stored(plain).is_some() => Ok(plain),
-            (Some(at), Some(size)) if (-size..size).contains(&at) => self.select(x, axis, at.rem_euclid(size) as usize),
+            (Some(at), Some(size)) if (-size..size).contains(&at) => {
+                self.select(x, axis, at.rem_euclid(size) as usize)
+            }
             (Some(index), None) => self.add(Select { x, axis: axis as i32, index: index as i64 }),
-            _ if is_table && self.rank(indices) == 2 && self.view(source, |_: &Input| ()).is_some() => {
+            _ if is_table
+                && self.rank(indices) == 2
+                && self.view(source, |_: &Input| ()).is_some() =>
+            {
                 self.add(Embedding { tokens: indices, table: x, positions: None, padding: None })
             }
             _ => Ok(plain),
@@ -41,7 +46,11 @@ impl Builder {
     }
 
     /// The row-major position among axes of these sizes, from the index for each.
-    fn flat_indices(&self, sizes: &[Count], index: impl Fn(usize) -> Result<NodeId>) -> Result<NodeId> {
+    fn flat_indices(
+        &self,
+        sizes: &[Count],
+        index: impl Fn(usize) -> Result<NodeId>,
+    ) -> Result<NodeId> {
         (1..sizes.len()).try_fold(index(0)?, |outer, axis| {
             self.plus(self.times(outer, self.value(sizes[axis], Dtype::I64)?)?, index(axis)?)
         })
@@ -49,9 +58,14 @@ impl Builder {
 
     fn element_positions(&self, x: NodeId, indices: NodeId, axis: usize) -> Result<NodeId> {
         let (sizes, counts) = (self.sizes(x)?, self.sizes(indices)?);
-        ensure!(sizes.len() == counts.len(), Format, "the indices do not have the rank of the data");
+        ensure!(
+            sizes.len() == counts.len(),
+            Format,
+            "the indices do not have the rank of the data"
+        );
         self.flat_indices(&sizes, |own| {
-            let index = if own == axis { indices } else { self.ramp(counts[own], own, sizes.len())? };
+            let index =
+                if own == axis { indices } else { self.ramp(counts[own], own, sizes.len())? };
             self.checked_indices(index, sizes[own])
         })
     }
@@ -64,12 +78,21 @@ impl Builder {
     fn slice_positions(&self, x: NodeId, indices: NodeId, batch: usize) -> Result<(NodeId, usize)> {
         let (sizes, rank) = (self.sizes(x)?, self.rank(indices));
         let tuple = self.shape(indices).last().and_then(Dim::fixed).filter(|&own| own > 0);
-        let axes = tuple.map(|own| own.saturating_add(batch)).filter(|&own| own <= sizes.len() && batch < rank);
+        let axes = tuple
+            .map(|own| own.saturating_add(batch))
+            .filter(|&own| own <= sizes.len() && batch < rank);
         let axes = axes.ok_or_else(|| {
-            error!(Unsupported, "indices of shape {} do not name axes of {}", self.shape(indices), self.shape(x))
+            error!(
+                Unsupported,
+                "indices of shape {} do not name axes of {}",
+                self.shape(indices),
+                self.shape(x)
+            )
         })?;
         let positions = self.flat_indices(&sizes[..axes], |axis| match axis.checked_sub(batch) {
-            Some(entry) => self.checked_indices(self.select(indices, rank - 1, entry)?, sizes[axis]),
+            Some(entry) => {
+                self.checked_indices(self.select(indices, rank - 1, entry)?, sizes[axis])
+            }
             None => self.ramp(sizes[axis], axis, rank - 1),
         });
         Ok((positions?, axes))
@@ -79,7 +102,19 @@ impl Builder {
 fn gather_slices(b: &Builder, call: &Call) -> Result<NodeId> {
     let (x, batch) = (call.input(0)?, call.int("batch_dims", 0)? as usize);
     let (positions, axes) = b.slice_positions(x, call.input(1)?, batch)?;
-    b.gather(b.replace_axes(x, 0..axes, &[b.product_of(&b.sizes(x)?[..axes])?])?, positions, 0)
+    let y = b.gather(
+        b.replace_axes(x, 0..axes, &[b.product_of(&b.sizes(x)?[..axes])?])?,
+        positions,
+        0,
+    )?;
+    if batch == 0 && axes == b.rank(x) {
+        let tuples = call.input(1)?;
+        let indices = (0..axes)
+            .map(|axis| b.select(tuples, b.rank(tuples) - 1, axis))
+            .collect::<Result<_>>()?;
+        b.state.borrow_mut().ramps.lookups.insert(y, (x, indices));
+    }
+    Ok(y)
 }
 
 /// `positions` count the slices after the first `axes` axes. Where one comes twice, its updates are averaged.
@@ -126,11 +161,13 @@ fn top_k(b: &Builder, call: &Call) -> Result<Vec<NodeId>> {
 
 fn one_hot(b: &Builder, call: &Call) -> Result<NodeId> {
     let (indices, values) = (b.cast(call.input(0)?, Dtype::I64)?, call.input(2)?);
-    let (depth, rank) = (b.whole(call.number(b, "depth", 1)?, Rounding::TowardZero)?, b.rank(indices) + 1);
+    let (depth, rank) =
+        (b.whole(call.number(b, "depth", 1)?, Rounding::TowardZero)?, b.rank(indices) + 1);
     let axis = axis_in(call.int("axis", -1)?, rank)?;
     let wrapped = b.plus(indices, b.value(depth, Dtype::I64)?)?;
     let indices = b.choose(b.compare(CompareOp::Lt, indices, 0.0)?, wrapped, indices)?;
-    let is_hot = b.compare(CompareOp::Eq, b.unsqueeze(indices, axis)?, b.ramp(depth, axis, rank)?)?;
+    let is_hot =
+        b.compare(CompareOp::Eq, b.unsqueeze(indices, axis)?, b.ramp(depth, axis, rank)?)?;
     b.choose(is_hot, b.select(values, 0, 1)?, b.select(values, 0, 0)?)
 }
 
@@ -143,7 +180,10 @@ fn diagonals(b: &Builder, x: NodeId, op: CompareOp, offset: NodeId) -> Result<No
 }
 
 fn triangle(b: &Builder, call: &Call) -> Result<NodeId> {
-    let (x, offset) = (call.input(0)?, call.optional(1).map_or_else(|| b.scalar(Dtype::I64, 0.0), |k| b.reshape(k, &[]))?);
+    let (x, offset) = (
+        call.input(0)?,
+        call.optional(1).map_or_else(|| b.scalar(Dtype::I64, 0.0), |k| b.reshape(k, &[]))?,
+    );
     let op = if call.flag("upper", true)? { CompareOp::Ge } else { CompareOp::Le };
     b.choose(diagonals(b, x, op, offset)?, x, 0.0)
 }

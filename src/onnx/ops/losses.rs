@@ -9,8 +9,7 @@ ops! { |b, call|
 }
 
 fn cross_entropy(b: &Builder, call: &Call) -> Result<Vec<NodeId>> {
-    let scores = call.input(0)?;
-    let logarithms = b.log_softmax(scores, crate::onnx::call::axis_in(1, b.rank(scores))?)?;
+    let logarithms = b.add(LogSoftmax { x: call.input(0)?, axis: 1 })?;
     Ok(vec![negative_log_likelihood(b, call, logarithms)?, logarithms])
 }
 
@@ -21,7 +20,9 @@ fn negative_log_likelihood(b: &Builder, call: &Call, logarithms: NodeId) -> Resu
         None => b.compare(CompareOp::Eq, targets, targets)?,
     };
     let targets = b.choose(counts, targets, 0.0)?;
-    let weights = call.optional(2).map_or_else(|| b.scalar(b.floats, 1.0), |own| b.gather(own, targets, 0))?;
+    let weights = call
+        .optional(2)
+        .map_or_else(|| b.scalar(b.floats, 1.0), |own| b.gather(own, targets, 0))?;
     let weights = b.choose(counts, weights, 0.0)?;
     let picked = b.gather_elements(logarithms, b.unsqueeze(targets, 1)?, 1)?;
     let terms = b.times(b.unary(UnaryOp::Neg, b.replace_axes(picked, 1..2, &[])?)?, weights)?;

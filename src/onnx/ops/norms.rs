@@ -22,12 +22,20 @@ fn epsilon(call: &Call) -> Result<f64> {
 }
 
 /// The result, the mean and the deviation.
-fn standardize(b: &Builder, x: NodeId, axes: &[usize], eps: f64, centred: bool) -> Result<[NodeId; 3]> {
+fn standardize(
+    b: &Builder,
+    x: NodeId,
+    axes: &[usize],
+    eps: f64,
+    centred: bool,
+) -> Result<[NodeId; 3]> {
     let mean = b.reduce(ReduceOp::Mean, x, axes)?;
     let x = if centred { b.minus(x, mean)? } else { x };
-    let variance = b.reduce(ReduceOp::Mean, b.binary(BinaryOp::Pow, x.into(), 2.0.into())?, axes)?;
+    let variance =
+        b.reduce(ReduceOp::Mean, b.binary(BinaryOp::Pow, x.into(), 2.0.into())?, axes)?;
     let (op, eps) = (BinaryOp::Add, b.scalar(b.floats, eps)?);
-    let deviation = b.unary(UnaryOp::Sqrt, b.add(Arithmetic { op, a: variance, b: eps, broadcasts: true })?)?;
+    let deviation =
+        b.unary(UnaryOp::Sqrt, b.add(Arithmetic { op, a: variance, b: eps, broadcasts: true })?)?;
     Ok([b.over(x, deviation)?, mean, deviation])
 }
 
@@ -40,7 +48,11 @@ fn layer_norm(b: &Builder, call: &Call, centred: bool) -> Result<Vec<NodeId>> {
     let mut outputs = vec![call.optional(2).map_or(Ok(y), |bias| b.plus(y, bias))?];
     if call.wants(1) || call.wants(2) {
         for statistic in [mean, b.over(1.0, deviation)?] {
-            outputs.push(b.replace_axes(statistic, axis..axis + 1, &vec![1.0.into(); sizes.len() - axis])?);
+            outputs.push(b.replace_axes(
+                statistic,
+                axis..axis + 1,
+                &vec![1.0.into(); sizes.len() - axis],
+            )?);
         }
     }
     Ok(outputs)
@@ -55,9 +67,17 @@ fn affine(b: &Builder, call: &Call, y: NodeId) -> Result<NodeId> {
 fn in_groups(b: &Builder, x: NodeId, groups: Count, eps: f64) -> Result<NodeId> {
     let sizes = b.sizes(x)?;
     ensure!(sizes.len() >= 2, Format, "the shape {} has no channels", b.shape(x));
-    if let (Some(channels), Some(groups), ..=4) = (b.shape(x)[1].fixed(), groups.fixed(), sizes.len()) {
+    if let (Some(channels), Some(groups), ..=4) =
+        (b.shape(x)[1].fixed(), groups.fixed(), sizes.len())
+    {
         let [weight, bias] = [1.0, 0.0].map(|number| b.filled(b.floats, [channels], number));
-        return b.add(ChannelNorm { x, weight: weight?, bias: bias?, eps, over: Over::Groups(groups as usize) });
+        return b.add(ChannelNorm {
+            x,
+            weight: weight?,
+            bias: bias?,
+            eps,
+            over: Over::Groups(groups as usize),
+        });
     }
     let rows = b.reshape(x, &[sizes[0], groups, Count::REST])?;
     b.reshape(standardize(b, rows, &[2], eps, true)?[0], &sizes)
@@ -65,7 +85,11 @@ fn in_groups(b: &Builder, x: NodeId, groups: Count, eps: f64) -> Result<NodeId> 
 
 fn group_norm(b: &Builder, call: &Call) -> Result<NodeId> {
     ensure!(call.opset >= 21, Unsupported, "the op is supported from opset 21 on");
-    affine(b, call, in_groups(b, call.input(0)?, call.positive("num_groups", 0)?.into(), epsilon(call)?)?)
+    affine(
+        b,
+        call,
+        in_groups(b, call.input(0)?, call.positive("num_groups", 0)?.into(), epsilon(call)?)?,
+    )
 }
 
 /// PyTorch spells group norm as an instance norm of the groups, which has no weights of its own.
@@ -76,7 +100,9 @@ fn instance_norm(b: &Builder, call: &Call) -> Result<NodeId> {
     let has_groups = |&whole: &NodeId| {
         let own = b.shape(whole);
         let counts = own.get(1).and_then(Dim::fixed).zip(shape[1].fixed());
-        is_bare && counts.is_some_and(|(channels, groups)| channels.is_multiple_of(groups)) && are_equal(&own[..1], &shape[..1])
+        is_bare
+            && counts.is_some_and(|(channels, groups)| channels.is_multiple_of(groups))
+            && are_equal(&own[..1], &shape[..1])
     };
     match b.view(x, |own: &Reshape| own.x).filter(has_groups) {
         Some(whole) => b.reshape(in_groups(b, whole, groups, eps)?, &b.sizes(x)?),
@@ -89,12 +115,18 @@ fn batch_norm(b: &Builder, call: &Call) -> Result<NodeId> {
     call.require_int("spatial", 1, 1)?;
     let (x, eps, momentum) = (call.input(0)?, epsilon(call)?, 1.0 - call.float("momentum", 0.9)?);
     let (mean, variance, rank) = (call.input(3)?, call.input(4)?, b.rank(x));
-    if let ([Some(mean), Some(variance)], 2..=4) = ([mean, variance].map(|own| b.parameter(own)), rank) {
+    if let ([Some(mean), Some(variance)], 2..=4) =
+        ([mean, variance].map(|own| b.parameter(own)), rank)
+    {
         let statistic = |own: Parameter| {
             let shape = [own.stored.shape.count()].into();
             b.weight(Parameter { state: Training::Frozen, ..own }, shape, Start::Statistic(0.0))
         };
-        let over = Over::Batch { running_mean: statistic(mean)?, running_variance: statistic(variance)?, momentum };
+        let over = Over::Batch {
+            running_mean: statistic(mean)?,
+            running_variance: statistic(variance)?,
+            momentum,
+        };
         return b.add(ChannelNorm { x, weight: call.input(1)?, bias: call.input(2)?, eps, over });
     }
     let deviation = b.unary(UnaryOp::Sqrt, b.plus(variance, eps)?)?;

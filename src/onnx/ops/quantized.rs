@@ -52,15 +52,29 @@ struct Packed {
 }
 
 impl Packed {
-    fn find(b: &Builder, x: NodeId, axis: usize, scale: NodeId, zero: Option<NodeId>) -> Option<Self> {
+    fn find(
+        b: &Builder,
+        x: NodeId,
+        axis: usize,
+        scale: NodeId,
+        zero: Option<NodeId>,
+    ) -> Option<Self> {
         let (name, integers) = (b.state.borrow().notes.names.get(&x)?.clone(), b.stored(x)?);
         let count = integers.shape.get(axis).copied().unwrap_or(1);
         let vector = |node: NodeId| {
-            let own = b.stored(node).filter(|own| own.shape.len() <= 1 && [1, count].contains(&own.shape.count()))?;
+            let own = b
+                .stored(node)
+                .filter(|own| own.shape.len() <= 1 && [1, count].contains(&own.shape.count()))?;
             Some(own.numbers().ok()?.cycle().take(count).collect())
         };
         let (scales, zeros) = (vector(scale)?, zero.map_or(Some(vec![0.0; count]), vector)?);
-        (integers.shape.count() > 0 && !integers.shape.is_empty()).then_some(Self { name, integers, axis, scales, zeros })
+        (integers.shape.count() > 0 && !integers.shape.is_empty()).then_some(Self {
+            name,
+            integers,
+            axis,
+            scales,
+            zeros,
+        })
     }
 
     fn as_floats(&self, b: &Builder) -> Result<NodeId> {
@@ -71,19 +85,30 @@ impl Packed {
             (number - self.zeros[position]) * self.scales[position]
         });
         let stored = Stored::of_numbers(b.floats, shape, numbers)?;
-        b.weight(Parameter { name: self.name.clone(), stored, state: Training::Frozen }, shape, Start::Normal(0.0, 0.0))
+        b.weight(
+            Parameter { name: self.name.clone(), stored, state: Training::Frozen },
+            shape,
+            Start::Normal(0.0, 0.0),
+        )
     }
 
     /// The matrix with its scaled axis first. Blocks of Q8_0 hold the same integers, and a scale of f16.
     fn as_rows(&self, b: &Builder) -> Result<NodeId> {
-        let (shape, bytes, dtype) = (self.integers.shape, self.integers.bytes()?, self.integers.dtype);
+        let (shape, bytes, dtype) =
+            (self.integers.shape, self.integers.bytes()?, self.integers.dtype);
         let (rows, columns) = (shape[self.axis], shape[1 - self.axis]);
         let is_normal = |&scale: &f64| scale == 0.0 || f16::from_f64(scale).is_normal();
-        let mut fits = b.floats == Dtype::F32 && dtype.size() == 1 && columns.is_multiple_of(GROUP) && self.scales.iter().all(is_normal);
-        let (mut blocks, strides) = (Vec::new(), if self.axis == 0 { [columns, 1] } else { [1, rows] });
+        let mut fits = b.floats == Dtype::F32
+            && dtype.size() == 1
+            && columns.is_multiple_of(GROUP)
+            && self.scales.iter().all(is_normal);
+        let (mut blocks, strides) =
+            (Vec::new(), if self.axis == 0 { [columns, 1] } else { [1, rows] });
         if fits {
             reserve(&mut blocks, rows * Format::Q8_0.row_bytes(columns))?;
-            for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
+            for (row, column) in
+                (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column)))
+            {
                 if column.is_multiple_of(GROUP) {
                     blocks.extend(f16::from_f64(self.scales[row]).to_le_bytes());
                 }
@@ -113,16 +138,36 @@ impl Builder {
     pub fn quantized_dense(&self, sums: NodeId, scales: NodeId) -> Result<Option<NodeId>> {
         let find = || {
             let product = *self.state.borrow().notes.products.get(&sums)?;
-            let [a, b] = self.operands_of(scales, BinaryOp::Mul).filter(|both| both.contains(&product.scale))?;
-            Some((product.x, Packed::find(self, product.weight, 1, if a == product.scale { b } else { a }, product.zero)?))
+            let [a, b] = self
+                .operands_of(scales, BinaryOp::Mul)
+                .filter(|both| both.contains(&product.scale))?;
+            Some((
+                product.x,
+                Packed::find(
+                    self,
+                    product.weight,
+                    1,
+                    if a == product.scale { b } else { a },
+                    product.zero,
+                )?,
+            ))
         };
         find().map(|(x, weight)| self.dense(x, weight.as_rows(self)?)).transpose()
     }
 
-    fn quantized(&self, x: NodeId, scale: NodeId, zero: Option<NodeId>, dtype: Dtype) -> Result<NodeId> {
-        let (least, most) = dtype.integer_range().ok_or_else(|| error!(Unsupported, "quantizing to {dtype} is not supported"))?;
+    fn quantized(
+        &self,
+        x: NodeId,
+        scale: NodeId,
+        zero: Option<NodeId>,
+        dtype: Dtype,
+    ) -> Result<NodeId> {
+        let (least, most) = dtype
+            .integer_range()
+            .ok_or_else(|| error!(Unsupported, "quantizing to {dtype} is not supported"))?;
         let x = self.over(self.as_floats(x)?, scale)?;
-        let whole = self.add(Round { x, rounding: Rounding::Nearest, is_straight_through: true })?;
+        let whole =
+            self.add(Round { x, rounding: Rounding::Nearest, is_straight_through: true })?;
         let shifted = zero.map_or(Ok(whole), |zero| self.plus(whole, self.as_floats(zero)?))?;
         let twin = self.clip(shifted, least as f64, most as f64)?;
         let integers = self.cast(twin, dtype)?;
@@ -146,7 +191,12 @@ fn setting(b: &Builder, call: &Call, input: usize) -> Result<Option<NodeId>> {
         let axis = crate::onnx::call::axis_in(axis, b.rank(x))?;
         match block {
             0 => b.along(own, axis, b.rank(x)),
-            _ => b.part(b.repeat(own, axis, (block as f64).into(), false)?, axis, 0.0, b.size(x, axis)?),
+            _ => b.part(
+                b.repeat(own, axis, (block as f64).into(), false)?,
+                axis,
+                0.0,
+                b.size(x, axis)?,
+            ),
         }
     };
     call.optional(input).map(shaped).transpose()
@@ -159,7 +209,12 @@ fn quantize(b: &Builder, call: &Call) -> Result<NodeId> {
         0 => call.optional(2).map_or(Dtype::U8, |zero| b.dtype(zero)),
         code => dtype_of(code)?,
     };
-    b.quantized(call.input(0)?, setting(b, call, 1)?.unwrap_or(call.input(1)?), setting(b, call, 2)?, dtype)
+    b.quantized(
+        call.input(0)?,
+        setting(b, call, 1)?.unwrap_or(call.input(1)?),
+        setting(b, call, 2)?,
+        dtype,
+    )
 }
 
 fn dequantize(b: &Builder, call: &Call) -> Result<NodeId> {
@@ -183,8 +238,13 @@ fn dequantize(b: &Builder, call: &Call) -> Result<NodeId> {
 
 fn quantize_dynamically(b: &Builder, x: NodeId) -> Result<Vec<NodeId>> {
     let extreme = |op| b.add(Reduction { op, x, axes: Vec::new(), keeps_axes: false });
-    let (least, most) = (b.least(extreme(ReduceOp::Min)?, 0.0)?, b.most(extreme(ReduceOp::Max)?, 0.0)?);
-    let scale = b.over(b.choose(b.compare(CompareOp::Eq, least, most)?, 1.0, b.minus(most, least)?)?, 255.0)?;
+    let (least, most) =
+        (b.least(extreme(ReduceOp::Min)?, 0.0)?, b.most(extreme(ReduceOp::Max)?, 0.0)?);
+    let scale = b.choose(
+        b.compare(CompareOp::Eq, least, most)?,
+        1.0,
+        b.over(b.minus(most, least)?, 255.0)?,
+    )?;
     let zero = b.quantized(b.unary(UnaryOp::Neg, least)?, scale, None, Dtype::U8)?;
     let integers = b.quantized(x, scale, Some(zero), Dtype::U8)?;
     b.state.borrow_mut().notes.dynamic.insert(integers, [x, scale, zero]);
@@ -200,11 +260,15 @@ fn as_sums(b: &Builder, sums: NodeId) -> Result<NodeId> {
 
 fn integer_product(b: &Builder, call: &Call) -> Result<NodeId> {
     let (x, weight, zero) = (call.input(0)?, call.input(1)?, call.optional(3));
-    let for_rows = |zero: NodeId| if b.rank(zero) == 1 && b.rank(x) > 1 { b.unsqueeze(zero, 1) } else { Ok(zero) };
+    let for_rows = |zero: NodeId| {
+        if b.rank(zero) == 1 && b.rank(x) > 1 { b.unsqueeze(zero, 1) } else { Ok(zero) }
+    };
     let left = b.without_zero(x, call.optional(2).map(for_rows).transpose()?, Dtype::F64)?;
     let sums = b.add(Matmul { a: left, b: b.without_zero(weight, zero, Dtype::F64)? })?;
     let dynamic = b.state.borrow().notes.dynamic.get(&x).copied();
-    let fits = |own: &[NodeId; 3]| Some(own[2]) == call.optional(2) && b.rank(weight) == 2 && b.rank(x) >= 2;
+    let fits = |own: &[NodeId; 3]| {
+        Some(own[2]) == call.optional(2) && b.rank(weight) == 2 && b.rank(x) >= 2
+    };
     let integers = as_sums(b, sums)?;
     if let Some([x, scale, _]) = dynamic.filter(fits) {
         let floats = b.cast(integers, b.floats)?;

@@ -21,7 +21,9 @@ pub fn gate_order(cell: Cell) -> &'static [usize] {
 
 fn with_activations(call: &Call, cell: Cell) -> Result<Cell> {
     let Some(names) = call.texts("activations")? else { return Ok(cell) };
-    let are = |expected: &[&str]| names.iter().zip(expected.iter().cycle()).all(|(name, own)| name.eq_ignore_ascii_case(own));
+    let are = |expected: &[&str]| {
+        names.iter().zip(expected.iter().cycle()).all(|(name, own)| name.eq_ignore_ascii_case(own))
+    };
     match cell {
         Cell::Lstm if are(&["Sigmoid", "Tanh", "Tanh"]) => Ok(cell),
         Cell::Gru if are(&["Sigmoid", "Tanh"]) => Ok(cell),
@@ -32,16 +34,23 @@ fn with_activations(call: &Call, cell: Cell) -> Result<Cell> {
 }
 
 fn recurrent(b: &Builder, call: &Call, cell: Cell) -> Result<Vec<NodeId>> {
-    let directions: [(_, &[bool]); 3] = [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (cell, directions) = (with_activations(call, cell)?, call.choice("direction", &directions)?);
-    let hidden = b.shape(call.input(2)?).width().fixed().ok_or_else(|| error!(Unsupported, "the hidden size is variable"))?;
+    let directions: [(_, &[bool]); 3] =
+        [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
+    let (cell, directions) =
+        (with_activations(call, cell)?, call.choice("direction", &directions)?);
+    let hidden = b
+        .shape(call.input(2)?)
+        .width()
+        .fixed()
+        .ok_or_else(|| error!(Unsupported, "the hidden size is variable"))?;
     call.require_int("hidden_size", hidden as i64, hidden as i64)?;
     let is_batch_first = call.flag("layout", false)?;
     // It is its own inverse.
     let batch_first = |x| b.transpose(x, if is_batch_first { &[0, 1, 2] } else { &[1, 0, 2] });
     let (x, states) = (batch_first(call.input(0)?)?, cell.states());
     let reordered = |rows: NodeId, first: usize| {
-        let gate = |&gate: &usize| b.part(rows, 0, (first + gate) * hidden, (first + gate + 1) * hidden);
+        let gate =
+            |&gate: &usize| b.part(rows, 0, (first + gate) * hidden, (first + gate + 1) * hidden);
         b.concat(gate_order(cell).iter().map(gate).collect::<Result<_>>()?, 0)
     };
     let given = [5, 6].map(|input| call.optional(input).filter(|&own| b.uniform(own) != Some(0.0)));
@@ -49,15 +58,21 @@ fn recurrent(b: &Builder, call: &Call, cell: Cell) -> Result<Vec<NodeId>> {
 
     let mut results = [Vec::new(), Vec::new(), Vec::new()];
     for (direction, &reverse) in directions.iter().enumerate() {
-        let own = |input: usize, first: usize| reordered(b.select(call.input(input)?, 0, direction)?, first);
-        let biases = call.optional(3).map(|_| Ok([own(3, 0)?, own(3, cell.gates())?])).transpose()?;
+        let own = |input: usize, first: usize| {
+            reordered(b.select(call.input(input)?, 0, direction)?, first)
+        };
+        let biases =
+            call.optional(3).map(|_| Ok([own(3, 0)?, own(3, cell.gates())?])).transpose()?;
         let state = |given: &Option<NodeId>| match *given {
             Some(all) => b.part(batch_first(all)?, 1, direction, direction + 1),
             None => b.expand(b.scalar(b.floats, 0.0)?, &[b.size(x, 0)?, 1.0.into(), hidden.into()]),
         };
-        let initial = has_states.then(|| b.concat(given[..states].iter().map(state).collect::<Result<_>>()?, 1)).transpose()?;
+        let initial = has_states
+            .then(|| b.concat(given[..states].iter().map(state).collect::<Result<_>>()?, 1))
+            .transpose()?;
         let (weight_ih, weight_hh, lengths) = (own(1, 0)?, own(2, 0)?, call.optional(4));
-        let y = b.add(Cells { initial, x, weight_ih, weight_hh, biases, lengths, cell, reverse })?;
+        let y =
+            b.add(Cells { initial, x, weight_ih, weight_hh, biases, lengths, cell, reverse })?;
         results[0].push(if has_states { b.part(y, 1, 0.0, -(states as f64))? } else { y });
         for state in (0..states).filter(|_| has_states) {
             let step = b.add(Select { x: y, axis: 1, index: state as i64 - states as i64 })?;
@@ -65,8 +80,10 @@ fn recurrent(b: &Builder, call: &Call, cell: Cell) -> Result<Vec<NodeId>> {
         }
     }
     let [steps, last @ ..] = results;
-    let steps = b.replace_axes(b.concat(steps, 2)?, 2..3, &[directions.len().into(), hidden.into()])?;
+    let steps =
+        b.replace_axes(b.concat(steps, 2)?, 2..3, &[directions.len().into(), hidden.into()])?;
     let steps = if is_batch_first { Ok(steps) } else { b.move_axis(steps, 0, 2) };
-    let last = last.into_iter().filter(|own| !own.is_empty()).map(|own| batch_first(b.concat(own, 1)?));
+    let last =
+        last.into_iter().filter(|own| !own.is_empty()).map(|own| batch_first(b.concat(own, 1)?));
     [steps].into_iter().chain(last).collect()
 }

@@ -12,7 +12,7 @@ ops! { |b, call|
     "ArgMin"(1) => position(b, call, ArgMin),
     "CumSum"(2) => running_sum(b, call),
     "Hardmax"(1) => along_axis(b, call, hardmax),
-    "LogSoftmax"(1) => along_axis(b, call, Builder::log_softmax),
+    "LogSoftmax"(1) => along_axis(b, call, |b, x, axis| b.add(LogSoftmax { x, axis: axis as i32 })),
     "ReduceL1"(2) => reduction(b, call, |x, over| over(Sum, b.unary(UnaryOp::Abs, x)?)),
     "ReduceL2"(2) => reduction(b, call, |x, over| b.unary(UnaryOp::Sqrt, over(Sum, squares(b, b.as_floats(x)?)?)?)),
     "ReduceLogSum"(2) => reduction(b, call, |x, over| b.unary(UnaryOp::Ln, over(Sum, b.as_floats(x)?)?)),
@@ -33,7 +33,11 @@ fn squares(b: &Builder, x: NodeId) -> Result<NodeId> {
     b.unary(UnaryOp::Square, x)
 }
 
-fn reduction(b: &Builder, call: &Call, formula: impl Fn(NodeId, Over) -> Result<NodeId>) -> Result<NodeId> {
+fn reduction(
+    b: &Builder,
+    call: &Call,
+    formula: impl Fn(NodeId, Over) -> Result<NodeId>,
+) -> Result<NodeId> {
     let (x, rank) = (call.input(0)?, b.rank(call.input(0)?));
     let mut axes = call.list(b, "axes", 1)?.unwrap_or_default();
     if !call.flag("noop_with_empty_axes", false)? && axes.is_empty() {
@@ -99,7 +103,11 @@ fn running_sum(b: &Builder, call: &Call) -> Result<NodeId> {
 }
 
 /// Before opset 13, the axes from `axis` on count as one.
-fn along_axis(b: &Builder, call: &Call, op: fn(&Builder, NodeId, usize) -> Result<NodeId>) -> Result<NodeId> {
+fn along_axis(
+    b: &Builder,
+    call: &Call,
+    op: fn(&Builder, NodeId, usize) -> Result<NodeId>,
+) -> Result<NodeId> {
     let (x, rank) = (call.input(0)?, b.rank(call.input(0)?));
     let axis = call.axis(if call.opset < 13 { 1 } else { -1 }, rank)?;
     if call.opset >= 13 || axis + 1 == rank {
@@ -111,15 +119,4 @@ fn along_axis(b: &Builder, call: &Call, op: fn(&Builder, NodeId, usize) -> Resul
 fn hardmax(b: &Builder, x: NodeId, axis: usize) -> Result<NodeId> {
     let positions = b.ramp(b.size(x, axis)?, axis, b.rank(x))?;
     b.cast(b.compare(CompareOp::Eq, positions, b.reduce(ArgMax, x, &[axis])?)?, b.dtype(x))
-}
-
-impl Builder {
-    /// The second subtraction removes the rounding error of the first, which grows with the logits.
-    pub fn log_softmax(&self, x: NodeId, axis: usize) -> Result<NodeId> {
-        let last = self.rank(x) - 1;
-        let moved = self.move_axis(x, axis, last)?;
-        let rows = if last == 0 { self.unsqueeze(moved, 0)? } else { moved };
-        let normalize = |x: NodeId| self.minus(x, self.add(LogSumExp { x })?);
-        self.move_axis(self.reshape(normalize(normalize(rows)?)?, &self.sizes(moved)?)?, last, axis)
-    }
 }

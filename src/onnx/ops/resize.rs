@@ -13,7 +13,8 @@ fn sampling(call: &Call) -> Result<Sampling> {
     // It and the region of interest concern only tf_crop_and_resize, which is refused.
     call.allow(&["extrapolation_value"]);
     Ok(Sampling {
-        interpolation: call.choice("mode", &[("nearest", Nearest), ("linear", Bilinear), ("cubic", Bicubic)])?,
+        interpolation: call
+            .choice("mode", &[("nearest", Nearest), ("linear", Bilinear), ("cubic", Bicubic)])?,
         coordinates: call.named("coordinate_transformation_mode")?,
         nearest: call.named("nearest_mode")?,
         cubic: call.float("cubic_coeff_a", PYTORCH_CUBIC)?,
@@ -28,9 +29,20 @@ fn resize(b: &Builder, call: &Call) -> Result<NodeId> {
     let (dtype, from, rank) = (b.dtype(x), b.sizes(x)?, b.rank(x));
     let is_exact = dtype.is_float() || sampling.interpolation == Interpolation::Nearest;
     ensure!(is_exact, Unsupported, "integers are only resized in the mode \"nearest\"");
-    let axes = call.list(b, "axes", usize::MAX)?.unwrap_or_else(|| (0..rank).map(Count::from).collect());
-    let resized: Vec<_> = b.marks(rank, &axes)?.iter().enumerate().filter(|own| own.1.is(1.0)).map(|own| own.0).collect();
-    let policies = [("stretch", None), ("not_larger", Some(BinaryOp::Min)), ("not_smaller", Some(BinaryOp::Max))];
+    let axes =
+        call.list(b, "axes", usize::MAX)?.unwrap_or_else(|| (0..rank).map(Count::from).collect());
+    let resized: Vec<_> = b
+        .marks(rank, &axes)?
+        .iter()
+        .enumerate()
+        .filter(|own| own.1.is(1.0))
+        .map(|own| own.0)
+        .collect();
+    let policies = [
+        ("stretch", None),
+        ("not_larger", Some(BinaryOp::Min)),
+        ("not_smaller", Some(BinaryOp::Max)),
+    ];
     let policy = call.choice("keep_aspect_ratio_policy", &policies)?;
 
     let (mut to, mut scales) = (from.clone(), vec![Count::Fixed(1.0); rank]);
@@ -40,18 +52,25 @@ fn resize(b: &Builder, call: &Call) -> Result<NodeId> {
             (to[axis], scales[axis]) = (sizes[axis], b.ratio(sizes[axis], from[axis])?);
         }
         if let (Some(op), Some(&first)) = (policy, resized.first()) {
-            let common = resized.iter().try_fold(scales[first], |all, &axis| b.calculate(Rule::Binary(op), &[all, scales[axis]]))?;
+            let common = resized.iter().try_fold(scales[first], |all, &axis| {
+                b.calculate(Rule::Binary(op), &[all, scales[axis]])
+            })?;
             for &axis in &resized {
-                (to[axis], scales[axis]) = (b.whole(b.sum(b.product(from[axis], common)?, 0.5)?, Rounding::Down)?, common);
+                (to[axis], scales[axis]) =
+                    (b.whole(b.sum(b.product(from[axis], common)?, 0.5)?, Rounding::Down)?, common);
             }
         }
     } else {
         scales = b.for_each_axis(rank, &axes, &call.required_list(b, "scales", 2)?, 1.0)?;
         // The standard's tests align the corners of the unrounded size, and runtimes those of the rounded one.
-        let is_disputed = sampling.coordinates == Coordinates::AlignCorners && scales.iter().any(|own| own.fixed().is_none());
+        let is_disputed = sampling.coordinates == Coordinates::AlignCorners
+            && scales.iter().any(|own| own.fixed().is_none());
         ensure!(!is_disputed, Unsupported, "with align_corners, the scales must be constants");
         for &axis in &resized {
-            to[axis] = b.whole(b.calculate(Rule::Single, &[b.product(from[axis], scales[axis])?])?, Rounding::Down)?;
+            to[axis] = b.whole(
+                b.calculate(Rule::Single, &[b.product(from[axis], scales[axis])?])?,
+                Rounding::Down,
+            )?;
         }
     }
 
@@ -62,7 +81,13 @@ fn resize(b: &Builder, call: &Call) -> Result<NodeId> {
     }
     let wide = if dtype.is_float() { x } else { b.cast(x, Dtype::F64)? };
     let y = order.into_iter().try_fold(wide, |x, axis| {
-        b.add(Sample { x, axis, size: b.calculation(to[axis])?, scale: b.calculation(scales[axis])?, sampling })
+        b.add(Sample {
+            x,
+            axis,
+            size: b.calculation(to[axis])?,
+            scale: b.calculation(scales[axis])?,
+            sampling,
+        })
     });
     b.cast(y?, dtype)
 }

@@ -30,7 +30,9 @@ ops! { |b, call|
 }
 
 fn constant(call: &Call) -> Result<Stored> {
-    let list = |dtype: Dtype, count: usize, bytes: &[u8]| Stored::held(dtype, [count].into(), bytes.to_vec());
+    let list = |dtype: Dtype, count: usize, bytes: &[u8]| {
+        Stored::held(dtype, [count].into(), bytes.to_vec())
+    };
     if let Some(number) = call.optional_int("value_int")? {
         return Ok(Stored::held(Dtype::I64, Dims::SCALAR, number.to_le_bytes().to_vec()));
     } else if let Some(number) = call.optional_float("value_float")? {
@@ -65,7 +67,8 @@ fn shape(b: &Builder, call: &Call) -> Result<NodeId> {
 
 fn range(b: &Builder, call: &Call) -> Result<NodeId> {
     call.allow(&["stash_type"]);
-    let [start, limit, step] = [("start", 0), ("limit", 1), ("delta", 2)].map(|(name, at)| call.number(b, name, at));
+    let [start, limit, step] =
+        [("start", 0), ("limit", 1), ("delta", 2)].map(|(name, at)| call.number(b, name, at));
     let (start, step, dtype) = (start?, step?, b.dtype(call.input(0)?));
     let count = b.whole(b.ratio(b.difference(limit?, start)?, step)?, Rounding::Up)?;
     let mut y = b.cast(b.ramp(b.larger(count, 0.0)?, 0, 1)?, dtype)?;
@@ -84,6 +87,20 @@ fn reshape(b: &Builder, call: &Call) -> Result<NodeId> {
                 *size = b.either(*size, *size, b.size(x, axis)?)?;
             }
         }
+    }
+    // A last axis is being split into heads. Their number is taken to be fixed even if the file
+    // spells the other sizes in a way that does not cancel here; each plan checks that.
+    if let [outer @ .., heads @ Count::Fixed(-1.0), Count::Fixed(size @ 1.0..)] = &mut sizes[..]
+        && let Some(channels) = b.shape(x).width().fixed().map(|own| own as f64)
+        && outer.len() + 1 == b.rank(x)
+        && outer
+            .iter()
+            .zip(b.shape(x).iter())
+            .all(|(size, dim)| size.fixed() == dim.fixed().map(|own| own as f64))
+        && channels > *size
+        && channels % *size == 0.0
+    {
+        *heads = Count::Fixed(channels / *size);
     }
     b.reshape(x, &sizes)
 }
@@ -117,13 +134,15 @@ fn unsqueeze(b: &Builder, call: &Call) -> Result<NodeId> {
 
 fn transpose(b: &Builder, call: &Call) -> Result<NodeId> {
     let (x, rank) = (call.input(0)?, b.rank(call.input(0)?));
-    let given = call.ints("perm")?.map(|axes| axes.iter().map(|&axis| axis_in(axis, rank)).collect());
+    let given =
+        call.ints("perm")?.map(|axes| axes.iter().map(|&axis| axis_in(axis, rank)).collect());
     b.transpose(x, &given.unwrap_or_else(|| Ok((0..rank).rev().collect::<Vec<_>>()))?)
 }
 
 fn slice(b: &Builder, call: &Call) -> Result<NodeId> {
     let (x, starts) = (call.input(0)?, call.required_list(b, "starts", 1)?);
-    let axes = call.list(b, "axes", 3)?.unwrap_or_else(|| (0..starts.len()).map(Count::from).collect());
+    let axes =
+        call.list(b, "axes", 3)?.unwrap_or_else(|| (0..starts.len()).map(Count::from).collect());
     let steps = call.list(b, "steps", 4)?.unwrap_or_else(|| vec![1.0.into(); starts.len()]);
     let spread = |values: &[Count], default| b.for_each_axis(b.rank(x), &axes, values, default);
     let (starts, steps) = (spread(&starts, 0.0)?, spread(&steps, 1.0)?);
@@ -169,12 +188,15 @@ fn tile(b: &Builder, call: &Call) -> Result<NodeId> {
 
 fn pad(b: &Builder, call: &Call) -> Result<NodeId> {
     use PadMode::*;
-    let modes = [("constant", Constant), ("reflect", Reflect), ("edge", Replicate), ("wrap", Circular)];
-    let (x, mode, pads) = (call.input(0)?, call.choice("mode", &modes)?, call.required_list(b, "pads", 1)?);
+    let modes =
+        [("constant", Constant), ("reflect", Reflect), ("edge", Replicate), ("wrap", Circular)];
+    let (x, mode, pads) =
+        (call.input(0)?, call.choice("mode", &modes)?, call.required_list(b, "pads", 1)?);
     let rank = b.rank(x);
     let axes = call.list(b, "axes", 3)?.unwrap_or_else(|| (0..rank).map(Count::from).collect());
     let (before, after) = pads.split_at(pads.len() / 2);
-    let (before, after) = (b.for_each_axis(rank, &axes, before, 0.0)?, b.for_each_axis(rank, &axes, after, 0.0)?);
+    let (before, after) =
+        (b.for_each_axis(rank, &axes, before, 0.0)?, b.for_each_axis(rank, &axes, after, 0.0)?);
     let padded = |x: NodeId, value: f64| {
         (0..rank).try_fold(x, |x, axis| b.pad(x, axis, [before[axis], after[axis]], (mode, value)))
     };
@@ -191,8 +213,15 @@ fn pad(b: &Builder, call: &Call) -> Result<NodeId> {
 
 /// The sizes of an image, the side of a block, and whether a block's position comes before the channel.
 fn blocks(b: &Builder, call: &Call) -> Result<([Count; 4], Count, bool)> {
-    let sizes = b.sizes(call.input(0)?)?.try_into().map_err(|_| error!(Format, "the input is not of images"))?;
-    Ok((sizes, call.positive("blocksize", 0)?.into(), call.choice("mode", &[("DCR", true), ("CRD", false)])?))
+    let sizes = b
+        .sizes(call.input(0)?)?
+        .try_into()
+        .map_err(|_| error!(Format, "the input is not of images"))?;
+    Ok((
+        sizes,
+        call.positive("blocksize", 0)?.into(),
+        call.choice("mode", &[("DCR", true), ("CRD", false)])?,
+    ))
 }
 
 fn depth_to_space(b: &Builder, call: &Call) -> Result<NodeId> {
@@ -210,6 +239,7 @@ fn space_to_depth(b: &Builder, call: &Call) -> Result<NodeId> {
     let ([batch, channels, height, width], side, is_block_first) = blocks(b, call)?;
     let (rows, columns) = (b.quotient(height, side)?, b.quotient(width, side)?);
     let parts = b.replace_axes(call.input(0)?, 2..4, &[rows, side, columns, side])?;
-    let y = b.transpose(parts, if is_block_first { &[0, 3, 5, 1, 2, 4] } else { &[0, 1, 3, 5, 2, 4] })?;
+    let y =
+        b.transpose(parts, if is_block_first { &[0, 3, 5, 1, 2, 4] } else { &[0, 1, 3, 5, 2, 4] })?;
     b.reshape(y, &[batch, b.product_of(&[channels, side, side])?, rows, columns])
 }

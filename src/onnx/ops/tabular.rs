@@ -19,9 +19,16 @@ fn features(b: &Builder, call: &Call) -> Result<NodeId> {
 fn scale(b: &Builder, call: &Call) -> Result<NodeId> {
     let vector = |name: &str, default: &[f32]| {
         let numbers = call.floats(name)?.unwrap_or(default);
-        b.constant(&Stored::of_numbers(Dtype::F32, [numbers.len()].into(), numbers.iter().map(|&own| own.into()))?)
+        b.constant(&Stored::of_numbers(
+            Dtype::F32,
+            [numbers.len()].into(),
+            numbers.iter().map(|&own| own.into()),
+        )?)
     };
-    b.times(b.minus(b.as_floats(call.input(0)?)?, vector("offset", &[0.0])?)?, vector("scale", &[1.0])?)
+    b.times(
+        b.minus(b.as_floats(call.input(0)?)?, vector("offset", &[0.0])?)?,
+        vector("scale", &[1.0])?,
+    )
 }
 
 /// The probabilities stay a tensor, with the classes in the order of their labels.

@@ -1,4 +1,4 @@
-//! GELU, SiLU, hard swish and SwiGLU.
+//! GELU, SiLU, hard swish, SwiGLU and the logarithm of the softmax.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -12,7 +12,9 @@ const GELU_CUBIC: f64 = 0.044715;
 
 impl Builder {
     pub(super) fn gated_activation(&self, x: NodeId, gate: NodeId) -> Result<Option<NodeId>> {
-        for (inner, fused) in [(UnaryOp::Sigmoid, UnaryOp::Silu), (UnaryOp::HardSigmoid, UnaryOp::HardSwish)] {
+        for (inner, fused) in
+            [(UnaryOp::Sigmoid, UnaryOp::Silu), (UnaryOp::HardSigmoid, UnaryOp::HardSwish)]
+        {
             if self.argument_of(gate, inner) == Some(x) {
                 return self.unary(fused, x).map(Some);
             }
@@ -25,16 +27,31 @@ impl Builder {
         gate.map(|gate| self.add(Swiglu { gate, up: x })).transpose()
     }
 
+    /// `x - ln(sum(exp(x)))`.
+    pub(super) fn log_softmax(&self, x: NodeId, logarithm: NodeId) -> Result<Option<NodeId>> {
+        let axis = |sum: &Reduction| match (sum.op, &sum.axes[..], sum.keeps_axes) {
+            (ReduceOp::Sum, &[axis], true) if self.argument_of(sum.x, UnaryOp::Exp) == Some(x) => {
+                Some(axis)
+            }
+            _ => None,
+        };
+        let axis = self.argument_of(logarithm, UnaryOp::Ln).and_then(|sum| self.view(sum, axis)?);
+        axis.map(|axis| self.add(LogSoftmax { x, axis })).transpose()
+    }
+
     /// A product as a number times some nodes, however it is bracketed.
     fn factors(&self, node: NodeId) -> (f64, Vec<NodeId>) {
         let (mut scale, mut open, mut factors) = (1.0, vec![node], Vec::new());
         while let Some(next) = open.pop() {
             let (node, number) = self.unscaled(next);
             scale *= number;
-            let power = self.operands_of(node, BinaryOp::Pow).map(|[x, power]| (x, self.literal(power)));
+            let power =
+                self.operands_of(node, BinaryOp::Pow).map(|[x, power]| (x, self.literal(power)));
             match (self.operands_of(node, BinaryOp::Mul), power) {
                 (Some(both), _) if open.len() + factors.len() < MAX_FACTORS => open.extend(both),
-                (_, Some((x, Some(power @ (2.0 | 3.0))))) => factors.extend(vec![x; power as usize]),
+                (_, Some((x, Some(power @ (2.0 | 3.0))))) => {
+                    factors.extend(vec![x; power as usize])
+                }
                 _ => factors.push(node),
             }
         }
@@ -54,8 +71,10 @@ impl Builder {
             let (sum, scale) = self.unscaled(self.argument_of(curve, UnaryOp::Tanh)?);
             let [first, second] = self.operands_of(sum, BinaryOp::Add)?;
             let (cubic, cubed) = self.factors(if first == x { second } else { first });
-            let fits = (first == x || second == x) && cubed == [x; 3] && is_close(cubic, GELU_CUBIC);
-            (fits && is_close(scale, FRAC_2_SQRT_PI * FRAC_1_SQRT_2)).then_some((UnaryOp::GeluTanh, x))
+            let fits =
+                (first == x || second == x) && cubed == [x; 3] && is_close(cubic, GELU_CUBIC);
+            (fits && is_close(scale, FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+                .then_some((UnaryOp::GeluTanh, x))
         };
         [(a, b), (b, a)].into_iter().find_map(kind).map(|(op, x)| self.unary(op, x)).transpose()
     }

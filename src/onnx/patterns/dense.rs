@@ -12,7 +12,8 @@ impl Builder {
         }
         // It also checks the shapes for the patterns.
         let plain = self.add(Matmul { a, b })?;
-        let is_weight = self.source(b) < Source::Inputs && self.fixed_shape(b).is_some_and(|own| own.len() == 2);
+        let is_weight = self.source(b) < Source::Inputs
+            && self.fixed_shape(b).is_some_and(|own| own.len() == 2);
         match self.dtype(plain) == self.floats && self.rank(a) >= 2 {
             true if is_weight => self.dense(a, self.transpose(b, &[1, 0])?),
             true => Ok(self.attention(a, b)?.unwrap_or(plain)),
@@ -24,7 +25,9 @@ impl Builder {
     /// before it. The reshape moves behind the layer, where it meets its inverse.
     pub fn dense(&self, x: NodeId, weight: NodeId) -> Result<NodeId> {
         let keeps_features = |&whole: &NodeId| {
-            self.rank(x) == 2 && self.rank(whole) > 2 && self.shape(whole).width().equals(&self.shape(x)[1])
+            self.rank(x) == 2
+                && self.rank(whole) > 2
+                && self.shape(whole).width().equals(&self.shape(x)[1])
         };
         match self.view(x, |own: &Reshape| own.x).filter(keeps_features) {
             Some(x) => {
@@ -44,7 +47,8 @@ impl Builder {
             && let bias @ Some(_) = self.vector_for(term, y, self.rank(y) - 1)?
         {
             let biased = self.add(Linear { bias, ..*own })?;
-            return if product == y { Ok(biased) } else { self.reshape(biased, &self.sizes(y)?) }.map(Some);
+            return if product == y { Ok(biased) } else { self.reshape(biased, &self.sizes(y)?) }
+                .map(Some);
         }
         // Converters from TensorFlow give a convolution its bias in this way.
         if let Some(own @ &Conv { bias: None, .. }) = self.node(y).operator_as()

@@ -28,14 +28,11 @@ impl Mask {
     }
 
     pub fn and(self, other: Self) -> Self {
-        Self { is_causal: self.is_causal || other.is_causal, keys: [self.keys, other.keys].concat() }
+        Self {
+            is_causal: self.is_causal || other.is_causal,
+            keys: [self.keys, other.keys].concat(),
+        }
     }
-}
-
-/// Integers that count up along the queries or the keys.
-struct Ramp {
-    is_of_keys: bool,
-    start: Count,
 }
 
 impl Builder {
@@ -52,12 +49,21 @@ impl Builder {
     /// The node without the broadcasts, leading axes and casts that leave its truth as it is.
     fn bare(&self, mut node: NodeId) -> NodeId {
         loop {
-            let (own, Some(&x)) = (self.node(node), self.node(node).inputs.first()) else { return node };
+            let (own, Some(&x)) = (self.node(node), self.node(node).inputs.first()) else {
+                return node;
+            };
             let (inner, outer) = (self.shape(x), &own.result.shape);
             let is_transparent = match own.operator.name() {
                 "expand" => true,
-                "cast" => own.result.dtype == Dtype::Bool || !self.dtype(x).is_float() && own.result.dtype.size() >= self.dtype(x).size().min(4),
-                "reshape" => outer.len().checked_sub(inner.len()).is_some_and(|added| crate::onnx::views::are_equal(&outer[added..], &inner)),
+                "cast" => {
+                    own.result.dtype == Dtype::Bool
+                        || !self.dtype(x).is_float()
+                            && own.result.dtype.size() >= self.dtype(x).size().min(4)
+                }
+                "reshape" => outer
+                    .len()
+                    .checked_sub(inner.len())
+                    .is_some_and(|added| crate::onnx::views::are_equal(&outer[added..], &inner)),
                 _ => false,
             };
             if !is_transparent {
@@ -76,14 +82,21 @@ impl Builder {
             return Some(self.additive(a, scores, depth)?.and(self.additive(b, scores, depth)?));
         }
         if let Some((flags, _)) = self.with_number(node, BinaryOp::Mul).filter(|own| hides(own.1)) {
-            return self.is_zero_or_one(flags).then(|| self.boolean(flags, false, scores, depth))?;
+            return self
+                .is_zero_or_one(flags)
+                .then(|| self.boolean(flags, false, scores, depth))?;
         }
-        let Some((condition, a, b)) = self.view(node, |own: &Choice| (own.condition, own.a, own.b)) else {
-            return self.stored_mask(node, scores, &|number| (number == 0.0 || hides(number)).then_some(number == 0.0));
+        let Some((condition, a, b)) = self.view(node, |own: &Choice| (own.condition, own.a, own.b))
+        else {
+            return self.stored_mask(node, scores, &|number| {
+                (number == 0.0 || hides(number)).then_some(number == 0.0)
+            });
         };
         let is_hidden = |node: NodeId| self.uniform(node).is_some_and(hides);
         let (shown, shows) = [(a, true), (b, false)][usize::from(is_hidden(a))];
-        let outer = self.boolean(condition, shows, scores, depth).filter(|_| is_hidden(a) || is_hidden(b))?;
+        let outer = self
+            .boolean(condition, shows, scores, depth)
+            .filter(|_| is_hidden(a) || is_hidden(b))?;
         // A value that serves as its own condition is 0 wherever it is chosen.
         let is_zero = !shows && self.bare(shown) == self.bare(condition);
         Some(if is_zero { outer } else { outer.and(self.additive(shown, scores, depth)?) })
@@ -92,7 +105,8 @@ impl Builder {
     fn is_zero_or_one(&self, node: NodeId) -> bool {
         let node = self.bare(node);
         let inner = self.complemented(node).map_or(node, |inner| self.bare(inner));
-        self.dtype(inner) == Dtype::Bool || self.dtype(inner).is_integer() && self.is_from_input(inner)
+        self.dtype(inner) == Dtype::Bool
+            || self.dtype(inner).is_integer() && self.is_from_input(inner)
     }
 
     fn is_from_input(&self, node: NodeId) -> bool {
@@ -102,32 +116,35 @@ impl Builder {
 
     /// `x`, if the node is `1 - x`.
     fn complemented(&self, node: NodeId) -> Option<NodeId> {
-        self.operands_of(node, BinaryOp::Sub).filter(|own| self.uniform(own[0]) == Some(1.0)).map(|own| own[1])
+        self.operands_of(node, BinaryOp::Sub)
+            .filter(|own| self.uniform(own[0]) == Some(1.0))
+            .map(|own| own[1])
     }
 
     fn boolean(&self, node: NodeId, shows: bool, scores: &Scores, depth: usize) -> Option<Mask> {
         let (node, depth) = (self.bare(node), depth.checked_sub(1)?);
-        if let Some(number) = self.uniform(node) {
+        if let Some(number) = self.uniform(node).or_else(|| self.ramp_in(node)?.uniform()) {
             return ((number != 0.0) == shows).then(Mask::default);
         }
         let both = self.operands_of(node, if shows { BinaryOp::Min } else { BinaryOp::Max });
         if let Some([a, b]) = both.filter(|_| self.dtype(node) == Dtype::Bool) {
-            return Some(self.boolean(a, shows, scores, depth)?.and(self.boolean(b, shows, scores, depth)?));
+            return Some(
+                self.boolean(a, shows, scores, depth)?.and(self.boolean(b, shows, scores, depth)?),
+            );
         }
         if let Some(inner) = self.complemented(node).filter(|_| self.is_zero_or_one(node)) {
             return self.boolean(inner, !shows, scores, depth);
         }
         if let Some((op, a, b)) = self.view(node, |own: &Comparison| (own.op, own.a, own.b)) {
-            match (op, self.uniform(b), self.ramp_in(a), self.ramp_in(b)) {
-                (CompareOp::Eq, Some(0.0), ..) => return self.boolean(a, !shows, scores, depth),
-                (CompareOp::Ne, Some(0.0), ..) => return self.boolean(a, shows, scores, depth),
-                (CompareOp::Ge, Some(0.0), Some(ramp), _) if shows && ramp.start.is(0.0) => return Some(Mask::default()),
-                (_, _, Some(a), Some(b)) if a.is_of_keys != b.is_of_keys => return self.compared_ramps(op, [a, b], shows, scores),
-                _ => {}
+            if let (CompareOp::Eq | CompareOp::Ne, Some(0.0)) = (op, self.uniform(b)) {
+                return self.boolean(a, shows == (op == CompareOp::Ne), scores, depth);
+            } else if let Some(causal) = self.compared_ramps(op, [a, b], shows, scores) {
+                return Some(causal);
             }
         }
         // Trilu keeps a value where its condition holds.
-        if let Some((condition, a, b)) = self.view(node, |own: &Choice| (own.condition, own.a, own.b))
+        if let Some((condition, a, b)) =
+            self.view(node, |own: &Choice| (own.condition, own.a, own.b))
             && let (Some(a), Some(b)) = (self.uniform(a), self.uniform(b))
             && (a != 0.0) != (b != 0.0)
         {
@@ -140,46 +157,38 @@ impl Builder {
         self.stored_mask(node, scores, &|number| Some((number != 0.0) == shows))
     }
 
-    fn ramp_in(&self, mut node: NodeId) -> Option<Ramp> {
-        let (mut start, mut is_of_keys) = (Count::Fixed(0.0), None);
-        for _ in 0..MAX_DEPTH {
-            node = self.bare(node);
-            let shape = self.shape(node);
-            let mut long = shape.iter().rev().enumerate().filter(|(_, dim)| !dim.is(1));
-            let (Some((from_end @ (0 | 1), _)), None) = (long.next(), long.next()) else { return None };
-            let is_of_keys = *is_of_keys.get_or_insert(from_end == 0);
-            if let Some(stored) = self.stored(node).filter(|own| own.dtype.is_integer()) {
-                let first = stored.numbers().ok()?.next()?;
-                let counts = stored.numbers().ok()?.enumerate().all(|(at, own)| own == first + at as f64);
-                return counts.then_some(Ramp { is_of_keys, start: self.sum(start, first).ok()? });
-            } else if self.view(node, |_: &Arange| ()).is_some() {
-                return Some(Ramp { is_of_keys, start });
-            } else if let Some([a, b]) = self.operands_of(node, BinaryOp::Add) {
-                let offset = self.deciding("", b).ok().filter(|_| self.source(b) <= Source::Sizes)?;
-                (node, start) = (a, self.sum(start, *offset.first().filter(|_| offset.len() == 1)?).ok()?);
-            } else {
-                node = self.view(node, |own: &Reshape| own.x)?;
-            }
-        }
-        None
-    }
-
     /// The kernel's query `t` sees the keys up to `t + keys - queries`.
-    fn compared_ramps(&self, op: CompareOp, [a, b]: [Ramp; 2], shows: bool, scores: &Scores) -> Option<Mask> {
+    fn compared_ramps(
+        &self,
+        op: CompareOp,
+        [a, b]: [NodeId; 2],
+        shows: bool,
+        scores: &Scores,
+    ) -> Option<Mask> {
         use CompareOp::*;
-        let excludes_equal = match (op, a.is_of_keys, shows) {
-            (Le, true, true) | (Ge, false, true) | (Gt, true, false) | (Lt, false, false) => 0.0,
-            (Lt, true, true) | (Gt, false, true) | (Ge, true, false) | (Le, false, false) => 1.0,
-            _ => return None,
+        // A key is shown where `high - low` is at least `gap`.
+        let (low, high, gap) = match (op, shows) {
+            (Le, true) | (Gt, false) => (a, b, 0.0),
+            (Ge, true) | (Lt, false) => (b, a, 0.0),
+            (Lt, true) | (Ge, false) => (a, b, 1.0),
+            (Gt, true) | (Le, false) => (b, a, 1.0),
+            (Eq | Ne, _) => return None,
         };
-        let (key, query) = if a.is_of_keys { (a, b) } else { (b, a) };
-        let lead = self.difference(query.start, self.sum(key.start, excludes_equal).ok()?).ok()?;
+        let margin = self.add_ramps(self.ramp_in(high)?, -1.0, self.ramp_in(low)?)?;
         let [queries, keys] = [2, 1].map(|from_end| &scores[scores.len() - from_end]);
-        self.number(lead).dim().ok()?.plus(queries).equals(keys).then(Mask::causal)
+        let is_diagonal =
+            margin.slopes[..2] == [-1.0, 1.0] && margin.slopes[2..].iter().all(|&own| own == 0.0);
+        let lead = self.number(self.difference(margin.start, gap).ok()?).dim().ok()?;
+        (is_diagonal && lead.plus(queries).equals(keys)).then(Mask::causal)
     }
 
     /// A constant that is a lower triangle, or the corner of one that older models slice from a buffer.
-    fn stored_mask(&self, mut node: NodeId, scores: &Scores, shows: &dyn Fn(f64) -> Option<bool>) -> Option<Mask> {
+    fn stored_mask(
+        &self,
+        mut node: NodeId,
+        scores: &Scores,
+        shows: &dyn Fn(f64) -> Option<bool>,
+    ) -> Option<Mask> {
         while let Some(Some(x)) = self.view(node, |own: &Crop| {
             let [start, _, step] = own.bounds.map(|bound| self.count(bound));
             (start.is(0.0) && step.is(1.0)).then_some(own.x)
@@ -189,8 +198,15 @@ impl Builder {
         let stored = self.stored(node).filter(|_| self.source(node) == Source::Constants)?;
         let [queries, keys] = [2, 1].map(|from_end| &scores[scores.len() - from_end]);
         let side = stored.shape.width();
-        let is_square = side > 1 && stored.shape.count() == side * side && stored.shape.without_last(1).width() == side;
-        let is_triangle = is_square && stored.numbers().ok()?.enumerate().all(|(at, own)| shows(own) == Some(at % side <= at / side));
+        let is_square = side > 1
+            && stored.shape.count() == side * side
+            && stored.shape.without_last(1).width() == side;
+        let is_triangle = is_square
+            && stored
+                .numbers()
+                .ok()?
+                .enumerate()
+                .all(|(at, own)| shows(own) == Some(at % side <= at / side));
         (is_triangle && queries.equals(keys)).then(Mask::causal)
     }
 

@@ -6,8 +6,10 @@ mod attention;
 mod dense;
 mod mask;
 mod norm;
+mod ramp;
 
 pub use mask::hides;
+pub use ramp::Ramps;
 
 use super::builder::Source;
 use super::prelude::*;
@@ -43,6 +45,7 @@ impl Builder {
                 Self::quantized_dense,
             ],
             BinaryOp::Div => return self.norm_by_deviation(a, b),
+            BinaryOp::Sub => return self.log_softmax(a, b),
             _ => &[],
         };
         for pattern in patterns {
@@ -93,7 +96,9 @@ impl Builder {
         let (shape, own) = (self.shape(x), self.fixed_shape(vector));
         let fits = own.zip(shape[axis].fixed()).is_some_and(|(own, size)| {
             let position = (own.len() + axis).checked_sub(shape.len());
-            own.len() <= shape.len() && own.count() == size && position.is_some_and(|at| own[at] == size)
+            own.len() <= shape.len()
+                && own.count() == size
+                && position.is_some_and(|at| own[at] == size)
         });
         (fits && self.source(vector) < Source::Inputs).then(|| self.flat(vector)).transpose()
     }

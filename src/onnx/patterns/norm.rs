@@ -12,7 +12,8 @@ impl Builder {
     }
 
     fn is_square_of(&self, node: NodeId, x: NodeId) -> bool {
-        let power = self.operands_of(node, BinaryOp::Pow).map(|[base, power]| (base, self.literal(power)));
+        let power =
+            self.operands_of(node, BinaryOp::Pow).map(|[base, power]| (base, self.literal(power)));
         power == Some((x, Some(2.0))) || self.operands_of(node, BinaryOp::Mul) == Some([x, x])
     }
 
@@ -43,8 +44,12 @@ impl Builder {
 
     pub(super) fn norm_by_reciprocal(&self, x: NodeId, factor: NodeId) -> Result<Option<NodeId>> {
         match [BinaryOp::Div, BinaryOp::Pow].map(|op| self.operands_of(factor, op)) {
-            [Some([one, root]), _] if self.literal(one) == Some(1.0) => self.norm_by_deviation(x, root),
-            [_, Some([variance, power])] if self.literal(power) == Some(-0.5) => self.norm(x, Some(variance)),
+            [Some([one, root]), _] if self.literal(one) == Some(1.0) => {
+                self.norm_by_deviation(x, root)
+            }
+            [_, Some([variance, power])] if self.literal(power) == Some(-0.5) => {
+                self.norm(x, Some(variance))
+            }
             _ => Ok(None),
         }
     }

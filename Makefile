@@ -13,6 +13,7 @@
 #                PULSATRIX_PREBUILT=target/release, and then run no cargo
 # make test-install  uses the archive and the wheel from C, C++, Python, Go and JavaScript
 # make test-fetch    builds from a git URL, through FetchContent and pip
+# make test-onnx runs the node tests that the onnx package generates, and a sample on emulated GPUs
 # make parity    compares results with PyTorch
 # make bench     compares speed with the peers. It takes ONLY="name ...", DATA=dir, THREADS=n,
 #                ROUNDS=n, PEERS=eager (without the peers that compile a graph), LIBRARY=file and
@@ -45,7 +46,7 @@ DIST := build/dist
 .PHONY: demo examples library test memcheck lint header parity bench gpu-check gpu-kit
 .PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .PHONY: kernel-resources test-cross test-reliability abi-baseline old-checkpoints sanitize fuzz
-.PHONY: test-twin bench-compare bench-publish test-streaming test-specialized
+.PHONY: test-onnx test-twin bench-compare bench-publish test-streaming test-specialized
 .PHONY: install dist archive wheel test-python test-install test-fetch lint-languages
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
@@ -123,6 +124,13 @@ test-python: target/python/.installed target/bench/libsampler.so
 	PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python tests/bench
 
 WITH_PACKAGE := PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" PYTHONPATH=.:bindings/python
+
+test-onnx: library target/python/.installed
+	$(WITH_PACKAGE) target/python/bin/python -m pytest -qs tests/onnx_nodes
+	for device in cuda:0 hip:0; do \
+		$(WITH_PACKAGE) scripts/emulated.sh PULSATRIX_TEST_DEVICE=$$device PULSATRIX_TEST_SAMPLE=7 \
+			target/python/bin/python -m pytest -qs tests/onnx_nodes || exit; \
+	done
 
 test-reliability: target/python/.installed
 	$(MAKE) --silent -C tests/reliability BUILT="$(BUILT)"

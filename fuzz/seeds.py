@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import runpy
 import struct
 import sys
 import zlib
@@ -96,6 +97,15 @@ def gguf() -> Iterator[bytes]:
         yield header + bytes(-len(header) % 32) + b"\x11" * offset
 
 
+def onnx() -> Iterator[bytes]:
+    samples = runpy.run_path(str(ROOT / "tests" / "python" / "onnx_samples.py"))["SAMPLES"]
+    for build in samples.values():
+        model = build()
+        # A variable axis would be 1 in the runs that follow.
+        model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 4
+        yield from [model.SerializeToString(), build().SerializeToString()]
+
+
 def picture() -> Iterator[bytes]:
     def chunk(content: bytes) -> bytes:
         return (len(content) - 4).to_bytes(4) + content + zlib.crc32(content).to_bytes(4)
@@ -144,7 +154,7 @@ def tensor() -> Iterator[bytes]:
 
 
 if __name__ == "__main__":
-    for target in [checkpoint, config, gguf, picture, table, tensor]:
+    for target in [checkpoint, config, gguf, onnx, picture, table, tensor]:
         folder = Path(sys.argv[1]) / target.__name__
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

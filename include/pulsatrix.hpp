@@ -712,6 +712,28 @@ class Model : public Handle<px_model, px_model_free> {
         return {model, device};
     }
 
+    static Model load_onnx(px_device *device, const std::string &path) {
+        px_model *model = nullptr;
+        check(px_model_load_onnx(device, path.c_str(), &model));
+        return {model, device};
+    }
+
+    static Model load_onnx(px_device *device, const void *data, size_t bytes) {
+        px_model *model = nullptr;
+        check(px_model_load_onnx_bytes(device, data, bytes, &model));
+        return {model, device};
+    }
+
+    void save_onnx(const std::string &path) const { check(px_model_save_onnx(get(), path.c_str())); }
+
+    std::string input_name(size_t index = 0) const {
+        return detail::fetch_text(px_model_input_name, get(), index);
+    }
+
+    std::string output_name(size_t index = 0) const {
+        return detail::fetch_text(px_model_output_name, get(), index);
+    }
+
     Model clone(px_device *device) const {
         px_model *model = nullptr;
         check(px_model_clone(get(), device, &model));

@@ -77,7 +77,9 @@ def workload(name: str, description: str, work: Work, cases: tuple[Case, ...]) -
 
 def encoder(name: str, file: str, arithmetic: Arithmetic) -> Workload:
     def flops(batch: int, length: int) -> int:
-        return 2 * batch * length * ENCODER_LAYERS * ENCODER_WIDTH * (12 * ENCODER_WIDTH + 2 * length)
+        return (
+            2 * batch * length * ENCODER_LAYERS * ENCODER_WIDTH * (12 * ENCODER_WIDTH + 2 * length)
+        )
 
     cases = tuple(Case(own, flops(*shape), arithmetic=arithmetic) for own, shape in TEXTS.items())
     description = f"all-MiniLM-L6-v2 from its published ONNX file; {arithmetic}"

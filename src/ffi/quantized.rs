@@ -129,7 +129,7 @@ pub extern "C" fn px_quantized_linear(
         let (bias, out) = (held.optional("bias", bias)?, held.operand("out", out)?);
         let shape = [sizes_of("out", &out)?[1], sizes_of("x", &x)?[1]];
         let weight = Quantized { format: format(quantization)?, shape, blocks };
-        device.run(QuantizedLinear { x, weight, bias, is_exact: false, out })
+        device.run(QuantizedLinear { x, weight, forms: None, bias, is_exact: false, out })
     })
 }
 

@@ -22,6 +22,9 @@ pub struct Slide {
 }
 
 impl Slide {
+    /// One tap for each position.
+    pub const POINT: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
+
     /// From the first tap to the last.
     pub fn reach(&self) -> usize {
         (self.kernel - 1) * self.dilation + 1

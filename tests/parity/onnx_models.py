@@ -145,7 +145,9 @@ def gpt2(**settings):
 
 
 def bert(**settings):
-    return text(hf.BertForSequenceClassification, hf.BertConfig(vocab_size=100, **SMALL), **settings)
+    return text(
+        hf.BertForSequenceClassification, hf.BertConfig(vocab_size=100, **SMALL), **settings
+    )
 
 
 def llama():

@@ -1,6 +1,7 @@
 """The examples in C, on files that CTest cannot easily make."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -63,3 +64,17 @@ def test_classify_reads_labels_as_editors_save_them(data, tmp_path, codec):
     lines = sorted(line.partition("class ")[2] for line in classify([*labels, "", ""]).splitlines())
     assert lines == [f"{number}: {label}" for number, label in enumerate(labels)]
     assert "4 labels, but the model has 3 classes" in classify(["фон", *labels])
+
+
+def test_onnx_fine_tunes_the_last_layer_and_draws_maps(tmp_path):
+    model = px.Model()
+    features = model.conv2d(model.images(1, 28, 28), 8, kernel=4, stride=4, name="stem")
+    model.dense(model.flatten(model.activation(features, "relu")), 10, name="head")
+    model.save_onnx(tmp_path / "model.onnx")
+    files = ["--model", tmp_path / "model.onnx", "--out", tmp_path / "maps.png"]
+    shown = run(
+        "onnx", *files, "--data", BUILD.parent / "data" / "fashion-mnist", "--layer", "head"
+    )
+    before, after = map(float, re.findall(r"accuracy ([\d.]+)", shown))
+    assert before < 0.3 and after > 0.6
+    assert px.ops.picture_load(tmp_path / "maps.png").numpy().std() > 10

@@ -5,6 +5,7 @@ A file that is there stands for those that users have, and is never written agai
 
 import json
 import os
+import runpy
 import tempfile
 
 import numpy as np
@@ -76,10 +77,23 @@ def quantized(device):
     return model, px.Optimizer("adam", device=device, learning_rate=0.05)
 
 
+def imported(sample):
+    """With the layers that only ONNX files have."""
+
+    def build(device):
+        samples = runpy.run_path(str(DATA.parent / "python" / "onnx_samples.py"))["SAMPLES"]
+        model = px.Model.load_onnx(samples[sample]().SerializeToString(), device=device)
+        return model, px.Optimizer("adam", device=device, learning_rate=0.05)
+
+    build.__name__ = f"onnx_{sample}"
+    return build
+
+
 if __name__ == "__main__":
     scratch = tempfile.TemporaryDirectory()
     os.chdir(scratch.name)
-    for build in [arranging, arithmetic, resizing, partly_frozen, quantized]:
+    imports = map(imported, ["causal", "images", "indices", "state", "branch"])
+    for build in [arranging, arithmetic, resizing, partly_frozen, quantized, *imports]:
         if (path := FOLDER / f"{build.__name__}.safetensors").exists():
             continue
         model, optimizer = build(cpu())

@@ -38,6 +38,11 @@ def gguf_file(device):
     return lambda: model.save_gguf(OUT / "file", words)
 
 
+def onnx_file(device):
+    model = network(device, hidden=20_000)
+    return lambda: model.save_onnx(OUT / "file")
+
+
 def tokenizer(_):
     loaded = px.Tokenizer(DATA / "gpt2")
     return lambda: loaded.save(OUT)
@@ -64,7 +69,7 @@ def trace(device):
     return lambda: check(lib.px_profile_write_trace(profile[0], bytes(OUT / "file")))
 
 
-SAVES = [checkpoint, gguf_file, array, heat_map, page, trace]
+SAVES = [checkpoint, gguf_file, onnx_file, array, heat_map, page, trace]
 
 
 def contents():

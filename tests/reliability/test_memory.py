@@ -212,6 +212,19 @@ def many_nodes(device):
     return build_and_use
 
 
+def onnx_file(device):
+    model = px.Model(device=device)
+    node = model.dense(model.input([MANY]), 2)
+    for _ in range(300):
+        node = model.layer_norm(model.dense(node, 2, activation="tanh"))
+
+    def save_and_load():
+        model.save_onnx("model.onnx")
+        return digest(px.Model.load_onnx("model.onnx", device=device).parameters())
+
+    return save_and_load
+
+
 def long_config(device):
     path = folder("gpt2-options", _notes=[{"a": 1}] * MANY)
     return lambda: digest(px.Model.load_pretrained(path, device=device).parameters())
@@ -244,6 +257,7 @@ IN_OTHER_HANDS = [
     long_cells,
     many_keys,
     many_nodes,
+    onnx_file,
     long_config,
     long_header,
     metadata,

@@ -77,7 +77,9 @@ NUMBERS = {
     r"model_(select\.index|conv_transpose2d\.output_padding)": 0,
     r"model_matmul\.b": lambda call: call.unfinished.custom_parameter([4], 0, 1),
     r"model_(gather\.indices|where\.condition)": lambda call: call.unfinished.scalar(1),
+    r"model_load_onnx_bytes\.bytes": lambda call: len(onnx_bytes(call)),
     r"model_describe\.capacity": 1024,
+    r"onnx_supported_ops\.capacity": 4096,
     r".*\.((second_)?axis|groups|\w*heads|\w*count)": 1,
     r"table_class_name\.index": 3,
     r".*\.rank|.*\.p": 2,
@@ -104,6 +106,7 @@ TEXTS = {
     r"tensor_(load|map)\.path": lambda call: written("x.npy", lambda path: np.save(path, [1.0])),
     r"model_load(_weights)?\.path": lambda call: written("x.safetensors", call.dense().save),
     r"(model_load_pretrained|tokenizer_load)\.path": DATA / "gpt2",
+    r"model_load_onnx\.path": lambda call: written("x.onnx", call.dense().save_onnx),
     r"text_load\.path": lambda call: written("x.txt", lambda path: Path(path).write_text("owl")),
     r"text_load\.encoding": "utf-8",
     r"picture_load\.path": DATA / "orange.jpg",
@@ -112,6 +115,7 @@ TEXTS = {
 
 # The first entries of an array; None is NULL.
 ARRAYS = {
+    r"model_load_onnx_bytes\.data": lambda call: onnx_bytes(call),
     r"model_transpose\.axes": [0, 2, 1],
     r"model_(reshape|expand)\.shape": [0, 0, 4],
     r"model_(reshape|expand)\.axis_names": None,
@@ -136,6 +140,10 @@ _op_numbers = itertools.count()
 
 def unused_op_name():
     return f"sweep.{next(_op_numbers)}"
+
+
+def onnx_bytes(call):
+    return Path(written("x.onnx", call.dense().save_onnx)).read_bytes()
 
 
 def written(path, write):

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::packing::Shared;
 use super::staging::{Staging, Sweep, Unit};
-use super::{depthwise, winograd};
+use super::{depthwise, in_place, winograd};
 use crate::base::{Dtype, Result};
 use crate::cpu::activation::activate;
 use crate::cpu::block::Block;
 use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target};
 use crate::cpu::images::{Images, Patch};
-use crate::cpu::matrix::steps;
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, map_vectors};
 use crate::cpu::strip::Strip;
 use crate::cpu::walk::Track;
@@ -62,6 +62,10 @@ impl Correlation<'_> {
         }
     }
 
+    pub fn is_depthwise(&self) -> bool {
+        self.groups > 1 && [self.source.shape[1], self.out.shape[1]] == [self.groups; 2]
+    }
+
     pub fn run<T: Real>(&self, cpu: &mut Cpu) -> Result {
         let (simd, [batch, channels, height, width]) = (cpu.simd, self.out.shape);
         if batch == 0 {
@@ -73,7 +77,10 @@ impl Correlation<'_> {
         }
         let (inputs, outputs) = (source.shape[1] / self.groups, channels / self.groups);
         // Channels that keep to themselves are taken side by side, as one group.
-        let is_depthwise = self.source.shape[1] == self.groups && outputs == 1 && self.groups > 1;
+        let is_depthwise = self.is_depthwise();
+        if is_depthwise && in_place::suits::<T>(cpu, self) {
+            return in_place::run::<T>(cpu, self);
+        }
         let (groups, outputs) = if is_depthwise { (1, channels) } else { (self.groups, outputs) };
         let staged_channels = if is_depthwise { channels.min(depthwise::CHANNELS) } else { inputs };
         let depth = inputs * self.sweeps[0].taps * self.sweeps[1].taps;
@@ -159,7 +166,7 @@ impl Correlation<'_> {
                     dispatch!(simd, apply_affine::<T>(&sums, patches.rows.len(), affine))
                 });
             } else {
-                let direct = self.finishing(&staging, &unit, &out_channels, affine);
+                let direct = self.finishing(simd, &staging, &unit, &out_channels, affine);
                 let out = sums.matrix(simd, patches.rows.len(), pitch);
                 let in_sums = Finishing { affine, residual: None, rectifies: false, out };
                 let target =
@@ -168,8 +175,8 @@ impl Correlation<'_> {
                     .filter(|&next| next < units * blocks)
                     .map(|next| right(part_of(next)));
                 patches.multiply(&right(part_of(task)), &target, next.as_ref());
-                if direct.is_some() {
-                    return;
+                if let Some(Finishing { out, .. }) = direct {
+                    return activate_in_place::<T>(self.finish.activation, &out);
                 }
             }
             for (row, patch) in staging.patches(&unit, out_channels) {
@@ -186,6 +193,7 @@ impl Correlation<'_> {
     /// How a tile can finish a unit's outputs by itself, if they and the residual are rows of whole vectors.
     fn finishing<'a, T: Real>(
         &self,
+        simd: Simd,
         staging: &Staging,
         unit: &Unit,
         channels: &Range<usize>,
@@ -193,7 +201,9 @@ impl Correlation<'_> {
     ) -> Option<Finishing<'a, T>> {
         let Finish { residual, activation, .. } = self.finish;
         let is_simple = matches!(activation, UnaryOp::Identity | UnaryOp::Relu);
-        let is_whole = channels.len() == Block::<T>::pitch_for(channels.len());
+        let is_whole = channels.len() == PackedPanels::<T>::len(simd, 1, channels.len());
+        // Any other activation is applied afterwards, to sums that must not have been rounded.
+        let is_simple = is_simple || self.out.pitches::<T>().is_some();
         let (_, first) =
             staging.patches(unit, channels.clone()).next().filter(|_| is_simple && is_whole)?;
         let rows = |images: Images| images.evenly_spaced(&first, unit.samples.len());
@@ -218,6 +228,16 @@ impl Correlation<'_> {
             }
             self.out.store(&patch, &block);
         }
+    }
+}
+
+/// Applies an activation that a tile does not, to rows that it has just written.
+fn activate_in_place<T: Real>(op: UnaryOp, out: &Matrix) {
+    if !matches!(op, UnaryOp::Identity | UnaryOp::Relu) {
+        let block = Block::<T>::of(out, &[]);
+        let (count, len) =
+            if block.pitch() == out.cols { (1, out.rows * out.cols) } else { (out.rows, out.cols) };
+        (0..count).for_each(|row| activate(out.simd, op, block.row(row, len), block.row(row, len)));
     }
 }
 

@@ -4,6 +4,7 @@
 mod columns;
 mod correlate;
 mod depthwise;
+mod in_place;
 mod packing;
 mod patches;
 mod scatter;

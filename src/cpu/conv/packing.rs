@@ -88,7 +88,7 @@ impl Correlation<'_> {
         let span =
             |address: usize| unsafe { std::slice::from_raw_parts(address as *const Cell<T>, len) };
         let make = |cpu: &mut Cpu, address: usize| {
-            let matrix = self.weight_matrix::<T>(cpu, factors, false)?;
+            let matrix = self.weight_matrix::<T>(cpu, factors, self.is_depthwise())?;
             fill(cpu, &matrix, span(address));
             Ok(())
         };

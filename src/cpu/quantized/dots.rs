@@ -23,6 +23,30 @@ pub trait Dots {
     /// For each lane, `start` plus the products of its four codes in each vector with the next four
     /// bytes of `x`. No byte of `x` is -128. Codes of 8 bits are signed.
     unsafe fn sum(bits: u32, codes: &[Self::Vector], x: *const i32, start: i32) -> Self::Vector;
+
+    /// Whether [`Self::add_narrow`] is worth using.
+    const HAS_NARROW: bool = true;
+
+    /// Adds to each lane the products of its four codes, which are from -64 to 64, with the bytes of
+    /// `x`, which have no sign.
+    #[inline(never)]
+    unsafe fn add_narrow(mut sums: Self::Vector, codes: Self::Vector, x: i32) -> Self::Vector {
+        for lane in 0..Self::Vector::LANES {
+            // SAFETY: a vector is exactly its lanes.
+            let (sum, codes) = unsafe {
+                (
+                    &mut *(&raw mut sums).cast::<i32>().add(lane),
+                    *(&raw const codes).cast::<[i8; 4]>().add(lane),
+                )
+            };
+            *sum += codes
+                .into_iter()
+                .zip(x.to_le_bytes())
+                .map(|(code, x)| i32::from(code) * i32::from(x))
+                .sum::<i32>();
+        }
+        sums
+    }
 }
 
 /// Scalar lanes, which are also the twin of [`Vnni`].
@@ -120,6 +144,15 @@ mod x86 {
                 cast(&sums)
             }
         }
+
+        #[inline(always)]
+        unsafe fn add_narrow(sums: Self::Vector, codes: Self::Vector, x: i32) -> Self::Vector {
+            // SAFETY: as above.
+            unsafe {
+                let pairs = _mm256_maddubs_epi16(_mm256_set1_epi32(x), cast(&codes));
+                cast(&_mm256_add_epi32(cast(&sums), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            }
+        }
     }
 
     pub struct Vnni;
@@ -160,6 +193,12 @@ mod x86 {
                 cast(&sums)
             }
         }
+
+        #[inline(always)]
+        unsafe fn add_narrow(sums: Self::Vector, codes: Self::Vector, x: i32) -> Self::Vector {
+            // SAFETY: as above.
+            unsafe { cast(&_mm512_dpbusd_epi32(cast(&sums), _mm512_set1_epi32(x), cast(&codes))) }
+        }
     }
 }
 
@@ -178,6 +217,9 @@ mod arm {
         type Vector = <f32 as Real>::Vector<simd::Neon>;
 
         const SHIFTS_SIGNED_CODES: bool = false;
+
+        /// Its dot product takes two factors with signs, and never saturates.
+        const HAS_NARROW: bool = false;
 
         #[target_feature(enable = "dotprod")]
         unsafe fn enter<R>(work: impl FnOnce() -> R) -> R {

@@ -5,6 +5,7 @@ mod fit;
 mod pack;
 mod product;
 mod unpack;
+mod whole_rows;
 
 use std::ops::Range;
 
@@ -51,8 +52,16 @@ impl Kernels for Cpu {
         match op.out.count() {
             0 => Ok(()),
             _ if op.is_exact => op.run_by_tiles(self),
-            // SAFETY: the level has these instructions.
-            _ => with_dots!(self.simd, D => unsafe { product::run::<D>(self, &op) }),
+            _ => with_dots!(self.simd, D => {
+                let totals = if D::HAS_NARROW { whole_rows::totals_of(self, &op)? } else { None };
+                // SAFETY: the level has these instructions.
+                unsafe {
+                    match totals {
+                        Some(totals) => whole_rows::run::<D>(self, &op, totals),
+                        None => product::run::<D>(self, &op),
+                    }
+                }
+            }),
         }
     }
 

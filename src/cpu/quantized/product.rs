@@ -16,14 +16,14 @@ use crate::ops::elementwise::BinaryOp;
 use crate::ops::quantized::{Format, GROUP, PANEL_ROWS, QuantizedLinear};
 
 /// The rows of `x` that share the unpacking of a group of weights.
-const ROWS: usize = 64;
+pub const ROWS: usize = 64;
 /// The most panels whose outputs are finished together. A single row takes as many as fit a stage.
-const PANELS: usize = 16;
+pub const PANELS: usize = 16;
 const SINGLE_ROW_PANELS: usize = STAGE / PANEL_ROWS;
 /// A single row waits for memory, which is quickest with a few streams at once.
 const STREAMS: usize = 4;
 /// No power of two, so that the rows of a panel's sums fall into different sets of the cache.
-const SUMS_PITCH: usize = (PANELS + 1) * PANEL_ROWS;
+pub const SUMS_PITCH: usize = (PANELS + 1) * PANEL_ROWS;
 /// How many bytes ahead the weights are asked for.
 const LOOKAHEAD: usize = 768;
 
@@ -140,7 +140,7 @@ pub unsafe fn run<D: Dots>(cpu: &mut Cpu, op: &QuantizedLinear) -> Result {
     Ok(())
 }
 
-fn finish(sums: Span<f32>, bias: Option<Strip>, out: &Matrix, cols: Range<usize>) {
+pub fn finish(sums: Span<f32>, bias: Option<Strip>, out: &Matrix, cols: Range<usize>) {
     let (stage, bias) = (Stage::new(), bias.map(|bias| bias.slice(cols)));
     let bias = bias.as_ref().map(|bias| bias.read(stage.span()));
     for row in 0..out.rows {

@@ -44,7 +44,7 @@ impl Sliding {
 
     fn window(self) -> Window {
         match self {
-            Self::Line(slide) => [Slide { kernel: 1, stride: 1, padding: 0, dilation: 1 }, slide],
+            Self::Line(slide) => [Slide::POINT, slide],
             Self::Plane(window) => window,
         }
     }

@@ -1,14 +1,19 @@
 //! The dense layer.
 
+use std::ops::RangeInclusive;
+
 use super::prelude::*;
 use super::quantized::{QuantizedDense, QuantizedWeight};
 use super::{Activated, Derived};
+use crate::device::DeviceKind;
 use crate::graph::Pass;
-use crate::graph::passes::Layer;
+use crate::graph::passes::{Layer, SteadyWeight};
+use crate::ops::conv::Conv;
 use crate::ops::elementwise::Derivative;
 use crate::ops::matmul::{self, Epilogue, Gemm};
 use crate::ops::reduce::{Reduce, ReduceOp};
 use crate::ops::relevance::LinearMap;
+use crate::ops::window::Slide;
 
 /// `x weight' + bias` over the last axis.
 pub struct Linear {
@@ -66,7 +71,8 @@ impl Operator for Linear {
             return Ok(lowering.record(QuantizedDense { x, weight, bias, is_exact, y }));
         }
         let weight = lowering.factor(self.weight);
-        Ok(lowering.record(Dense { x, weight, bias, y }))
+        let packed = worth_packing(lowering, x, weight, y);
+        Ok(lowering.record(Dense { x, weight, packed, bias, y }))
     }
 
     fn stored(&self) -> Kind {
@@ -74,10 +80,34 @@ impl Operator for Linear {
     }
 }
 
+/// A few rows cannot hide the packing of a weight that lies as (inputs, outputs), as those from ONNX
+/// do. A small model can afford to keep the packed copy.
+fn worth_packing(lowering: &Lowering, x: ValueId, weight: ValueId, y: ValueId) -> SteadyWeight {
+    const ROWS: RangeInclusive<usize> = 7..=48;
+    const MOST_PARAMETERS: usize = 64 << 20;
+    let (program, graph) = (&lowering.program, lowering.graph);
+    let pays = graph.device_kind == DeviceKind::Cpu
+        && graph.parameter_count() <= MOST_PARAMETERS
+        && ROWS.contains(&program.shape(x).without_last(1).count())
+        && !program[weight].layout.is_packed()
+        && program[x].dtype == program[y].dtype;
+    lowering.steady_weight(weight).filter(|_| pays)
+}
+
+/// The rows of a matrix as the pixels of an image, or as the filters of a convolution.
+fn as_images(matrix: View, axis: usize) -> View {
+    let Layout { shape, strides } = *matrix.layout();
+    let (mut sizes, mut steps) = ([1, shape[1], 1, 1], [0, strides[1], 0, 0]);
+    (sizes[axis], steps[axis]) = (shape[0], strides[0]);
+    matrix.part(0, Layout { shape: sizes.into(), strides: steps.into() })
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Dense {
     x: ValueId,
     weight: ValueId,
+    /// If the product runs as a convolution of 1 x 1, which keeps its weight packed.
+    packed: SteadyWeight,
     bias: Option<ValueId>,
     y: ValueId,
 }
@@ -103,10 +133,29 @@ impl Dense {
     }
 
     fn with_activation(&self, activation: UnaryOp, out: ValueId) -> Instruction {
-        let Self { x, weight, bias, y } = *self;
+        let Self { x, weight, packed, bias, y } = *self;
         let preactivation = Some(y).filter(|_| y != out);
         let product =
             instruction!(reads(x, weight, bias), writes(out), may_write(preactivation), |ops| {
+                if let (forms @ Some(_), None) = (ops.packed_forms(packed), preactivation) {
+                    let [x, out] = [x, out].map(|view| as_images(rows(view), 3));
+                    let (weight, window, math) =
+                        (as_images(weight, 0), [Slide::POINT; 2], ops.math);
+                    let (groups, scale, residual) = (1, None, None);
+                    return ops.push(Conv {
+                        x,
+                        weight,
+                        forms,
+                        window,
+                        groups,
+                        scale,
+                        bias,
+                        residual,
+                        activation,
+                        math,
+                        out,
+                    });
+                }
                 let scales = [None; 2];
                 let linear =
                     matmul::Linear { x, weight, bias, scales, activation, out, preactivation };
@@ -138,7 +187,7 @@ impl Computation for Dense {
     }
 
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
-        let Self { x, weight, bias, y } = *self;
+        let Self { x, weight, bias, y, .. } = *self;
         let layer = Layer { map: LinearMap::Dense, x, weight, bias, y, has_extra_axis: false };
         explainer.by_rule(self, layer, flow)
     }

@@ -13,6 +13,8 @@ use crate::ops::relevance::LinearMap;
 
 #[derive(Clone, Copy)]
 pub(super) struct QuantizedWeight {
+    /// Among the parameters.
+    index: usize,
     format: Format,
     shape: [usize; 2],
     blocks: ValueId,
@@ -23,9 +25,10 @@ impl QuantizedWeight {
     pub fn of(lowering: &mut Lowering, node: NodeId) -> Option<Self> {
         let parameter = lowering.graph.parameter_at(node)?;
         let (format, shape) = parameter.quantized_matrix()?;
-        let place = Place::Weight(lowering.graph.parameter_index(&parameter.name).ok()?);
+        let index = lowering.graph.parameter_index(&parameter.name).ok()?;
         let layout = Layout::packed([format.bytes(shape).ok()?].into());
-        Some(Self { format, shape, blocks: lowering.program.placed(Dtype::U8, layout, place) })
+        let blocks = lowering.program.placed(Dtype::U8, layout, Place::Weight(index));
+        Some(Self { index, format, shape, blocks })
     }
 
     fn bound(&self, blocks: View) -> Quantized {
@@ -44,6 +47,10 @@ impl QuantizedWeight {
     /// A table of just the tokens' rows, and the tokens that name those.
     pub fn rows_for(self, lowering: &mut Lowering, tokens: ValueId) -> Result<(ValueId, ValueId)> {
         let (program, blocks) = (&mut lowering.program, self.blocks);
+        // A single row costs as much as its whole panel.
+        if self.shape[0] <= program.shape(tokens).count() {
+            return Ok((tokens, self.dequantized(program, lowering.dtype)));
+        }
         let (shape, mut numbers) = (program.shape(tokens), Vec::new());
         let tokens = program.converted(tokens, program[tokens].dtype, Layout::packed(shape));
         let out = program.value(lowering.dtype, [shape.count(), self.shape[1]]);
@@ -70,10 +77,11 @@ pub(super) struct QuantizedDense {
 impl Computation for QuantizedDense {
     fn forward(&self) -> Instruction {
         let Self { x, weight, bias, is_exact, y } = *self;
-        let blocks = weight.blocks;
+        let (blocks, index) = (weight.blocks, weight.index);
         let product = instruction!(reads(x, blocks, bias), writes(y), |ops| {
             let weight = weight.bound(blocks);
-            ops.push(QuantizedLinear { x: rows(x), weight, bias, is_exact, out: rows(y) })
+            let forms = ops.packed_forms(Some(index));
+            ops.push(QuantizedLinear { x: rows(x), weight, forms, bias, is_exact, out: rows(y) })
         });
         product.with_pitch(Pitch::Aligned)
     }

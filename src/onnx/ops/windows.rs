@@ -14,7 +14,6 @@ ops! { |b, call|
     "MaxPool"(1) => pool(b, call, PoolOp::Max),
 }
 
-const POINT: Slide = Slide { kernel: 1, stride: 1, padding: 0, dilation: 1 };
 const ZEROS: (PadMode, f64) = (PadMode::Constant, 0.0);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -171,7 +170,8 @@ fn conv_transposed(b: &Builder, call: &Call) -> Result<NodeId> {
                 groups,
             });
         }
-        let (x, weight, window) = (b.unsqueeze(x, 2)?, b.unsqueeze(weight, 2)?, [POINT, slides[0]]);
+        let (x, weight, window) =
+            (b.unsqueeze(x, 2)?, b.unsqueeze(weight, 2)?, [Slide::POINT, slides[0]]);
         b.replace_axes(
             b.add(ConvTransposed {
                 x,
@@ -222,7 +222,7 @@ fn pool(b: &Builder, call: &Call, op: PoolOp) -> Result<NodeId> {
         Unsupported,
         "dilations are not supported with both ceil_mode and count_include_pad"
     );
-    let pooling = Pooling { op, window: [POINT; 2], rounds_up, counts_padding };
+    let pooling = Pooling { op, window: [Slide::POINT; 2], rounds_up, counts_padding };
     let y = match geometry
         .symmetric()
         .filter(|all| all.iter().all(|own| own.padding < own.kernel))
@@ -263,7 +263,10 @@ fn pool_axis(
     let pooled = |rows: NodeId, [padding, outside]: [f64; 2]| {
         let padded = b.pad(rows, 2, [before, after], (PadMode::Constant, padding))?;
         let x = b.pad(padded, 2, [0.0.into(), beyond], (PadMode::Constant, outside))?;
-        b.add(Pool { x, pooling: Pooling { window: [slide, POINT], rounds_up: false, ..pooling } })
+        b.add(Pool {
+            x,
+            pooling: Pooling { window: [slide, Slide::POINT], rounds_up: false, ..pooling },
+        })
     };
     let rows =
         [sizes[0], b.product_of(&sizes[1..axis])?, sizes[axis], b.product_of(&sizes[axis + 1..])?];

@@ -114,7 +114,10 @@ impl Builder {
                 .into_iter()
                 .zip(old_axes)
                 .for_each(|(new, old)| moved.slopes[new] = own.slopes[old]);
-            (are_equal(&old, &new) || own.slopes == [0.0; MAX_RANK]).then_some(moved)
+            (are_equal(&old, &new)
+                || [old.len(), new.len()] == [1; 2]
+                || own.slopes == [0.0; MAX_RANK])
+                .then_some(moved)
         } else if let Some(&Arithmetic { op: op @ (BinaryOp::Add | BinaryOp::Sub), a, b, .. }) =
             node.operator_as()
         {

@@ -104,6 +104,8 @@ impl Op for Dequantize {
 pub struct QuantizedLinear {
     pub x: View,
     pub weight: Quantized,
+    /// Where what a kernel finds out about the weight may be kept between calls.
+    pub forms: Option<std::sync::Arc<crate::memory::PackedForms>>,
     pub bias: Option<View>,
     /// Otherwise each group of `x` may be rounded to 8 bits.
     pub is_exact: bool,

@@ -31,6 +31,8 @@ const LEAST_TILES: usize = 28;
 /// The most tiles whose outputs are finished together.
 const FINISHED_TILES: usize = 4;
 const CHANNELS: RangeInclusive<usize> = 16..=512;
+/// With so few inputs and outputs together, the transforms take longer than the products save.
+const FEW_CHANNELS: usize = 48;
 /// So many input channels of a weight are transformed together, in the first-level cache.
 const TRANSFORMED_INPUTS: usize = 16;
 /// What transforming an element costs, in multiplications.
@@ -56,7 +58,7 @@ pub fn fits(sweeps: &[Sweep; 2], groups: usize, channels: [usize; 2]) -> bool {
 /// mode alone, so a weight gives the same bits whether or not its transform is kept.
 pub fn tile_side(op: &Correlation, direct_factors: Factors) -> Option<usize> {
     let (inputs, [batch, outputs, height, width]) = (op.source.shape[1], op.out.shape);
-    if !fits(&op.sweeps, op.groups, [inputs, outputs]) {
+    if !fits(&op.sweeps, op.groups, [inputs, outputs]) || inputs + outputs <= FEW_CHANNELS {
         return None;
     }
     // Reading a weight from memory takes as long as multiplying so many rows by it. A single call

@@ -54,7 +54,9 @@ def expect_close(found, expected, tolerance=1e-4, least_scale=0):
 def layers(model):
     lines = model.describe().splitlines()
     start, end = lines[0].index("Layer"), lines[0].index("Reads")
-    return " ".join(line[start:end] if line[start - 1] == " " else line for line in lines[1:-2]).split()
+    return " ".join(
+        line[start:end] if line[start - 1] == " " else line for line in lines[1:-2]
+    ).split()
 
 
 def check_export(model, inputs, path, tolerance=1e-4, least_scale=0):
@@ -180,7 +182,9 @@ def test_an_import_explains_as_the_folder_does(name, exporter, tmp_path):
         inputs, axes = [torch.randn(2, 3, 224, 224)], [onnx_models.BATCH]
     onnx_models.export(module.eval(), inputs, axes, tmp_path / "model.onnx", exporter)
     inputs = tuple(own.numpy() for own in inputs)
-    folder = px.Model.load_pretrained(hf_hub_download(name, "config.json").removesuffix("config.json"))
+    folder = px.Model.load_pretrained(
+        hf_hub_download(name, "config.json").removesuffix("config.json")
+    )
     found = px.Model.load_onnx(tmp_path / "model.onnx").explain(inputs).relevance
     expect_close(found, folder.explain(inputs[0]).relevance, 1e-3)
 

@@ -143,7 +143,7 @@ fn where_positive<V: Vector>(x: V, yes: V, no: V) -> V {
 
 #[inline(always)]
 fn hard_sigmoid<V: Vector>(x: V) -> V {
-    (x + V::of(3.0)).floored(V::of(0.0)).capped(V::of(6.0)) / V::of(6.0)
+    (x + V::of(3.0)).floored(V::of(0.0)).capped(V::of(6.0)) * V::of(1.0 / 6.0)
 }
 
 /// Every gate has saturated by here, and a finite factor keeps `infinity * 0` out of the result.

@@ -13,7 +13,12 @@ from torch import nn
 BATCH = {0: "batch"}
 TEXT = {0: "batch", 1: "length"}
 PICTURE = {0: "batch", 2: "height", 3: "width"}
-SMALL = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=4, intermediate_size=96)
+SMALL = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 96,
+}
 
 
 class Named(nn.Module):
@@ -132,14 +137,14 @@ def whisper(part):
 
 
 def wav2vec2():
-    convolutions = dict(conv_dim=(16, 16), conv_stride=(5, 2), conv_kernel=(10, 3))
+    convolutions = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
     model = Named(hf.Wav2Vec2Model(hf.Wav2Vec2Config(**SMALL, **convolutions)), "input_values")
     return model, lambda size: [torch.randn(2 + size, 400 + 70 * size)], [TEXT]
 
 
 def gpt2(**settings):
     # The older exporter stores a tied table twice, and each copy then has its own gradient.
-    sizes = dict(vocab_size=100, n_embd=64, n_layer=2, n_head=4, n_positions=64)
+    sizes = {"vocab_size": 100, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64}
     config = hf.GPT2Config(**sizes, tie_word_embeddings=False)
     return text(hf.GPT2LMHeadModel, config, use_cache=False, **settings)
 
@@ -226,9 +231,9 @@ def export(module, inputs, axes, path, exporter):
     """`exporter` is "dynamo", or "script" with the opset, as in "script-14"."""
     names = [f"input_{index}" for index in range(len(inputs))]
     if exporter == "dynamo":
-        settings = dict(dynamo=True, dynamic_shapes=tuple(axes), verbose=False)
+        settings = {"dynamo": True, "dynamic_shapes": tuple(axes), "verbose": False}
     else:
-        settings = dict(dynamo=False, dynamic_axes=dict(zip(names, axes, strict=True)))
+        settings = {"dynamo": False, "dynamic_axes": dict(zip(names, axes, strict=True))}
         settings["opset_version"] = int(exporter.removeprefix("script-"))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, tuple(inputs), path, input_names=names, **settings)

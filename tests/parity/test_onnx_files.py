@@ -88,7 +88,7 @@ def test_fused_layers_are_found(exported):
 
 
 def test_gradients_equal_pytorchs(exported):
-    _, module, path, model, inputs = exported
+    _, module, _, model, inputs = exported
     given = [torch.tensor(own, requires_grad=own.dtype.kind == "f") for own in inputs]
     output = module(*given)
     seed = torch.randn_like(output)

@@ -17,7 +17,7 @@ def parse(text, opset=20, **arrays):
 
 
 def on_sequences(body, opset=20, functions="", **shapes):
-    """Lists such as `[0, -1]` and numbers such as `0.5f` may stand as operands. A shape makes a weight."""
+    """An operand may be a literal: `[0, -1]`, `0.5f` or `1i`. A shape makes a random weight."""
     rng, arrays = np.random.default_rng(0), {}
 
     def store(match):
@@ -40,8 +40,8 @@ def on_sequences(body, opset=20, functions="", **shapes):
 def transformer(mask):
     """A block of BERT, with the lines that make `mask` of `length` and `keep`."""
     heads = "".join(
-        f"""{name}0 = MatMul(n, w{name})  {name}1 = Add(b, {name}0)  {name}2 = Reshape({name}1, split)
-        {name} = Transpose <perm = {order}> ({name}2) """
+        f"""{name}0 = MatMul(n, w{name})  {name}1 = Add(b, {name}0)
+        {name}2 = Reshape({name}1, split)  {name} = Transpose <perm = {order}> ({name}2) """
         for name, order in [("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])]
     )
     body = f"""

@@ -103,7 +103,8 @@ def test_an_input_that_decides_a_shape_is_part_of_the_plan(device):
 
 
 def test_an_index_out_of_range_does_not_reach_another_row(device):
-    text = "model (float[2, 2] x, int64[2, 1] at) => (float[] y) { y = GatherElements <axis = 1> (x, at) }"
+    text = """model (float[2, 2] x, int64[2, 1] at) => (float[] y) {
+        y = GatherElements <axis = 1> (x, at) }"""
     with pytest.raises(DataError):
         load(parse(text), device).predict((np.eye(2), np.array([[2], [0]])))
 

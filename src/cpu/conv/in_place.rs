@@ -15,6 +15,8 @@ use crate::ops::elementwise::UnaryOp;
 
 /// Tells this form of a weight from the others.
 const FORM: usize = usize::MAX;
+/// Away from the borders, so many pixels share each load of the weights.
+const PIXELS: usize = 3;
 
 /// Whether it takes a depthwise correlation.
 pub fn suits<T: Real>(cpu: &Cpu, op: &Correlation) -> bool {
@@ -92,48 +94,62 @@ impl<T: Real> Row<'_, T> {
         (begin..end, (position(begin) as usize).wrapping_mul(self.pitches[axis]))
     }
 
-    /// `N` vectors of one pixel's channels, from `channel` on.
+    /// `N` vectors of channels from `channel` on, for `P` neighbouring pixels that have the same taps.
     #[inline(always)]
-    fn sum<V: Vector<Lane = T>, const N: usize>(
+    fn sum<V: Vector<Lane = T>, const P: usize, const N: usize>(
         &self,
         taps: &[(Range<usize>, usize); 2],
         channel: usize,
         out: Span<T>,
     ) {
-        let ([(down, top), (across, left)], len) = (taps, N * V::LANES);
+        let ([(down, top), (across, left)], channels) = (taps, self.channels);
         let steps = [0, 1].map(|axis| self.sweeps[axis].dilation.wrapping_mul(self.pitches[axis]));
-        let (mut sums, out) = ([V::of(0.0); N], out[channel..][..len].as_ptr() as *mut T);
+        let apart = self.sweeps[1].stride.wrapping_mul(self.pitches[1]);
+        let out = out[channel..][..(P - 1) * channels + N * V::LANES].as_ptr() as *mut T;
         let mut line = self
             .image
             .as_ptr()
             .cast::<T>()
             .wrapping_add(top.wrapping_add(*left).wrapping_add(channel));
+        let mut sums = [[V::of(0.0); P]; N];
         // SAFETY: these taps lie within the image and the weights, and each has the channels that `out` has.
         unsafe {
             for row in down.clone() {
-                let first = (row * self.sweeps[1].taps + across.start) * self.channels + channel;
-                let (mut x, mut weight) =
+                let first = (row * self.sweeps[1].taps + across.start) * channels + channel;
+                let (mut x, mut weights) =
                     (line, self.weights.as_ptr().cast::<T>().wrapping_add(first));
                 for _ in across.clone() {
-                    for (at, sum) in sums.iter_mut().enumerate() {
-                        *sum = V::load(weight.add(at * V::LANES))
-                            .mul_add(V::load(x.add(at * V::LANES)), *sum);
+                    for (at, sums) in sums.iter_mut().enumerate() {
+                        let weight = V::load(weights.add(at * V::LANES));
+                        for (pixel, sum) in sums.iter_mut().enumerate() {
+                            *sum =
+                                weight.mul_add(V::load(x.add(pixel * apart + at * V::LANES)), *sum);
+                        }
                     }
-                    (x, weight) = (x.wrapping_add(steps[1]), weight.wrapping_add(self.channels));
+                    (x, weights) = (x.wrapping_add(steps[1]), weights.wrapping_add(channels));
                     keep_rounds_apart();
                 }
                 line = line.wrapping_add(steps[0]);
             }
-            for (at, mut sum) in sums.into_iter().enumerate() {
-                if let Some([scales, biases]) = self.affine {
-                    let own = channel + at * V::LANES;
-                    sum = sum.mul_add(
-                        V::load(scales.as_ptr().add(own).cast()),
-                        V::load(biases.as_ptr().add(own).cast()),
-                    );
+            // Each stage is a loop of its own, short enough to be unrolled, so the sums stay in registers.
+            if let Some([scales, biases]) = self.affine {
+                for (at, sums) in sums.iter_mut().enumerate() {
+                    let scale = V::load(scales.as_ptr().add(channel + at * V::LANES).cast());
+                    let bias = V::load(biases.as_ptr().add(channel + at * V::LANES).cast());
+                    for sum in sums {
+                        *sum = sum.mul_add(scale, bias);
+                    }
                 }
-                if self.rectifies { sum.floored(V::of(0.0)) } else { sum }
-                    .store(out.add(at * V::LANES));
+            }
+            if self.rectifies {
+                for sum in sums.as_flattened_mut() {
+                    *sum = sum.floored(V::of(0.0));
+                }
+            }
+            for (at, sums) in sums.iter().enumerate() {
+                for (pixel, sum) in sums.iter().enumerate() {
+                    sum.store(out.add(pixel * channels + at * V::LANES));
+                }
             }
         }
     }
@@ -141,21 +157,31 @@ impl<T: Real> Row<'_, T> {
 
 #[inline(always)]
 fn correlate<V: Vector>(row: &Row<V::Lane>) {
-    let (down, channels) = (row.taps(0, row.row), row.channels);
-    for (col, out) in row.out.chunks(channels).enumerate() {
-        let (taps, mut channel) = ([down.clone(), row.taps(1, col)], 0);
+    let (down, channels, mut col) = (row.taps(0, row.row), row.channels, 0);
+    let (Sweep { first, stride, taps, dilation }, width) =
+        (row.sweeps[1], row.out.len() / channels);
+    while col < width {
+        let (out, mut channel) = (&row.out[col * channels..], 0);
         macro_rules! in_vectors {
-            ($($count:literal)+) => {$(
-                while channel + $count * V::LANES <= channels {
-                    row.sum::<V, $count>(&taps, channel, out);
+            ($taps:expr, $pixels:expr, $($count:literal)+) => {{
+                let taps = [down.clone(), $taps];
+                $(while channel + $count * V::LANES <= channels {
+                    row.sum::<V, { $pixels }, $count>(&taps, channel, out);
                     channel += $count * V::LANES;
+                })+
+                // A last vector overlaps the one before it.
+                if channel < channels {
+                    row.sum::<V, { $pixels }, 1>(&taps, channels - V::LANES, out);
                 }
-            )+};
+                col += $pixels;
+            }};
         }
-        in_vectors!(8 4 2 1);
-        // A last vector overlaps the one before it.
-        if channel < channels {
-            row.sum::<V, 1>(&taps, channels - V::LANES, out);
+        let start = first + (col * stride) as isize;
+        let last = start + ((PIXELS - 1) * stride + (taps - 1) * dilation) as isize;
+        if col + PIXELS <= width && start >= 0 && last < row.sizes[1] as isize {
+            in_vectors!((0..taps, start as usize * row.pitches[1]), PIXELS, 4 2 1);
+        } else {
+            in_vectors!(row.taps(1, col), 1, 8 4 2 1);
         }
     }
 }

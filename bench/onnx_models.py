@@ -1,4 +1,4 @@
-"""The ONNX files of the benchmark: a published sentence encoder, and exports with random weights."""
+"""The benchmark's ONNX files: a published sentence encoder, and exports with random weights."""
 
 import shutil
 from pathlib import Path

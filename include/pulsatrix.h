@@ -714,8 +714,8 @@ typedef struct px_minimize_result {
     double seconds;
 } px_minimize_result;
 
-// A PX_LOSS_ constant: a loss on a model's first output. It takes one tensor of targets, unless it
-// says otherwise.
+// A PX_LOSS_ constant: a loss on a model's first output that holds floats. It takes one tensor of
+// targets, unless it says otherwise.
 typedef uint32_t px_loss;
 
 typedef struct px_evaluation {
@@ -866,8 +866,8 @@ typedef struct px_explain_options {
     size_t struct_size;
     // PX_EXPLAIN_AUTO.
     px_explain_method method;
-    // The node to explain; PX_NO_NODE, the default, for the first output. For classes it is (batch,
-    // classes) or (batch, length, classes).
+    // The node to explain; PX_NO_NODE, the default, for the first output of floats. For
+    // classes it is (batch, classes) or (batch, length, classes).
     px_node output;
     // PX_CLASS_TOP.
     int64_t target;

@@ -53,8 +53,8 @@ pub struct px_explain_options {
     pub struct_size: usize,
     /// PX_EXPLAIN_AUTO.
     pub method: px_explain_method,
-    /// The node to explain; PX_NO_NODE, the default, for the first output. For classes it is (batch,
-    /// classes) or (batch, length, classes).
+    /// The node to explain; PX_NO_NODE, the default, for the first output of floats. For
+    /// classes it is (batch, classes) or (batch, length, classes).
     pub output: px_node,
     /// PX_CLASS_TOP.
     pub target: i64,

@@ -13,8 +13,8 @@ use crate::graph::{Batch, Loss, MAX_PORTS, Phase};
 
 use crate::model::PassOptions;
 
-/// A PX_LOSS_ constant: a loss on a model's first output. It takes one tensor of targets, unless it
-/// says otherwise.
+/// A PX_LOSS_ constant: a loss on a model's first output that holds floats. It takes one tensor of
+/// targets, unless it says otherwise.
 pub type px_loss = u32;
 
 /// px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's

@@ -1,6 +1,6 @@
 //! Copies the nodes that the outputs need into the model's graph, and gives them the file's names.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::builder::{Parameter, Source, Training};
@@ -53,6 +53,7 @@ pub fn finish(
     builder: Builder,
     outputs: &[(&str, NodeId)],
     names: &[(&str, NodeId)],
+    aliases: &HashMap<&str, String>,
     metadata: Vec<(String, String)>,
 ) -> Result<Imported> {
     // Each output has a node of its own, to carry its name.
@@ -93,6 +94,9 @@ pub fn finish(
         Ok(bytes)
     })?;
     for (index, weight) in weights.iter().enumerate() {
+        if let Some(alias) = aliases.get(&*weight.name).filter(|&own| !taken.contains(own)) {
+            drop(graph.name_node(graph.parameters()[index].node, alias));
+        }
         match weight.state {
             Training::Trained => {}
             Training::Frozen => graph.freeze_exactly(&graph.parameters()[index].name.clone())?,

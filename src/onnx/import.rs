@@ -76,12 +76,14 @@ fn import(file: Bytes, folder: Option<&Path>, device: DeviceKind) -> Result<Impo
             .collect(),
         readers: HashMap::new(),
         names: Vec::new(),
+        aliases: HashMap::new(),
         expanded: 0,
     };
     importer.survey(&model, graph)?;
     let outputs = importer.read_model(&model, graph).map_err(blame_the_file)?;
     let metadata = model.metadata_props.iter().map(|own| (own.key.clone(), own.value.clone()));
-    finish(importer.builder, &outputs, &importer.names, metadata.collect()).map_err(blame_the_file)
+    finish(importer.builder, &outputs, &importer.names, &importer.aliases, metadata.collect())
+        .map_err(blame_the_file)
 }
 
 /// What the graph holds against a layer is no fault of the caller's arguments here.
@@ -111,6 +113,8 @@ struct Importer<'a> {
     readers: HashMap<&'a str, HashSet<&'a str>>,
     /// The file's names of the main graph's values.
     names: Vec<(&'a str, NodeId)>,
+    /// For the weights of products that an exporter has renamed: their names in PyTorch.
+    aliases: HashMap<&'a str, String>,
     expanded: usize,
 }
 
@@ -140,6 +144,11 @@ impl Scope<'_, '_> {
             error!(Format, "no earlier node, input or initializer is named {name:?}")
         })
     }
+}
+
+/// Whether an exporter has made the name up.
+fn is_generated(name: &str) -> bool {
+    ["val_", "onnx::", "/"].iter().any(|prefix| name.starts_with(prefix))
 }
 
 fn standard_opset(imports: &[proto::Opset]) -> Option<i64> {
@@ -253,8 +262,7 @@ impl<'a> Importer<'a> {
         let is_read_by = |ops: &[&str]| {
             self.readers.get(name).is_some_and(|own| ops.iter().any(|op| own.contains(op)))
         };
-        let is_folded = ["val_", "onnx::", "/"].iter().any(|prefix| name.starts_with(prefix))
-            && !is_read_by(&LAYERS);
+        let is_folded = is_generated(name) && !is_read_by(&LAYERS);
         let is_mask =
             |stored: &Stored| stored.numbers().is_ok_and(|mut all| all.any(super::patterns::hides));
         let (shape, state) =
@@ -366,6 +374,11 @@ impl<'a> Importer<'a> {
             _ => (op.add)(&self.builder, &call)?,
         };
         call.require_all_read()?;
+        if let ("MatMul" | "MatMulInteger" | "Gemm", Some(weight)) = (op.name, node.input.get(1))
+            && is_generated(weight)
+        {
+            self.aliases.extend(node.module().map(|module| (&**weight, module + ".weight")));
+        }
         match (results.len()..node.output.len()).find(|&output| call.wants(output)) {
             Some(output) => Err(error!(Unsupported, "output {output} is not supported")),
             None => Ok(results),

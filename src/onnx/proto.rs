@@ -90,6 +90,8 @@ pub struct Node {
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
+    #[prost(message, repeated, tag = "9")]
+    pub metadata_props: Vec<Entry>,
 }
 
 /// The values of [`Attribute::kind`].
@@ -202,6 +204,17 @@ impl ValueInfo {
 }
 
 impl Node {
+    /// The module of PyTorch that the node came from. The older exporter has its path in the node's
+    /// name, and the newer one in a list of Python's, before the name of the op.
+    pub fn module(&self) -> Option<String> {
+        let scopes = self.metadata_props.iter().find(|own| own.key == "pkg.torch.onnx.name_scopes");
+        let path = match scopes {
+            Some(scopes) => scopes.value.rsplit('\'').nth(3)?,
+            None => self.name.strip_prefix('/')?.rsplit_once('/')?.0,
+        };
+        Some(path.replace('/', ".")).filter(|path| !path.is_empty())
+    }
+
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         self.attribute.iter().filter_map(|attribute| attribute.g.as_deref())
     }

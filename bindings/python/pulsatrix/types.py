@@ -664,8 +664,8 @@ class ExplainOptions(TypedDict, total=False):
     method: ExplainMethod
     """PX_EXPLAIN_AUTO."""
     output: Node
-    """The node to explain; PX_NO_NODE, the default, for the first output. For classes it is
-    (batch, classes) or (batch, length, classes).
+    """The node to explain; PX_NO_NODE, the default, for the first output of floats. For classes
+    it is (batch, classes) or (batch, length, classes).
     """
     target: int
     """PX_CLASS_TOP."""

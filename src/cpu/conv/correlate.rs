@@ -26,6 +26,8 @@ const COLS: usize = 256;
 const LEAST_PIXELS: usize = 56;
 /// So many sums go through the epilogue together, in the first-level cache.
 pub const FINISHED: usize = 2048;
+/// The most elements of a weight that every thread may as well read.
+const LIGHT_WEIGHT: usize = 96 << 10;
 /// With more units than this, packing the weight once beats packing it in each task.
 const REPACKED_UNITS: usize = 2;
 
@@ -86,7 +88,10 @@ impl Correlation<'_> {
         let depth = inputs * self.sweeps[0].taps * self.sweeps[1].taps;
         let products = (batch * height * width * channels).saturating_mul(depth + 32);
         let threads = cpu.team.threads().min(products / (16 * TASK_COST)).max(1);
-        let shared = (batch * height * width * channels.div_ceil(64) / threads).max(LEAST_PIXELS);
+        // With a small weight each thread keeps to its pixels, which the layer before left in its cache.
+        let is_light = depth.saturating_mul(outputs) <= LIGHT_WEIGHT;
+        let copies = if is_light && !is_depthwise { 1 } else { channels.div_ceil(64) };
+        let shared = (batch * height * width * copies / threads).max(LEAST_PIXELS);
         let pixels = Staging::usual_pixels(self.sweeps, staged_channels).min(shared);
         let staging =
             Staging::with_pixels(source, self.sweeps, [height, width], staged_channels, pixels)
@@ -118,7 +123,7 @@ impl Correlation<'_> {
         let [pixels, taps] = staging.tables(&mut cpu.tables, self.is_transposed)?;
 
         // A thread takes neighbouring tasks, which share the larger of the two factors.
-        let shares_weights = outputs > batch * height * width;
+        let shares_weights = outputs > batch * height * width && !is_light;
         let part_of = |task: usize| {
             let (unit, block) = if shares_weights {
                 (task % units, task / units)
@@ -285,5 +290,9 @@ fn task_cols(outputs: usize, panel: usize, units: usize, threads: usize) -> usiz
     let wanted = if threads > 1 { (4 * threads).div_ceil(units) } else { 1 };
     let least = if units * outputs.div_ceil(4 * panel) >= threads { 4 * panel } else { panel };
     let blocks = wanted.max(outputs.div_ceil(COLS));
-    outputs.div_ceil(blocks).next_multiple_of(panel).max(least).min(COLS).min(outputs)
+    let cols = outputs.div_ceil(blocks).next_multiple_of(panel).max(least).min(COLS);
+    // A single unit is shared evenly.
+    let blocks = outputs.div_ceil(cols);
+    let blocks = if units == 1 && blocks > threads { blocks / threads * threads } else { blocks };
+    outputs.div_ceil(blocks).next_multiple_of(panel).min(COLS).min(outputs)
 }

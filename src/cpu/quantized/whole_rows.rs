@@ -12,7 +12,7 @@ use super::unpack::QUADS;
 use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::matrix::{Matrix, steps};
-use crate::cpu::simd::{Span, Vector, Widen, each_part, prefetch};
+use crate::cpu::simd::{Span, Vector, Widen, each_part, keep_rounds_apart, prefetch};
 use crate::cpu::strip::{Stage, Strip};
 use crate::cpu::{Cpu, Split};
 use crate::memory::FormKey;
@@ -203,6 +203,8 @@ impl Work<'_> {
     unsafe fn multiply<D: Dots>(&self) {
         let (lanes, vectors) = (D::Vector::LANES, PANEL_ROWS / D::Vector::LANES);
         let (height, rows) = (TILE / vectors, self.x.len() / self.pitch);
+        // Unrolled, the sums would be regrouped and no longer fit the registers.
+        let quads = std::hint::black_box(QUADS);
         // Each tile asks for its share of the next panel.
         let lines = BLOCK_BYTES.div_ceil(64).div_ceil(rows.div_ceil(height));
         let next = self.panel.wrapping_add(self.groups * BLOCK_BYTES);
@@ -222,7 +224,7 @@ impl Work<'_> {
                         );
                     }
                     let words = self.panel.add(group * BLOCK_BYTES + SCALE_BYTES).cast::<f32>();
-                    for quad in 0..QUADS {
+                    for quad in 0..quads {
                         for (at, sum) in sums.iter_mut().enumerate() {
                             let codes = D::Vector::load(
                                 words.add(quad * PANEL_ROWS + at % vectors * lanes),
@@ -230,7 +232,7 @@ impl Work<'_> {
                             let inputs = x[at / vectors].add(HEADER + group * QUADS + quad);
                             *sum = D::add_narrow(*sum, codes, *inputs.cast());
                         }
-                        crate::cpu::simd::keep_rounds_apart();
+                        keep_rounds_apart();
                     }
                 }
                 for (at, sum) in sums.into_iter().enumerate().take(own.len() * vectors) {

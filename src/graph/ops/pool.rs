@@ -35,7 +35,13 @@ impl Operator for Pool {
         for ((dim, slide), &size) in shape[2..].iter_mut().zip(&window).zip(&trial[2..]) {
             *dim = match (op, rounds_up) {
                 (PoolOp::GlobalAverage, _) => 1.into(),
-                (_, true) => dim.mapped(|_| size, format_args!("pooled({dim})")),
+                (_, true) => {
+                    let (reach, stride, padding) = (slide.reach(), slide.stride, slide.padding);
+                    dim.mapped(
+                        |_| size,
+                        format_args!("pooled({dim}, {reach}, {stride}, {padding})"),
+                    )
+                }
                 (_, false) => slid(dim, slide, size),
             };
         }

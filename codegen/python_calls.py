@@ -17,7 +17,7 @@ _FREE = r"Free\s+`out->buffer`"
 _BY_HAND = (
     r"px_\w+_free|px_tensor_alloc|px_model_(predict|forward|feed|save|fit|explain|load_weights"
     r"|read_parameter|typed_input|reshape|expand|concat|pad|gather|binary|compare|where|matmul"
-    r"|reduce|node_shape|save_gguf)"
+    r"|reduce|node_shape|save_gguf|evaluate_classes)|px_tokenizer_encode_batch"
 )
 _KEYWORDS = {"flags": "0", "mode": '"overwrite"', "activation": '"identity"', "frozen": "True"}
 _LAYER_KEYWORDS = {
@@ -28,7 +28,7 @@ _LAYER_KEYWORDS = {
 }
 # Their outputs begin with these. All are optional, and one who gives none expects a returned value.
 _FIRST_OUTPUTS = {
-    r"px_(\w+_loss|bce_with_logits|cross_entropy)": "loss",
+    r"px_(?!model)(\w+_loss|bce_with_logits|cross_entropy)": "loss",
     "px_top_k": "values",
     "px_gae": "advantages",
     "px_(sample_categorical|tanh_gaussian)": "actions",

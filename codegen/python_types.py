@@ -13,6 +13,7 @@ _FIELD_TYPES = NUMBERS | {
     "px_node": "Node",
     "int64_t[2]": "int | tuple[int, int]",
     "const char *": "str",
+    "const double *": "Sequence[float]",
     "const px_tensor *": "Operand",
 }
 # The methods that take these set them: lengths, arrays that look like one tensor, and characters.
@@ -128,6 +129,7 @@ def _body(header: Header, struct: Item, fields: list[Variable]) -> list[str]:
 
 _TYPES_PROLOGUE = '''\
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 

@@ -23,8 +23,8 @@ set_target_properties(pulsatrix PROPERTIES
 
 add_library(support STATIC
   support/check.c support/classifier.c support/clock.c support/curve.c support/dataset.c
-  support/flags.c support/lm_settings.c support/progress.c support/report.c support/settings.c
-  support/text.c)
+  support/encoded.c support/flags.c support/lm_settings.c support/progress.c support/report.c
+  support/settings.c support/text.c)
 target_link_libraries(support PUBLIC pulsatrix m)
 
 function(add_example source)
@@ -41,6 +41,8 @@ add_example(devices.c)
 add_example(lm.c)
 add_example(train_cnn.c)
 add_example(classify.c)
+add_example(embed.c)
+add_example(finetune.c)
 add_example(sequence.c)
 add_example(explain.c)
 add_example(unet.c)

@@ -1,4 +1,4 @@
-// Names the five most likely classes of a PNG or JPEG, with a ResNet from a timm folder:
+// Names the five most likely classes of a PNG or JPEG, with an image model's folder:
 //
 //     classify --model DIR --image FILE [--labels FILE]
 
@@ -67,12 +67,24 @@ static int64_t classify(px_device *device, px_model *model, const char *path, in
     return count;
 }
 
+// Prints the name that the model's folder gives a class, if it has one.
+static void print_label(px_model *model, int64_t index) {
+    size_t bytes;
+    CHECK(px_model_label(model, index, NULL, 0, &bytes));
+    char *label = malloc(bytes + 1);
+    EXPECT(label);
+    CHECK(px_model_label(model, index, label, bytes + 1, &bytes));
+    if (strncmp(label, "LABEL_", strlen("LABEL_")) != 0) printf(": %s", label);
+    free(label);
+}
+
 int main(int argc, char **argv) {
     const char *folder = NULL, *image = NULL, *labels_path = NULL, *encoding = NULL,
                *device_name = "cpu";
     bool json = false;
     const flag flags[] = {
-        {"--model", "DIR", FLAG_TEXT, (void *)&folder, "a timm folder of a ResNet"},
+        {"--model", "DIR", FLAG_TEXT, (void *)&folder,
+         "a folder of a ResNet, ViT or DINOv2 classifier"},
         {"--image", "FILE", FLAG_TEXT, (void *)&image, "a PNG or JPEG"},
         {"--labels", "FILE", FLAG_TEXT, (void *)&labels_path,
          "the classes' names, one on each line"},
@@ -89,6 +101,7 @@ int main(int argc, char **argv) {
     CHECK(px_model_load_pretrained(device, folder, NULL, &model));
     px_tensor output;
     CHECK(px_model_output_shape(model, 0, &output));
+    if (output.rank != 2) fail("%s has no head that classifies pictures", folder);
     size_t bytes;
     char *text = labels_path ? read_text(labels_path, encoding, &bytes) : NULL;
     const char **labels = text ? split_labels(text, labels_path, output.shape[1]) : NULL;
@@ -99,6 +112,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < count; i++) {
         printf("%5.1f%%  class %" PRId64, 100 * probabilities[i], classes[i]);
         if (labels) printf(": %s", labels[classes[i]]);
+        if (!labels) print_label(model, classes[i]);
         printf("\n");
     }
     if (json) {

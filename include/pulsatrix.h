@@ -122,6 +122,10 @@ struct DLManagedTensorVersioned;
 // process whose mapped file is shortened. Replacing or deleting the file, as saving does, is safe.
 #define PX_PRETRAINED_KEEP_MAPPED 16
 
+// A flag of px_pretrained_options: the new head of `classes` classifies each token of a text, as for
+// named entities, and not the whole text.
+#define PX_PRETRAINED_CLASSIFY_TOKENS 32
+
 // A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a text;
 // and of px_tokenizer_decode, which leaves them out.
 #define PX_TOKENIZER_NO_SPECIAL 1
@@ -716,6 +720,7 @@ typedef struct px_minimize_result {
 
 // A PX_LOSS_ constant: a loss on a model's first output that holds floats. It takes one tensor of
 // targets, unless it says otherwise.
+// px_model_set_loss_options changes its details.
 typedef uint32_t px_loss;
 
 typedef struct px_evaluation {
@@ -726,6 +731,30 @@ typedef struct px_evaluation {
     // target's; otherwise NaN.
     double accuracy;
 } px_evaluation;
+
+// A PX_REDUCTION_ constant: how the terms of a loss become one number.
+typedef uint32_t px_reduction;
+
+// An option that is set, but does not apply to the loss, is an error when the loss is used.
+typedef struct px_loss_options {
+    size_t struct_size;
+    px_reduction reduction;
+    // 0.
+    uint32_t reserved;
+    // A weight for each class, as PyTorch's `weight`, or none. The mean of a cross entropy over integer
+    // targets is then divided by the sum of their weights. For PX_LOSS_BCE_WITH_LOGITS they weigh the labels.
+    const double *class_weights;
+    size_t class_weight_count;
+    // The share of each target of the cross entropy that is spread evenly over all classes. Default: 0.
+    double label_smoothing;
+    // The factor on the positive examples of PX_LOSS_BCE_WITH_LOGITS, as PyTorch's `pos_weight`. Default: 1.
+    double positive_weight;
+    // A further such factor for each label, or none.
+    const double *positive_weights;
+    size_t positive_weight_count;
+    // The error at which PX_LOSS_HUBER turns from quadratic to linear. Default: 1.
+    double huber_delta;
+} px_loss_options;
 
 // Where a fit stands. Counts and times are of this call.
 typedef struct px_fit_progress {
@@ -749,6 +778,10 @@ typedef struct px_fit_progress {
     // Of the last batch.
     double learning_rate;
     double seconds;
+    // With `patience`: the lowest validation loss so far, and how many epochs the optimizer had finished
+    // then, counting those of earlier fits. Otherwise infinity and 0.
+    double best_validation_loss;
+    uint64_t best_epoch;
 } px_fit_progress;
 
 // Returns PX_OK to go on or PX_STOP to end the fit; anything else fails it. It may predict with
@@ -776,6 +809,19 @@ typedef struct px_fit_options {
     uint64_t progress_batches;
     // Unless 0, the default, it also runs after a batch once so many seconds have passed without it.
     double progress_seconds;
+    // Unless 0, the default, the fit stops once the validation loss has not improved for so many epochs.
+    // Then, and after its last epoch, the model gets the weights with the lowest validation loss. The
+    // optimizer keeps the count and a copy of the trained weights, so a further fit with patience on the same
+    // validation data goes on as if the first had not ended, from the latest weights.
+    uint64_t patience;
+    // By how much the validation loss must fall to count as an improvement. Default: 0.
+    double min_improvement;
+    // Whether to shuffle rows of similar length into the same batch, and to cut off the padding that all rows
+    // of a batch end with. A row ends with the last token of its attention mask or, in a causal model without
+    // one, with its last target that is not ignored. px_model_fit_batches refuses it. Default: 0.
+    px_bool group_by_length;
+    // Whether this fit saves memory as px_model_set_recomputation describes. Default: 0.
+    px_bool recompute_activations;
 } px_fit_options;
 
 // What a batch callback is asked for. All of it lasts for the call.
@@ -1044,15 +1090,43 @@ typedef struct px_pretrained_options {
     px_precision precision;
     // PX_PRETRAINED_ flags; 0.
     uint64_t flags;
-    // Unless 0, the default, an image model gets a new random head "fc" with so many outputs, for
-    // fine-tuning.
+    // Unless 0, the default, a text encoder or an image model gets a new random head with so many
+    // outputs, for fine-tuning. It is called "classifier", or "fc" in a model from timm.
     int64_t classes;
     // Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are read, with
-    // the result of px_model_quantize.
+    // the result of px_model_quantize. A new head is left in floats, so that it can be trained.
     px_quantization quantization;
     // 0.
     uint32_t reserved;
 } px_pretrained_options;
+
+typedef struct px_lora_options {
+    size_t struct_size;
+    // The rank of each adapter. Default: 8.
+    int64_t rank;
+    // The adapter's product is scaled by `alpha / rank`. Default: 8, as in peft.
+    double alpha;
+    // The rate of dropout on the adapter's input in training. Default: 0.
+    double dropout;
+} px_lora_options;
+
+typedef struct px_encode_options {
+    size_t struct_size;
+    // PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0.
+    uint64_t flags;
+    // The most tokens of a row, special ones included. The default, 0, stands for the model's context as
+    // the tokenizer's folder gives it or, with `truncate`, for the length that sentence-transformers cuts to.
+    int64_t max_length;
+    // Whether to cut the end off a longer text. Of a pair, the longer text is cut first. With the default, 0,
+    // such a text is PX_ERROR_DATA.
+    px_bool truncate;
+    // Whether to pad to `max_length`, and not to the longest row. Default: 0.
+    px_bool pad_to_max_length;
+    // Whether the padding comes before the tokens. Default: 0.
+    px_bool pad_left;
+    // 0.
+    uint32_t reserved;
+} px_encode_options;
 
 #define PX_OK 0
 
@@ -1468,6 +1542,9 @@ typedef struct px_pretrained_options {
 // The model's context is full.
 #define PX_STOPPED_CONTEXT 8
 
+// The validation loss did not improve for `patience` epochs.
+#define PX_STOPPED_PATIENCE 9
+
 // px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
 // mse_loss averages over all elements instead. The targets have the output's shape, where a last axis of 1 may be left out, and
 // any dtype.
@@ -1475,7 +1552,8 @@ typedef struct px_pretrained_options {
 
 // px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX. The classes lie
 // along the output's last axis, unless the output is images, as a convolution's is: then they are its
-// channels, and the targets are (batch, height, width).
+// channels, and the targets are (batch, height, width). Targets that are floats of the output's shape are
+// the probabilities of the classes.
 #define PX_LOSS_CROSS_ENTROPY 1
 
 // px_bce_with_logits, with targets as for PX_LOSS_MSE.
@@ -1490,6 +1568,26 @@ typedef struct px_pretrained_options {
 
 // px_ppo_loss, with three: the actions, the advantages and the old log-probabilities.
 #define PX_LOSS_PPO 5
+
+// The mean absolute error over all elements, with targets as for PX_LOSS_MSE.
+#define PX_LOSS_L1 6
+
+// PyTorch's huber_loss, averaged over all elements, with targets as for PX_LOSS_MSE.
+#define PX_LOSS_HUBER 7
+
+// The weighted sum of the losses from px_model_set_output_loss. It takes one tensor of targets for each
+// output that has a loss, in the order of the outputs. The accuracy is that of the first of them.
+#define PX_LOSS_PER_OUTPUT 8
+
+// The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors, averaged over the batch.
+#define PX_REDUCTION_DEFAULT 0
+
+// The mean as PyTorch takes it, also for PX_LOSS_MSE.
+#define PX_REDUCTION_MEAN 1
+
+// The sum over the batch, as in PyTorch. An evaluation gives the sum over all its rows. A fit reports the
+// mean of its batches' sums, and accumulated gradients and those of several ranks are averaged.
+#define PX_REDUCTION_SUM 2
 
 // AttnLRP for a model with an embedding, attention or SwiGLU; or else epsilon-plus-flat if it has a
 // convolution, and epsilon if not.
@@ -3731,7 +3829,24 @@ px_status px_optimizer_end_epoch(struct px_optimizer *optimizer);
 // Replaces `learning_rate`, to which the schedules still apply. A fit's callback may call it.
 px_status px_optimizer_set_learning_rate(struct px_optimizer *optimizer, double learning_rate);
 
-// Forgets all state and counts, so that the optimizer can serve other parameters or objectives.
+// Gives the model's parameters that `pattern` names their own learning rate and weight decay. Their rate is
+// the optimizer's, with its schedules, times `rate_factor`. The pattern must match whole parts of a name
+// between its dots, and `*` stands for any text: "bias", "classifier", "encoder.layer.0" and "*norm*" are
+// patterns. Where several match, the one that was set last counts. There may be 1024 groups.
+//
+// A pattern that matches no parameter makes the next step or fit fail with PX_ERROR_NOT_FOUND, before
+// anything changes. Groups need the names of a model, so px_optimizer_step and px_optimizer_minimize refuse
+// them, and so does L-BFGS. Checkpoints keep them.
+px_status px_optimizer_set_group(struct px_optimizer *optimizer,
+                                 const char *pattern,
+                                 double rate_factor,
+                                 double weight_decay);
+
+// Removes all groups, so that every parameter has the optimizer's own rate and weight decay again.
+px_status px_optimizer_clear_groups(struct px_optimizer *optimizer);
+
+// Forgets all state and counts, so that the optimizer can serve other parameters or objectives. Its options
+// and groups stay.
 px_status px_optimizer_reset(struct px_optimizer *optimizer);
 
 // Reports how far the optimizer has come, counting all calls, and those before a checkpoint too.
@@ -3852,6 +3967,12 @@ px_status px_model_backward(struct px_model *model,
                             const struct px_tensor *input_gradients,
                             size_t input_count);
 
+// Sets whether the model's steps compute most activations a second time in the backward pass, instead of
+// keeping them. That saves memory and costs one more forward pass; the results keep their bits. Default: 0.
+// It does not apply to px_model_forward. Clones keep the setting, and checkpoints do not.
+px_status px_model_set_recomputation(struct px_model *model,
+                                     px_bool recomputes);
+
 // px_optimizer_step on the model's gradient and those of its parameters that are not frozen.
 px_status px_model_update(struct px_model *model, struct px_optimizer *optimizer);
 
@@ -3867,6 +3988,41 @@ px_status px_model_train_step(struct px_model *model,
                               const struct px_tensor *targets,
                               size_t target_count,
                               double *loss_value);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_loss_options_init(struct px_loss_options *options, size_t size);
+
+// Sets the options of the loss on the model's first output, for training and for evaluation; NULL restores
+// the defaults. The arrays are copied. Clones and checkpoints keep the options.
+px_status px_model_set_loss_options(struct px_model *model,
+                                    const struct px_loss_options *options);
+
+// Gives the output at `index` a loss with its own options, for PX_LOSS_PER_OUTPUT, which adds these losses up
+// with their weights. A `weight` of 0 removes the output's loss, which then takes no targets. The losses of
+// reinforcement learning are PX_ERROR_UNSUPPORTED. Clones and checkpoints keep the losses.
+px_status px_model_set_output_loss(struct px_model *model,
+                                   size_t index,
+                                   px_loss loss,
+                                   double weight,
+                                   const struct px_loss_options *options);
+
+// Compares the classes that the model predicts for any number of rows with `targets`, which are as for
+// PX_LOSS_CROSS_ENTROPY; a target of PX_IGNORE_INDEX does not count. An output of one logit has two classes,
+// and predicts class 1 where it is positive. `class_count` must be that of px_model_class_count, or 2
+// for one logit.
+//
+// `confusion` gets `class_count * class_count` counts, with a row for each true class and a column for each
+// predicted one. `precision`, `recall` and `f1` get a number for each class, which is 0 where it would be 0
+// over 0. Any of the four may be NULL. A target outside the classes is PX_ERROR_DATA.
+px_status px_model_evaluate_classes(struct px_model *model,
+                                    const struct px_tensor *inputs,
+                                    size_t input_count,
+                                    const struct px_tensor *targets,
+                                    size_t class_count,
+                                    int64_t *confusion,
+                                    double *precision,
+                                    double *recall,
+                                    double *f1);
 
 // Sets the defaults. `size` is `sizeof *options`.
 px_status px_fit_options_init(struct px_fit_options *options, size_t size);
@@ -4101,6 +4257,18 @@ px_status px_model_load(struct px_device *device,
                         struct px_model **model,
                         struct px_optimizer **optimizer);
 
+// Writes an optimizer alone to a safetensors file: its options, groups, counts and moments. The path then
+// holds its old content or all of the new.
+px_status px_optimizer_save(struct px_optimizer *optimizer,
+                            const char *path);
+
+// Loads an optimizer onto any device, from a file of px_optimizer_save or from a checkpoint that has one.
+// It goes on exactly where the saved one stood. Free it with px_optimizer_free. A damaged file is
+// PX_ERROR_FORMAT.
+px_status px_optimizer_load(struct px_device *device,
+                            const char *path,
+                            struct px_optimizer **out);
+
 // Sets the defaults. `size` is `sizeof *options`.
 px_status px_table_options_init(struct px_table_options *options, size_t size);
 
@@ -4156,6 +4324,12 @@ px_status px_pretrained_options_init(struct px_pretrained_options *options, size
 // of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
 // weight is (outputs, inputs), also in GPT-2.
 //
+// The text encoders bert, distilbert, roberta and xlm-roberta take token ids and a mask, as
+// px_tokenizer_encode_batch gives them, and token types if the model has more than one. The image models
+// vit, dinov2 and resnet take images of any size. Each gives the logits of the classifier that its folder
+// names, and without one its last hidden state. A folder of sentence-transformers gives the pooled
+// embedding of each text. A head for masked language modelling is left out.
+//
 // An option that is not implemented, and a weight that is missing, misshapen or left over, is an error
 // that names it. An option that the model's own library never reads is ignored, and logged.
 // Free the model with px_model_free.
@@ -4165,8 +4339,9 @@ px_status px_model_load_pretrained(struct px_device *device,
                                    struct px_model **out);
 
 // Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
-// a folder that transformers or timm loads: model.safetensors, config.json and, for transformers,
-// generation_config.json. The folder is made if need be. The files replace all files of the model
+// a folder that transformers or timm loads: model.safetensors, config.json, and the options for
+// generation, pictures or sentence-transformers that the model has. The folder is made if need be.
+// The files replace all files of the model
 // that it held, in one step; its other files stay. Quantized weights are written as f32.
 px_status px_model_save_pretrained(struct px_model *model, const char *path);
 
@@ -4217,8 +4392,65 @@ px_status px_model_output_name(struct px_model *model,
                                size_t capacity,
                                size_t *text_bytes);
 
-// Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. It neither pads nor truncates, whatever
-// the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
+// Gives the number of classes of the model's first output: the size of its last axis, or for images their
+// channels.
+px_status px_model_class_count(struct px_model *model,
+                               size_t *out);
+
+// Gives the name of a class of the model's first output: the one from px_model_set_labels, or else
+// the one in its folder's config.json, or else "LABEL_" and its number. `label_bytes` is set to the
+// name's length. With `label` NULL and `capacity` 0 that is all; otherwise the name is written with a
+// terminating 0, or the result is PX_ERROR_BOUNDS.
+px_status px_model_label(struct px_model *model,
+                         int64_t index,
+                         char *label,
+                         size_t capacity,
+                         size_t *label_bytes);
+
+// Names the classes of the model's first output, with one UTF-8 label for each. Clones, checkpoints
+// and saved folders keep them. An empty array removes the labels that were set before.
+px_status px_model_set_labels(struct px_model *model,
+                              const char *const *labels,
+                              size_t label_count);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_lora_options_init(struct px_lora_options *options, size_t size);
+
+// Gives a low-rank adapter (LoRA) to each dense layer whose name ends in one of `targets`, such as
+// "q_proj" or "attention.self.query". The target "all-linear" selects every dense layer but the last.
+// A target that selects none is PX_ERROR_NOT_FOUND. The weights may be quantized.
+//
+// Each layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B starts at 0,
+// so the model computes what it did before. All other parameters are frozen, except for a new head from
+// `classes` of px_pretrained_options, which is trained whole and gets no adapter. The model's gradient is
+// cleared, and it needs a new optimizer. After an error the model is as it was.
+px_status px_model_add_lora(struct px_model *model,
+                            const char *const *targets,
+                            size_t target_count,
+                            const struct px_lora_options *options);
+
+// Writes the model's adapter to a folder that peft loads: adapter_config.json and
+// adapter_model.safetensors. A new head, and any other parameter that is not frozen, is stored whole
+// beside it. The folder is made if need be, and both files are replaced in one step.
+px_status px_model_save_adapter(struct px_model *model,
+                                const char *path);
+
+// Loads a LoRA adapter from a folder of peft, along with the layers that it stores whole, such as a head.
+// Those and the adapter can then be trained further, and the rest is frozen. If the model already has an
+// adapter with the same layers and ranks, the new one replaces it; any other is PX_ERROR_STATE. Variants
+// such as DoRA are PX_ERROR_UNSUPPORTED. After an error the model is as it was.
+px_status px_model_load_adapter(struct px_model *model,
+                                const char *path);
+
+// Adds the adapter to the weights and removes it, so that the model runs at its former speed and can be
+// saved as a folder. An adapted weight that was quantized becomes floats, because rounding would lose most
+// of the change; px_model_quantize quantizes it again. Frozen parameters stay frozen. The gradient is
+// cleared, and views from px_model_parameters no longer belong to the model.
+px_status px_model_merge_adapter(struct px_model *model);
+
+// Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. A folder may
+// instead have BERT's vocab.txt, or the vocab.json and merges.txt of GPT-2 or RoBERTa. Only
+// px_tokenizer_encode_batch pads and truncates, whatever the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
 // tokenizer_config.json, as transformers does. Free it with px_tokenizer_free.
 px_status px_tokenizer_load(const char *path,
                             struct px_tokenizer **out);
@@ -4256,6 +4488,25 @@ px_status px_tokenizer_decode(struct px_tokenizer *tokenizer,
                               size_t capacity,
                               size_t *text_bytes);
 
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_encode_options_init(struct px_encode_options *options, size_t size);
+
+// Encodes texts into new tensors of i32 and (text_count, length) on `device`, which a text encoder takes as
+// its inputs: the token ids, the attention mask, which is 0 for padding, and the token types. `pair_count` is
+// 0, or `pairs` has a second text for each row, as for a reranker. Rows are padded with the tokenizer's padding
+// token, or with its end token if it has none. `mask` and `token_types` may be NULL. Free the buffer of each
+// result with px_buffer_free.
+px_status px_tokenizer_encode_batch(struct px_tokenizer *tokenizer,
+                                    struct px_device *device,
+                                    const char *const *texts,
+                                    size_t text_count,
+                                    const char *const *pairs,
+                                    size_t pair_count,
+                                    const struct px_encode_options *options,
+                                    struct px_tensor *ids,
+                                    struct px_tensor *mask,
+                                    struct px_tensor *token_types);
+
 // Decodes a PNG or JPEG of up to 2^26 pixels into u8 of (height, width, 3): red, green and blue. Grey
 // is repeated, and the picture is turned upright as its EXIF orientation says. Transparency and
 // colour profiles are ignored. Free
@@ -4264,9 +4515,10 @@ px_status px_picture_load(struct px_device *device,
                           const char *path,
                           struct px_tensor *out);
 
-// Resizes, crops and normalizes a picture as the config.json of a model from timm says. `picture` is
-// as px_picture_load gives it, and `out` is floats of px_model_input_shape, with or without the batch
-// of one. Both are on the model's device. It synchronizes.
+// Resizes, crops and normalizes a picture as the model's folder says: its
+// preprocessor_config.json, or for a model from timm its config.json. `picture` is as px_picture_load
+// gives it, and `out` is floats of px_model_input_shape, with or without the batch of one.
+// Both are on the model's device. It synchronizes.
 px_status px_model_prepare_picture(struct px_model *model,
                                    const struct px_tensor *picture,
                                    const struct px_tensor *out);

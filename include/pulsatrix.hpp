@@ -78,6 +78,17 @@ inline uint32_t rank_of(const std::vector<int64_t> &shape) noexcept {
     return shape.size() < UINT32_MAX ? static_cast<uint32_t>(shape.size()) : UINT32_MAX;
 }
 
+inline std::vector<const char *> c_strings(const std::vector<std::string> &texts) {
+    std::vector<const char *> pointers;
+    pointers.reserve(texts.size());
+    for (const std::string &text : texts) {
+        if (text.find('\0') != std::string::npos)
+            throw Error(PX_ERROR_ARGUMENT, "a text holds a NUL, at which C would end it");
+        pointers.push_back(text.c_str());
+    }
+    return pointers;
+}
+
 } // namespace detail
 
 // Throws an Error unless the status is PX_OK. An exception in a callback never passes through the
@@ -393,6 +404,17 @@ class Optimizer : public Handle<px_optimizer, px_optimizer_free> {
     explicit Optimizer(px_device *device, px_optimizer_method method = PX_OPTIMIZER_ADAM)
         : Optimizer(device, defaults(px_optimizer_options_init, method)) {}
 
+    static Optimizer load(px_device *device, const std::string &path) {
+        Optimizer optimizer;
+        optimizer.create(px_optimizer_load, device, path.c_str());
+        return optimizer;
+    }
+    void save(const std::string &path) const { check(px_optimizer_save(get(), path.c_str())); }
+
+    void set_group(const std::string &pattern, double rate_factor, double weight_decay) {
+        check(px_optimizer_set_group(get(), pattern.c_str(), rate_factor, weight_decay));
+    }
+
     // `double objective(View parameters, View gradient)` overwrites the gradient and returns the
     // loss.
     template <class Objective>
@@ -408,6 +430,11 @@ class Optimizer : public Handle<px_optimizer, px_optimizer_free> {
         check(px_optimizer_minimize(get(), run, &objective, &options, parameters, &result));
         return result;
     }
+};
+
+// The inputs of a text encoder. Not every one takes the token types.
+struct TextBatch {
+    Tensor ids, mask, token_types;
 };
 
 class Tokenizer : public Handle<px_tokenizer, px_tokenizer_free> {
@@ -427,6 +454,17 @@ class Tokenizer : public Handle<px_tokenizer, px_tokenizer_free> {
         check(status);
         tokens.resize(count);
         return tokens;
+    }
+
+    TextBatch
+    encode_batch(px_device *device, const std::vector<std::string> &texts,
+                 const std::vector<std::string> &pairs = {},
+                 const px_encode_options &options = defaults(px_encode_options_init)) const {
+        const auto first = detail::c_strings(texts), second = detail::c_strings(pairs);
+        px_tensor ids, mask, types;
+        check(px_tokenizer_encode_batch(get(), device, first.data(), first.size(), second.data(),
+                                        second.size(), &options, &ids, &mask, &types));
+        return {Tensor(ids), Tensor(mask), Tensor(types)};
     }
 
     std::string decode(const std::vector<int32_t> &tokens, uint64_t flags = 0) const {
@@ -672,6 +710,12 @@ inline Node matmul(const Node &a, const Node &b) {
     return a.layer(px_model_matmul, a, b);
 }
 
+struct ClassScores {
+    // A row for each true class, with a column for each predicted one.
+    std::vector<int64_t> confusion;
+    std::vector<double> precision, recall, f1;
+};
+
 class Model : public Handle<px_model, px_model_free> {
   public:
     struct Continuation : px_generation {
@@ -749,6 +793,26 @@ class Model : public Handle<px_model, px_model_free> {
     }
 
     void quantize(px_quantization quantization) { check(px_model_quantize(get(), quantization)); }
+
+    void add_lora(const std::vector<std::string> &targets,
+                  const px_lora_options &options = defaults(px_lora_options_init)) {
+        check(
+            px_model_add_lora(get(), detail::c_strings(targets).data(), targets.size(), &options));
+    }
+    void save_adapter(const std::string &path) const {
+        check(px_model_save_adapter(get(), path.c_str()));
+    }
+    void load_adapter(const std::string &path) {
+        check(px_model_load_adapter(get(), path.c_str()));
+    }
+    void merge_adapter() { check(px_model_merge_adapter(get())); }
+
+    std::string label(int64_t index) const {
+        return detail::fetch_text(px_model_label, get(), index);
+    }
+    void set_labels(const std::vector<std::string> &labels) {
+        check(px_model_set_labels(get(), detail::c_strings(labels).data(), labels.size()));
+    }
 
     // Returns the names on one side only, which `flags` must allow.
     Mismatches load_weights(const std::string &path, uint64_t flags = 0,
@@ -873,6 +937,18 @@ class Model : public Handle<px_model, px_model_free> {
         check(px_model_evaluate(get(), loss, inputs.data(), inputs.size(), targets.data(),
                                 targets.size(), &score));
         return score;
+    }
+
+    ClassScores evaluate_classes(const Views &inputs, const View &targets) const {
+        size_t count = 0;
+        check(px_model_class_count(get(), &count));
+        count = std::max<size_t>(count, 2);
+        const std::vector<double> zeros(count);
+        ClassScores scores{std::vector<int64_t>(count * count), zeros, zeros, zeros};
+        check(px_model_evaluate_classes(get(), inputs.data(), inputs.size(), targets, count,
+                                        scores.confusion.data(), scores.precision.data(),
+                                        scores.recall.data(), scores.f1.data()));
+        return scores;
     }
 
     // Returns the loss before the update.

@@ -1,9 +1,13 @@
 // An optimizer's bookkeeping, on one thread. src/ops/step.rs explains these structs and ops.
 
+struct GroupSchedule {
+    f64 missed, rate_factor, weight_decay;
+};
+
 struct Schedule {
     enum Rule { GD, SGD, ADAM, ADAMW };
     f64 rule, learning_rate, min_learning_rate, warmup_steps, cosine_steps, decay;
-    f64 accumulation_steps, momentum, beta1, beta2, eps, weight_decay, max_norm;
+    f64 accumulation_steps, momentum, beta1, beta2, eps, max_norm;
 
     DEVICE f64 rate(f64 steps) const {
         if (steps < warmup_steps) return learning_rate * (steps + 1) / warmup_steps * decay;
@@ -12,8 +16,10 @@ struct Schedule {
         return (min_learning_rate + (learning_rate - min_learning_rate) * 0.5 * (1 + wave)) * decay;
     }
 
-    DEVICE Coefficients coefficients(f64 rate, f64 steps) const {
-        Coefficients c = {max_norm, weight_decay, 1, momentum, 1, 0, 0, 0, 0, -rate};
+    DEVICE Coefficients coefficients(f64 rate, f64 steps, const GroupSchedule &group) const {
+        rate *= group.rate_factor;
+        steps -= group.missed;
+        Coefficients c = {max_norm, group.weight_decay, 1, momentum, 1, 0, 0, 0, 0, -rate};
         if (i32(rule) == GD) {
             c.first_gain = -rate;
             c.step = 1;
@@ -28,7 +34,7 @@ struct Schedule {
         }
         if (i32(rule) == ADAMW) {
             c.coupled_decay = 0;
-            c.weight_keep = 1 - rate * weight_decay;
+            c.weight_keep = 1 - rate * group.weight_decay;
         }
         return c;
     }
@@ -104,9 +110,9 @@ KERNEL(advance, Advance) {
         a.weighing->add(a.terms);
         a.coefficients[0] = {0, 0, lesser(position.accumulated, 1.0), 0, 1, 0, 0, 0, 0, 1};
     }
-    const f64 *missed = (const f64 *)(a.schedule + 1);
+    const GroupSchedule *groups = (const GroupSchedule *)(a.schedule + 1);
     ROLLED for (u64 group = 0; group < a.groups; group++) a.coefficients[1 + group] =
-        schedule.coefficients(position.rate, position.steps - missed[group]);
+        schedule.coefficients(position.rate, position.steps, groups[group]);
     position.steps += position.is_due;
     position.accumulated = position.is_due != 0 ? 0 : position.accumulated + 1;
 }

@@ -1,12 +1,13 @@
 #include "progress.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 static const int BAR_WIDTH = 30;
-static const uint64_t BATCHES_PER_REDRAW = 64;
+static const double SECONDS_PER_REDRAW = 0.1;
 
 static void draw_bar(const fit_monitor *monitor, const px_fit_progress *progress) {
     double epochs = (double)progress->epochs;
@@ -28,8 +29,10 @@ static px_status on_progress(void *user, const px_fit_progress *progress) {
         monitor->losses = losses;
     }
     if (monitor->on_terminal) draw_bar(monitor, progress);
-    printf("epoch %" PRIu64 "/%" PRIu64 "  loss %.4f  %.2f s%s", progress->epochs,
-           monitor->planned_epochs, progress->loss, progress->seconds,
+    printf("epoch %" PRIu64 "/%" PRIu64 "  loss %.4f", progress->epochs, monitor->planned_epochs,
+           progress->loss);
+    if (!isnan(progress->validation_loss)) printf("  validation %.4f", progress->validation_loss);
+    printf("  %.2f s%s", progress->seconds,
            monitor->on_terminal ? "\033[K" : "\n"); // The escape clears the rest of the line.
     fflush(stdout);
     return PX_OK;
@@ -40,7 +43,7 @@ void monitor_attach(fit_monitor *monitor, px_fit_options *options) {
         (fit_monitor){.planned_epochs = options->epochs, .on_terminal = isatty(STDOUT_FILENO) != 0};
     options->progress = on_progress;
     options->progress_user = monitor;
-    options->progress_batches = monitor->on_terminal ? BATCHES_PER_REDRAW : 0;
+    options->progress_seconds = monitor->on_terminal ? SECONDS_PER_REDRAW : 0;
 }
 
 void monitor_finish(const fit_monitor *monitor) {

@@ -59,11 +59,13 @@ impl Kernels for Cpu {
                 );
             }
             for group in 0..op.groups() {
-                let missed: f64 = read(simd, &op.schedule.at(numbers_in::<Schedule>() + group));
+                let start = numbers_in::<Schedule>() + group * numbers_in::<GroupSchedule>();
+                let own =
+                    read(simd, &op.schedule.slice(start..start + numbers_in::<GroupSchedule>()));
                 write(
                     simd,
                     &op.coefficients.at(1 + group),
-                    schedule.coefficients(rate, before.steps - missed),
+                    schedule.coefficients(rate, before.steps, &own),
                 );
             }
             let is_due = before.accumulated + 1.0 >= schedule.accumulation_steps;

@@ -94,6 +94,26 @@ pub(super) unsafe fn array<'a, T>(
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } })
 }
 
+/// An array of strings.
+pub(super) unsafe fn texts<'a>(
+    name: &str,
+    first: *const *const c_char,
+    count: usize,
+) -> Result<Vec<&'a str>> {
+    const MOST: usize = 1 << 24;
+    // SAFETY: the caller passes `count` entries.
+    let (pointers, mut texts) = (unsafe { array(name, first, count, MOST) }?, Vec::new());
+    reserve(&mut texts, count)?;
+    for (index, &pointer) in pointers.iter().enumerate() {
+        ensure!(!pointer.is_null(), Argument, "{name}[{index}] is NULL");
+        // SAFETY: each is a terminated string.
+        texts.push(unsafe { CStr::from_ptr(pointer) }.to_str().map_err(|cause| {
+            error!(Argument, "{name}[{index}] is not UTF-8 at byte {}", cause.valid_up_to())
+        })?);
+    }
+    Ok(texts)
+}
+
 /// A struct that begins with its size, and may be shorter or longer in the caller's header.
 ///
 /// # Safety

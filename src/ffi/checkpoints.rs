@@ -7,7 +7,7 @@ use super::guard::guard;
 use super::model::{give_model, open_model};
 use super::optimizer::open_optimizer;
 use super::{handles, px_device, px_model, px_optimizer, px_status};
-use crate::model::Model;
+use crate::model::{Model, load_optimizer, save_optimizer};
 
 /// Keeps a UTF-8 text of the caller's under a key, or with a NULL `value` forgets it. Clones and
 /// checkpoints keep it too. There may be 4096, of 16 MiB in all. It may be set at any time, also from a
@@ -82,5 +82,34 @@ pub unsafe extern "C" fn px_model_load(
         model.write(give_model(loaded).inspect_err(|_| drop(handles::free("optimizer", stored)))?);
         provide(optimizer, stored);
         Ok(())
+    })
+}
+
+/// Writes an optimizer alone to a safetensors file: its options, groups, counts and moments. The path then
+/// holds its old content or all of the new.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_save(
+    optimizer: *mut px_optimizer,
+    path: *const c_char,
+) -> px_status {
+    guard("px_optimizer_save", || {
+        // SAFETY: a string, as documented.
+        save_optimizer(&*open_optimizer(optimizer)?, unsafe { file_path(path) }?)
+    })
+}
+
+/// Loads an optimizer onto any device, from a file of px_optimizer_save or from a checkpoint that has one.
+/// It goes on exactly where the saved one stood. Free it with px_optimizer_free. A damaged file is
+/// PX_ERROR_FORMAT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_load(
+    device: *mut px_device,
+    path: *const c_char,
+    out: Option<&mut MaybeUninit<*mut px_optimizer>>,
+) -> px_status {
+    guard("px_optimizer_load", || {
+        // SAFETY: a string, as documented.
+        let (device, path) = (open_device(device)?, unsafe { file_path(path) }?);
+        produce("out", out, || handles::insert(load_optimizer(&device, path)?))
     })
 }

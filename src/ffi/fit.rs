@@ -8,7 +8,7 @@ use super::passes::{Labelled, labelled, read_loss};
 use super::{px_bool, px_loss, px_model, px_optimizer, px_status, px_stop_reason, px_tensor};
 use crate::base::{Context, Result, ensure};
 use crate::graph::MAX_PORTS;
-use crate::model::{BatchRequest, FitOptions, FitProgress, Source};
+use crate::model::{BatchRequest, FitOptions, FitProgress, Patience, Source};
 
 /// Where a fit stands. Counts and times are of this call.
 #[repr(C)]
@@ -34,6 +34,10 @@ pub struct px_fit_progress {
     /// Of the last batch.
     pub learning_rate: f64,
     pub seconds: f64,
+    /// With `patience`: the lowest validation loss so far, and how many epochs the optimizer had finished
+    /// then, counting those of earlier fits. Otherwise infinity and 0.
+    pub best_validation_loss: f64,
+    pub best_epoch: u64,
 }
 
 /// Returns PX_OK to go on or PX_STOP to end the fit; anything else fails it. It may predict with
@@ -86,6 +90,19 @@ pub struct px_fit_options {
     pub progress_batches: u64,
     /// Unless 0, the default, it also runs after a batch once so many seconds have passed without it.
     pub progress_seconds: f64,
+    /// Unless 0, the default, the fit stops once the validation loss has not improved for so many epochs.
+    /// Then, and after its last epoch, the model gets the weights with the lowest validation loss. The
+    /// optimizer keeps the count and a copy of the trained weights, so a further fit with patience on the same
+    /// validation data goes on as if the first had not ended, from the latest weights.
+    pub patience: u64,
+    /// By how much the validation loss must fall to count as an improvement. Default: 0.
+    pub min_improvement: f64,
+    /// Whether to shuffle rows of similar length into the same batch, and to cut off the padding that all rows
+    /// of a batch end with. A row ends with the last token of its attention mask or, in a causal model without
+    /// one, with its last target that is not ignored. px_model_fit_batches refuses it. Default: 0.
+    pub group_by_length: px_bool,
+    /// Whether this fit saves memory as px_model_set_recomputation describes. Default: 0.
+    pub recompute_activations: px_bool,
 }
 
 const DEFAULTS: px_fit_options = px_fit_options {
@@ -100,9 +117,13 @@ const DEFAULTS: px_fit_options = px_fit_options {
     progress_user: std::ptr::null_mut(),
     progress_batches: 0,
     progress_seconds: 0.0,
+    patience: 0,
+    min_improvement: 0.0,
+    group_by_length: 0,
+    recompute_activations: 0,
 };
 
-growable!(px_fit_progress: 88, px_fit_options: 80);
+growable!(px_fit_progress: 104, px_fit_options: 104);
 
 /// Sets the defaults. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
@@ -231,6 +252,12 @@ unsafe fn fit(
 
     let seconds = options.progress_seconds;
     ensure!(seconds >= 0.0, Argument, "progress_seconds is {seconds}, expected at least 0");
+    let px_fit_options { patience, min_improvement, .. } = options;
+    ensure!(
+        min_improvement >= 0.0 && min_improvement.is_finite(),
+        Argument,
+        "min_improvement is {min_improvement}, expected a finite value of at least 0"
+    );
     let validates = !options.validation_inputs.is_null() || !options.validation_targets.is_null();
     // SAFETY: the options hold arrays of as many inputs and targets.
     let validation = validates.then(|| unsafe {
@@ -248,6 +275,9 @@ unsafe fn fit(
         batch_size: options.batch_size as usize,
         shuffle: boolean("shuffle", options.shuffle)?,
         drops_last: boolean("drop_last", options.drop_last)?,
+        groups_by_length: boolean("group_by_length", options.group_by_length)?,
+        recomputes: boolean("recompute_activations", options.recompute_activations)?,
+        patience: (patience > 0).then_some(Patience { epochs: patience, min_improvement }),
         validation: validation.as_ref().map(Labelled::batch),
         report_batches: options.progress_batches,
         report_seconds: seconds,
@@ -282,5 +312,7 @@ fn encode(progress: &FitProgress) -> px_fit_progress {
         validation_accuracy: progress.validation.map_or(f64::NAN, |scores| scores.accuracy),
         learning_rate: progress.learning_rate,
         seconds: progress.seconds,
+        best_validation_loss: progress.best.map_or(f64::INFINITY, |(loss, _)| loss),
+        best_epoch: progress.best.map_or(0, |(_, epoch)| epoch),
     }
 }

@@ -109,6 +109,10 @@ mod shapes;
 
 mod passes;
 
+mod loss_options;
+
+mod classes;
+
 mod fit;
 
 mod collective;
@@ -133,9 +137,17 @@ mod pretrained;
 
 mod onnx;
 
+mod labels;
+
+mod adapters;
+
 mod tokenizer;
 
+mod text_batches;
+
 mod picture;
+
+pub use self::{adapters::*, classes::*, labels::*, loss_options::*, text_batches::*};
 
 pub use self::{
     arithmetic_layers::*, attention::*, buffer::*, cells::*, channel_norm::*, checkpoints::*,

@@ -1,3 +1,4 @@
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use super::operands::operand;
 
 use super::{px_device, px_status, px_tensor};
 use crate::base::Result;
-use crate::optim::{Method, Optimizer, Settings};
+use crate::optim::{Group, Method, Optimizer, Settings};
 
 /// A method and its state, for the one set of parameters that it is first used with.
 pub struct px_optimizer;
@@ -56,6 +57,8 @@ pub const PX_STOPPED_CALLBACK: px_stop_reason = 6;
 pub const PX_STOPPED_END_TOKEN: px_stop_reason = 7;
 /// The model's context is full.
 pub const PX_STOPPED_CONTEXT: px_stop_reason = 8;
+/// The validation loss did not improve for `patience` epochs.
+pub const PX_STOPPED_PATIENCE: px_stop_reason = 9;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -191,7 +194,42 @@ pub extern "C" fn px_optimizer_set_learning_rate(
     })
 }
 
-/// Forgets all state and counts, so that the optimizer can serve other parameters or objectives.
+/// Gives the model's parameters that `pattern` names their own learning rate and weight decay. Their rate is
+/// the optimizer's, with its schedules, times `rate_factor`. The pattern must match whole parts of a name
+/// between its dots, and `*` stands for any text: "bias", "classifier", "encoder.layer.0" and "*norm*" are
+/// patterns. Where several match, the one that was set last counts. There may be 1024 groups.
+///
+/// A pattern that matches no parameter makes the next step or fit fail with PX_ERROR_NOT_FOUND, before
+/// anything changes. Groups need the names of a model, so px_optimizer_step and px_optimizer_minimize refuse
+/// them, and so does L-BFGS. Checkpoints keep them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_optimizer_set_group(
+    optimizer: *mut px_optimizer,
+    pattern: *const c_char,
+    rate_factor: f64,
+    weight_decay: f64,
+) -> px_status {
+    guard("px_optimizer_set_group", || {
+        // SAFETY: a string, as documented.
+        let pattern = unsafe { text("pattern", pattern) }?;
+        let group = Group::new(pattern, rate_factor, weight_decay)?;
+        open_optimizer(optimizer)?.change(|state| state.set_group(group))
+    })
+}
+
+/// Removes all groups, so that every parameter has the optimizer's own rate and weight decay again.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_optimizer_clear_groups(optimizer: *mut px_optimizer) -> px_status {
+    guard("px_optimizer_clear_groups", || {
+        open_optimizer(optimizer)?.change(|state| {
+            state.clear_groups();
+            Ok(())
+        })
+    })
+}
+
+/// Forgets all state and counts, so that the optimizer can serve other parameters or objectives. Its options
+/// and groups stay.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_reset(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_reset", || {

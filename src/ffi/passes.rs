@@ -7,7 +7,7 @@ use super::guard::{guard, guard_inline};
 use super::model::open_model;
 use super::operands::{Tensors, operand, ports, push_operands};
 use super::optimizer::open_optimizer;
-use super::{px_model, px_optimizer, px_status, px_tensor, px_write_mode};
+use super::{px_bool, px_model, px_optimizer, px_status, px_tensor, px_write_mode};
 use crate::base::{Result, ensure};
 use crate::graph::{Batch, Loss, MAX_PORTS, Phase};
 
@@ -15,6 +15,7 @@ use crate::model::PassOptions;
 
 /// A PX_LOSS_ constant: a loss on a model's first output that holds floats. It takes one tensor of
 /// targets, unless it says otherwise.
+/// px_model_set_loss_options changes its details.
 pub type px_loss = u32;
 
 /// px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
@@ -23,7 +24,8 @@ pub type px_loss = u32;
 pub const PX_LOSS_MSE: px_loss = 0;
 /// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX. The classes lie
 /// along the output's last axis, unless the output is images, as a convolution's is: then they are its
-/// channels, and the targets are (batch, height, width).
+/// channels, and the targets are (batch, height, width). Targets that are floats of the output's shape are
+/// the probabilities of the classes.
 pub const PX_LOSS_CROSS_ENTROPY: px_loss = 1;
 /// px_bce_with_logits, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_BCE_WITH_LOGITS: px_loss = 2;
@@ -34,6 +36,13 @@ pub const PX_LOSS_DQN: px_loss = 3;
 pub const PX_LOSS_POLICY_GRADIENT: px_loss = 4;
 /// px_ppo_loss, with three: the actions, the advantages and the old log-probabilities.
 pub const PX_LOSS_PPO: px_loss = 5;
+/// The mean absolute error over all elements, with targets as for PX_LOSS_MSE.
+pub const PX_LOSS_L1: px_loss = 6;
+/// PyTorch's huber_loss, averaged over all elements, with targets as for PX_LOSS_MSE.
+pub const PX_LOSS_HUBER: px_loss = 7;
+/// The weighted sum of the losses from px_model_set_output_loss. It takes one tensor of targets for each
+/// output that has a loss, in the order of the outputs. The accuracy is that of the first of them.
+pub const PX_LOSS_PER_OUTPUT: px_loss = 8;
 
 /// A flag of passes that compute gradients: layers act as in a prediction, so dropout is off
 /// and batch norm takes its running statistics.
@@ -179,6 +188,19 @@ pub unsafe extern "C" fn px_model_backward(
     })
 }
 
+/// Sets whether the model's steps compute most activations a second time in the backward pass, instead of
+/// keeping them. That saves memory and costs one more forward pass; the results keep their bits. Default: 0.
+/// It does not apply to px_model_forward. Clones keep the setting, and checkpoints do not.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_model_set_recomputation(
+    model: *mut px_model,
+    recomputes: px_bool,
+) -> px_status {
+    guard("px_model_set_recomputation", || {
+        open_model(model)?.set_recomputation(boolean("recomputes", recomputes)?)
+    })
+}
+
 /// px_optimizer_step on the model's gradient and those of its parameters that are not frozen.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_update(model: *mut px_model, optimizer: *mut px_optimizer) -> px_status {
@@ -240,7 +262,7 @@ pub(super) unsafe fn labelled(
         (ports("inputs", inputs, input_count)?, array("targets", targets, target_count, MAX_PORTS)?)
     };
     let mut targets = Tensors::new();
-    for (name, tensor) in loss.target_names().iter().zip(given) {
+    for (name, tensor) in loss.target_names().iter().cycle().zip(given) {
         targets.push(operand(name, Some(tensor))?.tensor());
     }
     Ok(Labelled { loss, inputs, targets })
@@ -250,7 +272,7 @@ pub(super) fn read_loss(loss: px_loss, target_count: usize) -> Result<Loss> {
     let loss: Loss = decode("loss", loss)?;
     let names = loss.target_names();
     ensure!(
-        target_count == names.len(),
+        target_count == names.len() || loss == Loss::PerOutput && target_count > 0,
         Argument,
         "target_count is {target_count}, expected {} for this loss: {}",
         names.len(),

@@ -27,9 +27,10 @@ pub unsafe extern "C" fn px_picture_load(
     })
 }
 
-/// Resizes, crops and normalizes a picture as the config.json of a model from timm says. `picture` is
-/// as px_picture_load gives it, and `out` is floats of px_model_input_shape, with or without the batch
-/// of one. Both are on the model's device. It synchronizes.
+/// Resizes, crops and normalizes a picture as the model's folder says: its
+/// preprocessor_config.json, or for a model from timm its config.json. `picture` is as px_picture_load
+/// gives it, and `out` is floats of px_model_input_shape, with or without the batch of one.
+/// Both are on the model's device. It synchronizes.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_prepare_picture(
     model: *mut px_model,

@@ -10,6 +10,7 @@ use super::{
     PX_DTYPE_F32, PX_PRECISION_FULL, PX_QUANTIZATION_NONE, px_device, px_dtype, px_model,
     px_precision, px_quantization, px_status,
 };
+use crate::base::ensure;
 use crate::model::{Model, PretrainedOptions};
 
 /// A flag of px_pretrained_options: no weights are read, and the model starts from random ones.
@@ -27,6 +28,9 @@ pub const PX_PRETRAINED_MAP_WEIGHTS: u64 = 8;
 /// changes the file. Nothing else may rewrite it in place while the model lives: the system ends a
 /// process whose mapped file is shortened. Replacing or deleting the file, as saving does, is safe.
 pub const PX_PRETRAINED_KEEP_MAPPED: u64 = 16;
+/// A flag of px_pretrained_options: the new head of `classes` classifies each token of a text, as for
+/// named entities, and not the whole text.
+pub const PX_PRETRAINED_CLASSIFY_TOKENS: u64 = 32;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -39,11 +43,11 @@ pub struct px_pretrained_options {
     pub precision: px_precision,
     /// PX_PRETRAINED_ flags; 0.
     pub flags: u64,
-    /// Unless 0, the default, an image model gets a new random head "fc" with so many outputs, for
-    /// fine-tuning.
+    /// Unless 0, the default, a text encoder or an image model gets a new random head with so many
+    /// outputs, for fine-tuning. It is called "classifier", or "fc" in a model from timm.
     pub classes: i64,
     /// Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are read, with
-    /// the result of px_model_quantize.
+    /// the result of px_model_quantize. A new head is left in floats, so that it can be trained.
     pub quantization: px_quantization,
     /// 0.
     pub reserved: u32,
@@ -83,6 +87,12 @@ pub unsafe extern "C" fn px_pretrained_options_init(
 /// of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
 /// weight is (outputs, inputs), also in GPT-2.
 ///
+/// The text encoders bert, distilbert, roberta and xlm-roberta take token ids and a mask, as
+/// px_tokenizer_encode_batch gives them, and token types if the model has more than one. The image models
+/// vit, dinov2 and resnet take images of any size. Each gives the logits of the classifier that its folder
+/// names, and without one its last hidden state. A folder of sentence-transformers gives the pooled
+/// embedding of each text. A head for masked language modelling is left out.
+///
 /// An option that is not implemented, and a weight that is missing, misshapen or left over, is an error
 /// that names it. An option that the model's own library never reads is ignored, and logged.
 /// Free the model with px_model_free.
@@ -97,10 +107,16 @@ pub unsafe extern "C" fn px_model_load_pretrained(
         // SAFETY: a string and a struct, as documented.
         let (path, options) =
             unsafe { (file_path(path)?, read_struct("options", options, DEFAULTS)?) };
-        known_flags("flags", options.flags, 2 * PX_PRETRAINED_KEEP_MAPPED - 1)?;
+        known_flags("flags", options.flags, 2 * PX_PRETRAINED_CLASSIFY_TOKENS - 1)?;
         known_flags("reserved", options.reserved.into(), 0)?;
         let has = |flag: u64| options.flags & flag != 0;
+        ensure!(
+            options.classes != 0 || !has(PX_PRETRAINED_CLASSIFY_TOKENS),
+            Argument,
+            "PX_PRETRAINED_CLASSIFY_TOKENS is set, but classes is 0"
+        );
         let options = PretrainedOptions {
+            classifies_tokens: has(PX_PRETRAINED_CLASSIFY_TOKENS),
             seed: options.seed,
             dtype: decode("dtype", options.dtype)?,
             precision: decode("precision", options.precision)?,
@@ -119,8 +135,9 @@ pub unsafe extern "C" fn px_model_load_pretrained(
 }
 
 /// Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
-/// a folder that transformers or timm loads: model.safetensors, config.json and, for transformers,
-/// generation_config.json. The folder is made if need be. The files replace all files of the model
+/// a folder that transformers or timm loads: model.safetensors, config.json, and the options for
+/// generation, pictures or sentence-transformers that the model has. The folder is made if need be.
+/// The files replace all files of the model
 /// that it held, in one step; its other files stay. Quantized weights are written as f32.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_pretrained(

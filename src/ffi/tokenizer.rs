@@ -5,6 +5,7 @@ use super::arguments::*;
 use super::guard::guard;
 use super::handles::{self, Handle};
 use super::px_status;
+use crate::base::Result;
 use crate::io::tokenizer::{EncodeOptions, Tokenizer};
 
 /// Turns text into token ids and back. It never changes, so threads use it without taking turns.
@@ -22,8 +23,9 @@ pub const PX_TOKENIZER_NO_SPECIAL: u64 = 1;
 /// token. Pass it only for text that you wrote yourself, such as the frame of a chat.
 pub const PX_TOKENIZER_PARSE_SPECIAL: u64 = 2;
 
-/// Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. It neither pads nor truncates, whatever
-/// the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
+/// Loads a tokenizer.json, given its path or its folder's, or the tokenizer of a GGUF file. A folder may
+/// instead have BERT's vocab.txt, or the vocab.json and merges.txt of GPT-2 or RoBERTa. Only
+/// px_tokenizer_encode_batch pads and truncates, whatever the file says. Given a Llama's folder, it also follows `legacy` and `add_prefix_space` in
 /// tokenizer_config.json, as transformers does. Free it with px_tokenizer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_load(
@@ -77,11 +79,7 @@ pub unsafe extern "C" fn px_tokenizer_encode(
         let text = unsafe { array("text", text.cast::<u8>(), text_bytes, isize::MAX as usize) }?;
         let token_count = required("token_count", token_count)?;
         check_room("tokens", tokens, capacity)?;
-        known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL | PX_TOKENIZER_PARSE_SPECIAL)?;
-        let options = EncodeOptions {
-            adds_special: flags & PX_TOKENIZER_NO_SPECIAL == 0,
-            parses_control: flags & PX_TOKENIZER_PARSE_SPECIAL != 0,
-        };
+        let options = encode_options(flags)?;
         let ids = handles::get("tokenizer", tokenizer)?.encode(text, options)?;
         token_count.write(ids.len());
         // SAFETY: NULL, or room for `capacity`, as documented.
@@ -115,5 +113,13 @@ pub unsafe extern "C" fn px_tokenizer_decode(
         text_bytes.write(decoded.len());
         // SAFETY: NULL, or room for `capacity`, as documented.
         unsafe { fill_text(decoded, text, capacity) }
+    })
+}
+
+pub(super) fn encode_options(flags: u64) -> Result<EncodeOptions> {
+    known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL | PX_TOKENIZER_PARSE_SPECIAL)?;
+    Ok(EncodeOptions {
+        adds_special: flags & PX_TOKENIZER_NO_SPECIAL == 0,
+        parses_control: flags & PX_TOKENIZER_PARSE_SPECIAL != 0,
     })
 }

@@ -57,7 +57,11 @@ pub mod slot {
     pub const CORRECT: usize = 2;
     pub const FADING: usize = 3;
     pub const NORM: usize = 4;
-    pub const COUNT: usize = 5;
+    /// After an evaluation of classes, the rows of which `CORRECT` were right.
+    pub const CLASSIFIED: usize = 5;
+    /// For a result that nothing reads, of an op that must run for its checks.
+    pub const SPARE: usize = 6;
+    pub const COUNT: usize = 7;
 }
 
 /// The memory of one run.

@@ -35,6 +35,8 @@ pub struct Instruction {
     /// The operands in the arena that nothing reads afterwards. A GPU need not store a value that an
     /// elementwise op hands straight to its last reader.
     pub spent: Vec<ValueId>,
+    /// The values that `work` knows by one number, and the lists above by another.
+    pub renamed: Vec<(ValueId, ValueId)>,
 }
 
 #[derive(Default)]
@@ -119,6 +121,28 @@ impl Instruction {
         self.writes.iter().chain(&self.optional).copied()
     }
 
+    /// Makes it use `new` wherever it used `old`. Each value is renamed at most once.
+    pub fn rename(&mut self, old: ValueId, new: ValueId) {
+        let in_place = self.in_place.iter_mut().flat_map(|(result, operand)| [result, operand]);
+        let all =
+            self.reads.iter_mut().chain(&mut self.writes).chain(&mut self.optional).chain(in_place);
+        all.filter(|value| **value == old).for_each(|value| *value = new);
+        self.renamed.push((old, new));
+    }
+
+    /// Another instruction that emits the same ops. This one must not be a callback.
+    pub fn duplicate(&mut self) -> Self {
+        let Work::Ops(work) = std::mem::take(&mut self.work) else { unreachable!("it has ops") };
+        // The lock is never contended. It only lets a plan that shares the closure move between threads.
+        let shared = Arc::new(parking_lot::Mutex::new(work));
+        let [own, work] = [Arc::clone(&shared), shared]
+            .map(|work| Work::Ops(Box::new(move |ops| work.lock()(ops))));
+        self.work = own;
+        let (reads, writes, optional) =
+            (self.reads.clone(), self.writes.clone(), self.optional.clone());
+        Self { reads, writes, optional, work, in_place: self.in_place, ..Self::default() }
+    }
+
     pub fn host_call(&self) -> Option<&dyn HostCall> {
         if let Work::Host(call) = &self.work { Some(&**call) } else { None }
     }
@@ -136,7 +160,7 @@ impl Instruction {
             _ => WriteMode::Overwrite,
         };
         let (math, wanted) = (bindings.math, &self.optional);
-        work(&mut Emitter { bindings, mode, math, program, wanted, ops })?;
+        work(&mut Emitter { bindings, mode, math, program, wanted, renamed: &self.renamed, ops })?;
         if let [op] = &mut ops[..] {
             self.spent.iter().for_each(|&id| op.spend(&bindings.tensor(program, id)));
         }
@@ -152,6 +176,7 @@ pub struct Emitter<'a> {
     pub math: MathMode,
     program: &'a Program,
     wanted: &'a [ValueId],
+    renamed: &'a [(ValueId, ValueId)],
     ops: &'a mut Vec<Prepared>,
 }
 
@@ -178,9 +203,13 @@ impl Emitter<'_> {
         self.bindings.cache.map(|cache| cache.positions)
     }
 
+    fn current(&self, id: ValueId) -> ValueId {
+        self.renamed.iter().find(|(old, _)| *old == id).map_or(id, |&(_, new)| new)
+    }
+
     #[inline(never)]
     fn view(&self, id: ValueId) -> View {
-        self.bindings.tensor(self.program, id).view()
+        self.bindings.tensor(self.program, self.current(id)).view()
     }
 }
 
@@ -212,7 +241,7 @@ impl Values for ValueId {
     }
 
     fn wanted_views(&self, emitter: &Emitter) -> Option<View> {
-        emitter.wanted.contains(self).then(|| emitter.view(*self))
+        emitter.wanted.contains(&emitter.current(*self)).then(|| emitter.view(*self))
     }
 }
 

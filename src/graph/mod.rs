@@ -1,9 +1,11 @@
 //! A model's graph, and the plans that it is compiled into. `ops` has a file for each family of
 //! layers, and `passes` turns them into a program, which the runner replays.
 
+mod adapters;
 mod bindings;
 mod dim;
 mod instruction;
+mod losses;
 mod names;
 mod operator;
 pub mod ops;
@@ -24,8 +26,10 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use adapters::{AdapterSettings, FACTOR_ENDINGS};
 pub use bindings::{Cache, LossScale, Storage};
 pub use dim::Dim;
+pub use losses::{LossOptions, Losses, OutputLoss, Reduction};
 pub use operator::Operator;
 pub use parameters::Parameter;
 pub use passes::{Method, Milestone, Policy};
@@ -70,6 +74,7 @@ pub struct Graph {
     precision: Precision,
     /// Whether plans merge the instructions that one kernel can do.
     pub fuses: bool,
+    pub losses: Losses,
     device_kind: DeviceKind,
     nodes: Vec<Node>,
     inputs: Vec<NodeId>,
@@ -100,6 +105,7 @@ impl Graph {
             dtype,
             precision: Precision::Full,
             fuses: true,
+            losses: Losses::default(),
             device_kind,
             nodes: Vec::new(),
             inputs: Vec::new(),
@@ -305,7 +311,7 @@ impl Graph {
 
     pub fn outputs(&self) -> Vec<NodeId> {
         if self.outputs.is_empty() {
-            Vec::from_iter(self.nodes.len().checked_sub(1))
+            Vec::from_iter(self.last_layer())
         } else {
             self.outputs.clone()
         }
@@ -314,7 +320,11 @@ impl Graph {
     /// The one that a loss applies to: the first that holds floats. There must be a node.
     pub fn first_output(&self) -> NodeId {
         let floats = self.outputs.iter().find(|&&output| self.holds_floats(output));
-        floats.or(self.outputs.first()).copied().unwrap_or(self.nodes.len() - 1)
+        floats
+            .or(self.outputs.first())
+            .copied()
+            .or_else(|| self.last_layer())
+            .expect("there is a node")
     }
 
     /// For each node, whether one of these is it or reads it, directly or not.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::adapters::Adapter;
 use super::ops::Weight;
 use super::{Graph, NodeId};
 use crate::base::{Context, Dims, Result, ensure, error};
@@ -21,6 +22,10 @@ pub struct Parameter {
     pub is_statistic: bool,
     /// So is a quantized one.
     pub quantized: Option<Format>,
+    /// For the weight of a dense layer.
+    pub adapter: Option<Adapter>,
+    /// Whether it is one of the two matrices of an adapter.
+    pub is_factor: bool,
 }
 
 impl Graph {
@@ -49,6 +54,8 @@ impl Graph {
             frozen: is_statistic,
             is_statistic,
             quantized: None,
+            adapter: None,
+            is_factor: false,
         });
         Ok(())
     }

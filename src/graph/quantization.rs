@@ -27,6 +27,7 @@ impl Graph {
         let parameter @ &mut Parameter { shape, .. } = &mut self.parameters[index];
         ensure!(self.dtype != Dtype::F64, Dtype, "a model of f64 cannot have quantized weights");
         let name = &parameter.name;
+        ensure!(!parameter.is_factor, State, "{name:?} is part of an adapter, and so stays floats");
         ensure!(
             shape.len() == 2,
             Shape,
@@ -40,6 +41,11 @@ impl Graph {
     /// Marks the weights of dense layers and the tables of tokens that are not quantized yet, and whose
     /// rows are whole groups. They get the mix of formats that llama.cpp's files of that name have.
     pub fn mark_all_quantized(&mut self, format: Format) -> Result {
+        self.mark_quantized_except(format, &[])
+    }
+
+    /// The same, but the parameters of these names stay floats, so that they can be trained.
+    pub fn mark_quantized_except(&mut self, format: Format, kept: &[String]) -> Result {
         let (mut chosen, mut has_tokens) = (vec![None; self.nodes.len()], false);
         for node in &self.nodes {
             let table = node.operator_as::<Embedding>().map(|own| own.table);
@@ -68,7 +74,9 @@ impl Graph {
 
         for index in 0..self.parameters.len() {
             let Parameter { node, shape, quantized, .. } = self.parameters[index];
-            let is_open = quantized.is_none() && shape.width().is_multiple_of(GROUP);
+            let is_open = quantized.is_none()
+                && shape.width().is_multiple_of(GROUP)
+                && !kept.contains(&self.parameters[index].name);
             if let Some(format) = chosen[node].filter(|_| is_open) {
                 self.mark_quantized(index, for_width(format, shape.width()))?;
             }

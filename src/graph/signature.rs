@@ -17,6 +17,9 @@ named_enum! {
         Dqn = "dqn_loss",
         PolicyGradient = "policy_gradient_loss",
         Ppo = "ppo_loss",
+        L1 = "l1",
+        Huber = "huber",
+        PerOutput = "per_output",
     }
 }
 
@@ -33,7 +36,7 @@ impl Loss {
 
     /// Whether it takes the last axis for classes or actions, and has one term for each row of those.
     pub fn is_per_row(self) -> bool {
-        !matches!(self, Self::SquaredError | Self::BceWithLogits)
+        self == Self::CrossEntropy || self.objective().is_some()
     }
 
     /// The number of terms that it is the mean of, for an output of that shape and no ignored target.
@@ -78,6 +81,8 @@ pub enum Pass {
     Gradient {
         loss: Loss,
         phase: Phase,
+        /// Whether the backward pass computes activations again, to save memory.
+        recomputes: bool,
     },
     /// A forward half that keeps what the backward half, run later, needs.
     Split(Phase),

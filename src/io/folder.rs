@@ -144,6 +144,11 @@ impl Weights {
         self.places.keys().map(String::as_str)
     }
 
+    /// The file that has the name, and the name as it keeps it.
+    pub fn entry(&self, name: &str) -> Option<(&Reader, &str)> {
+        self.places.get_key_value(name).map(|(name, &index)| (&self.files[index], name.as_str()))
+    }
+
     pub fn file_of(&self, name: &str) -> Option<&Reader> {
         self.places.get(name).map(|&index| &self.files[index])
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::lengths::Lengths;
 use super::passes::Slices;
 use super::resume::checksum;
 use crate::base::philox::{Stream, stage};
@@ -106,6 +107,7 @@ impl<'a> Batches<'a> {
         source: Source<'a>,
         [rows, used, batch_size]: [usize; 3],
         seed: Option<u64>,
+        lengths: Option<Lengths>,
     ) -> Result<Self> {
         let (host, is_cpu, len) =
             (device.host(), device.kind() == DeviceKind::Cpu, batch_size.min(rows));
@@ -124,7 +126,14 @@ impl<'a> Batches<'a> {
             source,
             inputs,
             rows: used,
-            order: Order { seed: seed.filter(|_| len < rows), rows, epoch: None, all: Vec::new() },
+            order: Order {
+                seed: seed.filter(|_| len < rows),
+                rows,
+                batch_size: len,
+                lengths: lengths.map(Arc::new),
+                epoch: None,
+                all: Vec::new(),
+            },
             batch: Vec::new(),
             staging: Vec::new(),
             device_order: None,
@@ -159,6 +168,11 @@ impl<'a> Batches<'a> {
     /// The seed of the rows' order, if they are shuffled.
     pub fn seed(&self) -> Option<u64> {
         self.order.seed
+    }
+
+    /// The batch size, if the order depends on it because rows are grouped by length.
+    pub fn grouping(&self) -> Option<usize> {
+        self.order.lengths.as_ref().and(self.order.seed).map(|_| self.order.batch_size)
     }
 
     pub fn can_hold(&self, place: &Place) -> bool {
@@ -230,6 +244,17 @@ impl<'a> Batches<'a> {
 
     /// `None` if the callback says to stop. The batch lasts until the next is taken.
     pub fn take(&mut self, place: &Place) -> Result<Option<Slices>> {
+        let mut batch = self.take_padded(place)?;
+        if let Some(batch) = &mut batch
+            && let Some(lengths) = self.order.lengths.clone()
+        {
+            let own = self.own_part(place);
+            batch.cut(&lengths.is_cut, lengths.longest(self.order.rows(&own)));
+        }
+        Ok(batch)
+    }
+
+    fn take_padded(&mut self, place: &Place) -> Result<Option<Slices>> {
         let own = self.own_part(place);
         match self.source {
             Source::Tensors(data) if self.batch.is_empty() => {
@@ -291,6 +316,9 @@ impl<'a> Batches<'a> {
 struct Order {
     seed: Option<u64>,
     rows: usize,
+    batch_size: usize,
+    /// If rows of similar length go together.
+    lengths: Option<Arc<Lengths>>,
     epoch: Option<u64>,
     /// Without a seed, only those last asked for.
     all: Vec<i64>,
@@ -315,6 +343,9 @@ impl Order {
                 self.all.push(row as i64);
                 let other = (u128::from(stream.draw(row as u64)) * (row as u128 + 1)) >> 64;
                 self.all.swap(row, other as usize);
+            }
+            if let Some(lengths) = &self.lengths {
+                lengths.group(&mut self.all, self.batch_size, seed, *epoch);
             }
         }
         &self.all[range.clone()]

@@ -2,26 +2,28 @@
 //! under `optimizer/`, constants under `constant/`, and all else as JSON in the metadata.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Memory, Model, Needs, Origin, State, StoredScale};
 use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, expect_room};
 use crate::device::Device;
 use crate::graph::stored::Node;
-use crate::graph::{Graph, NodeId, Precision};
+use crate::graph::{AdapterSettings, Graph, Losses, NodeId, Precision};
 use crate::io::safetensors::{self, Entry, Reader};
 use crate::io::{json, replace};
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
 use crate::ops::quantized::Format;
 use crate::ops::rl::LossSettings;
-use crate::optim::{self, Extent, Optimizer, Progress, Settings};
+use crate::optim::{self, Extent, Optimizer, Stored as StoredOptimizer};
 
 const KEY: &str = "pulsatrix";
+/// Takes the place of [`KEY`] in a file that holds an optimizer alone.
+const OPTIMIZER_KEY: &str = "pulsatrix_optimizer";
 const DESCRIPTION: &str = "the checkpoint's description";
 const FORMAT: u64 = 2;
 /// What saving makes of the metadata, which is escaped twice, in buffers that grow by doubling.
@@ -42,6 +44,8 @@ struct Description {
     loss_settings: LossSettings,
     origin: Option<Origin>,
     metadata: Json,
+    #[serde(default)]
+    labels: Vec<String>,
     nodes: Vec<Node>,
     /// Empty if the last node serves. Format 1 always names them.
     outputs: Vec<NodeId>,
@@ -50,20 +54,14 @@ struct Description {
     frozen: Vec<String>,
     #[serde(default)]
     quantized: BTreeMap<String, Format>,
+    /// By the name of the adapted weight.
+    #[serde(default)]
+    adapters: BTreeMap<String, AdapterSettings>,
+    #[serde(default)]
+    losses: Losses,
     seed: u64,
     passes: u64,
-    optimizer: Option<OptimizerDescription>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct OptimizerDescription {
-    settings: Settings,
-    progress: Progress,
-    /// Absent before its first step.
-    extent: Option<Extent>,
-    /// The ranges of the parameters that its vectors hold, end to end. In format 1 they hold all.
-    #[serde(default)]
-    held: Option<Vec<Range<usize>>>,
+    optimizer: Option<StoredOptimizer>,
 }
 
 impl Model {
@@ -90,6 +88,7 @@ impl Model {
         let State { seed, passes, loss_settings, .. } = *state;
         expect_room(TEXT_COPIES * state.metadata_bytes() + 4 * state.description_bytes())?;
         let (origin, metadata) = (state.origin.as_deref().cloned(), state.metadata.clone());
+        let labels = state.labels.clone();
         let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
         let extent = optimizer.and_then(optim::State::extent);
         ensure!(
@@ -105,6 +104,7 @@ impl Model {
             loss_settings,
             origin,
             metadata,
+            labels,
             nodes: graph.stored_nodes(),
             outputs: graph.chosen_outputs().to_vec(),
             names: graph.given_names().clone(),
@@ -121,17 +121,14 @@ impl Model {
                 .collect(),
             seed,
             passes,
-            optimizer: optimizer.map(|own| OptimizerDescription {
-                settings: own.settings,
-                progress: own.progress.clone(),
-                extent,
-                held: Some(own.held().ranges().collect()),
-            }),
+            adapters: graph
+                .adapters()
+                .map(|(own, adapter)| (own.name.clone(), adapter.settings))
+                .collect(),
+            losses: graph.losses.clone(),
+            optimizer: optimizer.map(optim::State::stored),
         };
-        let text =
-            serde_json::to_string(&description).map_err(|cause| error!(Internal, "{cause}"))?;
-        json::check_limits(DESCRIPTION, text.as_bytes())
-            .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
+        let text = to_text(&description)?;
         let (weights, mut entries) = (&memory.storage.weights, Vec::new());
         let entry = |(name, tensor)| Entry::of(&self.device, name, tensor);
         for (index, parameter) in graph.parameters().iter().enumerate() {
@@ -172,10 +169,71 @@ impl Model {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+struct OptimizerDescription {
+    format: u64,
+    optimizer: Option<StoredOptimizer>,
+}
+
+pub fn save_optimizer(optimizer: &Optimizer, path: &Path) -> Result {
+    optimizer.device.synchronize()?;
+    optimizer.state.take(|state| {
+        state.settle()?;
+        let description = OptimizerDescription { format: FORMAT, optimizer: Some(state.stored()) };
+        let entries =
+            optimizer_entries(state).map(|(name, own)| Entry::of(&optimizer.device, name, own));
+        let metadata = (OPTIMIZER_KEY, to_text(&description)?);
+        safetensors::save(&replace::target_of(path), metadata, entries.collect())
+            .within(path.display())
+    })
+}
+
+/// From a file of its own, or from a model's checkpoint.
+pub fn load_optimizer(device: &Arc<Device>, path: &Path) -> Result<Optimizer> {
+    let load = || {
+        let file = Reader::open(path)?;
+        let text = file
+            .metadata(OPTIMIZER_KEY)
+            .or(file.metadata(KEY))
+            .ok_or_else(|| error!(Format, "the file is safetensors, but describes no optimizer"))?;
+        let OptimizerDescription { format, optimizer } = parse(text)?;
+        let stored =
+            optimizer.ok_or_else(|| error!(NotFound, "the checkpoint has no optimizer"))?;
+        ensure!(
+            format > 1,
+            Unsupported,
+            "the checkpoint has format 1, whose optimizer only px_model_load can read"
+        );
+        let optimizer = Optimizer::new(Arc::clone(device), stored.settings).map_err(as_damage)?;
+        optimizer.state.take(|state| {
+            state.restore(stored)?;
+            read_entries(device, &file, optimizer_entries(state))
+        })?;
+        Ok(optimizer)
+    };
+    load().within(path.display())
+}
+
+fn to_text(description: &impl Serialize) -> Result<String> {
+    let text = serde_json::to_string(description).map_err(|cause| error!(Internal, "{cause}"))?;
+    json::check_limits(DESCRIPTION, text.as_bytes())
+        .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
+    Ok(text)
+}
+
 fn describe(file: &Reader) -> Result<Description> {
+    ensure!(
+        file.metadata(OPTIMIZER_KEY).is_none(),
+        Format,
+        "the file holds only an optimizer: load it with px_optimizer_load"
+    );
     let text = file.metadata(KEY).ok_or_else(|| {
         error!(Format, "the file is safetensors, but not a checkpoint: it describes no model")
     })?;
+    parse(text)
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     let Version { format } = json::parse(DESCRIPTION, text.as_bytes())?;
     ensure!(
         (1..=FORMAT).contains(&format),
@@ -196,6 +254,13 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
         ErrorKind::OutOfMemory | ErrorKind::Io => error,
         _ => as_damage(error),
     })?;
+    for (name, &settings) in &description.adapters {
+        let attached =
+            graph.parameter_index(name).and_then(|index| graph.attach_adapter(index, settings));
+        attached.map_err(as_damage)?;
+    }
+    description.losses.check().map_err(as_damage)?;
+    graph.losses = description.losses;
     let follows_last =
         if description.format == 1 { *outputs == graph.outputs() } else { outputs.is_empty() };
     graph
@@ -246,8 +311,11 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
         loss_settings,
         origin,
         metadata: description.metadata,
+        labels: description.labels,
         link: None,
         fit: Weak::new(),
+        recomputes: false,
+        fit_recomputes: false,
         memory: Some(memory),
     })
 }
@@ -256,7 +324,7 @@ fn read_optimizer(
     device: &Arc<Device>,
     file: &Reader,
     format: u64,
-    stored: OptimizerDescription,
+    mut stored: StoredOptimizer,
     model: &mut State,
 ) -> Result<Optimizer> {
     let (graph, memory) = (&model.graph, model.memory.as_mut().expect("the model has been read"));
@@ -265,11 +333,10 @@ fn read_optimizer(
         Format,
         "the checkpoint is damaged: its optimizer is for other parameters"
     );
+    stored.held.take_if(|_| format == 1);
     let optimizer = Optimizer::new(Arc::clone(device), stored.settings).map_err(as_damage)?;
     optimizer.state.take(|state| {
-        let all = stored.extent.map(|extent| 0..extent.count).filter(|range| !range.is_empty());
-        let held = stored.held.filter(|_| format > 1).unwrap_or(Vec::from_iter(all));
-        state.restore(stored.progress, stored.extent, &held)?;
+        state.restore(stored)?;
         if format > 1 {
             return read_entries(device, file, optimizer_entries(state));
         }

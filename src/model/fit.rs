@@ -5,16 +5,18 @@ use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use super::batches::{Batches, Place, Source};
+use super::lengths::Lengths;
 use super::passes::{Evaluation, Outcome, Slices};
+use super::patience::Patience;
 use super::ranks::{Topic, agree};
 use super::{Model, Needs, State};
-use crate::base::{Context, Dtype, ErrorKind, Result, ensure};
+use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error};
 use crate::cpu::Team;
 use crate::device::Link;
 use crate::graph::{Batch, Loss, Pass, Phase};
 use crate::memory::Tensor;
 use crate::ops::elementwise::{Axpy, Fill};
-use crate::optim::{self, DataDigest, Method, Optimizer, Point, StopReason};
+use crate::optim::{self, Best, DataDigest, Method, Optimizer, Point, StopReason};
 
 pub struct FitOptions<'a> {
     pub loss: Loss,
@@ -23,7 +25,10 @@ pub struct FitOptions<'a> {
     pub batch_size: usize,
     pub shuffle: bool,
     pub drops_last: bool,
+    pub groups_by_length: bool,
+    pub recomputes: bool,
     pub validation: Option<Batch<'a>>,
+    pub patience: Option<Patience>,
     /// 0 to report only at the end of an epoch.
     pub report_batches: u64,
     /// 0 never to report for the time alone.
@@ -43,6 +48,8 @@ pub struct FitProgress {
     pub evaluations: u64,
     pub loss: f64,
     pub validation: Option<Evaluation>,
+    /// With patience: the lowest validation loss, and its epoch.
+    pub best: Option<(f64, u64)>,
     pub learning_rate: f64,
     pub seconds: f64,
     pub stop_reason: StopReason,
@@ -143,8 +150,10 @@ impl<'a> Fit<'a> {
         let outcome = check(model, state, own, source, options, most).map(|own| ready = Some(own));
         let position = [own.progress.epochs, own.progress.rows_done as u64];
         let topic = Topic::new("fit").with(&[loss as u64, options.epochs, most as u64]);
-        agree(link.as_deref(), topic.with(&position).with_optimizer(own), outcome)?;
-        let (batches, loss_sums) = ready.expect("the checks have passed");
+        let patience =
+            options.patience.map_or([0; 2], |own| [own.epochs, own.min_improvement.to_bits()]);
+        agree(link.as_deref(), topic.with(&patience).with(&position).with_optimizer(own), outcome)?;
+        let (batches, loss_sums, new_best) = ready.expect("the checks have passed");
 
         let rows = link.as_ref().map_or(Ok(batches.rows), |link| link.largest(batches.rows))?;
         ensure!(rows > 0, Shape, "the inputs have no rows");
@@ -152,7 +161,14 @@ impl<'a> Fit<'a> {
         if own.progress.rows != rows || batch_size == rows {
             (own.progress.rows, own.progress.rows_done) = (rows, 0);
         }
+        if options.epochs > 0 {
+            if new_best.is_some() || options.patience.is_none() {
+                own.best = new_best;
+            }
+            own.best.iter_mut().try_for_each(|best| model.resume_patience(state, best))?;
+        }
         let running = Arc::new(());
+        state.fit_recomputes = options.recomputes;
         (state.fit, own.fit) = (Arc::downgrade(&running), Arc::downgrade(&running));
 
         let rows_done = own.progress.rows_done;
@@ -163,6 +179,7 @@ impl<'a> Fit<'a> {
             evaluations: 0,
             loss: f64::NAN,
             validation: None,
+            best: own.best.as_ref().and_then(|best| best.record.best),
             learning_rate: own.rate(),
             seconds: 0.0,
             stop_reason: if options.epochs == 0 {
@@ -357,13 +374,32 @@ impl<'a> Fit<'a> {
             });
         let sums = match &self.link {
             Some(link) => {
-                let tallies = own.map(Option::unwrap_or_default);
-                let sums = link.roll_call(Topic::new("validate").digest(), tallies)?;
-                Some(sums).filter(|&[_, counted, _]| counted > 0.0)
+                // A roll call adds up three numbers.
+                let (topic, mut rest) = (Topic::new("validate").digest(), [0.0; 3]);
+                let tallies = own.map(|sums| {
+                    let [total, terms, correct, classified] = sums.unwrap_or_default();
+                    rest = [classified, sums.is_some().into(), 0.0];
+                    [total, terms, correct]
+                });
+                let [total, terms, correct] = link.roll_call(topic, tallies)?;
+                let [classified, validating, _] = link.roll_call(topic, Ok(rest))?;
+                (validating > 0.0).then_some([total, terms, correct, classified])
             }
             None => own?,
         };
         progress.validation = sums.map(Evaluation::from_sums);
+        let Some(patience) = self.options.patience else { return Ok(()) };
+        let scores = progress
+            .validation
+            .ok_or_else(|| error!(Argument, "patience is set, but no rank has validation data"))?;
+        let epoch = (scores.loss, progress.stop_reason != StopReason::Running);
+        let (best, has_run_out) = model.state.take(|state| {
+            optimizer.state.take(|own| model.judge_epoch(state, own, patience, epoch))
+        })?;
+        progress.best = best;
+        if has_run_out {
+            progress.stop_reason = StopReason::Patience;
+        }
         Ok(())
     }
 
@@ -388,7 +424,8 @@ impl<'a> Fit<'a> {
     }
 }
 
-/// Finds every fault of the arguments, and allocates the batches and the sum of their losses.
+/// Finds every fault of the arguments, and allocates the batches, the sum of their losses, and room for the
+/// best weights if patience starts afresh.
 fn check<'a>(
     model: &'a Model,
     state: &mut State,
@@ -396,9 +433,9 @@ fn check<'a>(
     source: Source<'a>,
     options: &FitOptions,
     batch_size: usize,
-) -> Result<(Batches<'a>, Tensor)> {
+) -> Result<(Batches<'a>, Tensor, Option<Best>)> {
     let (device, seed, loss) = (&model.device, options.shuffle.then_some(state.seed), options.loss);
-    let is_alone = state.link.is_none();
+    let (is_alone, recomputes) = (state.link.is_none(), options.recomputes || state.recomputes);
     own.settle()?;
     if options.epochs > 0 {
         state.require_progress(own)?;
@@ -420,12 +457,22 @@ fn check<'a>(
     }
     let short = if rows > batch_size { rows % batch_size } else { 0 };
     let used = if options.drops_last { rows - short } else { rows };
-    let mut batches = Batches::new(device, source, [rows, used, batch_size], seed)?;
+    let lengths = match (options.groups_by_length, source) {
+        (false, _) => None,
+        (true, Source::Tensors(data)) => Some(Lengths::measure(graph, device, data, loss)?),
+        (true, Source::Callback { .. }) => {
+            return Err(error!(
+                Unsupported,
+                "group_by_length needs all rows, which a batch callback does not give"
+            ));
+        }
+    };
+    let mut batches = Batches::new(device, source, [rows, used, batch_size], seed, lengths)?;
     let phase = if own.settings.method == Method::Lbfgs { Phase::Search } else { Phase::Training };
     let mut prepare = |len: usize| {
         memory.runner.prepare(
             graph,
-            Pass::Gradient { loss, phase },
+            Pass::Gradient { loss, phase, recomputes },
             batches.like_first(len).batch(),
         )
     };
@@ -447,7 +494,9 @@ fn check<'a>(
     if options.epochs > 0 {
         own.attach(memory.storage.weights.blocks(), &memory.gradient().packing)?;
     }
-    Ok((batches, loss_sums))
+    let best =
+        options.patience.map(|_| model.prepare_patience(state, own, loss, options.validation));
+    Ok((batches, loss_sums, best.transpose()?.flatten()))
 }
 
 impl Steps<'_> {

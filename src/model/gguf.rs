@@ -5,7 +5,8 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::pretrained::{Origin, PretrainedOptions, build};
+use super::origin::Origin;
+use super::pretrained::{PretrainedOptions, build};
 use super::{Memory, Model, Needs};
 use crate::base::{Context, Dtype, Result, ensure, error, zeroed};
 use crate::device::Device;
@@ -14,6 +15,7 @@ use crate::io::gguf::{self, Encoding, Entry, Field, Source, Tensors};
 use crate::io::tokenizer::{self, Tokenizer};
 use crate::io::{failure, replace};
 use crate::memory::View;
+use crate::nn::Surroundings;
 use crate::nn::gguf::{DIVISORS, architecture_of, config, metadata, reordered_rows, tensor_name};
 use crate::nn::llama::Options;
 use crate::nn::{Architecture, Config};
@@ -44,7 +46,7 @@ pub(super) fn read(
     drop(metadata);
     let origin = Origin::new(config);
     origin.end_tokens()?;
-    let (mut graph, _) = build(empty, &origin.config, options)?;
+    let (mut graph, _) = build(empty, &origin.config, Surroundings::default(), options)?;
     if !options.has_weights {
         return Ok((graph, origin, None));
     }

@@ -51,7 +51,11 @@ impl State {
     /// More than a copy of the graph and the metadata takes.
     pub(super) fn description_bytes(&self) -> usize {
         const KEY_BYTES: usize = 256;
-        self.graph.bytes() + self.metadata_bytes() + KEY_BYTES * self.metadata.len()
+        self.graph.bytes()
+            + self.graph.losses.bytes()
+            + self.metadata_bytes()
+            + KEY_BYTES * self.metadata.len()
+            + self.label_bytes()
     }
 }
 

@@ -1,17 +1,24 @@
 //! A graph with its parameters on a device, and all that one does with it.
 
+mod adapters;
 mod batches;
 mod checkpoint;
+mod classes;
 mod explain;
 mod fit;
 mod generate;
 mod gguf;
 mod integrate;
+mod labels;
+mod lengths;
 mod loss_scale;
 mod metadata;
 mod onnx;
+mod origin;
 mod parameters;
 mod passes;
+mod patience;
+mod peft;
 mod preprocess;
 mod pretrained;
 mod quantize;
@@ -27,10 +34,12 @@ mod weights;
 use std::sync::{Arc, Weak};
 
 pub use batches::{Request as BatchRequest, Source};
+pub use checkpoint::{load_optimizer, save_optimizer};
 pub use explain::Request;
 pub use fit::{FitOptions, FitProgress};
 pub use generate::GenerateOptions;
 pub use passes::PassOptions;
+pub use patience::Patience;
 pub use pretrained::PretrainedOptions;
 pub use sampling::Sampling;
 pub use stream::Stream;
@@ -38,12 +47,13 @@ pub use target::{Classes, Target};
 pub use weights::WeightsOptions;
 
 use self::loss_scale::StoredScale;
-use self::pretrained::Origin;
+use self::origin::Origin;
 
 use crate::base::{Dtype, Result, Turn, ensure, expect_room};
 use crate::device::{Device, Link, Marks};
 use crate::graph::{
-    self, Batch, Gradient, Graph, NodeId, Pass, Precision, Runner, Storage, Weights,
+    self, Batch, Gradient, Graph, Loss, Losses, NodeId, Pass, Phase, Precision, Runner, Storage,
+    Weights,
 };
 use crate::memory::{Tensor, View};
 use crate::nn::Json;
@@ -66,9 +76,14 @@ struct State {
     origin: Option<Arc<Origin>>,
     /// The host's own texts, by key.
     metadata: Json,
+    /// The names of the classes, if the host has given them.
+    labels: Vec<String>,
     /// To the other ranks, if it trains with them.
     link: Option<Arc<Link>>,
     fit: Weak<()>,
+    /// Whether every backward pass computes activations again, and whether those of the present fit do.
+    recomputes: bool,
+    fit_recomputes: bool,
     /// Made on first use.
     memory: Option<Memory>,
 }
@@ -145,12 +160,9 @@ impl Model {
     /// Changes the graph. Its plans are then compiled again, and new parameters are drawn on next use.
     fn rebuild<R>(&self, change: impl FnOnce(&mut Graph) -> Result<R>) -> Result<R> {
         self.change(|state| {
-            ensure!(
-                state.link.is_none(),
-                State,
-                "the model trains with other ranks, so its layers are fixed until it leaves the collective"
-            );
-            change(&mut state.graph).inspect(|_| state.memory.iter_mut().for_each(Memory::forget_plans))
+            state.require_no_link()?;
+            change(&mut state.graph)
+                .inspect(|_| state.memory.iter_mut().for_each(Memory::forget_plans))
         })
     }
 
@@ -171,6 +183,26 @@ impl Model {
 
     pub fn set_loss_settings(&self, settings: LossSettings) -> Result {
         self.change(|state| settings.check().map(|()| state.loss_settings = settings))
+    }
+
+    /// Changes the options of the losses, or nothing if they are then not valid.
+    pub fn change_losses(&self, change: impl FnOnce(&mut Losses)) -> Result {
+        self.change(|state| {
+            expect_room(state.graph.losses.bytes())?;
+            let mut losses = state.graph.losses.clone();
+            change(&mut losses);
+            losses.check()?;
+            state.graph.losses = losses;
+            state.memory.iter_mut().for_each(|memory| memory.runner.forget_plans());
+            Ok(())
+        })
+    }
+
+    pub fn set_recomputation(&self, recomputes: bool) -> Result {
+        self.change(|state| {
+            state.recomputes = recomputes;
+            Ok(())
+        })
     }
 
     pub fn activity(&self) -> Result<Activity> {
@@ -208,6 +240,7 @@ impl Model {
                     graph: state.graph.for_device(device.kind())?,
                     origin: state.origin.clone(),
                     metadata: state.metadata.clone(),
+                    labels: state.labels.clone(),
                     link: None,
                     fit: Weak::new(),
                     memory: Some(memory),
@@ -241,8 +274,11 @@ impl State {
             loss_settings: LossSettings::default(),
             origin: None,
             metadata: Json::new(),
+            labels: Vec::new(),
             link: None,
             fit: Weak::new(),
+            recomputes: false,
+            fit_recomputes: false,
             memory: None,
         }
     }
@@ -254,6 +290,20 @@ impl State {
             "the model is in a fit, during which it can be read but not changed"
         );
         Ok(())
+    }
+
+    fn require_no_link(&self) -> Result {
+        ensure!(
+            self.link.is_none(),
+            State,
+            "the model trains with other ranks, so its layers are fixed until it leaves the collective"
+        );
+        Ok(())
+    }
+
+    fn gradient_pass(&self, loss: Loss, phase: Phase) -> Pass {
+        let recomputes = self.recomputes || self.fit_recomputes && self.fit.strong_count() > 0;
+        Pass::Gradient { loss, phase, recomputes }
     }
 
     fn ready(&mut self, device: &Arc<Device>, needs: Needs) -> Result<(&Graph, &mut Memory)> {

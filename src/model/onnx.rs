@@ -23,6 +23,7 @@ impl Model {
 
     pub fn save_onnx(&self, path: &Path) -> Result {
         let file = self.take(|state| {
+            state.require_no_adapter()?;
             expect_room(state.description_bytes())?;
             let texts = state
                 .metadata

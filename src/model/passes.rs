@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::ranks::Topic;
 use super::{Memory, Model, Needs, State};
 use crate::base::{Result, Scalar, ensure};
-use crate::graph::{Batch, Loss, Pass, Phase, Runner};
+use crate::graph::{Batch, Graph, Loss, Pass, Phase, Runner};
 use crate::memory::{Tensor, View};
 use crate::ops::WriteMode;
 use crate::ops::elementwise::{Axpy, BinaryOp, BinaryScalar, Cast, Fill};
@@ -28,9 +28,9 @@ pub struct Evaluation {
 }
 
 impl Evaluation {
-    /// From the summed loss, what it was summed over, and how many of those were right.
-    pub(super) fn from_sums([total, counted, correct]: [f64; 3]) -> Self {
-        Self { loss: total / counted.max(1.0), accuracy: correct / counted }
+    /// From the summed loss, its number of terms, and how many rows were right of those classified.
+    pub(super) fn from_sums([total, terms, correct, classified]: [f64; 4]) -> Self {
+        Self { loss: total / terms.max(1.0), accuracy: correct / classified }
     }
 }
 
@@ -56,31 +56,34 @@ impl Model {
         self.add_up_scores(loss, data).map(Evaluation::from_sums)
     }
 
-    pub(super) fn add_up_scores(&self, loss: Loss, data: Batch) -> Result<[f64; 3]> {
+    pub(super) fn add_up_scores(&self, loss: Loss, data: Batch) -> Result<[f64; 4]> {
         self.take(|state| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
-            let rows = data.check(graph, self.device.id())?;
-            let score = |part: Batch, runner: &mut Runner| {
-                runner.prepare(graph, Pass::Evaluate(loss), part)?;
-                runner.forward(&memory.storage, part, WriteMode::Overwrite, &[])?;
-                let [mean, terms, right] = runner.read_results()?;
-                Ok([mean * terms, terms, if loss == Loss::CrossEntropy { right } else { f64::NAN }])
-            };
-            if !graph.is_batched() {
-                return score(data, &mut memory.runner);
-            }
-            let mut sums = [0.0; 3];
-            let most = rows.min(EVALUATION_ROWS);
-            let trial = Slices::new(data, 0..most);
-            let bytes = memory.runner.arena_bytes(graph, Pass::Evaluate(loss), trial.batch())?;
+            let (rows, pass) = (data.check(graph, self.device.id())?, Pass::Evaluate(loss));
+            let first = graph.losses.outputs.first().filter(|_| loss == Loss::PerOutput);
+            let has_classes = first.map_or(loss, |own| own.loss) == Loss::CrossEntropy;
             let is_normalized = memory.storage.loss_settings.normalize
                 && matches!(loss, Loss::PolicyGradient | Loss::Ppo);
-            let fitting = most * EVALUATION_BYTES / bytes.max(EVALUATION_BYTES);
-            let together = if is_normalized { rows } else { fitting }.max(1);
+            let together = match is_normalized {
+                true => rows.max(1),
+                false => memory.rows_at_once(graph, pass, data, rows)?,
+            };
+            let mut sums = [0.0; 4];
             for start in (0..rows.max(1)).step_by(together) {
-                let part = Slices::new(data, start..rows.min(start + together));
-                let own = score(part.batch(), &mut memory.runner)?;
+                let slices = graph
+                    .is_batched()
+                    .then(|| Slices::new(data, start..rows.min(start + together)));
+                let part = slices.as_ref().map_or(data, Slices::batch);
+                memory.runner.prepare(graph, pass, part)?;
+                memory.runner.forward(&memory.storage, part, WriteMode::Overwrite, &[])?;
+                let [mean, terms, right, classified] = memory.runner.read_scores()?;
+                let own =
+                    [mean * terms, terms, if has_classes { right } else { f64::NAN }, classified];
                 sums.iter_mut().zip(own).for_each(|(sum, own)| *sum += own);
+            }
+            // A sum is divided by nothing, also when the ranks have added theirs up.
+            if graph.losses.adds_up(loss) {
+                sums[1] = 0.0;
             }
             Ok(sums)
         })
@@ -217,9 +220,10 @@ impl Model {
     ) -> Result<bool> {
         let (item, sits_out) = (state.dropout_item(), self.sits_out(state, batch)?);
         let link = state.link.clone().filter(|link| link.overlaps());
+        let pass = state.gradient_pass(loss, phase);
         let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
         if !sits_out {
-            memory.prepare_gradient(&self.device, graph, Pass::Gradient { loss, phase }, batch)?;
+            memory.prepare_gradient(&self.device, graph, pass, batch)?;
             memory.runner.set_dropout_item(item)?;
         }
         if mode == WriteMode::Overwrite {
@@ -270,6 +274,24 @@ impl Model {
     }
 }
 
+impl Memory {
+    /// How many of the data's rows an evaluation takes at once. That is at least one.
+    pub(super) fn rows_at_once(
+        &mut self,
+        graph: &Graph,
+        pass: Pass,
+        data: Batch,
+        rows: usize,
+    ) -> Result<usize> {
+        if !graph.is_batched() {
+            return Ok(rows.max(1));
+        }
+        let most = rows.min(EVALUATION_ROWS);
+        let bytes = self.runner.arena_bytes(graph, pass, Slices::new(data, 0..most).batch())?;
+        Ok((most * EVALUATION_BYTES / bytes.max(EVALUATION_BYTES)).max(1))
+    }
+}
+
 /// The same rows of every tensor of a batch that has targets.
 pub(super) struct Slices {
     tensors: SmallVec<[Tensor; 4]>,
@@ -280,6 +302,13 @@ impl Slices {
     pub fn new(data: Batch, rows: std::ops::Range<usize>) -> Self {
         let slice = |tensor: &Tensor| tensor.map(|view| view.slice(rows.clone()));
         Self { tensors: data.tensors().map(slice).collect(), inputs: data.inputs.len() }
+    }
+
+    /// Keeps the first positions along axis 1 of the tensors that are selected.
+    pub fn cut(&mut self, selected: &[bool], len: usize) {
+        for (tensor, _) in self.tensors.iter_mut().zip(selected).filter(|(_, is_cut)| **is_cut) {
+            *tensor = tensor.map(|view| view.narrowed(1, 0..len));
+        }
     }
 
     pub fn batch(&self) -> Batch<'_> {

@@ -4,13 +4,11 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
+use super::origin::{CONFIG, Origin};
 use super::weights::read_floats;
 use super::{Memory, Model, Needs, State};
 use crate::base::log::{Level, log};
-use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error};
+use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error, expect_room};
 use crate::device::{Device, DeviceKind};
 use crate::graph::{Graph, Parameter, Precision, Source};
 use crate::io::folder::{self, Weights};
@@ -18,11 +16,8 @@ use crate::io::gguf;
 use crate::io::replace_together::replace_together;
 use crate::io::safetensors::{self, Entry, Reader};
 use crate::memory::View;
-use crate::nn::{Architecture, Config, Json, timm};
+use crate::nn::{Architecture, Config, Json, Surroundings};
 use crate::ops::quantized::Format;
-
-const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// The fields and flags of `px_pretrained_options`, which documents them.
 pub struct PretrainedOptions {
@@ -36,71 +31,9 @@ pub struct PretrainedOptions {
     pub keeps_mapped: bool,
     /// Of a new head; 0 keeps the folder's.
     pub classes: usize,
+    /// Whether that head is for each token.
+    pub classifies_tokens: bool,
     pub quantization: Option<Format>,
-}
-
-/// The folder's two files of options. Checkpoints store them.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Origin {
-    pub config: Json,
-    generation_config: Option<Json>,
-    /// How many of the model's parameters the options describe. Format 1 lacks it, and has no others.
-    #[serde(default)]
-    pub parameters: Option<usize>,
-}
-
-impl Origin {
-    pub fn new(config: Json) -> Self {
-        Self { config, generation_config: None, parameters: None }
-    }
-
-    fn replace_head(&mut self, classes: usize) -> Result {
-        let architecture = Architecture::of(&mut Config::new(self.config.clone()))?;
-        ensure!(
-            architecture.transformers.is_none(),
-            Argument,
-            "classes is {classes}, but the head of {} predicts tokens",
-            architecture.name
-        );
-        timm::set_classes(&mut self.config, classes);
-        Ok(())
-    }
-
-    /// If the folder had none, transformers takes the tokens from the model's options.
-    fn generation_options(&self) -> Json {
-        self.generation_config.clone().unwrap_or_else(|| {
-            let ids = ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter();
-            ids.filter_map(|name| Some((name.to_owned(), self.config.get(name)?.clone()))).collect()
-        })
-    }
-
-    fn write(&self, architecture: &Architecture, dtype: Dtype, folder: &Path) -> Result {
-        let mut config = self.config.clone();
-        if let Some(own) = &architecture.transformers {
-            config.insert("architectures".into(), vec![own.classes[0]].into());
-            // Older versions of transformers read the second.
-            config
-                .extend(["dtype", "torch_dtype"].map(|key| (key.into(), torch_name(dtype).into())));
-            folder::write_json(&folder.join(GENERATION_CONFIG), &self.generation_options())?;
-        }
-        folder::write_json(&folder.join(CONFIG), &config)
-    }
-
-    /// As in transformers, the generation's options replace the model's.
-    pub fn end_tokens(&self) -> Result<Vec<i32>> {
-        let ids = match self.generation_config.as_ref().unwrap_or(&self.config).get("eos_token_id")
-        {
-            None | Some(Value::Null) => &[],
-            Some(Value::Array(ids)) => &ids[..],
-            Some(id) => std::slice::from_ref(id),
-        };
-        let read = |id: &Value| {
-            id.as_i64()
-                .and_then(|id| id.try_into().ok())
-                .ok_or_else(|| error!(Format, "eos_token_id has {id}, expected a token's id"))
-        };
-        ids.iter().map(read).collect()
-    }
 }
 
 impl Model {
@@ -130,7 +63,9 @@ impl Model {
         self.device.synchronize()?;
         self.take(|state| {
             let (origin, device) = (state.described_origin()?, &*self.device);
-            let architecture = Architecture::of(&mut Config::new(origin.config.clone()))?;
+            let architecture = origin.architecture()?;
+            expect_room(16 * state.label_bytes())?;
+            let labels = state.labels.clone();
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             let weights = &memory.storage.weights;
             let entries = graph.parameters().iter().enumerate().map(|(index, parameter)| {
@@ -144,13 +79,11 @@ impl Model {
             let write = |staging: &Path| {
                 let (path, metadata) = (staging.join(folder::WEIGHTS), ("format", "pt".to_owned()));
                 safetensors::save(&path, metadata, entries.collect()).within(folder::WEIGHTS)?;
-                origin.write(architecture, graph.dtype(), staging)
+                origin.write(graph.dtype(), &labels, [staging, folder])
             };
             // Without a model around it, a file such as pytorch_model.bin is the user's own.
             let old_files = || match folder.join(CONFIG).is_file() {
-                true => {
-                    Ok([folder::weight_files(folder)?, vec![GENERATION_CONFIG.into()]].concat())
-                }
+                true => Ok([folder::weight_files(folder)?, origin.replaced_files()].concat()),
                 false => Ok(Vec::new()),
             };
             replace_together(folder, CONFIG, write, old_files)
@@ -164,6 +97,7 @@ impl State {
         let origin = self.origin.clone().ok_or_else(|| {
             error!(State, "the model did not come from a folder, so no config.json describes it")
         })?;
+        self.require_no_adapter()?;
         match origin.parameters.and_then(|count| self.graph.parameters().get(count)) {
             Some(added) => Err(error!(
                 State,
@@ -182,34 +116,39 @@ fn read_folder(
     options: &PretrainedOptions,
 ) -> Result<(Graph, Origin, Option<Memory>)> {
     folder::require_folder(folder)?;
-    let (config_path, generation_path) = (folder.join(CONFIG), folder.join(GENERATION_CONFIG));
-    let mut origin = Origin {
-        config: folder::read_json(folder, CONFIG)?,
-        generation_config: generation_path
-            .exists()
-            .then(|| folder::read_json(folder, GENERATION_CONFIG))
-            .transpose()?,
-        parameters: None,
+    let mut origin = Origin::read(folder, options.classes, options.classifies_tokens)?;
+    let mut surroundings = origin.surroundings(true).within(folder.display())?;
+    let build = |config: &Json, surroundings| {
+        build(empty.clone(), config, surroundings, options).within(folder.join(CONFIG).display())
     };
-    if options.classes > 0 {
-        origin.replace_head(options.classes).within(config_path.display())?;
-    }
-    origin.end_tokens().within(folder.display())?;
-    let build = |config: &Json| build(empty.clone(), config, options).within(config_path.display());
-    let (mut graph, architecture) = build(&origin.config)?;
+    let (mut graph, architecture) = build(&origin.config, surroundings)?;
 
     let mut memory = None;
     if options.has_weights {
         let weights = Weights::open(folder)?;
+        let pooler = "pooler.dense.weight";
+        if graph.parameter(pooler).is_ok() && !weights.names().any(|name| name.ends_with(pooler)) {
+            surroundings.has_pooler = false;
+            graph = build(&origin.config, surroundings)?.0;
+        }
         if has_own_head(device, &graph, architecture, &weights).within(folder.display())? {
             // transformers does the same.
             let message =
                 "the stored head differs from the table of tokens, so the two are not tied";
             log(Level::Warning, format_args!("{}: {message}", folder.display()));
             origin.config.insert("tie_word_embeddings".into(), false.into());
-            graph = build(&origin.config)?.0;
+            graph = build(&origin.config, surroundings)?.0;
         }
-        options.quantization.iter().try_for_each(|&format| graph.mark_all_quantized(format))?;
+        let is_in_head = |name: &&String| {
+            is_drawn(architecture, &weights, name, options)
+                || options.classes > 0
+                    && architecture.encoder.as_ref().is_some_and(|own| own.is_task_head(name))
+        };
+        origin.replaced =
+            graph.parameters().iter().map(|own| &own.name).filter(is_in_head).cloned().collect();
+        if let Some(format) = options.quantization {
+            graph.mark_quantized_except(format, &origin.replaced)?;
+        }
         let read = read_weights(device, &graph, architecture, &weights, options);
         memory = Some(read.within(folder.display())?);
     }
@@ -219,10 +158,12 @@ fn read_folder(
 pub(super) fn build(
     mut graph: Graph,
     json: &Json,
+    surroundings: Surroundings,
     options: &PretrainedOptions,
 ) -> Result<(Graph, &'static Architecture)> {
     let mut config = Config::new(json.clone());
     (config.has_dropout, config.ignores_unknown) = (options.has_dropout, options.ignores_unknown);
+    config.surroundings = surroundings;
     let architecture = Architecture::of(&mut config)?;
     // What a builder refuses is the file's fault here, not the caller's.
     architecture.build(&mut graph, config).map(|()| (graph, architecture)).map_err(|error| {
@@ -250,6 +191,22 @@ fn has_own_head(
     Ok(table.1 != head && !file.equals_as(device.host(), graph.dtype(), head, table)?)
 }
 
+/// Whether a parameter belongs to a new head, and so starts from random values.
+fn is_drawn(
+    architecture: &Architecture,
+    weights: &Weights,
+    name: &str,
+    options: &PretrainedOptions,
+) -> bool {
+    options.classes > 0
+        && match &architecture.encoder {
+            Some(encoder) if encoder.is_inner_head(name) => {
+                stored_entry(architecture, weights, name).is_none()
+            }
+            _ => name.starts_with(architecture.head),
+        }
+}
+
 /// Every entry is checked before any memory is taken.
 fn read_weights(
     device: &Arc<Device>,
@@ -258,7 +215,7 @@ fn read_weights(
     weights: &Weights,
     options: &PretrainedOptions,
 ) -> Result<Memory> {
-    let is_new = |name: &str| options.classes > 0 && name.starts_with(architecture.head);
+    let is_new = |name: &str| is_drawn(architecture, weights, name, options);
     let (tied_head, parameters) = (architecture.tied_head(graph), graph.parameters());
     let entries = parameters.iter().map(|own| {
         (!is_new(&own.name)).then(|| find_entry(architecture, weights, own, tied_head)).transpose()
@@ -268,7 +225,11 @@ fn read_weights(
     let used: HashSet<_> = entries.iter().flatten().map(|&(_, name)| name).collect();
     let is_repeated = |name: &str| tied_head.is_some_and(|[head, _]| name == head);
     let is_expected = |name: &str| {
-        used.contains(name) || architecture.is_buffer(name) || is_new(name) || is_repeated(name)
+        let is_dropped = match &architecture.encoder {
+            Some(encoder) => encoder.may_drop(name, options.classes > 0),
+            None => is_new(name),
+        };
+        used.contains(name) || architecture.is_buffer(name) || is_dropped || is_repeated(name)
     };
     if let Some(name) = weights.names().find(|name| !is_expected(name)) {
         return Err(error!(
@@ -311,7 +272,24 @@ fn read_weights(
     memory.extend(device, graph, Source { adopt, fill }).map(|()| memory)
 }
 
-/// A folder of the model without a head lacks the prefix, and a tied table may go by either name.
+/// A folder of the model without a head lacks the prefix, and early folders of BERT have TensorFlow's
+/// names for the parameters of a norm.
+fn stored_entry<'a>(
+    architecture: &Architecture,
+    weights: &'a Weights,
+    name: &str,
+) -> Option<(&'a Reader, &'a str)> {
+    let find = |name: &str| {
+        let early = || {
+            name.replace("LayerNorm.weight", "LayerNorm.gamma")
+                .replace("LayerNorm.bias", "LayerNorm.beta")
+        };
+        weights.entry(name).or_else(|| weights.entry(&early()))
+    };
+    find(name).or_else(|| find(&architecture.other_name(name)?))
+}
+
+/// A tied table may go by either name.
 fn find_entry<'a>(
     architecture: &Architecture,
     weights: &'a Weights,
@@ -319,14 +297,8 @@ fn find_entry<'a>(
     tied_head: Option<[&'static str; 2]>,
 ) -> Result<(&'a Reader, &'a str)> {
     let own = parameter.name.as_str();
-    let without_prefix =
-        architecture.transformers.as_ref().and_then(|naming| own.strip_prefix(naming.prefix));
-    let names = [
-        Some(own),
-        without_prefix,
-        tied_head.filter(|[_, table]| own == *table).map(|[head, _]| head),
-    ];
-    let found = names.into_iter().flatten().find_map(|name| Some((weights.file_of(name)?, name)));
+    let head = tied_head.filter(|[_, table]| own == *table).map(|[head, _]| head);
+    let found = stored_entry(architecture, weights, own).or_else(|| weights.entry(head?));
     let (file, name) = found.ok_or_else(|| error!(NotFound, "the weight {own:?} is missing"))?;
     let (dtype, shape) = file.describe(name)?;
     let expected = stored_shape(architecture, parameter);
@@ -355,14 +327,5 @@ fn as_stored(architecture: &Architecture, parameter: &Parameter, &view: &View) -
         view.transposed()
     } else {
         view
-    }
-}
-
-fn torch_name(dtype: Dtype) -> &'static str {
-    match dtype {
-        Dtype::F64 => "float64",
-        Dtype::F16 => "float16",
-        Dtype::Bf16 => "bfloat16",
-        _ => "float32",
     }
 }

@@ -33,7 +33,14 @@ impl Topic {
 
     pub fn with_optimizer(self, own: &optim::State) -> Self {
         let optim::Progress { steps, epochs, accumulated, .. } = own.progress;
-        self.with(&own.settings.bits()).with(&[steps, epochs, accumulated])
+        self.with_settings(own).with(&[steps, epochs, accumulated])
+    }
+
+    pub fn with_settings(self, own: &optim::State) -> Self {
+        own.groups().iter().fold(self.with(&own.settings.bits()), |topic, group| {
+            let numbers = [group.rate_factor, group.weight_decay].map(f64::to_bits);
+            topic.with(&[Self::new(&group.pattern).0]).with(&numbers)
+        })
     }
 
     fn with_graph(self, graph: &Graph) -> Self {

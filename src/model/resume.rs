@@ -1,11 +1,14 @@
 //! Decides whether a fit has the data on which an earlier one stopped within an epoch. Only then does
 //! it go on from the optimizer's position.
 
+use std::sync::Arc;
+
 use flate2::Crc;
 
 use super::batches::{Batches, Place, Source};
 use crate::base::{Result, zeroed};
 use crate::device::Device;
+use crate::graph::Batch;
 use crate::memory::View;
 use crate::optim::DataDigest;
 
@@ -17,25 +20,18 @@ const BATCH_SAMPLE_BYTES: usize = 16 << 10;
 impl Batches<'_> {
     /// Describes the data, but for the batches that a callback has yet to give.
     pub fn digest(&self) -> Result<DataDigest> {
-        let (mut layout, mut rows) = (Crc::new(), Crc::new());
+        let mut layout = Crc::new();
         for (dtype, shape) in self.source.ports() {
             layout.update(format!("{dtype}{shape}").as_bytes());
         }
         layout.update(self.seed().map(u64::to_le_bytes).as_slice().as_flattened());
+        layout.update(self.grouping().map(usize::to_le_bytes).as_slice().as_flattened());
         let Source::Tensors(data) = self.source else {
             return Ok(DataDigest { layout: Some(layout.sum()), ..DataDigest::default() });
         };
-        for tensor in data.tensors() {
-            let is_on_host = tensor.device() != self.device.id();
-            let owner = if is_on_host { self.device.host() } else { self.device };
-            let sample = sample(tensor, DATA_SAMPLE_BYTES);
-            let mut bytes = zeroed(sample.bytes())?;
-            owner.read(&sample, &mut bytes)?;
-            rows.update(&bytes);
-        }
         Ok(DataDigest {
             layout: Some(layout.sum()),
-            rows: Some(rows.sum()),
+            rows: Some(sample_checksum(self.device, data)?),
             ..DataDigest::default()
         })
     }
@@ -62,6 +58,19 @@ impl Batches<'_> {
         self.forget_prepared();
         self.ask(&place) != first
     }
+}
+
+/// The checksum of a sample of each tensor, which is on the device or on its host.
+pub fn sample_checksum(device: &Arc<Device>, data: Batch) -> Result<u32> {
+    let mut checksum = Crc::new();
+    for tensor in data.tensors() {
+        let owner = if tensor.device() == device.id() { device } else { device.host() };
+        let sample = sample(tensor, DATA_SAMPLE_BYTES);
+        let mut bytes = zeroed(sample.bytes())?;
+        owner.read(&sample, &mut bytes)?;
+        checksum.update(&bytes);
+    }
+    Ok(checksum.sum())
 }
 
 /// The checksum of a batch in host memory. `buffer` keeps a step from allocating.

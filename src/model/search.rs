@@ -6,7 +6,7 @@ use super::ranks::{Pooling, Share, Topic, agree};
 use super::{Memory, Model, Needs, State};
 use crate::base::{Result, ensure};
 use crate::device::Device;
-use crate::graph::{Batch, Gradient, Loss, Pass, Phase, Weights};
+use crate::graph::{Batch, Gradient, Loss, Phase, Weights};
 use crate::memory::{Packing, Tensor, View, parts_in};
 use crate::ops::WriteMode;
 use crate::ops::elementwise::{Cast, Fill};
@@ -92,7 +92,7 @@ impl Model {
             Unsupported,
             "L-BFGS cannot skip a step, so it does not take the precision f16"
         );
-        let (link, pass) = (state.link.clone(), Pass::Gradient { loss, phase: Phase::Search });
+        let (link, pass) = (state.link.clone(), state.gradient_pass(loss, Phase::Search));
         let topic = Topic::new("search").with(&[loss as u64]).with_optimizer(optimizer);
         let checked = checked.and_then(|()| self.check_step(state, optimizer, pass, batch));
         let (device, held) = (&*self.device, &optimizer.held().clone());

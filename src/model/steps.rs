@@ -54,7 +54,7 @@ impl Model {
         checked: Result,
     ) -> Result<Outcome> {
         let options = PassOptions { mode: WriteMode::Overwrite, phase: Phase::Training };
-        let pass = Pass::Gradient { loss, phase: options.phase };
+        let pass = state.gradient_pass(loss, options.phase);
         // An earlier step in f16 may have left the counts open.
         let is_scaled = state.graph.precision().scales_loss();
         let checked = checked
@@ -64,8 +64,7 @@ impl Model {
         let step = || {
             let own = checked.and_then(|()| self.differentiate(state, loss, batch, options, false));
             let has_run = own.as_ref().is_ok_and(|&has_run| has_run);
-            let mut topic =
-                Topic::new("step").with(&[loss as u64]).with(&optimizer.settings.bits());
+            let mut topic = Topic::new("step").with(&[loss as u64]).with_settings(optimizer);
             // Where steps are skipped, a rank's counts depend on when it last asked its device.
             if !is_scaled {
                 topic = topic.with_optimizer(optimizer);
@@ -126,6 +125,9 @@ impl State {
     pub(super) fn require_progress(&self, optimizer: &mut optim::State) -> Result {
         self.graph.require_input()?;
         self.graph.require_trainable()?;
+        optimizer.resolve_groups(
+            self.graph.parameters().iter().map(|own| (own.name.as_str(), own.range.clone())),
+        )?;
         optimizer.require_rate()
     }
 }

@@ -1,6 +1,7 @@
 //! The models that a `config.json` can describe, and how their folders store them.
 
-use super::{Config, Layer, gpt2, llama, mamba, resnet, rwkv};
+use super::encoder::Encoder;
+use super::{Config, Layer, bert, gpt2, llama, mamba, resnet, rwkv, staged_resnet, vit};
 use crate::base::{Result, error};
 use crate::graph::ops::Linear;
 use crate::graph::{Graph, NodeId};
@@ -12,6 +13,8 @@ pub struct Architecture {
     /// The `model_type` of transformers, or the `architecture` of timm.
     pub name: &'static str,
     pub transformers: Option<Transformers>,
+    /// For the text and image encoders of transformers.
+    pub encoder: Option<Encoder>,
     /// Which of Llama's kin it is, if any.
     pub family: Option<llama::Family>,
     /// How the names of the last layer's parameters begin.
@@ -47,8 +50,11 @@ impl Architecture {
             .into_iter()
             .chain(llama::FAMILIES)
             .chain([&mamba::MAMBA, &rwkv::RWKV])
+            .chain(bert::FAMILIES)
+            .chain(vit::FAMILIES)
+            .chain([&staged_resnet::RESNET])
             .chain(resnet::RESNETS);
-        let mut known = all.filter(|known| known.transformers.is_some() == (key == "model_type"));
+        let mut known = all.filter(|known| known.is_from_timm() == (key == "architecture"));
         let names = known.clone().map(|known| known.name).collect::<Vec<_>>().join(", ");
         let found = known.find(|known| known.name == name);
         let found = found.ok_or_else(|| {
@@ -56,19 +62,42 @@ impl Architecture {
                 .not_implemented(key, format_args!("{name:?}"))
                 .advising(format_args!("there are {names}"))
         })?;
+        let classes = config.texts("architectures")?;
+        let head_of = |class: &str| found.encoder.as_ref()?.head_of(class);
+        config.head = classes.first().and_then(|class| head_of(class)).unwrap_or_default();
         let fits = |class: &str| {
             found.transformers.as_ref().is_some_and(|own| own.classes.contains(&class))
+                || head_of(class).is_some()
         };
-        match config.texts("architectures")?.iter().find(|class| !fits(class)) {
+        match classes.iter().find(|class| !fits(class)) {
             Some(class) => Err(config.not_implemented("architectures", format_args!("{class:?}"))),
             None => Ok(found),
         }
     }
 
+    fn is_from_timm(&self) -> bool {
+        self.transformers.is_none() && self.encoder.is_none()
+    }
+
+    /// The name of a parameter in a folder or an adapter that is of the model with another head.
+    pub fn other_name(&self, name: &str) -> Option<String> {
+        match (&self.transformers, &self.encoder) {
+            (Some(own), _) => name.strip_prefix(own.prefix).map(str::to_owned),
+            (_, encoder) => encoder.as_ref().map(|own| own.other_name(name)),
+        }
+    }
+
+    /// The name that a parameter or a layer has within transformers, which is the one that peft uses.
+    pub fn module_name(&self, stored: &str) -> String {
+        let renamed = self.encoder.iter().flat_map(|own| own.renamed);
+        renamed.fold(stored.to_owned(), |name, (old, new)| name.replacen(old, new, 1))
+    }
+
     pub fn build(&self, graph: &mut Graph, mut config: Config) -> Result {
-        // Of the options that transformers reads for every model, only this one acts when it is off.
-        if !config.flag("is_causal", true)? {
-            return Err(config.not_implemented("is_causal", false));
+        // Of the options that transformers reads for every model, only this one may act when it is off.
+        let is_causal = self.encoder.is_none();
+        if config.flag("is_causal", is_causal)? != is_causal {
+            return Err(config.not_implemented("is_causal", !is_causal));
         }
         (self.add_layers)(graph, &mut config)?;
         config.finish()

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::{Head, Surroundings};
 use crate::base::log::{Level, log};
 use crate::base::{Error, Result, ensure, error};
 use crate::graph::MAX_NODES;
@@ -30,11 +31,21 @@ pub struct Config {
     pub has_dropout: bool,
     /// Whether to go on without an option that has an effect, but is not implemented.
     pub ignores_unknown: bool,
+    /// Of an encoder.
+    pub head: Head,
+    pub surroundings: Surroundings,
 }
 
 impl Config {
     pub fn new(options: Json) -> Self {
-        Self { left: options, path: String::new(), has_dropout: true, ignores_unknown: false }
+        Self {
+            left: options,
+            path: String::new(),
+            has_dropout: true,
+            ignores_unknown: false,
+            head: Head::None,
+            surroundings: Surroundings::default(),
+        }
     }
 
     /// The first of the names that is there and not null; the others are its aliases.
@@ -84,12 +95,26 @@ impl Config {
     }
 
     pub fn sizes<const N: usize>(&mut self, name: &str, default: [usize; N]) -> Result<[usize; N]> {
-        let size = |value: &Value| value.as_u64().filter(|size| (1..1 << 31).contains(size));
-        let read = |value: &Value| {
-            let sizes = value.as_array()?.iter().map(|value| Some(size(value)? as usize));
-            sizes.collect::<Option<Vec<_>>>()?.try_into().ok()
-        };
+        let read = |value: &Value| sizes_in(value)?.try_into().ok();
         Ok(self.take(name, &format!("{N} positive integers"), read)?.unwrap_or(default))
+    }
+
+    pub fn size_list(&mut self, name: &str, default: &[usize]) -> Result<Vec<usize>> {
+        let sizes = self.take(name, "a list of positive integers", sizes_in)?;
+        Ok(sizes.unwrap_or_else(|| default.to_vec()))
+    }
+
+    /// A height and a width, or one number for both.
+    pub fn sides(&mut self, name: &str, default: usize) -> Result<[usize; 2]> {
+        match self.peek(name).is_some_and(Value::is_array) {
+            true => self.sizes(name, [default; 2]),
+            false => self.size(name, default).map(|side| [side; 2]),
+        }
+    }
+
+    /// Looks at an option that is there and not null, without taking it.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.left.get(name).filter(|value| !value.is_null())
     }
 
     /// A number of blocks. One that cannot fit is refused before any is built.
@@ -120,6 +145,15 @@ impl Config {
             value.as_f64().filter(|rate| (0.0..=1.0).contains(rate))
         })?;
         Ok(if self.has_dropout { rate.unwrap_or(default) } else { 0.0 })
+    }
+
+    /// For a kind of dropout that is not implemented.
+    pub fn refuse_training_rate(&mut self, name: &str) -> Result {
+        let advice = "it only acts in training, so load with PX_PRETRAINED_NO_DROPOUT";
+        match self.dropout(name, 0.0)? {
+            0.0 => Ok(()),
+            rate => Err(self.not_implemented(name, rate).advising(advice)),
+        }
     }
 
     pub fn flag(&mut self, name: &str, default: bool) -> Result<bool> {
@@ -220,6 +254,11 @@ impl Config {
     fn switched_on(&self) -> impl Iterator<Item = (&String, &Value)> {
         self.left.iter().filter(|(name, value)| !name.starts_with('_') && !is_off(value))
     }
+}
+
+fn sizes_in(value: &Value) -> Option<Vec<usize>> {
+    let size = |value: &Value| value.as_u64().filter(|size| (1..1 << 31).contains(size));
+    value.as_array()?.iter().map(|value| Some(size(value)? as usize)).collect()
 }
 
 fn is_off(value: &Value) -> bool {

@@ -16,6 +16,7 @@ pub const GPT2: Architecture = Architecture {
         embedding: "transformer.wte.weight",
         head_weight: "lm_head.weight",
     }),
+    encoder: None,
     family: None,
     head: "lm_head.",
     transposed: &[".c_attn.weight", ".c_proj.weight", ".c_fc.weight"],

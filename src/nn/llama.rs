@@ -35,6 +35,7 @@ macro_rules! family {
                 embedding: "model.embed_tokens.weight",
                 head_weight: "lm_head.weight",
             }),
+            encoder: None,
             family: Some(Family::$family),
             head: "lm_head.",
             transposed: &[],

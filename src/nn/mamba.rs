@@ -17,6 +17,7 @@ pub const MAMBA: Architecture = Architecture {
         embedding: "backbone.embeddings.weight",
         head_weight: "lm_head.weight",
     }),
+    encoder: None,
     family: None,
     head: "lm_head.",
     transposed: &[],

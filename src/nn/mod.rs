@@ -1,7 +1,9 @@
 //! Layers and architectures: each adds its parameters and nodes to a graph, under PyTorch's names.
 
 mod architecture;
+mod bert;
 mod config;
+mod encoder;
 pub mod gguf;
 mod gpt2;
 mod layer;
@@ -12,12 +14,17 @@ mod positions;
 mod recurrent;
 mod resnet;
 mod rwkv;
+mod sentences;
+mod staged_resnet;
 pub mod timm;
+mod vit;
 
 pub use architecture::Architecture;
 pub use config::{Config, Json};
+pub use encoder::{Head, Surroundings};
 pub use layer::{Layer, activate, deviation_for};
 pub use mamba::MambaBlock;
 pub use pictures::{Filter, Pictures};
 pub use recurrent::Stack;
 pub use rwkv::RwkvBlock;
+pub use sentences::SentencePooling;

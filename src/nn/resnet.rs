@@ -84,13 +84,8 @@ impl Design {
             zero_init_last: arguments.flag("zero_init_last", true)?,
             ..self
         };
-        for name in ["drop_path_rate", "drop_block_rate"] {
-            let rate = arguments.dropout(name, 0.0)?;
-            if rate > 0.0 {
-                let advice = "it only acts in training, so load with PX_PRETRAINED_NO_DROPOUT";
-                return Err(arguments.not_implemented(name, rate).advising(advice));
-            }
-        }
+        arguments.refuse_training_rate("drop_path_rate")?;
+        arguments.refuse_training_rate("drop_block_rate")?;
         for (name, default) in
             [("output_stride", 32), ("block_reduce_first", 1), ("down_kernel_size", 1)]
         {
@@ -111,6 +106,7 @@ macro_rules! resnets {
         pub const RESNETS: &[Architecture] = &[$(Architecture {
             name: $name,
             transformers: None,
+            encoder: None,
             family: None,
             head: "fc.",
             transposed: &[],
@@ -148,13 +144,13 @@ resnets! {
 
 /// A convolution without a bias.
 #[derive(Clone, Copy)]
-struct Conv {
+pub(super) struct Conv {
     outputs: usize,
     window: Window,
     groups: usize,
 }
 
-fn conv(outputs: usize, kernel: usize, stride: usize) -> Conv {
+pub(super) fn conv(outputs: usize, kernel: usize, stride: usize) -> Conv {
     Conv { outputs, window: square(kernel, stride), groups: 1 }
 }
 
@@ -163,7 +159,7 @@ fn square(kernel: usize, stride: usize) -> Window {
 }
 
 /// A convolution and its batch norm, whose weight starts at `gain`.
-fn normed_conv(
+pub(super) fn normed_conv(
     graph: &mut Graph,
     names: [&str; 2],
     x: NodeId,
@@ -197,9 +193,7 @@ fn add_layers(graph: &mut Graph, config: &mut Config, design: Design) -> Result<
 
     let x = graph.add(Input::images(graph, [channels, height, width])?)?;
     let x = design.add_stem(graph, x)?;
-    let pooling =
-        Pooling { op: PoolOp::Max, window: square(3, 2), rounds_up: false, counts_padding: true };
-    let mut x = graph.add(Pool { x, pooling })?;
+    let mut x = max_pool(graph, x)?;
     for (stage, (depth, planes)) in design.layers.into_iter().zip(design.channels).enumerate() {
         for index in 0..depth {
             let stride = if stage > 0 && index == 0 { 2 } else { 1 };
@@ -209,8 +203,7 @@ fn add_layers(graph: &mut Graph, config: &mut Config, design: Design) -> Result<
         }
         graph.name_node(x, &format!("layer{}", stage + 1))?;
     }
-    let x = graph.add(Pool { x, pooling: Pooling { op: PoolOp::GlobalAverage, ..pooling } })?;
-    let mut x = graph.add(Reshape::flatten(x))?;
+    let mut x = average_pixels(graph, x)?;
     graph.name_node(x, "global_pool")?;
     if dropout > 0.0 {
         x = graph.add(Dropout { x, rate: dropout })?;
@@ -219,9 +212,33 @@ fn add_layers(graph: &mut Graph, config: &mut Config, design: Design) -> Result<
     if classes == 0 {
         return Ok(x);
     }
+    add_linear_head(graph, "fc", x, classes)
+}
+
+fn pooling(op: PoolOp) -> Pooling {
+    Pooling { op, window: square(3, 2), rounds_up: false, counts_padding: true }
+}
+
+/// The pooling that ends the stem.
+pub(super) fn max_pool(graph: &mut Graph, x: NodeId) -> Result<NodeId> {
+    graph.add(Pool { x, pooling: pooling(PoolOp::Max) })
+}
+
+/// Gives (batch, channels).
+pub(super) fn average_pixels(graph: &mut Graph, x: NodeId) -> Result<NodeId> {
+    let x = graph.add(Pool { x, pooling: pooling(PoolOp::GlobalAverage) })?;
+    graph.add(Reshape::flatten(x))
+}
+
+pub(super) fn add_linear_head(
+    graph: &mut Graph,
+    name: &str,
+    x: NodeId,
+    classes: usize,
+) -> Result<NodeId> {
     // That of PyTorch's uniform start.
     let deviation = 1.0 / (3.0 * graph.shape(x)?.width() as f64).sqrt();
-    Layer::named("fc", x, true).linear(graph, classes, deviation)
+    Layer::named(name, x, true).linear(graph, classes, deviation)
 }
 
 impl Design {

@@ -16,6 +16,7 @@ pub const RWKV: Architecture = Architecture {
         embedding: "rwkv.embeddings.weight",
         head_weight: "head.weight",
     }),
+    encoder: None,
     family: None,
     head: "head.",
     transposed: &[],

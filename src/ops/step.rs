@@ -50,8 +50,17 @@ pub struct Schedule {
     pub momentum: f64,
     pub betas: [f64; 2],
     pub eps: f64,
-    pub weight_decay: f64,
     pub max_norm: f64,
+}
+
+/// The settings that differ between groups of parameters.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GroupSchedule {
+    /// The number of updates during which the group was frozen.
+    pub missed: f64,
+    pub rate_factor: f64,
+    pub weight_decay: f64,
 }
 
 impl Schedule {
@@ -70,11 +79,12 @@ impl Schedule {
         scheduled * self.decay
     }
 
-    /// For an update at that rate, of parameters that have had so many updates before.
-    pub fn coefficients(&self, rate: f64, steps: f64) -> Coefficients {
+    /// For a group's part of the update at that rate which follows so many.
+    pub fn coefficients(&self, rate: f64, steps: f64, group: &GroupSchedule) -> Coefficients {
+        let (rate, steps) = (rate * group.rate_factor, steps - group.missed);
         let sgd = Coefficients {
             max_norm: self.max_norm,
-            coupled_decay: self.weight_decay,
+            coupled_decay: group.weight_decay,
             weight_keep: 1.0,
             first_decay: self.momentum,
             first_gain: 1.0,
@@ -99,7 +109,7 @@ impl Schedule {
             rule::ADAM => adam(),
             _ => Coefficients {
                 coupled_decay: 0.0,
-                weight_keep: 1.0 - rate * self.weight_decay,
+                weight_keep: 1.0 - rate * group.weight_decay,
                 ..adam()
             },
         }
@@ -211,7 +221,7 @@ pub struct Advance {
     pub terms: Option<View>,
     pub gradient_norm: View,
     pub scaled: Option<Scaled>,
-    /// A [`Schedule`], and then for each group of parameters the number of updates that it has missed.
+    /// A [`Schedule`], and then a [`GroupSchedule`] for each group of parameters.
     pub schedule: View,
     /// A [`Position`].
     pub position: View,
@@ -224,6 +234,7 @@ pub struct Advance {
 impl Advance {
     pub fn groups(&self) -> usize {
         self.schedule.count().saturating_sub(numbers_in::<Schedule>())
+            / numbers_in::<GroupSchedule>()
     }
 }
 
@@ -245,7 +256,11 @@ impl Op for Advance {
         expect_packed("factors", scaled.map(|own| &own.factors), Dtype::F32, &[2])?;
         let structs: [(_, _, &[usize]); 5] = [
             ("scaling", scaled.map(|own| &own.scaling), &[numbers_in::<Scaling>()]),
-            ("schedule", Some(&self.schedule), &[numbers_in::<Schedule>() + groups]),
+            (
+                "schedule",
+                Some(&self.schedule),
+                &[numbers_in::<Schedule>() + groups * numbers_in::<GroupSchedule>()],
+            ),
             ("position", Some(&self.position), &[numbers_in::<Position>()]),
             ("weighing", self.weighing.as_ref(), &[numbers_in::<Weighing>()]),
             ("coefficients", Some(&self.coefficients), &[1 + groups, Coefficients::COUNT]),

@@ -10,7 +10,7 @@ use crate::memory::{Block, Packing, Tensor, View, parts_in};
 use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::reduce::Norm;
 use crate::ops::step::{
-    Advance, Position, RequireFiniteSum, Scaled, Schedule, Weighing, numbers_in,
+    Advance, GroupSchedule, Position, RequireFiniteSum, Scaled, Schedule, Weighing, numbers_in,
 };
 use crate::ops::update::{Coefficients, Update};
 use crate::ops::{Operand, bind, expect_like};
@@ -50,6 +50,9 @@ pub struct Moments {
     /// What `schedule` holds, and a buffer for what it is to hold next.
     written: Vec<f64>,
     wanted: Vec<f64>,
+    /// The numbers of updates that trained parameters have missed, in order. The schedule has a row for
+    /// each of them and each group.
+    missed: Vec<u64>,
     /// These two and the optimizer's [`Progress`] assume that the device has taken every gradient. It
     /// may have skipped some, and a GPU takes none between a fault and its report. See [`State::settle`].
     gradients: u64,
@@ -78,10 +81,12 @@ impl Moments {
             second: vector(settings.moments() >= 2)?,
             master: vector(extent.dtype.is_half())?,
             accumulated: vector(settings.accumulation_steps > 1)?.map(with_weighing).transpose()?,
-            schedule: device.tensor(Dtype::F64, [numbers_in::<Schedule>() + 1])?,
+            schedule: device
+                .tensor(Dtype::F64, [numbers_in::<Schedule>() + numbers_in::<GroupSchedule>()])?,
             coefficients: device.tensor(Dtype::F64, [2, Coefficients::COUNT])?,
             written: Vec::new(),
             wanted: Vec::new(),
+            missed: Vec::new(),
             gradient_norm: device.tensor(Dtype::F64, [])?,
             partial_norms: device.tensor(Dtype::F64, [0])?,
             position,
@@ -265,21 +270,24 @@ impl State {
             }
             progress.step_counts.train(progress.steps, extent.count, parts);
         }
-        let Moments { schedule, coefficients, written, wanted, .. } = &mut **moments;
+        let Moments { schedule, coefficients, written, wanted, missed, .. } = &mut **moments;
         let settings: [f64; numbers_in::<Schedule>()] =
             bytemuck::cast(self.settings.schedule(progress.epochs));
-        wanted.clear();
-        wanted.extend(
-            progress
-                .step_counts
-                .trained(progress.steps)
-                .map(|(_, own)| (progress.steps - own) as f64),
+        missed.clear();
+        missed.extend(
+            progress.step_counts.trained(progress.steps).map(|(_, own)| progress.steps - own),
         );
-        wanted.sort_unstable_by(f64::total_cmp);
-        wanted.dedup();
-        let groups = wanted.len();
+        missed.sort_unstable();
+        missed.dedup();
+        wanted.clear();
         wanted.extend(settings);
-        wanted.rotate_left(groups);
+        for &count in missed.iter() {
+            for (rate_factor, weight_decay) in self.groups.settings(self.settings.weight_decay) {
+                let group = GroupSchedule { missed: count as f64, rate_factor, weight_decay };
+                wanted.extend_from_slice(bytemuck::cast_slice(&[group]));
+            }
+        }
+        let groups = missed.len() * self.groups.count();
         if written != wanted {
             written.clear();
             if schedule.count() != wanted.len() {
@@ -295,6 +303,7 @@ impl State {
 
     /// [`Self::step`] on all of a tensor.
     pub fn step_whole(&mut self, parameters: &View, gradient: &View) -> Result {
+        self.groups.require_none()?;
         expect_like("gradient", gradient, parameters)?;
         bind(
             &[Operand::input("gradient", gradient), Operand::output("parameters", parameters)],
@@ -384,17 +393,19 @@ impl State {
             device.run(RequireFiniteSum { gradient_norm, position })?;
         }
 
-        let missed = &moments.written[numbers_in::<Schedule>()..];
         let (sum, weighing) = moments.accumulated.as_ref().map(|(sum, own)| (sum, own)).unzip();
         for (span, steps) in progress.step_counts.trained(progress.steps) {
-            let group = missed.partition_point(|&count| count < (progress.steps - steps) as f64);
-            for (range, weights) in parts_in(parameters, span) {
+            let lag = moments.missed.partition_point(|&count| count < progress.steps - steps);
+            let parts = self.groups.split(span).flat_map(|(part, group)| {
+                parts_in(parameters, part).map(move |(range, weights)| (range, weights, group))
+            });
+            for (range, weights, group) in parts {
                 let [master, first, second, sum] =
                     [moments.master.as_ref(), moments.first.as_ref(), moments.second.as_ref(), sum]
                         .map(|vector| vector.map(|vector| held(vector, range.clone())));
                 device.run(Update {
                     gate: position.at(Position::IS_DUE),
-                    coefficients: moments.coefficients.at(1 + group),
+                    coefficients: moments.coefficients.at(1 + lag * self.groups.count() + group),
                     gradient_norm,
                     gradient_scale: weighing.map(|weighing| weighing.at(Weighing::TO_MEAN)),
                     gradient: sum.unwrap_or_else(|| given(range)),

@@ -17,6 +17,7 @@ pub enum StopReason {
     Callback = 6,
     Token = 7,
     Context = 8,
+    Patience = 9,
 }
 
 pub struct Limits {

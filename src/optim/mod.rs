@@ -1,6 +1,8 @@
 //! Optimizers. They run as ops on their device, and know nothing of models.
 
+mod best;
 mod first_order;
+mod groups;
 mod lbfgs;
 mod line_search;
 mod minimize;
@@ -10,16 +12,19 @@ mod step_counts;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+pub use best::{Best, Record};
 pub use first_order::{Gradient, VECTORS_SINCE_FORMAT_2};
+pub use groups::Group;
 pub use lbfgs::{Point, Problem};
 pub use minimize::{Limits, StopReason};
 use serde::{Deserialize, Serialize};
 pub use settings::{LineSearch, Method, Settings};
 
 use self::first_order::Moments;
+use self::groups::Groups;
 use self::lbfgs::{History, Vectors};
 use self::step_counts::StepCounts;
-use crate::base::{Dtype, Result, Turn, ensure, error};
+use crate::base::{Dtype, ErrorKind, Result, Turn, ensure, error};
 use crate::device::Device;
 use crate::memory::{Block, Packing, Tensor, View};
 use crate::ops::expect_float;
@@ -67,6 +72,22 @@ pub struct Extent {
     pub count: usize,
 }
 
+/// All but the vectors of an optimizer, as a file holds it.
+#[derive(Serialize, Deserialize)]
+pub struct Stored {
+    pub settings: Settings,
+    progress: Progress,
+    /// Absent before its first step.
+    pub extent: Option<Extent>,
+    /// The ranges of the parameters that its vectors hold, end to end. In format 1 they hold all.
+    #[serde(default)]
+    pub held: Option<Vec<Range<usize>>>,
+    #[serde(default)]
+    groups: Vec<Group>,
+    #[serde(default)]
+    best: Option<Record>,
+}
+
 enum Memory {
     FirstOrder(Box<Moments>),
     Lbfgs(Box<Vectors>),
@@ -81,6 +102,9 @@ pub struct State {
     memory: Option<(Extent, Memory)>,
     /// The ranges of the parameters that the vectors are for: all that have ever had a gradient.
     held: Packing,
+    groups: Groups,
+    /// For fits with patience.
+    pub best: Option<Best>,
 }
 
 impl Optimizer {
@@ -93,6 +117,8 @@ impl Optimizer {
             device: Arc::clone(&device),
             memory: None,
             held: Packing::default(),
+            groups: Groups::default(),
+            best: None,
         };
         Ok(Self { device, state: Turn::new("optimizer", state) })
     }
@@ -123,7 +149,8 @@ impl State {
     }
 
     pub fn reset(&mut self) {
-        (self.progress, self.memory, self.held) = Default::default();
+        (self.progress, self.memory, self.held, self.best) = Default::default();
+        self.groups.forget_parameters();
     }
 
     pub fn extent(&self) -> Option<Extent> {
@@ -136,6 +163,7 @@ impl State {
 
     /// [`Self::attach`] for all of a tensor.
     pub fn attach_whole(&mut self, parameters: &View) -> Result {
+        self.groups.require_none()?;
         self.attach(&[Block { start: 0, view: *parameters }], &Packing::whole(parameters.count()))
     }
 
@@ -187,14 +215,24 @@ impl State {
         Ok(())
     }
 
+    pub fn stored(&self) -> Stored {
+        Stored {
+            settings: self.settings,
+            progress: self.progress.clone(),
+            extent: self.extent(),
+            held: Some(self.held.ranges().collect()),
+            groups: self.groups.list().to_vec(),
+            best: self.best.as_ref().map(|best| best.record.clone()),
+        }
+    }
+
     /// Takes up a stored position; the caller then fills [`Self::vectors`].
     pub fn restore(
         &mut self,
-        progress: Progress,
-        extent: Option<Extent>,
-        held: &[Range<usize>],
+        Stored { progress, extent, held, groups, best, .. }: Stored,
     ) -> Result {
         let count = extent.map_or(0, |extent| extent.count);
+        let held = held.unwrap_or_else(|| Packing::whole(count).ranges().collect());
         let is_ascending =
             held.iter().flat_map(|range| [range.start, range.end]).is_sorted_by(|a, b| a < b);
         let fits = progress.accumulated < self.settings.accumulation_steps
@@ -202,6 +240,8 @@ impl State {
             && (extent.is_some() || progress.accumulated == 0 && progress.history.is_blank())
             && progress.step_counts.fits(progress.steps, count)
             && is_ascending
+            && count < 1 << 48
+            && best.as_ref().is_none_or(|record| extent.is_some() && record.fits(count))
             && held.last().is_none_or(|range| range.end <= count)
             && progress.data.batch.as_ref().is_none_or(|(range, _)| range.start <= range.end)
             && progress.steps.max(progress.epochs) < 1 << 62;
@@ -215,17 +255,25 @@ impl State {
             Format,
             "the optimizer's state is not for floats"
         );
-        self.progress = progress;
+        let set = groups.into_iter().try_for_each(|group| self.set_group(group));
+        set.map_err(|error| error.with_kind(ErrorKind::Format))?;
+        let best =
+            best.zip(extent).map(|(record, extent)| Best::new(&self.device, extent.dtype, record));
+        (self.progress, self.best) = (progress, best.transpose()?);
         extent
             .map_or(Ok(()), |extent| self.allocate(extent, Packing::compact(held.iter().cloned())))
     }
 
     /// What a checkpoint stores, by name.
     pub fn vectors(&self) -> Vec<(String, Tensor)> {
-        match &self.memory {
+        let mut vectors = match &self.memory {
             Some((_, Memory::FirstOrder(moments))) => moments.named(),
             Some((_, Memory::Lbfgs(vectors))) => vectors.named(&self.progress.history),
             None => Vec::new(),
-        }
+        };
+        vectors.extend(
+            self.best.as_ref().map(|best| ("best_parameters".to_owned(), best.weights.clone())),
+        );
+        vectors
     }
 }

@@ -172,7 +172,6 @@ impl Settings {
             momentum: self.momentum,
             betas: [self.beta1, self.beta2],
             eps: self.eps,
-            weight_decay: self.weight_decay,
             max_norm: self.max_gradient_norm,
         }
     }

@@ -280,6 +280,31 @@ void tokens_reach_a_lambda(const px::Device &device, const std::string &folder) 
            }) == whole.tokens[0]);
 }
 
+void an_adapter_learns_to_classify_texts(const px::Device &device, const std::string &folder) {
+    auto model = px::Model::load_pretrained(device, folder);
+    const px::TextBatch batch =
+        px::Tokenizer(folder).encode_batch(device, {"A heron", "The river", "A"});
+    const auto classes = px::Tensor::from(device, {3}, std::vector<int32_t>{0, 1, 0});
+    model.set_labels({"bird", "water", "other"});
+    model.add_lora({"all-linear", "classifier"});
+
+    px::Optimizer fresh(device);
+    fresh.set_group("lora_B", 30, 0);
+    fresh.save("optimizer.safetensors");
+    const auto optimizer = px::Optimizer::load(device, "optimizer.safetensors");
+    for (int step = 0; step < 40; step++)
+        model.train_step(optimizer, PX_LOSS_CROSS_ENTROPY, {batch.ids, batch.mask}, classes);
+    model.save_adapter("adapter");
+    EXPECT(model.label(1) == "water");
+
+    auto other = px::Model::load_pretrained(device, folder);
+    other.load_adapter("adapter");
+    other.merge_adapter();
+    const px::ClassScores scores = other.evaluate_classes({batch.ids, batch.mask}, classes);
+    EXPECT((scores.confusion == std::vector<int64_t>{2, 0, 0, 0, 1, 0, 0, 0, 0}));
+    EXPECT((scores.recall == std::vector<double>{1, 1, 0}));
+}
+
 } // namespace
 
 int main(int argc, char **argv) try {
@@ -296,6 +321,7 @@ int main(int argc, char **argv) try {
     objectives_are_lambdas(device);
     custom_ops_are_lambdas(device);
     tokens_reach_a_lambda(device, std::string(argv[1]) + "/gpt2");
+    an_adapter_learns_to_classify_texts(device, std::string(argv[1]) + "/encoders/distilbert");
 } catch (const std::exception &error) {
     fail("%s", error.what());
 } catch (...) {

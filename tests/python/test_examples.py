@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pulsatrix as px
@@ -78,3 +79,53 @@ def test_onnx_fine_tunes_the_last_layer_and_draws_maps(tmp_path):
     before, after = map(float, re.findall(r"accuracy ([\d.]+)", shown))
     assert before < 0.3 and after > 0.6
     assert px.ops.picture_load(tmp_path / "maps.png").numpy().std() > 10
+
+
+def test_classify_names_the_classes_of_the_folder(data):
+    folder = data / "encoders"
+    lines = run(
+        "classify", "--model", folder / "vit", "--image", folder / "picture.png"
+    ).splitlines()
+    logits = json.loads((folder / "vit" / "expected.json").read_text())["output"][0]
+    order = sorted(zip(logits, ["heron", "fish", "river"], strict=True), reverse=True)
+    assert [line.split(": ")[1] for line in lines] == [label for _, label in order]
+
+
+def test_embed_ranks_lines_as_sentence_transformers_does(data, tmp_path):
+    folder = data / "encoders" / "sentences"
+    expected = json.loads((folder / "expected.json").read_text())
+    texts, embeddings = expected["texts"][:3], np.array(expected["output"][:3])
+    (tmp_path / "lines").write_bytes("\r\n\r\n".join(texts).encode("utf-16"))
+    arguments = ["--lines", tmp_path / "lines", "--query", texts[1], "--json"]
+    results = json.loads(run("embed", "--model", folder, *arguments).splitlines()[-1])
+    scores = embeddings @ embeddings[1]
+    assert results["lines"] == (2 * np.argsort(-scores) + 1).tolist()
+    assert results["scores"] == pytest.approx(sorted(scores, reverse=True), abs=1e-5)
+    assert "use a folder of sentence-transformers" in run(
+        "embed", "--model", folder.with_name("bert"), *arguments
+    )
+
+
+def test_finetune_learns_a_table_of_texts_and_stops_early(data, tmp_path):
+    """One held-out row has the wrong label, so the validation loss turns upward."""
+    words = {"bird": "heron", "place": "river"}
+    rows = [
+        f'"{word}, {word} {filler}",{label}'
+        for filler in "abcdefghijklmnopqrst"
+        for label, word in words.items()
+    ]
+    rows[8] = '"river, river e",bird'
+    (tmp_path / "rows.csv").write_text("\n".join(["Text,Label", *rows]))
+    model = ["--model", data / "encoders" / "distilbert", "--data", tmp_path / "rows.csv"]
+    saving = ["--save", tmp_path / "model", "--save-adapter", tmp_path / "adapter"]
+    shown = run("finetune", *model, *saving, "--lr", 0.03, "--batch-size", 4, "--balance", "--json")
+    assert "stopped early" in shown
+    assert json.loads(shown.splitlines()[-1])["accuracy"] == 7 / 8
+
+    cpu, batch = px.Device("cpu"), px.Tokenizer(tmp_path / "model").encode_batch(["river, river z"])
+    merged = px.Model.load_pretrained(tmp_path / "model", device=cpu)
+    adapted = px.Model.load_pretrained(model[1], device=cpu, classes=2)
+    adapted.load_adapter(tmp_path / "adapter")
+    assert merged.label(int(merged.predict(batch[:2]).argmax())) == "place"
+    np.testing.assert_allclose(adapted.predict(batch[:2]), merged.predict(batch[:2]), 0, 1e-4)
+    assert "sentence" in run("finetune", *model, "--text", "sentence")

@@ -7,6 +7,7 @@ import json
 import os
 import runpy
 import tempfile
+from pathlib import Path
 
 import numpy as np
 from old_checkpoints import inputs_of, results, targets_of
@@ -89,11 +90,34 @@ def imported(sample):
     return build
 
 
+def adapted(device):
+    """A RoBERTa with an adapter that has dropout, groups, and the options of losses."""
+    sizes = {
+        "hidden_size": 4,
+        "intermediate_size": 4,
+        "vocab_size": 5,
+        "max_position_embeddings": 5,
+    }
+    counts = {"num_attention_heads": 1, "num_hidden_layers": 1, "type_vocab_size": 1}
+    Path("config.json").write_text(
+        json.dumps({"model_type": "roberta", "initializer_range": 0.5} | sizes | counts)
+    )
+    flags = px.constants.PRETRAINED_FROM_SCRATCH
+    model = px.Model.load_pretrained(".", device=device, flags=flags, classes=2, seed=6)
+    model.add_lora(["value", "out_proj"], rank=2, alpha=3, dropout=0.25)
+    model.set_labels(["no", "yes"])
+    model.set_loss_options(reduction="sum")
+    model.set_output_loss(0, "huber", 0.5, huber_delta=0.1)
+    optimizer = px.Optimizer("adamw", device=device, learning_rate=0.02)
+    optimizer.set_group("lora_B", 2, 0.5)
+    return model, optimizer
+
+
 if __name__ == "__main__":
     scratch = tempfile.TemporaryDirectory()
     os.chdir(scratch.name)
     imports = map(imported, ["causal", "images", "indices", "state", "branch"])
-    for build in [arranging, arithmetic, resizing, partly_frozen, quantized, *imports]:
+    for build in [arranging, arithmetic, resizing, partly_frozen, quantized, adapted, *imports]:
         if (path := FOLDER / f"{build.__name__}.safetensors").exists():
             continue
         model, optimizer = build(cpu())

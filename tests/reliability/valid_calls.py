@@ -63,6 +63,7 @@ TENSORS = {
     r"(dqn|policy|ppo)\w*\..*|.*\.d?log_probabilities|token_heatmap_write\..*": (2,),
     r"model_explain\..*": (1, 2),
     r".*\.picture": ("u8", 2, 2, 3),
+    r"model_evaluate_classes\.targets": ("i64", 2),
     r"model_prepare_picture\.out": (3, 8, 8),
 }
 
@@ -73,7 +74,8 @@ NUMBERS = {
     r"recurrent\w*\.cell": lib.PX_CELL_LSTM,
     r"token_heatmap_write\.token_count": 2,
     r"model_(transpose\.axis_count|(reshape|expand)\.rank)": 3,
-    r"model_pad\.pad_count": 2,
+    r"model_pad\.pad_count|model_(set_labels\.label|evaluate_classes\.class)_count": 2,
+    r"model_label\.index": 1,
     r"model_(select\.index|conv_transpose2d\.output_padding)": 0,
     r"model_matmul\.b": lambda call: call.unfinished.custom_parameter([4], 0, 1),
     r"model_(gather\.indices|where\.condition)": lambda call: call.unfinished.scalar(1),
@@ -102,6 +104,10 @@ TEXTS = {
     r"op_\w+\.name|model_custom\.op": lambda call: call.custom_op,
     r"model_(parameters|read_parameter|freeze|find_node)\.name": "layer.weight",
     r"model_tied_dense\.weight": "layer.weight",
+    r"optimizer_load\.path": lambda call: written(
+        "x.safetensors", px.Optimizer(device=call.device).save
+    ),
+    r"model_load_adapter\.path": lambda call: written("adapter", call.adapted().save_adapter),
     r"tensor_\w+\.name": None,
     r"tensor_(load|map)\.path": lambda call: written("x.npy", lambda path: np.save(path, [1.0])),
     r"model_load(_weights)?\.path": lambda call: written("x.safetensors", call.dense().save),
@@ -256,7 +262,9 @@ class Call:
         element = element.replace("DLManaged", "struct DLManaged")
         filling = {"const int64_t *": 2, "const double *": 0.5}.get(c_type)
         if c_type == "const char *const *":
-            filling = self.keep(ffi.new("char[]", b"token"))
+            filling = self.keep(
+                ffi.new("char[]", b"layer" if self.name == "model_add_lora" else b"token")
+            )
         return ffi.new(
             f"{element}[1024]", entries or (None if filling is None else [filling] * 1024)
         )
@@ -312,6 +320,8 @@ class Call:
             model = self.keep(px.Model(device=self.device))
             model.dense(model.input([32]), 2)
             return model.c
+        if re.fullmatch("model_(save|merge)_adapter", self.name):
+            return self.adapted().c
         if self.name == "model_prepare_picture":
             return resnet(self.device).c
         makes_node = any(own.type == "px_node *" for own in self.function.variables)
@@ -331,6 +341,11 @@ class Call:
         model = self.keep(px.Model(device=self.device))
         model.dense(model.input([2]), 2, name="layer")
         check(lib.px_model_set_metadata(model.c, b"key", b"value"))
+        return model
+
+    def adapted(self):
+        model = self.dense()
+        model.add_lora(["layer"], rank=1)
         return model
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from pulsatrix import c, constants, errors, ops, types
 from pulsatrix._batches import Batch, Spec
 from pulsatrix._callbacks import STOP
 from pulsatrix._device import Device, backend_info, default_device, devices
-from pulsatrix._model import Continuation, Explained, Mismatches, Model
+from pulsatrix._model import ClassScores, Continuation, Explained, Mismatches, Model
 from pulsatrix._node import Node
 from pulsatrix._objects import Blas, State
 from pulsatrix._optimizer import Optimizer
@@ -15,7 +15,7 @@ from pulsatrix._profile import Profile
 from pulsatrix._table import Column, Table
 from pulsatrix._tensor import Tensor, from_dlpack
 from pulsatrix._text import read_text
-from pulsatrix._tokenizer import Tokenizer
+from pulsatrix._tokenizer import TextBatch, Tokenizer
 from pulsatrix.errors import Error
 
 __version__: str = c.ffi.string(c.lib.px_version()).decode()
@@ -24,6 +24,7 @@ __all__ = [
     "STOP",
     "Batch",
     "Blas",
+    "ClassScores",
     "Column",
     "Continuation",
     "Device",
@@ -38,6 +39,7 @@ __all__ = [
     "State",
     "Table",
     "Tensor",
+    "TextBatch",
     "Tokenizer",
     "backend_info",
     "c",

@@ -64,4 +64,6 @@ class Call:
         return self.keep(new_options(struct, values, point_to=self._point_to))
 
     def _point_to(self, c_type: str, value: Any) -> Any:
+        if c_type == "const double *":
+            return self.reals(value)[0]
         return self.keep(text(value)) if c_type == "const char *" else self.tensor(value)

@@ -89,6 +89,8 @@ def new_options(
             if len(value) != 2:
                 raise ArgumentError(f"{name} is {value}, expected a number or two")
         elif c_type.endswith("*") and point_to:
+            if c_type == "const double *":
+                setattr(options, f"{name.removesuffix('s')}_count", len(value))
             value = point_to(c_type, value)
         try:
             setattr(options, name, value)

@@ -18,7 +18,9 @@ from pulsatrix.types import (
     Evaluation,
     FilePath,
     LogicOp,
+    LoraOptions,
     Loss,
+    LossOptions,
     MambaOptions,
     ModelSummary,
     Node,
@@ -932,6 +934,14 @@ class ModelMethods(Child):
             )
         )
 
+    def set_recomputation(self, recomputes: bool) -> None:
+        """px_model_set_recomputation. Sets whether the model's steps compute most activations a
+        second time in the backward pass, instead of keeping them. That saves memory and
+        costs one more forward pass; the results keep their bits. Default: 0. It does not
+        apply to px_model_forward. Clones keep the setting, and checkpoints do not.
+        """
+        check(lib.px_model_set_recomputation(self.c, recomputes))
+
     def update(self, optimizer: Optimizer) -> None:
         """px_model_update. px_optimizer_step on the model's gradient and those of its
         parameters that are not frozen.
@@ -961,6 +971,33 @@ class ModelMethods(Child):
         )
         return float(result[0])
 
+    def set_loss_options(self, **options: Unpack[LossOptions]) -> None:
+        """px_model_set_loss_options. Sets the options of the loss on the model's first output,
+        for training and for evaluation; NULL restores the defaults. The arrays are copied.
+        Clones and checkpoints keep the options.
+        """
+        call = Call(self.device)
+        check(lib.px_model_set_loss_options(self.c, call.options("px_loss_options", options)))
+
+    def set_output_loss(
+        self, index: int, loss: Loss, weight: float, **options: Unpack[LossOptions]
+    ) -> None:
+        """px_model_set_output_loss. Gives the output at `index` a loss with its own options,
+        for PX_LOSS_PER_OUTPUT, which adds these losses up with their weights. A `weight` of
+        0 removes the output's loss, which then takes no targets. The losses of reinforcement
+        learning are PX_ERROR_UNSUPPORTED. Clones and checkpoints keep the losses.
+        """
+        call = Call(self.device)
+        check(
+            lib.px_model_set_output_loss(
+                self.c,
+                index,
+                constant("px_loss", loss),
+                weight,
+                call.options("px_loss_options", options),
+            )
+        )
+
     def set_metadata(self, key: str, value: str) -> None:
         """px_model_set_metadata. Keeps a UTF-8 text of the caller's under a key, or with a NULL
         `value` forgets it. Clones and checkpoints keep it too. There may be 4096, of 16 MiB
@@ -971,9 +1008,10 @@ class ModelMethods(Child):
     def save_pretrained(self, path: FilePath) -> None:
         """px_model_save_pretrained. Writes a model that came from px_model_load_pretrained,
         also by way of clones and checkpoints, to a folder that transformers or timm loads:
-        model.safetensors, config.json and, for transformers, generation_config.json. The
-        folder is made if need be. The files replace all files of the model that it held, in
-        one step; its other files stay. Quantized weights are written as f32.
+        model.safetensors, config.json, and the options for generation, pictures or
+        sentence-transformers that the model has. The folder is made if need be. The files
+        replace all files of the model that it held, in one step; its other files stay.
+        Quantized weights are written as f32.
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
@@ -986,11 +1024,73 @@ class ModelMethods(Child):
         """
         check(lib.px_model_save_onnx(self.c, file_path(path)))
 
+    def class_count(self) -> int:
+        """px_model_class_count. Gives the number of classes of the model's first output: the
+        size of its last axis, or for images their channels.
+        """
+        result = ffi.new("size_t *")
+        check(lib.px_model_class_count(self.c, result))
+        return int(result[0])
+
+    def set_labels(self, labels: Sequence[str]) -> None:
+        """px_model_set_labels. Names the classes of the model's first output, with one UTF-8
+        label for each. Clones, checkpoints and saved folders keep them. An empty array
+        removes the labels that were set before.
+        """
+        call = Call(self.device)
+        check(lib.px_model_set_labels(self.c, *call.texts(labels)))
+
+    def add_lora(self, targets: Sequence[str], **options: Unpack[LoraOptions]) -> None:
+        """px_model_add_lora. Gives a low-rank adapter (LoRA) to each dense layer whose name
+        ends in one of `targets`, such as "q_proj" or "attention.self.query". The target
+        "all-linear" selects every dense layer but the last. A target that selects none is
+        PX_ERROR_NOT_FOUND. The weights may be quantized.
+
+        Each layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B
+        starts at 0, so the model computes what it did before. All other parameters are
+        frozen, except for a new head from `classes` of px_pretrained_options, which is
+        trained whole and gets no adapter. The model's gradient is cleared, and it needs a
+        new optimizer. After an error the model is as it was.
+        """
+        call = Call(self.device)
+        check(
+            lib.px_model_add_lora(
+                self.c, *call.texts(targets), call.options("px_lora_options", options)
+            )
+        )
+
+    def save_adapter(self, path: FilePath) -> None:
+        """px_model_save_adapter. Writes the model's adapter to a folder that peft loads:
+        adapter_config.json and adapter_model.safetensors. A new head, and any other
+        parameter that is not frozen, is stored whole beside it. The folder is made if need
+        be, and both files are replaced in one step.
+        """
+        check(lib.px_model_save_adapter(self.c, file_path(path)))
+
+    def load_adapter(self, path: FilePath) -> None:
+        """px_model_load_adapter. Loads a LoRA adapter from a folder of peft, along with the
+        layers that it stores whole, such as a head. Those and the adapter can then be
+        trained further, and the rest is frozen. If the model already has an adapter with the
+        same layers and ranks, the new one replaces it; any other is PX_ERROR_STATE. Variants
+        such as DoRA are PX_ERROR_UNSUPPORTED. After an error the model is as it was.
+        """
+        check(lib.px_model_load_adapter(self.c, file_path(path)))
+
+    def merge_adapter(self) -> None:
+        """px_model_merge_adapter. Adds the adapter to the weights and removes it, so that the
+        model runs at its former speed and can be saved as a folder. An adapted weight that
+        was quantized becomes floats, because rounding would lose most of the change;
+        px_model_quantize quantizes it again. Frozen parameters stay frozen. The gradient is
+        cleared, and views from px_model_parameters no longer belong to the model.
+        """
+        check(lib.px_model_merge_adapter(self.c))
+
     def prepare_picture(self, picture: Operand | None, *, out: Operand) -> None:
-        """px_model_prepare_picture. Resizes, crops and normalizes a picture as the config.json
-        of a model from timm says. `picture` is as px_picture_load gives it, and `out` is
-        floats of px_model_input_shape, with or without the batch of one. Both are on the
-        model's device. It synchronizes.
+        """px_model_prepare_picture. Resizes, crops and normalizes a picture as the model's
+        folder says: its preprocessor_config.json, or for a model from timm its config.json.
+        `picture` is as px_picture_load gives it, and `out` is floats of
+        px_model_input_shape, with or without the batch of one. Both are on the model's
+        device. It synchronizes.
         """
         call = Call(self.device)
         check(lib.px_model_prepare_picture(self.c, call.tensor(picture), call.tensor(out)))
@@ -1019,9 +1119,30 @@ class OptimizerMethods(Child):
         """
         check(lib.px_optimizer_set_learning_rate(self.c, learning_rate))
 
+    def set_group(self, pattern: str, rate_factor: float, weight_decay: float) -> None:
+        """px_optimizer_set_group. Gives the model's parameters that `pattern` names their own
+        learning rate and weight decay. Their rate is the optimizer's, with its schedules,
+        times `rate_factor`. The pattern must match whole parts of a name between its dots,
+        and `*` stands for any text: "bias", "classifier", "encoder.layer.0" and "*norm*" are
+        patterns. Where several match, the one that was set last counts. There may be 1024
+        groups.
+
+        A pattern that matches no parameter makes the next step or fit fail with
+        PX_ERROR_NOT_FOUND, before anything changes. Groups need the names of a model, so
+        px_optimizer_step and px_optimizer_minimize refuse them, and so does L-BFGS.
+        Checkpoints keep them.
+        """
+        check(lib.px_optimizer_set_group(self.c, text(pattern), rate_factor, weight_decay))
+
+    def clear_groups(self) -> None:
+        """px_optimizer_clear_groups. Removes all groups, so that every parameter has the
+        optimizer's own rate and weight decay again.
+        """
+        check(lib.px_optimizer_clear_groups(self.c))
+
     def reset(self) -> None:
         """px_optimizer_reset. Forgets all state and counts, so that the optimizer can serve
-        other parameters or objectives.
+        other parameters or objectives. Its options and groups stay.
         """
         check(lib.px_optimizer_reset(self.c))
 
@@ -1032,6 +1153,12 @@ class OptimizerMethods(Child):
         result = new_result("px_optimizer_summary")
         check(lib.px_optimizer_summarize(self.c, result))
         return read(OptimizerSummary, result)
+
+    def save(self, path: FilePath) -> None:
+        """px_optimizer_save. Writes an optimizer alone to a safetensors file: its options,
+        groups, counts and moments. The path then holds its old content or all of the new.
+        """
+        check(lib.px_optimizer_save(self.c, file_path(path)))
 
 
 class StateMethods(Child):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, Unpack
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pulsatrix._batches import Batch, Specs, declare, filler
@@ -42,6 +43,7 @@ from pulsatrix.types import (
     LrpOptions,
     ModelOptions,
     Node,
+    Operand,
     Operands,
     PretrainedOptions,
     WeightsOptions,
@@ -76,6 +78,15 @@ class Mismatches:
     """The parameters that the file lacks."""
     unexpected: list[str]
     """The file's entries that no parameter has the name of."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassScores:
+    confusion: Array
+    """Counts, with a row for each true class and a column for each predicted one."""
+    precision: Array
+    recall: Array
+    f1: Array
 
 
 class Model(Builders):
@@ -159,6 +170,22 @@ class Model(Builders):
     def get_metadata(self, key: str) -> str:
         """What `set_metadata` stored, or a NotFoundError."""
         return fetch_text(lib.px_model_get_metadata, self.c, text(key))
+
+    def label(self, index: int) -> str:
+        """The name of a class, from `set_labels` or from the model's folder."""
+        return fetch_text(lib.px_model_label, self.c, index)
+
+    def evaluate_classes(self, inputs: Operands, targets: Operand) -> ClassScores:
+        """The confusion matrix, and the precision, recall and F1 score of each class."""
+        call, count = Call(self.device), max(self.class_count(), 2)
+        confusion, scores = np.zeros((count, count), np.int64), np.zeros((3, count))
+        results = (
+            ffi.from_buffer("int64_t[]", confusion),
+            *(ffi.from_buffer("double[]", row) for row in scores),
+        )
+        data = *call.tensors(inputs), call.tensor(targets)
+        check(lib.px_model_evaluate_classes(self.c, *data, count, *results))
+        return ClassScores(confusion=confusion, precision=scores[0], recall=scores[1], f1=scores[2])
 
     def clone(self, *, device: Device | None = None) -> Self:
         model = self._on(device or self.device)

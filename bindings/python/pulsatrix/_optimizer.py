@@ -1,18 +1,19 @@
 """Optimizers, for models and for any objective."""
 
 from collections.abc import Callable
-from typing import Any, SupportsFloat, Unpack
+from typing import Any, Self, SupportsFloat, Unpack
 
 from numpy.typing import NDArray
 
 from pulsatrix._call import Call
 from pulsatrix._callbacks import calling_back
-from pulsatrix._convert import constant, new_options, new_result, read
+from pulsatrix._convert import constant, file_path, new_options, new_result, read
 from pulsatrix._device import Device, default_device
 from pulsatrix._methods import OptimizerMethods
 from pulsatrix._tensor import borrow, view_of
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import (
+    FilePath,
     MinimizeOptions,
     MinimizeResult,
     Operand,
@@ -37,6 +38,13 @@ class Optimizer(OptimizerMethods):
         code = constant("px_optimizer_method", method)
         settings = new_options("px_optimizer_options", options, code)
         self._create(lib.px_optimizer_create, self.device.c, settings)
+
+    @classmethod
+    def load(cls, path: FilePath, *, device: Device | None = None) -> Self:
+        """Reads a file that `save` wrote, or the optimizer of a checkpoint."""
+        optimizer = cls._on(device)
+        optimizer._create(lib.px_optimizer_load, optimizer.device.c, file_path(path))
+        return optimizer
 
     def minimize(
         self,

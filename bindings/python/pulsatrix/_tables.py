@@ -81,6 +81,7 @@ ENUMS: dict[str, dict[str, int]] = {
         "callback": 6,
         "end_token": 7,
         "context": 8,
+        "patience": 9,
     },
     "px_loss": {
         "mse": 0,
@@ -89,7 +90,11 @@ ENUMS: dict[str, dict[str, int]] = {
         "dqn": 3,
         "policy_gradient": 4,
         "ppo": 5,
+        "l1": 6,
+        "huber": 7,
+        "per_output": 8,
     },
+    "px_reduction": {"default": 0, "mean": 1, "sum": 2},
     "px_explain_method": {
         "auto": 0,
         "epsilon": 1,
@@ -213,6 +218,14 @@ FIELDS: dict[str, dict[str, str]] = {
         "gradient_tolerance": "double",
         "loss_tolerance": "double",
     },
+    "px_loss_options": {
+        "reduction": "px_reduction",
+        "class_weights": "const double *",
+        "label_smoothing": "double",
+        "positive_weight": "double",
+        "positive_weights": "const double *",
+        "huber_delta": "double",
+    },
     "px_fit_options": {
         "epochs": "uint64_t",
         "batch_size": "uint64_t",
@@ -220,6 +233,10 @@ FIELDS: dict[str, dict[str, str]] = {
         "drop_last": "px_bool",
         "progress_batches": "uint64_t",
         "progress_seconds": "double",
+        "patience": "uint64_t",
+        "min_improvement": "double",
+        "group_by_length": "px_bool",
+        "recompute_activations": "px_bool",
     },
     "px_collective_options": {
         "rank": "uint32_t",
@@ -278,6 +295,14 @@ FIELDS: dict[str, dict[str, str]] = {
         "flags": "uint64_t",
         "classes": "int64_t",
         "quantization": "px_quantization",
+    },
+    "px_lora_options": {"rank": "int64_t", "alpha": "double", "dropout": "double"},
+    "px_encode_options": {
+        "flags": "uint64_t",
+        "max_length": "int64_t",
+        "truncate": "px_bool",
+        "pad_to_max_length": "px_bool",
+        "pad_left": "px_bool",
     },
     "px_memory_stats": {
         "bytes_in_use": "uint64_t",
@@ -349,6 +374,8 @@ FIELDS: dict[str, dict[str, str]] = {
         "validation_accuracy": "double",
         "learning_rate": "double",
         "seconds": "double",
+        "best_validation_loss": "double",
+        "best_epoch": "uint64_t",
     },
     "px_generation": {
         "stop_reason": "px_stop_reason",

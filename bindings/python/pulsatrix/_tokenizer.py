@@ -1,11 +1,24 @@
 """Text to token ids and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Unpack
 
+from numpy.typing import NDArray
+
+from pulsatrix._call import Call
 from pulsatrix._convert import fetch_text, file_path
 from pulsatrix._methods import TokenizerMethods
+from pulsatrix._tensor import adopt
 from pulsatrix.c import check, ffi, lib
-from pulsatrix.types import FilePath
+from pulsatrix.types import EncodeOptions, FilePath
+
+
+class TextBatch(NamedTuple):
+    """The inputs of a text encoder, as int32 of (texts, length). Not all take the token types."""
+
+    ids: NDArray[Any]
+    mask: NDArray[Any]
+    token_types: NDArray[Any]
 
 
 class Tokenizer(TokenizerMethods):
@@ -33,6 +46,15 @@ class Tokenizer(TokenizerMethods):
             status = lib.px_tokenizer_encode(*arguments, tokens, len(tokens), count)
         check(status)
         return list(tokens[0 : count[0]])
+
+    def encode_batch(
+        self, texts: Sequence[str], pairs: Sequence[str] = (), **options: Unpack[EncodeOptions]
+    ) -> TextBatch:
+        """Pads the texts to the longest. `pairs` may give each row a second text."""
+        call, results = Call(None), [ffi.new("px_tensor *") for _ in TextBatch._fields]
+        given = *call.texts(texts), *call.texts(pairs), call.options("px_encode_options", options)
+        check(lib.px_tokenizer_encode_batch(self.c, call.device.c, *given, *results))
+        return TextBatch(*(adopt(result, call.device).numpy() for result in results))
 
     def decode(self, tokens: Iterable[int], *, special: bool = True) -> str:
         """Without `special`, it leaves those tokens out."""

@@ -86,6 +86,10 @@ Training never changes the file. Nothing else may rewrite it in place while the 
 the system ends a process whose mapped file is shortened. Replacing or deleting the file, as
 saving does, is safe.
 """
+PRETRAINED_CLASSIFY_TOKENS: Final = 32
+"""A flag of px_pretrained_options: the new head of `classes` classifies each token of a text,
+as for named entities, and not the whole text.
+"""
 TOKENIZER_NO_SPECIAL: Final = 1
 """A flag of px_tokenizer_encode, which then adds no special tokens, such as one that begins a
 text; and of px_tokenizer_decode, which leaves them out.

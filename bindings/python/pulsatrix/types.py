@@ -2,6 +2,7 @@
 """The names of constants, the keywords of options, and results."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
@@ -249,6 +250,7 @@ StopReason: TypeAlias = Literal[
     "callback",
     "end_token",
     "context",
+    "patience",
 ]
 """- not_yet: It is still running.
 
@@ -260,10 +262,20 @@ within rounding.
 - end_token: It made one of the tokens that end a text.
 
 - context: The model's context is full.
+
+- patience: The validation loss did not improve for `patience` epochs.
 """
 
 Loss: TypeAlias = Literal[
-    "mse", "cross_entropy", "bce_with_logits", "dqn", "policy_gradient", "ppo"
+    "mse",
+    "cross_entropy",
+    "bce_with_logits",
+    "dqn",
+    "policy_gradient",
+    "ppo",
+    "l1",
+    "huber",
+    "per_output",
 ]
 """- mse: px_mse_loss: half the sum of each sample's squared errors, averaged over the batch.
 PyTorch's mse_loss averages over all elements instead. The targets have the output's shape,
@@ -272,7 +284,7 @@ where a last axis of 1 may be left out, and any dtype.
 - cross_entropy: px_cross_entropy on logits. The targets are integer classes, or
 PX_IGNORE_INDEX. The classes lie along the output's last axis, unless the output is images,
 as a convolution's is: then they are its channels, and the targets are (batch, height,
-width).
+width). Targets that are floats of the output's shape are the probabilities of the classes.
 
 - bce_with_logits: px_bce_with_logits, with targets as for PX_LOSS_MSE.
 
@@ -283,6 +295,25 @@ px_model_set_rl_loss_options gives the options.
 - policy_gradient: px_policy_gradient_loss, with two: the actions and the returns.
 
 - ppo: px_ppo_loss, with three: the actions, the advantages and the old log-probabilities.
+
+- l1: The mean absolute error over all elements, with targets as for PX_LOSS_MSE.
+
+- huber: PyTorch's huber_loss, averaged over all elements, with targets as for PX_LOSS_MSE.
+
+- per_output: The weighted sum of the losses from px_model_set_output_loss. It takes one
+tensor of targets for each output that has a loss, in the order of the outputs. The accuracy
+is that of the first of them.
+"""
+
+Reduction: TypeAlias = Literal["default", "mean", "sum"]
+"""- default: The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors,
+averaged over the batch.
+
+- mean: The mean as PyTorch takes it, also for PX_LOSS_MSE.
+
+- sum: The sum over the batch, as in PyTorch. An evaluation gives the sum over all its rows.
+A fit reports the mean of its batches' sums, and accumulated gradients and those of several
+ranks are averaged.
 """
 
 ExplainMethod: TypeAlias = Literal[
@@ -606,6 +637,31 @@ class MinimizeOptions(TypedDict, total=False):
     """Stops when an iteration changes the loss by less than this fraction of it; 0."""
 
 
+class LossOptions(TypedDict, total=False):
+    """px_loss_options. An option that is set, but does not apply to the loss, is an error when
+    the loss is used.
+    """
+
+    reduction: Reduction
+    class_weights: Sequence[float]
+    """A weight for each class, as PyTorch's `weight`, or none. The mean of a cross entropy over
+    integer targets is then divided by the sum of their weights. For PX_LOSS_BCE_WITH_LOGITS
+    they weigh the labels.
+    """
+    label_smoothing: float
+    """The share of each target of the cross entropy that is spread evenly over all classes.
+    Default: 0.
+    """
+    positive_weight: float
+    """The factor on the positive examples of PX_LOSS_BCE_WITH_LOGITS, as PyTorch's
+    `pos_weight`. Default: 1.
+    """
+    positive_weights: Sequence[float]
+    """A further such factor for each label, or none."""
+    huber_delta: float
+    """The error at which PX_LOSS_HUBER turns from quadratic to linear. Default: 1."""
+
+
 class FitOptions(TypedDict, total=False):
     """px_fit_options."""
 
@@ -626,6 +682,23 @@ class FitOptions(TypedDict, total=False):
     """Unless 0, the default, it also runs after a batch once so many seconds have passed
     without it.
     """
+    patience: int
+    """Unless 0, the default, the fit stops once the validation loss has not improved for so
+    many epochs. Then, and after its last epoch, the model gets the weights with the lowest
+    validation loss. The optimizer keeps the count and a copy of the trained weights, so a
+    further fit with patience on the same validation data goes on as if the first had not
+    ended, from the latest weights.
+    """
+    min_improvement: float
+    """By how much the validation loss must fall to count as an improvement. Default: 0."""
+    group_by_length: bool
+    """Whether to shuffle rows of similar length into the same batch, and to cut off the padding
+    that all rows of a batch end with. A row ends with the last token of its attention mask
+    or, in a causal model without one, with its last target that is not ignored.
+    px_model_fit_batches refuses it. Default: 0.
+    """
+    recompute_activations: bool
+    """Whether this fit saves memory as px_model_set_recomputation describes. Default: 0."""
 
 
 class CollectiveOptions(TypedDict, total=False):
@@ -760,13 +833,45 @@ class PretrainedOptions(TypedDict, total=False):
     flags: int
     """PX_PRETRAINED_ flags; 0."""
     classes: int
-    """Unless 0, the default, an image model gets a new random head "fc" with so many outputs,
-    for fine-tuning.
+    """Unless 0, the default, a text encoder or an image model gets a new random head with so
+    many outputs, for fine-tuning. It is called "classifier", or "fc" in a model from timm.
     """
     quantization: Quantization
     """Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are
-    read, with the result of px_model_quantize.
+    read, with the result of px_model_quantize. A new head is left in floats, so that it can
+    be trained.
     """
+
+
+class LoraOptions(TypedDict, total=False):
+    """px_lora_options."""
+
+    rank: int
+    """The rank of each adapter. Default: 8."""
+    alpha: float
+    """The adapter's product is scaled by `alpha / rank`. Default: 8, as in peft."""
+    dropout: float
+    """The rate of dropout on the adapter's input in training. Default: 0."""
+
+
+class EncodeOptions(TypedDict, total=False):
+    """px_encode_options."""
+
+    flags: int
+    """PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0."""
+    max_length: int
+    """The most tokens of a row, special ones included. The default, 0, stands for the model's
+    context as the tokenizer's folder gives it or, with `truncate`, for the length that
+    sentence-transformers cuts to.
+    """
+    truncate: bool
+    """Whether to cut the end off a longer text. Of a pair, the longer text is cut first. With
+    the default, 0, such a text is PX_ERROR_DATA.
+    """
+    pad_to_max_length: bool
+    """Whether to pad to `max_length`, and not to the longest row. Default: 0."""
+    pad_left: bool
+    """Whether the padding comes before the tokens. Default: 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -932,6 +1037,11 @@ class FitProgress:
     learning_rate: float
     """Of the last batch."""
     seconds: float
+    best_validation_loss: float
+    """With `patience`: the lowest validation loss so far, and how many epochs the optimizer had
+    finished then, counting those of earlier fits. Otherwise infinity and 0.
+    """
+    best_epoch: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -217,12 +217,12 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
         for range in blocks(&keys, KEYS) {
             self.dk.clear(range.len());
             self.dv.clear(range.len());
-            let mut keys = None;
+            let (mut keys, used) = (None, setting.unpadded(sample, range.clone(), self.present));
             for (head, member) in heads.clone() {
                 for block in blocks(&queries, QUERIES).filter(|block| {
-                    setting.reach(block.end - 1, &range) > setting.skipped(block.start, &range)
+                    setting.reach(block.end - 1, &used) > setting.skipped(block.start, &used)
                 }) {
-                    let keys = keys.get_or_insert_with(|| self.prepare(range.clone()));
+                    let keys = keys.get_or_insert_with(|| self.prepare(used.clone()));
                     self.compute_slopes(keys, head, &block);
                     let dq = dq.map(|_| {
                         self.dq.from(member * queries.len() + block.start - queries.start, 0)

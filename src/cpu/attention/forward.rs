@@ -250,10 +250,11 @@ impl<T: Real + Multiply> Task<'_, T> {
         }
     }
 
-    /// From the first row's window, and as far as the last row reaches.
+    /// From the first row's window, as far as the last row reaches, and without padding.
     fn key_blocks(&self) -> impl Iterator<Item = Range<usize>> {
         let blocks = steps(self.reach(self.queries.len() - 1, &(0..self.setting.sizes.keys)), KEYS);
-        blocks.skip_while(|keys| self.skipped(0, keys) == keys.len())
+        let blocks = blocks.map(|keys| self.setting.unpadded(self.sample, keys, self.present));
+        blocks.filter(|keys| self.skipped(0, keys) < keys.len())
     }
 
     fn skipped(&self, row: usize, keys: &Range<usize>) -> usize {

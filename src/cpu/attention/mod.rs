@@ -126,6 +126,19 @@ impl Setting {
         if self.window == 0 { 0 } else { skipped }
     }
 
+    /// A block of keys without the padding at its end, which is never read. It is empty if the mask
+    /// hides all of them.
+    fn unpadded<T: Real>(
+        &self,
+        sample: usize,
+        keys: Range<usize>,
+        buffer: Span<T>,
+    ) -> Range<usize> {
+        let Some(present) = self.presence(sample, &keys, buffer) else { return keys };
+        let len = present.iter().rposition(|flag| flag.get() != T::ZERO).map_or(0, |last| last + 1);
+        keys.start..keys.start + len
+    }
+
     /// The key mask as floats, if it hides any of these keys.
     fn presence<'a, T: Real>(
         &self,

@@ -35,13 +35,23 @@ impl Operator for Dropout {
         if lowering.pass.phase() != Phase::Training || self.rate == 0.0 {
             return Ok(lowering.pass_on(x));
         }
-        let x = lowering.converted(x, lowering.dtype, lowering.program[x].layout.densified());
-        let (stage, y) = (lowering.random_stage(), lowering.program.like(x));
-        Ok(lowering.record(Dropped { rate: self.rate, stage, x, y }))
+        Ok(lowering.dropped(x, self.rate))
     }
 
     fn stored(&self) -> Kind {
         Kind::Dropout { rate: self.rate }
+    }
+}
+
+impl Lowering<'_> {
+    /// `x` after dropout with this node's random numbers, or `x` itself outside training.
+    pub(super) fn dropped(&mut self, x: ValueId, rate: f64) -> ValueId {
+        if self.pass.phase() != Phase::Training || rate == 0.0 {
+            return x;
+        }
+        let x = self.converted(x, self.dtype, self.program[x].layout.densified());
+        let (stage, y) = (self.random_stage(), self.program.like(x));
+        self.record(Dropped { rate, stage, x, y })
     }
 }
 

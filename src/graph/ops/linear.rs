@@ -66,13 +66,22 @@ impl Operator for Linear {
         let dtype =
             if lowering.decides_token() { lowering.dtype.computed() } else { lowering.dtype };
         let y = lowering.program.value(dtype, lowering.shape);
-        if let Some(weight) = QuantizedWeight::of(lowering, self.weight) {
-            let is_exact = lowering.pass == Pass::Explain;
-            return Ok(lowering.record(QuantizedDense { x, weight, bias, is_exact, y }));
+        let adapter = lowering.graph.parameter_at(self.weight).and_then(|own| own.adapter);
+        let is_exact = lowering.pass == Pass::Explain;
+        if let Some(adapter) = adapter.filter(|_| is_exact) {
+            let weight = lowering.factor(self.weight);
+            let weight = lowering.merged(adapter, weight);
+            return Ok(lowering.record(Dense { x, weight, packed: None, bias, y }));
         }
-        let weight = lowering.factor(self.weight);
-        let packed = worth_packing(lowering, x, weight, y);
-        Ok(lowering.record(Dense { x, weight, packed, bias, y }))
+        let base = match QuantizedWeight::of(lowering, self.weight) {
+            Some(weight) => lowering.record(QuantizedDense { x, weight, bias, is_exact, y }),
+            None => {
+                let weight = lowering.factor(self.weight);
+                let packed = worth_packing(lowering, x, weight, y);
+                lowering.record(Dense { x, weight, packed, bias, y })
+            }
+        };
+        Ok(adapter.map_or(base, |adapter| lowering.adapted(adapter, x, base)))
     }
 
     fn stored(&self) -> Kind {

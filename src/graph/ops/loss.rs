@@ -1,51 +1,147 @@
-//! The loss on a model's first output. One kernel gives its value and its gradient.
+//! The losses on a model's outputs.
 
+use super::loss_terms::terms_of;
 use super::prelude::*;
-use crate::base::Scalar;
+use crate::base::{Context, Scalar};
 use crate::graph::bindings::slot;
 use crate::graph::signature::Port;
 use crate::graph::{Loss, Pass};
-use crate::ops::elementwise::Fill;
+use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::loss::{Classified, CrossEntropy, Pointwise, PointwiseLoss};
 use crate::ops::rl::ActionLoss;
 
-const IGNORE_INDEX: i64 = -100;
+pub const IGNORE_INDEX: i64 = -100;
 
-/// Returns the value that the loss reads, and its gradient.
-pub(in crate::graph) fn append_loss(
+/// An output, in the form in which a loss reads it.
+pub(super) struct Prediction {
+    pub value: ValueId,
+    /// The output's shape, if its channels have been moved to the end.
+    pub images: Option<Dims>,
+    pub class_axis: usize,
+}
+
+impl Prediction {
+    /// `is_wide` asks for f32 or wider.
+    fn of(lowering: &mut Lowering, node: NodeId, loss: Loss, is_wide: bool) -> Result<Self> {
+        let (graph, mut value) = (lowering.graph, lowering.value(node));
+        let (own, shape) = (lowering.program[value].dtype, lowering.program.shape(value));
+        let which = if node == graph.first_output() { "the first output" } else { "the output" };
+        ensure!(own.is_float(), Dtype, "{which} holds {own}, but {loss} takes floats");
+        ensure!(
+            loss.objective().is_none() || graph.dtype != Dtype::F64,
+            Dtype,
+            "the model's dtype is f64, but {loss} takes f32, f16 or bf16"
+        );
+        // As in PyTorch, the classes of a pixel are its channels.
+        let is_images = graph.nodes[node].result.channels_first;
+        let images = Some(shape).filter(|_| loss.is_per_row() && is_images);
+        if images.is_some() {
+            value = lowering.move_axis(value, 1, shape.len() - 1);
+        }
+        // Targets that are numbers are not to be rounded to half precision.
+        let dtype = match (is_wide, loss.is_per_row()) {
+            (true, _) => graph.dtype.computed(),
+            (_, true) => own,
+            (_, false) => graph.dtype,
+        };
+        let value = lowering.converted(value, dtype, Layout::packed(lowering.program.shape(value)));
+        let class_axis =
+            if is_images && images.is_none() { 1 } else { shape.len().saturating_sub(1) };
+        Ok(Self { value, images, class_axis })
+    }
+
+    /// Whether the next targets are a distribution over the classes for each row.
+    pub fn takes_probabilities(&self, lowering: &Lowering) -> bool {
+        are_probabilities(lowering, self.images.unwrap_or(lowering.program.shape(self.value)))
+    }
+}
+
+fn are_probabilities(lowering: &Lowering, output: Dims) -> bool {
+    let Port { dtype, shape, .. } = lowering.next_port();
+    dtype.is_float() && shape == output
+}
+
+impl Program {
+    /// One of the runner's results.
+    pub(super) fn slot(&mut self, slot: usize) -> ValueId {
+        self.placed(Dtype::F64, Layout::packed(Dims::SCALAR), Place::Slot(slot))
+    }
+
+    fn report(&mut self, slot: usize, src: ValueId) {
+        let dst = self.slot(slot);
+        self.push(instruction!(reads(src), writes(dst), |ops| ops.push(Cast { src, dst })));
+    }
+}
+
+/// Returns each value that the loss reads, with its gradient.
+pub(in crate::graph) fn append_losses(
     lowering: &mut Lowering,
     loss: Loss,
-) -> Result<(ValueId, ValueId)> {
-    let (graph, mut prediction) = (lowering.graph, lowering.value(lowering.graph.first_output()));
-    let (own, shape) = (lowering.program[prediction].dtype, lowering.program.shape(prediction));
-    ensure!(own.is_float(), Dtype, "the first output holds {own}, but {loss} takes floats");
-    ensure!(
-        loss.objective().is_none() || graph.dtype != Dtype::F64,
-        Dtype,
-        "the model's dtype is f64, but {loss} takes f32, f16 or bf16"
-    );
-    // As in PyTorch, the classes of a pixel are its channels.
-    let has_channels = loss.is_per_row() && graph.nodes[graph.first_output()].result.channels_first;
-    if has_channels {
-        prediction = lowering.move_axis(prediction, 1, shape.len() - 1);
+) -> Result<Vec<(ValueId, ValueId)>> {
+    if loss == Loss::PerOutput {
+        return append_weighted_sum(lowering);
     }
-    // Targets that are numbers are not to be rounded to half precision.
-    let dtype = if loss.is_per_row() { own } else { graph.dtype };
-    let prediction =
-        lowering.converted(prediction, dtype, Layout::packed(lowering.program.shape(prediction)));
+    let (node, options) = (lowering.graph.first_output(), &lowering.graph.losses.options);
+    options.check_for(loss)?;
+    let output = lowering.program.shape(lowering.value(node));
+    if options.is_plain(loss)
+        && !(loss == Loss::CrossEntropy && are_probabilities(lowering, output))
+    {
+        return append_kernel(lowering, loss).map(|seed| vec![seed]);
+    }
+    let prediction = Prediction::of(lowering, node, loss, true)?;
+    let terms = terms_of(lowering, (loss, options), &prediction, true)?;
+    let (value, gradient) = terms.reduced(&mut lowering.program, 1.0);
+    lowering.program.report(slot::TERMS, terms.count);
+    lowering.program.report(slot::LOSS, value);
+    Ok(vec![(prediction.value, gradient)])
+}
+
+/// The losses of several outputs. Their sum counts as a mean over the rows of the batch.
+fn append_weighted_sum(lowering: &mut Lowering) -> Result<Vec<(ValueId, ValueId)>> {
+    let (graph, given) = (lowering.graph, lowering.ports_left());
+    let (losses, dtype) = (&graph.losses.outputs, graph.dtype.computed());
+    ensure!(
+        given == losses.len(),
+        Argument,
+        "target_count is {given}, but {} outputs have a loss",
+        losses.len()
+    );
+    let rows = lowering.next_port().shape.first().copied().unwrap_or(1);
+    let (mut total, mut seeds) = (lowering.program.number(0.0, dtype), Vec::new());
+    for (own, node) in losses.iter().zip(graph.outputs_under(Loss::PerOutput)?) {
+        let mut append = || {
+            let prediction = Prediction::of(lowering, node, own.loss, true)?;
+            let terms =
+                terms_of(lowering, (own.loss, &own.options), &prediction, seeds.is_empty())?;
+            Result::Ok((prediction.value, terms.reduced(&mut lowering.program, own.weight)))
+        };
+        let (prediction, (value, gradient)) =
+            append().within(format_args!("output {}", own.output))?;
+        total = lowering.program.binary(BinaryOp::Add, total, value);
+        seeds.push((prediction, gradient));
+    }
+    let program = &mut lowering.program;
+    let terms = program
+        .number(if graph.losses.adds_up(Loss::PerOutput) { 1.0 } else { rows as f64 }, dtype);
+    program.report(slot::TERMS, terms);
+    program.report(slot::LOSS, total);
+    Ok(seeds)
+}
+
+/// A loss without options, of which one kernel gives the value and the gradient.
+fn append_kernel(lowering: &mut Lowering, loss: Loss) -> Result<(ValueId, ValueId)> {
+    let output = Prediction::of(lowering, lowering.graph.first_output(), loss, false)?;
     let mut targets = [None; 3];
     for (index, slot) in targets.iter_mut().enumerate().take(loss.target_names().len()) {
-        *slot =
-            Some(open_targets(lowering, loss, index, prediction, has_channels.then_some(shape))?);
+        *slot = Some(open_targets(lowering, loss, index, &output)?);
     }
 
-    let program = &mut lowering.program;
+    let (program, prediction) = (&mut lowering.program, output.value);
     let gradient = program.like(prediction);
-    let mut number =
-        |slot| program.placed(Dtype::F64, Layout::packed(Dims::SCALAR), Place::Slot(slot));
-    let (value, terms) = (number(slot::LOSS), number(slot::TERMS));
-    let correct =
-        (lowering.pass == Pass::Evaluate(Loss::CrossEntropy)).then(|| number(slot::CORRECT));
+    let (value, terms) = (program.slot(slot::LOSS), program.slot(slot::TERMS));
+    let is_scored = lowering.pass == Pass::Evaluate(Loss::CrossEntropy);
+    let correct = is_scored.then(|| program.slot(slot::CORRECT));
     let instruction = instruction!(
         reads(prediction, targets),
         writes(value, terms, correct),
@@ -102,16 +198,17 @@ pub(in crate::graph) fn append_loss(
     );
     let pitch = if loss.objective().is_none() { Pitch::Any } else { Pitch::Packed };
     program.push(Instruction { in_place: Some((gradient, prediction)), pitch, ..instruction });
+    if is_scored {
+        program.report(slot::CLASSIFIED, terms);
+    }
     Ok((prediction, gradient))
 }
 
-/// `images` is the output's shape, if its channels have been moved to the end of `prediction`.
-fn open_targets(
+pub(super) fn open_targets(
     lowering: &mut Lowering,
     loss: Loss,
     index: usize,
-    prediction: ValueId,
-    images: Option<Dims>,
+    &Prediction { value: prediction, images, .. }: &Prediction,
 ) -> Result<ValueId> {
     let (value, name) = (lowering.program[prediction], loss.target_names()[index]);
     let (shape, Port { dtype: given_dtype, shape: given, .. }) =

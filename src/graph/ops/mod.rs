@@ -21,6 +21,8 @@ mod linear;
 mod log_softmax;
 mod logic;
 mod loss;
+mod loss_terms;
+mod low_rank;
 mod matmul;
 mod moved;
 mod norm;
@@ -54,7 +56,8 @@ pub use self::{
     top_k::*,
 };
 
-pub(super) use self::loss::append_loss;
+pub use self::loss::IGNORE_INDEX;
+pub(super) use self::loss::append_losses;
 use super::instruction::Instruction;
 use super::passes::Pair;
 

@@ -3,7 +3,7 @@
 use super::{Lowering, explain, reverse};
 use crate::base::{Context, Dtype, Result, error};
 use crate::graph::instruction::instruction;
-use crate::graph::ops::append_loss;
+use crate::graph::ops::append_losses;
 use crate::graph::program::{Place, Program, ValueId};
 use crate::graph::{NodeId, Pass};
 use crate::ops::elementwise::{Binary, BinaryOp};
@@ -31,10 +31,10 @@ impl Lowering<'_> {
                 let explained = self.explained(policy.output).within(graph.label(policy.output))?;
                 explain::append(&mut self, policy, explained)?;
             }
-            Pass::Evaluate(loss) => drop(append_loss(&mut self, loss)?),
+            Pass::Evaluate(loss) => drop(append_losses(&mut self, loss)?),
             Pass::Gradient { loss, .. } => {
-                let seed = append_loss(&mut self, loss)?;
-                reverse::append(&mut self, &[seed], &[]);
+                let seeds = append_losses(&mut self, loss)?;
+                reverse::append(&mut self, &seeds, &[]);
             }
             Pass::Split(_) => {
                 self.program.outputs = outputs(&self);

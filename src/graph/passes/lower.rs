@@ -67,6 +67,7 @@ impl<'a> Lowering<'a> {
         let wanted = match (&signature.policy, signature.pass) {
             (Some(policy), _) => [&policy.sites[..], &[policy.output]].concat(),
             (_, Pass::Predict | Pass::Feed | Pass::Split(_)) => graph.outputs(),
+            (_, Pass::Evaluate(loss) | Pass::Gradient { loss, .. }) => graph.outputs_under(loss)?,
             _ => vec![graph.first_output()],
         };
         let given: Vec<_> = signature.ports.iter().map(|port| port.shape).collect();
@@ -259,6 +260,10 @@ impl<'a> Lowering<'a> {
             true => input,
             false => self.reshape(input, self.program.shape(input)),
         }
+    }
+
+    pub fn ports_left(&self) -> usize {
+        self.signature.ports.len() - self.program.ports.len()
     }
 
     pub fn next_port(&self) -> Port {

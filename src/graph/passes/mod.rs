@@ -10,6 +10,7 @@ mod milestones;
 mod narrow;
 mod pitch;
 mod prune;
+mod recompute;
 mod reverse;
 mod stepwise;
 
@@ -19,9 +20,9 @@ pub use lower::{Lowering, Recorded, SteadyWeight};
 pub use milestones::{Milestone, milestones};
 pub use reverse::{Store, Walk};
 
-use super::Graph;
 use super::program::Program;
 use super::signature::Signature;
+use super::{Graph, Pass};
 use crate::base::Result;
 use crate::device::DeviceKind;
 
@@ -35,6 +36,10 @@ pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
     let is_on_gpu = graph.device_kind != DeviceKind::Cpu;
     if is_on_gpu {
         pitch::pad_rows(&mut program);
+    }
+    if matches!(signature.pass, Pass::Gradient { recomputes: true, .. }) {
+        recompute::run(&mut program);
+        prune::run(&mut program);
     }
     arena::place(&mut program, is_on_gpu)?;
     Ok(program)

@@ -140,6 +140,12 @@ impl Runner {
         self.device.read_f64(&self.results())
     }
 
+    /// [`Self::read_results`] after an evaluation, and then the number of rows that were classified.
+    pub fn read_scores(&self) -> Result<[f64; 4]> {
+        let all: [f64; slot::COUNT] = self.device.read_f64(&self.results)?;
+        Ok([slot::LOSS, slot::TERMS, slot::CORRECT, slot::CLASSIFIED].map(|slot| all[slot]))
+    }
+
     /// Finds or compiles the plan, and makes room for it. Nothing of the model changes.
     pub fn prepare(&mut self, graph: &Graph, pass: Pass, batch: Batch) -> Result {
         self.select(graph, pass, None, batch)?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::from_gguf;
+use super::{from_gguf, from_vocabulary};
 use crate::base::{Context, Result};
 use crate::io::file::{self, failure};
 use crate::io::gguf::{self, Metadata};
@@ -16,10 +16,11 @@ use crate::io::{folder, json, text};
 
 pub const FILE: &str = "tokenizer.json";
 const OPTIONS: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE: &str = "chat_template.jinja";
 /// transformers reads these along with the file.
 const COMPANIONS: [&str; 5] =
-    [OPTIONS, "special_tokens_map.json", "added_tokens.json", TEMPLATE, "chat_template.json"];
+    [OPTIONS, SPECIAL_TOKENS, "added_tokens.json", TEMPLATE, "chat_template.json"];
 /// The vocabulary in the forms that other programs read.
 const VOCABULARIES: [&str; 7] = [
     "vocab.json",
@@ -56,22 +57,50 @@ impl Files {
                 others: Some(vec![(OPTIONS, options.into_bytes())]),
             });
         }
+        let read_others = || {
+            let names = COMPANIONS
+                .into_iter()
+                .chain(VOCABULARIES)
+                .filter(|name| given.join(name).is_file());
+            names
+                .map(|name| Ok((name, read(&folder::file_in(given, name)?)?)))
+                .collect::<Result<_>>()
+        };
+        if let Some(name) =
+            from_vocabulary::file_in(given).filter(|_| given.join(FILE).symlink_metadata().is_err())
+        {
+            let files =
+                Self { path: given.join(name), text: String::new(), others: Some(read_others()?) };
+            let text = from_vocabulary::assemble(&files).within(files.path.display())?;
+            return Ok(Self { text, ..files });
+        }
         let path = if given.is_dir() { folder::file_in(given, FILE)? } else { given.to_owned() };
         let text = text::decode_json(&read(&path)?).within(path.display())?;
-        let names =
-            COMPANIONS.into_iter().chain(VOCABULARIES).filter(|name| given.join(name).is_file());
-        let others = names.map(|name| Ok((name, read(&folder::file_in(given, name)?)?)));
-        Ok(Self { path, text, others: given.is_dir().then(|| others.collect()).transpose()? })
+        Ok(Self { path, text, others: given.is_dir().then(read_others).transpose()? })
     }
 
     /// The options of `tokenizer_config.json`, if there is one.
     pub fn options<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let found = self.others.iter().flatten().find(|(name, _)| *name == OPTIONS);
+        self.json(OPTIONS)
+    }
+
+    /// One of the other files, if the folder had it.
+    pub fn bytes(&self, name: &str) -> Option<&[u8]> {
+        self.others.iter().flatten().find(|(own, _)| *own == name).map(|(_, bytes)| &bytes[..])
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parse = |bytes: &[u8]| json::parse("the JSON", text::decode_json(bytes)?.as_bytes());
-        found
-            .map(|(_, bytes)| parse(bytes))
-            .transpose()
-            .within(self.path.with_file_name(OPTIONS).display())
+        self.bytes(name).map(parse).transpose().within(self.path.with_file_name(name).display())
+    }
+
+    /// The text of a special token such as "pad_token", if the options name one.
+    pub fn special_token(&self, role: &str) -> Result<Option<String>> {
+        let files = [self.options::<Value>()?, self.json(SPECIAL_TOKENS)?];
+        let text_in = |file: &Value| {
+            file[role].as_str().or(file[role]["content"].as_str()).map(str::to_owned)
+        };
+        Ok(files.iter().flatten().find_map(text_in))
     }
 
     /// As in transformers, a file of its own replaces the option, which may name several templates.

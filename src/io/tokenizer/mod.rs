@@ -1,7 +1,9 @@
 //! A `tokenizer.json`, or one made from a GGUF file, run by the `tokenizers` crate.
 
+mod batch;
 mod files;
 mod from_gguf;
+mod from_vocabulary;
 mod llama;
 mod to_gguf;
 mod vocabulary;
@@ -15,6 +17,8 @@ use tokenizers::{
     PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token,
 };
 
+use self::batch::Defaults;
+pub use self::batch::{BatchOptions, Padded};
 use self::files::{FILE, Files};
 pub use self::from_gguf::end_tokens;
 use crate::base::{Context, ErrorKind, Result, ensure, error, expect_room, zeroed};
@@ -30,6 +34,7 @@ pub struct Tokenizer {
     /// The added tokens, of which only those that are not special are looked for in a text.
     plain_vocabulary: AddedVocabulary,
     control_tokens: HashSet<u32>,
+    defaults: Defaults,
     files: Files,
 }
 
@@ -46,9 +51,11 @@ impl Tokenizer {
     pub fn load(path: &Path) -> Result<Self> {
         let files = Files::read(path)?;
         let llama_options = files.options()?.filter(llama::Options::is_llama);
+        let mut padding = None;
         let parse = || {
             // Unlike `from_bytes`, this is compiled in the crate, which is built for size.
             let mut inner: tokenizers::Tokenizer = files.text.parse()?;
+            padding = inner.get_padding().map(|own| own.pad_id);
             // They are for batches; text that is cut without a word would be lost.
             inner.with_padding(None).with_truncation(None)?;
             keep_from_caching(&mut inner);
@@ -62,7 +69,8 @@ impl Tokenizer {
         plain_vocabulary.set_encode_special_tokens(true);
         let added = plain_vocabulary.get_added_tokens_decoder().iter();
         let control_tokens = added.filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        Ok(Self { inner, plain_vocabulary, control_tokens, files })
+        let defaults = Defaults::read(path, &files, &inner, padding)?;
+        Ok(Self { inner, plain_vocabulary, control_tokens, defaults, files })
     }
 
     /// Writes the files that it came from.
@@ -74,7 +82,9 @@ impl Tokenizer {
         let text = str::from_utf8(text).map_err(|cause| {
             error!(Data, "the text is not UTF-8 at byte {}", cause.valid_up_to())
         })?;
-        let encoding = attempt(ErrorKind::Data, text.len(), || self.run_pipeline(text, options))?;
+        let encoding = attempt(ErrorKind::Data, text.len(), || {
+            self.inner.post_process(self.split(text, 0, options)?, None, options.adds_special)
+        })?;
         let mut ids = zeroed(encoding.len())?;
         for (narrow, &id) in ids.iter_mut().zip(encoding.get_ids()) {
             *narrow = i32::try_from(id)
@@ -83,9 +93,14 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// The crate's own `encode` takes these steps too, but fixes the choice about control tokens for
-    /// all threads.
-    fn run_pipeline(&self, text: &str, options: EncodeOptions) -> tokenizers::Result<Encoding> {
+    /// The tokens of a text, without the special ones around it. The crate's own `encode` takes these steps
+    /// too, but fixes the choice about control tokens for all threads.
+    fn split(
+        &self,
+        text: &str,
+        token_type: u32,
+        options: EncodeOptions,
+    ) -> tokenizers::Result<Encoding> {
         let inner = &self.inner;
         let added = if options.parses_control {
             inner.get_added_vocabulary()
@@ -103,11 +118,7 @@ impl Tokenizer {
             let tokens = inner.get_model().tokenize(word.get())?;
             if options.parses_control { Ok(tokens) } else { self.spell_out(word.get(), tokens) }
         })?;
-        inner.post_process(
-            words.into_encoding(None, 0, OffsetType::None)?,
-            None,
-            options.adds_special,
-        )
+        words.into_encoding(None, token_type, OffsetType::None)
     }
 
     /// A model may have control tokens among its ordinary pieces, as Unigram does. Where a word spells

@@ -1,0 +1,113 @@
+//! Texts as the padded inputs of a model.
+
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+
+use super::arguments::{self, *};
+use super::device::open_device;
+use super::guard::guard;
+use super::tensor::give;
+use super::tokenizer::encode_options;
+use super::{handles, px_bool, px_device, px_status, px_tensor, px_tokenizer};
+use crate::base::Dtype;
+use crate::io::tokenizer::{BatchOptions, Padded};
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_encode_options {
+    pub struct_size: usize,
+    /// PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0.
+    pub flags: u64,
+    /// The most tokens of a row, special ones included. The default, 0, stands for the model's context as
+    /// the tokenizer's folder gives it or, with `truncate`, for the length that sentence-transformers cuts to.
+    pub max_length: i64,
+    /// Whether to cut the end off a longer text. Of a pair, the longer text is cut first. With the default, 0,
+    /// such a text is PX_ERROR_DATA.
+    pub truncate: px_bool,
+    /// Whether to pad to `max_length`, and not to the longest row. Default: 0.
+    pub pad_to_max_length: px_bool,
+    /// Whether the padding comes before the tokens. Default: 0.
+    pub pad_left: px_bool,
+    /// 0.
+    pub reserved: u32,
+}
+
+const DEFAULTS: px_encode_options = px_encode_options {
+    struct_size: 0,
+    flags: 0,
+    max_length: 0,
+    truncate: 0,
+    pad_to_max_length: 0,
+    pad_left: 0,
+    reserved: 0,
+};
+
+growable!(px_encode_options: 40);
+
+/// Sets the defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_encode_options_init(
+    options: *mut px_encode_options,
+    size: usize,
+) -> px_status {
+    guard("px_encode_options_init", || {
+        // SAFETY: the struct has `size` bytes.
+        unsafe { initialize(options, size, DEFAULTS) }
+    })
+}
+
+/// Encodes texts into new tensors of i32 and (text_count, length) on `device`, which a text encoder takes as
+/// its inputs: the token ids, the attention mask, which is 0 for padding, and the token types. `pair_count` is
+/// 0, or `pairs` has a second text for each row, as for a reranker. Rows are padded with the tokenizer's padding
+/// token, or with its end token if it has none. `mask` and `token_types` may be NULL. Free the buffer of each
+/// result with px_buffer_free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_tokenizer_encode_batch(
+    tokenizer: *mut px_tokenizer,
+    device: *mut px_device,
+    texts: *const *const c_char,
+    text_count: usize,
+    pairs: *const *const c_char,
+    pair_count: usize,
+    options: *const px_encode_options,
+    ids: Option<&mut MaybeUninit<px_tensor>>,
+    mask: Option<&mut MaybeUninit<px_tensor>>,
+    token_types: Option<&mut MaybeUninit<px_tensor>>,
+) -> px_status {
+    guard("px_tokenizer_encode_batch", || {
+        // SAFETY: two arrays of strings with their counts, and a struct, as documented.
+        let (texts, pairs, options) = unsafe {
+            (
+                arguments::texts("texts", texts, text_count)?,
+                arguments::texts("pairs", pairs, pair_count)?,
+                read_struct("options", options, DEFAULTS)?,
+            )
+        };
+        known_flags("reserved", options.reserved.into(), 0)?;
+        let options = BatchOptions {
+            encode: encode_options(options.flags)?,
+            max_length: Some(extent("max_length", options.max_length)?)
+                .filter(|&length| length > 0),
+            truncates: boolean("truncate", options.truncate)?,
+            pads_to_max_length: boolean("pad_to_max_length", options.pad_to_max_length)?,
+            pads_left: boolean("pad_left", options.pad_left)?,
+        };
+        let (tokenizer, device) = (handles::get("tokenizer", tokenizer)?, open_device(device)?);
+        let outputs = [Some(required("ids", ids)?), mask, token_types];
+        let Padded { length, columns } = tokenizer.encode_batch(&texts, &pairs, &options)?;
+        let mut made = [None::<px_tensor>; 3];
+        let outcome = (0..3).filter(|&index| outputs[index].is_some()).try_for_each(|index| {
+            let tensor = device.tensor(Dtype::I32, [text_count, length])?;
+            device.write(&tensor, &columns[index])?;
+            give(&device, &tensor).map(|given| made[index] = Some(given))
+        });
+        for (out, tensor) in outputs.into_iter().zip(made) {
+            match (tensor, &outcome) {
+                (Some(tensor), Ok(())) => provide(out, tensor),
+                (Some(tensor), Err(_)) => drop(handles::free("buffer", tensor.buffer)),
+                (None, _) => {}
+            }
+        }
+        outcome
+    })
+}

@@ -1,0 +1,164 @@
+//! Low-rank adapters (LoRA, Hu et al. 2021). A dense layer with an adapter computes
+//! `x (W + scale B A)' + bias`, where only the thin matrices A and B are trained.
+//!
+//! Node numbers are public, so an adapter changes no node. A and B are parameters at the end of the
+//! graph, and the adapted weight refers to them.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::ops::{Constant, Linear, Start, Weight};
+use super::{Graph, NodeId, Operator, Parameter};
+use crate::base::{Dims, Dtype, Result, ensure, error, expect_room};
+
+/// How peft's names for A and B end.
+pub const FACTOR_ENDINGS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+
+/// Checkpoints store it.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct AdapterSettings {
+    /// The scale is this over the rank.
+    pub alpha: f64,
+    /// The rate of dropout on the adapter's input.
+    pub dropout: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Adapter {
+    /// The indices of the parameters A, of (rank, inputs), and B, of (outputs, rank).
+    pub factors: [usize; 2],
+    pub rank: usize,
+    pub settings: AdapterSettings,
+}
+
+impl Adapter {
+    pub fn scale(&self) -> f64 {
+        self.settings.alpha / self.rank as f64
+    }
+}
+
+impl Parameter {
+    /// The name of the layer whose weight it is.
+    pub fn layer(&self) -> &str {
+        self.name.strip_suffix(".weight").unwrap_or(&self.name)
+    }
+
+    fn factor_names(&self) -> [String; 2] {
+        FACTOR_ENDINGS.map(|ending| [self.layer(), ending].concat())
+    }
+}
+
+impl Graph {
+    /// The indices of the parameters that only dense layers read, as their weight. That leaves out a
+    /// table of tokens to which the head is tied.
+    pub fn dense_weights(&self) -> Vec<usize> {
+        let mut is_dense = vec![None; self.nodes.len()];
+        for node in &self.nodes {
+            let weight = node.operator_as::<Linear>().map(|own| own.weight);
+            for &input in &node.inputs {
+                is_dense[input] = Some(weight == Some(input) && is_dense[input] != Some(false));
+            }
+        }
+        let is_adaptable = |&index: &usize| is_dense[self.parameters[index].node] == Some(true);
+        (0..self.parameters.len()).filter(is_adaptable).collect()
+    }
+
+    /// Each adapted weight, with its adapter.
+    pub fn adapters(&self) -> impl Iterator<Item = (&Parameter, Adapter)> {
+        self.parameters.iter().filter_map(|own| Some((own, own.adapter?)))
+    }
+
+    /// Gives one of [`Self::dense_weights`] an adapter that changes nothing yet. After an error the graph
+    /// is to be dropped.
+    pub fn add_adapter(&mut self, index: usize, rank: usize, settings: AdapterSettings) -> Result {
+        let weight = &self.parameters[index];
+        let (layer, outputs, inputs) = (weight.layer(), weight.shape[0], weight.shape[1]);
+        ensure!(weight.adapter.is_none(), State, "the layer {layer:?} already has an adapter");
+        // A has the variance of peft's uniform start, and B is 0.
+        let starts =
+            [([rank, inputs], (3.0 * inputs as f64).sqrt().recip()), ([outputs, rank], 0.0)];
+        for (name, (shape, deviation)) in weight.factor_names().into_iter().zip(starts) {
+            self.add(Weight {
+                name,
+                shape: Dims::new(&shape)?,
+                start: Start::Normal(0.0, deviation),
+            })?;
+        }
+        self.attach_adapter(index, settings)
+    }
+
+    /// The same where the graph already has A and B, which it finds by their names.
+    pub fn attach_adapter(&mut self, index: usize, settings: AdapterSettings) -> Result {
+        let AdapterSettings { alpha, dropout } = settings;
+        ensure!(
+            alpha > 0.0 && alpha <= 1e30,
+            Argument,
+            "alpha is {alpha}, expected a positive number"
+        );
+        ensure!(
+            (0.0..1.0).contains(&dropout),
+            Argument,
+            "dropout is {dropout}, expected at least 0 and less than 1"
+        );
+        let weight = &self.parameters[index];
+        let [a, b] = weight.factor_names().map(|name| self.parameter_index(&name));
+        let factors = [a?, b?];
+        let [a, b] = factors.map(|index| &self.parameters[index]);
+        let rank = b.shape.last().copied().unwrap_or(0);
+        let fits = weight.shape.len() == 2
+            && *a.shape == [rank, weight.shape[1]]
+            && *b.shape == [weight.shape[0], rank]
+            && a.quantized.or(b.quantized).is_none();
+        ensure!(fits, Shape, "the adapter of {:?} does not fit its weight", weight.layer());
+        self.parameters[index].adapter = Some(Adapter { factors, rank, settings });
+        factors.into_iter().for_each(|factor| self.parameters[factor].is_factor = true);
+        Ok(())
+    }
+
+    /// The last node that is not part of an adapter.
+    pub(super) fn last_layer(&self) -> Option<NodeId> {
+        (0..self.nodes.len()).rfind(|&node| !self.is_factor(node))
+    }
+
+    fn is_factor(&self, node: NodeId) -> bool {
+        self.parameter_at(node).is_some_and(|own| own.is_factor)
+    }
+
+    /// The graph without its adapters, in which the weights that had one are floats. Every other node
+    /// keeps its number.
+    pub fn without_adapters(&self) -> Result<Self> {
+        let mut read = self.nodes.iter().flat_map(|node| &node.inputs).chain(&self.outputs);
+        if let Some(factor) =
+            read.find_map(|&node| self.parameter_at(node).filter(|own| own.is_factor))
+        {
+            return Err(error!(
+                State,
+                "{:?} cannot be removed, because the model reads it", factor.name
+            ));
+        }
+        expect_room(self.bytes())?;
+        let mut graph = Self::new(self.dtype, self.device_kind)?;
+        (graph.precision, graph.fuses) = (self.precision, self.fuses);
+        (graph.outputs, graph.losses) = (self.outputs.clone(), self.losses.clone());
+        for id in 0..self.last_layer().map_or(0, |last| last + 1) {
+            let operator: Arc<dyn Operator> = match self.is_factor(id) {
+                true => {
+                    Arc::new(Constant { dtype: Dtype::F64, shape: Dims::SCALAR, bytes: vec![0; 8] })
+                }
+                false => Arc::clone(&self.nodes[id].operator),
+            };
+            graph.add_shared(operator)?;
+        }
+        for (name, &node) in self.given_names().iter().filter(|(_, node)| !self.is_factor(**node)) {
+            graph.name_node(node, name)?;
+        }
+        for (index, old) in self.parameters.iter().filter(|own| !own.is_factor).enumerate() {
+            graph.parameters[index].frozen = old.frozen;
+            if let Some(format) = old.quantized.filter(|_| old.adapter.is_none()) {
+                graph.mark_quantized(index, format)?;
+            }
+        }
+        Ok(graph)
+    }
+}

@@ -276,7 +276,8 @@ target/bench/libsampler.so: bench/native/sampler.c
 	$(CC) -O2 -shared -fPIC $< -o $@
 
 # The models and tables that the benchmark generates last until the code that writes them changes.
-target/bench/files/.current: $(addprefix bench/,llm.py llama_1b.py llama_peer.py onnx_models.py resnets.py workloads/table.py)
+target/bench/files/.current: $(addprefix bench/,llm.py llama_1b.py llama_peer.py onnx_models.py resnets.py \
+	workloads/bert_train.py workloads/lora.py workloads/table.py)
 	rm -rf $(@D)
 	mkdir -p $(@D)
 	touch $@

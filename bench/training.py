@@ -1,7 +1,6 @@
 """A step of AdamW under cross entropy, for any model."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,12 +30,27 @@ def autocast(settings: Settings, case: Case) -> Any:
     return torch.autocast(kind, torch.bfloat16, enabled=case.arithmetic == "bf16")
 
 
-def our_trial(px: Pulsatrix, model: Any, inputs: NDArray[Any], targets: NDArray[Any]) -> Trial:
+def our_trial(
+    px: Pulsatrix,
+    model: Any,
+    inputs: NDArray[Any] | tuple[NDArray[Any], ...],
+    targets: NDArray[Any],
+) -> Trial:
     lib, fields = px.lib, {"learning_rate": RATE, "weight_decay": WEIGHT_DECAY}
     adamw = px.options("px_optimizer_options", lib.PX_OPTIMIZER_ADAMW, **fields)
     optimizer = px.create("px_optimizer *", lib.px_optimizer_create, px.device, adamw)
-    batch = (px.place(inputs), 1, px.place(targets), 1)
-    step = partial(lib.px_model_train_step, model, optimizer, lib.PX_LOSS_CROSS_ENTROPY, *batch)
+    placed = [px.place(own) for own in (inputs if isinstance(inputs, tuple) else [inputs])]
+    batch = (
+        px.ffi.new("px_tensor[]", [own[0] for own in placed]),
+        len(placed),
+        px.place(targets),
+        1,
+    )
+
+    def step(loss: Any, _kept_alive: object = placed) -> int:
+        return int(
+            lib.px_model_train_step(model, optimizer, lib.PX_LOSS_CROSS_ENTROPY, *batch, loss)
+        )
 
     def result() -> Floats:
         return np.array([px.create("double", step) for _ in range(COMPARED_STEPS)], np.float32)

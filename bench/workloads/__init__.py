@@ -5,6 +5,7 @@ from bench.workload import Settings, Workload
 from bench.workloads import (
     act,
     attention,
+    bert_train,
     cnn,
     field,
     gemm,
@@ -13,6 +14,7 @@ from bench.workloads import (
     llm_1b,
     llm_generate,
     llm_train,
+    lora,
     lrp_gpt2,
     lrp_resnet,
     mamba,
@@ -32,6 +34,7 @@ _FULL_RUN = (
     *llm_generate.WORKLOADS,
     *llm_1b.WORKLOADS,
     *(llm_train.WORKLOAD, llm_train.BF16_WORKLOAD),
+    *(lora.WORKLOAD, bert_train.WORKLOAD),
     *(resnet_train.WORKLOAD, resnet_train.BF16_WORKLOAD),
     *(module.WORKLOAD for module in (gpt2_train, mlp, cnn, lrp_resnet, lrp_gpt2)),
     *(gemm.WORKLOAD, gemm.BF16_WORKLOAD, rows.WORKLOAD, attention.WORKLOAD),

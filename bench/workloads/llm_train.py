@@ -26,12 +26,21 @@ def ours(settings: Settings, case: Case) -> Trial:
     return training.our_trial(px, model, *batch())
 
 
-def transformers(settings: Settings, case: Case, way: Way) -> Trial:
+def load_peer() -> Any:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(llm.folder(), dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(llm.folder(), dtype=torch.float32)
+
+
+def transformers(settings: Settings, case: Case, way: Way) -> Trial:
+    return peer_trial(settings, case, way, load_peer())
+
+
+def peer_trial(settings: Settings, case: Case, way: Way, model: Any) -> Trial:
+    import torch
+
     inputs, targets = map(torch.from_numpy, batch())
 
     def head_loss(hidden: Any) -> Any:
@@ -46,7 +55,8 @@ def transformers(settings: Settings, case: Case, way: Way) -> Trial:
     def batch_loss() -> Any:
         return loss(model.model(inputs, use_cache=False).last_hidden_state)
 
-    return training.pytorch_trial(settings, case, model.train().parameters(), batch_loss)
+    trained = [own for own in model.train().parameters() if own.requires_grad]
+    return training.pytorch_trial(settings, case, trained, batch_loss)
 
 
 def peers(*ways: Way) -> tuple[Contender, ...]:

@@ -11,7 +11,15 @@ from bench.workload import COMPILED, OURS, ROOT, Settings
 
 LOADS = 21
 PACKAGES = ("torch", "numpy")
-CPU_PACKAGES = ("transformers", "timm", "onnxruntime", "openvino", "llama-cpp-python", "polars")
+CPU_PACKAGES = (
+    "transformers",
+    "peft",
+    "timm",
+    "onnxruntime",
+    "openvino",
+    "llama-cpp-python",
+    "polars",
+)
 
 
 def load_seconds(settings: Settings) -> float:

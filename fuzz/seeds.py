@@ -48,7 +48,8 @@ def checkpoint() -> Iterator[bytes]:
 
 
 def config() -> Iterator[bytes]:
-    for path in sorted([*DATA.glob("*/config.json"), *DATA.glob("*/older_config.json")]):
+    patterns = "*/config.json", "*/older_config.json", "encoders/*/config.json"
+    for path in sorted(path for pattern in patterns for path in DATA.glob(pattern)):
         yield json.dumps(json.loads(path.read_text()) | {"vocab_size": 8}).encode()
     yield json.dumps(TIMM).encode("utf-16")
 

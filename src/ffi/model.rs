@@ -1,5 +1,6 @@
 //! A model's life and its parameters.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -34,8 +35,8 @@ pub(super) struct OpenModel {
     model: Model,
     /// Of the parameters and of the gradient.
     buffers: [Mutex<Vec<Loan>>; 2],
-    /// Of the parameters that have been asked for, and those before them.
-    names: Mutex<Vec<CString>>,
+    /// Of the parameters that have been asked for. They stay when merging an adapter removes its parameters.
+    names: Mutex<BTreeMap<String, CString>>,
 }
 
 /// Boxed, so that the code around it is compiled once and not for each layer.
@@ -315,10 +316,9 @@ pub extern "C" fn px_model_parameter_name(
                     Argument,
                     "index is {index}, but the model has {count} parameters"
                 );
-                let mut names = model.names.lock();
-                let new = graph.parameters().iter().take(index + 1).skip(names.len());
-                names.extend(new.map(|own| CString::new(&*own.name).unwrap_or_default()));
-                Ok(names[index].as_ptr())
+                let (mut names, name) = (model.names.lock(), &graph.parameters()[index].name);
+                let terminated = || CString::new(&**name).unwrap_or_default();
+                Ok(names.entry(name.clone()).or_insert_with(terminated).as_ptr())
             })
         })
     })

@@ -92,6 +92,7 @@ def test_merging_keeps_outputs_and_explanations(device, rng, quantization, toler
         model.read_parameter(f"block.first.{part}weight") for part in ["", "lora_A.", "lora_B."]
     )
     output, relevance = model.predict(x), model.explain(x, target=0).relevance
+    assert model.parameter_names()[-1] == "block.second.lora_B.weight"
     late = model.dense(model.find_node("head"), 2, name="late")
     model.set_outputs([model.find_node("head")])
     model.merge_adapter()
@@ -174,3 +175,36 @@ def test_an_imported_model_takes_the_same_adapter(device, name, targets, tmp_pat
     fresh = load(name, device)
     fresh.load_adapter(tmp_path / "adapter")
     np.testing.assert_allclose(imported.predict(inputs), fresh.predict(inputs), 2e-5, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "precision", "tolerance"),
+    [(None, "full", 1e-5), ("q8_0", "full", 1e-5), (None, "f16", 2e-3)],
+)
+def test_a_frozen_head_never_holds_all_its_logits(device, rng, quantization, precision, tolerance):
+    if device.describe().kind != "cpu":
+        pytest.skip("only the CPU takes the head's rows in chunks")
+    rows, classes, model = 482, 36000, px.Model(device=device, precision=precision)
+    model.dense(model.dense(model.sequences(4), 32, name="body"), classes, name="head")
+    model.parameters("head.bias")[:] = rng.normal(size=classes)
+    if quantization:
+        model.quantize(quantization)
+    model.freeze("head")
+    x, targets = rng.normal(size=(2, rows // 2, 4)), rng.integers(classes, size=(2, rows // 2))
+    targets[0, :200] = -100
+    before = device.memory_stats().bytes_in_use
+    loss = model.loss_and_gradient("cross_entropy", x, targets)
+    assert device.memory_stats().bytes_in_use - before < 0.7 * rows * classes * (
+        2 if precision == "f16" else 4
+    )
+
+    # Each of the two samples is small enough to be taken whole.
+    found, expected, total = model.gradient("body.weight").numpy().copy(), 0, 0
+    for sample, share in enumerate([41 / 282, 241 / 282]):
+        total += share * model.loss_and_gradient("cross_entropy", x[[sample]], targets[[sample]])
+        expected = expected + share * model.gradient("body.weight").numpy()
+    assert loss == pytest.approx(total, tolerance)
+    np.testing.assert_allclose(found, expected, 0, tolerance * np.abs(expected).max())
+    targets[1, -1] = classes
+    with pytest.raises(errors.DataError, match=f"row {rows - 1} is {classes}"):
+        model.loss_and_gradient("cross_entropy", x, targets)

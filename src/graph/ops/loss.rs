@@ -1,5 +1,6 @@
 //! The losses on a model's outputs.
 
+use super::head_loss::ChunkedHead;
 use super::loss_terms::terms_of;
 use super::prelude::*;
 use crate::base::{Context, Scalar};
@@ -67,7 +68,7 @@ impl Program {
         self.placed(Dtype::F64, Layout::packed(Dims::SCALAR), Place::Slot(slot))
     }
 
-    fn report(&mut self, slot: usize, src: ValueId) {
+    pub(super) fn report(&mut self, slot: usize, src: ValueId) {
         let dst = self.slot(slot);
         self.push(instruction!(reads(src), writes(dst), |ops| ops.push(Cast { src, dst })));
     }
@@ -87,7 +88,11 @@ pub(in crate::graph) fn append_losses(
     if options.is_plain(loss)
         && !(loss == Loss::CrossEntropy && are_probabilities(lowering, output))
     {
-        return append_kernel(lowering, loss).map(|seed| vec![seed]);
+        let seed = match ChunkedHead::of(lowering).filter(|_| loss == Loss::CrossEntropy) {
+            Some(head) => head.append(lowering),
+            None => append_kernel(lowering, loss),
+        };
+        return Ok(vec![seed?]);
     }
     let prediction = Prediction::of(lowering, node, loss, true)?;
     let terms = terms_of(lowering, (loss, options), &prediction, true)?;

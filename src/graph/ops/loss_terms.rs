@@ -28,15 +28,21 @@ impl Terms {
         let count = program.with_number(Max, self.count, 1.0);
         let weight = program.number(weight / self.unit, program[count].dtype);
         let factor = program.binary(Div, weight, count);
-        let scale = program.like(factor);
-        program.push(instruction!(reads(factor), writes(scale), |ops| {
-            match ops.bindings.storage.loss_factor(false) {
-                Some(b) => ops.push(Binary { op: Mul, a: factor, b, out: scale }),
-                None => ops.push(Cast { src: factor, dst: scale }),
-            }
-        }));
+        let scale = with_loss_scale(program, factor);
         (program.binary(Mul, self.sum, factor), program.binary(Mul, self.slopes, scale))
     }
+}
+
+/// `x` times the loss scale, if the precision has one.
+pub(super) fn with_loss_scale(program: &mut Program, x: ValueId) -> ValueId {
+    let out = program.like(x);
+    program.push(instruction!(reads(x), writes(out), |ops| {
+        match ops.bindings.storage.loss_factor(false) {
+            Some(b) => ops.push(Binary { op: Mul, a: x, b, out }),
+            None => ops.push(Cast { src: x, dst: out }),
+        }
+    }));
+    out
 }
 
 /// Opens the targets' port. With `is_scored`, the accuracy of classes goes to the runner's results.
@@ -150,7 +156,12 @@ fn cross_entropy(
 }
 
 /// The plain loss's kernel reports a target that is out of range, and counts the rows that are right.
-fn check_classes(program: &mut Program, logits: ValueId, targets: ValueId, scores: bool) {
+pub(super) fn check_classes(
+    program: &mut Program,
+    logits: ValueId,
+    targets: ValueId,
+    scores: bool,
+) {
     let counted = program.slot(if scores { slot::CLASSIFIED } else { slot::SPARE });
     let correct = scores.then(|| program.slot(slot::CORRECT));
     program.push(instruction!(reads(logits, targets), writes(counted, correct), |ops| {
@@ -266,7 +277,12 @@ fn per_class(
 }
 
 /// 1 where the comparison holds, and else 0.
-fn indicator(program: &mut Program, op: CompareOp, [a, b]: [ValueId; 2], dtype: Dtype) -> ValueId {
+pub(super) fn indicator(
+    program: &mut Program,
+    op: CompareOp,
+    [a, b]: [ValueId; 2],
+    dtype: Dtype,
+) -> ValueId {
     let holds = program.compare(op, a, b);
     program.cast(holds, dtype)
 }
@@ -279,7 +295,7 @@ fn times_unless_zero(program: &mut Program, share: ValueId, x: ValueId) -> Value
     program.zero_where(is_zero, product)
 }
 
-fn sum_all(program: &mut Program, x: ValueId) -> ValueId {
+pub(super) fn sum_all(program: &mut Program, x: ValueId) -> ValueId {
     let out = program.value(program[x].dtype, Dims::SCALAR);
     program.push(instruction!(reads(x), writes(out), |ops| {
         ops.push(Reduce { op: ReduceOp::Sum, x, axis: None, mode: WriteMode::Overwrite, out })

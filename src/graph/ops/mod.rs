@@ -16,6 +16,7 @@ mod dropout;
 mod embedding;
 mod gate;
 mod gather;
+mod head_loss;
 mod input;
 mod linear;
 mod log_softmax;

@@ -17,7 +17,7 @@ pub(super) struct QuantizedWeight {
     index: usize,
     format: Format,
     shape: [usize; 2],
-    blocks: ValueId,
+    pub blocks: ValueId,
 }
 
 impl QuantizedWeight {
@@ -31,7 +31,7 @@ impl QuantizedWeight {
         Some(Self { index, format, shape, blocks })
     }
 
-    fn bound(&self, blocks: View) -> Quantized {
+    pub fn bound(&self, blocks: View) -> Quantized {
         Quantized { format: self.format, shape: self.shape, blocks }
     }
 

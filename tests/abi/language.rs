@@ -66,7 +66,7 @@ fn pretrained_options() {
     bad(px_pretrained_options { struct_size: 0, ..plain }, PX_ERROR_ARGUMENT, "struct_size");
     bad(px_pretrained_options { quantization: 9, ..plain }, PX_ERROR_ARGUMENT, "quantization");
     bad(px_pretrained_options { reserved: 1, ..plain }, PX_ERROR_ARGUMENT, "reserved");
-    bad(px_pretrained_options { flags: 32, ..plain }, PX_ERROR_ARGUMENT, "flags");
+    bad(px_pretrained_options { flags: 64, ..plain }, PX_ERROR_ARGUMENT, "flags");
     bad(px_pretrained_options { precision: 4, ..plain }, PX_ERROR_ARGUMENT, "precision is 4");
     bad(px_pretrained_options { dtype: PX_DTYPE_I8, ..plain }, PX_ERROR_DTYPE, "i8");
     let half = px_pretrained_options { dtype: PX_DTYPE_F16, ..plain };

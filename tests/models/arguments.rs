@@ -35,7 +35,7 @@ fn faulty_batches() {
         (Data::new(vec![x()], y(&[4]), PX_LOSS_MSE), PX_ERROR_SHAPE, "targets"),
         (Data::new(vec![x()], y(&[]), PX_LOSS_MSE), PX_ERROR_SHAPE, "targets"),
         (Data::new(vec![x()], y(&[4]), PX_LOSS_CROSS_ENTROPY), PX_ERROR_DTYPE, "integer"),
-        (Data::new(vec![x()], x(), 6), PX_ERROR_ARGUMENT, "loss"),
+        (Data::new(vec![x()], x(), PX_LOSS_PER_OUTPUT + 1), PX_ERROR_ARGUMENT, "loss"),
     ];
     for method in [PX_OPTIMIZER_ADAM, PX_OPTIMIZER_LBFGS] {
         let [(model, optimizer), (twin, own)] =

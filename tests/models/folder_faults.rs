@@ -82,7 +82,7 @@ fn stored_masks_and_a_tied_table_under_either_name_are_no_fault() {
 fn options_that_are_not_implemented() {
     let device = Device::open();
     for (name, options, word) in [
-        ("gpt2", json!({"model_type": "bert"}), "bert"),
+        ("gpt2", json!({"model_type": "t5"}), "t5"),
         ("gpt2", json!({"architectures": ["GPT2DoubleHeadsModel"]}), "GPT2DoubleHeadsModel"),
         ("gpt2", json!({"add_cross_attention": true}), "add_cross_attention"),
         ("gpt2", json!({"activation_function": "mish"}), "activation_function"),

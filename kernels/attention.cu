@@ -8,6 +8,7 @@ RESIDENT_KERNEL(attention, Attention, PX_HEAD == 64 ? 2 : 1) {
         Softmax softmax;
         Totals totals;
         for (i64 key = masks.first_key(task.first) / SIDE * SIDE; key < end; key += SIDE) {
+            if (is_padding(masks, key)) continue;
             const u32 present = present_keys(masks, key);
             Square weights =
                 dot_products(a, tiles, q, {a.k.of(task.sample, task.key_head), key, present});

@@ -26,6 +26,7 @@ RESIDENT_KERNEL(attention_query_gradients, Attention, PX_HEAD == 64 ? 2 : 1) {
         const Statistics *statistics = statistics_of(a, task.sample, task.head) + task.first;
         Totals dq;
         for (i64 key = masks.first_key(task.first) / SIDE * SIDE; key < end; key += SIDE) {
+            if (is_padding(masks, key)) continue;
             const Source k{a.k.of(task.sample, task.key_head), key, present_keys(masks, key)},
                 v{a.v.of(task.sample, task.key_head), key, k.present};
             Square weights = dot_products(a, tiles, q, k), slopes = dot_products(a, tiles, dy, v);
@@ -50,9 +51,10 @@ KERNEL(attention_key_gradients, Attention) {
         const Source k{a.k.of(task.sample, task.head), task.first, present_keys(masks, task.first)},
             v{a.v.of(task.sample, task.head), task.first, k.present};
         const i64 group = a.group, start = masks.first_query(task.first) / SIDE * SIDE;
+        const i64 end = is_padding(masks, task.first) ? 0 : masks.query_end(task.first + SIDE);
         Totals dk, dv;
         for (i64 head = task.head * group; head < (task.head + 1) * group; head++) {
-            for (i64 query = start; query < masks.query_end(task.first + SIDE); query += SIDE) {
+            for (i64 query = start; query < end; query += SIDE) {
                 const Source q{a.q.of(task.sample, head), query, present_queries(a, query)},
                     dy{a.dy.of(task.sample, head), query, q.present};
                 Square weights = dot_products(a, tiles, k, q),

@@ -73,6 +73,14 @@ DEVICE u32 present_keys(const Masks &masks, i64 first) {
     return bits_where([&](i32 r) { return masks.has_key(first + own_row(r)); });
 }
 
+// Whether the key mask hides a whole tile. The lanes of each row see all of it, so the whole block
+// gets the same answer.
+DEVICE bool is_padding(const Masks &masks, i64 first) {
+    if (!masks.a.key_mask) return false;
+    const u32 present = bits_where([&](i32 c) { return masks.has_key(first + own_column(c)); });
+    return sum_lanes<LANES>(T(present)) == 0;
+}
+
 DEVICE bool is_on_diagonal(Band band) { return band.most < SIDE - 1 || band.least > 1 - SIDE; }
 
 // Which of a thread's scores count.

@@ -68,8 +68,7 @@ def test_a_text_past_the_context_is_named_or_cut():
         tokenizer.encode_batch(texts, ["one"])
 
 
-def test_padding_changes_no_embedding(device):
-    """The longest rows have whole blocks of masked keys, which attention skips."""
+def test_blocks_of_masked_keys_change_no_result(device):
     model = px.Model(device=device)
     x, mask = model.sequences(4), model.typed_input(["batch", "length"], "i32", name="mask")
     model.attention(x, x, x, heads=1, key_heads=1, causal=False, key_mask=mask)

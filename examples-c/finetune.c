@@ -15,7 +15,7 @@
 #include "support/progress.h"
 
 // Of each class, every fifth row is held out.
-enum { HELD_OUT_EVERY = 5, MOST_SHOWN_COLUMNS = 12 };
+enum { HELD_OUT_EVERY = 5, MOST_CLASSES = 4096, MOST_SHOWN_COLUMNS = 12 };
 
 typedef struct settings {
     const char *folder, *data, *text_column, *label_column, *encoding, *device, *save,
@@ -100,7 +100,10 @@ static labelled_texts read_rows(px_device *device, const settings *given) {
     CHECK(px_table_column(own.table, 1, &labels));
     own.rows = (size_t)numbers.shape[0];
     own.class_count = labels.class_count;
-    if (own.class_count < 2) fail("the column \"%s\" has only one class", labels.name);
+    if (own.class_count < 2 || own.class_count > MOST_CLASSES) {
+        fail("the column \"%s\" has %zu classes, expected 2 to %d", labels.name, own.class_count,
+             MOST_CLASSES);
+    }
 
     float *text_numbers = allocate(own.rows, sizeof *text_numbers);
     own.texts = (const char **)allocate(own.rows, sizeof *own.texts);
@@ -212,9 +215,10 @@ static px_fit_progress train(px_device *device, px_model *model, const settings 
 // Prints the scores of each class, and returns the accuracy.
 static double report(px_model *model, const labelled_texts *all, const examples *validation) {
     const size_t count = all->class_count;
+    EXPECT(count >= 2 && count <= MOST_CLASSES);
     int64_t *confusion = allocate(count * count, sizeof *confusion), right = 0;
-    double *precision = allocate(3 * count, sizeof *precision);
-    double *recall = precision + count, *f1 = recall + count;
+    double *precision = allocate(count, sizeof *precision),
+           *recall = allocate(count, sizeof *recall), *f1 = allocate(count, sizeof *f1);
     CHECK(px_model_evaluate_classes(model, validation->texts.inputs, validation->texts.input_count,
                                     &validation->targets, count, confusion, precision, recall, f1));
     const size_t columns = count <= MOST_SHOWN_COLUMNS ? count : 0;
@@ -227,6 +231,8 @@ static double report(px_model *model, const labelled_texts *all, const examples 
         printf(" %zu: %s\n", row, all->labels[row]);
         right += confusion[(row * count) + row];
     }
+    free(f1);
+    free(recall);
     free(precision);
     free(confusion);
     return (double)right / (double)validation->targets.shape[0];

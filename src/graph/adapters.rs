@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::ops::{Constant, Linear, Start, Weight};
+use super::ops::{Constant, Linear, Start, Transpose, Weight};
 use super::{Graph, NodeId, Operator, Parameter};
 use crate::base::{Dims, Dtype, Result, ensure, error, expect_room};
 
@@ -29,6 +29,8 @@ pub struct Adapter {
     /// The indices of the parameters A, of (rank, inputs), and B, of (outputs, rank).
     pub factors: [usize; 2],
     pub rank: usize,
+    /// Whether the weight is stored as (inputs, outputs).
+    pub is_transposed: bool,
     pub settings: AdapterSettings,
 }
 
@@ -53,15 +55,51 @@ impl Graph {
     /// The indices of the parameters that only dense layers read, as their weight. That leaves out a
     /// table of tokens to which the head is tied.
     pub fn dense_weights(&self) -> Vec<usize> {
-        let mut is_dense = vec![None; self.nodes.len()];
-        for node in &self.nodes {
+        // For each parameter: whether its readers so far have transposed it, and whether any differs.
+        let (mut ways, mut is_mixed) =
+            (vec![None; self.parameters.len()], vec![false; self.parameters.len()]);
+        for (_, node) in
+            self.nodes.iter().enumerate().filter(|(id, _)| self.matrix_at(*id).is_none())
+        {
             let weight = node.operator_as::<Linear>().map(|own| own.weight);
             for &input in &node.inputs {
-                is_dense[input] = Some(weight == Some(input) && is_dense[input] != Some(false));
+                let Some((index, is_transposed)) = self.matrix_at(input) else { continue };
+                is_mixed[index] |= weight != Some(input)
+                    || *ways[index].get_or_insert(is_transposed) != is_transposed;
             }
         }
-        let is_adaptable = |&index: &usize| is_dense[self.parameters[index].node] == Some(true);
-        (0..self.parameters.len()).filter(is_adaptable).collect()
+        (0..self.parameters.len())
+            .filter(|&index| ways[index].is_some() && !is_mixed[index])
+            .collect()
+    }
+
+    /// The index of the parameter that a node is, or is the transpose of, and whether it is the transpose.
+    /// Imported models store most of their dense weights as (inputs, outputs).
+    pub fn matrix_at(&self, node: NodeId) -> Option<(usize, bool)> {
+        let transpose =
+            self.nodes[node].operator_as::<Transpose>().filter(|own| own.axes == [1, 0]);
+        let stored = transpose.map_or(node, |own| own.x);
+        let index = self.parameters.binary_search_by_key(&stored, |own| own.node).ok()?;
+        Some((index, transpose.is_some()))
+    }
+
+    /// The adapter of the dense layer whose weight is that node.
+    pub(super) fn adapter_at(&self, weight: NodeId) -> Option<Adapter> {
+        let (index, is_transposed) = self.matrix_at(weight)?;
+        self.parameters[index].adapter.filter(|own| own.is_transposed == is_transposed)
+    }
+
+    /// The outputs and inputs of the first dense layer that reads a parameter, and whether it transposes it.
+    fn dense_shape(&self, index: usize) -> Result<([usize; 2], bool)> {
+        let mut weights = self
+            .nodes
+            .iter()
+            .filter_map(|node| self.matrix_at(node.operator_as::<Linear>()?.weight));
+        let Parameter { name, shape, .. } = &self.parameters[index];
+        let found = weights.find(|&(own, _)| own == index);
+        let (_, is_transposed) =
+            found.ok_or_else(|| error!(Argument, "{name:?} is not the weight of a dense layer"))?;
+        Ok(([shape[usize::from(is_transposed)], shape[usize::from(!is_transposed)]], is_transposed))
     }
 
     /// Each adapted weight, with its adapter.
@@ -73,7 +111,7 @@ impl Graph {
     /// is to be dropped.
     pub fn add_adapter(&mut self, index: usize, rank: usize, settings: AdapterSettings) -> Result {
         let weight = &self.parameters[index];
-        let (layer, outputs, inputs) = (weight.layer(), weight.shape[0], weight.shape[1]);
+        let (layer, ([outputs, inputs], _)) = (weight.layer(), self.dense_shape(index)?);
         ensure!(weight.adapter.is_none(), State, "the layer {layer:?} already has an adapter");
         // A has the variance of peft's uniform start, and B is 0.
         let starts =
@@ -106,12 +144,12 @@ impl Graph {
         let factors = [a?, b?];
         let [a, b] = factors.map(|index| &self.parameters[index]);
         let rank = b.shape.last().copied().unwrap_or(0);
-        let fits = weight.shape.len() == 2
-            && *a.shape == [rank, weight.shape[1]]
-            && *b.shape == [weight.shape[0], rank]
+        let ([outputs, inputs], is_transposed) = self.dense_shape(index)?;
+        let fits = *a.shape == [rank, inputs]
+            && *b.shape == [outputs, rank]
             && a.quantized.or(b.quantized).is_none();
         ensure!(fits, Shape, "the adapter of {:?} does not fit its weight", weight.layer());
-        self.parameters[index].adapter = Some(Adapter { factors, rank, settings });
+        self.parameters[index].adapter = Some(Adapter { factors, rank, is_transposed, settings });
         factors.into_iter().for_each(|factor| self.parameters[factor].is_factor = true);
         Ok(())
     }

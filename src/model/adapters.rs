@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::peft::Naming;
 use super::{Model, Needs, State};
 use crate::base::{Result, ensure, error, expect_room};
+use crate::graph::ops::Linear;
 use crate::graph::{AdapterSettings, Graph, Parameter, Source, Weights};
 use crate::memory::View;
 use crate::ops::WriteMode;
@@ -63,7 +64,8 @@ impl Model {
                 };
                 let (sum, [a, b]) = (widened(index)?, adapter.factors);
                 let (a, b) = (widened(a)?, widened(b)?);
-                let product = Gemm::product(b.view(), a.view(), WriteMode::Accumulate, sum.view());
+                let matrix = if adapter.is_transposed { sum.transposed() } else { sum.view() };
+                let product = Gemm::product(b.view(), a.view(), WriteMode::Accumulate, matrix);
                 device.run(Gemm { alpha: adapter.scale(), ..product })?;
                 device.run(Cast { src: sum.view(), dst })
             };
@@ -131,13 +133,14 @@ impl State {
         let (graph, mut selected) = (&self.graph, BTreeSet::new());
         let (naming, mut weights) = (Naming::of(self)?, graph.dense_weights());
         weights.retain(|&index| !self.new_head().contains(&graph.parameters()[index].name));
-        let head = &graph.nodes()[graph.first_output()].inputs;
+        let last = graph.nodes()[graph.first_output()].operator_as::<Linear>();
+        let head = last.and_then(|own| graph.matrix_at(own.weight)).map(|(index, _)| index);
         for target in targets {
             let matches = |index: &&usize| {
                 let weight = &graph.parameters()[**index];
                 ends_with_parts(weight.layer(), target)
                     || ends_with_parts(&naming.module(weight.layer()), target)
-                    || *target == ALL_LINEAR && !head.contains(&weight.node)
+                    || *target == ALL_LINEAR && head != Some(**index)
             };
             let mut found = weights.iter().filter(matches).peekable();
             if found.peek().is_none() {

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from downloads import download
+from huggingface_hub import hf_hub_download
 from torch.nn import functional
 
 import pulsatrix as px
@@ -201,3 +202,23 @@ def test_an_adapter_on_four_bits_learns_in_a_quarter_of_the_memory():
     print(f"loss {losses[0]:.2f} to {losses[-1]:.2f}, {adapter_bytes >> 20}/{full_bytes >> 20} MiB")
     assert losses[-1] < losses[0] / 2
     assert adapter_bytes < full_bytes / 4
+
+
+def test_an_imported_model_trains_and_merges_an_adapter_as_its_folder_does(tmp_path):
+    """The published file stores its dense weights as (inputs, outputs)."""
+    imported = px.Model.load_onnx(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    folder = download("sentence-transformers/all-MiniLM-L6-v2")
+    loaded = px.Model.load_pretrained(folder, flags=NO_DROPOUT)
+    loaded.set_outputs([loaded.find_node("last_hidden_state")])
+    loaded.add_lora(["query", "intermediate.dense"], rank=4)
+    loaded.save_adapter(tmp_path)
+    imported.load_adapter(tmp_path)
+    inputs = tuple(px.Tokenizer(folder).encode_batch(["The heron stands in the river.", "No"]))
+    targets, losses = torch.randn(*inputs[0].shape, 384), []
+    for model in (imported, loaded):
+        optimizer = px.Optimizer("adamw", eps=1e-4)
+        losses.append([model.train_step(optimizer, "mse", inputs, targets) for _ in range(STEPS)])
+    np.testing.assert_allclose(*losses, 1e-4)
+    assert losses[0][-1] < losses[0][0]
+    imported.merge_adapter()
+    np.testing.assert_allclose(imported.predict(inputs), loaded.predict(inputs), 0, 1e-3)

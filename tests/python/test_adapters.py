@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from encoders import FOLDER, expected_of, inputs_of, load, train
+from onnx_samples import on_sequences
 
 import pulsatrix as px
 from pulsatrix import errors
@@ -208,3 +209,26 @@ def test_a_frozen_head_never_holds_all_its_logits(device, rng, quantization, pre
     targets[1, -1] = classes
     with pytest.raises(errors.DataError, match=f"row {rows - 1} is {classes}"):
         model.loss_and_gradient("cross_entropy", x, targets)
+
+
+def test_an_imported_weight_may_lie_transposed(device, rng, tmp_path):
+    body = "h = MatMul(x, square) t = Tanh(h) y = MatMul(t, wide)"
+    file = on_sequences(body, square=(4, 4), wide=(4, 6)).SerializeToString()
+    model, x = px.Model.load_onnx(file, device=device), rng.normal(size=(2, 3, 4))
+    model.add_lora(["square", "wide"], rank=2, alpha=2)
+    merged = []
+    for name, outputs in [("square", 4), ("wide", 6)]:
+        model.parameters(f"{name}.lora_B.weight")[:] = b = rng.normal(size=(outputs, 2))
+        merged.append(
+            model.read_parameter(name) + (b @ model.read_parameter(f"{name}.lora_A.weight")).T
+        )
+    model.save(tmp_path / "model")
+    model, expected = (
+        px.Model.load(tmp_path / "model", device=device),
+        np.tanh(x @ merged[0]) @ merged[1],
+    )
+    relevance = model.explain(x).relevance
+    np.testing.assert_allclose(model.predict(x), expected, 0, 1e-5)
+    model.merge_adapter()
+    np.testing.assert_allclose(model.predict(x), expected, 0, 1e-5)
+    np.testing.assert_allclose(model.explain(x).relevance, relevance, 0, 1e-4)

@@ -109,6 +109,7 @@ impl<'a> ChunkedHead<'a> {
                         Some(weight) => ops.push(QuantizedLinear {
                             x,
                             weight,
+                            forms: ops.packed_forms(quantized.map(|own| own.index)),
                             bias,
                             is_exact: false,
                             out: logits,

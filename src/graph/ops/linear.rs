@@ -66,7 +66,7 @@ impl Operator for Linear {
         let dtype =
             if lowering.decides_token() { lowering.dtype.computed() } else { lowering.dtype };
         let y = lowering.program.value(dtype, lowering.shape);
-        let adapter = lowering.graph.parameter_at(self.weight).and_then(|own| own.adapter);
+        let adapter = lowering.graph.adapter_at(self.weight);
         let is_exact = lowering.pass == Pass::Explain;
         if let Some(adapter) = adapter.filter(|_| is_exact) {
             let weight = lowering.factor(self.weight);

@@ -19,7 +19,7 @@ impl Lowering<'_> {
     /// `weight + scale * B A`. The rules of relevance are not linear in the weight, so they need this sum.
     pub(super) fn merged(&mut self, adapter: Adapter, weight: ValueId) -> ValueId {
         let ([a, b], alpha) = (self.factors_of(adapter), adapter.scale());
-        let sum = self.program.like(weight);
+        let sum = self.program.value(self.dtype, self.program.shape(weight));
         self.program.push(instruction!(reads(weight, a, b), writes(sum), |ops| {
             ops.push(Cast { src: weight, dst: sum })?;
             ops.push(Gemm { alpha, ..Gemm::product(b, a, WriteMode::Accumulate, sum) })

@@ -14,7 +14,7 @@ use crate::ops::relevance::LinearMap;
 #[derive(Clone, Copy)]
 pub(super) struct QuantizedWeight {
     /// Among the parameters.
-    index: usize,
+    pub index: usize,
     format: Format,
     shape: [usize; 2],
     pub blocks: ValueId,

@@ -13,7 +13,10 @@ from pulsatrix.c import ffi, lib
 # A call that fails so was refused for its arguments.
 REFUSALS = set(range(lib.PX_ERROR_ARGUMENT, lib.PX_ERROR_OVERLAP + 1))
 # They tell how much room they need.
-SIZING = re.compile(r"px_(tokenizer_\w+code|text_load|model_(get_metadata|describe|label))")
+SIZING = re.compile(
+    r"px_(tokenizer_\w+code|text_load|onnx_supported_ops"
+    r"|model_(get_metadata|describe|label|\w+put_name))"
+)
 
 
 def last_error():

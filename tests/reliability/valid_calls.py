@@ -81,7 +81,7 @@ NUMBERS = {
     r"model_(gather\.indices|where\.condition)": lambda call: call.unfinished.scalar(1),
     r"model_load_onnx_bytes\.bytes": lambda call: len(onnx_bytes(call)),
     r"model_describe\.capacity": 1024,
-    r"onnx_supported_ops\.capacity": 4096,
+    r"onnx_supported_ops\.capacity": 2048,
     r".*\.((second_)?axis|groups|\w*heads|\w*count)": 1,
     r"table_class_name\.index": 3,
     r".*\.rank|.*\.p": 2,
@@ -266,7 +266,7 @@ class Call:
                 ffi.new("char[]", b"layer" if self.name == "model_add_lora" else b"token")
             )
         return ffi.new(
-            f"{element}[1024]", entries or (None if filling is None else [filling] * 1024)
+            f"{element}[2048]", entries or (None if filling is None else [filling] * 1024)
         )
 
     def new_device(self):

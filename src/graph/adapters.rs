@@ -43,7 +43,8 @@ impl Adapter {
 impl Parameter {
     /// The name of the layer whose weight it is.
     pub fn layer(&self) -> &str {
-        self.name.strip_suffix(".weight").unwrap_or(&self.name)
+        let name = self.alias.as_ref().unwrap_or(&self.name);
+        name.strip_suffix(".weight").unwrap_or(name)
     }
 
     fn factor_names(&self) -> [String; 2] {

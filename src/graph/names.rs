@@ -45,7 +45,20 @@ fn layer_of(parameter: &str) -> Option<&str> {
 impl Graph {
     pub fn name_node(&mut self, node: NodeId, name: &str) -> Result {
         self.node(node)?;
-        self.names.claim(name, node)
+        let is_alias = |&index: &usize| {
+            let own = &self.parameters[index];
+            name.ends_with(".weight") && !own.name.ends_with(".weight") && own.alias.is_none()
+        };
+        let aliased =
+            self.parameters.binary_search_by_key(&node, |own| own.node).ok().filter(is_alias);
+        let is_adapted = aliased.is_some_and(|index| self.parameters[index].adapter.is_some());
+        ensure!(!is_adapted, State, "the weight has an adapter, which is named after it");
+        self.names.claim(name, node)?;
+        if let Some(index) = aliased {
+            self.names.parameters.insert(name.to_owned(), index);
+            self.parameters[index].alias = Some(name.to_owned());
+        }
+        Ok(())
     }
 
     pub fn given_names(&self) -> &BTreeMap<String, NodeId> {

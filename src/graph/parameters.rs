@@ -14,6 +14,8 @@ use crate::ops::quantized::Format;
 #[derive(Clone)]
 pub struct Parameter {
     pub name: String,
+    /// A second name, for an imported weight whose exporter made up the first. It ends in ".weight".
+    pub alias: Option<String>,
     pub node: NodeId,
     pub shape: Dims,
     pub range: Range<usize>,
@@ -48,6 +50,7 @@ impl Graph {
         self.names.parameters.insert(name.clone(), self.parameters.len());
         self.parameters.push(Parameter {
             name: name.clone(),
+            alias: None,
             node,
             shape: *shape,
             range: start..start + shape.count(),

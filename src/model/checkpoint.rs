@@ -254,6 +254,9 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
         ErrorKind::OutOfMemory | ErrorKind::Io => error,
         _ => as_damage(error),
     })?;
+    for (name, &node) in &description.names {
+        graph.name_node(node, name).map_err(as_damage)?;
+    }
     for (name, &settings) in &description.adapters {
         let attached =
             graph.parameter_index(name).and_then(|index| graph.attach_adapter(index, settings));
@@ -266,9 +269,6 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
     graph
         .require_input()
         .and_then(|()| if follows_last { Ok(()) } else { graph.set_outputs(outputs) })
-        .and_then(|()| {
-            description.names.iter().try_for_each(|(name, &node)| graph.name_node(node, name))
-        })
         .and_then(|()| graph.set_precision(description.precision))
         .and_then(|()| loss_settings.check())
         .map_err(as_damage)?;

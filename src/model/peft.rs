@@ -261,7 +261,10 @@ impl Naming {
             None => own.other_name(name),
         });
         let is_named = |own: &str| own == name || Some(own) == other.as_deref();
-        let matches = |own: &Parameter| is_named(&own.name) || is_named(&self.module(&own.name));
+        let matches = |own: &Parameter| {
+            own.alias.iter().chain([&own.name]).any(|own| is_named(own))
+                || is_named(&self.module(&own.name))
+        };
         graph.parameters().iter().position(|own| !own.is_factor && matches(own))
     }
 

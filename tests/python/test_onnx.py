@@ -92,6 +92,26 @@ def test_the_last_layer_is_fine_tuned_under_the_files_names(device, quadrants, r
     assert labels.dtype == np.int64 and (labels == y).mean() > 0.9
 
 
+@pytest.mark.parametrize("exporter", ["older", "newer"])
+def test_a_renamed_weight_answers_to_its_modules_name(exporter, device, rng, tmp_path):
+    file, x = on_sequences("y = MatMul(x, val_9)", val_9=(4, 3)), sequences(rng, 2, 3)
+    if exporter == "older":
+        file.graph.node[0].name = "/block/q_proj/MatMul"
+    else:
+        scopes = str(["", "block", "block.q_proj", "linear"])
+        file.graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    model = load(file, device)
+    model.freeze("block.q_proj")
+    assert "of which 0 are trained" in model.describe()
+    model.add_lora(["q_proj"], rank=2)
+    model.parameters("block.q_proj.lora_B.weight")[:] = np.ones((3, 2))
+    model.save(tmp_path / "checkpoint")
+    model.save_adapter(tmp_path / "adapter")
+    (fresh := load(file, device)).load_adapter(tmp_path / "adapter")
+    for copy in (fresh, px.Model.load(tmp_path / "checkpoint", device=device)):
+        np.testing.assert_array_equal(copy.predict(x), model.predict(x))
+
+
 def test_an_input_that_decides_a_shape_is_part_of_the_plan(device):
     text = "model (float[6] x, int64[2] shape) => (float[] y) { y = Reshape(x, shape) }"
     model, x = load(parse(text), device), np.arange(6)

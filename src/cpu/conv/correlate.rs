@@ -28,6 +28,8 @@ const LEAST_PIXELS: usize = 56;
 pub const FINISHED: usize = 2048;
 /// The most elements of a weight that every thread may as well read.
 const LIGHT_WEIGHT: usize = 96 << 10;
+/// Reading a weight from memory takes as long as multiplying so many pixels by it.
+const WEIGHT_PIXELS: usize = 8;
 /// With more units than this, packing the weight once beats packing it in each task.
 const REPACKED_UNITS: usize = 2;
 
@@ -86,7 +88,8 @@ impl Correlation<'_> {
         let (groups, outputs) = if is_depthwise { (1, channels) } else { (self.groups, outputs) };
         let staged_channels = if is_depthwise { channels.min(depthwise::CHANNELS) } else { inputs };
         let depth = inputs * self.sweeps[0].taps * self.sweeps[1].taps;
-        let products = (batch * height * width * channels).saturating_mul(depth + 32);
+        let products =
+            ((batch * height * width + WEIGHT_PIXELS) * channels).saturating_mul(depth + 32);
         let threads = cpu.team.threads().min(products / (16 * TASK_COST)).max(1);
         // With a small weight each thread keeps to its pixels, which the layer before left in its cache.
         let is_light = depth.saturating_mul(outputs) <= LIGHT_WEIGHT;

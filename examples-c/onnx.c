@@ -41,7 +41,8 @@ static void fine_tune(px_device *device, px_model *model, const char *layer, con
     CHECK(px_fit_options_init(&fitting, sizeof fitting));
     fitting.epochs = 10;
     const px_tensor input = as_input(model, &set->images);
-    CHECK(px_model_fit(model, adam, PX_LOSS_CROSS_ENTROPY, &input, 1, &set->labels, 1, &fitting, NULL));
+    CHECK(px_model_fit(model, adam, PX_LOSS_CROSS_ENTROPY, &input, 1, &set->labels, 1, &fitting,
+                       NULL));
     CHECK(px_optimizer_free(adam));
 }
 
@@ -60,7 +61,8 @@ static void draw_maps(px_device *device, px_model *model, const dataset *set, co
 }
 
 int main(int argc, char **argv) {
-    const char *path = NULL, *data = NULL, *layer = NULL, *out = "explanation.png", *device_name = "cpu";
+    const char *path = NULL, *data = NULL, *layer = NULL, *out = "explanation.png",
+               *device_name = "cpu";
     const flag flags[] = {
         {"--model", "FILE", FLAG_TEXT, (void *)&path, "an ONNX file whose output is logits"},
         {"--data", "DIR", FLAG_TEXT, (void *)&data, "Fashion-MNIST"},
@@ -81,7 +83,8 @@ int main(int argc, char **argv) {
     CHECK(px_model_output_name(model, 0, output, sizeof output, &bytes));
     printf("the model computes %s from %s\n", output, input);
 
-    const dataset train = load_dataset(device, data, "train"), test = load_dataset(device, data, "t10k");
+    const dataset train = load_dataset(device, data, "train"),
+                  test = load_dataset(device, data, "t10k");
     printf("as loaded: accuracy %.3f\n", accuracy(model, &test));
     fine_tune(device, model, layer, &train);
     printf("fine-tuned: accuracy %.3f\n", accuracy(model, &test));

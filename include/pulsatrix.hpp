@@ -768,7 +768,9 @@ class Model : public Handle<px_model, px_model_free> {
         return {model, device};
     }
 
-    void save_onnx(const std::string &path) const { check(px_model_save_onnx(get(), path.c_str())); }
+    void save_onnx(const std::string &path) const {
+        check(px_model_save_onnx(get(), path.c_str()));
+    }
 
     std::string input_name(size_t index = 0) const {
         return detail::fetch_text(px_model_input_name, get(), index);

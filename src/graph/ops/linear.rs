@@ -89,11 +89,11 @@ impl Operator for Linear {
     }
 }
 
-/// A few rows cannot hide the packing of a weight that lies as (inputs, outputs), as those from ONNX
+/// So few rows cannot hide the packing of a weight that lies as (inputs, outputs), as those from ONNX
 /// do. A small model can afford to keep the packed copy.
 fn worth_packing(lowering: &Lowering, x: ValueId, weight: ValueId, y: ValueId) -> SteadyWeight {
-    const ROWS: RangeInclusive<usize> = 7..=48;
-    const MOST_PARAMETERS: usize = 64 << 20;
+    const ROWS: RangeInclusive<usize> = 7..=256;
+    const MOST_PARAMETERS: usize = 128 << 20;
     let (program, graph) = (&lowering.program, lowering.graph);
     let pays = graph.device_kind == DeviceKind::Cpu
         && graph.parameter_count() <= MOST_PARAMETERS

@@ -84,7 +84,9 @@ def test_fused_layers_are_found(exported):
     name, _, _, model, _ = exported
     found = layers(model)
     assert ("attention" in found) == name.startswith(FUSED_ATTENTION)
-    assert not {"erf", "sqrt", "softmax"} & set(found) or name in ("t5", "swin")
+    # wav2vec2 divides one weight by its norm.
+    spelled = {"t5": {"softmax"}, "swin": {"softmax"}, "wav2vec2": {"sqrt"}}.get(name, set())
+    assert {"erf", "sqrt", "softmax"} & set(found) <= spelled
 
 
 def test_gradients_equal_pytorchs(exported):

@@ -188,3 +188,28 @@ def test_bf16_rounds_only_the_results_and_is_alike_at_any_thread_count(case, rng
         assert np.abs(own - exact).max() < 2**-7 * np.abs(exact).max()
     for threads in [1, 3]:
         np.testing.assert_equal(in_bf16(threads), found)
+
+
+@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding"), [(120, 5, 1, 2), (37, 3, 2, 1), (16, 3, 1, 4)]
+)
+def test_depthwise_layers_in_place_equal_those_on_copies(
+    rng, simd, channels, kernel, stride, padding
+):
+    """A pooling of one pixel puts the channels together, so a layer reads them where they lie."""
+
+    def run(x, is_in_place, threads):
+        model = px.Model(device=cpu_or_skip(simd, threads), seed=1)
+        node = model.input(x.shape[1:])
+        node = model.pool2d(node, "max", kernel=1) if is_in_place else node
+        window = {"kernel": kernel, "stride": stride, "padding": padding, "groups": channels}
+        model.activation(model.conv2d(node, channels, name="tried", **window), "hard_swish")
+        model.parameters("tried.bias")[:] = np.linspace(-1, 1, channels)
+        return passes(model, x)
+
+    x = rng.normal(size=(2, channels, 9, 14)).astype(np.float32)
+    found = run(x, True, 2)
+    for own, expected in zip(found, run(x, False, 1), strict=True):
+        np.testing.assert_allclose(own, expected, 1e-5, 1e-5)
+    np.testing.assert_equal(run(x, True, 3), found)

@@ -139,11 +139,12 @@ def test_a_quantized_product_takes_the_integer_kernel(device, rng, rows, largest
     w = rng.integers(-largest, largest + 1, (96, 37), np.int8)
     w[:, :2] = [largest, -largest]
     scales, x = 2.0 ** rng.integers(-9, -3, 37), rng.normal(1, 1, (rows, 96))
-    model = load(parse(text, w=w, scales=scales.astype(np.float32)), device)
+    model = load(file := parse(text, w=w, scales=scales.astype(np.float32)), device)
     assert "dense q8_0" in model.describe()
     # Each input is rounded by at most half of a step, which spans 1 / 127 of the row's largest.
     bound = np.abs(x).max(1, keepdims=True) / 254 * np.linalg.norm(w * scales, axis=0)
-    assert (np.abs(model.predict(x) - x @ (w * scales)) < 3 * bound).all()
+    for each in (model, load(file, px.Device("cpu", simd="portable"))):
+        assert (np.abs(each.predict(x) - x @ (w * scales)) < 3 * bound).all()
     x[0, 40] = np.nan
     np.testing.assert_array_equal(np.isnan(model.predict(x)).all(1), np.arange(rows) == 0)
 
@@ -166,6 +167,7 @@ def test_a_weight_that_is_kept_packed_follows_its_changes(device, rng):
         ("y = Cast <to = 8> (x)", UnsupportedError, "string"),
         ("y = Add(x, nothing)", FormatError, '"nothing"'),
         ("y = Transpose <perm = [0, 0, 1]> (x)", FormatError, "each axis"),
+        ("y = DequantizeLinear <axis = 2, block_size = 2> (x, [1, 2])", FormatError, "axis 2"),
         ("y = local.Again(x)", UnsupportedError, "nest more than 16"),
     ],
 )

@@ -172,7 +172,7 @@ impl Builder {
         if count.is(1.0) {
             return Ok(x);
         }
-        let new = axis + usize::from(!is_whole);
+        let new = axis_in(axis as i64, self.rank(x))? + usize::from(!is_whole);
         let mut sizes = vec![Count::Fixed(1.0); self.rank(x) + 1];
         sizes[new] = count;
         let copies = self.expand(self.unsqueeze(x, new)?, &sizes)?;

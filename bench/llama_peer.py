@@ -83,14 +83,17 @@ def _quantize(kind: str, path: Path) -> None:
 class Llama:
     """It has llama.cpp's defaults, which repack the weights and keep keys and values in f16."""
 
-    def __init__(self, path: Path, threads: int, context: int, *, flash_attention: bool) -> None:
+    def __init__(
+        self, path: Path, threads: int, context: int, *, flash_attention: bool, sequences: int = 1
+    ) -> None:
         import llama_cpp as lib
 
         _start()
         self._lib = lib
         model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
         options = lib.llama_context_default_params()
-        options.n_ctx, options.n_threads, options.n_threads_batch = context, threads, threads
+        options.n_ctx, options.n_seq_max = context * sequences, sequences
+        options.n_threads, options.n_threads_batch = threads, threads
         options.flash_attn_type = (
             lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
             if flash_attention
@@ -100,6 +103,11 @@ class Llama:
         self._vocabulary = model and lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         if not self._context:
             raise BenchError(f"llama.cpp did not load {path.name}")
+        self._batch = lib.llama_batch_init(sequences, 0, 1)
+        self._batch.n_tokens = sequences
+        for row in range(sequences):
+            self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, row
+            self._batch.logits[row] = True
 
     def generate(self, prompt: Sequence[int], count: int) -> None:
         """Makes so many greedy tokens."""
@@ -118,3 +126,12 @@ class Llama:
         return np.ctypeslib.as_array(
             lib.llama_get_logits_ith(self._context, -1), (self._vocabulary,)
         )
+
+    def step(self, tokens: Sequence[int], position: int) -> Floats:
+        """Feeds a token of each sequence, and returns their logits as `feed` does."""
+        for row, token in enumerate(tokens):
+            self._batch.token[row], self._batch.pos[row] = token, position
+        if self._lib.llama_decode(self._context, self._batch):
+            raise BenchError("llama.cpp did not decode the batch")
+        logits = self._lib.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(logits, (len(tokens), self._vocabulary))

@@ -18,67 +18,57 @@
 
 enum { DEFAULT_LENGTH = 64, DEFAULT_BATCH_SIZE = 4 };
 
-// Shows the text that the tokens have gained. A character that they leave unfinished is not shown.
-static void show_new_text(text_stream *stream, const token_list *tokens, bool is_last) {
-    size_t bytes;
-    char *text = take_new_text(stream, tokens, is_last, &bytes);
-    fwrite(text, 1, settled_length(text, bytes), stdout);
-    fflush(stdout);
-    free(text);
-}
-
 typedef struct story {
-    text_stream stream;
     token_list tokens;
+    char *text;
+    size_t bytes;
 } story;
 
-static px_status on_token(void *user, int32_t token) {
-    story *text = user;
-    append_token(&text->tokens, token);
-    show_new_text(&text->stream, &text->tokens, false);
+static px_status on_event(void *user, const px_generation_event *event) {
+    story *reply = user;
+    if (event->token >= 0) append_token(&reply->tokens, event->token);
+    char *longer = realloc(reply->text, reply->bytes + event->text_bytes + 1);
+    EXPECT(longer);
+    memcpy(longer + reply->bytes, event->text, event->text_bytes);
+    reply->text = longer;
+    reply->bytes += event->text_bytes;
+    fwrite(event->text, 1, event->text_bytes, stdout);
+    fflush(stdout);
     return PX_OK;
 }
 
-static void print_generation(const story *text, const px_generation *result) {
-    const token_list *all = &text->tokens;
-    const size_t first = all->count - result->token_count;
+static void print_generation(const story *reply, const px_generation *result) {
     printf("{\"tokens\": [");
-    for (size_t i = first; i < all->count; i++) {
-        printf("%" PRId32 "%s", all->ids[i], i + 1 < all->count ? ", " : "");
+    for (size_t i = 0; i < reply->tokens.count; i++) {
+        printf("%s%" PRId32, i ? ", " : "", reply->tokens.ids[i]);
     }
     printf("], \"text\": \"");
-    text_stream stream = {.tokenizer = text->stream.tokenizer, .settled = first};
-    for (size_t count = first + 1; count <= all->count; count++) {
-        size_t bytes;
-        char *piece =
-            take_new_text(&stream, &(token_list){all->ids, count}, count == all->count, &bytes);
-        print_escaped(piece, settled_length(piece, bytes));
-        free(piece);
-    }
+    print_escaped(reply->text, reply->bytes);
     printf("\", \"seconds\": %.6g}\n", result->seconds);
 }
 
 static void generate(px_model *model, px_tokenizer *tokenizer, const lm_settings *settings) {
     token_list prompt = {NULL, 0};
-    story text = {.stream.tokenizer = tokenizer};
     append_text(&prompt, tokenizer, settings->prompt, strlen(settings->prompt),
                 settings->text_flags);
-    for (size_t i = 0; i < prompt.count; i++) append_token(&text.tokens, prompt.ids[i]);
 
+    story reply = {.text = NULL};
     px_generate_options options = settings->generating;
-    options.on_token = on_token;
-    options.on_token_user = &text;
+    options.tokenizer = tokenizer;
+    options.on_event = on_event;
+    options.on_event_user = &reply;
     px_generation result = {.struct_size = sizeof result};
-    if (prompt.count > 0) show_new_text(&text.stream, &text.tokens, false);
+    fputs(settings->prompt, stdout);
+    fflush(stdout);
     CHECK(px_model_generate(model, prompt.ids, prompt.count, settings->max_tokens, &options, NULL,
                             &result));
-    show_new_text(&text.stream, &text.tokens, true);
     printf("\n");
     fflush(stdout);
 
     if (result.stop_reason == PX_STOPPED_CONTEXT) fprintf(stderr, "the model's context is full\n");
-    if (settings->json) print_generation(&text, &result);
-    free(text.tokens.ids);
+    if (settings->json) print_generation(&reply, &result);
+    free(reply.text);
+    free(reply.tokens.ids);
     free(prompt.ids);
 }
 

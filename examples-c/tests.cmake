@@ -104,6 +104,16 @@ string(REPLACE "\n" "\r\n" text "${text}")
 file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/windows.txt" "${text}")
 expect_lm(line_ends "236 tokens" ${TRAIN} --text windows.txt --steps 1 --batch-size 2 --length 6)
 
+# The second turn finds the first in its state.
+file(COPY "${TINY}/llama/" DESTINATION chatting)
+file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/chatting/chat_template.jinja"
+     "{% for message in messages %}{{ bos_token + message.content }}{% endfor %}")
+add_test(NAME chat COMMAND sh -c "printf 'The heron\\r\\nstands\\n' | \"$@\"" sh
+         ${LAUNCHER} $<TARGET_FILE:chat> --model chatting --system river --tokens 5)
+set_tests_properties(chat PROPERTIES
+  PASS_REGULAR_EXPRESSION "reused 0 tokens, read [0-9]+ and made 5.*reused [1-9]"
+  FAIL_REGULAR_EXPRESSION "error: ;==[0-9]+== +at ")
+
 function(expect_lm_refusal name message)
   add_test(NAME lm.${name} COMMAND lm ${ARGN})
   set_tests_properties(lm.${name} PROPERTIES PASS_REGULAR_EXPRESSION "error: .*${message}")

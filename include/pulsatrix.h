@@ -61,6 +61,9 @@ struct DLManagedTensorVersioned;
 // A flag of pooling: an average is over the image's own elements only.
 #define PX_POOLING_SKIP_PADDING 2
 
+// A flag of px_decoder_push: these are the last tokens, so nothing is held back. Later tokens begin a new text.
+#define PX_DECODER_END 1
+
 // The class that models leave out of the cross entropy, as in PyTorch.
 #define PX_IGNORE_INDEX -100
 
@@ -83,6 +86,9 @@ struct DLManagedTensorVersioned;
 
 // A flag of px_generate_options: no token ends the text.
 #define PX_GENERATE_IGNORE_END 1
+
+// A flag of px_generate_options: the prompt follows the tokens that the state has, and may be empty.
+#define PX_GENERATE_APPEND 2
 
 // In px_explain_options, the class with the largest output; as a contrast, the largest but the target.
 #define PX_CLASS_TOP -1
@@ -143,6 +149,9 @@ typedef struct px_buffer px_buffer;
 // Connects the ranks of a data-parallel job. pulsatrix_mpi.h makes one from an MPI communicator.
 // After a transfer has failed, every later one is PX_ERROR_STATE.
 typedef struct px_collective px_collective;
+
+// Turns tokens into text as they arrive, in whole characters of UTF-8.
+typedef struct px_decoder px_decoder;
 
 // One ordered queue with threads or a stream of its own. Any thread may use it; calls take turns.
 typedef struct px_device px_device;
@@ -389,6 +398,19 @@ typedef struct px_window_options {
 
 // A PX_POOL_ constant.
 typedef uint32_t px_pool_op;
+
+typedef struct px_chat_options {
+    size_t struct_size;
+    // Whether the tokens end with the opening of the model's reply. Set it to 0 for a finished
+    // conversation, as in training. Default: 1.
+    px_bool add_generation_prompt;
+    // Whether the tokens end within the last message instead, so that the model goes on with it. Default: 0.
+    px_bool continue_final_message;
+    // A Jinja template to use in place of the tokenizer's own. Default: NULL.
+    const char *chat_template;
+    // A JSON object of further variables for the template, such as "tools" or "enable_thinking". Default: NULL.
+    const char *variables;
+} px_chat_options;
 
 // A PX_CELL_ constant.
 typedef uint32_t px_cell;
@@ -870,6 +892,41 @@ typedef struct px_nccl_id {
 // fails it. It may use the model.
 typedef px_status (*px_token_callback)(void *user, int32_t token);
 
+// A new token of a reply, or the end of that reply. Its pointers last until the callback returns.
+typedef struct px_generation_event {
+    size_t struct_size;
+    // The index of the prompt.
+    size_t sequence;
+    // The new token, or -1 in the last event of a reply.
+    int32_t token;
+    // PX_STOPPED_NOT_YET, except in the last event of a reply.
+    px_stop_reason stop_reason;
+    // What the reply's text has gained, as whole characters of UTF-8 with a terminating 0. It has no special
+    // tokens and no stop string, and is empty without a tokenizer.
+    const char *text;
+    size_t text_bytes;
+    // The token's log-probability, if the options ask for it.
+    double log_probability;
+    // The most likely tokens with their log-probabilities, in falling order.
+    const int32_t *top_tokens;
+    const double *top_log_probabilities;
+    size_t top_count;
+} px_generation_event;
+
+// Gets each new token of each reply, and then one last event for that reply. Returns PX_OK to go on or
+// PX_STOP to end that reply; anything else fails the generation. It may use the model, but not the state.
+typedef px_status (*px_event_callback)(void *user, const struct px_generation_event *event);
+
+// May change the logits before the next token of a reply is chosen; minus infinity rules a token out.
+// `sequence` is the index of the prompt, and `tokens` are those of the prompt and of the reply so far.
+// It returns what a px_event_callback does.
+typedef px_status (*px_logits_callback)(void *user,
+                                        size_t sequence,
+                                        const int32_t *tokens,
+                                        size_t token_count,
+                                        float *logits,
+                                        size_t logit_count);
+
 typedef struct px_generate_options {
     size_t struct_size;
     // Divides the logits before a token is drawn. 0, the default, takes the most likely token.
@@ -880,7 +937,7 @@ typedef struct px_generate_options {
     double top_p;
     // With a token's position, it decides the draw; 0.
     uint64_t seed;
-    // 0, the default, or PX_GENERATE_IGNORE_END.
+    // PX_GENERATE_ flags. Default: 0.
     uint64_t flags;
     // The tokens after which to stop. Without any, as by default, the eos_token_id of the model's folder.
     const int32_t *end_tokens;
@@ -888,6 +945,38 @@ typedef struct px_generate_options {
     // May be NULL.
     px_token_callback on_token;
     void *on_token_user;
+    // Divides the positive logits, and multiplies the negative ones, of the tokens that the prompt or the
+    // reply has. It is applied first. Default: 1.
+    double repetition_penalty;
+    // After `top_p`, drops the tokens that are less than this many times as likely as the best. Default: 0.
+    double min_p;
+    // Whether to compute log-probabilities. They are those of the distribution that the token is drawn from,
+    // after all options; a greedy choice counts as a temperature of 1 without any cut. Default: 0.
+    px_bool log_probabilities;
+    // 0.
+    uint32_t reserved;
+    // For how many of the most likely tokens each event has them. Above 0 it implies the former. Default: 0.
+    int64_t top_log_probabilities;
+    // Gives the events their text. Stop strings need it. Default: NULL.
+    struct px_tokenizer *tokenizer;
+    // A reply ends as soon as its text has one of these. Its text then ends before that string, while
+    // its tokens include it. Default: none.
+    const char *const *stop_strings;
+    size_t stop_string_count;
+    // May be NULL.
+    px_event_callback on_event;
+    void *on_event_user;
+    // It is called after the repetition penalty and before the temperature. May be NULL.
+    px_logits_callback on_logits;
+    void *on_logits_user;
+    // A flag that another thread or a signal handler may set to 1, with an atomic store. All replies then
+    // end with PX_STOPPED_REQUEST, even within a prompt. Default: NULL.
+    const px_bool *stop;
+    // A seed for each prompt in place of `seed`, so that equal prompts get different replies. Default: none.
+    const uint64_t *seeds;
+    size_t seed_count;
+    // The most sequences that px_model_generate_batch runs at once, if it has no state. Default: 32.
+    int64_t batch_size;
 } px_generate_options;
 
 typedef struct px_generation {
@@ -900,6 +989,10 @@ typedef struct px_generation {
     // Until the first token, and in all.
     double prompt_seconds;
     double seconds;
+    // The tokens of the prompt that did not have to be computed, because the cache had them.
+    size_t reused_token_count;
+    // The sum over the new tokens, if the options ask for log-probabilities.
+    double log_probability;
 } px_generation;
 
 // A PX_EXPLAIN_ constant. The five that begin with EPSILON are composites: dense layers take the
@@ -1544,6 +1637,12 @@ typedef struct px_encode_options {
 
 // The validation loss did not improve for `patience` epochs.
 #define PX_STOPPED_PATIENCE 9
+
+// The generated text reached one of the stop strings.
+#define PX_STOPPED_STRING 10
+
+// The flag `stop` of the generation's options was set.
+#define PX_STOPPED_REQUEST 11
 
 // px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
 // mse_loss averages over all elements instead. The targets have the output's shape, where a last axis of 1 may be left out, and
@@ -2336,6 +2435,55 @@ px_status px_group_norm_backward(struct px_device *device,
                                  const struct px_tensor *dx,
                                  const struct px_tensor *dweight,
                                  const struct px_tensor *dbias);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_chat_options_init(struct px_chat_options *options, size_t size);
+
+// Encodes a conversation with the model's chat template. Each message has a role, such as "system", "user"
+// or "assistant", and a content. Messages with further fields, such as calls of tools, go into the options'
+// `variables` as "messages", and `message_count` is then 0. `tokens`, `capacity` and `token_count` are as in
+// px_tokenizer_encode.
+//
+// Only the template's own text gives control tokens: messages and variables stay text, whatever they
+// spell. A tokenizer without a template is PX_ERROR_NOT_FOUND, a conversation that the template refuses
+// is PX_ERROR_DATA, and a template that fails or takes too much time or memory is PX_ERROR_FORMAT.
+px_status px_tokenizer_encode_chat(struct px_tokenizer *tokenizer,
+                                   const char *const *roles,
+                                   const char *const *contents,
+                                   size_t message_count,
+                                   const struct px_chat_options *options,
+                                   int32_t *tokens,
+                                   size_t capacity,
+                                   size_t *token_count);
+
+// Makes a decoder for the tokens of a tokenizer. Its text ends before the first of the stop strings, of which
+// there may be none. `flags` is 0, or PX_TOKENIZER_NO_SPECIAL to leave special tokens out. Free it with
+// px_decoder_free.
+px_status px_decoder_create(struct px_tokenizer *tokenizer,
+                            const char *const *stop_strings,
+                            size_t stop_string_count,
+                            uint64_t flags,
+                            struct px_decoder **out);
+
+// Frees the decoder.
+px_status px_decoder_free(struct px_decoder *decoder);
+
+// Adds tokens, and gives the text that they make certain, which may be empty. The decoder holds back an
+// unfinished character, and text that may be the beginning of a stop string. All pieces, joined, equal what
+// px_tokenizer_decode gives for all tokens, up to the first stop string. `flags` is 0 or PX_DECODER_END.
+//
+// `text`, `capacity` and `text_bytes` are as in px_tokenizer_decode. The tokens only count as added once their
+// text has been written, so after asking for its length, or after PX_ERROR_BOUNDS, push them again.
+px_status px_decoder_push(struct px_decoder *decoder,
+                          const int32_t *tokens,
+                          size_t token_count,
+                          uint64_t flags,
+                          char *text,
+                          size_t capacity,
+                          size_t *text_bytes);
+
+// Says whether the text has reached a stop string. From then on the decoder gives no more text.
+px_status px_decoder_stopped(struct px_decoder *decoder, px_bool *out);
 
 // One step of an RNN: `next_h = activation(input_gates + hidden_gates)`, with PX_UNARY_TANH or
 // PX_UNARY_RELU.
@@ -4124,9 +4272,42 @@ px_status px_model_generate(struct px_model *model,
                             int32_t *tokens,
                             struct px_generation *result);
 
-// Makes a state that has seen nothing; it takes its memory with the first piece. `max_length` is the
-// number of positions that attention gets room for, and may be 0 for a model without any, whose
-// memory does not grow. Free it with px_state_free.
+// Does what px_model_generate does, on a state that keeps the prompt and the reply for the next call.
+// The prompt is the whole conversation. As far as it begins with the tokens that the state has, they are not
+// computed again, unless the model has changed; the state's other tokens are dropped. With
+// PX_GENERATE_APPEND the prompt instead follows all that the state has. With `max_tokens` 0 it only reads the prompt.
+//
+// A prompt past the model's context or the state's `max_length` is PX_ERROR_SHAPE, and leaves the state as
+// it was. A reply that fills either ends with PX_STOPPED_CONTEXT.
+px_status px_model_continue(struct px_model *model,
+                            struct px_state *state,
+                            const int32_t *prompt,
+                            size_t prompt_count,
+                            size_t max_tokens,
+                            const struct px_generate_options *options,
+                            int32_t *tokens,
+                            struct px_generation *result);
+
+// Continues several prompts at once, which is faster than one by one. Each reply ends by itself, and is
+// what px_model_generate would give. `prompts` holds the tokens of all prompts end to end, and `lengths`
+// says how many each has. The reply to prompt `i` goes to `tokens + i * max_tokens`, and its result to
+// `results[i]`; either array may be NULL.
+//
+// `state` may be NULL. Otherwise it keeps a sequence for each prompt, as in px_model_continue.
+px_status px_model_generate_batch(struct px_model *model,
+                                  struct px_state *state,
+                                  const int32_t *prompts,
+                                  size_t token_count,
+                                  const int64_t *lengths,
+                                  size_t prompt_count,
+                                  size_t max_tokens,
+                                  const struct px_generate_options *options,
+                                  int32_t *tokens,
+                                  struct px_generation *results);
+
+// Makes a state that has seen nothing; it takes its memory with the first piece. With a `max_length` of 0,
+// attention's memory grows as it is needed. Otherwise attention gets room for that many positions
+// of each sequence at once, and takes no more. Free it with px_state_free.
 px_status px_state_create(struct px_device *device,
                           int64_t max_length,
                           struct px_state **out);
@@ -4137,14 +4318,32 @@ px_status px_state_free(struct px_state *state);
 // Forgets all pieces, and keeps the memory for new sequences.
 px_status px_state_reset(struct px_state *state);
 
-// How many positions it has seen.
+// Cuts each longer sequence to its first `length` positions. Recurrent layers then compute the tokens since
+// the start of an earlier reply again, with the next call. They cannot go back within what px_model_feed
+// gave them, except to 0: that is PX_ERROR_UNSUPPORTED, and px_state_clone serves instead.
+px_status px_state_rewind(struct px_state *state,
+                          int64_t length);
+
+// Makes an independent copy of a state, from which its sequences can go on in another way. Free it with
+// px_state_free.
+px_status px_state_clone(struct px_state *state,
+                         struct px_state **out);
+
+// Gives the length of each sequence, and sets `count` to their number, which is 0 if the state has seen
+// nothing. With `lengths` NULL and `capacity` 0 it only sets `count`.
+px_status px_state_lengths(struct px_state *state,
+                           int64_t *lengths,
+                           size_t capacity,
+                           size_t *count);
+
+// Gives the number of positions of the state's longest sequence, generated tokens included.
 px_status px_state_length(struct px_state *state, int64_t *out);
 
 // px_model_predict for the next piece of each sequence, which gives what the whole sequences would
-// give at these positions. The pieces of a state have one batch size, which is 1 with attention. No
+// give at these positions. The pieces of a state have one batch size. No
 // layer may look at later positions or be masked, and none that sees a sequence may be custom.
 //
-// A piece that fails halfway, for a token out of range or a lack of memory, spoils what the state
+// A piece that fails halfway, for a token out of range or a lack of memory, spoils what recurrent layers
 // had seen before. Later pieces are then PX_ERROR_STATE until px_state_reset; where a GPU reported
 // the fault late, their results are unspecified instead.
 px_status px_model_feed(struct px_model *model,

@@ -391,6 +391,22 @@ class State : public Handle<px_state, px_state_free> {
     explicit State(px_device *device, int64_t max_length = 0) {
         create(px_state_create, device, max_length);
     }
+
+    State clone() const {
+        State copy;
+        copy.create(px_state_clone, get());
+        return copy;
+    }
+
+    int64_t length() const {
+        int64_t length = 0;
+        check(px_state_length(get(), &length));
+        return length;
+    }
+    void rewind(int64_t length) { check(px_state_rewind(get(), length)); }
+
+  private:
+    State() noexcept = default;
 };
 
 class Optimizer : public Handle<px_optimizer, px_optimizer_free> {
@@ -442,18 +458,25 @@ class Tokenizer : public Handle<px_tokenizer, px_tokenizer_free> {
     explicit Tokenizer(const std::string &path) { create(px_tokenizer_load, path.c_str()); }
 
     std::vector<int32_t> encode(std::string_view text, uint64_t flags = 0) const {
-        // Nearly always enough, which spares encoding it twice.
-        size_t count = text.size() + 16;
-        std::vector<int32_t> tokens;
-        px_status status = PX_OK;
-        do {
-            tokens.resize(count);
-            status = px_tokenizer_encode(get(), text.data(), text.size(), flags, tokens.data(),
-                                         tokens.size(), &count);
-        } while (status == PX_ERROR_BOUNDS && count > tokens.size());
-        check(status);
-        tokens.resize(count);
-        return tokens;
+        return fetch_tokens(text.size() + 16, px_tokenizer_encode, text.data(), text.size(), flags);
+    }
+
+    struct Message {
+        std::string role, content;
+    };
+
+    std::vector<int32_t>
+    encode_chat(const std::vector<Message> &messages,
+                const px_chat_options &options = defaults(px_chat_options_init)) const {
+        std::vector<const char *> roles, contents;
+        size_t guess = 1024;
+        for (const Message &message : messages) {
+            roles.push_back(message.role.c_str());
+            contents.push_back(message.content.c_str());
+            guess += message.content.size() + 16;
+        }
+        return fetch_tokens(guess, px_tokenizer_encode_chat, roles.data(), contents.data(),
+                            messages.size(), &options);
     }
 
     TextBatch
@@ -469,6 +492,40 @@ class Tokenizer : public Handle<px_tokenizer, px_tokenizer_free> {
 
     std::string decode(const std::vector<int32_t> &tokens, uint64_t flags = 0) const {
         return detail::fetch_text(px_tokenizer_decode, get(), tokens.data(), tokens.size(), flags);
+    }
+
+  private:
+    // The guess at their number is nearly always enough, which spares encoding twice.
+    template <class Function, class... Arguments>
+    std::vector<int32_t> fetch_tokens(size_t count, Function encode, Arguments... arguments) const {
+        std::vector<int32_t> tokens;
+        px_status status = PX_OK;
+        do {
+            tokens.resize(count);
+            status = encode(get(), arguments..., tokens.data(), tokens.size(), &count);
+        } while (status == PX_ERROR_BOUNDS && count > tokens.size());
+        check(status);
+        tokens.resize(count);
+        return tokens;
+    }
+};
+
+class Decoder : public Handle<px_decoder, px_decoder_free> {
+  public:
+    explicit Decoder(px_tokenizer *tokenizer, const std::vector<std::string> &stop_strings = {},
+                     uint64_t flags = 0) {
+        const auto strings = detail::c_strings(stop_strings);
+        create(px_decoder_create, tokenizer, strings.data(), strings.size(), flags);
+    }
+
+    std::string push(const std::vector<int32_t> &tokens, uint64_t flags = 0) {
+        return detail::fetch_text(px_decoder_push, get(), tokens.data(), tokens.size(), flags);
+    }
+
+    bool stopped() const {
+        px_bool stopped = 0;
+        check(px_decoder_stopped(get(), &stopped));
+        return stopped != 0;
     }
 };
 
@@ -720,6 +777,8 @@ class Model : public Handle<px_model, px_model_free> {
   public:
     struct Continuation : px_generation {
         std::vector<int32_t> tokens;
+        // Empty unless the options have a tokenizer.
+        std::string text;
     };
 
     struct Explained {
@@ -1004,27 +1063,56 @@ class Model : public Handle<px_model, px_model_free> {
     Continuation
     generate(const std::vector<int32_t> &prompt, size_t max_tokens,
              const px_generate_options &options = defaults(px_generate_options_init)) const {
-        return generate(prompt, max_tokens, options, [&](int32_t token) {
-            return options.on_token ? options.on_token(options.on_token_user, token) : PX_OK;
-        });
+        return generate(nullptr, prompt, max_tokens, options);
     }
 
     // `on_token(int32_t)` returns nothing, or PX_OK or PX_STOP.
     template <class OnToken>
     Continuation generate(const std::vector<int32_t> &prompt, size_t max_tokens,
                           px_generate_options options, OnToken on_token) const {
-        Continuation result{detail::sized<px_generation>(), {}};
-        auto receive = [&](int32_t token) {
-            result.tokens.push_back(token);
-            return on_token(token);
-        };
-        options.on_token_user = &receive;
+        options.on_token_user = &on_token;
         options.on_token = [](void *user, int32_t token) noexcept {
-            return detail::call_back(*static_cast<decltype(receive) *>(user), token);
+            return detail::call_back(*static_cast<OnToken *>(user), token);
         };
-        check(px_model_generate(get(), prompt.data(), prompt.size(), max_tokens, &options, nullptr,
-                                &result));
-        return result;
+        return generate(prompt, max_tokens, options);
+    }
+
+    // px_model_continue.
+    Continuation
+    generate(px_state *state, const std::vector<int32_t> &prompt, size_t max_tokens,
+             const px_generate_options &options = defaults(px_generate_options_init)) const {
+        return generate_batch(state, {prompt}, max_tokens, options).front();
+    }
+
+    // The state may be null.
+    std::vector<Continuation>
+    generate_batch(px_state *state, const std::vector<std::vector<int32_t>> &prompts,
+                   size_t max_tokens,
+                   px_generate_options options = defaults(px_generate_options_init)) const {
+        std::vector<int32_t> tokens;
+        std::vector<int64_t> lengths;
+        for (const auto &prompt : prompts) {
+            tokens.insert(tokens.end(), prompt.begin(), prompt.end());
+            lengths.push_back(static_cast<int64_t>(prompt.size()));
+        }
+        std::vector<px_generation> results(prompts.size(), detail::sized<px_generation>());
+        std::vector<Continuation> replies(prompts.size());
+        auto receive = [&replies, given = options](const px_generation_event *event) {
+            if (event->token >= 0) replies[event->sequence].tokens.push_back(event->token);
+            replies[event->sequence].text.append(event->text, event->text_bytes);
+            return given.on_event ? given.on_event(given.on_event_user, event) : PX_OK;
+        };
+        options.on_event_user = &receive;
+        options.on_event = [](void *user, const px_generation_event *event) noexcept {
+            return detail::call_back(*static_cast<decltype(receive) *>(user), event);
+        };
+        check(px_model_generate_batch(get(), state, tokens.data(), tokens.size(), lengths.data(),
+                                      lengths.size(), max_tokens, &options, nullptr,
+                                      results.data()));
+        for (size_t i = 0; i < results.size(); i++) {
+            static_cast<px_generation &>(replies[i]) = results[i];
+        }
+        return replies;
     }
 
     // With `nodes`, the relevance is theirs. Those of the options have no count, and are refused.

@@ -150,7 +150,7 @@ struct Masks {
     Count lead;
 
     DEVICE Masks(const Attention &a, Count sample) : a(a), sample(sample) {
-        keys = Count(a.used_keys ? greater(lesser(*a.used_keys, a.keys), i64(0)) : a.keys);
+        keys = Count(a.used_keys ? greater(lesser(a.used_keys[sample], a.keys), i64(0)) : a.keys);
         lead = a.causal ? keys - Count(a.queries) : keys + Band::WIDE;
     }
 

@@ -147,7 +147,7 @@ KERNEL(attention_stretches, Attention) {
         Share share{i64(head / a.key_heads), i64(head % a.key_heads), i64(task % parts * ROWS),
                     i64(task / per_stretch * STRETCH)};
         const Masks masks(a, share.sample);
-        if (share.first_key >= masks.keys) return;
+        if (share.first_key >= masks.keys) continue;
         share.rows = i32(lesser(rows - share.first_row, u64(ROWS)));
         share.keys = i32(lesser(masks.keys - share.first_key, i64(STRETCH)));
         UNROLL for (i32 r = 0; r < ROWS; r++) share.seen[r] =
@@ -169,11 +169,12 @@ KERNEL(attention_stretches, Attention) {
 
 // A thread for each element of the output.
 KERNEL(attention_merge, Attention) {
-    const i64 stretches = divide_up(Masks(a, 0).keys, STRETCH), pitch = a.channels + 2;
+    const i64 pitch = a.channels + 2;
     for (u64 task = thread_number(); task < u64(a.batch * a.heads * a.queries * a.channels);
          task += thread_count()) {
         const i64 row = task / a.channels, channel = task % a.channels, query = row % a.queries,
                   head = row / a.queries % a.heads, sample = row / a.queries / a.heads;
+        const i64 stretches = divide_up(Masks(a, sample).keys, STRETCH);
         const T *partials = partial_of(a, row, 0);
         T largest = -infinity(), sum = 0, total = 0;
         for (i64 i = 0; i < stretches; i++) largest = larger(largest, partials[i * pitch]);

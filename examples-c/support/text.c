@@ -9,9 +9,6 @@
 // Encoding takes much more memory than the text, so a file goes in pieces.
 enum { PIECE_BYTES = 1024 * 1024 };
 
-static const char REPLACEMENT[] = "\xEF\xBF\xBD";
-enum { MARK_BYTES = 3 };
-
 static void *resize(void *memory, size_t bytes) {
     void *resized = realloc(memory, bytes + 1);
     if (!resized) fail("cannot allocate %zu bytes", bytes);
@@ -70,54 +67,23 @@ token_list read_tokens(px_tokenizer *tokenizer, const char *path, const char *en
     return list;
 }
 
-static char *decode(px_tokenizer *tokenizer, const int32_t *ids, size_t count, size_t *bytes) {
-    CHECK(px_tokenizer_decode(tokenizer, ids, count, 0, NULL, 0, bytes));
-    char *text = resize(NULL, *bytes);
-    CHECK(px_tokenizer_decode(tokenizer, ids, count, 0, text, *bytes + 1, bytes));
-    return text;
-}
-
-size_t settled_length(const char *text, size_t bytes) {
-    while (bytes >= MARK_BYTES && memcmp(text + bytes - MARK_BYTES, REPLACEMENT, MARK_BYTES) == 0) {
-        bytes -= MARK_BYTES;
-    }
-    return bytes;
-}
-
-// A token's spacing may depend on the tokens before it, so those that were settled last are decoded
-// along with the new ones.
-char *take_new_text(text_stream *stream, const token_list *list, bool is_last, size_t *bytes) {
-    const int32_t *context = list->ids + stream->context;
-    size_t known;
-    char *before = decode(stream->tokenizer, context, stream->settled - stream->context, &known);
-    char *text = decode(stream->tokenizer, context, list->count - stream->context, bytes);
-    if (*bytes >= known && memcmp(text, before, known) == 0) {
-        *bytes -= known;
-        memmove(text, text + known, *bytes + 1);
-    } else {
-        // One stray byte token spoils the whole run of byte tokens that it is in.
-        free(text);
-        text = decode(stream->tokenizer, list->ids + stream->settled, list->count - stream->settled,
-                      bytes);
-    }
-    free(before);
-    if (!is_last && settled_length(text, *bytes) < *bytes) *bytes = 0;
-    text[*bytes] = '\0';
-    if (*bytes > 0) {
-        stream->context = stream->settled;
-        stream->settled = list->count;
-    }
+static char *take_text(px_decoder *decoder, const int32_t *ids, size_t count, bool is_last) {
+    const uint64_t flags = is_last ? PX_DECODER_END : 0;
+    size_t bytes;
+    CHECK(px_decoder_push(decoder, ids, count, flags, NULL, 0, &bytes));
+    char *text = resize(NULL, bytes);
+    CHECK(px_decoder_push(decoder, ids, count, flags, text, bytes + 1, &bytes));
     return text;
 }
 
 char **split_into_tokens(px_tokenizer *tokenizer, const token_list *list) {
-    text_stream stream = {.tokenizer = tokenizer};
+    px_decoder *decoder;
+    CHECK(px_decoder_create(tokenizer, NULL, 0, 0, &decoder));
     char **texts = (char **)resize(NULL, list->count * sizeof *texts);
     for (size_t i = 0; i < list->count; i++) {
-        size_t bytes;
-        texts[i] =
-            take_new_text(&stream, &(token_list){list->ids, i + 1}, i + 1 == list->count, &bytes);
+        texts[i] = take_text(decoder, list->ids + i, 1, i + 1 == list->count);
     }
+    CHECK(px_decoder_free(decoder));
     return texts;
 }
 

@@ -132,6 +132,7 @@ impl<const N: usize> Walk<N> {
 }
 
 /// The rows of an operand along one axis, numbered in row-major order.
+#[derive(Clone)]
 pub struct Rows {
     starts: Walk<1>,
     stride: usize,

@@ -11,7 +11,7 @@ const SLOT_BITS: u32 = 24;
 const KIND_SHIFT: u32 = 56;
 /// No address has these bits in its top byte.
 const TAG: usize = 0x70;
-const KINDS: [&str; 10] = [
+const KINDS: [&str; 11] = [
     "device",
     "buffer",
     "BLAS",
@@ -22,6 +22,7 @@ const KINDS: [&str; 10] = [
     "table",
     "collective",
     "profile",
+    "decoder",
 ];
 
 /// An opaque C type, and the object that its handles stand for.

@@ -55,6 +55,7 @@ mod conv;
 mod pool;
 
 mod channel_norm;
+mod chat;
 
 mod cells;
 
@@ -150,12 +151,12 @@ mod picture;
 pub use self::{adapters::*, classes::*, labels::*, loss_options::*, text_batches::*};
 
 pub use self::{
-    arithmetic_layers::*, attention::*, buffer::*, cells::*, channel_norm::*, checkpoints::*,
-    collective::*, conv::*, device::*, discovery::*, dlpack::*, elementwise::*, explain::*,
-    field::*, files::*, fit::*, gate::*, generate::*, heatmap::*, image_layers::*, index::*,
-    layers::*, logic::*, logic_layers::*, loss::*, matmul::*, minimize::*, model::*, nodes::*,
-    norm::*, onnx::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*, profile::*,
-    quantized::*, random::*, recurrent::*, recurrent_layers::*, reduce::*, registry::*,
+    arithmetic_layers::*, attention::*, buffer::*, cells::*, channel_norm::*, chat::*,
+    checkpoints::*, collective::*, conv::*, device::*, discovery::*, dlpack::*, elementwise::*,
+    explain::*, field::*, files::*, fit::*, gate::*, generate::*, heatmap::*, image_layers::*,
+    index::*, layers::*, logic::*, logic_layers::*, loss::*, matmul::*, minimize::*, model::*,
+    nodes::*, norm::*, onnx::*, optimizer::*, passes::*, picture::*, pool::*, pretrained::*,
+    profile::*, quantized::*, random::*, recurrent::*, recurrent_layers::*, reduce::*, registry::*,
     relevance::*, resample::*, retention::*, rl::*, rope::*, scan::*, scan_layers::*, select::*,
     shape_layers::*, shapes::*, softmax::*, state::*, status::*, table::*, tensor::*, tokenizer::*,
     transformer_layers::*, version::*, views::*, weights::*,

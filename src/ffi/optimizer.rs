@@ -59,6 +59,10 @@ pub const PX_STOPPED_END_TOKEN: px_stop_reason = 7;
 pub const PX_STOPPED_CONTEXT: px_stop_reason = 8;
 /// The validation loss did not improve for `patience` epochs.
 pub const PX_STOPPED_PATIENCE: px_stop_reason = 9;
+/// The generated text reached one of the stop strings.
+pub const PX_STOPPED_STRING: px_stop_reason = 10;
+/// The flag `stop` of the generation's options was set.
+pub const PX_STOPPED_REQUEST: px_stop_reason = 11;
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -23,9 +23,9 @@ impl Handle for px_state {
     const KIND: usize = 6;
 }
 
-/// Makes a state that has seen nothing; it takes its memory with the first piece. `max_length` is the
-/// number of positions that attention gets room for, and may be 0 for a model without any, whose
-/// memory does not grow. Free it with px_state_free.
+/// Makes a state that has seen nothing; it takes its memory with the first piece. With a `max_length` of 0,
+/// attention's memory grows as it is needed. Otherwise attention gets room for that many positions
+/// of each sequence at once, and takes no more. Free it with px_state_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_create(
     device: *mut px_device,
@@ -33,7 +33,7 @@ pub extern "C" fn px_state_create(
     out: Option<&mut MaybeUninit<*mut px_state>>,
 ) -> px_status {
     guard("px_state_create", || {
-        let max_length = extent("max_length", max_length)?;
+        let max_length = Some(extent("max_length", max_length)?).filter(|&length| length > 0);
         produce("out", out, || {
             handles::insert(Turn::new("state", Stream::new(&open_device(device)?, max_length)?))
         })
@@ -52,7 +52,52 @@ pub extern "C" fn px_state_reset(state: *mut px_state) -> px_status {
     guard("px_state_reset", || handles::get("state", state)?.take(Stream::reset))
 }
 
-/// How many positions it has seen.
+/// Cuts each longer sequence to its first `length` positions. Recurrent layers then compute the tokens since
+/// the start of an earlier reply again, with the next call. They cannot go back within what px_model_feed
+/// gave them, except to 0: that is PX_ERROR_UNSUPPORTED, and px_state_clone serves instead.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_state_rewind(state: *mut px_state, length: i64) -> px_status {
+    guard("px_state_rewind", || {
+        let length = extent("length", length)?;
+        handles::get("state", state)?.take(|stream| stream.rewind(length))
+    })
+}
+
+/// Makes an independent copy of a state, from which its sequences can go on in another way. Free it with
+/// px_state_free.
+#[unsafe(no_mangle)]
+pub extern "C" fn px_state_clone(
+    state: *mut px_state,
+    out: Option<&mut MaybeUninit<*mut px_state>>,
+) -> px_status {
+    guard("px_state_clone", || {
+        produce("out", out, || {
+            let copy = handles::get("state", state)?.take(|stream| stream.duplicate())?;
+            handles::insert(Turn::new("state", copy))
+        })
+    })
+}
+
+/// Gives the length of each sequence, and sets `count` to their number, which is 0 if the state has seen
+/// nothing. With `lengths` NULL and `capacity` 0 it only sets `count`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_state_lengths(
+    state: *mut px_state,
+    lengths: *mut i64,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) -> px_status {
+    guard("px_state_lengths", || {
+        let count = required("count", count)?;
+        check_room("lengths", lengths, capacity)?;
+        let own = handles::get("state", state)?.take(|stream| stream.lengths())?;
+        count.write(own.len());
+        // SAFETY: NULL, or room for `capacity`, as documented.
+        unsafe { fill(&own, lengths, capacity) }
+    })
+}
+
+/// Gives the number of positions of the state's longest sequence, generated tokens included.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_length(
     state: *mut px_state,
@@ -66,10 +111,10 @@ pub extern "C" fn px_state_length(
 }
 
 /// px_model_predict for the next piece of each sequence, which gives what the whole sequences would
-/// give at these positions. The pieces of a state have one batch size, which is 1 with attention. No
+/// give at these positions. The pieces of a state have one batch size. No
 /// layer may look at later positions or be masked, and none that sees a sequence may be custom.
 ///
-/// A piece that fails halfway, for a token out of range or a lack of memory, spoils what the state
+/// A piece that fails halfway, for a token out of range or a lack of memory, spoils what recurrent layers
 /// had seen before. Later pieces are then PX_ERROR_STATE until px_state_reset; where a GPU reported
 /// the fault late, their results are unspecified instead.
 #[unsafe(no_mangle)]

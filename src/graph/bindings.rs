@@ -1,5 +1,6 @@
 //! The memory that a plan runs on.
 
+use super::cache::Cache;
 use super::program::{Place, Program, ValueId};
 use super::store::{Gradient, Weights};
 use crate::memory::{DeviceId, Tensor, View};
@@ -35,19 +36,6 @@ impl Storage {
     pub fn loss_factor(&self, inverse: bool) -> Option<View> {
         self.loss_scale.as_ref().map(|scale| scale.factors.at(inverse.into()))
     }
-}
-
-/// What a stream remembers of the positions that it has seen.
-pub struct Cache {
-    /// Flat: for each attention layer its keys and then its values, as (heads, capacity, channels).
-    pub memory: View,
-    pub capacity: usize,
-    /// One i64 on the device: how many tokens it holds after this run.
-    pub used: View,
-    /// Of this run's tokens, on the device.
-    pub positions: View,
-    /// Flat, in f32 or wider, and all zeros at the start.
-    pub state: Tensor,
 }
 
 /// The positions of a run's f64 results.
@@ -103,7 +91,9 @@ impl Bindings<'_> {
             Place::Port(index) => self.ports[index].clone(),
             Place::Slot(slot) => part(self.results, slot),
             Place::BatchStatistic(start) => part(&storage.batch_statistics, start),
-            Place::State(start) => part(&self.cache.expect("a stream has its cache").state, start),
+            Place::State(start) => {
+                self.cache.expect("a stream has its cache").state(start, value.layout.shape)
+            }
         }
     }
 }

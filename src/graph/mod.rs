@@ -3,6 +3,7 @@
 
 mod adapters;
 mod bindings;
+mod cache;
 mod dim;
 mod instruction;
 mod losses;
@@ -27,7 +28,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use adapters::{AdapterSettings, FACTOR_ENDINGS};
-pub use bindings::{Cache, LossScale, Storage};
+pub use bindings::{LossScale, Storage};
+pub use cache::{Cache, CacheParts};
 pub use dim::Dim;
 pub use losses::{LossOptions, Losses, OutputLoss, Reduction};
 pub use operator::Operator;

@@ -4,6 +4,7 @@ use std::ops::Index;
 
 use bytemuck::Pod;
 
+use super::cache::CacheParts;
 use super::instruction::{Instruction, Work};
 use crate::base::{Dims, Dtype, Layout, Result, reserve};
 
@@ -89,9 +90,7 @@ pub struct Program {
     /// Whether an instruction draws random numbers.
     pub draws: bool,
     pub arena_bytes: usize,
-    /// The elements that the cache holds for each token.
-    pub cache_width: usize,
-    pub state_len: usize,
+    pub cache_parts: CacheParts,
 }
 
 impl Index<ValueId> for Program {

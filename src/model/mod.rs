@@ -24,24 +24,23 @@ mod pretrained;
 mod quantize;
 mod ranks;
 mod resume;
-mod sampling;
 mod search;
 mod steps;
 mod stream;
 mod target;
 mod weights;
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 pub use batches::{Request as BatchRequest, Source};
 pub use checkpoint::{load_optimizer, save_optimizer};
 pub use explain::Request;
 pub use fit::{FitOptions, FitProgress};
-pub use generate::GenerateOptions;
+pub use generate::{Event, GenerateOptions, Generation, Listener, Sampling};
 pub use passes::PassOptions;
 pub use patience::Patience;
 pub use pretrained::PretrainedOptions;
-pub use sampling::Sampling;
 pub use stream::Stream;
 pub use target::{Classes, Target};
 pub use weights::WeightsOptions;
@@ -94,6 +93,8 @@ struct Memory {
     /// Apart, so that other calls between a forward and its backward pass disturb nothing.
     split_runner: Option<Runner>,
     awaits_backward: bool,
+    /// No other model has this number, and it changes with the model's layers and precision.
+    edition: u64,
     /// One f64: the number of terms of the loss whose gradient the model holds.
     gradient_terms: Tensor,
     /// Whether that gradient could only be computed with a smaller loss scale than the model's.
@@ -337,6 +338,11 @@ impl State {
     }
 }
 
+fn new_edition() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Memory {
     /// Without any weights.
     fn new(device: &Arc<Device>, seed: u64) -> Result<Self> {
@@ -354,6 +360,7 @@ impl Memory {
             runner: Runner::new(device)?,
             split_runner: None,
             awaits_backward: false,
+            edition: new_edition(),
             gradient_terms,
             needed_smaller_scale: false,
             earlier_gradient: None,
@@ -402,7 +409,7 @@ impl Memory {
     fn forget_plans(&mut self) {
         self.runner.forget_plans();
         self.split_runner.iter_mut().for_each(Runner::forget_plans);
-        self.awaits_backward = false;
+        (self.awaits_backward, self.edition) = (false, new_edition());
     }
 
     /// Of all parameters.

@@ -133,8 +133,8 @@ pub fn check_window(window: usize, causal: bool) -> Result {
 
 pub struct Attention {
     pub inputs: Attended,
-    /// One i64: only so many keys exist, and the causal mask aligns at the last of them. It lives on
-    /// the device, so that the same op serves a growing cache. Kernels clamp it to the keys.
+    /// A packed i64 for each sample: only so many keys exist, and the causal mask aligns at the last of
+    /// them. It lives on the device, so that the same op serves a growing cache. Kernels clamp it to the keys.
     pub used_keys: Option<View>,
     pub out: View,
     /// Each query's log-sum-exp of its scores; -inf if it sees no key.
@@ -151,13 +151,13 @@ impl Op for Attention {
     fn check(&self) -> Result {
         let inputs = &self.inputs;
         inputs.check()?;
-        expect_single("used_keys", &self.used_keys)?;
+        expect_shape("used_keys", &self.used_keys, &[inputs.sizes().batch].into())?;
         expect_dtype("used_keys", &self.used_keys, Dtype::I64)?;
         let is_plain = self.weights.is_none() && inputs.dropout == 0.0;
         ensure!(
-            self.used_keys.is_none() || is_plain,
+            self.used_keys.is_none_or(|used| used.is_packed() && is_plain),
             Internal,
-            "a cache has no weights or dropout"
+            "a cache has packed lengths, and no weights or dropout"
         );
         expect_like("out", &self.out, &inputs.q)?;
         inputs.check_lse(self.lse.as_ref())?;

@@ -18,6 +18,8 @@ pub enum StopReason {
     Token = 7,
     Context = 8,
     Patience = 9,
+    String = 10,
+    Request = 11,
 }
 
 pub struct Limits {

@@ -278,6 +278,20 @@ void tokens_reach_a_lambda(const px::Device &device, const std::string &folder) 
     EXPECT(own_thrown_by([&] {
                model.generate(prompt, 4, options, [](int32_t token) { throw Own{token}; });
            }) == whole.tokens[0]);
+
+    auto chatting = px::defaults(px_chat_options_init);
+    chatting.chat_template = "{{ messages[0].content }}";
+    EXPECT(tokenizer.encode_chat({{"user", "The heron"}}, chatting) == prompt);
+    auto with_text = options;
+    with_text.tokenizer = tokenizer;
+    px::State state(device);
+    const auto reply = model.generate(state, prompt, 4, with_text);
+    EXPECT(reply.tokens == whole.tokens && reply.text == tokenizer.decode(whole.tokens));
+    EXPECT(px::Decoder(tokenizer).push(whole.tokens, PX_DECODER_END) == reply.text);
+    const px::State copy = state.clone();
+    state.rewind(1);
+    EXPECT(state.length() == 1 && copy.length() == static_cast<int64_t>(prompt.size()) + 4);
+    EXPECT(model.generate_batch(nullptr, {{1}, prompt}, 4)[1].tokens == whole.tokens);
 }
 
 void an_adapter_learns_to_classify_texts(const px::Device &device, const std::string &folder) {

@@ -52,12 +52,9 @@ fn pieces_of_tokens_give_what_the_whole_does() {
             );
             ok(px_state_reset(state.0));
         }
-        let two = [token_rows(&device, 2, &[1, 2])];
-        refused(
-            state.try_feed(&model, &two[0], &model.output_for(&device, &two)),
-            PX_ERROR_UNSUPPORTED,
-            &["2 sequences"],
-        );
+        let two = || token_rows(&device, 2, ids);
+        let whole = model.predict_sequences(&device, &[two()]);
+        expect_close(name, &state.feed(&device, &model, two()), &whole, 1e-5);
     }
 }
 
@@ -84,7 +81,6 @@ fn what_cannot_be_fed_is_refused() {
         )
     };
     refused(feed(&sequences(Some(0)), 1), PX_ERROR_UNSUPPORTED, &["node 5", "later positions"]);
-    refused(feed(&sequences(Some(1)), 1), PX_ERROR_SHAPE, &["max_length of 0"]);
     ok(feed(&model, 2));
     refused(feed(&model, 3), PX_ERROR_STATE, &["batch size"]);
     assert_eq!(produced(|out| px_state_length(state.0, out)), 5);

@@ -101,6 +101,19 @@ def generate(device):
     return lambda: model.generate([1, 2], MANY, temperature=1, on_token=lambda _: px.STOP).tokens
 
 
+def converse(device):
+    path = folder("gpt2", n_embd=64, n_head=1, n_layer=1, n_positions=1000)
+    model = px.Model.load_pretrained(path, device=device, flags=lib.PX_PRETRAINED_FROM_SCRATCH)
+    state = px.State(device=device)
+
+    def two_turns():
+        turns = [[[1] * length, [2] * 200] for length in [3, 400]]
+        replies = [model.generate_batch(prompts, 2, state=state) for prompts in turns]
+        return [own.tokens for turn in replies for own in turn], state.clone().lengths()
+
+    return two_turns
+
+
 def clone(device):
     model = network(device, hidden=MANY)
     return lambda: digest(model.clone().parameters())
@@ -152,7 +165,7 @@ IN_OUR_HANDS = {
     "f16": fit("adamw", "f16", rows=2, hidden=MANY),
     "relevance": explain(),
     "integrated": explain(method="integrated_gradients", steps=1),
-} | {own.__name__: own for own in [convolve, feed, generate, clone, top_k, field]}
+} | {own.__name__: own for own in [convolve, feed, generate, converse, clone, top_k, field]}
 IN_OUR_HANDS |= {own.__name__: own for own in [train_sequences, explain_sequences, train_tokens]}
 
 

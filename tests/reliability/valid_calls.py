@@ -76,6 +76,8 @@ NUMBERS = {
     r"model_(transpose\.axis_count|(reshape|expand)\.rank)": 3,
     r"model_pad\.pad_count|model_(set_labels\.label|evaluate_classes\.class)_count": 2,
     r"model_label\.index": 1,
+    r"model_generate_batch\.token_count": 2,
+    r"state_rewind\.length": 0,
     r"model_(select\.index|conv_transpose2d\.output_padding)": 0,
     r"model_matmul\.b": lambda call: call.unfinished.custom_parameter([4], 0, 1),
     r"model_(gather\.indices|where\.condition)": lambda call: call.unfinished.scalar(1),
@@ -134,6 +136,7 @@ FIELDS = {
     r"op_definition\.forward": lambda call: callback("px_op_callback", lib.PX_OK),
     # So that a fit of any number of epochs ends.
     r"fit_options\.progress": lambda call: callback("px_fit_callback", lib.PX_STOP),
+    r"chat_options\.chat_template": lambda call: call.keep(ffi.new("char[]", b"{{ messages }}")),
     r"table_options\.target": lambda call: call.keep(ffi.new("char[]", b"vehicle")),
 }
 
@@ -292,6 +295,9 @@ class Call:
     def new_tokenizer(self):
         return self.keep(px.Tokenizer(DATA / "gpt2")).c
 
+    def new_decoder(self):
+        return self.keep(px.Decoder(px.Tokenizer(DATA / "gpt2"))).c
+
     def new_table(self):
         return self.made_by("px_table_load", "px_table **")
 
@@ -312,7 +318,7 @@ class Call:
         return next(call.arguments[own.name][0] for own in function.variables if own.type == c_type)
 
     def new_model(self):
-        if re.fullmatch("model_(generate|save_pretrained)", self.name):
+        if re.fullmatch(r"model_(generate\w*|continue|save_pretrained)", self.name):
             return self.keep(px.Model.load_pretrained(DATA / "gpt2", device=self.device)).c
         if self.name == "model_save_gguf":
             return self.keep(px.Model.load_pretrained(DATA / "llama", device=self.device)).c

@@ -7,7 +7,8 @@ from pulsatrix import c, constants, errors, ops, types
 from pulsatrix._batches import Batch, Spec
 from pulsatrix._callbacks import STOP
 from pulsatrix._device import Device, backend_info, default_device, devices
-from pulsatrix._model import ClassScores, Continuation, Explained, Mismatches, Model
+from pulsatrix._generation import Continuation, StopFlag
+from pulsatrix._model import ClassScores, Explained, Mismatches, Model
 from pulsatrix._node import Node
 from pulsatrix._objects import Blas, State
 from pulsatrix._optimizer import Optimizer
@@ -15,7 +16,7 @@ from pulsatrix._profile import Profile
 from pulsatrix._table import Column, Table
 from pulsatrix._tensor import Tensor, from_dlpack
 from pulsatrix._text import read_text
-from pulsatrix._tokenizer import TextBatch, Tokenizer
+from pulsatrix._tokenizer import Decoder, TextBatch, Tokenizer
 from pulsatrix.errors import Error
 
 __version__: str = c.ffi.string(c.lib.px_version()).decode()
@@ -27,6 +28,7 @@ __all__ = [
     "ClassScores",
     "Column",
     "Continuation",
+    "Decoder",
     "Device",
     "Error",
     "Explained",
@@ -37,6 +39,7 @@ __all__ = [
     "Profile",
     "Spec",
     "State",
+    "StopFlag",
     "Table",
     "Tensor",
     "TextBatch",

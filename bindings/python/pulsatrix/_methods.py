@@ -1166,8 +1166,18 @@ class StateMethods(Child):
         """px_state_reset. Forgets all pieces, and keeps the memory for new sequences."""
         check(lib.px_state_reset(self.c))
 
+    def rewind(self, length: int) -> None:
+        """px_state_rewind. Cuts each longer sequence to its first `length` positions. Recurrent
+        layers then compute the tokens since the start of an earlier reply again, with the
+        next call. They cannot go back within what px_model_feed gave them, except to 0: that
+        is PX_ERROR_UNSUPPORTED, and px_state_clone serves instead.
+        """
+        check(lib.px_state_rewind(self.c, length))
+
     def length(self) -> int:
-        """px_state_length. How many positions it has seen."""
+        """px_state_length. Gives the number of positions of the state's longest sequence,
+        generated tokens included.
+        """
         result = ffi.new("int64_t *")
         check(lib.px_state_length(self.c, result))
         return int(result[0])

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulsatrix._batches import Batch, Specs, declare, filler
-from pulsatrix._builders import Builders
 from pulsatrix._call import Call, several
 from pulsatrix._callbacks import calling_back, status_of
 from pulsatrix._convert import (
@@ -23,6 +22,7 @@ from pulsatrix._convert import (
     text,
 )
 from pulsatrix._device import Device, default_device
+from pulsatrix._generation import Generating
 from pulsatrix._node import FLOATS
 from pulsatrix._objects import State
 from pulsatrix._optimizer import Optimizer
@@ -37,8 +37,6 @@ from pulsatrix.types import (
     FilePath,
     FitOptions,
     FitProgress,
-    GenerateOptions,
-    Generation,
     Loss,
     LrpOptions,
     ModelOptions,
@@ -52,12 +50,6 @@ from pulsatrix.types import (
 Array = NDArray[Any]
 # How often a fit comes back to Python, which is when Ctrl-C takes effect.
 _SIGNAL_SECONDS = 0.2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Continuation(Generation):
-    tokens: list[int]
-    """The new ones, an end token included."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +81,7 @@ class ClassScores:
     f1: Array
 
 
-class Model(Builders):
+class Model(Generating):
     """A graph of layers and its parameters. Several inputs or targets are passed as a tuple."""
 
     _c_type = "px_model"
@@ -358,35 +350,6 @@ class Model(Builders):
         with calling_back("px_fit_callback", report) as settings.progress:
             check(function(self.c, *arguments, settings, result))
         return read(FitProgress, result)
-
-    def generate(
-        self,
-        prompt: Iterable[int],
-        max_tokens: int,
-        *,
-        end_tokens: Iterable[int] | None = None,
-        on_token: Callable[[int], object] | None = None,
-        **options: Unpack[GenerateOptions],
-    ) -> Continuation:
-        """Continues a prompt. `end_tokens` replace those of the model's folder.
-
-        `on_token` gets each new token, and may return STOP.
-        """
-        call, result = Call(self.device), new_result("px_generation")
-        settings, ids, tokens = call.struct("px_generate_options", options), list(prompt), []
-
-        def receive(token: int) -> int:
-            tokens.append(token)
-            return status_of(None if on_token is None else on_token(token))
-
-        if end_tokens is not None:
-            settings.end_tokens = ends = call.keep(ffi.new("int32_t[]", list(end_tokens)))
-            settings.end_token_count = len(ends)
-            settings.flags |= 0 if len(ends) else lib.PX_GENERATE_IGNORE_END
-        request = ids, len(ids), max_tokens, settings
-        with calling_back("px_token_callback", receive) as settings.on_token:
-            check(lib.px_model_generate(self.c, *request, ffi.NULL, result))
-        return read(Continuation, result, tokens=tokens)
 
     def explain(
         self,

@@ -1,11 +1,11 @@
-"""The handles that need nothing but a constructor."""
+"""The handles that need little more than a constructor."""
 
-from typing import Unpack
+from typing import Self, Unpack
 
 from pulsatrix._convert import new_options
 from pulsatrix._device import Device, default_device
 from pulsatrix._methods import BlasMethods, StateMethods
-from pulsatrix.c import lib
+from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import BlasOptions
 
 
@@ -20,11 +20,26 @@ class Blas(BlasMethods):
 
 
 class State(StateMethods):
-    """What a model remembers of sequences that `Model.feed` gives it in pieces."""
+    """What a model remembers of sequences between calls of `Model.generate` or `Model.feed`."""
 
     _c_type = "px_state"
 
     def __init__(self, max_length: int = 0, *, device: Device | None = None) -> None:
-        """Attention gets room for `max_length` positions."""
+        """Attention gets room for `max_length` positions, or with 0 for as many as it needs."""
         self.device = device or default_device()
         self._create(lib.px_state_create, self.device.c, max_length)
+
+    def clone(self) -> Self:
+        """Returns an independent copy, from which the sequences can go on in another way."""
+        copy = type(self).__new__(type(self))
+        copy.device = self.device
+        copy._create(lib.px_state_clone, self.c)
+        return copy
+
+    def lengths(self) -> list[int]:
+        """Returns the length of each sequence."""
+        count = ffi.new("size_t *")
+        check(lib.px_state_lengths(self.c, ffi.NULL, 0, count))
+        lengths = ffi.new("int64_t[]", count[0])
+        check(lib.px_state_lengths(self.c, lengths, len(lengths), count))
+        return list(lengths[0 : count[0]])

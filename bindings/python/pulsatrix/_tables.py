@@ -82,6 +82,8 @@ ENUMS: dict[str, dict[str, int]] = {
         "end_token": 7,
         "context": 8,
         "patience": 9,
+        "string": 10,
+        "request": 11,
     },
     "px_loss": {
         "mse": 0,
@@ -140,6 +142,12 @@ FIELDS: dict[str, dict[str, str]] = {
         "stride": "int64_t[2]",
         "padding": "int64_t[2]",
         "dilation": "int64_t[2]",
+    },
+    "px_chat_options": {
+        "add_generation_prompt": "px_bool",
+        "continue_final_message": "px_bool",
+        "chat_template": "const char *",
+        "variables": "const char *",
     },
     "px_lrp_options": {
         "rule": "px_lrp_rule",
@@ -249,6 +257,11 @@ FIELDS: dict[str, dict[str, str]] = {
         "top_p": "double",
         "seed": "uint64_t",
         "flags": "uint64_t",
+        "repetition_penalty": "double",
+        "min_p": "double",
+        "log_probabilities": "px_bool",
+        "top_log_probabilities": "int64_t",
+        "batch_size": "int64_t",
     },
     "px_explain_options": {
         "method": "px_explain_method",
@@ -382,6 +395,8 @@ FIELDS: dict[str, dict[str, str]] = {
         "token_count": "size_t",
         "prompt_seconds": "double",
         "seconds": "double",
+        "reused_token_count": "size_t",
+        "log_probability": "double",
     },
     "px_explanation": {
         "target": "int64_t",

@@ -32,6 +32,10 @@ POOLING_ROUND_UP: Final = 1
 """A flag of pooling: the number of positions is rounded up, as by PyTorch's ceil_mode."""
 POOLING_SKIP_PADDING: Final = 2
 """A flag of pooling: an average is over the image's own elements only."""
+DECODER_END: Final = 1
+"""A flag of px_decoder_push: these are the last tokens, so nothing is held back. Later tokens
+begin a new text.
+"""
 IGNORE_INDEX: Final = -100
 """The class that models leave out of the cross entropy, as in PyTorch."""
 LRP_MATRIX_PRODUCT: Final = 1
@@ -52,6 +56,10 @@ batch norm takes its running statistics.
 """
 GENERATE_IGNORE_END: Final = 1
 """A flag of px_generate_options: no token ends the text."""
+GENERATE_APPEND: Final = 2
+"""A flag of px_generate_options: the prompt follows the tokens that the state has, and may be
+empty.
+"""
 CLASS_TOP: Final = -1
 """In px_explain_options, the class with the largest output; as a contrast, the largest but the
 target.

@@ -251,6 +251,8 @@ StopReason: TypeAlias = Literal[
     "end_token",
     "context",
     "patience",
+    "string",
+    "request",
 ]
 """- not_yet: It is still running.
 
@@ -264,6 +266,10 @@ within rounding.
 - context: The model's context is full.
 
 - patience: The validation loss did not improve for `patience` epochs.
+
+- string: The generated text reached one of the stop strings.
+
+- request: The flag `stop` of the generation's options was set.
 """
 
 Loss: TypeAlias = Literal[
@@ -455,6 +461,25 @@ class WindowOptions(TypedDict, total=False):
     """On both sides; 0."""
     dilation: int | tuple[int, int]
     """The distance between the kernel's taps; 1."""
+
+
+class ChatOptions(TypedDict, total=False):
+    """px_chat_options."""
+
+    add_generation_prompt: bool
+    """Whether the tokens end with the opening of the model's reply. Set it to 0 for a finished
+    conversation, as in training. Default: 1.
+    """
+    continue_final_message: bool
+    """Whether the tokens end within the last message instead, so that the model goes on with
+    it. Default: 0.
+    """
+    chat_template: str
+    """A Jinja template to use in place of the tokenizer's own. Default: NULL."""
+    variables: str
+    """A JSON object of further variables for the template, such as "tools" or
+    "enable_thinking". Default: NULL.
+    """
 
 
 class LrpOptions(TypedDict, total=False):
@@ -726,7 +751,28 @@ class GenerateOptions(TypedDict, total=False):
     seed: int
     """With a token's position, it decides the draw; 0."""
     flags: int
-    """0, the default, or PX_GENERATE_IGNORE_END."""
+    """PX_GENERATE_ flags. Default: 0."""
+    repetition_penalty: float
+    """Divides the positive logits, and multiplies the negative ones, of the tokens that the
+    prompt or the reply has. It is applied first. Default: 1.
+    """
+    min_p: float
+    """After `top_p`, drops the tokens that are less than this many times as likely as the best.
+    Default: 0.
+    """
+    log_probabilities: bool
+    """Whether to compute log-probabilities. They are those of the distribution that the token
+    is drawn from, after all options; a greedy choice counts as a temperature of 1 without
+    any cut. Default: 0.
+    """
+    top_log_probabilities: int
+    """For how many of the most likely tokens each event has them. Above 0 it implies the
+    former. Default: 0.
+    """
+    batch_size: int
+    """The most sequences that px_model_generate_batch runs at once, if it has no state.
+    Default: 32.
+    """
 
 
 class ExplainOptions(TypedDict, total=False):
@@ -1054,6 +1100,10 @@ class Generation:
     prompt_seconds: float
     """Until the first token, and in all."""
     seconds: float
+    reused_token_count: int
+    """The tokens of the prompt that did not have to be computed, because the cache had them."""
+    log_probability: float
+    """The sum over the new tokens, if the options ask for log-probabilities."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,13 +36,13 @@ pub fn suits(op: &Attention) -> bool {
 
 pub fn run(cpu: &mut Cpu, op: &Attention, setting: &Setting) -> Result {
     let (simd, group) = (cpu.simd, setting.group());
-    let Sizes { batch, queries, keys, heads, key_heads, channels } = setting.sizes;
-    let first = setting.skipped(0, &(0..keys));
-    let (stretches, rows) = ((keys - first).div_ceil(STRETCH).max(1), batch * heads * queries);
+    let Sizes { batch, queries, heads, key_heads, channels, .. } = setting.sizes;
+    let most_keys = setting.most_keys();
+    let (stretches, rows) = (most_keys.div_ceil(STRETCH).max(1), batch * heads * queries);
     let totals = cpu.shared_workspace.slots::<f32>(rows, stretches * channels)?;
     let softmaxes = cpu.tables.slots::<Running<f32>>(rows, stretches)?;
 
-    let cost = (keys - first).min(STRETCH) * (group + 1) * (channels + 8);
+    let cost = most_keys.min(STRETCH) * (group + 1) * (channels + 8);
     let split = Split::new(&cpu.team, batch * key_heads * stretches * queries, cost);
     cpu.team.run(split.tasks, &|task, _| {
         const { assert!(HEADS * MAX_HEAD_SIZE <= 1024 && HEADS * STRETCH <= 1024) };
@@ -52,8 +52,10 @@ pub fn run(cpu: &mut Cpu, op: &Attention, setting: &Setting) -> Result {
         for index in split.range(task) {
             let (query, stretch, unit) =
                 (index % queries, index / queries % stretches, index / queries / stretches);
-            let (sample, key_head, start) =
-                (unit / key_heads, unit % key_heads, first + stretch * STRETCH);
+            let (sample, key_head) = (unit / key_heads, unit % key_heads);
+            let setting = setting.of_sample(sample);
+            let keys = setting.sizes.keys;
+            let start = keys.min(setting.skipped(0, &(0..keys)) + stretch * STRETCH);
             let all = start..keys.min(start + STRETCH);
             let seen = start + setting.skipped(query, &all)..start + setting.reach(query, &all);
             let [k, v] =

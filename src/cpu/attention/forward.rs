@@ -28,15 +28,12 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
         return Ok(());
     }
     let simd = cpu.simd;
-    let mut setting = Setting::new::<T>(simd, &op.inputs);
-    if let Some(used) = op.used_keys {
-        setting.sizes.keys =
-            Strip::whole(simd, &used).get::<i64>().clamp(0, setting.sizes.keys as i64) as usize;
-    }
+    let used_keys = op.used_keys.map(|used| Strip::whole(simd, &used));
+    let setting = Setting { used_keys, ..Setting::new::<T>(simd, &op.inputs) };
     if decode::suits(op) {
         return decode::run(cpu, op, &setting);
     }
-    let Sizes { batch, queries, keys, heads, channels, .. } = setting.sizes;
+    let Sizes { batch, queries, heads, channels, .. } = setting.sizes;
     let (multiplier, rows, pitch) =
         (setting.multiplier, queries.min(QUERIES), Block::<T>::pitch_for(channels));
     let ([k_len, k_staging], [v_len, v_staging]) =
@@ -58,7 +55,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
         op.weights.filter(|weights| weights.count() > 0).map(|weights| Rows::last(simd, &weights));
     let count = batch * heads * blocks;
     // However few the queries, the keys and values have to be read.
-    let together = (TASK_COST / ((rows + 3) * (keys + 16) * pitch / 4)).max(1);
+    let together = (TASK_COST / ((rows + 3) * (setting.most_keys() + 16) * pitch / 4)).max(1);
     let tasks = count.div_ceil(together);
     let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
     cpu.team.run(tasks, &|task, slot| {
@@ -67,9 +64,10 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
         for index in task * together..count.min((task + 1) * together) {
             // Under the causal mask the last block is the longest, and so goes first.
             let start = (blocks - 1 - index % blocks) * QUERIES;
+            let sample = index / blocks / heads;
             let task = Task {
-                setting: &setting,
-                sample: index / blocks / heads,
+                setting: &setting.of_sample(sample),
+                sample,
                 head: index / blocks % heads,
                 queries: start..queries.min(start + QUERIES),
                 q: Block::new(q, pitch),

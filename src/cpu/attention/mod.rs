@@ -33,6 +33,7 @@ impl Kernels for Cpu {
 }
 
 /// An operand of (batch, length, heads, channels).
+#[derive(Clone)]
 struct Heads {
     first: Matrix,
     address: usize,
@@ -69,6 +70,7 @@ impl Heads {
 }
 
 /// What every task of either pass knows.
+#[derive(Clone)]
 struct Setting {
     simd: Simd,
     multiplier: Multiplier,
@@ -77,6 +79,7 @@ struct Setting {
     k: Heads,
     v: Heads,
     key_mask: Option<Rows>,
+    used_keys: Option<Strip>,
     causal: bool,
     window: usize,
     scale: f64,
@@ -96,12 +99,29 @@ impl Setting {
             k,
             v,
             key_mask: inputs.key_mask.map(|mask| Rows::last(simd, &mask)),
+            used_keys: None,
             causal: inputs.causal,
             window: inputs.window,
             scale: inputs.score_scale(),
             dropout: inputs.dropout,
             stream: Stream { item: inputs.stream.item.wrapping_add(offset), ..inputs.stream },
         }
+    }
+
+    /// The same, with only the keys that a cache holds for this sample.
+    fn of_sample(&self, sample: usize) -> Self {
+        let keys = self.used_keys.map_or(self.sizes.keys, |used| {
+            let used: i64 = used.slice(sample..sample + 1).get();
+            used.clamp(0, self.sizes.keys as i64) as usize
+        });
+        Self { sizes: Sizes { keys, ..self.sizes }, ..self.clone() }
+    }
+
+    /// The most keys that the queries of one sample see.
+    fn most_keys(&self) -> usize {
+        let seen = |own: Self| own.sizes.keys - own.skipped(0, &(0..own.sizes.keys));
+        let samples = if self.used_keys.is_some() { self.sizes.batch } else { 1 };
+        (0..samples).map(|sample| seen(self.of_sample(sample))).max().unwrap_or(0)
     }
 
     /// The query heads that share a key head.

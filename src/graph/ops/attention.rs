@@ -107,11 +107,8 @@ impl Operator for Attention {
         for (slot, &node) in floats[1..].iter_mut().zip(self.keys_and_values.iter().flatten()) {
             *slot = Some(lowering.packed_operand(node));
         }
-        let cache = has_cache.then(|| {
-            let start = lowering.program.cache_width;
-            lowering.program.cache_width += 2 * key_heads * (shape.width() / heads);
-            start
-        });
+        let cached = [key_heads, shape.width() / heads];
+        let cache = has_cache.then(|| lowering.cache_heads(cached)).transpose()?;
         let dropout =
             if lowering.pass.phase() == Phase::Training { self.settings.dropout } else { 0.0 };
         let stage = if dropout > 0.0 { lowering.random_stage() } else { 0 };
@@ -216,17 +213,14 @@ impl Weighted {
 }
 
 /// Adds a piece's keys and values to the cache, and puts all of the cache in their place. Returns how
-/// many positions that holds.
+/// many positions that holds of each sequence.
 fn remember(ops: &mut Emitter, inputs: &mut Attended, start: usize) -> Result<View> {
     let cache = ops.bindings.cache.expect("a stream has its cache");
     let (heads, channels) = (inputs.k.shape()[2], inputs.k.shape().width());
-    let len = heads * channels * cache.capacity;
-    for (rows, skipped) in [(&mut inputs.k, 0), (&mut inputs.v, len)] {
-        let first = start * cache.capacity + skipped;
-        let shape = [1, heads, cache.capacity, channels].into();
-        let whole = cache.memory.slice(first..first + len).reshaped(shape).swapped(1, 2);
-        let (indices, mode) = (cache.positions, WriteMode::Overwrite);
-        ops.push(ScatterRows { rows: rows.at(0), indices, mode, table: whole.at(0) })?;
+    for (rows, start) in [(&mut inputs.k, start), (&mut inputs.v, start + heads * channels)] {
+        let [table, whole] = cache.heads(start, [heads, channels]);
+        let (indices, mode) = (cache.places, WriteMode::Overwrite);
+        ops.push(ScatterRows { rows: *rows, indices, mode, table })?;
         *rows = whole;
     }
     Ok(cache.used)

@@ -88,10 +88,10 @@ impl Operator for Cells {
         let weights = [self.weight_ih, self.weight_hh].map(|weight| lowering.factor(weight));
         let biases = [0, 1].map(|which| self.biases.map(|both| lowering.factor(both[which])));
         let lengths = self.lengths.map(|lengths| lowering.value(lengths));
-        let state = self
-            .is_stepwise()
-            .then(|| lowering.state([cell.states(), shape[0], shape[2]]))
-            .flatten();
+        let state = match self.is_stepwise() {
+            true => lowering.state([shape[0], cell.states(), shape[2]])?,
+            false => None,
+        };
         let y = lowering.result();
         let initial = self.initial.map(|initial| lowering.packed_operand(initial));
         let saved = lowering.program.shape(x).with_last(cell.saved() * shape.width());
@@ -195,13 +195,10 @@ impl Computation for Swept {
             |ops| {
                 let layer =
                     Unrolled { cell, reverse, math: ops.math, x, lengths, weight_ih, weight_hh };
-                let states = [0, 1].map(|which| {
-                    state.filter(|_| which < cell.states()).map(|state| state.at(which))
-                });
                 let [bias_ih, bias_hh] = biases;
                 let (initial, last) = match initial {
                     Some(_) => (states_in(initial, 0), states_in(Some(y), layer.length())),
-                    None => (states, states),
+                    None => (states_in(state, 0), states_in(state, 0)),
                 };
                 ops.push(Recurrent {
                     layer,

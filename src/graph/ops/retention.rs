@@ -56,7 +56,7 @@ impl Operator for Retention {
         let (shape, key_channels) =
             (lowering.shape, lowering.program.shape(inputs[0])[2] / self.decays.len());
         let (state, y) =
-            (lowering.state([shape[0], shape[2], key_channels, shape[3]]), lowering.result());
+            (lowering.state([shape[0], shape[2], key_channels, shape[3]])?, lowering.result());
         Ok(lowering.record(Remembered {
             decays: Arc::new(Decays::new(&self.decays)?),
             inputs,

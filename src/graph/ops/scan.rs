@@ -136,8 +136,10 @@ impl Operator for Scan {
             Self::Mamba { log_a, .. } => width(log_a),
             Self::Rwkv { .. } => 3,
         };
-        let (state, y) =
-            (lowering.state([lowering.shape[0], state_rows, lowering.shape[2]]), lowering.result());
+        let (state, y) = (
+            lowering.state([lowering.shape[0], state_rows, lowering.shape[2]])?,
+            lowering.result(),
+        );
         Ok(lowering.record(Scanned { kind: self.kind(), inputs, state, y }))
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::narrow::Narrowing;
 use crate::base::philox::stage;
-use crate::base::{Context, Dims, Dtype, Layout, Result};
+use crate::base::{Context, Dims, Dtype, Layout, Result, ensure};
 use crate::graph::operator::{Computation, Role, Sign};
 use crate::graph::ops::{Input, Number, Transpose};
 use crate::graph::program::{Place, Program, ValueId};
@@ -239,17 +239,42 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// In a streamed pass, a recurrence's part of the state.
-    pub fn state(&mut self, shape: impl Into<Dims>) -> Option<ValueId> {
-        self.pass.is_streamed().then(|| {
-            let (shape, start) = (shape.into(), self.program.state_len);
-            self.program.state_len += shape.count();
-            self.program.placed(
-                self.activations.computed(),
-                Layout::packed(shape),
-                Place::State(start),
-            )
-        })
+    /// In a streamed pass, a recurrence's part of the state. The first axis of the shape is the batch.
+    pub fn state(&mut self, shape: impl Into<Dims>) -> Result<Option<ValueId>> {
+        if !self.pass.is_streamed() {
+            return Ok(None);
+        }
+        // Only generation moves single sequences from one slot to another.
+        if self.pass == Pass::Decode && self.sequences() > 1 {
+            self.require_row_for_each_sequence()?;
+        }
+        let (shape, start) = (shape.into(), self.program.cache_parts.state_len());
+        let each = shape.count().div_ceil(self.sequences().max(1));
+        self.program.cache_parts.states.push(each);
+        let dtype = self.activations.computed();
+        Ok(Some(self.program.placed(dtype, Layout::packed(shape), Place::State(start))))
+    }
+
+    /// Gives an attention layer room for its keys and values, and returns where that starts.
+    pub fn cache_heads(&mut self, heads: [usize; 2]) -> Result<usize> {
+        self.require_row_for_each_sequence()?;
+        let start = self.program.cache_parts.width();
+        self.program.cache_parts.heads.extend([heads; 2]);
+        Ok(start)
+    }
+
+    fn sequences(&self) -> usize {
+        self.signature.ports[0].shape.first().copied().unwrap_or(1)
+    }
+
+    fn require_row_for_each_sequence(&self) -> Result {
+        let (rows, sequences) = (self.shape[0], self.sequences());
+        ensure!(
+            rows == sequences,
+            Unsupported,
+            "its batch has {rows} rows, so it cannot keep {sequences} sequences apart"
+        );
+        Ok(())
     }
 
     /// For a node that changes nothing. If its relevance is wanted and is not its input's, it gets a

@@ -8,11 +8,11 @@ use smallvec::SmallVec;
 use super::{Plan, Runner};
 use crate::base::{Context, Result, expect_room};
 use crate::device::Device;
-use crate::graph::Pass;
-use crate::graph::bindings::{Bindings, Cache, Storage};
+use crate::graph::bindings::{Bindings, Storage};
 use crate::graph::instruction::Instruction;
 use crate::graph::passes::{Milestone, milestones};
 use crate::graph::program::{Place, Program, ValueId};
+use crate::graph::{Cache, Pass};
 use crate::memory::Tensor;
 use crate::ops::elementwise::{Binary, BinaryOp, Cast};
 use crate::ops::rl::LossSettings;
@@ -34,7 +34,7 @@ pub struct Emitted {
 struct Key {
     mode: WriteMode,
     loss_settings: LossSettings,
-    cache: Option<[usize; 5]>,
+    cache: Option<[usize; 6]>,
     weight_moves: u64,
     addresses: SmallVec<[usize; 8]>,
 }
@@ -49,15 +49,7 @@ impl Key {
         Self {
             mode,
             loss_settings: storage.loss_settings,
-            cache: cache.map(|cache| {
-                [
-                    cache.memory.address(),
-                    cache.capacity,
-                    cache.used.address(),
-                    cache.positions.address(),
-                    cache.state.address(),
-                ]
-            }),
+            cache: cache.map(Cache::key),
             weight_moves: storage.weights.moves(),
             addresses: ports.chain(own.map(|tensor| tensor.address())).collect(),
         }
@@ -75,6 +67,8 @@ pub struct Watcher<'a> {
 pub enum Extent<'a> {
     All,
     WithoutInputGradients,
+    /// It is asked before each instruction, and the run ends when it returns true.
+    Until(&'a dyn Fn() -> bool),
     Watched(Watcher<'a>),
 }
 
@@ -153,10 +147,12 @@ impl Runner {
             device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value) })?;
         }
         let skips = matches!(extent, Extent::WithoutInputGradients);
+        let ends = if let Extent::Until(ends) = extent { Some(ends) } else { None };
         let run = |range: Range<usize>| {
             let steps = instructions[range.clone()].iter().zip(&emitted.ops[range]);
             let wanted =
                 steps.filter(|(instruction, _)| !(skips && instruction.for_input_gradients));
+            let wanted = wanted.take_while(|_| !ends.is_some_and(|ends| ends()));
             replay(device, program, wanted, &bindings)
         };
         let (Extent::Watched(watcher), Some(gradient)) = (extent, gradient) else {

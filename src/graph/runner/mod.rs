@@ -8,12 +8,12 @@ pub use execute::Watcher;
 use smallvec::SmallVec;
 
 use self::execute::{Emitted, Extent, Half};
-use super::bindings::{Bindings, Cache, Storage, slot};
+use super::bindings::{Bindings, Storage, slot};
 use super::instruction::Instruction;
 use super::passes::compile;
 use super::program::{Measured, Program, ValueId};
 use super::signature::Signature;
-use super::{Batch, Graph, Pass, Phase, Policy};
+use super::{Batch, Cache, CacheParts, Graph, Pass, Phase, Policy};
 use crate::base::{Context, Dims, Dtype, Result, ensure, expect_room};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
@@ -67,9 +67,9 @@ impl Runner {
         self.compiled
     }
 
-    /// The elements that the prepared plan caches for each position, and those of its state.
-    pub fn remembered(&self) -> (usize, usize) {
-        (self.plans[0].program.cache_width, self.plans[0].program.state_len)
+    /// Of the prepared plan.
+    pub fn cache_parts(&self) -> &CacheParts {
+        &self.plans[0].program.cache_parts
     }
 
     /// Of the prepared plan's forward half.
@@ -337,16 +337,19 @@ impl Runner {
         )
     }
 
-    /// Runs the prepared plan of a streamed pass.
+    /// Runs the prepared plan of a streamed pass. If `stops` returns true between two instructions, the
+    /// rest are left out, and the outputs are unspecified.
     pub fn feed(
         &mut self,
         storage: &Storage,
         batch: Batch,
         cache: &Cache,
         outputs: &[Tensor],
+        stops: &dyn Fn() -> bool,
     ) -> Result {
         let ports: SmallVec<[&Tensor; 4]> = batch.tensors().collect();
-        self.run(Half::Forward, (storage, Some(cache)), WriteMode::Overwrite, &ports, Extent::All)?;
+        let (mode, extent) = (WriteMode::Overwrite, Extent::Until(stops));
+        self.run(Half::Forward, (storage, Some(cache)), mode, &ports, extent)?;
         self.copy_out(Half::Forward, storage, &ports, outputs)
     }
 

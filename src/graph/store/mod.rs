@@ -173,6 +173,11 @@ impl Weights {
         self.entries[index].packed.note_change();
     }
 
+    /// It grows whenever any weight may have changed.
+    pub fn version(&self) -> u64 {
+        self.entries.iter().map(|entry| entry.version.get()).sum()
+    }
+
     pub fn note_all_changed(&self) {
         (0..self.entries.len()).for_each(|index| self.note_change(index));
     }

@@ -1,5 +1,6 @@
 //! The files that make up a tokenizer, kept so that they can be saved again.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -96,23 +97,30 @@ impl Files {
 
     /// The text of a special token such as "pad_token", if the options name one.
     pub fn special_token(&self, role: &str) -> Result<Option<String>> {
-        let files = [self.options::<Value>()?, self.json(SPECIAL_TOKENS)?];
-        let text_in = |file: &Value| {
-            file[role].as_str().or(file[role]["content"].as_str()).map(str::to_owned)
-        };
-        Ok(files.iter().flatten().find_map(text_in))
+        Ok(self.special_tokens()?.remove(role))
+    }
+
+    pub fn special_tokens(&self) -> Result<BTreeMap<String, String>> {
+        let files = [self.json::<Value>(SPECIAL_TOKENS)?, self.options()?];
+        let entries = files.iter().flatten().filter_map(Value::as_object).flatten();
+        let tokens =
+            entries.filter(|(role, _)| role.ends_with("_token")).filter_map(|(role, token)| {
+                Some((role.clone(), token.as_str().or(token["content"].as_str())?.to_owned()))
+            });
+        Ok(tokens.collect())
     }
 
     /// As in transformers, a file of its own replaces the option, which may name several templates.
-    pub fn chat_template(&self) -> Result<Option<String>> {
+    /// The default stands in for one of that name.
+    pub fn chat_template(&self, name: &str) -> Result<Option<String>> {
         if let Some((_, bytes)) = self.others.iter().flatten().find(|(name, _)| *name == TEMPLATE) {
             return text::decode_json(bytes).map(Some).within(TEMPLATE);
         }
         let options: Value = self.options()?.unwrap_or_default();
         let listed = options["chat_template"].as_array().into_iter().flatten();
-        let default =
-            listed.filter(|own| own["name"] == "default").map(|own| &own["template"]).next();
-        Ok(default.unwrap_or(&options["chat_template"]).as_str().map(str::to_owned))
+        let named = |name: &str| listed.clone().find(|own| own["name"] == name);
+        let chosen = named(name).or(named("default")).map(|own| &own["template"]);
+        Ok(chosen.unwrap_or(&options["chat_template"]).as_str().map(str::to_owned))
     }
 
     /// Replaces the folder's tokenizer.

@@ -1,10 +1,13 @@
 //! A `tokenizer.json`, or one made from a GGUF file, run by the `tokenizers` crate.
 
 mod batch;
+mod chat;
+mod decoder;
 mod files;
 mod from_gguf;
 mod from_vocabulary;
 mod llama;
+mod template;
 mod to_gguf;
 mod vocabulary;
 
@@ -19,6 +22,8 @@ use tokenizers::{
 
 use self::batch::Defaults;
 pub use self::batch::{BatchOptions, Padded};
+pub use self::chat::{ChatOptions, Ending};
+pub use self::decoder::Decoder;
 use self::files::{FILE, Files};
 pub use self::from_gguf::end_tokens;
 use crate::base::{Context, ErrorKind, Result, ensure, error, expect_room, zeroed};
@@ -85,12 +90,7 @@ impl Tokenizer {
         let encoding = attempt(ErrorKind::Data, text.len(), || {
             self.inner.post_process(self.split(text, 0, options)?, None, options.adds_special)
         })?;
-        let mut ids = zeroed(encoding.len())?;
-        for (narrow, &id) in ids.iter_mut().zip(encoding.get_ids()) {
-            *narrow = i32::try_from(id)
-                .map_err(|_| error!(Unsupported, "the token id {id} does not fit 31 bits"))?;
-        }
-        Ok(ids)
+        narrow_ids(&encoding)
     }
 
     /// The tokens of a text, without the special ones around it. The crate's own `encode` takes these steps
@@ -107,7 +107,19 @@ impl Tokenizer {
         } else {
             &self.plain_vocabulary
         };
-        let mut words = added.extract_and_normalize(inner.get_normalizer(), text);
+        let words = added.extract_and_normalize(inner.get_normalizer(), text);
+        self.tokenize(text, words, token_type, options.parses_control)
+    }
+
+    /// The rest of [`Self::split`], once the added tokens have been found.
+    fn tokenize(
+        &self,
+        text: &str,
+        mut words: PreTokenizedString,
+        token_type: u32,
+        parses_control: bool,
+    ) -> tokenizers::Result<Encoding> {
+        let inner = &self.inner;
         if let Some(splitter) = inner.get_pre_tokenizer() {
             splitter.pre_tokenize(&mut words)?;
             if text.len() > MAX_WORD_BYTES && uses_regex(splitter) {
@@ -116,7 +128,7 @@ impl Tokenizer {
         }
         words.tokenize(|word| {
             let tokens = inner.get_model().tokenize(word.get())?;
-            if options.parses_control { Ok(tokens) } else { self.spell_out(word.get(), tokens) }
+            if parses_control { Ok(tokens) } else { self.spell_out(word.get(), tokens) }
         })?;
         words.into_encoding(None, token_type, OffsetType::None)
     }
@@ -148,13 +160,27 @@ impl Tokenizer {
 
     /// An id past the vocabulary has no text. A model whose table is padded can emit one.
     pub fn decode(&self, ids: &[i32], with_special: bool) -> Result<String> {
-        for (position, &id) in ids.iter().enumerate() {
-            ensure!(id >= 0, Data, "token {position} has the id {id}, expected at least 0");
-        }
+        check_ids(ids)?;
         attempt(ErrorKind::Data, ids.len(), || {
             self.inner.decode(bytemuck::cast_slice(ids), !with_special)
         })
     }
+}
+
+fn check_ids(ids: &[i32]) -> Result {
+    for (position, &id) in ids.iter().enumerate() {
+        ensure!(id >= 0, Data, "token {position} has the id {id}, expected at least 0");
+    }
+    Ok(())
+}
+
+fn narrow_ids(encoding: &Encoding) -> Result<Vec<i32>> {
+    let mut ids = zeroed(encoding.len())?;
+    for (narrow, &id) in ids.iter_mut().zip(encoding.get_ids()) {
+        *narrow = i32::try_from(id)
+            .map_err(|_| error!(Unsupported, "the token id {id} does not fit 31 bits"))?;
+    }
+    Ok(ids)
 }
 
 fn any_step(splitter: &PreTokenizerWrapper, test: fn(&PreTokenizerWrapper) -> bool) -> bool {

@@ -100,7 +100,7 @@ impl Tokenizer {
 
         let template = self
             .files
-            .chat_template()?
+            .chat_template("default")?
             .map(|text| ("tokenizer.chat_template".into(), Field::Text(text)));
         Ok(fields.into_iter().map(|(name, field)| (key(name), field)).chain(template).collect())
     }

@@ -68,7 +68,9 @@ def test_three_turns_on_a_state(ours, peer, opening, options):
             tokenizer=peer_tokenizer,
             **peer_options,
         )
-        scores = peer_model.compute_transition_scores(made.sequences, made.scores, None, True)
+        # In f32 its sum over the vocabulary would be the larger error.
+        wide = [own.double() for own in made.scores]
+        scores = peer_model.compute_transition_scores(made.sequences, wide, None, True)
         assert reply.tokens == made.sequences[0, len(prompt) :].tolist()
         assert reply.log_probabilities == pytest.approx(scores[0].tolist(), abs=2e-4)
         assert peer_tokenizer.decode(reply.tokens, skip_special_tokens=True).startswith(reply.text)

@@ -67,7 +67,7 @@ INSTRUCTIONS = """{%- set turns = messages | rejectattr("role", "equalto", "syst
     {%- if (turn["role"] == "user") != (loop.index0 is even) %}
         {{- raise_exception("The user and the assistant must take turns.") }}
     {%- elif turn["role"] == "user" %}
-        {{- "[INST] " + (rules + "\\n\\n" if rules and loop.last else "") + turn["content"] }}[/INST]
+        {{- "[INST] " + (rules + "\\n\\n" if rules and loop.last else "") + turn.content }}[/INST]
     {%- else %}
         {{- " " + turn["content"] | trim + eos_token }}
     {%- endif %}

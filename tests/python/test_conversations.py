@@ -84,7 +84,8 @@ def test_a_new_turn_computes_only_its_own_tokens(model, state, kind):
     first = tokens(4, 0)
     second = first + expect_fresh(model, state, first).tokens + tokens(3, 1)
     # The last token of a reply has not been through the model yet.
-    assert (reply := expect_fresh(model, state, second)).reused_token_count == 4 + 2
+    reply = expect_fresh(model, state, second)
+    assert reply.reused_token_count == 4 + 2
     assert expect_fresh(model, state, second).reused_token_count == len(second) - 1
 
     # A recurrent state goes back to the start of the reply, or of the one before.
@@ -143,7 +144,8 @@ def test_a_changed_model_is_never_served_from_the_cache(llama, state, device):
     llama.train_step(px.Optimizer(device=device), "cross_entropy", [prompt], [prompt])
     assert expect_fresh(llama, state, prompt).reused_token_count == 0
     assert expect_fresh(llama, state, prompt).reused_token_count == 5
-    assert expect_fresh(other := llama.clone(), state, prompt).reused_token_count == 0
+    other = llama.clone()
+    assert expect_fresh(other, state, prompt).reused_token_count == 0
     view = other.parameters(name)
     expect_fresh(other, state, prompt)
     view[0] = 2
@@ -217,7 +219,7 @@ def test_equal_prompts_are_read_once_and_differ_by_their_seeds(llama):
     assert replies[0].tokens != replies[1].tokens
     expect_same(replies[1], llama.generate(PROMPT, 6, seed=5, temperature=1, **PLAIN))
     assert llama.generate_batch([], 5) == []
-    with pytest.raises(errors.DataError, match="prompt 1: .* id 300"):
+    with pytest.raises(errors.DataError, match=r"prompt 1: .* id 300"):
         llama.generate_batch([[1], [300]], 1)
     with pytest.raises(errors.ArgumentError, match="seed_count is 1"):
         llama.generate_batch([[1], [2]], 1, seeds=[1])

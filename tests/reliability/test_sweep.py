@@ -14,7 +14,7 @@ from pulsatrix.c import ffi, lib
 REFUSALS = set(range(lib.PX_ERROR_ARGUMENT, lib.PX_ERROR_OVERLAP + 1))
 # They tell how much room they need.
 SIZING = re.compile(
-    r"px_(tokenizer_\w+code|text_load|onnx_supported_ops"
+    r"px_(tokenizer_(\w+code|encode_chat)|decoder_push|text_load|onnx_supported_ops"
     r"|model_(get_metadata|describe|label|\w+put_name))"
 )
 

@@ -15,7 +15,7 @@ use crate::graph::CacheParts;
 use crate::memory::Tensor;
 
 /// A cache grows by half its size, in whole steps of so many positions.
-const GROWTH_STEP: usize = 256;
+const GROWTH_STEP: usize = 64;
 
 pub struct Stream {
     device: Arc<Device>,

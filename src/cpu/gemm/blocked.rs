@@ -33,10 +33,11 @@ pub fn multiply<T: Multiply>(
     let (rows, cols) = grid.largest();
     let staged_c = is_turned || depth.parts == 1 && c.direct::<T>().is_none();
     let is_in_place = depth.factors.in_place::<T>(&a).is_some();
+    let group_cols = if depth.takes_groups { depth.group_cols(tiling, element).min(cols) } else { cols };
     let (packed_rows, packed_cols) = match depth.resident {
         Resident::A => (rows, STREAMED_PANELS * tiling.cols),
-        Resident::B if is_in_place && !depth.is_spaced => (0, cols),
-        Resident::B => (GROUP_ROWS, cols),
+        Resident::B if is_in_place && !depth.is_spaced => (0, group_cols),
+        Resident::B => (GROUP_ROWS, group_cols),
     };
     let lens = [
         depth.block_steps() * packed_cols,
@@ -48,7 +49,7 @@ pub fn multiply<T: Multiply>(
     let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
     let worker = |slot: usize| {
         let [b_panels, a_panels, staging, sums] = carve(slots.get(slot), lens);
-        Worker { tiling, depth, b_panels, a_panels, staging, sums }
+        Worker { tiling, depth, group_cols, b_panels, a_panels, staging, sums }
     };
 
     if depth.parts == 1 {

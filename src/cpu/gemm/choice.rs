@@ -15,8 +15,9 @@ const TINY_WEIGHTS: usize = 8 << 10;
 /// A shorter dot product would spend its time on adding up its lanes.
 pub const SKINNY_DEPTH: usize = 16;
 
-/// A block of the depth takes so many bytes of a row of `a`.
-const DEPTH_BYTES: usize = 2048;
+/// The bytes of a row of `a` in one block of the depth, where `a` is packed, and beside a narrow `b`.
+const PACKED_DEPTH_BYTES: usize = 1024;
+const NARROW_DEPTH_BYTES: usize = 4096;
 /// Few rows read `b` where it lies, and only so many of its rows can stream at once.
 const STREAMED_DEPTH: usize = 16;
 /// The least multiplications of a part of their depth, and the most sums of all parts together.
@@ -68,6 +69,8 @@ pub struct Depth {
     /// Whether a block takes rows of `b` that lie far apart. Each then continues the last block's
     /// as one long stream.
     pub is_spaced: bool,
+    /// Whether a task packs one group of columns of `b` after another, and fetches each during the one before.
+    pub takes_groups: bool,
 }
 
 /// The path of `a b`, which `is_alone` unless it is one of a batch.
@@ -128,19 +131,20 @@ impl Depth {
             _ => 1,
         };
         let parts = 1 << parts.ilog2();
-        let most_rows = if a.runs_down() { usize::MAX } else { tiling.packed_rows };
+        let is_converted = factors == Factors::Plain && a.dtype() != a.dtype().computed();
+        let most_rows = if a.runs_down() || is_converted { usize::MAX } else { tiling.packed_rows };
         let is_wide = tiling.stacks
             && cols >= WIDE_COLS
             && (TILE_ROWS + 1..most_rows).contains(&rows)
             && len >= WIDE_DEPTH;
-        let usual = DEPTH_BYTES / a.dtype().computed().size() * factors.per_step();
+        let elements = |bytes: usize| bytes / a.dtype().computed().size() * factors.per_step();
         let longest = match (is_spaced, is_wide || a.runs_down()) {
             (true, _) => STREAMED_DEPTH,
             // Where `a` is packed, a shallow block can be larger, which spares packing again.
-            (false, true) => usual / 2,
+            (false, true) => elements(PACKED_DEPTH_BYTES),
             // Memory delivers long pieces of `a` faster, and so narrow a `b` still fits the cache.
-            (false, false) if cols <= 2 * tiling.cols => 2 * usual,
-            (false, false) => usual,
+            (false, false) if cols <= 2 * tiling.cols => elements(NARROW_DEPTH_BYTES),
+            (false, false) => elements(tiling.depth_bytes),
         };
         let part_len = len.div_ceil(parts).max(1);
         Self {
@@ -150,12 +154,25 @@ impl Depth {
             block: part_len.div_ceil(part_len.div_ceil(longest)).next_multiple_of(8),
             resident: if is_wide { Resident::A } else { Resident::B },
             is_spaced,
+            takes_groups: !is_wide && !a.runs_down() && !is_converted && rows >= tiling.packed_rows,
         }
     }
 
     /// The steps of a tile through a block.
     pub fn block_steps(&self) -> usize {
         self.factors.steps(self.block)
+    }
+
+    /// How many rows of `a` or columns of `b` a packed block has, to stay in the second-level cache.
+    pub fn fitting(&self, tiling: Tiling, element: usize) -> usize {
+        tiling.block_bytes / (self.block_steps() * element)
+    }
+
+    /// The columns of a resident `b` that are packed together. A deep block gets a panel for each row of
+    /// a band, because each of its first tiles fetches one row of the next band.
+    pub fn group_cols(&self, tiling: Tiling, element: usize) -> usize {
+        let panels = (self.fitting(tiling, element) / tiling.cols).max(1);
+        tiling.cols * if panels + 1 == TILE_ROWS { TILE_ROWS } else { panels }
     }
 
     pub fn part(&self, index: usize) -> Range<usize> {
@@ -177,7 +194,8 @@ mod tests {
         stacks: true,
         request_steps: 4,
         block_bytes: 256 << 10,
-        packed_rows: usize::MAX,
+        depth_bytes: 3072,
+        packed_rows: 224,
     };
 
     /// So many rows through a dense layer, whose weight has a row for each output.

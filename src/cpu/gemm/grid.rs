@@ -39,10 +39,11 @@ impl Grid {
         threads: usize,
     ) -> Self {
         let (bands, panels) = (rows.div_ceil(tiling.rows), cols.div_ceil(tiling.cols));
-        let fitting = tiling.block_bytes / (depth.block_steps() * element);
+        let fitting = depth.fitting(tiling, element);
         let (tallest, widest) = match depth.resident {
             Resident::A => (fitting.min(MAX_ROWS), STAGE),
             Resident::B if depth.is_spaced && depth.parts > 1 => (MAX_ROWS, STREAMED_COLS),
+            Resident::B if depth.takes_groups => (MAX_ROWS, STAGE),
             Resident::B => (MAX_ROWS, fitting.min(STAGE)),
         };
         let least_cols = panels.div_ceil((widest / tiling.cols).max(1));

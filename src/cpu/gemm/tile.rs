@@ -28,6 +28,7 @@ const PORTABLE: Tiling = Tiling {
     stacks: false,
     request_steps: UNROLL,
     block_bytes: 256 << 10,
+    depth_bytes: 2048,
     packed_rows: usize::MAX,
 };
 
@@ -78,6 +79,8 @@ pub struct Tiling {
     pub request_steps: usize,
     /// Half of the second-level cache that such a processor has as a rule.
     pub block_bytes: usize,
+    /// The most bytes of a row of `a` in one block of the depth, beside a resident `b`.
+    pub depth_bytes: usize,
     /// From so many rows on, `a` is better read where it lies.
     pub packed_rows: usize,
 }
@@ -159,7 +162,7 @@ fn tiling<V: Vector>() -> Tiling {
     if is_wide::<V>() {
         Tiling { block_bytes: 512 << 10, packed_rows: 128, ..tiling }
     } else {
-        tiling
+        Tiling { depth_bytes: 3072, packed_rows: 224, ..tiling }
     }
 }
 

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use super::Product;
 use super::choice::{Depth, Resident};
+use super::grid::share;
 use super::lookahead::Lookahead;
 use super::pack::pack;
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::Span;
+use crate::cpu::simd::{Span, prefetch_bytes};
 use crate::cpu::strip::Stage;
 use crate::ops::matmul::Epilogue;
 
@@ -52,6 +53,8 @@ impl<T: Multiply> Destination<'_, T> {
 pub struct Worker<'a, T> {
     pub tiling: Tiling,
     pub depth: Depth,
+    /// The most columns of a resident `b` that are packed together.
+    pub group_cols: usize,
     pub b_panels: Span<'a, T>,
     pub a_panels: Span<'a, T>,
     pub staging: Span<'a, T>,
@@ -84,8 +87,15 @@ impl<T: Multiply> Worker<'_, T> {
             bias,
         };
         self.sum(a, b, &destination, &|rows, cols| {
+            if matches!(op.epilogue, Epilogue::None) {
+                return;
+            }
             let [c, companion] = [c, companion].map(|whole| whole.block(0..c.rows, cols.clone()));
-            for row in rows.filter(|_| !matches!(op.epilogue, Epilogue::None)) {
+            let lines = op.companion().and(companion.lines()).filter(|_| !companion.runs_down());
+            for row in rows {
+                if let Some([first, _, bytes, pitch]) = lines {
+                    prefetch_bytes(first.wrapping_add((row + TILE_ROWS).wrapping_mul(pitch)), bytes);
+                }
                 T::apply(c.simd, &op.epilogue, c.row(row).read(&[]), &companion.row(row));
             }
         });
@@ -94,7 +104,10 @@ impl<T: Multiply> Worker<'_, T> {
     /// Multiplies through `c' = b' a'`, and hands over some rows and columns of `c` at a time.
     pub fn sum_turned(&self, a: &Matrix, b: &Matrix, take: Take<T>) {
         let (sums, finished) = (Matrix::packed(a.simd, self.sums, b.cols, a.rows), Cell::new(0));
-        self.sum(&b.transposed(), &a.transposed(), &Destination::plain(&sums), &|done, _| {
+        self.sum(&b.transposed(), &a.transposed(), &Destination::plain(&sums), &|done, done_cols| {
+            if done_cols.end < a.rows {
+                return;
+            }
             let ready =
                 if done.end == b.cols { done.end } else { done.end / TURNED_COLS * TURNED_COLS };
             let first = finished.replace(ready);
@@ -147,8 +160,22 @@ impl<T: Multiply> Worker<'_, T> {
             let done: Done = if last { done } else { &|_, _| {} };
             match self.depth.resident {
                 Resident::A => self.stream_b(&a, &b, &next_b, &band, done),
-                Resident::B => self.stream_a(&a, &b, &next_b, &band, done),
+                Resident::B => self.by_groups(&a, &b, &next_b, &band, done),
             }
+        }
+    }
+
+    /// [`Self::stream_a`] for each group of the columns of `b`.
+    fn by_groups(&self, a: &Matrix, b: &Matrix, next_b: &Matrix, template: &Band<T>, done: Done) {
+        let count = b.cols.div_ceil(self.group_cols);
+        let group = |index: usize| share(b.cols, self.tiling.cols, count, index);
+        for index in 0..count {
+            let (cols, next) = match index + 1 < count {
+                true => (group(index), b.block(0..b.rows, group(index + 1))),
+                false => (group(index), next_b.block(0..next_b.rows, group(0))),
+            };
+            let (own, template) = (b.block(0..b.rows, cols.clone()), template.for_cols(cols.clone()));
+            self.stream_a(a, &own, &next, &template, &|rows, _| done(rows, cols.clone()));
         }
     }
 

@@ -1,16 +1,21 @@
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     pack_kernels().expect("kernels/ can be read, and the build folder written");
-    if env::var("CARGO_CFG_TARGET_OS").as_deref() != Ok("linux") {
-        return;
+    match env::var("CARGO_CFG_TARGET_OS").as_deref() {
+        Ok("linux") => {}
+        // Otherwise programs would look for the library in this build folder.
+        Ok("macos") => {
+            return println!("cargo::rustc-cdylib-link-arg=-Wl,-install_name,@rpath/libpulsatrix.dylib");
+        }
+        _ => return,
     }
     // Workers and fork handlers point into the library, so `dlclose` must not unmap it.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    #[cfg(unix)]
     name_library();
 
     // Generic code leaves many identical functions. GNU ld cannot fold them.
@@ -53,13 +58,14 @@ fn packs_relocations() -> bool {
 }
 
 /// Programs look for the library by its soname, which cargo makes no file for.
+#[cfg(unix)]
 fn name_library() {
     let soname = concat!("libpulsatrix.so.", env!("CARGO_PKG_VERSION_MAJOR"));
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{soname}");
-    let scratch = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
+    let scratch = std::path::PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
     if let Some(profile) = scratch.ancestors().nth(3) {
         // It may be there already, and an installation does not need it.
-        let _ = symlink("libpulsatrix.so", profile.join(soname));
+        let _ = std::os::unix::fs::symlink("libpulsatrix.so", profile.join(soname));
     }
 }
 

@@ -7,6 +7,9 @@ compile_error!("Pulsatrix needs a 64-bit little-endian target");
 mod base;
 
 #[allow(unsafe_code)]
+mod system;
+
+#[allow(unsafe_code)]
 mod memory;
 
 mod ops;

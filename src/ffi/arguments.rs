@@ -1,8 +1,7 @@
 //! Turns C arguments into checked Rust values.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::px_bool;
@@ -78,7 +77,8 @@ pub(super) unsafe fn optional_text<'a>(
 
 pub(super) unsafe fn file_path<'a>(pointer: *const c_char) -> Result<&'a Path> {
     // SAFETY: the caller passes a terminated string.
-    Ok(Path::new(OsStr::from_bytes(unsafe { c_string("path", pointer) }?.to_bytes())))
+    let path = unsafe { c_string("path", pointer) }?;
+    crate::system::path_of(path.to_bytes()).ok_or_else(|| error!(Argument, "path is {path:?}, which is not UTF-8"))
 }
 
 /// An empty array may be NULL.

@@ -14,8 +14,7 @@ thread_local! {
 }
 
 pub(super) fn watch_forks() {
-    // SAFETY: the handlers do not unwind, and the library is never unmapped.
-    unsafe { libc::pthread_atfork(Some(hold), Some(release), Some(release_in_child)) };
+    crate::system::settle_in([hold, release, release_in_child]);
 }
 
 /// Whoever holds one of these waits for no other.

@@ -10,7 +10,7 @@ use super::tensor::give;
 use super::{px_device, px_model, px_status, px_tensor};
 use crate::io::picture;
 
-/// Decodes a PNG or JPEG of up to 2^26 pixels into u8 of (height, width, 3): red, green and blue. Grey
+/// Decodes a PNG, JPEG, WebP or BMP of up to 2^26 pixels into u8 of (height, width, 3): red, green and blue. Grey
 /// is repeated, and the picture is turned upright as its EXIF orientation says. Transparency and
 /// colour profiles are ignored. Free
 /// `out->buffer` with px_buffer_free.

@@ -55,6 +55,19 @@ pub const PX_SIMILAR_MERGE: px_similar_labels = 1;
 /// They are different classes.
 pub const PX_SIMILAR_KEEP: px_similar_labels = 2;
 
+/// A PX_DATES_ constant: what to do about a column of dates, which may have times of day. A date becomes
+/// the days since 1970 on its own clock, so an offset from UTC is ignored. Read them in f64.
+pub type px_dates = u32;
+
+/// They are PX_ERROR_DATA, unless a schema has the column as dates.
+pub const PX_DATES_REFUSE: px_dates = 0;
+/// They are read. The first rows, or else the schema, must show whether 03/04/2025 has the day or the month first.
+pub const PX_DATES_DETECT: px_dates = 1;
+/// They are read, and 03/04/2025 is in April.
+pub const PX_DATES_DAY_FIRST: px_dates = 2;
+/// They are read, and 03/04/2025 is in March.
+pub const PX_DATES_MONTH_FIRST: px_dates = 3;
+
 /// A `header_line` of px_table_options. The columns are then "column1", "column2" and so on.
 pub const PX_TABLE_NO_HEADER: i64 = -1;
 
@@ -99,6 +112,10 @@ pub struct px_table_options {
     /// The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
     /// "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
     pub encoding: *const c_char,
+    /// Default: PX_DATES_REFUSE.
+    pub dates: px_dates,
+    /// Whether a feature's label that the schema lacks becomes -1, and is no error. Default: 0.
+    pub allow_unknown_labels: px_bool,
 }
 
 #[repr(C)]
@@ -134,9 +151,14 @@ pub struct px_column {
     pub typical: f64,
     /// How many of its cells were missing and have been filled.
     pub filled: u64,
+    /// How many of its cells had a label that the schema lacks.
+    pub unknown: u64,
+    /// Whether its numbers are dates.
+    pub is_date: px_bool,
+    pub reserved: u32,
 }
 
-growable!(px_table_options: 120, px_table_summary: 64, px_column: 40);
+growable!(px_table_options: 128, px_table_summary: 64, px_column: 56);
 
 const DEFAULTS: px_table_options = px_table_options {
     struct_size: 0,
@@ -157,6 +179,8 @@ const DEFAULTS: px_table_options = px_table_options {
     similar_labels: PX_SIMILAR_REFUSE,
     reserved: 0,
     encoding: null(),
+    dates: PX_DATES_REFUSE,
+    allow_unknown_labels: 0,
 };
 
 /// Sets the defaults. `size` is `sizeof *options`.
@@ -261,6 +285,9 @@ pub unsafe extern "C" fn px_table_column(
             class_count: names.len() - 1,
             typical: column.typical.unwrap_or(f64::NAN),
             filled: column.filled,
+            unknown: column.unknown,
+            is_date: column.dates.is_some().into(),
+            reserved: 0,
         });
         Ok(())
     })
@@ -345,6 +372,8 @@ impl px_table_options {
             schema: unsafe { optional_text("schema", self.schema) }?,
             missing: decode("missing", self.missing)?,
             fill: self.fill,
+            dates: decode("dates", self.dates)?,
+            allows_unknown_labels: boolean("allow_unknown_labels", self.allow_unknown_labels)?,
             similar_labels: decode("similar_labels", self.similar_labels)?,
             separator: character("separator", self.separator, ",;\t| ")?,
             decimal_mark: character("decimal_mark", self.decimal_mark, ".,")?

@@ -1,6 +1,5 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use super::kinds::PEEKED_BYTES;
 use crate::base::{Dtype, Error, Layout, Result, ensure, error, reserve};
 use crate::device::Device;
 use crate::memory::{Region, Tensor, View};
+use crate::system::read_exact_at;
 
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -44,7 +44,7 @@ impl Input {
         len: usize,
         buffer: &'a mut Vec<u8>,
     ) -> Result<&'a [u8]> {
-        self.file.read_exact_at(resized(buffer, len)?, offset).map_err(failure)?;
+        read_exact_at(&self.file, resized(buffer, len)?, offset).map_err(failure)?;
         Ok(buffer)
     }
 

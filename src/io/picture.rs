@@ -1,8 +1,12 @@
-//! PNG and JPEG, decoded by the `png` and `zune-jpeg` crates.
+//! PNG, JPEG, WebP and BMP. The `image` crate decodes the last two. It would decode JPEG leniently, and
+//! fill in what a truncated file lacks, so the first two go to the crates that it wraps.
 
 use std::io::Cursor;
 use std::path::Path;
 
+use image::ImageDecoder;
+use image::codecs::bmp::BmpDecoder;
+use image::codecs::webp::WebPDecoder;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
@@ -36,7 +40,13 @@ pub fn load(device: &Device, path: &Path) -> Result<Tensor> {
         let decoded = match file[..] {
             [0x89, b'P', b'N', b'G', ..] => decode_png(&file)?,
             [0xFF, 0xD8, ..] => jpeg::tidy(&mut file).and_then(|()| decode_jpeg(&file))?,
-            _ => return Err(kinds::wrong_kind(&file, "a PNG or JPEG picture")),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
+                decode_other("WebP", &file, WebPDecoder::new(Cursor::new(&file)))?
+            }
+            [b'B', b'M', _, _, _, _, _, _, _, _, _, _, _, _, _, 0, 0, 0, ..] => {
+                decode_other("BMP", &file, BmpDecoder::new(Cursor::new(&file)))?
+            }
+            _ => return Err(kinds::wrong_kind(&file, "a PNG, JPEG, WebP or BMP picture")),
         };
         decoded.upright(device)
     };
@@ -76,7 +86,7 @@ fn orientation(exif: Vec<u8>) -> Option<u32> {
 
 fn check_size([height, width]: [usize; 2]) -> Result {
     ensure!(
-        height * width <= MAX_PIXELS,
+        height.saturating_mul(width) <= MAX_PIXELS,
         Unsupported,
         "the picture has {width} x {height} pixels, more than the {MAX_PIXELS} that are decoded"
     );
@@ -91,7 +101,6 @@ fn damaged(format: &str, bytes: usize, cause: impl std::fmt::Display) -> Error {
     )
 }
 
-/// Grey is repeated, and transparency is dropped.
 fn decode_png(file: &[u8]) -> Result<Decoded> {
     let damaged = |cause: png::DecodingError| damaged("PNG", file.len(), cause);
     let mut decoder = png::Decoder::new(Cursor::new(file));
@@ -117,15 +126,7 @@ fn decode_png(file: &[u8]) -> Result<Decoded> {
         frame.width,
         frame.height
     );
-    match samples {
-        4 => (0..count).for_each(|pixel| pixels.copy_within(4 * pixel..4 * pixel + 3, 3 * pixel)),
-        3 => {}
-        _ => (0..count).rev().for_each(|pixel| {
-            let grey = pixels[pixel * samples];
-            pixels[3 * pixel..][..3].fill(grey);
-        }),
-    }
-    pixels.truncate(3 * count);
+    keep_colours(&mut pixels, count, samples);
     let exif = reader.info().exif_metadata.as_deref().filter(|exif| exif.len() <= MAX_EXIF_BYTES);
     Ok(Decoded { size, pixels, exif: exif.map(<[u8]>::to_vec) })
 }
@@ -148,4 +149,38 @@ fn decode_jpeg(file: &[u8]) -> Result<Decoded> {
     expect_room(8 * (size[0] + 256) * (size[1] + 32) + DECODER_BYTES)?;
     decoder.decode_into(&mut pixels).map_err(damaged)?;
     Ok(Decoded { size, pixels, exif: decoder.exif().cloned() })
+}
+
+/// Of an animation it takes the first frame.
+fn decode_other(format: &str, file: &[u8], decoder: image::ImageResult<impl ImageDecoder>) -> Result<Decoded> {
+    let damaged = |cause| damaged(format, file.len(), cause);
+    let mut decoder = decoder.map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    let size = [height as usize, width as usize];
+    check_size(size)?;
+    let (count, samples) = (size[0] * size[1], decoder.color_type().bytes_per_pixel().into());
+    let mut pixels = Vec::new();
+    resized(&mut pixels, count * usize::max(samples, 3))?;
+    // WebP's decoder keeps a canvas, a frame and its planes.
+    expect_room(12 * count + file.len() + DECODER_BYTES)?;
+    let exif = decoder.exif_metadata().ok().flatten();
+    decoder.read_image(&mut pixels[..count * samples]).map_err(damaged)?;
+    keep_colours(&mut pixels, count, samples);
+    // Some writers keep the prefix that the tag has in a JPEG.
+    let exif = exif.filter(|own| own.len() <= MAX_EXIF_BYTES);
+    let exif = exif.map(|own| own.strip_prefix(b"Exif\0\0").unwrap_or(&own).to_vec());
+    Ok(Decoded { size, pixels, exif })
+}
+
+/// Turns pixels of so many bytes into three each. Grey is repeated, and transparency is dropped.
+fn keep_colours(pixels: &mut Vec<u8>, count: usize, samples: usize) {
+    match samples {
+        4 => (0..count).for_each(|pixel| pixels.copy_within(4 * pixel..4 * pixel + 3, 3 * pixel)),
+        3 => {}
+        _ => (0..count).rev().for_each(|pixel| {
+            let grey = pixels[pixel * samples];
+            pixels[3 * pixel..][..3].fill(grey);
+        }),
+    }
+    pixels.truncate(3 * count);
 }

@@ -1,16 +1,14 @@
 //! Writes a file so that, whatever happens, its path holds either the old content or all of the new.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempPath};
 
 use super::file::failure;
 use crate::base::{Result, ensure};
-
-const MODE: u32 = 0o666;
+use crate::system::{open_folder, unnamed};
 
 /// A link is replaced itself: in a model folder it leads to a file that other folders share.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result) -> Result {
@@ -47,7 +45,7 @@ impl<'a> Draft<'a> {
         let (file, name) = match unnamed::create(folder) {
             Some(file) => (file, None),
             None => {
-                let named = namer().permissions(Permissions::from_mode(MODE)).tempfile_in(folder);
+                let named = namer().make_in(folder, |name| File::create_new(name));
                 let (file, name) = named.map_err(failure)?.into_parts();
                 (file, Some(name))
             }
@@ -68,45 +66,7 @@ impl<'a> Draft<'a> {
         fs::rename(&name, path)?;
         name.disable_cleanup(true);
         // The new file is in place; some file systems cannot sync a folder, which takes nothing from that.
-        drop(File::open(folder).and_then(|folder| folder.sync_all()));
+        drop(open_folder(folder).and_then(|folder| folder.sync_all()));
         Ok(())
-    }
-}
-
-#[cfg(target_os = "linux")]
-mod unnamed {
-    use std::os::fd::AsRawFd;
-    use std::os::unix::fs::OpenOptionsExt;
-
-    use rustix::fs::{AtFlags, CWD, linkat};
-
-    use super::{File, MODE, Path, fs, io};
-
-    /// Without privileges, a file can only get its name through this.
-    fn alias(file: &File) -> String {
-        format!("/proc/self/fd/{}", file.as_raw_fd())
-    }
-
-    pub fn create(folder: &Path) -> Option<File> {
-        let file =
-            File::options().write(true).mode(MODE).custom_flags(libc::O_TMPFILE).open(folder);
-        file.ok().filter(|file| fs::metadata(alias(file)).is_ok())
-    }
-
-    pub fn link(file: &File, name: &Path) -> io::Result<()> {
-        Ok(linkat(CWD, alias(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-mod unnamed {
-    use super::{File, Path, io};
-
-    pub fn create(_: &Path) -> Option<File> {
-        None
-    }
-
-    pub fn link(_: &File, _: &Path) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -8,14 +8,13 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::file::failure;
 use crate::base::log::{Level, log};
 use crate::base::{Context, Result, ensure};
+use crate::system::{open_folder, symlink};
 
 const STAGING: &str = ".pulsatrix-saving";
 const OLD: &str = "old";
@@ -33,7 +32,7 @@ pub fn replace_together(
     let replace = || {
         fs::create_dir_all(folder).map_err(failure)?;
         // Two saves take turns, where the file system has locks.
-        let lock = File::open(folder).map_err(failure)?;
+        let lock = open_folder(folder).map_err(failure)?;
         drop(lock.lock());
         let staging = Staging { folder, path: folder.join(STAGING) };
         staging.settle().and_then(|()| staging.create()).map_err(failure)?;
@@ -154,7 +153,7 @@ impl Staging<'_> {
     /// Some file systems cannot sync a folder, which does not make the save fail.
     fn sync(&self) {
         for folder in [&self.path.join(OLD), &self.path, self.folder] {
-            drop(File::open(folder).and_then(|folder| folder.sync_all()));
+            drop(open_folder(folder).and_then(|folder| folder.sync_all()));
         }
     }
 }

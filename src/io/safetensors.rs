@@ -4,7 +4,6 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,6 +19,7 @@ use crate::memory::{Region, Tensor, View};
 use crate::ops::elementwise::{Binary, BinaryOp, Cast};
 use crate::ops::quantized::Quantized;
 use crate::ops::reduce::Norm;
+use crate::system::read_exact_at;
 
 /// Read or mapped at once, which adds little to the memory in use.
 const PIECE_BYTES: usize = 4 << 20;
@@ -267,7 +267,7 @@ impl Reader {
         let start = self.expect(name, Dtype::U8, &[out.shape[0], row_bytes].into())?.data_offsets.0;
         device.write_blocks(out, 1, &mut |rows, bytes| {
             let offset = self.data_start + (start + rows.start * row_bytes) as u64;
-            self.input.file.read_exact_at(bytes, offset).map_err(failure)
+            read_exact_at(&self.input.file, bytes, offset).map_err(failure)
         })
     }
 
@@ -297,7 +297,7 @@ impl Reader {
             (self.data_start + info.data_offsets.0 as u64, info.dtype.bitsize() / 8);
         for_pieces(tensor, |piece, bytes| {
             let len = piece.count() * size;
-            self.input.file.read_exact_at(&mut bytes[..len], offset).map_err(failure)?;
+            read_exact_at(&self.input.file, &mut bytes[..len], offset).map_err(failure)?;
             offset += len as u64;
             file::widen(bytes, size, piece.dtype().size(), info.dtype == Stored::I16);
             device.write(piece, bytes)

@@ -2,8 +2,8 @@ use std::alloc::{self, Layout};
 
 use super::{ALIGNMENT, Allocator, Heap, MemoryKind, View};
 use crate::base::{Result, ensure};
+use crate::system;
 
-const HUGE_PAGE: usize = 2 << 20;
 /// From here on a block is mapped: its zeros are free, and it returns to the system on release.
 const MAPPED_BYTES: usize = 256 << 10;
 
@@ -13,7 +13,7 @@ pub struct HostAllocator;
 impl Allocator for HostAllocator {
     fn allocate(&self, bytes: usize, _: MemoryKind) -> Result<usize> {
         let address = if bytes >= MAPPED_BYTES {
-            map(bytes)
+            system::map_zeros(bytes)
         } else {
             // SAFETY: the size is not zero.
             unsafe { alloc::alloc_zeroed(small_layout(bytes)) as usize }
@@ -26,7 +26,7 @@ impl Allocator for HostAllocator {
         // SAFETY: the size selects the same way in which `allocate` got the block.
         unsafe {
             if bytes >= MAPPED_BYTES {
-                libc::munmap(address as *mut _, mapped_size(bytes));
+                system::unmap(address, bytes);
             } else {
                 alloc::dealloc(address as *mut u8, small_layout(bytes));
             }
@@ -65,26 +65,4 @@ fn first_byte(view: &View) -> *mut u8 {
 
 fn small_layout(bytes: usize) -> Layout {
     Layout::from_size_align(bytes, ALIGNMENT).expect("the size is small")
-}
-
-/// Recent kernels align a mapping to huge pages if its size is a multiple of them.
-fn mapped_size(bytes: usize) -> usize {
-    if bytes >= HUGE_PAGE { bytes.next_multiple_of(HUGE_PAGE) } else { bytes }
-}
-
-fn map(bytes: usize) -> usize {
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    // SAFETY: an anonymous mapping at an address of the system's choice disturbs nothing.
-    let block =
-        unsafe { libc::mmap(std::ptr::null_mut(), mapped_size(bytes), access, flags, -1, 0) };
-    if block == libc::MAP_FAILED {
-        return 0;
-    }
-    #[cfg(target_os = "linux")]
-    if bytes >= HUGE_PAGE {
-        // SAFETY: the range was just mapped. This is advice, so a refusal does not matter.
-        unsafe { libc::madvise(block, bytes, libc::MADV_HUGEPAGE) };
-    }
-    block as usize
 }

@@ -119,15 +119,7 @@ impl Region {
 
     /// Has the system start reading a part of the file, and does not wait for it.
     pub fn will_need(&self, addresses: Range<usize>) {
-        // SAFETY: it only asks for a constant.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        // The system heeds no more at once than it would read ahead, which may be just this much.
-        const STEP: usize = 128 << 10;
-        for start in (addresses.start / page * page..addresses.end).step_by(STEP) {
-            let bytes = STEP.min(addresses.end - start);
-            // SAFETY: this is advice, which changes no content, and whose refusal does not matter.
-            unsafe { libc::madvise(start as *mut _, bytes, libc::MADV_WILLNEED) };
-        }
+        crate::system::will_need(addresses);
     }
 
     pub fn on_release(mut self, release: Release) -> Self {

@@ -41,7 +41,7 @@ fn a_png_loads_unless_it_is_truncated_or_foreign() {
     refused(
         load(b"GIF89a", Some(&mut MaybeUninit::uninit())),
         PX_ERROR_FORMAT,
-        &["a GIF picture, expected a PNG or JPEG"],
+        &["a GIF picture, expected a PNG, JPEG, WebP or BMP"],
     );
 }
 

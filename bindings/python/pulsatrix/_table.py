@@ -22,6 +22,10 @@ class Column:
     """The mean of its values or its most frequent class; NaN if it has neither."""
     filled: int
     """How many of its cells were missing and have been filled."""
+    unknown: int
+    """How many of its cells had a label that the schema lacks."""
+    is_date: bool
+    """Whether its numbers are dates, in days since 1970."""
 
 
 class Table:
@@ -91,5 +95,5 @@ def _column(table: Any, index: int) -> Column:
         check(lib.px_table_class_name(table, index, number, label))
         classes.append(string(label[0]))
     return Column(
-        name=string(found.name), classes=tuple(classes), typical=found.typical, filled=found.filled
+        name=string(found.name), classes=tuple(classes), typical=found.typical, filled=found.filled, unknown=found.unknown, is_date=bool(found.is_date),
     )

@@ -1,14 +1,13 @@
 //! Finding vendor libraries and their functions.
 
-use std::ffi::{CStr, OsStr, c_void};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
-use libloading::os::unix;
 use parking_lot::Mutex;
 
 use crate::base::{Result, error};
+pub use crate::system::folder_of;
+use crate::system::open_library;
 
 static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -31,26 +30,11 @@ pub fn open(names: &[String]) -> Option<&'static Library> {
             .chain(folders.iter().map(PathBuf::as_path))
             .map(move |folder| folder.join(&name))
     };
-    let first = |flags| {
+    let first = |must_be_loaded| {
         // SAFETY: loading runs the library's initializers, as linking it would.
-        names
-            .iter()
-            .flat_map(places)
-            .find_map(|path| unsafe { unix::Library::open(Some(&path), flags) }.ok())
+        names.iter().flat_map(places).find_map(|path| unsafe { open_library(&path, must_be_loaded) })
     };
-    let library = first(unix::RTLD_LAZY | libc::RTLD_NOLOAD).or_else(|| first(unix::RTLD_LAZY))?;
-    Some(Box::leak(Box::new(library.into())))
-}
-
-/// The folder of the shared library that has the function.
-pub fn folder_of(function: *const c_void) -> Option<PathBuf> {
-    // SAFETY: the struct is plain data, which dladdr fills. The name lasts while the library is loaded.
-    let name = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let is_found = libc::dladdr(function, &raw mut info) != 0 && !info.dli_fname.is_null();
-        is_found.then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    Path::new(OsStr::from_bytes(name.to_bytes())).parent().map(Path::to_owned)
+    Some(Box::leak(Box::new(first(true).or_else(|| first(false))?)))
 }
 
 /// Tries the loader's own search, and then ROCm's folder, which it often does not know.

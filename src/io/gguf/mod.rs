@@ -5,7 +5,6 @@ mod header;
 mod write;
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
@@ -15,6 +14,7 @@ pub use self::write::{Field, Fields, Source, save};
 use super::file::{Input, failure};
 use crate::base::{Context, Dims, Dtype, Result, ensure, error};
 use crate::ops::quantized::Format;
+use crate::system::read_exact_at;
 
 const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -83,7 +83,7 @@ pub struct Entry<'a> {
 impl Entry<'_> {
     /// Fills the buffer with its bytes, after skipping so many.
     pub fn read_at(&self, skipped: usize, out: &mut [u8]) -> Result {
-        self.input.file.read_exact_at(out, self.offset + skipped as u64).map_err(failure)
+        read_exact_at(&self.input.file, out, self.offset + skipped as u64).map_err(failure)
     }
 }
 

@@ -34,7 +34,8 @@ impl Classes {
         Ok(classes)
     }
 
-    pub fn find(&mut self, cell: &[u8], line: u64, similar: SimilarLabels) -> Result<usize> {
+    /// `None` for a label that a schema lacks, if it `may_be_unknown`.
+    pub fn find(&mut self, cell: &[u8], line: u64, similar: SimilarLabels, may_be_unknown: bool) -> Result<Option<usize>> {
         ensure!(
             cell.len() <= MAX_BYTES,
             Data,
@@ -42,11 +43,11 @@ impl Classes {
         );
         let name = without_zero_fraction(clean(cell));
         if let Some(&class) = self.exact.get(&name) {
-            return Ok(class);
+            return Ok(Some(class));
         }
         match (self.alike.get(&label_key(&name)), similar) {
-            (Some(&Some(class)), SimilarLabels::Merge) => Ok(class),
-            (Some(&Some(class)), SimilarLabels::Refuse) if self.is_fixed => Ok(class),
+            (Some(&Some(class)), SimilarLabels::Merge) => Ok(Some(class)),
+            (Some(&Some(class)), SimilarLabels::Refuse) if self.is_fixed => Ok(Some(class)),
             (Some(&Some(class)), SimilarLabels::Refuse) => Err(error!(
                 Data,
                 "{} is nearly the {} of line {}; spell them alike, or set similar_labels",
@@ -54,6 +55,7 @@ impl Classes {
                 quote(self.names[class].as_bytes()),
                 self.first_lines[class]
             )),
+            _ if self.is_fixed && may_be_unknown => Ok(None),
             _ if self.is_fixed => {
                 let known = self.names.iter().take(12).map(|name| quote(name.as_bytes()));
                 Err(error!(
@@ -64,7 +66,7 @@ impl Classes {
                     known.collect::<Vec<_>>().join(", ")
                 ))
             }
-            _ => self.add(name, line),
+            _ => self.add(name, line).map(Some),
         }
     }
 

@@ -13,10 +13,11 @@ pub struct Collector<'a> {
     options: &'a Options<'a>,
     features: Store,
     targets: Store,
-    /// These three are by column.
+    /// These four are by column.
     classes: Vec<Option<Classes>>,
     sums: Vec<f64>,
     gaps: Vec<u64>,
+    unknown: Vec<u64>,
     /// Of the next piece's start.
     line: u64,
     rows: usize,
@@ -44,6 +45,7 @@ impl<'a> Collector<'a> {
             classes: schema.all().take(width).map(classes).collect::<Result<_>>()?,
             sums: vec![0.0; width],
             gaps: vec![0; width],
+            unknown: vec![0; width],
             line: layout.first_row.line,
             rows: 0,
             dropped: 0,
@@ -87,6 +89,7 @@ impl<'a> Collector<'a> {
         let mut numbers = zeroed(piece.labels.len())?;
         for (column, classes) in self.classes.iter_mut().enumerate() {
             let Some(classes) = classes else { continue };
+            let may_be_unknown = self.options.allows_unknown_labels && column < self.layout.schema.columns.len();
             let cells = piece.values.iter_mut().skip(column).step_by(self.layout.width);
             for cell in cells.filter(|cell| !cell.is_nan()) {
                 let class = match &mut numbers[*cell as usize] {
@@ -95,13 +98,13 @@ impl<'a> Collector<'a> {
                         let label = &piece.labels[*cell as usize];
                         let (line, similar) = (self.line + label.line, self.options.similar_labels);
                         let class = classes
-                            .find(&text[label.text.clone()], line, similar)
+                            .find(&text[label.text.clone()], line, similar, may_be_unknown)
                             .map_err(|error| locate(self.layout, error, line, Some(label.field)))?;
                         *unknown.insert(class)
                     }
                 };
-                classes.counts[class] += 1;
-                *cell = class as f64;
+                *class.map_or(&mut self.unknown[column], |class| &mut classes.counts[class]) += 1;
+                *cell = class.map_or(-1.0, |class| class as f64);
             }
         }
         Ok(())
@@ -147,7 +150,7 @@ impl<'a> Collector<'a> {
             }
             _ => {}
         }
-        column.filled = gaps;
+        (column.filled, column.unknown) = (gaps, self.unknown[index]);
         let fill = match self.options.missing {
             Missing::Mean if gaps > 0 => column
                 .typical

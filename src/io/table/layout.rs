@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::dates::{self, Dates};
 use super::header::Body;
 use super::numbers::{Mark, Readings};
 use super::sample::{self, Position, Record};
@@ -15,6 +16,7 @@ use crate::base::{Context, Result, ensure, error, expect_room};
 pub enum Role {
     Skipped,
     Number { column: usize, mark: Mark },
+    Date { column: usize, order: Dates },
     Label { column: usize, is_literal: bool },
 }
 
@@ -92,6 +94,13 @@ impl Layout {
             None => index.choose(options, rows)?,
         };
         layout.schema = schema;
+        let columns = layout.schema.columns.iter_mut().chain(&mut layout.schema.target);
+        for (order, &field) in columns.zip(&fields).filter_map(|(own, field)| Some((own.dates.as_mut()?, field))) {
+            *order = match options.dates {
+                Dates::Refuse | Dates::Detect => dates::shown_order(rows, field).unwrap_or(*order),
+                given => given,
+            };
+        }
         layout.assign(&fields, rows, options.decimal_mark).map(|()| layout)
     }
 
@@ -112,9 +121,10 @@ impl Layout {
                 "the column {:?} is asked for twice",
                 self.names[field]
             );
-            self.roles[field] = match own.is_numbers() {
-                true => Role::Number { column, mark: given.or(shown[field]).unwrap_or(usual) },
-                false => Role::Label { column, is_literal: own.is_literal },
+            self.roles[field] = match (own.is_numbers(), own.dates) {
+                (true, Some(order)) => Role::Date { column, order },
+                (true, None) => Role::Number { column, mark: given.or(shown[field]).unwrap_or(usual) },
+                (false, _) => Role::Label { column, is_literal: own.is_literal },
             };
         }
         self.width = fields.len();
@@ -239,11 +249,15 @@ impl<'a> Index<'a> {
         };
         let mut fields = chosen.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>()?;
         fields.retain(|&field| !is_ignored[field]);
-        let describe = |&field: &usize| Column {
-            name: names[field].clone(),
-            classes: (is_literal[field] || holds_labels(rows, field)).then(Vec::new),
-            is_literal: is_literal[field],
-            ..Column::default()
+        let describe = |&field: &usize| {
+            let is_dates = options.dates != Dates::Refuse && !is_literal[field] && dates::holds_dates(rows, field);
+            Column {
+                name: names[field].clone(),
+                classes: (is_literal[field] || !is_dates && holds_labels(rows, field)).then(Vec::new),
+                is_literal: is_literal[field],
+                dates: is_dates.then_some(Dates::Detect),
+                ..Column::default()
+            }
         };
         let schema = Schema {
             columns: fields.iter().map(describe).collect(),

@@ -3,6 +3,7 @@
 
 mod classes;
 mod collect;
+mod dates;
 mod fields;
 mod header;
 mod layout;
@@ -17,6 +18,7 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use dates::Dates;
 pub use numbers::Mark;
 use serde::{Deserialize, Serialize};
 
@@ -61,6 +63,8 @@ pub struct Options<'a> {
     pub decimal_mark: Option<Mark>,
     pub header: Header,
     pub encoding: Option<&'static Encoding>,
+    pub dates: Dates,
+    pub allows_unknown_labels: bool,
 }
 
 impl Options<'_> {
@@ -117,8 +121,13 @@ pub struct Column {
     is_literal: bool,
     /// The mean, or the most frequent class.
     pub typical: Option<f64>,
+    /// If its numbers are dates, the order of their day and month, as far as that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dates: Option<Dates>,
     #[serde(skip)]
     pub filled: u64,
+    #[serde(skip)]
+    pub unknown: u64,
 }
 
 impl Column {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::dates;
 use super::fields::{BadQuote, Cursor, next_line, trim};
 use super::layout::{Layout, Role};
 use super::numbers::{Mark, Readings, read_plain};
@@ -48,6 +49,7 @@ pub struct Fault {
 enum Flaw {
     Missing,
     Unreadable(Mark),
+    NoDate,
     TooLarge,
     Surplus,
     NoRoom,
@@ -178,6 +180,10 @@ impl<'a> Parser<'a> {
             None if !cell.is_empty() => (0, Err(Flaw::Surplus)),
             None | Some(Role::Skipped) => return,
             Some(&Role::Number { column, mark }) => (column, self.number(cell, mark)),
+            Some(&Role::Date { column, order }) => {
+                let flaw = if is_no_number(cell) { Flaw::Missing } else { Flaw::NoDate };
+                (column, dates::read(cell, order).ok_or(flaw))
+            }
             Some(&Role::Label { column, is_literal }) => {
                 let is_missing = if is_literal { cell.is_empty() } else { is_no_label(cell) };
                 let line = findings.line;
@@ -254,6 +260,10 @@ impl<'a> Parser<'a> {
             Flaw::Missing => error!(Data, "{shown} stands for a missing value; {remedy}"),
             Flaw::TooLarge => error!(Data, "{shown} is too large for {}", self.options.dtype),
             Flaw::Unreadable(mark) => unreadable(cell, mark),
+            Flaw::NoDate => match dates::readings(cell) {
+                [None, None] => error!(Data, "{shown} is no date; correct it, or have the column ignored"),
+                _ => error!(Data, "it is not clear whether {shown} has the day or the month first; set dates"),
+            },
         };
         Fault { field: Some(field), error, is_unclosed: false }
     }

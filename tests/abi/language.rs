@@ -96,6 +96,8 @@ fn generate_options_and_results() {
         token_count: 7,
         prompt_seconds: 7.0,
         seconds: 7.0,
+        log_probability: 7.0,
+        reused_token_count: 7,
     };
     let prompt: *const i32 = &1;
     refused(generate(null(), plain, result), PX_ERROR_ARGUMENT, &["prompt is NULL"]);

@@ -15,6 +15,7 @@
 # make test-fetch    builds from a git URL, through FetchContent and pip
 # make test-onnx runs the node tests that the onnx package generates, and a sample on emulated GPUs
 # make parity    compares results with PyTorch
+# make faithfulness  scores the methods of explaining on real pictures and texts
 # make bench     compares speed with the peers. It takes ONLY="name ...", DATA=dir, THREADS=n,
 #                ROUNDS=n, PEERS=eager (without the peers that compile a graph), LIBRARY=file and
 #                DEVICE=cuda:0
@@ -46,7 +47,7 @@ DIST := build/dist
 .PHONY: demo examples library test memcheck lint header parity bench gpu-check gpu-kit
 .PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .PHONY: kernel-resources test-cross test-reliability abi-baseline old-checkpoints sanitize fuzz
-.PHONY: test-onnx test-twin bench-compare bench-publish test-streaming test-specialized
+.PHONY: faithfulness test-onnx test-twin bench-compare bench-publish test-streaming test-specialized
 .PHONY: install dist archive wheel test-python test-install test-fetch lint-languages
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
@@ -61,7 +62,8 @@ target/%/.installed: requirements/%.txt
 # These go into folders of their own, without their dependencies, for the peers' Python to import.
 PEER_FOLDERS := target/lxt/.installed target/llama/.installed target/openvino/.installed
 
-$(PEER_FOLDERS): target/%/.installed: requirements/%.txt | target/peers/.installed
+$(PEER_FOLDERS) target/explanations/.installed: \
+	target/%/.installed: requirements/%.txt | target/peers/.installed
 	target/peers/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(@D) $(PIP_FLAGS) -r $<
 	touch $@
@@ -256,8 +258,12 @@ lint-languages: bindings/javascript/node_modules
 	! $(GO_BIN)gofmt -d bindings/go | grep .
 	cd bindings/javascript && node_modules/.bin/eslint
 
-parity: examples target/peers/.installed target/lxt/.installed target/llama/.installed
+parity: examples target/peers/.installed target/lxt/.installed target/llama/.installed \
+	target/explanations/.installed
 	target/peers/bin/python -m pytest tests/parity
+
+faithfulness: library target/peers/.installed target/explanations/.installed
+	$(WITH_PACKAGE) target/peers/bin/python -m bench.faithfulness
 
 target/bench/probe: bench/native/probe.c
 	mkdir -p $(@D)
@@ -277,7 +283,7 @@ target/bench/libsampler.so: bench/native/sampler.c
 
 # The models and tables that the benchmark generates last until the code that writes them changes.
 target/bench/files/.current: $(addprefix bench/,llm.py llama_1b.py llama_peer.py onnx_models.py resnets.py \
-	workloads/bert_train.py workloads/lora.py workloads/table.py)
+	workloads/bert_train.py workloads/lora.py workloads/lrp_encoders.py workloads/table.py)
 	rm -rf $(@D)
 	mkdir -p $(@D)
 	touch $@

@@ -17,6 +17,7 @@ _FREE = r"Free\s+`out->buffer`"
 _BY_HAND = (
     r"px_\w+_free|px_tensor_alloc|px_model_(predict|forward|feed|save|fit|explain|load_weights"
     r"|read_parameter|typed_input|reshape|expand|concat|pad|gather|binary|compare|where|matmul"
+    r"|explain_reply|score_explanation|write_report"
     r"|reduce|node_shape|save_gguf|evaluate_classes)|px_tokenizer_encode_batch"
 )
 _KEYWORDS = {"flags": "0", "mode": '"overwrite"', "activation": '"identity"', "frozen": "True"}

@@ -16,6 +16,7 @@ _FIELD_TYPES = NUMBERS | {
     "const double *": "Sequence[float]",
     "const px_tensor *": "Operand",
 }
+_RESULT_TYPES = _FIELD_TYPES | {"px_node": "Node | None"}
 # The methods that take these set them: lengths, arrays that look like one tensor, and characters.
 _NOT_OPTIONS = (
     r"struct_size|reserved\w*|\w+_(count|capacity)|validation_\w+|baselines|separator|decimal_mark"
@@ -93,10 +94,10 @@ def types(header: Header) -> str:
         parts += [[alias, *docstring("\n\n".join(notes), 0)]]
     for name, fields in option_structs(header).items():
         head = f"class {class_name(name)}(TypedDict, total=False):"
-        parts += [[head, *_body(header, header.structs[name], fields)]]
+        parts += [[head, *_body(header, header.structs[name], fields, _FIELD_TYPES)]]
     for name, fields in result_structs(header).items():
         head = f"@dataclass(frozen=True, kw_only=True)\nclass {class_name(name)}:"
-        parts += [[head, *_body(header, header.structs[name], fields)]]
+        parts += [[head, *_body(header, header.structs[name], fields, _RESULT_TYPES)]]
     return module("The names of constants, the keywords of options, and results.", *parts)
 
 
@@ -116,13 +117,13 @@ def tables(header: Header) -> str:
     )
 
 
-def _body(header: Header, struct: Item, fields: list[Variable]) -> list[str]:
+def _body(header: Header, struct: Item, fields: list[Variable], known: dict[str, str]) -> list[str]:
     lines = docstring(f"{struct.name}. {struct.doc}".strip(), 1)
     for field in fields:
         if field.type in header.enums:
             annotation = class_name(field.type)
         else:
-            annotation = "str" if field.type.startswith("char[") else _FIELD_TYPES[field.type]
+            annotation = "str" if field.type.startswith("char[") else known[field.type]
         lines += [f"{field.name}: {annotation}", *docstring(field.doc, 1)]
     return indented(lines)
 

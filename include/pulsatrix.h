@@ -907,13 +907,13 @@ typedef struct px_generation {
 typedef uint32_t px_explain_method;
 
 // The score that is explained is the target's output less the contrast's, or else the sum of the
-// output times `output_seed`.
+// output times `output_seed`, or else the output's cosine with `similar_to`.
 typedef struct px_explain_options {
     size_t struct_size;
     // PX_EXPLAIN_AUTO.
     px_explain_method method;
     // The node to explain; PX_NO_NODE, the default, for the first output of floats. For
-    // classes it is (batch, classes) or (batch, length, classes).
+    // classes it is (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
     px_node output;
     // PX_CLASS_TOP.
     int64_t target;
@@ -939,10 +939,11 @@ typedef struct px_explain_options {
     const struct px_tensor *lows;
     const struct px_tensor *highs;
     px_bool ignore_bias;
-    // The intervals of integrated gradients; 32.
+    // The intervals of integrated gradients, and the noisy copies of SmoothGrad; 32.
     uint32_t steps;
-    // For integrated gradients, a tensor like each input, or NULL for zeros. The baseline of tokens is
-    // always an embedding of zeros.
+    // Where integrated gradients start, and what replaces a part that is removed: a tensor like each
+    // input, or NULL for zeros. The embedding of a token becomes zeros, unless the token is removed and
+    // a baseline gives another, such as the mask token.
     const struct px_tensor *baselines;
     // `rules[i]` replaces the method's rule in the dense layers and convolutions that `layers[i]`
     // selects, as px_model_freeze does; later ones win. Gradients take no rules, and AttnLRP and
@@ -950,6 +951,40 @@ typedef struct px_explain_options {
     const char *const *layers;
     const struct px_lrp_options *const *rules;
     size_t rule_count;
+    // The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA. Default: 1.
+    double conv_gamma;
+    // That of dense layers. Default: 0.05.
+    double dense_gamma;
+    // Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL keep to the methods that are not layer-wise
+    // relevance propagation. Any other method of that kind is then an error. Default: 0.
+    px_bool avoid_lrp;
+    // The node at which Grad-CAM looks. With PX_NO_NODE, the default, it is the last images that a layer
+    // with weights reads, or the sequence that the last attention reads, whichever comes later.
+    px_node feature_map;
+    // The row and the column whose classes are explained, in an output of images. Default: -1 for
+    // both, which is none.
+    int64_t pixel[2];
+    // Embeddings to compare the output with: floats of its shape, or with one row for all samples; or NULL.
+    const struct px_tensor *similar_to;
+    // The deviation of SmoothGrad's noise, as a share of the range of a sample's values; 0.15.
+    double noise;
+    // Of that noise; 0. Copy `i` takes the stream (seed, 0x80000010, i), whose draws go to the inputs in turn.
+    uint64_t seed;
+    // The side of the windows that occlusion and px_model_score_explanation remove, in positions, each
+    // with all its channels. With 0, the default, an image has up to 14 windows along each side, and a
+    // row or a sequence has up to 1024.
+    int64_t patch;
+    // The step between the windows of occlusion, at most their side. With 0, the default, it is their side.
+    int64_t stride;
+    // The steps in which px_model_score_explanation removes all windows; 16.
+    uint64_t removal_steps;
+    // Concept relevance propagation. Entry `i` lets channel `condition_channels[i]` of the node
+    // `condition_nodes[i]` pass. Only what goes through such a channel of every node that is named
+    // reaches the layers before them, so those nodes must follow each other. The channels are axis 1 of
+    // images and the last axis of sequences. Occlusion takes no conditions.
+    const px_node *condition_nodes;
+    const int64_t *condition_channels;
+    size_t condition_count;
 } px_explain_options;
 
 // Of one sample.
@@ -965,7 +1000,51 @@ typedef struct px_explanation {
     double relevance;
     // `relevance / score`, or 0 if the score is 0.
     double conserved;
+    // The method that was used, which is never PX_EXPLAIN_AUTO or PX_EXPLAIN_MOST_FAITHFUL.
+    px_explain_method method;
+    // The node at which Grad-CAM looked, or PX_NO_NODE.
+    px_node feature_map;
+    // The gammas of PX_EXPLAIN_CP_LRP_GAMMA, and otherwise 0. As options, these and the method give
+    // the same map again.
+    double conv_gamma;
+    double dense_gamma;
+    // After PX_EXPLAIN_MOST_FAITHFUL, this sample's symmetric relevance gain; otherwise 0.
+    double gain;
 } px_explanation;
+
+// How faithful one sample's map is. All are in the units of the score that is explained.
+typedef struct px_faithfulness {
+    // Set by the caller in the first of an array, and taken for all.
+    size_t struct_size;
+    // With nothing removed.
+    double score;
+    // With all of the input removed.
+    double baseline_score;
+    // The area under the curve of the score over the share that is removed, if the most relevant parts
+    // are removed first. It is low for a faithful map.
+    double most_relevant_first;
+    // The same if the least relevant parts are removed first. It is high for a faithful map.
+    double least_relevant_first;
+    // The second area less the first: the symmetric relevance gain. A random map has 0 on average.
+    double gain;
+} px_faithfulness;
+
+typedef struct px_report_options {
+    size_t struct_size;
+    // The page's heading in UTF-8, or NULL.
+    const char *title;
+    // The methods whose maps stand side by side, at most 16. With none, the default, it is that of the
+    // explanation's options.
+    const px_explain_method *methods;
+    size_t method_count;
+    // It gives the text of tokens, and names the classes of a language model; or NULL.
+    struct px_tokenizer *tokenizer;
+    // A name in UTF-8 for each position of the input, such as a table's columns or a text's tokens; or none.
+    const char *const *names;
+    size_t name_count;
+    // If it is above 0, each token after so many is explained, as in px_model_explain_reply. Default: 0.
+    int64_t prompt_length;
+} px_report_options;
 
 // Relevance is red, its negative blue, and 0 has no colour.
 typedef struct px_heatmap_options {
@@ -1589,8 +1668,10 @@ typedef struct px_encode_options {
 // mean of its batches' sums, and accumulated gradients and those of several ranks are averaged.
 #define PX_REDUCTION_SUM 2
 
-// AttnLRP for a model with an embedding, attention or SwiGLU; or else epsilon-plus-flat if it has a
-// convolution, and epsilon if not.
+// Chosen by the layers that lead to the output: CP-LRP with gamma if there is a convolution, or else
+// AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon. Without LRP, because of
+// `avoid_lrp` or a custom op, it is Grad-CAM for images, integrated gradients for other inputs, and
+// occlusion if a custom op has no gradient. A box or flat rule among `rules` makes it a composite.
 #define PX_EXPLAIN_AUTO 0
 
 // Convolutions take the epsilon rule too.
@@ -1614,7 +1695,7 @@ typedef struct px_encode_options {
 #define PX_EXPLAIN_ATTN_LRP 6
 
 // The same, but the values get all, and so does what a product gates. The gate is the factor that
-// comes from an activation, or else the first.
+// comes from a sigmoid, or else is broadcast, or else comes from an activation, or else is the first.
 #define PX_EXPLAIN_CP_LRP 7
 
 #define PX_EXPLAIN_GRADIENT 8
@@ -1623,6 +1704,28 @@ typedef struct px_encode_options {
 
 // Along the straight line from the baselines to the inputs, by the trapezoid rule.
 #define PX_EXPLAIN_INTEGRATED_GRADIENTS 10
+
+// CP-LRP in which convolutions take the gamma rule with `conv_gamma`, and dense layers with
+// `dense_gamma`. Left out are the projections into attention and out of it, and the layers that work
+// on one vector after images or sequences have been pooled.
+#define PX_EXPLAIN_CP_LRP_GAMMA 11
+
+// The positive part of the sum of a feature map's channels, each weighted by its mean gradient. It is
+// enlarged bilinearly to the input's shape, and shared equally among the input's channels. Only the
+// first input that leads to the feature map gets it, and the others get zeros.
+#define PX_EXPLAIN_GRAD_CAM 12
+
+// The mean gradient over `steps` copies of the inputs with normal noise. Tokens get the noise on their
+// embeddings, and their result is that gradient times the embedding.
+#define PX_EXPLAIN_SMOOTH_GRAD 13
+
+// Each element gets the mean fall of the score over the windows that cover it, when a window is
+// replaced by the baseline. It needs no gradient, and costs a prediction for each window.
+#define PX_EXPLAIN_OCCLUSION 14
+
+// Explains the batch with each of up to ten methods and gammas that suit the model, scores their maps
+// as px_model_score_explanation does, and returns the one with the largest mean gain.
+#define PX_EXPLAIN_MOST_FAITHFUL 15
 
 // It is PX_ERROR_DATA.
 #define PX_MISSING_REFUSE 0
@@ -4172,6 +4275,53 @@ px_status px_model_explain(struct px_model *model,
                            size_t relevance_count,
                            struct px_explanation *explanations,
                            size_t explanation_count);
+
+// Explains each token of a language model's reply by the tokens before it. The first input is (1,
+// length): a prompt of `prompt_length` tokens, and then the reply. Any other input with that length on
+// axis 1, such as a mask, is cut with it. `relevance` is floats of (length - prompt_length, length), and
+// its row `i` has zeros from the reply's token `i` on. `explanations` has an entry for each row, or is
+// NULL with a count of 0.
+//
+// Each row is one call of px_model_explain with that token as the target. So the options may give a
+// contrast, but no target, position, pixel, seed, similarity or nodes.
+px_status px_model_explain_reply(struct px_model *model,
+                                 const struct px_tensor *inputs,
+                                 size_t input_count,
+                                 int64_t prompt_length,
+                                 const struct px_explain_options *options,
+                                 const struct px_tensor *relevance,
+                                 struct px_explanation *explanations,
+                                 size_t explanation_count);
+
+// Measures how faithful a map is, whichever method or library made it. The windows of an input are
+// ranked by their summed relevance, and replaced by the baseline in steps: once from the most relevant
+// one down, and once in the opposite order. `results` has an entry for each sample.
+//
+// `relevance` is finite floats of the first input's shape, or of that of the input `nodes[0]`. Give the
+// options of the explanation, since they define the score; `patch`, `removal_steps` and `baselines` say
+// what is removed. It costs twice `removal_steps` predictions, and synchronizes.
+px_status px_model_score_explanation(struct px_model *model,
+                                     const struct px_tensor *inputs,
+                                     size_t input_count,
+                                     const struct px_explain_options *options,
+                                     const struct px_tensor *relevance,
+                                     struct px_faithfulness *results,
+                                     size_t result_count);
+
+// Sets the defaults. `size` is `sizeof *options`.
+px_status px_report_options_init(struct px_report_options *options, size_t size);
+
+// Explains a batch of at most 1024 samples, scores the maps, and writes an HTML page that needs no
+// other file. For each sample it shows the first input, or the input `nodes[0]`; the top classes, by the
+// names of px_model_label; and each method's map with its gain and its two curves. Images appear as
+// pictures, tokens as text, and of other inputs the 20 most relevant positions are listed. All text is
+// shown as text, whatever it holds. The file is replaced atomically. It synchronizes.
+px_status px_model_write_report(struct px_model *model,
+                                const struct px_tensor *inputs,
+                                size_t input_count,
+                                const struct px_explain_options *options,
+                                const struct px_report_options *report_options,
+                                const char *path);
 
 // Sets the defaults. `size` is `sizeof *options`.
 px_status px_heatmap_options_init(struct px_heatmap_options *options, size_t size);

@@ -75,8 +75,8 @@ def main() -> None:
     for model_type in ("gpt2", "llama"):
         ids = json.loads((DATA / model_type / "expected.json").read_text())["ids"]
         for method in ("attnlrp", "cp-lrp"):
-            found = lxt_peer.explain_apart(
-                DATA / model_type, model_type, method, [ids[:6], ids[6:12]]
+            found = lxt_peer.apart(
+                lxt_peer.explain_tokens, DATA / model_type, model_type, method, [ids[:6], ids[6:12]]
             )
             entries[f"{model_type}/{method}"] = torch.from_numpy(found)
     save_file(entries, DATA / "explanations.safetensors")

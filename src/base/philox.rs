@@ -6,6 +6,7 @@ pub mod stage {
     pub const SHUFFLE: u32 = 0x8000_0001;
     pub const SAMPLING: u32 = 0x8000_0002;
     pub const BATCH_SHUFFLE: u32 = 0x8000_0003;
+    pub const SMOOTH_GRAD: u32 = 0x8000_0010;
     /// A layer with dropout adds its node number.
     pub const DROPOUT: u32 = 0x9000_0000;
 }

@@ -1,97 +1,16 @@
 use std::ffi::c_char;
 
 use super::arguments::*;
+use super::explain_options::read_request;
 use super::guard::guard;
 use super::model::open_model;
 use super::operands::{operand, ports};
-use super::relevance::{read_bounds, read_rule};
-use super::{PX_NO_NODE, px_bool, px_lrp_options, px_model, px_node, px_status, px_tensor};
-use crate::base::{Context, Result, ensure};
-use crate::graph::{MAX_NODES, MAX_PORTS, NodeId};
-use crate::model::{Classes, Request, Target};
-use crate::ops::relevance::{Rule, RuleKind};
-
-/// A PX_EXPLAIN_ constant. The five that begin with EPSILON are composites: dense layers take the
-/// epsilon rule, activations pass relevance on, and a batch norm is folded into the layer before it.
-pub type px_explain_method = u32;
-
-/// AttnLRP for a model with an embedding, attention or SwiGLU; or else epsilon-plus-flat if it has a
-/// convolution, and epsilon if not.
-pub const PX_EXPLAIN_AUTO: px_explain_method = 0;
-/// Convolutions take the epsilon rule too.
-pub const PX_EXPLAIN_EPSILON: px_explain_method = 1;
-/// They take z-plus.
-pub const PX_EXPLAIN_EPSILON_PLUS: px_explain_method = 2;
-/// The same, but the first dense layer or convolution is flat.
-pub const PX_EXPLAIN_EPSILON_PLUS_FLAT: px_explain_method = 3;
-/// They take gamma, and the first of them the box.
-pub const PX_EXPLAIN_EPSILON_GAMMA_BOX: px_explain_method = 4;
-/// They take alpha-beta with 2 and 1.
-pub const PX_EXPLAIN_EPSILON_ALPHA2_BETA1: px_explain_method = 5;
-/// Input times a gradient in which an activation's derivative is `f(x) / x`, a norm's divisor is a
-/// constant, a product of two activations gives each half, and attention gives the queries and the
-/// keys a quarter each and the values half.
-pub const PX_EXPLAIN_ATTN_LRP: px_explain_method = 6;
-/// The same, but the values get all, and so does what a product gates. The gate is the factor that
-/// comes from an activation, or else the first.
-pub const PX_EXPLAIN_CP_LRP: px_explain_method = 7;
-pub const PX_EXPLAIN_GRADIENT: px_explain_method = 8;
-pub const PX_EXPLAIN_INPUT_TIMES_GRADIENT: px_explain_method = 9;
-/// Along the straight line from the baselines to the inputs, by the trapezoid rule.
-pub const PX_EXPLAIN_INTEGRATED_GRADIENTS: px_explain_method = 10;
-
-/// In px_explain_options, the class with the largest output; as a contrast, the largest but the target.
-pub const PX_CLASS_TOP: i64 = -1;
-/// As a contrast, none.
-pub const PX_CLASS_NONE: i64 = -2;
-
-/// The score that is explained is the target's output less the contrast's, or else the sum of the
-/// output times `output_seed`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct px_explain_options {
-    pub struct_size: usize,
-    /// PX_EXPLAIN_AUTO.
-    pub method: px_explain_method,
-    /// The node to explain; PX_NO_NODE, the default, for the first output of floats. For
-    /// classes it is (batch, classes) or (batch, length, classes).
-    pub output: px_node,
-    /// PX_CLASS_TOP.
-    pub target: i64,
-    /// PX_CLASS_NONE.
-    pub contrast: i64,
-    /// Where not NULL, they replace those two: an integer for each sample.
-    pub targets: *const px_tensor,
-    pub contrasts: *const px_tensor,
-    /// In a sequence of outputs; -1, for the last.
-    pub position: i64,
-    /// Floats of the output's shape, or NULL.
-    pub output_seed: *const px_tensor,
-    /// For each tensor of relevance, the node whose it is. NULL stands for the inputs.
-    pub nodes: *const px_node,
-    /// Of a composite's epsilon rule; 1e-6.
-    pub eps: f64,
-    /// The eps of every other division; 1e-6.
-    pub stabilizer: f64,
-    /// For a composite, as in px_lrp_options.
-    pub gamma: f64,
-    pub low: f64,
-    pub high: f64,
-    pub lows: *const px_tensor,
-    pub highs: *const px_tensor,
-    pub ignore_bias: px_bool,
-    /// The intervals of integrated gradients; 32.
-    pub steps: u32,
-    /// For integrated gradients, a tensor like each input, or NULL for zeros. The baseline of tokens is
-    /// always an embedding of zeros.
-    pub baselines: *const px_tensor,
-    /// `rules[i]` replaces the method's rule in the dense layers and convolutions that `layers[i]`
-    /// selects, as px_model_freeze does; later ones win. Gradients take no rules, and AttnLRP and
-    /// CP-LRP neither the box nor the flat one.
-    pub layers: *const *const c_char,
-    pub rules: *const *const px_lrp_options,
-    pub rule_count: usize,
-}
+use super::{
+    PX_CLASS_NONE, PX_NO_NODE, handles, px_explain_method, px_explain_options, px_model, px_node,
+    px_status, px_tensor, px_tokenizer,
+};
+use crate::base::Result;
+use crate::model::{Explanation, Faithfulness, Model, ReportOptions};
 
 /// Of one sample.
 #[repr(C)]
@@ -108,47 +27,69 @@ pub struct px_explanation {
     pub relevance: f64,
     /// `relevance / score`, or 0 if the score is 0.
     pub conserved: f64,
+    /// The method that was used, which is never PX_EXPLAIN_AUTO or PX_EXPLAIN_MOST_FAITHFUL.
+    pub method: px_explain_method,
+    /// The node at which Grad-CAM looked, or PX_NO_NODE.
+    pub feature_map: px_node,
+    /// The gammas of PX_EXPLAIN_CP_LRP_GAMMA, and otherwise 0. As options, these and the method give
+    /// the same map again.
+    pub conv_gamma: f64,
+    pub dense_gamma: f64,
+    /// After PX_EXPLAIN_MOST_FAITHFUL, this sample's symmetric relevance gain; otherwise 0.
+    pub gain: f64,
 }
 
-growable!(px_explain_options: 168, px_explanation: 48);
+/// How faithful one sample's map is. All are in the units of the score that is explained.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_faithfulness {
+    /// Set by the caller in the first of an array, and taken for all.
+    pub struct_size: usize,
+    /// With nothing removed.
+    pub score: f64,
+    /// With all of the input removed.
+    pub baseline_score: f64,
+    /// The area under the curve of the score over the share that is removed, if the most relevant parts
+    /// are removed first. It is low for a faithful map.
+    pub most_relevant_first: f64,
+    /// The same if the least relevant parts are removed first. It is high for a faithful map.
+    pub least_relevant_first: f64,
+    /// The second area less the first: the symmetric relevance gain. A random map has 0 on average.
+    pub gain: f64,
+}
 
-const DEFAULTS: px_explain_options = px_explain_options {
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct px_report_options {
+    pub struct_size: usize,
+    /// The page's heading in UTF-8, or NULL.
+    pub title: *const c_char,
+    /// The methods whose maps stand side by side, at most 16. With none, the default, it is that of the
+    /// explanation's options.
+    pub methods: *const px_explain_method,
+    pub method_count: usize,
+    /// It gives the text of tokens, and names the classes of a language model; or NULL.
+    pub tokenizer: *mut px_tokenizer,
+    /// A name in UTF-8 for each position of the input, such as a table's columns or a text's tokens; or none.
+    pub names: *const *const c_char,
+    pub name_count: usize,
+    /// If it is above 0, each token after so many is explained, as in px_model_explain_reply. Default: 0.
+    pub prompt_length: i64,
+}
+
+growable!(px_explanation: 80, px_faithfulness: 48, px_report_options: 64);
+
+const MAX_METHODS: usize = 16;
+const DEFAULTS: px_report_options = px_report_options {
     struct_size: 0,
-    method: PX_EXPLAIN_AUTO,
-    output: PX_NO_NODE,
-    target: PX_CLASS_TOP,
-    contrast: PX_CLASS_NONE,
-    targets: std::ptr::null(),
-    contrasts: std::ptr::null(),
-    position: -1,
-    output_seed: std::ptr::null(),
-    nodes: std::ptr::null(),
-    eps: 1e-6,
-    stabilizer: 1e-6,
-    gamma: 0.25,
-    low: f64::NAN,
-    high: f64::NAN,
-    lows: std::ptr::null(),
-    highs: std::ptr::null(),
-    ignore_bias: 0,
-    steps: 32,
-    baselines: std::ptr::null(),
-    layers: std::ptr::null(),
-    rules: std::ptr::null(),
-    rule_count: 0,
+    title: std::ptr::null(),
+    methods: std::ptr::null(),
+    method_count: 0,
+    tokenizer: std::ptr::null_mut(),
+    names: std::ptr::null(),
+    name_count: 0,
+    prompt_length: 0,
 };
-
-/// Sets the defaults. `size` is `sizeof *options`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn px_explain_options_init(
-    options: *mut px_explain_options,
-    size: usize,
-) -> px_status {
-    guard("px_explain_options_init", || {
-        // SAFETY: the struct has `size` bytes.
-        unsafe { initialize(options, size, DEFAULTS) }
-    })
-}
 
 /// Says how much each element of the inputs, or of other nodes, adds to a score. Each of `relevance`
 /// is floats of its node's shape; a token's is taken at its embedding, without its position's, and
@@ -170,95 +111,184 @@ pub unsafe extern "C" fn px_model_explain(
 ) -> px_status {
     guard("px_model_explain", || {
         // SAFETY: arrays with their counts, and structs, as documented.
-        let (inputs, relevance, options, first) = unsafe {
+        unsafe {
+            let inputs = ports("inputs", inputs, input_count)?;
+            let relevance = ports("relevance", relevance, relevance_count)?;
+            let request = read_request(options, [input_count, relevance_count])?;
+            with_explanations(model, explanations, explanation_count, |model, count| {
+                model.explain(&inputs, &request, &relevance, count)
+            })
+        }
+    })
+}
+
+/// Explains each token of a language model's reply by the tokens before it. The first input is (1,
+/// length): a prompt of `prompt_length` tokens, and then the reply. Any other input with that length on
+/// axis 1, such as a mask, is cut with it. `relevance` is floats of (length - prompt_length, length), and
+/// its row `i` has zeros from the reply's token `i` on. `explanations` has an entry for each row, or is
+/// NULL with a count of 0.
+///
+/// Each row is one call of px_model_explain with that token as the target. So the options may give a
+/// contrast, but no target, position, pixel, seed, similarity or nodes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_explain_reply(
+    model: *mut px_model,
+    inputs: *const px_tensor,
+    input_count: usize,
+    prompt_length: i64,
+    options: *const px_explain_options,
+    relevance: Option<&px_tensor>,
+    explanations: *mut px_explanation,
+    explanation_count: usize,
+) -> px_status {
+    guard("px_model_explain_reply", || {
+        let (prompt, relevance) =
+            (size("prompt_length", prompt_length)?, operand("relevance", relevance)?);
+        // SAFETY: arrays with their counts, and structs, as documented.
+        unsafe {
+            let inputs = ports("inputs", inputs, input_count)?;
+            let request = read_request(options, [input_count, 1])?;
+            with_explanations(model, explanations, explanation_count, |model, count| {
+                model.explain_reply(&inputs, prompt, &request, &relevance.tensor(), count)
+            })
+        }
+    })
+}
+
+/// `explain` gets the count of the array, unless that is 0, and must return as many.
+unsafe fn with_explanations(
+    model: *mut px_model,
+    first: *mut px_explanation,
+    count: usize,
+    explain: impl FnOnce(&Model, Option<usize>) -> Result<Vec<Explanation>>,
+) -> Result {
+    // SAFETY: the caller passes an array of `count` structs.
+    let first =
+        (count > 0).then(|| unsafe { StructOut::new("explanations", first) }).transpose()?;
+    let samples = explain(&*open_model(model)?, (count > 0).then_some(count))?;
+    let Some(first) = first else { return Ok(()) };
+    for (index, Explanation { choice, score, relevance, recipe, gain }) in
+        samples.into_iter().enumerate()
+    {
+        let class = |class: Option<usize>| class.map_or(PX_CLASS_NONE, |class| class as i64);
+        // SAFETY: the array has an entry for each sample.
+        unsafe { first.nth(index) }.write(px_explanation {
+            struct_size: 0,
+            target: class(choice.target),
+            contrast: class(choice.contrast),
+            score,
+            relevance,
+            conserved: if score == 0.0 { 0.0 } else { relevance / score },
+            method: recipe.method as px_explain_method,
+            feature_map: recipe.feature_map.map_or(PX_NO_NODE, |node| node as px_node),
+            conv_gamma: recipe.gammas[0],
+            dense_gamma: recipe.gammas[1],
+            gain: gain.unwrap_or(0.0),
+        });
+    }
+    Ok(())
+}
+
+/// Measures how faithful a map is, whichever method or library made it. The windows of an input are
+/// ranked by their summed relevance, and replaced by the baseline in steps: once from the most relevant
+/// one down, and once in the opposite order. `results` has an entry for each sample.
+///
+/// `relevance` is finite floats of the first input's shape, or of that of the input `nodes[0]`. Give the
+/// options of the explanation, since they define the score; `patch`, `removal_steps` and `baselines` say
+/// what is removed. It costs twice `removal_steps` predictions, and synchronizes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_score_explanation(
+    model: *mut px_model,
+    inputs: *const px_tensor,
+    input_count: usize,
+    options: *const px_explain_options,
+    relevance: Option<&px_tensor>,
+    results: *mut px_faithfulness,
+    result_count: usize,
+) -> px_status {
+    guard("px_model_score_explanation", || {
+        let relevance = operand("relevance", relevance)?;
+        // SAFETY: arrays with their counts, and structs, as documented.
+        let (inputs, request, first) = unsafe {
             (
                 ports("inputs", inputs, input_count)?,
-                ports("relevance", relevance, relevance_count)?,
-                read_struct("options", options, DEFAULTS)?,
-                (explanation_count > 0)
-                    .then(|| StructOut::new("explanations", explanations))
-                    .transpose()?,
+                read_request(options, [input_count, 1])?,
+                (result_count > 0).then(|| StructOut::new("results", results)).transpose()?,
             )
         };
-        let baseline_count = if options.baselines.is_null() { 0 } else { input_count };
-        // SAFETY: the options' pointers are as documented.
-        let baselines = unsafe { ports("baselines", options.baselines, baseline_count) }?;
-        // SAFETY: as above.
-        let request = Request {
-            baselines: &baselines,
-            ..unsafe { read_request(&options, relevance.len()) }?
-        };
-        let wanted = (explanation_count > 0).then_some(explanation_count);
-        let samples = open_model(model)?.explain(&inputs, &request, &relevance, wanted)?;
+        let samples =
+            open_model(model)?.score_explanation(&inputs, &request, &relevance, result_count)?;
         let Some(first) = first else { return Ok(()) };
-        for (index, sample) in samples.into_iter().enumerate() {
-            let class = |class: Option<usize>| class.map_or(PX_CLASS_NONE, |class| class as i64);
+        for (index, sample) in samples.iter().enumerate() {
+            let (Faithfulness { curves }, [most_relevant_first, least_relevant_first]) =
+                (sample, sample.areas());
             // SAFETY: the array has an entry for each sample.
-            unsafe { first.nth(index) }.write(px_explanation {
+            unsafe { first.nth(index) }.write(px_faithfulness {
                 struct_size: 0,
-                target: class(sample.choice.target),
-                contrast: class(sample.choice.contrast),
-                score: sample.score,
-                relevance: sample.relevance,
-                conserved: if sample.score == 0.0 { 0.0 } else { sample.relevance / sample.score },
+                score: curves[0][1],
+                baseline_score: curves[curves.len() - 1][1],
+                most_relevant_first,
+                least_relevant_first,
+                gain: sample.gain(),
             });
         }
         Ok(())
     })
 }
 
-unsafe fn read_request<'a>(options: &px_explain_options, sites: usize) -> Result<Request<'a>> {
-    let px_explain_options { eps, gamma, low, high, lows, highs, rule_count, nodes, .. } = *options;
-    let ignores_bias = boolean("ignore_bias", options.ignore_bias)?;
-    // SAFETY: the caller passes options whose pointers are as documented.
-    unsafe {
-        let layers = array("layers", options.layers, rule_count, MAX_NODES)?;
-        let rules = array("rules", options.rules, rule_count, MAX_NODES)?;
-        let overrides = layers.iter().zip(rules).enumerate().map(|(index, (&layer, &rule))| {
-            let read = || Ok((optional_text("the layer", layer)?, read_rule("the rule", rule)?));
-            read().within(format_args!("rules[{index}]"))
-        });
-        let nodes =
-            (!nodes.is_null()).then(|| array("nodes", nodes, sites, MAX_PORTS)).transpose()?;
-        Ok(Request {
-            method: decode("method", options.method)?,
-            composite: (
-                Rule { gamma, ignores_bias, ..Rule::new(RuleKind::Epsilon, eps) },
-                read_bounds([low, high], [lows, highs])?,
-            ),
-            stabilizer: options.stabilizer,
-            overrides: overrides.collect::<Result<_>>()?,
-            output: (options.output != PX_NO_NODE).then_some(options.output as NodeId),
-            target: read_target(options)?,
-            sites: nodes.map(|nodes| nodes.iter().map(|&node| node as NodeId).collect()),
-            steps: options.steps as usize,
-            baselines: &[],
-        })
-    }
+/// Sets the defaults. `size` is `sizeof *options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_report_options_init(
+    options: *mut px_report_options,
+    size: usize,
+) -> px_status {
+    guard("px_report_options_init", || {
+        // SAFETY: the struct has `size` bytes.
+        unsafe { initialize(options, size, DEFAULTS) }
+    })
 }
 
-unsafe fn read_target(options: &px_explain_options) -> Result<Target> {
-    // SAFETY: the caller passes options whose pointers are NULL or lead to tensors.
-    let [seed, targets, contrasts] = [options.output_seed, options.targets, options.contrasts]
-        .map(|tensor| unsafe { tensor.as_ref() });
-    if seed.is_some() {
-        let has_classes = targets.or(contrasts).is_some()
-            || (options.target, options.contrast, options.position)
-                != (PX_CLASS_TOP, PX_CLASS_NONE, -1);
-        ensure!(
-            !has_classes,
-            Argument,
-            "output_seed is given beside a target, a contrast or a position"
-        );
-        return Ok(Target::Seed(operand("output_seed", seed)?.tensor()));
-    }
-    let classes = |name, tensor: Option<&px_tensor>, class| match tensor {
-        None => Ok(Classes::All(class)),
-        _ => operand(name, tensor).map(|held| Classes::Each(held.tensor())),
-    };
-    Ok(Target::Class {
-        target: classes("targets", targets, options.target)?,
-        contrast: classes("contrasts", contrasts, options.contrast)?,
-        position: options.position,
+/// Explains a batch of at most 1024 samples, scores the maps, and writes an HTML page that needs no
+/// other file. For each sample it shows the first input, or the input `nodes[0]`; the top classes, by the
+/// names of px_model_label; and each method's map with its gain and its two curves. Images appear as
+/// pictures, tokens as text, and of other inputs the 20 most relevant positions are listed. All text is
+/// shown as text, whatever it holds. The file is replaced atomically. It synchronizes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn px_model_write_report(
+    model: *mut px_model,
+    inputs: *const px_tensor,
+    input_count: usize,
+    options: *const px_explain_options,
+    report_options: *const px_report_options,
+    path: *const c_char,
+) -> px_status {
+    guard("px_model_write_report", || {
+        // SAFETY: arrays with their counts, strings and structs, as documented.
+        unsafe {
+            let inputs = ports("inputs", inputs, input_count)?;
+            let request = read_request(options, [input_count, 1])?;
+            let given = read_struct("report_options", report_options, DEFAULTS)?;
+            let methods = array("methods", given.methods, given.method_count, MAX_METHODS)?;
+            let has_tokenizer = !given.tokenizer.is_null();
+            let tokenizer =
+                has_tokenizer.then(|| handles::get("tokenizer", given.tokenizer)).transpose()?;
+            let title = if given.title.is_null() {
+                c"Explanations"
+            } else {
+                c_string("title", given.title)?
+            };
+            let options = ReportOptions {
+                title: title.to_bytes(),
+                methods: methods
+                    .iter()
+                    .map(|&own| decode("a method", own))
+                    .collect::<Result<_>>()?,
+                tokenizer: tokenizer.as_deref(),
+                names: texts("names", given.names, given.name_count)?,
+                prompt: Some(extent("prompt_length", given.prompt_length)?)
+                    .filter(|&length| length > 0),
+            };
+            open_model(model)?.write_report(&inputs, &request, &options, file_path(path)?)
+        }
     })
 }

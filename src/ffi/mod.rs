@@ -121,6 +121,8 @@ mod generate;
 
 mod state;
 
+mod explain_options;
+
 mod explain;
 
 mod heatmap;
@@ -147,7 +149,9 @@ mod text_batches;
 
 mod picture;
 
-pub use self::{adapters::*, classes::*, labels::*, loss_options::*, text_batches::*};
+pub use self::{
+    adapters::*, classes::*, explain_options::*, labels::*, loss_options::*, text_batches::*,
+};
 
 pub use self::{
     arithmetic_layers::*, attention::*, buffer::*, cells::*, channel_norm::*, checkpoints::*,

@@ -55,13 +55,12 @@ pub mod slot {
     pub const LOSS: usize = 0;
     pub const TERMS: usize = 1;
     pub const CORRECT: usize = 2;
-    pub const FADING: usize = 3;
-    pub const NORM: usize = 4;
+    pub const NORM: usize = 3;
     /// After an evaluation of classes, the rows of which `CORRECT` were right.
-    pub const CLASSIFIED: usize = 5;
+    pub const CLASSIFIED: usize = 4;
     /// For a result that nothing reads, of an op that must run for its checks.
-    pub const SPARE: usize = 6;
-    pub const COUNT: usize = 7;
+    pub const SPARE: usize = 5;
+    pub const COUNT: usize = 6;
 }
 
 /// The memory of one run.

@@ -32,7 +32,7 @@ pub use dim::Dim;
 pub use losses::{LossOptions, Losses, OutputLoss, Reduction};
 pub use operator::Operator;
 pub use parameters::Parameter;
-pub use passes::{Method, Milestone, Policy};
+pub use passes::{Condition, Focus, Method, Milestone, Policy, RuleSettings, Traits};
 pub use precision::Precision;
 pub use runner::{Runner, Watcher};
 pub use shapes::MAX_DECIDING_ELEMENTS;

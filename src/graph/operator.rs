@@ -79,8 +79,9 @@ pub fn present(nodes: &[(&'static str, Option<NodeId>)]) -> Vec<Operand> {
 pub enum Role {
     Dense,
     Convolution,
-    /// A model that has such a layer is explained as a transformer.
-    Transformer,
+    Attention,
+    /// A layer that language models have, with or without attention.
+    Language,
     /// It passes its input on unchanged when the model predicts.
     Identity,
     Other,

@@ -8,7 +8,6 @@ mod explain;
 mod fit;
 mod generate;
 mod gguf;
-mod integrate;
 mod labels;
 mod lengths;
 mod loss_scale;
@@ -28,14 +27,13 @@ mod sampling;
 mod search;
 mod steps;
 mod stream;
-mod target;
 mod weights;
 
 use std::sync::{Arc, Weak};
 
 pub use batches::{Request as BatchRequest, Source};
 pub use checkpoint::{load_optimizer, save_optimizer};
-pub use explain::Request;
+pub use explain::{Classes, Explanation, Faithfulness, ReportOptions, Request, Target};
 pub use fit::{FitOptions, FitProgress};
 pub use generate::GenerateOptions;
 pub use passes::PassOptions;
@@ -43,7 +41,6 @@ pub use patience::Patience;
 pub use pretrained::PretrainedOptions;
 pub use sampling::Sampling;
 pub use stream::Stream;
-pub use target::{Classes, Target};
 pub use weights::WeightsOptions;
 
 use self::loss_scale::StoredScale;

@@ -94,5 +94,7 @@ def test_language_models(name, model_type, method):
     output = subprocess.run([ROOT / "build" / "lm", *command], check=True, capture_output=True)
     result = json.loads(output.stdout.splitlines()[-1])
     assert result["tokens"] == AutoTokenizer.from_pretrained(folder).encode(PROMPT)
-    expected = lxt_peer.explain_apart(folder, model_type, method, [result["tokens"]])
+    expected = lxt_peer.apart(
+        lxt_peer.explain_tokens, folder, model_type, method, [result["tokens"]]
+    )
     expect_same_maps(torch.tensor([result["relevance"]]), torch.from_numpy(expected))

@@ -7,7 +7,8 @@ from pulsatrix import c, constants, errors, ops, types
 from pulsatrix._batches import Batch, Spec
 from pulsatrix._callbacks import STOP
 from pulsatrix._device import Device, backend_info, default_device, devices
-from pulsatrix._model import ClassScores, Continuation, Explained, Mismatches, Model
+from pulsatrix._explaining import Explained
+from pulsatrix._model import ClassScores, Continuation, Mismatches, Model
 from pulsatrix._node import Node
 from pulsatrix._objects import Blas, State
 from pulsatrix._optimizer import Optimizer

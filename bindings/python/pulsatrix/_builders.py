@@ -1,14 +1,14 @@
 """The general layers that take Python's own values: numbers, arrays, and shapes with names."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from pulsatrix._call import Call
 from pulsatrix._convert import constant, fetch_text, name_of, text
 from pulsatrix._methods import ModelMethods
 from pulsatrix._node import FLOATS, Node
-from pulsatrix._tensor import shape_of
+from pulsatrix._tensor import Tensor, shape_of
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.errors import ArgumentError
 from pulsatrix.types import BinaryOp, CompareOp, Dtype, Operand, PadMode, ReduceOp
@@ -126,6 +126,27 @@ class Builders(ModelMethods):
             return self.constant(term)
 
         return [node_of(term) for term in terms]
+
+    def _result_dtype(self) -> Dtype:
+        return "f64" if self.summarize().dtype == "f64" else "f32"
+
+    def _shapes(self, inputs: tuple[Any, int], nodes: Any, count: int) -> Any:
+        out = ffi.new("px_tensor[]", count)
+        check(lib.px_model_infer_shapes(self.c, *inputs, nodes, count, out))
+        return out
+
+    def _allocate(
+        self, likes: Iterable[Any], *, keeps_integers: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Tensors of the shapes of these px_tensor, for results."""
+        floats = self._result_dtype()
+
+        def allocate(like: Any) -> Tensor:
+            own = name_of("px_dtype", like.dtype)
+            dtype = own if keeps_integers and own not in FLOATS else floats
+            return Tensor.zeros(shape_of(like), dtype, device=self.device)
+
+        return tuple(map(allocate, likes))
 
 
 def _sizes(call: Call, shape: Sequence[Size]) -> tuple[int, list[int], Any]:

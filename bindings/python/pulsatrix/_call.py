@@ -7,6 +7,7 @@ from pulsatrix._convert import new_options, text
 from pulsatrix._device import Device, default_device
 from pulsatrix._tensor import Tensor, operand
 from pulsatrix.c import ffi
+from pulsatrix.errors import ArgumentError
 from pulsatrix.types import Node, Operand, Operands
 
 
@@ -40,6 +41,12 @@ class Call:
         """An array, and its count."""
         views = [self.keep(operand(value, self.device)).c[0] for value in several(values)]
         return self.keep(ffi.new(f"px_tensor[{max(len(views), 1)}]", views)), len(views)
+
+    def as_many(self, name: str, values: Operands, count: int) -> Any:
+        """An array whose count the C function takes from another."""
+        if (given := len(several(values))) != count:
+            raise ArgumentError(f"there are {given} {name}, expected {count}")
+        return self.tensors(values)[0]
 
     def reals(self, values: Sequence[float]) -> tuple[Any, int]:
         return self.keep(ffi.new("double[]", list(values))), len(values)

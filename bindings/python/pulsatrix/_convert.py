@@ -112,5 +112,7 @@ def read(result_type: Callable[..., Result], pointer: Any, **more: object) -> Re
             value = string(value)
         elif c_type == "px_bool":
             value = bool(value)
+        elif c_type == "px_node":
+            value = None if value == lib.PX_NO_NODE else Node(value)
         values[name] = name_of(c_type, value) if c_type in ENUMS else value
     return result_type(**values, **more)

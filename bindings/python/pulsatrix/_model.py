@@ -1,6 +1,6 @@
 """Models. Their layers are in `_builders` and `_methods`, which follows C closely."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self, Unpack
 
@@ -8,14 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulsatrix._batches import Batch, Specs, declare, filler
-from pulsatrix._builders import Builders
-from pulsatrix._call import Call, several
+from pulsatrix._call import Call
 from pulsatrix._callbacks import calling_back, status_of
 from pulsatrix._convert import (
     constant,
     fetch_text,
     file_path,
-    name_of,
     new_options,
     new_result,
     read,
@@ -23,26 +21,20 @@ from pulsatrix._convert import (
     text,
 )
 from pulsatrix._device import Device, default_device
-from pulsatrix._node import FLOATS
+from pulsatrix._explaining import Explaining
 from pulsatrix._objects import State
 from pulsatrix._optimizer import Optimizer
 from pulsatrix._tensor import Tensor, borrow, shape_of
 from pulsatrix._tokenizer import Tokenizer
 from pulsatrix.c import check, ffi, lib
-from pulsatrix.errors import ArgumentError
 from pulsatrix.types import (
-    Dtype,
-    ExplainOptions,
-    Explanation,
     FilePath,
     FitOptions,
     FitProgress,
     GenerateOptions,
     Generation,
     Loss,
-    LrpOptions,
     ModelOptions,
-    Node,
     Operand,
     Operands,
     PretrainedOptions,
@@ -58,18 +50,6 @@ _SIGNAL_SECONDS = 0.2
 class Continuation(Generation):
     tokens: list[int]
     """The new ones, an end token included."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Explained:
-    maps: tuple[Array, ...]
-    """The relevance of each input, or of each of `nodes`."""
-    samples: tuple[Explanation, ...]
-
-    @property
-    def relevance(self) -> Array:
-        """The first of the maps."""
-        return self.maps[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +69,7 @@ class ClassScores:
     f1: Array
 
 
-class Model(Builders):
+class Model(Explaining):
     """A graph of layers and its parameters. Several inputs or targets are passed as a tuple."""
 
     _c_type = "px_model"
@@ -272,24 +252,6 @@ class Model(Builders):
         check(run(given, call.tensors(outputs)))
         return tuple(output.numpy() for output in outputs)
 
-    def _shapes(self, inputs: tuple[Any, int], nodes: Any, count: int) -> Any:
-        out = ffi.new("px_tensor[]", count)
-        check(lib.px_model_infer_shapes(self.c, *inputs, nodes, count, out))
-        return out
-
-    def _allocate(
-        self, likes: Iterable[Any], *, keeps_integers: bool = False
-    ) -> tuple[Tensor, ...]:
-        """Tensors of the shapes of these px_tensor, for results."""
-        floats: Dtype = "f64" if self.summarize().dtype == "f64" else "f32"
-
-        def allocate(like: Any) -> Tensor:
-            own = name_of("px_dtype", like.dtype)
-            dtype = own if keeps_integers and own not in FLOATS else floats
-            return Tensor.zeros(shape_of(like), dtype, device=self.device)
-
-        return tuple(map(allocate, likes))
-
     def fit(
         self,
         optimizer: Optimizer,
@@ -347,10 +309,8 @@ class Model(Builders):
         if validation is not None:
             _optimizer, _loss, _inputs, input_count, _targets, target_count, *_ = arguments
             inputs, targets = validation
-            settings.validation_inputs = _as_many(call, "validation inputs", inputs, input_count)
-            settings.validation_targets = _as_many(
-                call, "validation targets", targets, target_count
-            )
+            settings.validation_inputs = call.as_many("validation inputs", inputs, input_count)
+            settings.validation_targets = call.as_many("validation targets", targets, target_count)
         report = _reporter(progress, settings.progress_batches, settings.progress_seconds)
         settings.progress_seconds = min(
             settings.progress_seconds or _SIGNAL_SECONDS, _SIGNAL_SECONDS
@@ -387,48 +347,6 @@ class Model(Builders):
         with calling_back("px_token_callback", receive) as settings.on_token:
             check(lib.px_model_generate(self.c, *request, ffi.NULL, result))
         return read(Continuation, result, tokens=tokens)
-
-    def explain(
-        self,
-        inputs: Operands,
-        *,
-        nodes: Sequence[Node] | None = None,
-        baselines: Operands | None = None,
-        rules: Mapping[str | None, LrpOptions] | None = None,
-        **options: Unpack[ExplainOptions],
-    ) -> Explained:
-        """Says how much each element of the inputs, or of `nodes`, adds to a score.
-
-        `rules` replace the method's in the layers of those names, or under None in all.
-        `baselines` are for integrated gradients.
-        """
-        call = Call(self.device)
-        settings, given = call.struct("px_explain_options", options), call.tensors(inputs)
-        if baselines is not None:
-            settings.baselines = _as_many(call, "baselines", baselines, given[1])
-        if rules:
-            settings.layers, settings.rule_count = call.texts(list(rules))
-            structs = [call.struct("px_lrp_options", rule) for rule in rules.values()]
-            settings.rules = call.keep(ffi.new("px_lrp_options *[]", structs))
-        if nodes is None:
-            maps = self._allocate(given[0][0 : given[1]])
-        else:
-            settings.nodes, count = call.nodes(nodes)
-            maps = self._allocate(self._shapes(given, settings.nodes, count))
-        rows = given[0][0].shape[0]
-        samples = ffi.new("px_explanation[]", max(rows, 1))
-        samples[0].struct_size = ffi.sizeof("px_explanation")
-        check(lib.px_model_explain(self.c, *given, settings, *call.tensors(maps), samples, rows))
-        return Explained(
-            maps=tuple(each.numpy() for each in maps),
-            samples=tuple(read(Explanation, samples + row) for row in range(rows)),
-        )
-
-
-def _as_many(call: Call, name: str, values: Operands, count: int) -> Any:
-    if (given := len(several(values))) != count:
-        raise ArgumentError(f"there are {given} {name}, expected {count}")
-    return call.tensors(values)[0]
 
 
 def _reporter(

@@ -328,9 +328,17 @@ ExplainMethod: TypeAlias = Literal[
     "gradient",
     "input_times_gradient",
     "integrated_gradients",
+    "cp_lrp_gamma",
+    "grad_cam",
+    "smooth_grad",
+    "occlusion",
+    "most_faithful",
 ]
-"""- auto: AttnLRP for a model with an embedding, attention or SwiGLU; or else epsilon-plus-flat
-if it has a convolution, and epsilon if not.
+"""- auto: Chosen by the layers that lead to the output: CP-LRP with gamma if there is a
+convolution, or else AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon.
+Without LRP, because of `avoid_lrp` or a custom op, it is Grad-CAM for images, integrated
+gradients for other inputs, and occlusion if a custom op has no gradient. A box or flat rule
+among `rules` makes it a composite.
 
 - epsilon: Convolutions take the epsilon rule too.
 
@@ -347,10 +355,31 @@ norm's divisor is a constant, a product of two activations gives each half, and 
 gives the queries and the keys a quarter each and the values half.
 
 - cp_lrp: The same, but the values get all, and so does what a product gates. The gate is the
-factor that comes from an activation, or else the first.
+factor that comes from a sigmoid, or else is broadcast, or else comes from an activation, or
+else is the first.
 
 - integrated_gradients: Along the straight line from the baselines to the inputs, by the
 trapezoid rule.
+
+- cp_lrp_gamma: CP-LRP in which convolutions take the gamma rule with `conv_gamma`, and dense
+layers with `dense_gamma`. Left out are the projections into attention and out of it, and the
+layers that work on one vector after images or sequences have been pooled.
+
+- grad_cam: The positive part of the sum of a feature map's channels, each weighted by its
+mean gradient. It is enlarged bilinearly to the input's shape, and shared equally among the
+input's channels. Only the first input that leads to the feature map gets it, and the others
+get zeros.
+
+- smooth_grad: The mean gradient over `steps` copies of the inputs with normal noise. Tokens
+get the noise on their embeddings, and their result is that gradient times the embedding.
+
+- occlusion: Each element gets the mean fall of the score over the windows that cover it,
+when a window is replaced by the baseline. It needs no gradient, and costs a prediction for
+each window.
+
+- most_faithful: Explains the batch with each of up to ten methods and gammas that suit the
+model, scores their maps as px_model_score_explanation does, and returns the one with the
+largest mean gain.
 """
 
 Missing: TypeAlias = Literal["refuse", "drop", "mean", "fill"]
@@ -731,14 +760,15 @@ class GenerateOptions(TypedDict, total=False):
 
 class ExplainOptions(TypedDict, total=False):
     """px_explain_options. The score that is explained is the target's output less the
-    contrast's, or else the sum of the output times `output_seed`.
+    contrast's, or else the sum of the output times `output_seed`, or else the output's
+    cosine with `similar_to`.
     """
 
     method: ExplainMethod
     """PX_EXPLAIN_AUTO."""
     output: Node
     """The node to explain; PX_NO_NODE, the default, for the first output of floats. For classes
-    it is (batch, classes) or (batch, length, classes).
+    it is (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
     """
     target: int
     """PX_CLASS_TOP."""
@@ -763,7 +793,57 @@ class ExplainOptions(TypedDict, total=False):
     highs: Operand
     ignore_bias: bool
     steps: int
-    """The intervals of integrated gradients; 32."""
+    """The intervals of integrated gradients, and the noisy copies of SmoothGrad; 32."""
+    conv_gamma: float
+    """The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA. Default: 1."""
+    dense_gamma: float
+    """That of dense layers. Default: 0.05."""
+    avoid_lrp: bool
+    """Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL keep to the methods that are not
+    layer-wise relevance propagation. Any other method of that kind is then an error.
+    Default: 0.
+    """
+    feature_map: Node
+    """The node at which Grad-CAM looks. With PX_NO_NODE, the default, it is the last images
+    that a layer with weights reads, or the sequence that the last attention reads, whichever
+    comes later.
+    """
+    pixel: int | tuple[int, int]
+    """The row and the column whose classes are explained, in an output of images. Default: -1
+    for both, which is none.
+    """
+    similar_to: Operand
+    """Embeddings to compare the output with: floats of its shape, or with one row for all
+    samples; or NULL.
+    """
+    noise: float
+    """The deviation of SmoothGrad's noise, as a share of the range of a sample's values; 0.15."""
+    seed: int
+    """Of that noise; 0. Copy `i` takes the stream (seed, 0x80000010, i), whose draws go to the
+    inputs in turn.
+    """
+    patch: int
+    """The side of the windows that occlusion and px_model_score_explanation remove, in
+    positions, each with all its channels. With 0, the default, an image has up to 14 windows
+    along each side, and a row or a sequence has up to 1024.
+    """
+    stride: int
+    """The step between the windows of occlusion, at most their side. With 0, the default, it is
+    their side.
+    """
+    removal_steps: int
+    """The steps in which px_model_score_explanation removes all windows; 16."""
+
+
+class ReportOptions(TypedDict, total=False):
+    """px_report_options."""
+
+    title: str
+    """The page's heading in UTF-8, or NULL."""
+    prompt_length: int
+    """If it is above 0, each token after so many is explained, as in px_model_explain_reply.
+    Default: 0.
+    """
 
 
 class HeatmapOptions(TypedDict, total=False):
@@ -1069,3 +1149,36 @@ class Explanation:
     """Summed over all tensors of relevance."""
     conserved: float
     """`relevance / score`, or 0 if the score is 0."""
+    method: ExplainMethod
+    """The method that was used, which is never PX_EXPLAIN_AUTO or PX_EXPLAIN_MOST_FAITHFUL."""
+    feature_map: Node | None
+    """The node at which Grad-CAM looked, or PX_NO_NODE."""
+    conv_gamma: float
+    """The gammas of PX_EXPLAIN_CP_LRP_GAMMA, and otherwise 0. As options, these and the method
+    give the same map again.
+    """
+    dense_gamma: float
+    gain: float
+    """After PX_EXPLAIN_MOST_FAITHFUL, this sample's symmetric relevance gain; otherwise 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faithfulness:
+    """px_faithfulness. How faithful one sample's map is. All are in the units of the score that
+    is explained.
+    """
+
+    score: float
+    """With nothing removed."""
+    baseline_score: float
+    """With all of the input removed."""
+    most_relevant_first: float
+    """The area under the curve of the score over the share that is removed, if the most
+    relevant parts are removed first. It is low for a faithful map.
+    """
+    least_relevant_first: float
+    """The same if the least relevant parts are removed first. It is high for a faithful map."""
+    gain: float
+    """The second area less the first: the symmetric relevance gain. A random map has 0 on
+    average.
+    """

@@ -61,8 +61,7 @@ impl Operator for Arithmetic {
         if !lowering.dtype.is_float() {
             return Ok(lowering.program.binary(op, a, b));
         }
-        let combined = Combined::new(&mut lowering.program, op, a, b);
-        Ok(lowering.record(combined))
+        Ok(lowering.combine(op, a, b))
     }
 
     fn stored(&self) -> Kind {
@@ -75,6 +74,12 @@ impl Operator for Arithmetic {
 }
 
 impl Lowering<'_> {
+    /// Of floats of one dtype.
+    pub fn combine(&mut self, op: BinaryOp, a: ValueId, b: ValueId) -> ValueId {
+        let combined = Combined::new(&mut self.program, op, a, b);
+        self.record(combined)
+    }
+
     /// The operands in the result's dtype. One that lies in another order than the result is copied
     /// first, because a copy transposes in tiles and an elementwise kernel does not.
     pub fn elementwise_operands<const N: usize>(&mut self, nodes: [NodeId; N]) -> [ValueId; N] {

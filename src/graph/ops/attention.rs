@@ -63,7 +63,7 @@ impl Operator for Attention {
     }
 
     fn role(&self) -> Role {
-        Role::Transformer
+        Role::Attention
     }
 
     fn infer(&self, types: &Types) -> Result<Type> {

@@ -24,6 +24,14 @@ impl Custom {
         let op = registry::find(name, graph.device_kind, graph.dtype)?;
         Ok(Self { name: name.to_owned(), op, inputs })
     }
+
+    pub fn has_backward(&self) -> bool {
+        self.op.has_backward()
+    }
+
+    pub fn has_relevance(&self) -> bool {
+        self.op.has_relevance()
+    }
 }
 
 impl Operator for Custom {

@@ -2,10 +2,8 @@
 
 use super::prelude::*;
 use super::quantized::QuantizedWeight;
-use super::{Input, Share};
-use crate::graph::bindings::slot;
+use crate::graph::Pass;
 use crate::graph::instruction::Emitter;
-use crate::graph::{Method, Pass};
 use crate::ops::Op;
 use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::index::{Encoder, EncoderBackward};
@@ -28,7 +26,7 @@ impl Operator for Embedding {
     }
 
     fn role(&self) -> Role {
-        Role::Transformer
+        Role::Language
     }
 
     fn infer(&self, types: &Types) -> Result<Type> {
@@ -68,26 +66,12 @@ impl Operator for Embedding {
             (self.positions.map(|positions| lowering.factor(positions)), lowering.result());
         let embedded = Embedded { tokens: indices, table, positions, padding, y };
         lowering.record(embedded);
-        let (is_input, method) = (
-            lowering.graph.nodes()[self.tokens].operator_as::<Input>().is_some(),
-            lowering.method(),
-        );
-        let program = &mut lowering.program;
-        let mut without_positions = || {
-            let y = program.like(y);
-            program.push(Embedded { positions: None, y, ..embedded }.forward());
-            y
-        };
-        // Integrated gradients move tokens by fading their part of the embedding toward 0.
-        if method == Some(Method::IntegratedGradients) && is_input {
-            let own = without_positions();
-            let fading =
-                program.placed(Dtype::F64, Layout::packed(Dims::SCALAR), Place::Slot(slot::FADING));
-            let lost = program.share(Share::of(own).scaled(-1.0).times(fading));
-            return Ok(program.binary(BinaryOp::Add, y, lost));
-        }
         // The positions keep their share of the relevance, as a bias does.
-        let share = (lowering.pass == Pass::Explain && positions.is_some()).then(without_positions);
+        let share = (lowering.pass == Pass::Explain && positions.is_some()).then(|| {
+            let y = lowering.program.like(y);
+            lowering.program.push(Embedded { positions: None, y, ..embedded }.forward());
+            y
+        });
         lowering.note_lookup(y, tokens, share);
         Ok(y)
     }

@@ -18,7 +18,7 @@ impl Operator for Swiglu {
     }
 
     fn role(&self) -> Role {
-        Role::Transformer
+        Role::Language
     }
 
     fn infer(&self, types: &Types) -> Result<Type> {

@@ -2,7 +2,6 @@
 
 use super::prelude::*;
 use super::{Share, Softmaxed};
-use crate::graph::Method;
 use crate::graph::types::promoted;
 use crate::ops::matmul::Gemm;
 
@@ -130,7 +129,7 @@ impl Computation for Product {
     /// weights of an attention count as constants.
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
         let Self { a, b, y } = *self;
-        let is_conserving = explainer.policy.method == Method::CpLrp;
+        let is_conserving = explainer.policy.method.holds_gates();
         let takes_part = [a, b].map(|factor| {
             let is_attention = is_conserving && explainer.survey.comes_from::<Softmaxed>(factor);
             explainer.walk.program[factor].varies && !is_attention

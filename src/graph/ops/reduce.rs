@@ -106,6 +106,15 @@ impl Operator for Reduction {
     }
 }
 
+impl Lowering<'_> {
+    /// Of floats. The axis is kept as 1.
+    pub fn sum_along(&mut self, x: ValueId, axis: usize) -> ValueId {
+        let (dtype, shape) = (self.program[x].dtype, self.program.shape(x));
+        let y = self.program.resized_like(x, dtype, shape.with(axis, 1));
+        self.record(Reduced { op: ReduceOp::Sum, x, axis, y })
+    }
+}
+
 impl Program {
     /// The axis is kept as 1.
     pub fn reduce(&mut self, op: ReduceOp, x: ValueId, axis: usize, dtype: Dtype) -> ValueId {

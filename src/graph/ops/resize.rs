@@ -120,6 +120,19 @@ impl Lowering<'_> {
     }
 }
 
+impl Program {
+    /// Resizes one axis linearly. It records nothing, so it serves the backward half.
+    pub fn interpolated(&mut self, x: ValueId, axis: usize, size: usize) -> Result<ValueId> {
+        let (dtype, shape) = (self[x].dtype, self.shape(x));
+        let (interpolation, aligns_corners) = (Interpolation::Bilinear, false);
+        let layer = Resize { x: 0, like: None, size: NewSize::Like, interpolation, aligns_corners };
+        let tables = layer.taps(shape[axis], size)?.tables(self, dtype)?;
+        let y = self.value(dtype, shape.with(axis, size));
+        self.push(resample(x, axis, tables, y));
+        Ok(y)
+    }
+}
+
 fn scaled(dim: &Dim, scale: f64) -> Result<Dim> {
     ensure!(
         scale > 0.0 && scale <= MAX_SIZE as f64,

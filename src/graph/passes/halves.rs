@@ -1,11 +1,11 @@
 //! What each kind of pass adds after its nodes: outputs, a loss, or a backward half.
 
 use super::{Lowering, explain, reverse};
-use crate::base::{Context, Dtype, Result, error};
+use crate::base::{Dtype, Result};
+use crate::graph::Pass;
 use crate::graph::instruction::instruction;
 use crate::graph::ops::append_losses;
 use crate::graph::program::{Place, Program, ValueId};
-use crate::graph::{NodeId, Pass};
 use crate::ops::elementwise::{Binary, BinaryOp};
 
 impl Lowering<'_> {
@@ -28,8 +28,7 @@ impl Lowering<'_> {
             Pass::Explain => {
                 let policy = self.signature.policy.as_ref().expect("an explanation has a policy");
                 self.node = policy.output;
-                let explained = self.explained(policy.output).within(graph.label(policy.output))?;
-                explain::append(&mut self, policy, explained)?;
+                explain::append(&mut self, policy)?;
             }
             Pass::Evaluate(loss) => drop(append_losses(&mut self, loss)?),
             Pass::Gradient { loss, .. } => {
@@ -42,24 +41,6 @@ impl Lowering<'_> {
             }
         }
         Ok(self.program)
-    }
-
-    /// What an explanation starts from: for classes, one row for each sample.
-    fn explained(&mut self, node: NodeId) -> Result<ValueId> {
-        let value = self.cast(self.value(node), self.activations);
-        let (shape, policy) = (self.program.shape(value), self.signature.policy.as_ref());
-        match (policy.and_then(|policy| policy.position), shape.len()) {
-            (None, _) | (Some(-1), 2) => Ok(value),
-            (Some(_), 3) if self.narrowing.ends_at(node) => Ok(value),
-            (Some(position), 3) => self.position(value, position),
-            (Some(position), 2) => {
-                Err(error!(Argument, "position is {position}, but the output is no sequence"))
-            }
-            _ => Err(error!(
-                Shape,
-                "the output has shape {shape}, which is not of classes; give an output_seed"
-            )),
-        }
     }
 
     /// The caller gives the outputs' gradients. In f16 they are scaled before they are rounded.

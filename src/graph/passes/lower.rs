@@ -11,7 +11,7 @@ use crate::graph::ops::{Input, Number, Transpose};
 use crate::graph::program::{Place, Program, ValueId};
 use crate::graph::shapes::Actual;
 use crate::graph::signature::{Port, Signature};
-use crate::graph::{Graph, Method, NodeId, Pass};
+use crate::graph::{Graph, NodeId, Pass};
 
 /// A computation of the forward pass, for the reverse walk to come back to.
 pub struct Recorded {
@@ -55,6 +55,8 @@ pub struct Lowering<'a> {
     pub(super) narrowing: Narrowing,
     pub(super) tape: Vec<Recorded>,
     pub(super) lookups: HashMap<ValueId, Lookup>,
+    /// An explanation's ports after the inputs, until all inputs have theirs.
+    pub(super) extra_ports: Vec<ValueId>,
     /// Of each node so far that the pass needs.
     pub(super) values: Vec<Option<ValueId>>,
     /// The operands of which this node reads one position only.
@@ -65,7 +67,7 @@ pub struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     pub(super) fn of_graph(graph: &'a Graph, signature: &'a Signature) -> Result<Self> {
         let wanted = match (&signature.policy, signature.pass) {
-            (Some(policy), _) => [&policy.sites[..], &[policy.output]].concat(),
+            (Some(policy), _) => policy.watched().chain([policy.output]).collect(),
             (_, Pass::Predict | Pass::Feed | Pass::Split(_)) => graph.outputs(),
             (_, Pass::Evaluate(loss) | Pass::Gradient { loss, .. }) => graph.outputs_under(loss)?,
             _ => vec![graph.first_output()],
@@ -89,12 +91,17 @@ impl<'a> Lowering<'a> {
             narrowing: Narrowing::new(graph, signature, &is_needed),
             tape: Vec::new(),
             lookups: HashMap::new(),
+            extra_ports: Vec::new(),
             values: vec![None; graph.nodes.len()],
             narrowed: Vec::new(),
             actual: graph.actual_for(&given, &signature.deciding),
         };
+        if signature.pass == Pass::Explain {
+            lowering.open_extra_ports();
+        }
         for id in (0..graph.nodes.len()).filter(|&id| is_needed[id]) {
-            lowering.values[id] = Some(lowering.lower(id)?);
+            let value = lowering.lower(id)?;
+            lowering.values[id] = Some(lowering.perturbed(id, value));
         }
         lowering.narrowed.clear();
         Ok(lowering)
@@ -130,10 +137,6 @@ impl<'a> Lowering<'a> {
     /// The result of a calculation.
     pub fn number(&self, node: NodeId) -> f64 {
         self.actual.numbers.get(&node).and_then(Number::exact).expect("the plan has calculated it")
-    }
-
-    pub fn method(&self) -> Option<Method> {
-        self.signature.policy.as_ref().map(|policy| policy.method)
     }
 
     /// Names this node's stream of random numbers.
@@ -255,7 +258,8 @@ impl<'a> Lowering<'a> {
     /// For a node that changes nothing. If its relevance is wanted and is not its input's, it gets a
     /// value of its own.
     pub fn pass_on(&mut self, input: ValueId) -> ValueId {
-        let policy = self.signature.policy.as_ref().filter(|own| own.sites.contains(&self.node));
+        let policy =
+            self.signature.policy.as_ref().filter(|own| own.watched().any(|own| own == self.node));
         match policy.is_none_or(|own| passes_on_alone(self.graph, self.node, own.output)) {
             true => input,
             false => self.reshape(input, self.program.shape(input)),

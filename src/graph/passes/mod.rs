@@ -14,7 +14,7 @@ mod recompute;
 mod reverse;
 mod stepwise;
 
-pub use explain::{Explainer, Layer, Method, Policy};
+pub use explain::{Condition, Explainer, Focus, Layer, Method, Policy, RuleSettings, Traits};
 pub use fuse::Pair;
 pub use lower::{Lowering, Recorded, SteadyWeight};
 pub use milestones::{Milestone, milestones};

@@ -2,7 +2,7 @@
 
 use crate::graph::operator::{Axis, Role};
 use crate::graph::signature::Signature;
-use crate::graph::{Graph, NodeId, Pass};
+use crate::graph::{Focus, Graph, NodeId, Pass, Policy};
 
 /// Where a pass reads one position of a dense output layer, the layers that lead to it without mixing
 /// positions leave out the others. In a transformer those are the head and the last block's MLP.
@@ -18,14 +18,18 @@ impl Narrowing {
         let head = graph.first_output();
         let (position, sites, only_head) = match &signature.policy {
             // A composite's rules may have bounds for every position.
-            Some(policy) if policy.output == head => {
-                (policy.position, &policy.sites[..], policy.method.is_composite())
+            Some(policy @ Policy { focus: Focus::Position(position), .. })
+                if policy.output == head =>
+            {
+                let whole = policy.watched().chain(policy.perturbed.iter().copied());
+                (*position, whole.collect(), policy.method.is_composite())
             }
-            None if signature.pass == Pass::Decode => (Some(-1), &[][..], false),
+            None if signature.pass == Pass::Decode => (-1, Vec::new(), false),
             _ => return Self::default(),
         };
-        let is_dense = graph.nodes[head].operator.role() == Role::Dense;
-        let Some(position) = position.filter(|_| is_dense) else { return Self::default() };
+        if graph.nodes[head].operator.role() != Role::Dense {
+            return Self::default();
+        }
 
         // `None` until a reader is met; then whether all readers so far read only the position.
         let mut wanted = vec![None; graph.nodes.len()];

@@ -84,11 +84,6 @@ impl Runner {
         program.input_gradients.iter().map(|&value| program.shape(value))
     }
 
-    /// For the next runs of integrated gradients.
-    pub fn set_fading(&self, share: f64) -> Result {
-        self.device.write(&self.results.at(slot::FADING), &[share])
-    }
-
     /// Reads the norm of a tensor.
     pub fn read_norm(&self, x: View) -> Result<f64> {
         let out = self.results.at(slot::NORM);

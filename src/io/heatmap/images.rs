@@ -1,5 +1,6 @@
 //! A PNG of heat maps in a grid.
 
+use std::borrow::Cow;
 use std::io::Write;
 use std::path::Path;
 
@@ -30,12 +31,12 @@ pub struct Sheet {
 }
 
 /// Images or maps as (batch, channels, height, width).
-struct Stack {
-    shape: [usize; 4],
-    values: Vec<f32>,
+pub(super) struct Stack<'a> {
+    pub shape: [usize; 4],
+    pub values: Cow<'a, [f32]>,
 }
 
-impl Stack {
+impl Stack<'_> {
     fn read(name: &str, device: &Device, view: &View) -> Result<Self> {
         let own = view.shape();
         ensure!(
@@ -45,7 +46,7 @@ impl Stack {
         );
         let mut shape = [1; 4];
         shape[4 - own.len()..].copy_from_slice(own);
-        Ok(Self { shape, values: read_finite(name, device, view)? })
+        Ok(Self { shape, values: read_finite(name, device, view)?.into() })
     }
 
     fn sample(&self, index: usize) -> &[f32] {
@@ -79,6 +80,26 @@ impl Stack {
             [0, 1, 2].map(|part| (values[(part * pixels + pixel) % values.len()] - least) * factor)
         }
     }
+
+    /// The first image as a file: plain, or with that opacity under a map.
+    pub fn png(&self, map: Option<(&Stack, f64)>) -> Result<Vec<u8>> {
+        let ([_, _, height, width], image) = (self.shape, self.colours(0));
+        let shares = map.map(|(map, opacity)| Ok((map.shares(0, 0.0)?, opacity))).transpose()?;
+        let (mut pixels, mut file) = (zeroed::<[u8; 3]>(height * width)?, Vec::new());
+        for (pixel, slot) in pixels.iter_mut().enumerate() {
+            *slot = match &shares {
+                Some((shares, opacity)) => tint(faded(image(pixel), *opacity), shares[pixel]),
+                None => tint(image(pixel), 0.0),
+            };
+        }
+        encode(&mut file, [width, height], pixels.as_flattened()).map(|()| file)
+    }
+}
+
+/// The grey that lies under a map.
+fn faded(colour: Colour, opacity: f64) -> Colour {
+    let grey = colour.iter().sum::<f32>() / 3.0;
+    WHITE.map(|white| white + opacity as f32 * (grey - white))
 }
 
 pub fn write_images(
@@ -140,10 +161,8 @@ pub fn write_images(
         };
         let (shares, image) =
             (maps.shares(index, sheet.limit)?, images.as_ref().map(|images| images.colours(index)));
-        let ground = |pixel: usize| {
-            let grey = image.as_ref().map_or(255.0, |image| image(pixel).iter().sum::<f32>() / 3.0);
-            WHITE.map(|white| white + sheet.opacity as f32 * (grey - white))
-        };
+        let ground =
+            |pixel| image.as_ref().map_or(WHITE, |image| faded(image(pixel), sheet.opacity));
         paint(tiles - 1, &|pixel| tint(ground(pixel), shares[pixel]));
         if let Some(image) = image.as_ref().filter(|_| sheet.shows_images) {
             paint(0, &|pixel| tint(image(pixel), 0.0));

@@ -1,6 +1,8 @@
 //! Pictures of relevance, on a scale from blue through white at 0 to red.
 
 mod images;
+mod page;
+pub mod report;
 mod tokens;
 
 pub use images::{Sheet, write_images};

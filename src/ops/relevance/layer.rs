@@ -136,6 +136,9 @@ pub struct LayerRelevance {
 impl LayerRelevance {
     pub fn lower(&self, ops: &mut Sequence) -> Result {
         let mut lowering = Lowering { op: self, ops, weight: None, mode: WriteMode::Overwrite };
+        if self.rule.kind == RuleKind::Gamma && !self.rule.ignores_bias {
+            return lowering.gamma();
+        }
         for branch in self.rule.branches(self.is_nonnegative) {
             let divisor = lowering.denominator(&branch)?;
             lowering.ops.push(Apportion {
@@ -173,6 +176,55 @@ struct Lowering<'a, 'b> {
 }
 
 impl Lowering<'_, '_> {
+    /// The gamma rule favours the terms that have the sign of their sum `y`. Those add up to
+    /// `(y + sign(y) a) / 2`, where `a` is the sum of all terms' magnitudes. So three products do the
+    /// work of the eight that the terms of each sign would take:
+    ///
+    /// `t = relevance / (g a + (1 + g) |y|)`, with `g = gamma / 2`
+    ///
+    /// `out = g |x| (t |W|) + (1 + g) x (sign(y) t W)`
+    fn gamma(&mut self) -> Result {
+        let LayerRelevance { map, rule, x, bias, output, relevance, ref room, .. } = *self.op;
+        let (y, shares) = (output.expect("the rule reads the output"), room.like_output);
+        let (half, magnitude) = (rule.gamma / 2.0, |scale: f64| [scale, -scale]);
+        let of_magnitudes = Term { source: Source::Part(magnitude(half)), weight: magnitude(1.0) };
+        let of_values = Term { source: Source::Part([1.0 + half; 2]), weight: WHOLE };
+
+        if let Some(bias) = bias {
+            self.ops.push(Apportion {
+                slopes: magnitude(half),
+                ..Apportion::of(bias, room.like_bias)
+            })?;
+        }
+        self.ops
+            .push(Apportion { slopes: magnitude(half), ..Apportion::of(x, room.like_input) })?;
+        let operands = [room.like_input, self.weight(&of_magnitudes)?];
+        map.forward(
+            self.ops,
+            operands,
+            bias.and(Some(room.like_bias)),
+            WriteMode::Overwrite,
+            shares,
+        )?;
+        let mode = WriteMode::Accumulate;
+        self.ops.push(Apportion {
+            slopes: magnitude(1.0 + half),
+            mode,
+            ..Apportion::of(y, shares)
+        })?;
+        self.ops.push(Apportion::of(relevance, shares).over(shares, rule.eps))?;
+
+        // Where `y` is 0, so is its sign, and neither term passes anything on.
+        let times_sign = Apportion {
+            slopes: magnitude(1.0),
+            ..Apportion::of(y, shares).over(y, 0.0).times(shares)
+        };
+        self.ops.push(times_sign)?;
+        self.distribute(&of_values)?;
+        self.ops.push(times_sign)?;
+        self.distribute(&of_magnitudes)
+    }
+
     fn denominator(&mut self, branch: &Branch) -> Result<View> {
         let LayerRelevance { map, rule, x, bias, output, ref room, .. } = *self.op;
         if rule.kind == RuleKind::Epsilon && rule.reads_output() {
@@ -209,7 +261,8 @@ impl Lowering<'_, '_> {
 
     fn weight(&mut self, term: &Term) -> Result<View> {
         let LayerRelevance { weight, scale, ref room, .. } = *self.op;
-        let Some(modified) = room.like_weight else { return Ok(weight) };
+        let is_unchanged = term.weight == WHOLE && term.source != Source::Ones && scale.is_none();
+        let Some(modified) = room.like_weight.filter(|_| !is_unchanged) else { return Ok(weight) };
         if self.weight.replace(term.weight) == Some(term.weight) {
             return Ok(modified);
         }

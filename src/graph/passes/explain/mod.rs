@@ -1,14 +1,22 @@
 //! An explanation's backward half: the reverse walk under a policy, without any parameter's gradient.
 
+mod conditions;
+mod forward;
+mod grad_cam;
+mod method;
 mod policy;
 mod rules;
+mod structure;
 mod survey;
 
 use std::collections::HashMap;
 
-pub use policy::{Method, Policy};
+pub use conditions::Condition;
+pub use method::{Method, Traits};
+pub use policy::{Focus, Policy, RuleSettings};
 pub use rules::Layer;
 
+use self::conditions::Filter;
 use self::survey::Survey;
 use super::lower::Lookup;
 use super::{Lowering, Recorded, Walk};
@@ -42,18 +50,27 @@ pub struct Explainer<'a> {
     /// Of each box.
     bounds: Vec<[ValueId; 2]>,
     zeros: Vec<ValueId>,
+    /// The conditions that the walk has not yet come to.
+    filters: Vec<Filter>,
 }
 
-/// The seeds are the weight of each element of `explained` in the score, and the boxes' bounds.
+/// The forward half gives what is explained. The seeds are the weight of each of its elements in the
+/// score, and the boxes' bounds.
 ///
 /// The results are each site's relevance, and then each sample's score and total relevance. For
 /// integrated gradients they are each site's gradient and the score, and the sites are outputs too.
-pub fn append(lowering: &mut Lowering, policy: &Policy, explained: ValueId) -> Result {
+/// Occlusion has no backward half.
+pub fn append(lowering: &mut Lowering, policy: &Policy) -> Result {
+    let explained = lowering.explained(policy).within(lowering.graph.label(policy.output))?;
     let sites: Vec<_> = policy.sites.iter().map(|&site| lowering.value(site)).collect();
-    let output = lowering.value(policy.output);
-    let Lowering { program, graph, tape, lookups, .. } = lowering;
+    let features = policy.feature_map.map(|node| (node, lowering.value(node)));
+    let filters = policy.conditions.iter().map(|own| own.lower(lowering)).collect::<Result<_>>()?;
+    let nodes = policy.sites.iter().copied().chain(policy.feature_map).chain([policy.output]);
+    let values: Vec<_> = nodes.map(|node| (node, lowering.value(node))).collect();
+    let Lowering { program, graph, tape, lookups, extra_ports, .. } = lowering;
+    program.ports.append(extra_ports);
     let batch = program.shape(program.ports[0]).first().copied();
-    for (&node, &value) in policy.sites.iter().zip(&sites).chain([(&policy.output, &output)]) {
+    for (node, value) in values {
         let is_parameter = matches!(program[value].place, Place::Weight(_));
         ensure!(
             !is_parameter && batch.is_some() && program.shape(value).first().copied() == batch,
@@ -61,12 +78,15 @@ pub fn append(lowering: &mut Lowering, policy: &Policy, explained: ValueId) -> R
             "node {node} has no value for each sample, so it has no relevance"
         );
     }
+    program.outputs = vec![explained];
+    if policy.method == Method::Occlusion {
+        return Ok(());
+    }
     let seed = program.like(explained);
     let bounds: Vec<_> = (policy.bounds.iter())
         .map(|shapes| shapes.map(|shape| program.value(Dtype::F64, shape)))
         .collect();
     program.seeds = [&[seed], bounds.as_flattened()].concat();
-    program.outputs = vec![explained];
     if policy.method == Method::IntegratedGradients {
         program.outputs.extend(&sites);
     }
@@ -83,13 +103,22 @@ pub fn append(lowering: &mut Lowering, policy: &Policy, explained: ValueId) -> R
         used: held,
         bounds,
         zeros: Vec::new(),
+        filters,
     };
     let weighted = explainer.walk.program.binary(BinaryOp::Mul, seed, explained);
     explainer.walk.contribute(explained, if held == Currency::Relevance { weighted } else { seed });
-    for recorded in tape.iter().rev() {
+    for (index, recorded) in tape.iter().enumerate().rev() {
+        explainer.filter(recorded.result, index)?;
         explainer.step(recorded).within(graph.label(recorded.node))?;
     }
-    explainer.walk.program.input_gradients = explainer.results(&sites, weighted)?;
+    while let Some(of_input) = explainer.filters.last() {
+        explainer.filter(of_input.value, 0)?;
+    }
+    let maps = match features {
+        Some(features) => explainer.grad_cam(features, &sites)?,
+        None => explainer.maps(&sites)?,
+    };
+    explainer.walk.program.input_gradients = explainer.with_totals(maps, weighted);
     Ok(())
 }
 
@@ -101,7 +130,7 @@ impl Explainer<'_> {
             return self.credit(lookup, recorded.result, flow);
         }
         // Integers are only moved about, and what flows to them is always relevance.
-        if self.policy.method.is_plain() || !self.walk.program[recorded.result].dtype.is_float() {
+        if !self.policy.method.is_lrp() || !self.walk.program[recorded.result].dtype.is_float() {
             recorded.computation.gradient(&mut self.walk, flow);
             return Ok(());
         }
@@ -128,11 +157,15 @@ impl Explainer<'_> {
         floats: ValueId,
         flow: ValueId,
     ) -> Result {
-        ensure!(
-            self.policy.method != Method::IntegratedGradients,
-            Unsupported,
-            "integrated gradients can only move integers that an embedding takes straight from an input"
-        );
+        if self.policy.method == Method::IntegratedGradients {
+            // Beside tokens that move, what is derived from them, such as their positions, stays.
+            ensure!(
+                !self.policy.perturbed.is_empty(),
+                Unsupported,
+                "integrated gradients can only move integers that an embedding takes straight from an input"
+            );
+            return Ok(());
+        }
         let relevance = match share {
             None => self.converted(flow, floats, self.held, Currency::Relevance),
             Some(share) => {
@@ -145,7 +178,7 @@ impl Explainer<'_> {
         Ok(())
     }
 
-    fn results(&mut self, sites: &[ValueId], weighted: ValueId) -> Result<Vec<ValueId>> {
+    fn maps(&mut self, sites: &[ValueId]) -> Result<Vec<ValueId>> {
         let (method, mut results) = (self.policy.method, Vec::new());
         for (&node, &site) in self.policy.sites.iter().zip(sites) {
             results.push(match self.walk.gradients[site.0] {
@@ -159,19 +192,22 @@ impl Explainer<'_> {
                     );
                     flow
                 }
-                Some(flow) if matches!(method, Method::Gradient | Method::IntegratedGradients) => {
-                    flow
-                }
+                Some(flow) if method.gives_gradient() => flow,
                 Some(flow) => self.converted(flow, site, self.held, Currency::Relevance),
             });
         }
-        let totals: Vec<_> = results.iter().map(|&result| self.sum(result, 1)).collect();
-        results.push(self.sum(weighted, 1));
-        if method != Method::IntegratedGradients {
-            let program = &mut *self.walk.program;
-            results.extend(totals.into_iter().reduce(|a, b| program.binary(BinaryOp::Add, a, b)));
-        }
         Ok(results)
+    }
+
+    /// Appends each sample's score, and the sum of its maps.
+    fn with_totals(&mut self, mut maps: Vec<ValueId>, weighted: ValueId) -> Vec<ValueId> {
+        let totals: Vec<_> = maps.iter().map(|&map| self.sum(map, 1)).collect();
+        maps.push(self.sum(weighted, 1));
+        if self.policy.method != Method::IntegratedGradients {
+            let program = &mut *self.walk.program;
+            maps.extend(totals.into_iter().reduce(|a, b| program.binary(BinaryOp::Add, a, b)));
+        }
+        maps
     }
 
     /// Whether relevance flows between the layers. If not, a modified gradient does.

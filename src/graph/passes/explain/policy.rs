@@ -1,61 +1,54 @@
 //! What an explanation is of, and which rule each layer takes.
 
-use crate::base::{Context, Dims, Result, ensure, named_enum};
+use super::{Condition, Method};
+use crate::base::{Context, Dims, Result, ensure};
 use crate::graph::operator::Role;
 use crate::graph::{Graph, NodeId};
 use crate::ops::norm::check_eps;
 use crate::ops::relevance::{Rule, RuleKind};
 
-named_enum! {
-    pub enum Method {
-        Auto = "auto",
-        Epsilon = "epsilon",
-        EpsilonPlus = "epsilon-plus",
-        EpsilonPlusFlat = "epsilon-plus-flat",
-        EpsilonGammaBox = "epsilon-gamma-box",
-        EpsilonAlpha2Beta1 = "epsilon-alpha2-beta1",
-        AttnLrp = "AttnLRP",
-        CpLrp = "CP-LRP",
-        Gradient = "the gradient",
-        InputTimesGradient = "input times gradient",
-        IntegratedGradients = "integrated gradients",
+/// The parameters of a method's rules.
+#[derive(Clone, Copy)]
+pub struct RuleSettings {
+    pub composite: Rule,
+    /// Under CP-LRP with gamma: that of convolutions, and that of dense layers.
+    pub gammas: [f64; 2],
+    pub stabilizer: f64,
+}
+
+impl RuleSettings {
+    /// The rule of a layer that `is_first` among the layers of its kind, and among both kinds.
+    fn rule_for(&self, method: Method, is_conv: bool, is_first: [bool; 2]) -> Option<Rule> {
+        let Self { composite, gammas, stabilizer } = *self;
+        let gamma =
+            if method.is_composite() { composite.gamma } else { gammas[usize::from(!is_conv)] };
+        let kind = match method {
+            // A gamma of 0 is the gradient, which needs no rule.
+            Method::CpLrpGamma if gamma != 0.0 => RuleKind::Gamma,
+            _ if !method.is_composite() => return None,
+            Method::EpsilonPlusFlat if is_first[1] => RuleKind::Flat,
+            _ if !is_conv => RuleKind::Epsilon,
+            Method::EpsilonPlus | Method::EpsilonPlusFlat => RuleKind::ZPlus,
+            Method::EpsilonGammaBox if is_first[0] => RuleKind::ZBox,
+            Method::EpsilonGammaBox => RuleKind::Gamma,
+            Method::EpsilonAlpha2Beta1 => RuleKind::AlphaBeta,
+            _ => RuleKind::Epsilon,
+        };
+        let eps = if kind == RuleKind::Epsilon { composite.eps } else { stabilizer };
+        Some(Rule { kind, eps, gamma, ..composite })
     }
 }
 
-impl Method {
-    fn chosen_for(self, graph: &Graph) -> Self {
-        let has = |role: Role| graph.nodes.iter().any(|node| node.operator.role() == role);
-        match self {
-            Self::Auto if has(Role::Transformer) => Self::AttnLrp,
-            Self::Auto if has(Role::Convolution) => Self::EpsilonPlusFlat,
-            Self::Auto => Self::Epsilon,
-            _ => self,
-        }
-    }
-
-    /// Whether it follows the true gradient, and so has no rules.
-    pub fn is_plain(self) -> bool {
-        matches!(self, Self::Gradient | Self::InputTimesGradient | Self::IntegratedGradients)
-    }
-
-    /// Whether relevance flows between the layers; if not, a gradient does, which a value multiplies.
-    pub fn is_composite(self) -> bool {
-        !self.is_plain() && !matches!(self, Self::AttnLrp | Self::CpLrp)
-    }
-
-    /// `is_first` among the layers of its kind, and among both kinds.
-    fn rule_for(self, is_conv: bool, is_first: [bool; 2]) -> Option<RuleKind> {
-        Some(match self {
-            _ if !self.is_composite() => return None,
-            Self::EpsilonPlusFlat if is_first[1] => RuleKind::Flat,
-            _ if !is_conv => RuleKind::Epsilon,
-            Self::EpsilonPlus | Self::EpsilonPlusFlat => RuleKind::ZPlus,
-            Self::EpsilonGammaBox if is_first[0] => RuleKind::ZBox,
-            Self::EpsilonGammaBox => RuleKind::Gamma,
-            Self::EpsilonAlpha2Beta1 => RuleKind::AlphaBeta,
-            _ => RuleKind::Epsilon,
-        })
-    }
+/// Which elements of the output node are explained.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Focus {
+    All,
+    /// The classes at a position of a sequence, from its end if negative.
+    Position(i64),
+    /// The classes at a row and a column of images.
+    Pixel([i64; 2]),
+    /// The cosine between each sample's output and its row of the last port.
+    Similarity,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,39 +69,49 @@ pub struct Policy {
     /// The shapes of each box's bounds, in the order of the nodes.
     pub bounds: Vec<[Dims; 2]>,
     pub output: NodeId,
-    /// Where a sequence of outputs is explained, from its end if negative; `None` for all of the output.
-    pub position: Option<i64>,
+    pub focus: Focus,
     /// The nodes whose relevance is wanted.
     pub sites: Vec<NodeId>,
+    /// Of Grad-CAM.
+    pub feature_map: Option<NodeId>,
+    pub conditions: Vec<Condition>,
+    /// The lookups that the plan changes. Each has a port after the inputs: for SmoothGrad with noise
+    /// for each of its elements, and else with the share of each integer's floats that is removed.
+    pub perturbed: Vec<NodeId>,
 }
 
 impl Policy {
-    /// `composite` has the parameters of a composite's rules. Later overrides win.
+    /// For the inputs' relevance to all of `output`. Later overrides win.
     pub fn new(
         graph: &Graph,
-        method: Method,
-        (composite, stabilizer): (Rule, f64),
+        (method, output): (Method, NodeId),
+        settings: &RuleSettings,
         overrides: &mut dyn Iterator<Item = (Option<&str>, Rule)>,
     ) -> Result<Self> {
-        check_eps(composite.eps)?;
-        check_eps(stabilizer).within("the stabilizer")?;
+        check_eps(settings.composite.eps)?;
+        check_eps(settings.stabilizer).within("the stabilizer")?;
         let mut policy = Self {
-            method: method.chosen_for(graph),
-            stabilizer,
+            method,
+            stabilizer: settings.stabilizer,
             rules: vec![None; graph.nodes.len()],
             bounds: Vec::new(),
-            output: graph.first_output(),
-            position: None,
+            output,
+            focus: Focus::All,
             sites: graph.inputs.clone(),
+            feature_map: None,
+            conditions: Vec::new(),
+            perturbed: Vec::new(),
         };
+        let exempt =
+            if method == Method::CpLrpGamma { graph.without_gamma(output) } else { Vec::new() };
         let mut seen = [false; 2];
         for (id, is_conv) in (0..graph.nodes.len()).filter_map(|id| Some((id, ruled(graph, id)?))) {
             let is_first = [!seen[usize::from(is_conv)], seen == [false; 2]];
             seen[usize::from(is_conv)] = true;
-            policy.rules[id] = policy.method.rule_for(is_conv, is_first).map(|kind| {
-                let eps = if kind == RuleKind::Epsilon { composite.eps } else { stabilizer };
-                LayerRule { rule: Rule { kind, eps, ..composite }, bounds: 0 }
-            });
+            let rule = settings.rule_for(method, is_conv, is_first);
+            policy.rules[id] = rule
+                .filter(|_| exempt.get(id) != Some(&true))
+                .map(|rule| LayerRule { rule, bounds: 0 });
         }
         for (index, (name, rule)) in overrides.enumerate() {
             policy.set_rule(graph, name, LayerRule { rule, bounds: index + 1 })?;
@@ -117,6 +120,12 @@ impl Policy {
             rule.check().within(graph.label(id))?;
         }
         Ok(policy)
+    }
+
+    /// The nodes at which the walk looks, each of which needs a value of its own.
+    pub fn watched(&self) -> impl Iterator<Item = NodeId> {
+        let conditioned = self.conditions.iter().map(|condition| condition.node);
+        self.sites.iter().copied().chain(self.feature_map).chain(conditioned)
     }
 
     pub fn layer_rules(&self) -> impl Iterator<Item = (NodeId, &LayerRule)> {
@@ -143,7 +152,7 @@ impl Policy {
             "the rule {kind} does not fit {layer}, which is neither dense nor a convolution"
         );
         ensure!(
-            method.is_composite() || !method.is_plain() && own.rule.is_proportional(),
+            method.is_composite() || method.is_lrp() && own.rule.is_proportional(),
             Argument,
             "the rule {kind} does not fit {layer} under {method}; it needs a composite"
         );
@@ -154,7 +163,7 @@ impl Policy {
 
 /// For a layer that takes a rule, whether it is a convolution.
 fn ruled(graph: &Graph, id: NodeId) -> Option<bool> {
-    match graph.nodes[id].operator.role() {
+    match graph.role(id) {
         Role::Dense => Some(false),
         Role::Convolution => Some(true),
         _ => None,

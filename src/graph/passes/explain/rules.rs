@@ -1,12 +1,15 @@
 //! The rules of relevance that several families of layers share. Those of transformers follow
 //! Achtibat et al. 2024.
 
-use super::{Explainer, Method};
+use std::cmp::Reverse;
+
+use super::Explainer;
 use crate::base::{Dims, Result, ensure};
 use crate::graph::instruction::instruction;
 use crate::graph::operator::Computation;
 use crate::graph::ops::{Activated, Share};
 use crate::graph::program::ValueId;
+use crate::ops::elementwise::UnaryOp;
 use crate::ops::relevance::{LayerRelevance, LinearMap, Room, Rule, RuleKind};
 
 /// A dense layer or a convolution, as its rule sees it.
@@ -49,7 +52,7 @@ impl Explainer<'_> {
             let half = program.share(half);
             return [gate, up].into_iter().for_each(|factor| self.walk.contribute(factor, half));
         }
-        let stops_gate = self.policy.method == Method::CpLrp;
+        let stops_gate = self.policy.method.holds_gates();
         let share = Share::of(flow).scaled(if stops_gate { 1.0 } else { 0.5 });
         let [for_up, for_gate] = [gate, up].map(|other| program.share(share.times(other)));
         self.walk.contribute(up, for_up);
@@ -58,15 +61,20 @@ impl Explainer<'_> {
         }
     }
 
-    /// The two factors of a product with its gate first: the one that an activation made.
+    /// The two factors of a product with its gate first. That is the one that a sigmoid made, or else
+    /// the one that is broadcast, as in squeeze and excitation, or else the one that an activation made.
     pub fn gate_first(&self, [a, b]: [ValueId; 2]) -> [ValueId; 2] {
-        let [first, second] = [a, b].map(|factor| self.survey.comes_from::<Activated>(factor));
-        if second && !first { [b, a] } else { [a, b] }
+        let [first, second] = [a, b].map(|factor| {
+            let op = self.survey.origin::<Activated>(factor).map(|own| own.op);
+            let is_sigmoid = matches!(op, Some(UnaryOp::Sigmoid | UnaryOp::HardSigmoid));
+            (is_sigmoid, Reverse(self.walk.program.shape(factor).count()), op.is_some())
+        });
+        if second > first { [b, a] } else { [a, b] }
     }
 
     /// What attention and its like give their queries, keys and values.
     pub fn attention_shares(&self) -> [f64; 3] {
-        if self.policy.method == Method::CpLrp { [0.0, 0.0, 1.0] } else { [0.25, 0.25, 0.5] }
+        if self.policy.method.holds_gates() { [0.0, 0.0, 1.0] } else { [0.25, 0.25, 0.5] }
     }
 
     /// The rule that the policy has for the layer at hand, or else the epsilon rule.

@@ -42,12 +42,22 @@ impl<'a> Survey<'a> {
         self.producers[value.0].map(|index| &self.tape[index])
     }
 
+    /// Whether the value is there before the computation at that position of the tape.
+    pub fn precedes(&self, value: ValueId, position: usize) -> bool {
+        self.producers.get(value.0).is_some_and(|own| own.is_none_or(|own| own < position))
+    }
+
     /// Whether a value comes from that kind of computation, directly or through views and copies.
-    pub fn comes_from<C: Computation>(&self, mut value: ValueId) -> bool {
+    pub fn comes_from<C: Computation>(&self, value: ValueId) -> bool {
+        self.origin::<C>(value).is_some()
+    }
+
+    /// That computation.
+    pub fn origin<C: Computation>(&self, mut value: ValueId) -> Option<&'a C> {
         while let Some(moved) = self.producer(value).and_then(Recorded::computation_as::<Moved>) {
             value = moved.x;
         }
-        self.producer(value).is_some_and(|own| own.computation_as::<C>().is_some())
+        self.producer(value)?.computation_as()
     }
 
     /// The value's only reader, if that is a batch norm with running statistics.

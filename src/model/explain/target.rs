@@ -1,9 +1,10 @@
 //! What of an output is explained. Each target is a score: the output's elements times a seed, summed.
 
-use crate::base::{Dims, Dtype, Result, error, reserve, zeroed};
+use crate::base::{Dims, Dtype, Result, Scalar, ensure, error, reserve, zeroed};
 use crate::device::Device;
+use crate::graph::Focus;
 use crate::memory::Tensor;
-use crate::ops::elementwise::Cast;
+use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::expect::{expect_float, expect_integer, expect_shape};
 use crate::ops::{Operand, bind};
 
@@ -11,20 +12,24 @@ use crate::ops::{Operand, bind};
 pub const TOP: i64 = -1;
 pub const NO_CONTRAST: i64 = -2;
 
+#[derive(Clone)]
 pub enum Classes {
     All(i64),
     /// One for each sample.
     Each(Tensor),
 }
 
+#[derive(Clone)]
 pub enum Target {
-    /// A class's output less another's, at one position of a sequence.
+    /// A class's output less another's, at one position of a sequence or one pixel.
     Class {
         target: Classes,
         contrast: Classes,
-        position: i64,
+        focus: Focus,
     },
     Seed(Tensor),
+    /// The cosine between the output and this.
+    Similarity(Tensor),
 }
 
 /// The classes that were explained for a sample.
@@ -35,15 +40,35 @@ pub struct Choice {
 }
 
 impl Target {
-    pub fn is_class(&self) -> bool {
-        matches!(self, Self::Class { .. })
+    pub fn has_seed(&self) -> bool {
+        matches!(self, Self::Seed(_))
     }
 
-    pub fn position(&self) -> Option<i64> {
+    /// Whether it is the most likely class at the last position, perhaps with a contrast.
+    pub fn is_top_at_end(&self) -> bool {
+        matches!(self, Self::Class { target: Classes::All(TOP), focus: Focus::Position(-1), .. })
+    }
+
+    pub fn focus(&self) -> Focus {
         match *self {
-            Self::Class { position, .. } => Some(position),
-            Self::Seed(_) => None,
+            Self::Class { focus, .. } => focus,
+            Self::Seed(_) => Focus::All,
+            Self::Similarity(_) => Focus::Similarity,
         }
+    }
+
+    /// What the plan takes for it after all other ports.
+    pub fn ports(&self, device: &Device, rows: usize) -> Result<Vec<Tensor>> {
+        let Self::Similarity(other) = self else { return Ok(Vec::new()) };
+        let shape = *other.shape();
+        expect_float("similar_to", &**other)?;
+        bind(&[Operand::input("similar_to", &**other)], device.id())?;
+        ensure!(
+            shape.len() >= 2 && [1, rows].contains(&shape[0]),
+            Shape,
+            "similar_to has shape {shape}, expected 1 or {rows} embeddings"
+        );
+        Ok(vec![other.map(|own| own.stretched(&shape.with(0, rows)))])
     }
 
     pub fn check(&self, device: &Device, output: &Dims) -> Result {
@@ -53,6 +78,7 @@ impl Target {
                 expect_shape("output_seed", &**seed, output)?;
                 return bind(&[Operand::input("output_seed", &**seed)], device.id());
             }
+            Self::Similarity(_) => return Ok(()),
             Self::Class { target, contrast, .. } => (target, contrast),
         };
         for (name, classes) in [("targets", target), ("contrasts", contrast)] {
@@ -65,11 +91,15 @@ impl Target {
         Ok(())
     }
 
-    /// For classes, `output` holds the model's as f64, and becomes the seed.
+    /// Unless the seed is given, `output` holds the model's as f64, and becomes the seed.
     pub fn seed(&self, device: &Device, output: &Tensor) -> Result<(Vec<Choice>, Tensor)> {
         let (targets, contrasts) = match self {
             Self::Seed(seed) => {
                 return Ok((zeroed(seed.shape()[0])?, seed.clone()));
+            }
+            Self::Similarity(_) => {
+                device.run(Fill { value: Scalar::Integer(1), out: output.view() })?;
+                return Ok((zeroed(output.shape()[0])?, output.clone()));
             }
             Self::Class { target, contrast, .. } => (target, contrast),
         };

@@ -41,9 +41,10 @@ def relevance(model: Any, ids: Any) -> Any:
 
 
 def classifier_relevance(model: Any, ids: Any, mask: Any) -> Any:
-    """Of each token for the largest logit of a text classifier."""
+    """Of each token for the largest logit of a text, or of its last token."""
     embeddings = model.get_input_embeddings()(ids).requires_grad_()
-    model(inputs_embeds=embeddings, attention_mask=mask).logits.max(-1).values.sum().backward()
+    logits = model(inputs_embeds=embeddings, attention_mask=mask).logits
+    (logits if logits.ndim == 2 else logits[:, -1]).max(-1).values.sum().backward()
     return (embeddings * embeddings.grad).sum(-1).detach()
 
 
@@ -54,7 +55,8 @@ def text_model(folder: Path, model_type: str) -> Any:
     assert transformers.__file__.startswith(str(FOLDER)), "transformers was imported too early"
     kind = transformers.AutoModelForCausalLM
     if model_type == "bert":
-        kind = _rules("bert").BertForSequenceClassification
+        (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+        kind = getattr(_rules("bert"), name)
     return kind.from_pretrained(folder, torch_dtype=torch.float32).eval().requires_grad_(False)
 
 

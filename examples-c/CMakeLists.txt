@@ -25,6 +25,7 @@ add_library(support STATIC
   support/check.c support/classifier.c support/clock.c support/curve.c support/dataset.c
   support/encoded.c support/flags.c support/lm_settings.c support/progress.c support/report.c
   support/settings.c support/text.c)
+target_sources(support PRIVATE support/methods.c)
 target_link_libraries(support PUBLIC pulsatrix m)
 
 function(add_example source)
@@ -45,6 +46,7 @@ add_example(embed.c)
 add_example(finetune.c)
 add_example(sequence.c)
 add_example(explain.c)
+add_example(explain_text.c)
 add_example(unet.c)
 add_example(onnx.c)
 add_example(cartpole.c)

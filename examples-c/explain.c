@@ -1,7 +1,7 @@
-// Draws which pixels made a model decide as it did:
+// Draws which pixels made a model decide as it did, and measures how faithful the maps are:
 //
 //     explain --model FILE --data DIR      a checkpoint of train_mlp or train_cnn, on test images
-//     explain --model DIR --image FILE     a ResNet from a timm folder, on a PNG or JPEG
+//     explain --model DIR --image FILE     a ResNet or a ViT from its folder, on a PNG or JPEG
 
 #include <inttypes.h>
 #include <pulsatrix.h>
@@ -11,19 +11,25 @@
 #include "support/check.h"
 #include "support/dataset.h"
 #include "support/flags.h"
+#include "support/methods.h"
 
 enum { SHOWN = 12, COLUMNS = 4 };
 
-// In the order of the PX_EXPLAIN_ constants.
-static const char METHODS[] = "auto|epsilon|epsilon-plus|epsilon-plus-flat|epsilon-gamma-box|"
-                              "epsilon-alpha2-beta1|attnlrp|cp-lrp|gradient|input-times-gradient|"
-                              "integrated-gradients";
-
 typedef struct settings {
-    const char *model, *data, *image, *out, *device;
+    const char *model, *data, *image, *out, *page, *device;
     px_explain_options explaining;
-    bool json;
+    bool compares, json;
 } settings;
+
+static void write_report(px_model *model, const px_tensor *inputs, const settings *given) {
+    px_report_options report;
+    CHECK(px_report_options_init(&report, sizeof report));
+    report.title = given->image;
+    px_explain_method methods[5];
+    if (given->compares) compare_methods(given->explaining.method, methods, &report);
+    CHECK(px_model_write_report(model, inputs, 1, &given->explaining, &report, given->page));
+    printf("wrote %s\n", given->page);
+}
 
 // `images` is (batch, channels, height, width), whatever shape the model takes them in.
 static void explain(px_device *device, px_model *model, const px_tensor *images,
@@ -37,6 +43,9 @@ static void explain(px_device *device, px_model *model, const px_tensor *images,
     px_explanation samples[SHOWN] = {{.struct_size = sizeof *samples}};
     CHECK(px_model_explain(model, &inputs, 1, &given->explaining, &relevance, 1, samples,
                            (size_t)count));
+    px_faithfulness scores[SHOWN] = {{.struct_size = sizeof *scores}};
+    CHECK(px_model_score_explanation(model, &inputs, 1, &given->explaining, &relevance, scores,
+                                     (size_t)count));
 
     px_heatmap_options drawing;
     CHECK(px_heatmap_options_init(&drawing, sizeof drawing));
@@ -46,18 +55,21 @@ static void explain(px_device *device, px_model *model, const px_tensor *images,
     CHECK(px_heatmap_write(&maps, images, &drawing, given->out));
     CHECK(px_buffer_free(relevance.buffer));
 
+    print_method(samples);
     for (int i = 0; i < count; i++) {
         const int64_t target = samples[i].target;
-        printf("image %2d: class %" PRId64 " %-11s score %6.2f, of which the map holds %.0f%%\n", i,
-               target, class_names && target < CLASSES ? class_names[target] : "", samples[i].score,
-               100 * samples[i].conserved);
+        printf("image %2d: class %" PRId64 " %-11s score %6.2f, gain %6.2f\n", i, target,
+               class_names && target < CLASSES ? class_names[target] : "", scores[i].score,
+               scores[i].gain);
     }
     printf("wrote %s: red speaks for the class, and blue against it\n", given->out);
+    if (given->page) write_report(model, &inputs, given);
     if (!given->json) return;
     printf("{\"explanations\": [");
     for (int i = 0; i < count; i++) {
-        printf("%s{\"class\": %" PRId64 ", \"score\": %.9g, \"relevance\": %.9g}", i ? ", " : "",
-               samples[i].target, samples[i].score, samples[i].relevance);
+        printf("%s{\"class\": %" PRId64 ", \"score\": %.9g, \"relevance\": %.9g, \"gain\": %.9g}",
+               i ? ", " : "", samples[i].target, samples[i].score, samples[i].relevance,
+               scores[i].gain);
     }
     printf("]}\n");
 }
@@ -65,6 +77,9 @@ static void explain(px_device *device, px_model *model, const px_tensor *images,
 static void explain_test_images(px_device *device, settings given) {
     px_model *model;
     CHECK(px_model_load(device, given.model, &model, NULL));
+    px_tensor output;
+    CHECK(px_model_output_shape(model, 0, &output));
+    if (output.shape[1] == CLASSES) CHECK(px_model_set_labels(model, CLASS_NAMES, CLASSES));
     const dataset set = load_dataset(device, given.data, "t10k");
     const int64_t *all = set.images.shape, count = all[0] < SHOWN ? all[0] : SHOWN;
     px_tensor images;
@@ -112,13 +127,17 @@ int main(int argc, char **argv) {
     settings given = {.out = "explanation.png", .device = "cpu"};
     CHECK(px_explain_options_init(&given.explaining, sizeof given.explaining));
     uint32_t target = UINT32_MAX;
+    bool avoids_lrp = false;
     const flag flags[] = {
-        {"--model", "PATH", FLAG_TEXT, (void *)&given.model, "a checkpoint, or a timm folder"},
+        {"--model", "PATH", FLAG_TEXT, (void *)&given.model, "a checkpoint, or a model's folder"},
         {"--data", "DIR", FLAG_TEXT, (void *)&given.data, "Fashion-MNIST, for a checkpoint"},
         {"--image", "FILE", FLAG_TEXT, (void *)&given.image, "a PNG or JPEG, for a folder"},
-        {"--method", METHODS, FLAG_CHOICE, &given.explaining.method, "[auto]"},
+        {"--method", METHOD_NAMES, FLAG_CHOICE, &given.explaining.method, "[auto]"},
+        {"--avoid-lrp", "", FLAG_SWITCH, &avoids_lrp, "choose among the other methods"},
         {"--class", "N", FLAG_U32, &target, "to explain [the most likely one]"},
         {"--out", "FILE", FLAG_TEXT, (void *)&given.out, "[explanation.png]"},
+        {"--html", "FILE", FLAG_TEXT, (void *)&given.page, "also write a report"},
+        {"--compare", "", FLAG_SWITCH, &given.compares, "show four more methods in the report"},
         {"--device", "NAME", FLAG_TEXT, (void *)&given.device, "cpu, cuda:N, hip:N or auto [cpu]"},
         {"--json", "", FLAG_SWITCH, &given.json, "end with the results as a line of JSON"},
     };
@@ -127,6 +146,8 @@ int main(int argc, char **argv) {
         fail("--model is needed, and one of --data and --image");
     }
     if (target != UINT32_MAX) given.explaining.target = target;
+    if (given.compares && !given.page) fail("--compare needs --html");
+    given.explaining.avoid_lrp = avoids_lrp;
 
     px_device *device;
     CHECK(px_device_open(given.device, NULL, &device));

@@ -139,6 +139,21 @@ endfunction()
 expect_explanation(dense "image  2: class 1 trouser .*wrote dense.png" --model test.safetensors)
 expect_explanation(cnn "{\"class\": 8, .*}" --model cnn.safetensors --method epsilon-gamma-box --class 8 --json)
 expect_explanation(bad_class "error: .*\"output\".*target is 10" --model cnn.safetensors --class 10)
+expect_explanation(grad_cam "method: grad-cam, at node .*gain" --model cnn.safetensors --avoid-lrp)
+
+function(expect_report name pattern program)
+  add_test(NAME report.${name} COMMAND ${LAUNCHER} $<TARGET_FILE:${program}> --html ${name}.html ${ARGN})
+  set_tests_properties(report.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}.*wrote ${name}.html"
+    FAIL_REGULAR_EXPRESSION "==[0-9]+== +at ")
+endfunction()
+
+expect_report(picture "method: cp-lrp-gamma" explain --model "${TINY}/encoders/vit"
+              --image "${TINY}/encoders/picture.png" --out picture.png --compare)
+expect_report(text "method: attnlrp.class [0-9]" explain_text --model "${TINY}/encoders/distilbert"
+              --text "The heron waits" --compare)
+expect_report(similarity "score 1.000" explain_text --model "${TINY}/encoders/sentences" --text "A fish"
+              --similar-to "A fish" --method most-faithful)
+expect_report(reply "owes most.*owes most" explain_text --model "${TINY}/gpt2" --text "The heron" --reply 2)
 
 # tests/python and `make parity` run classify on ResNets that they make or download.
 add_test(NAME classify.no_model COMMAND classify --model nowhere --image "${TINY}/orange.jpg")

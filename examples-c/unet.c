@@ -131,16 +131,11 @@ static void train(px_device *device, px_model *model, const examples *set, uint6
 // Explains why the centre of the first image's disc is a disc and not a square. Returns the share
 // of the relevance that lies on the disc or next to it.
 static double explain(px_device *device, px_model *model, const examples *set, const char *png) {
-    // A model that has been trained takes further layers. These two pick the pixel's class scores.
     const shape disc = set->discs[0];
-    px_node scores;
-    CHECK(px_model_find_node(model, "classes", &scores));
-    CHECK(px_model_select(model, scores, 3, disc.column, &scores));
-    CHECK(px_model_select(model, scores, 2, disc.row, &scores));
-
     px_explain_options options;
     CHECK(px_explain_options_init(&options, sizeof options));
-    options.output = scores;
+    options.pixel[0] = disc.row;
+    options.pixel[1] = disc.column;
     options.target = DISC;
     options.contrast = SQUARE;
     options.method = PX_EXPLAIN_EPSILON_PLUS;

@@ -1047,6 +1047,40 @@ class Model : public Handle<px_model, px_model_free> {
         return result;
     }
 
+    // The map and the samples have a row for each token after the prompt.
+    Explained explain_reply(
+        const Views &inputs, int64_t prompt_length,
+        const px_explain_options &options = defaults(px_explain_options_init)) const {
+        px_tensor like = inputs.size() == 0 ? px_tensor{} : *inputs.data();
+        const int64_t length = like.rank == 2 ? like.shape[1] : 0;
+        like.shape[0] = prompt_length > 0 && prompt_length < length ? length - prompt_length : 0;
+        Explained result;
+        result.maps = allocate_maps(&like, 1);
+        result.samples.resize(static_cast<size_t>(like.shape[0]), detail::sized<px_explanation>());
+        check(px_model_explain_reply(get(), inputs.data(), inputs.size(), prompt_length, &options,
+                                     Views(result.maps).data(), result.samples.data(),
+                                     result.samples.size()));
+        return result;
+    }
+
+    // How faithful each sample's map is.
+    std::vector<px_faithfulness> score_explanation(
+        const Views &inputs, const px_tensor &relevance,
+        const px_explain_options &options = defaults(px_explain_options_init)) const {
+        const auto rows = inputs.size() == 0 ? 0 : static_cast<size_t>(inputs.data()->shape[0]);
+        std::vector<px_faithfulness> results(rows, detail::sized<px_faithfulness>());
+        check(px_model_score_explanation(get(), inputs.data(), inputs.size(), &options, &relevance,
+                                         results.data(), rows));
+        return results;
+    }
+
+    void write_report(const Views &inputs, const std::string &path,
+                      const px_explain_options &options = defaults(px_explain_options_init),
+                      const px_report_options &report = defaults(px_report_options_init)) const {
+        check(px_model_write_report(get(), inputs.data(), inputs.size(), &options, &report,
+                                    path.c_str()));
+    }
+
   private:
     Model(px_model *model, px_device *device) noexcept : Handle(model), device_(device) {}
 

@@ -1,12 +1,12 @@
-"""Makes tests/data/explanations.safetensors: two tiny networks with what Zennit explains of them,
-and what LXT explains of the tiny language models. Run it as a module."""
+"""Makes tests/data/explanations.safetensors: two tiny networks with what Zennit, zennit-crp and
+Captum explain of them, and what LXT explains of the tiny transformers. Run it as a module."""
 
 import json
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-from bench import lxt_peer, zennit_peer
+from bench import attribution_peers, lxt_peer, zennit_peer
 
 DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
 LOW, HIGH = -4.0, 5.0
@@ -61,6 +61,33 @@ def zennit_entries(model: Any, shape: tuple[int, ...]) -> dict[str, Any]:
     return entries
 
 
+def attribution_entries(cnn: Any, x: Any) -> dict[str, Any]:
+    rules, conditions = zennit_peer.composite("epsilon_plus"), {"conv3": [1, 2, 4], "bn2": [0, 3]}
+    return {
+        "grad_cam": attribution_peers.grad_cam(cnn, cnn.relu3, x),
+        "occlusion": attribution_peers.occlusion(cnn, x, patch=3, stride=2),
+        "integrated_gradients": attribution_peers.integrated_gradients(cnn, x, steps=5),
+        "conditions": attribution_peers.conditional(cnn, rules, x, conditions),
+    }
+
+
+def encoder_entries() -> dict[str, Any]:
+    import torch
+
+    texts = json.loads((DATA / "encoders" / "bert" / "expected.json").read_text())
+    ids, images = [row[:9] for row in texts["input_ids"][:2]], torch.randn(2, 3, 12, 12)
+    mask = [[1] * 9, [1, 1, 0, 1, 1, 1, 0, 1, 1]]
+    bert = DATA / "encoders" / "bert", "bert", "attnlrp", ids, mask
+    vit = DATA / "encoders" / "vit", images.numpy(), (1.0, 0.05)
+    return {
+        "bert/ids": torch.tensor(ids),
+        "bert/mask": torch.tensor(mask),
+        "bert/attnlrp": torch.from_numpy(lxt_peer.apart(lxt_peer.explain_tokens, *bert)),
+        "vit/x": images,
+        "vit/cp-lrp-gamma": torch.from_numpy(lxt_peer.apart(lxt_peer.explain_images, *vit)).float(),
+    }
+
+
 def main() -> None:
     import torch
     from safetensors.torch import save_file
@@ -72,6 +99,10 @@ def main() -> None:
         ("cnn", convolutional(), (2, 2, 6, 6)),
     ]:
         entries |= {f"{prefix}/{name}": own for name, own in zennit_entries(model, shape).items()}
+        if prefix == "cnn":
+            maps = attribution_entries(model, entries["cnn/x"].double())
+            entries |= {f"cnn/{name}": own.float().contiguous() for name, own in maps.items()}
+    entries |= encoder_entries()
     for model_type in ("gpt2", "llama"):
         ids = json.loads((DATA / model_type / "expected.json").read_text())["ids"]
         for method in ("attnlrp", "cp-lrp"):

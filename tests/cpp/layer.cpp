@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstdio>
 #include <fstream>
 
 #include "../../examples-c/support/check.h"
@@ -115,6 +116,10 @@ void a_fit_survives_its_callbacks_exception(const px::Device &device) {
 
     const auto why = model.explain({x, x}, px::defaults(px_explain_options_init), {sum});
     EXPECT(why.maps.size() == 1 && std::abs(why.maps[0].read<float>()[1] - 4) < 2e-2);
+    const auto scores = model.score_explanation({x, x}, model.explain({x, x}).maps[0]);
+    EXPECT(scores.size() == 2 && std::abs(scores[1].score - 5) < 2e-2);
+    model.write_report({x, x}, "cpp_layer.html");
+    EXPECT(std::remove("cpp_layer.html") == 0);
     auto with_nodes = px::defaults(px_explain_options_init);
     with_nodes.nodes = &sum;
     EXPECT(is_refused(PX_ERROR_ARGUMENT, "third", [&] { model.explain({x, x}, with_nodes); }));
@@ -280,6 +285,14 @@ void tokens_reach_a_lambda(const px::Device &device, const std::string &folder) 
            }) == whole.tokens[0]);
 }
 
+void a_reply_is_explained(const px::Device &device, const std::string &folder) {
+    const auto tokens = px::Tensor::from(device, {1, 4}, std::vector<int32_t>{5, 9, 2, 7});
+    const auto why = px::Model::load_pretrained(device, folder).explain_reply(tokens, 2);
+    const auto map = why.maps[0].read<float>();
+    EXPECT(why.samples.size() == 2 && why.samples[1].target == 7);
+    EXPECT(map.size() == 8 && map[2] == 0 && map[6] != 0);
+}
+
 void an_adapter_learns_to_classify_texts(const px::Device &device, const std::string &folder) {
     auto model = px::Model::load_pretrained(device, folder);
     const px::TextBatch batch =
@@ -321,6 +334,7 @@ int main(int argc, char **argv) try {
     objectives_are_lambdas(device);
     custom_ops_are_lambdas(device);
     tokens_reach_a_lambda(device, std::string(argv[1]) + "/gpt2");
+    a_reply_is_explained(device, std::string(argv[1]) + "/gpt2");
     an_adapter_learns_to_classify_texts(device, std::string(argv[1]) + "/encoders/distilbert");
 } catch (const std::exception &error) {
     fail("%s", error.what());

@@ -268,4 +268,13 @@ fn relevance_goes_through_the_callback() {
         &["\"unexplained scale\"", "no relevance callback"],
     );
     ok(explain(PX_EXPLAIN_GRADIENT));
+
+    // The default takes a method for which the op has what it needs.
+    let (opaque, _) = Scale::register(c"opaque scale", None).model(&device);
+    for (model, method) in
+        [(&model, PX_EXPLAIN_INTEGRATED_GRADIENTS), (&opaque, PX_EXPLAIN_OCCLUSION)]
+    {
+        let found = model.explain(&device, &data.inputs, by_method(PX_EXPLAIN_AUTO));
+        assert_eq!(found.samples[0].method, method);
+    }
 }

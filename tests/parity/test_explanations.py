@@ -1,29 +1,23 @@
-"""Explanations against Zennit and LXT. `pytest -s` shows the errors that were measured."""
+"""Explanations against Zennit, zennit-crp, Captum and LXT. `pytest -s` shows the errors."""
 
 import json
 import subprocess
-from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 from calling import call, constant, poisoned
-from huggingface_hub import snapshot_download
+from downloads import download
 from transformers import AutoTokenizer
 
-from bench import dense_net, lxt_peer, zennit_peer
+import pulsatrix
+from bench import attribution_peers, dense_net, lxt_peer, real_samples, zennit_peer
 from bench.workload import ROOT
 from bench.workloads import cnn
 
 LOW, HIGH = -5.0, 6.0
 PROMPT = "The heron stands in the river and waits. At last it catches a"
-
-
-def download(name):
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
-    except OSError as error:
-        pytest.skip(f"{name} is neither cached nor within reach: {error}")
 
 
 def load(px, folder, dtype):
@@ -98,3 +92,77 @@ def test_language_models(name, model_type, method):
         lxt_peer.explain_tokens, folder, model_type, method, [result["tokens"]]
     )
     expect_same_maps(torch.tensor([result["relevance"]]), torch.from_numpy(expected))
+
+
+def photographs(model):
+    paths = [own for own in real_samples.photographs() if own.stem in ("chelsea", "coffee")]
+    return np.concatenate([real_samples.prepared(model, path) for path in paths])
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    """Ours in f32, the same in PyTorch and f64, and two photographs."""
+    folder = download("timm/resnet18.a1_in1k")
+    ours = pulsatrix.Model.load_pretrained(folder)
+    theirs = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    theirs = zennit_peer.with_summing_blocks(theirs).double().eval()
+    return ours, theirs, torch.from_numpy(photographs(ours)).double()
+
+
+def explained(model, x, **options):
+    return torch.from_numpy(model.explain(x.numpy(), **options).relevance)
+
+
+def test_grad_cam(resnet):
+    ours, theirs, x = resnet
+    expected = attribution_peers.grad_cam(theirs, theirs.layer4, x)
+    expect_same_maps(explained(ours, x, method="grad_cam"), expected)
+
+
+def test_occlusion(resnet):
+    ours, theirs, x = resnet
+    found = explained(ours, x, method="occlusion", patch=80, stride=60)
+    expect_same_maps(found, attribution_peers.occlusion(theirs, x, 80, 60))
+
+
+def test_integrated_gradients_and_smooth_grad(resnet):
+    """In f64, since a ReLU that rounding has switched changes a gradient too much."""
+    (_, theirs, x), noise = resnet, np.zeros((4, *resnet[2].shape))
+    ours = pulsatrix.Model.load_pretrained(download("timm/resnet18.a1_in1k"), dtype="f64")
+    found = explained(ours, x, method="integrated_gradients", steps=4)
+    expect_same_maps(found, attribution_peers.integrated_gradients(theirs, x, 4))
+
+    for copy, out in enumerate(noise):
+        pulsatrix.ops.random_normal(0, 0x80000010, copy, 0, 0.0, 0.15, out=out)
+    noise *= np.ptp(x.numpy(), axis=(1, 2, 3), keepdims=True)
+    expected = attribution_peers.smooth_grad(theirs, x, torch.from_numpy(noise).transpose(0, 1))
+    expect_same_maps(explained(ours, x, method="smooth_grad", steps=4), expected)
+
+
+@pytest.mark.parametrize("name", ["epsilon_plus_flat", "epsilon_gamma_box"])
+def test_conditions(resnet, name):
+    ours, theirs, x = resnet
+    layers = {"layer4.1.bn2": range(0, 512, 7), "layer3.0.conv1": [3, 50, 51, 200]}
+    conditions = {ours.find_node(layer): channels for layer, channels in layers.items()}
+    found = explained(ours, x, method=name, low=LOW, high=HIGH, conditions=conditions)
+    rules = zennit_peer.composite(name, LOW, HIGH)
+    lists = {layer: list(channels) for layer, channels in layers.items()}
+    expect_same_maps(found, attribution_peers.conditional(theirs, rules, x, lists))
+
+
+def test_bert():
+    folder = download("dslim/bert-base-NER")
+    texts = [real_samples.texts()[1], "Ada Lovelace was born in London"]
+    inputs = tuple(pulsatrix.Tokenizer(folder).encode_batch(texts))
+    found = pulsatrix.Model.load_pretrained(folder).explain(inputs).relevance
+    arguments = folder, "bert", "attnlrp", inputs[0].tolist(), inputs[1].tolist()
+    expected = lxt_peer.apart(lxt_peer.explain_tokens, *arguments)
+    expect_same_maps(torch.from_numpy(found), torch.from_numpy(expected))
+
+
+def test_vit():
+    folder = download("google/vit-base-patch16-224")
+    model = pulsatrix.Model.load_pretrained(folder)
+    x = photographs(model)
+    expected = lxt_peer.apart(lxt_peer.explain_images, folder, x, (1.0, 0.05))
+    expect_same_maps(torch.from_numpy(model.explain(x).relevance), torch.from_numpy(expected))

@@ -89,6 +89,23 @@ def test_fused_layers_are_found(exported):
     assert {"erf", "sqrt", "softmax"} & set(found) <= spelled
 
 
+@pytest.mark.parametrize(
+    "method", ["auto", "grad_cam", "integrated_gradients", "smooth_grad", "occlusion"]
+)
+def test_every_method_explains_it(exported, method):
+    name, _, _, model, inputs = exported
+    if method == "grad_cam" and name.startswith(("lstm", "gru")):
+        with pytest.raises(px.errors.UnsupportedError, match="give a feature_map"):
+            model.explain(inputs, method=method)
+        return
+    options = {"steps": 1, "removal_steps": 1, "patch": -(-max(inputs[0].shape[1:]) // 2)}
+    options |= {"pixel": (1, 1)} if len(model.output_shape()) == 4 else {}
+    relevance = model.explain(inputs, method=method, **options).relevance
+    # Grad-CAM keeps only what speaks for the class, which in a random model may be nothing.
+    assert np.isfinite(relevance).all() and (relevance.any() or method == "grad_cam")
+    assert np.isfinite(model.score_explanation(inputs, relevance, **options)[0].gain)
+
+
 def test_gradients_equal_pytorchs(exported):
     _, module, _, model, inputs = exported
     given = [torch.tensor(own, requires_grad=own.dtype.kind == "f") for own in inputs]

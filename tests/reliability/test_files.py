@@ -61,6 +61,11 @@ def page(device):
     return lambda: px.ops.token_heatmap_write(["a"] * 300, relevance, OUT / "file")
 
 
+def report(device):
+    model = network(device)
+    return lambda: model.write_report(ramp(8, 4), OUT / "file")
+
+
 def trace(device):
     check(lib.px_profile_start(device.c))
     for _ in range(20):
@@ -69,7 +74,7 @@ def trace(device):
     return lambda: check(lib.px_profile_write_trace(profile[0], bytes(OUT / "file")))
 
 
-SAVES = [checkpoint, gguf_file, onnx_file, array, heat_map, page, trace]
+SAVES = [checkpoint, gguf_file, onnx_file, array, heat_map, page, report, trace]
 
 
 def contents():

@@ -152,6 +152,9 @@ IN_OUR_HANDS = {
     "f16": fit("adamw", "f16", rows=2, hidden=MANY),
     "relevance": explain(),
     "integrated": explain(method="integrated_gradients", steps=1),
+    "smooth": explain(method="smooth_grad", steps=1),
+    "occlusion": explain(method="occlusion", patch=2),
+    "search": explain(method="most_faithful", steps=1, removal_steps=2),
 } | {own.__name__: own for own in [convolve, feed, generate, clone, top_k, field]}
 IN_OUR_HANDS |= {own.__name__: own for own in [train_sequences, explain_sequences, train_tokens]}
 
@@ -164,6 +167,12 @@ def picture(device):
         return digest(px.ops.picture_load("png", device=device))
 
     return draw_and_load
+
+
+def report(device):
+    model, x = px.Model(device=device), px.Tensor(ramp(1, 3, 200, 200), device=device)
+    model.dense(model.flatten(model.conv2d(model.images(3, 200, 200), 1, kernel=20, stride=20)), 2)
+    return lambda: model.write_report(x, "page", methods=["grad_cam"], removal_steps=1)
 
 
 def tokenize(_):
@@ -251,6 +260,7 @@ FILES = [checkpoint, arrays, table_of_numbers, token_heat_map]
 # They go through crates that abort for want of memory, so the library asks for it ahead.
 IN_OTHER_HANDS = [
     picture,
+    report,
     tokenize,
     table_of_labels,
     wide_table,

@@ -61,7 +61,9 @@ TENSORS = {
     r"(mamba|causal_conv1d|rwkv|model_feed)\w*\..*": (1, 2, 2),
     r"(dqn|policy|ppo)\w*\.(d?q|q_\w+|d?logits|gradient)": (2, 2),
     r"(dqn|policy|ppo)\w*\..*|.*\.d?log_probabilities|token_heatmap_write\..*": (2,),
-    r"model_explain\..*": (1, 2),
+    r"model_explain_reply\.inputs": ("i64", 1, 3),
+    r"model_explain_reply\.relevance": (1, 3),
+    r"model_(explain|score_explanation)\..*": (1, 2),
     r".*\.picture": ("u8", 2, 2, 3),
     r"model_evaluate_classes\.targets": ("i64", 2),
     r"model_prepare_picture\.out": (3, 8, 8),
@@ -312,7 +314,7 @@ class Call:
         return next(call.arguments[own.name][0] for own in function.variables if own.type == c_type)
 
     def new_model(self):
-        if re.fullmatch("model_(generate|save_pretrained)", self.name):
+        if re.fullmatch("model_(generate|save_pretrained|explain_reply)", self.name):
             return self.keep(px.Model.load_pretrained(DATA / "gpt2", device=self.device)).c
         if self.name == "model_save_gguf":
             return self.keep(px.Model.load_pretrained(DATA / "llama", device=self.device)).c

@@ -32,7 +32,7 @@ fn faults_name_their_layer_and_write_nothing() {
     expect(
         px_explain_options { output: 3, ..plain },
         PX_ERROR_SHAPE,
-        &["\"conv1\"", "give an output_seed"],
+        &["\"conv1\"", "give a pixel or an output_seed"],
     );
     expect(px_explain_options { nodes: &absent, ..plain }, bad, &["node 999"]);
     expect(
@@ -40,7 +40,7 @@ fn faults_name_their_layer_and_write_nothing() {
         bad,
         &["node 1 has no value for each sample"],
     );
-    expect(px_explain_options { method: 11, ..plain }, bad, &["method is 11"]);
+    expect(px_explain_options { method: 16, ..plain }, bad, &["method is 16"]);
     expect(px_explain_options { stabilizer: -1.0, ..plain }, bad, &["stabilizer"]);
     expect(px_explain_options { gamma: -1.0, ..plain }, bad, &["\"conv2\"", "gamma is -1"]);
     expect(px_explain_options { high: f64::NAN, ..plain }, bad, &["\"conv1\"", "high is NaN"]);

@@ -56,9 +56,12 @@ fn removing_the_most_relevant_tenth_lowers_the_score_twice_as_much_as_a_random_o
     let device = Device::open();
     let (model, pixels) =
         (trained(&device), &load(&device, "t10k-images-idx3-ubyte.gz")[..SAMPLES * PIXELS]);
-    for (name, method) in
-        COMPOSITES.into_iter().chain([("integrated", PX_EXPLAIN_INTEGRATED_GRADIENTS)])
-    {
+    let others = [
+        ("the default", PX_EXPLAIN_AUTO),
+        ("integrated", PX_EXPLAIN_INTEGRATED_GRADIENTS),
+        ("occlusion", PX_EXPLAIN_OCCLUSION),
+    ];
+    for (name, method) in COMPOSITES.into_iter().chain(others) {
         let options = px_explain_options { low: 0.0, high: 1.0, ..by_method(method) };
         let Explained { relevance, samples } =
             model.explain(&device, &images(&device, pixels), options);

@@ -1,4 +1,4 @@
-//! Against what Zennit and LXT gave for tiny models.
+//! Against what Zennit, zennit-crp, Captum and LXT gave for tiny models.
 
 use std::ffi::CString;
 
@@ -78,10 +78,9 @@ fn composites_and_rules_match_zennit() {
             expect_same_map(&entry, &found.relevance, &stored(&device, &entry), TOLERANCE);
         };
         COMPOSITES.into_iter().for_each(|(entry, method)| check(entry.into(), by_method(method)));
-        check(
-            if name == "dense" { "epsilon" } else { "epsilon_plus_flat" }.into(),
-            by_method(PX_EXPLAIN_AUTO),
-        );
+        if name == "dense" {
+            check("epsilon".into(), by_method(PX_EXPLAIN_AUTO));
+        }
         for (rule, entry) in (0..).zip(RULES) {
             for (ignore_bias, kind) in [(0, "rule"), (1, "unbiased")] {
                 let rule = px_lrp_options { ignore_bias, ..by_rule(rule) };
@@ -112,5 +111,58 @@ fn attention_rules_match_lxt() {
                 (format!("{name}/{entry}"), model.explain(&device, &tokens, by_method(method)));
             expect_same_map(&entry, &found.relevance, &stored(&device, &entry), TOLERANCE);
         }
+    }
+}
+
+fn node(model: &Model, name: &CStr) -> px_node {
+    // SAFETY: a string.
+    produced(|out| unsafe { px_model_find_node(model.0, name.as_ptr(), out) })
+}
+
+#[test]
+fn the_other_methods_match_captum_and_conditions_match_zennit_crp() {
+    let device = Device::open();
+    let (model, x) = network(&device, "cnn", F32);
+    let nodes = [c"conv3", c"bn2", c"conv3", c"conv3", c"bn2"].map(|name| node(&model, name));
+    // The first name stands for the convolution's activation, which passes relevance unchanged.
+    let channels = [1, 0, 2, 4, 3];
+    let conditioned = px_explain_options {
+        condition_nodes: nodes.as_ptr(),
+        condition_channels: channels.as_ptr(),
+        condition_count: nodes.len(),
+        ..by_method(PX_EXPLAIN_EPSILON_PLUS)
+    };
+    for (entry, options) in [
+        ("grad_cam", by_method(PX_EXPLAIN_GRAD_CAM)),
+        (
+            "occlusion",
+            px_explain_options { patch: 3, stride: 2, ..by_method(PX_EXPLAIN_OCCLUSION) },
+        ),
+        (
+            "integrated_gradients",
+            px_explain_options { steps: 5, ..by_method(PX_EXPLAIN_INTEGRATED_GRADIENTS) },
+        ),
+        ("conditions", conditioned),
+    ] {
+        let (entry, found) = (format!("cnn/{entry}"), model.explain(&device, &x, options));
+        expect_same_map(&entry, &found.relevance, &stored(&device, &entry), TOLERANCE);
+    }
+}
+
+#[test]
+fn the_defaults_for_encoders_match_lxt() {
+    let device = Device::open();
+    let [ids, mask] = ["bert/ids", "bert/mask"].map(|name| stored(&device, name));
+    let text =
+        [&ids[..], &mask, &[0.0; 18]].map(|values| device.reals(I32, &[2, 9], Packed, values));
+    let images = [device.reals(F32, &[2, 3, 12, 12], Packed, &stored(&device, "vit/x"))];
+    for (name, inputs, entry, method) in [
+        ("encoders/bert", &text[..], "bert/attnlrp", PX_EXPLAIN_ATTN_LRP),
+        ("encoders/vit", &images[..], "vit/cp-lrp-gamma", PX_EXPLAIN_CP_LRP_GAMMA),
+    ] {
+        let found = Model::tiny(&device, name).explain(&device, inputs, by_method(PX_EXPLAIN_AUTO));
+        let expected = stored(&device, entry);
+        expect_same_map(entry, &found.relevance[..expected.len()], &expected, TOLERANCE);
+        assert_eq!(found.samples[0].method, method);
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::base::named_enum;
 use crate::graph::operator::Role;
-use crate::graph::ops::{Custom, Matmul, Softmax};
+use crate::graph::ops::Custom;
 use crate::graph::{Graph, NodeId};
 
 named_enum! {
@@ -75,16 +75,10 @@ impl Traits {
         let ids = || (0..=output).filter(|&id| is_needed[id] && varies[id]);
         let has = |role: Role| ids().any(|id| graph.role(id) == role);
         let customs = || ids().filter_map(|id| graph.nodes[id].operator_as::<Custom>());
-        let weighs_by_softmax = |id: NodeId| {
-            graph.nodes[id].operator_as::<Matmul>().is_some_and(|product| {
-                let is_softmax = |own: NodeId| graph.nodes[own].operator_as::<Softmax>().is_some();
-                is_softmax(product.a) && varies[product.b]
-            })
-        };
         let takes_images = graph.nodes[graph.inputs[0]].result.shape.len() == 4;
         Self {
             has_convolution: has(Role::Convolution),
-            has_attention: has(Role::Attention) || ids().any(weighs_by_softmax),
+            has_attention: ids().any(|id| graph.attended(id, &varies).is_some()),
             has_language_layer: has(Role::Language),
             has_feature_map: takes_images && graph.last_feature_map(output).is_some(),
             has_relevance: customs().all(Custom::has_relevance),

@@ -127,7 +127,14 @@ impl Explainer<'_> {
             }
             .lower(&mut ops.sequence())
         ));
-        self.walk.contribute(x, out);
+        if self.holds_relevance() {
+            self.walk.contribute(x, out);
+            return Ok(());
+        }
+        // The rule has multiplied by the input, so dividing by it again needs no stabilizer.
+        self.used = self.held;
+        let gradient = self.walk.program.share(Share::of(out).over_or(x, 0.0));
+        self.walk.contribute(x, gradient);
         Ok(())
     }
 

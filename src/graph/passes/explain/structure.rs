@@ -3,7 +3,7 @@
 
 use crate::base::Dtype;
 use crate::graph::operator::{Axis, Role};
-use crate::graph::ops::{Convert, Embedding, Gather, Reshape};
+use crate::graph::ops::{Convert, Embedding, Gather, Matmul, Reshape, Softmax};
 use crate::graph::{Graph, NodeId};
 
 impl Graph {
@@ -110,6 +110,16 @@ impl Graph {
         }
     }
 
+    /// If the node is attention, fused or spelled out as a softmax times values: the node of its values.
+    pub(super) fn attended(&self, id: NodeId, varies: &[bool]) -> Option<NodeId> {
+        let node = &self.nodes[id];
+        if self.role(id) == Role::Attention {
+            return node.inputs.iter().copied().rfind(|&own| self.holds_floats(own));
+        }
+        let &Matmul { a, b, .. } = node.operator_as()?;
+        (self.nodes[a].operator_as::<Softmax>().is_some() && varies[b]).then_some(b)
+    }
+
     /// Goes back from a node to the nearest layer that has weights, attends, or joins two values.
     pub(super) fn source(&self, mut id: NodeId, varies: &[bool]) -> NodeId {
         while matches!(self.role(id), Role::Other | Role::Identity) {
@@ -171,11 +181,19 @@ impl Graph {
                 && self.holds_floats(id)
                 && !own.shape[2..].iter().all(|dim| dim.is(1))
         };
-        let attended = latest(&|id| self.role(id) == Role::Attention).and_then(|attention| {
-            let values =
-                self.nodes[attention].inputs.iter().rfind(|&&own| self.holds_floats(own))?;
-            let projection = self.source(*values, &varies);
-            (self.role(projection) == Role::Dense).then(|| self.nodes[projection].inputs[0])
+        let batch = self.nodes[self.inputs[0]].result.shape.first();
+        let has_samples = |&id: &NodeId| {
+            self.rank(id) > 2
+                && batch.is_some_and(|own| own.equals(&self.nodes[id].result.shape[0]))
+        };
+        let attended = latest(&|id| self.attended(id, &varies).is_some()).and_then(|attention| {
+            let projection = self.source(self.attended(attention, &varies)?, &varies);
+            let read =
+                (self.role(projection) == Role::Dense).then(|| self.nodes[projection].inputs[0])?;
+            // A model may have moved the batch elsewhere, or cut the images into windows.
+            let mut earlier =
+                std::iter::successors(Some(read), |&id| self.nodes[id].inputs.first().copied());
+            earlier.find(has_samples).or(Some(read))
         });
         let images = latest(&|id| is_below_head[id] && is_map(id) && !self.inputs.contains(&id));
         images.max(attended).or_else(|| latest(&is_map))

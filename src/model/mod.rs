@@ -8,7 +8,6 @@ mod explain;
 mod fit;
 mod generate;
 mod gguf;
-mod integrate;
 mod labels;
 mod lengths;
 mod loss_scale;
@@ -27,7 +26,6 @@ mod resume;
 mod search;
 mod steps;
 mod stream;
-mod target;
 mod weights;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -35,14 +33,13 @@ use std::sync::{Arc, Weak};
 
 pub use batches::{Request as BatchRequest, Source};
 pub use checkpoint::{load_optimizer, save_optimizer};
-pub use explain::Request;
+pub use explain::{Classes, Explanation, Faithfulness, ReportOptions, Request, Target};
 pub use fit::{FitOptions, FitProgress};
 pub use generate::{Event, GenerateOptions, Generation, Listener, Sampling};
 pub use passes::PassOptions;
 pub use patience::Patience;
 pub use pretrained::PretrainedOptions;
 pub use stream::Stream;
-pub use target::{Classes, Target};
 pub use weights::WeightsOptions;
 
 use self::loss_scale::StoredScale;

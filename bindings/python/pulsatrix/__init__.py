@@ -7,8 +7,9 @@ from pulsatrix import c, constants, errors, ops, types
 from pulsatrix._batches import Batch, Spec
 from pulsatrix._callbacks import STOP
 from pulsatrix._device import Device, backend_info, default_device, devices
+from pulsatrix._explaining import Explained
 from pulsatrix._generation import Continuation, StopFlag
-from pulsatrix._model import ClassScores, Explained, Mismatches, Model
+from pulsatrix._model import ClassScores, Mismatches, Model
 from pulsatrix._node import Node
 from pulsatrix._objects import Blas, State
 from pulsatrix._optimizer import Optimizer

@@ -33,7 +33,8 @@ pub fn multiply<T: Multiply>(
     let (rows, cols) = grid.largest();
     let staged_c = is_turned || depth.parts == 1 && c.direct::<T>().is_none();
     let is_in_place = depth.factors.in_place::<T>(&a).is_some();
-    let group_cols = if depth.takes_groups { depth.group_cols(tiling, element).min(cols) } else { cols };
+    let group_cols =
+        if depth.takes_groups { depth.group_cols(tiling, element).min(cols) } else { cols };
     let (packed_rows, packed_cols) = match depth.resident {
         Resident::A => (rows, STREAMED_PANELS * tiling.cols),
         Resident::B if is_in_place && !depth.is_spaced => (0, group_cols),

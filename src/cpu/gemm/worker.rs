@@ -94,7 +94,10 @@ impl<T: Multiply> Worker<'_, T> {
             let lines = op.companion().and(companion.lines()).filter(|_| !companion.runs_down());
             for row in rows {
                 if let Some([first, _, bytes, pitch]) = lines {
-                    prefetch_bytes(first.wrapping_add((row + TILE_ROWS).wrapping_mul(pitch)), bytes);
+                    prefetch_bytes(
+                        first.wrapping_add((row + TILE_ROWS).wrapping_mul(pitch)),
+                        bytes,
+                    );
                 }
                 T::apply(c.simd, &op.epilogue, c.row(row).read(&[]), &companion.row(row));
             }
@@ -104,22 +107,30 @@ impl<T: Multiply> Worker<'_, T> {
     /// Multiplies through `c' = b' a'`, and hands over some rows and columns of `c` at a time.
     pub fn sum_turned(&self, a: &Matrix, b: &Matrix, take: Take<T>) {
         let (sums, finished) = (Matrix::packed(a.simd, self.sums, b.cols, a.rows), Cell::new(0));
-        self.sum(&b.transposed(), &a.transposed(), &Destination::plain(&sums), &|done, done_cols| {
-            if done_cols.end < a.rows {
-                return;
-            }
-            let ready =
-                if done.end == b.cols { done.end } else { done.end / TURNED_COLS * TURNED_COLS };
-            let first = finished.replace(ready);
-            for cols in steps(ready - first, TURNED_COLS) {
-                let cols = first + cols.start..first + cols.end;
-                for rows in steps(a.rows, TURNED_ROWS) {
-                    let source = sums.block(cols.clone(), rows.clone());
-                    pack(&source.transposed(), cols.len(), Stage::new().span(), self.staging);
-                    take(rows.clone(), cols.clone(), &self.staging[..rows.len() * cols.len()]);
+        self.sum(
+            &b.transposed(),
+            &a.transposed(),
+            &Destination::plain(&sums),
+            &|done, done_cols| {
+                if done_cols.end < a.rows {
+                    return;
                 }
-            }
-        });
+                let ready = if done.end == b.cols {
+                    done.end
+                } else {
+                    done.end / TURNED_COLS * TURNED_COLS
+                };
+                let first = finished.replace(ready);
+                for cols in steps(ready - first, TURNED_COLS) {
+                    let cols = first + cols.start..first + cols.end;
+                    for rows in steps(a.rows, TURNED_ROWS) {
+                        let source = sums.block(cols.clone(), rows.clone());
+                        pack(&source.transposed(), cols.len(), Stage::new().span(), self.staging);
+                        take(rows.clone(), cols.clone(), &self.staging[..rows.len() * cols.len()]);
+                    }
+                }
+            },
+        );
     }
 
     /// Multiplies into the destination.
@@ -174,7 +185,8 @@ impl<T: Multiply> Worker<'_, T> {
                 true => (group(index), b.block(0..b.rows, group(index + 1))),
                 false => (group(index), next_b.block(0..next_b.rows, group(0))),
             };
-            let (own, template) = (b.block(0..b.rows, cols.clone()), template.for_cols(cols.clone()));
+            let (own, template) =
+                (b.block(0..b.rows, cols.clone()), template.for_cols(cols.clone()));
             self.stream_a(a, &own, &next, &template, &|rows, _| done(rows, cols.clone()));
         }
     }

@@ -9,7 +9,9 @@ fn main() {
         Ok("linux") => {}
         // Otherwise programs would look for the library in this build folder.
         Ok("macos") => {
-            return println!("cargo::rustc-cdylib-link-arg=-Wl,-install_name,@rpath/libpulsatrix.dylib");
+            return println!(
+                "cargo::rustc-cdylib-link-arg=-Wl,-install_name,@rpath/libpulsatrix.dylib"
+            );
         }
         _ => return,
     }

@@ -1164,6 +1164,10 @@ typedef uint32_t px_missing;
 // the width of their letters or by a final period.
 typedef uint32_t px_similar_labels;
 
+// A PX_DATES_ constant: what to do about a column of dates, which may have times of day. A date becomes
+// the days since 1970 on its own clock, so an offset from UTC is ignored. Read them in f64.
+typedef uint32_t px_dates;
+
 // A name finds the column that has just that name, or else the one that differs from it only in
 // case, spaces, brackets or the signs _ - . #.
 typedef struct px_table_options {
@@ -1203,6 +1207,10 @@ typedef struct px_table_options {
     // The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
     // "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
     const char *encoding;
+    // Default: PX_DATES_REFUSE.
+    px_dates dates;
+    // Whether a feature's label that the schema lacks becomes -1, and is no error. Default: 0.
+    px_bool allow_unknown_labels;
 } px_table_options;
 
 typedef struct px_table_summary {
@@ -1234,6 +1242,11 @@ typedef struct px_column {
     double typical;
     // How many of its cells were missing and have been filled.
     uint64_t filled;
+    // How many of its cells had a label that the schema lacks.
+    uint64_t unknown;
+    // Whether its numbers are dates.
+    px_bool is_date;
+    uint32_t reserved;
 } px_column;
 
 // PX_NAME_MISSING or PX_NAME_UNEXPECTED.
@@ -1846,6 +1859,18 @@ typedef struct px_encode_options {
 
 // They are different classes.
 #define PX_SIMILAR_KEEP 2
+
+// They are PX_ERROR_DATA, unless a schema has the column as dates.
+#define PX_DATES_REFUSE 0
+
+// They are read. The first rows, or else the schema, must show whether 03/04/2025 has the day or the month first.
+#define PX_DATES_DETECT 1
+
+// They are read, and 03/04/2025 is in April.
+#define PX_DATES_DAY_FIRST 2
+
+// They are read, and 03/04/2025 is in March.
+#define PX_DATES_MONTH_FIRST 3
 
 #define PX_NAME_MISSING 0
 
@@ -4856,7 +4881,7 @@ px_status px_tokenizer_encode_batch(struct px_tokenizer *tokenizer,
                                     struct px_tensor *mask,
                                     struct px_tensor *token_types);
 
-// Decodes a PNG or JPEG of up to 2^26 pixels into u8 of (height, width, 3): red, green and blue. Grey
+// Decodes a PNG, JPEG, WebP or BMP of up to 2^26 pixels into u8 of (height, width, 3): red, green and blue. Grey
 // is repeated, and the picture is turned upright as its EXIF orientation says. Transparency and
 // colour profiles are ignored. Free
 // `out->buffer` with px_buffer_free.

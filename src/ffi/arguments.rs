@@ -78,7 +78,8 @@ pub(super) unsafe fn optional_text<'a>(
 pub(super) unsafe fn file_path<'a>(pointer: *const c_char) -> Result<&'a Path> {
     // SAFETY: the caller passes a terminated string.
     let path = unsafe { c_string("path", pointer) }?;
-    crate::system::path_of(path.to_bytes()).ok_or_else(|| error!(Argument, "path is {path:?}, which is not UTF-8"))
+    crate::system::path_of(path.to_bytes())
+        .ok_or_else(|| error!(Argument, "path is {path:?}, which is not UTF-8"))
 }
 
 /// An empty array may be NULL.

@@ -152,7 +152,11 @@ fn decode_jpeg(file: &[u8]) -> Result<Decoded> {
 }
 
 /// Of an animation it takes the first frame.
-fn decode_other(format: &str, file: &[u8], decoder: image::ImageResult<impl ImageDecoder>) -> Result<Decoded> {
+fn decode_other(
+    format: &str,
+    file: &[u8],
+    decoder: image::ImageResult<impl ImageDecoder>,
+) -> Result<Decoded> {
     let damaged = |cause| damaged(format, file.len(), cause);
     let mut decoder = decoder.map_err(damaged)?;
     let (width, height) = decoder.dimensions();

@@ -32,7 +32,10 @@ pub fn open(names: &[String]) -> Option<&'static Library> {
     };
     let first = |must_be_loaded| {
         // SAFETY: loading runs the library's initializers, as linking it would.
-        names.iter().flat_map(places).find_map(|path| unsafe { open_library(&path, must_be_loaded) })
+        names
+            .iter()
+            .flat_map(places)
+            .find_map(|path| unsafe { open_library(&path, must_be_loaded) })
     };
     Some(Box::leak(Box::new(first(true).or_else(|| first(false))?)))
 }

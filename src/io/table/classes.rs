@@ -35,7 +35,13 @@ impl Classes {
     }
 
     /// `None` for a label that a schema lacks, if it `may_be_unknown`.
-    pub fn find(&mut self, cell: &[u8], line: u64, similar: SimilarLabels, may_be_unknown: bool) -> Result<Option<usize>> {
+    pub fn find(
+        &mut self,
+        cell: &[u8],
+        line: u64,
+        similar: SimilarLabels,
+        may_be_unknown: bool,
+    ) -> Result<Option<usize>> {
         ensure!(
             cell.len() <= MAX_BYTES,
             Data,

@@ -89,7 +89,8 @@ impl<'a> Collector<'a> {
         let mut numbers = zeroed(piece.labels.len())?;
         for (column, classes) in self.classes.iter_mut().enumerate() {
             let Some(classes) = classes else { continue };
-            let may_be_unknown = self.options.allows_unknown_labels && column < self.layout.schema.columns.len();
+            let may_be_unknown =
+                self.options.allows_unknown_labels && column < self.layout.schema.columns.len();
             let cells = piece.values.iter_mut().skip(column).step_by(self.layout.width);
             for cell in cells.filter(|cell| !cell.is_nan()) {
                 let class = match &mut numbers[*cell as usize] {

@@ -39,7 +39,8 @@ fn parse(text: &str, format: &str) -> Option<f64> {
     let (mut date, mut rest) = NaiveDate::parse_and_remainder(text, format).ok()?;
     if date.year() < 1000 {
         // "1.2.3" is a version, so a short year needs both of its digits.
-        let digits = text[..text.len() - rest.len()].bytes().rev().take_while(u8::is_ascii_digit).count();
+        let digits =
+            text[..text.len() - rest.len()].bytes().rev().take_while(u8::is_ascii_digit).count();
         let short = format.strip_suffix("%Y").filter(|_| digits == 2)?.to_owned() + "%y";
         (date, rest) = NaiveDate::parse_and_remainder(text, &short).ok()?;
     }
@@ -48,7 +49,8 @@ fn parse(text: &str, format: &str) -> Option<f64> {
         return Some(days);
     }
     let clock = rest.strip_prefix(['T', ' ', ','])?.trim_start();
-    let (time, zone) = TIMES.iter().find_map(|own| NaiveTime::parse_and_remainder(clock, own).ok())?;
+    let (time, zone) =
+        TIMES.iter().find_map(|own| NaiveTime::parse_and_remainder(clock, own).ok())?;
     let is_offset = |digits: &str| digits.bytes().all(|byte| byte.is_ascii_digit() || byte == b':');
     let zone = zone.trim_start();
     (matches!(zone, "" | "Z" | "UTC") || zone.strip_prefix(['+', '-']).is_some_and(is_offset))

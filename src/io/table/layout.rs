@@ -95,7 +95,9 @@ impl Layout {
         };
         layout.schema = schema;
         let columns = layout.schema.columns.iter_mut().chain(&mut layout.schema.target);
-        for (order, &field) in columns.zip(&fields).filter_map(|(own, field)| Some((own.dates.as_mut()?, field))) {
+        for (order, &field) in
+            columns.zip(&fields).filter_map(|(own, field)| Some((own.dates.as_mut()?, field)))
+        {
             *order = match options.dates {
                 Dates::Refuse | Dates::Detect => dates::shown_order(rows, field).unwrap_or(*order),
                 given => given,
@@ -123,7 +125,9 @@ impl Layout {
             );
             self.roles[field] = match (own.is_numbers(), own.dates) {
                 (true, Some(order)) => Role::Date { column, order },
-                (true, None) => Role::Number { column, mark: given.or(shown[field]).unwrap_or(usual) },
+                (true, None) => {
+                    Role::Number { column, mark: given.or(shown[field]).unwrap_or(usual) }
+                }
                 (false, _) => Role::Label { column, is_literal: own.is_literal },
             };
         }
@@ -250,10 +254,13 @@ impl<'a> Index<'a> {
         let mut fields = chosen.iter().map(|name| self.find(name)).collect::<Result<Vec<_>>>()?;
         fields.retain(|&field| !is_ignored[field]);
         let describe = |&field: &usize| {
-            let is_dates = options.dates != Dates::Refuse && !is_literal[field] && dates::holds_dates(rows, field);
+            let is_dates = options.dates != Dates::Refuse
+                && !is_literal[field]
+                && dates::holds_dates(rows, field);
             Column {
                 name: names[field].clone(),
-                classes: (is_literal[field] || !is_dates && holds_labels(rows, field)).then(Vec::new),
+                classes: (is_literal[field] || !is_dates && holds_labels(rows, field))
+                    .then(Vec::new),
                 is_literal: is_literal[field],
                 dates: is_dates.then_some(Dates::Detect),
                 ..Column::default()

@@ -261,8 +261,13 @@ impl<'a> Parser<'a> {
             Flaw::TooLarge => error!(Data, "{shown} is too large for {}", self.options.dtype),
             Flaw::Unreadable(mark) => unreadable(cell, mark),
             Flaw::NoDate => match dates::readings(cell) {
-                [None, None] => error!(Data, "{shown} is no date; correct it, or have the column ignored"),
-                _ => error!(Data, "it is not clear whether {shown} has the day or the month first; set dates"),
+                [None, None] => {
+                    error!(Data, "{shown} is no date; correct it, or have the column ignored")
+                }
+                _ => error!(
+                    Data,
+                    "it is not clear whether {shown} has the day or the month first; set dates"
+                ),
             },
         };
         Fault { field: Some(field), error, is_unclosed: false }

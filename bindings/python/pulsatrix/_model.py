@@ -1,6 +1,6 @@
 """Models. Their layers are in `_builders` and `_methods`, which follows C closely."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, Unpack
 
@@ -311,7 +311,6 @@ class Model(Explaining, Generating):
         with calling_back("px_fit_callback", report) as settings.progress:
             check(function(self.c, *arguments, settings, result))
         return read(FitProgress, result)
-
 
 
 def _reporter(

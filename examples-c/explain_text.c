@@ -53,8 +53,8 @@ static void explain_text(const explainer *own, const char *text) {
     px_explanation result = {.struct_size = sizeof result};
     px_faithfulness faithfulness = {.struct_size = sizeof faithfulness};
     CHECK(px_model_explain(own->model, inputs, count, &options, &relevance, 1, &result, 1));
-    CHECK(px_model_score_explanation(own->model, inputs, count, &options, &relevance,
-                                     &faithfulness, 1));
+    CHECK(px_model_score_explanation(own->model, inputs, count, &options, &relevance, &faithfulness,
+                                     1));
 
     print_method(&result);
     if (!options.similar_to) printf("class %" PRId64 ", ", result.target);
@@ -70,7 +70,8 @@ static void explain_reply(const explainer *own, const char *prompt, uint32_t mos
     if (start == 0) fail("the text is empty");
     int32_t *ids = calloc(start + most, sizeof *ids);
     EXPECT(ids);
-    CHECK(px_tokenizer_encode(own->report.tokenizer, prompt, strlen(prompt), 0, ids, start, &start));
+    CHECK(
+        px_tokenizer_encode(own->report.tokenizer, prompt, strlen(prompt), 0, ids, start, &start));
     px_generation reply = {.struct_size = sizeof reply};
     CHECK(px_model_generate(own->model, ids, start, most, NULL, ids + start, &reply));
 

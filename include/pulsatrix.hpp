@@ -1136,9 +1136,9 @@ class Model : public Handle<px_model, px_model_free> {
     }
 
     // The map and the samples have a row for each token after the prompt.
-    Explained explain_reply(
-        const Views &inputs, int64_t prompt_length,
-        const px_explain_options &options = defaults(px_explain_options_init)) const {
+    Explained
+    explain_reply(const Views &inputs, int64_t prompt_length,
+                  const px_explain_options &options = defaults(px_explain_options_init)) const {
         px_tensor like = inputs.size() == 0 ? px_tensor{} : *inputs.data();
         const int64_t length = like.rank == 2 ? like.shape[1] : 0;
         like.shape[0] = prompt_length > 0 && prompt_length < length ? length - prompt_length : 0;
@@ -1152,13 +1152,13 @@ class Model : public Handle<px_model, px_model_free> {
     }
 
     // How faithful each sample's map is.
-    std::vector<px_faithfulness> score_explanation(
-        const Views &inputs, const px_tensor &relevance,
-        const px_explain_options &options = defaults(px_explain_options_init)) const {
+    std::vector<px_faithfulness>
+    score_explanation(const Views &inputs, const View &relevance,
+                      const px_explain_options &options = defaults(px_explain_options_init)) const {
         const auto rows = inputs.size() == 0 ? 0 : static_cast<size_t>(inputs.data()->shape[0]);
         std::vector<px_faithfulness> results(rows, detail::sized<px_faithfulness>());
-        check(px_model_score_explanation(get(), inputs.data(), inputs.size(), &options, &relevance,
-                                         results.data(), rows));
+        check(px_model_score_explanation(get(), inputs.data(), inputs.size(), &options,
+                                         &relevance.get(), results.data(), rows));
         return results;
     }
 

@@ -25,7 +25,7 @@ else()
   # Always run, because only cargo knows what is stale. It cannot join make's job server from here.
   add_custom_target(pulsatrix_cargo
     COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS --unset=MFLAGS
-            "${PULSATRIX_CARGO}" build --release --locked --target-dir "${target_dir}"
+            "${PULSATRIX_CARGO}" build --lib --release --locked --target-dir "${target_dir}"
     BYPRODUCTS "${built}/libpulsatrix.so" "${built}/libpulsatrix.a"
     WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" USES_TERMINAL VERBATIM)
 endif()

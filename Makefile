@@ -11,7 +11,9 @@
 # make install   installs into PREFIX, by default /usr/local. It takes DESTDIR=dir and LIBDIR=lib64
 # make dist      packs the same, and the Python wheel, into build/dist. Both take
 #                PULSATRIX_PREBUILT=target/release, and then run no cargo
+# make packages  builds both for any Linux with glibc 2.28, into build/packages. It takes ARCH=x86_64 or aarch64
 # make test-install  uses the archive and the wheel from C, C++, Python, Go and JavaScript
+# make test-systems  runs the Windows build under wine and the aarch64 one under qemu, and links for macOS
 # make test-fetch    builds from a git URL, through FetchContent and pip
 # make test-onnx runs the node tests that the onnx package generates, and a sample on emulated GPUs
 # make parity    compares results with PyTorch
@@ -31,7 +33,7 @@
 # make test-specialized  runs the suites there with each streaming kernel compiled for its constants
 # make test-sanitized  runs the conformance suite there under AddressSanitizer
 # make test-hip-sys    checks the table of HIP's functions against the hip-sys crate
-# make test-cross      runs the Metal back end on Vulkan and NEON under qemu, and checks for macOS
+# make test-cross      runs the Metal back end on Vulkan and NEON under qemu, and checks Metal for macOS
 # make test-twin       runs the kernels of AVX-512 and its bf16 products on scalar twins, on any processor
 # With one:
 # make gpu-check       runs the suites on DEVICE, by default cuda:0
@@ -48,7 +50,7 @@ DIST := build/dist
 .PHONY: test-kernels test-kernels-nvidia test-kernels-amd test-emulated test-sanitized test-hip-sys
 .PHONY: kernel-resources test-cross test-reliability abi-baseline old-checkpoints sanitize fuzz
 .PHONY: faithfulness test-onnx test-twin bench-compare bench-publish test-streaming test-specialized
-.PHONY: install dist archive wheel test-python test-install test-fetch lint-languages
+.PHONY: test-systems install dist packages archive wheel test-python test-install test-fetch lint-languages
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := examples
 MAKEFLAGS += --no-print-directory
@@ -85,6 +87,7 @@ endif
 
 library:
 	cargo build --release
+	$(PYTHON) packaging/notices.py target/release
 
 examples: library
 	$(CMAKE_BIN)cmake -S examples-c -B build --log-level=WARNING
@@ -98,6 +101,9 @@ install:
 	packaging/install.sh "$(BUILT)" "$(DESTDIR)$(PREFIX)" "$(LIBDIR)"
 
 dist: archive wheel
+
+packages: target/packaging/.installed
+	for arch in $(or $(ARCH),x86_64 aarch64); do packaging/manylinux.sh $$arch build/packages || exit; done
 
 archive:
 	packaging/dist.sh "$(BUILT)" $(DIST)
@@ -123,7 +129,7 @@ test: examples
 	scripts/test_emulated.sh
 
 test-python: target/python/.installed target/bench/libsampler.so
-	PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python tests/bench
+	PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python tests/command tests/bench
 
 WITH_PACKAGE := PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" PYTHONPATH=.:bindings/python
 
@@ -213,6 +219,12 @@ test-twin: target/python/.installed
 
 test-cross:
 	scripts/test_cross.sh
+
+test-systems: library target/packaging/.installed
+	packaging/manylinux.sh x86_64 build/packages
+	for system in $(or $(ONLY),windows aarch64 macos); do \
+		scripts/timed.sh $$system scripts/test_systems.sh $$system || exit; \
+	done
 
 gpu-check: examples
 	scripts/gpu_check.sh $(or $(DEVICE),cuda:0)

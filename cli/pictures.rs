@@ -119,10 +119,10 @@ fn normalized(
         } else {
             [red, green, blue]
         };
-        for channel in 0..channels {
+        for (channel, &value) in values[..channels].iter().enumerate() {
             let place =
                 if is_channels_last { at * channels + channel } else { channel * count + at };
-            out[place] = normalization.apply(values[channel], channel);
+            out[place] = normalization.apply(value, channel);
         }
     }
     out

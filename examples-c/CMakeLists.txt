@@ -54,9 +54,6 @@ add_example(cartpole.c)
 target_sources(cartpole PRIVATE agents/agent.c agents/cart.c agents/dqn.c agents/policy.c)
 add_example(rules.c)
 add_example(route.c)
-add_example(table.c)
-target_sources(table PRIVATE
-  tables/answers.c tables/coding.c tables/columns.c tables/sheet.c tables/training.c)
 
 # Nothing else needs a C++ compiler.
 include(CheckLanguage)
@@ -73,5 +70,4 @@ endif()
 
 enable_testing()
 include(tests.cmake)
-include(tables/tests.cmake)
 include(mpi.cmake)

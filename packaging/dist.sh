@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Makes an archive of an installation. Usage: dist.sh BUILT_DIR OUT_DIR
+# ARCH names the processor that it was built for, if that is not this one.
 set -euo pipefail
 here=$(dirname "$0")
-name=pulsatrix-$("$here/version.sh")-$(uname -s | tr '[:upper:]' '[:lower:]')-$(uname -m)
+name=pulsatrix-$("$here/version.sh")-$(uname -s | tr '[:upper:]' '[:lower:]')-${ARCH:-$(uname -m)}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

@@ -12,7 +12,11 @@ fi
 lib=$prefix/$libdir
 
 "$here/libraries.sh" "$built" "$lib"
-install -d "$prefix/include" "$lib/pkgconfig" "$lib/cmake/pulsatrix"
+install -d "$prefix/bin" "$prefix/include" "$lib/pkgconfig" "$lib/cmake/pulsatrix"
+install --strip --strip-program="${STRIP:-strip}" "$built/pulsatrix" "$prefix/bin"
+if [[ -f $built/NOTICES.txt ]]; then
+    install -D -m 644 "$built/NOTICES.txt" "$prefix/share/doc/pulsatrix/NOTICES.txt"
+fi
 install -m 644 "$here"/../include/* "$prefix/include"
 install -m 644 "$here/pulsatrix-targets.cmake" "$lib/cmake/pulsatrix"
 

@@ -123,12 +123,12 @@ impl Arguments {
             "{} rows are too few to hold some out",
             table.rows
         );
+        catch_interrupts()?;
         if trainer.weights.is_some() {
             note!(
                 "rare classes get more weight, so that each class counts the same (--no-balance turns that off)"
             );
         }
-        catch_interrupts()?;
         let trial = trainer.find_epochs(&parts[0], &parts[1])?;
         // The held-out rows are too valuable to leave unlearned.
         let last = (!is_interrupted())

@@ -14,6 +14,8 @@ from using import (
     WARNINGS,
     blocks,
     expect_cmake_programs_learn,
+    expect_command_works,
+    expect_notices,
     expect_python_learns,
     run,
     write_c_program,
@@ -46,6 +48,11 @@ def test_the_static_library_has_only_the_api_and_links_beside_another_of_rust(in
     write_c_program()
     run(f"{CC} -I{installed}/include -u other libother.a {installed}/lib/libpulsatrix.a -lm")
     assert LEARNED in run("./a.out")
+
+
+def test_the_archive_has_the_command_and_the_notices(prefix):
+    expect_command_works(prefix / "bin" / "pulsatrix")
+    expect_notices((prefix / "share" / "doc" / "pulsatrix" / "NOTICES.txt").read_text())
 
 
 def test_cpp_through_cmake(prefix):

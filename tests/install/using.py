@@ -1,6 +1,7 @@
 """Builds and runs the programs of the manual, in the current folder."""
 
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -55,10 +56,30 @@ def fetching(url):
     return lines.replace("<URL>", url)
 
 
+def expect_command_works(command):
+    """The README's commands, with small models in place of those that it downloads."""
+    data = ROOT / "tests" / "data"
+    shutil.copy(data / "orange.jpg", "cat.jpg")
+    shutil.copy(ROOT / "data" / "tables" / "parcels.csv", ".")
+    shutil.copytree(data / "encoders" / "resnet", "resnet-50")
+    shutil.copytree(data / "llama", "SmolLM2-135M-Instruct")
+    lines = [own for own in blocks("README.md", "sh")[0].splitlines() if own.startswith("pulsatrix")]
+    classes, _, reply, training = (run(own.replace("pulsatrix", str(command), 1)) for own in lines)
+    assert "%" in classes and reply.strip() and "recall" in training
+    assert "cat.jpg" in Path("why.html").read_text()
+
+
+def expect_notices(text):
+    assert "\ntokenizers " in text and "Permission is hereby granted" in text
+
+
 def expect_python_learns(requirement):
     """In a clean environment."""
     run(f"{sys.executable} -m venv --without-pip clean")
     run(f"{sys.executable} -m pip --python clean/bin/python install --no-compile '{requirement}'")
+    expect_command_works("clean/bin/pulsatrix")
+    (notices,) = Path("clean").glob("lib/*/site-packages/pulsatrix-*/*/NOTICES.txt")
+    expect_notices(notices.read_text())
     for page in ("README.md", "docs/languages.md"):
         code = "".join(blocks(page, "python")).replace('"gpt2"', f'"{ROOT}/tests/data/gpt2"')
         Path("main.py").write_text(code)

@@ -1,4 +1,4 @@
-"""The example `table` against scikit-learn's MLP, and files from pandas, NumPy and PyTorch."""
+"""`pulsatrix table` against scikit-learn's MLP, and files from pandas, NumPy and PyTorch."""
 
 import io
 import subprocess
@@ -22,7 +22,7 @@ from bench.workload import ROOT
 
 
 def table(*arguments):
-    command = [ROOT / "build" / "table", *arguments]
+    command = [ROOT / "target" / "release" / "pulsatrix", "table", *arguments]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 

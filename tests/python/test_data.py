@@ -24,8 +24,8 @@ def test_a_table_gives_tensors_columns_and_a_schema(birds, device, tmp_path):
     assert_array_equal(table.features, [[1.5, 1], [1, 0], [0.5, 0]])
     assert_array_equal(table.targets, [1, 0, 0])
     assert table.columns == (
-        px.Column(name="span", classes=(), typical=1, filled=1),
-        px.Column(name="colour", classes=("black", "grey"), typical=0, filled=0),
+        px.Column(name="span", classes=(), typical=1, filled=1, unknown=0, is_date=False),
+        px.Column(name="colour", classes=("black", "grey"), typical=0, filled=0, unknown=0, is_date=False),
     )
     assert (len(table), table.target.classes) == (3, ("crow", "heron"))
 
@@ -48,6 +48,54 @@ def test_a_tables_options_and_errors(birds):
         px.Table(birds, separator=";;")
     with pytest.raises(TypeError, match="list of strings"):
         px.Table(birds, ignored="ring")
+
+
+@pytest.mark.parametrize(
+    ("cell", "moment"),
+    [
+        ("2024-02-29", "2024-02-29"),
+        ("2024/2/9", "2024-02-09"),
+        ("1969-12-31T18:00:00Z", "1969-12-31T18:00"),
+        ("2024-02-29 06:30:00.25+02:00", "2024-02-29T06:30"),
+        ("3.4.2025", "2025-04-03"),
+        ("03.04.25", "2025-04-03"),
+        ("13/04/2025 1:30 PM", "2025-04-13T13:30"),
+        ("4/13/99", "1999-04-13"),
+        ("3 April 2025", "2025-04-03"),
+        ("03-Apr-25", "2025-04-03"),
+        ("April 3, 2025", "2025-04-03"),
+    ],
+)
+def test_dates_become_days_since_1970(cell, moment, tmp_path):
+    (path := tmp_path / "table").write_text(f'when,x\n"{cell}",1\n')
+    table = px.Table(path, dates="detect", dtype="f64")
+    expected = (np.datetime64(moment) - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+    assert table.features.numpy()[0, 0] == pytest.approx(expected, abs=1e-9)
+    assert [own.is_date for own in table.columns] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["03/04/2025"], "the day or the month first"),
+        (["13/04/2025", "04/13/2025"], "line 3"),
+        (["2023-02-27", "2023-02-28", "2023-02-29"], "is no date"),
+    ],
+)
+def test_a_date_that_is_unclear_or_impossible_is_refused(cells, cause, tmp_path):
+    (path := tmp_path / "table").write_text("when,x\n" + "".join(f"{own},1\n" for own in cells))
+    with pytest.raises(errors.DataError, match=cause):
+        px.Table(path, dates="detect")
+
+
+def test_a_label_that_the_schema_lacks(tmp_path):
+    (path := tmp_path / "table").write_text("kind,x\na,1\nb,2\n")
+    schema = px.Table(path).schema
+    path.write_text("kind,x\nc,1\nb,2\n")
+    with pytest.raises(errors.DataError, match="not among"):
+        px.Table(path, schema=schema)
+    table = px.Table(path, schema=schema, allow_unknown_labels=True)
+    assert (table.features.numpy()[:, 0].tolist(), table.columns[0].unknown) == ([-1, 1], 1)
 
 
 def test_batches_give_the_bits_of_a_fit(classifier, quadrants, device):

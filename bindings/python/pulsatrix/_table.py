@@ -56,7 +56,7 @@ class Table:
         device: Device | None = None,
         **options: Unpack[TableOptions],
     ) -> None:
-        """See px_table_load. A `target` is always read, that of a `schema` only `with_targets`."""
+        """Reads a CSV or TSV file. A `target` is always read, that of a `schema` only `with_targets`."""
         call = Call(device)
         settings = call.struct("px_table_options", options)
         settings.columns, settings.column_count = call.texts(columns)

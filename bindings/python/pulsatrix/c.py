@@ -5,6 +5,7 @@ check(lib.px_softmax(device.c, x.c, -1, x.c))
 
 import importlib.machinery
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -29,8 +30,9 @@ def _nvidia_folders() -> list[Path]:
 
 
 def _load() -> Any:
-    bundled = Path(__file__).with_name("libpulsatrix.so")
-    fallback = str(bundled) if bundled.exists() else f"libpulsatrix.so.{VERSION_MAJOR}"
+    name = {"win32": "pulsatrix.dll", "darwin": "libpulsatrix.dylib"}.get(sys.platform)
+    bundled = Path(__file__).with_name(name or "libpulsatrix.so")
+    fallback = str(bundled) if bundled.exists() else name or f"libpulsatrix.so.{VERSION_MAJOR}"
     path = os.environ.get("PULSATRIX_LIBRARY") or fallback
     try:
         library = ffi.dlopen(path)

@@ -497,12 +497,13 @@ class Tokenizer : public Handle<px_tokenizer, px_tokenizer_free> {
   private:
     // The guess at their number is nearly always enough, which spares encoding twice.
     template <class Function, class... Arguments>
-    std::vector<int32_t> fetch_tokens(size_t count, Function encode, Arguments... arguments) const {
+    std::vector<int32_t> fetch_tokens(size_t count, Function function,
+                                      Arguments... arguments) const {
         std::vector<int32_t> tokens;
         px_status status = PX_OK;
         do {
             tokens.resize(count);
-            status = encode(get(), arguments..., tokens.data(), tokens.size(), &count);
+            status = function(get(), arguments..., tokens.data(), tokens.size(), &count);
         } while (status == PX_ERROR_BOUNDS && count > tokens.size());
         check(status);
         tokens.resize(count);
@@ -1207,8 +1208,8 @@ class Model : public Handle<px_model, px_model_free> {
 
     std::vector<Tensor> allocate_maps(const px_tensor *likes, size_t count) const {
         std::vector<Tensor> tensors(count);
-        for (Tensor &tensor : tensors)
-            tensor = Tensor::zeros(device_, View(*likes++).shape(), result_dtype());
+        for (size_t i = 0; i < count; i++)
+            tensors[i] = Tensor::zeros(device_, View(likes[i]).shape(), result_dtype());
         return tensors;
     }
 

@@ -221,7 +221,7 @@ fn faulty_prompts_and_options() {
     }
     let options = px_generate_options { end_tokens: null(), end_token_count: 1, ..greedy() };
     bad(&[1], options, PX_ERROR_ARGUMENT, &["end_tokens is NULL"]);
-    bad(&[1], px_generate_options { flags: 2, ..greedy() }, PX_ERROR_ARGUMENT, &["flags"]);
+    bad(&[1], px_generate_options { flags: 4, ..greedy() }, PX_ERROR_ARGUMENT, &["flags"]);
     bad(&[1], px_generate_options { top_k: -1, ..greedy() }, PX_ERROR_ARGUMENT, &["top_k is -1"]);
 }
 

@@ -6,7 +6,9 @@ The others are written by hand, or are left to `pulsatrix.c`.
 import re
 from dataclasses import dataclass
 
+from codegen import python_results
 from codegen.header import Header, Item, Variable
+from codegen.python_docs import in_python
 from codegen.python_text import class_name, docstring, indented, module, variable_name
 from codegen.python_types import NUMBERS, option_structs, result_structs
 
@@ -26,13 +28,6 @@ _LAYER_KEYWORDS = {
     "eps": "1e-5",
     "momentum": "0.1",
     "bidirectional": "False",
-}
-# Their outputs begin with these. All are optional, and one who gives none expects a returned value.
-_FIRST_OUTPUTS = {
-    r"px_(?!model)(\w+_loss|bce_with_logits|cross_entropy)": "loss",
-    "px_top_k": "values",
-    "px_gae": "advantages",
-    "px_(sample_categorical|tanh_gaussian)": "actions",
 }
 # By the type of the array: its annotation, and the method of `Call` that gives it with its count.
 _ARRAYS = {
@@ -121,6 +116,8 @@ class _Wrapper:
             parameter.default, parameter.is_keyword = keywords[name], True
         elif name == "out":
             parameter.annotation, parameter.default, parameter.is_keyword = "Operand", None, True
+        if name in python_results.RULES.get(self.function.name, {}):
+            parameter.annotation, parameter.default = "Operand | None", "None"
         return parameter
 
     def _convert(self, name: str, kind: str) -> _Parameter:
@@ -148,7 +145,8 @@ class _Wrapper:
             may_be_null = self.is_layer or "NULL" in self.function.doc
             if may_be_null and name.endswith("name"):
                 return _Parameter(name, "str | None", f"text({name})", "None")
-            return _Parameter(name, "str", f"text({name})")
+            may_be_none = f"NULL `{name}`" in self.function.doc
+            return _Parameter(name, "str | None" if may_be_none else "str", f"text({name})")
         if target in OWNERS and kind == f"{target} *":
             return _Parameter(name, class_name(target), f"{name}.c")
         if target in self.options and kind == f"const {target} *":
@@ -177,22 +175,29 @@ class _Wrapper:
         name = self.function.name.removeprefix(f"{self.owner or 'px'}_")
         arguments = self.first + [each.argument for each in self.parameters]
         arguments += ["result"] if self.out else []
-        doc = re.sub(rf"\s+{_FREE}\s+with\s+px_buffer_free\.", "", self.function.doc)
-        body = docstring(f"{self.function.name}. {doc}", 2 if self.owner else 1)
+        rules = python_results.RULES.get(self.function.name, {})
+        doc = in_python(self.header, self.function.doc, self.function.variables)
+        if rules and not self.out:
+            doc += f"\n\n{python_results.description(self.function.name)}"
+        body = docstring(doc, 2 if self.owner else 1)
         names = [each.name for each in self.parameters if "call.tensor" in each.argument]
-        for pattern, first in _FIRST_OUTPUTS.items():
-            if re.fullmatch(pattern, self.function.name):
-                outputs = (f"{own}={own}" for own in names[names.index(first) :])
-                body.append(f"require_output({', '.join(outputs)})")
         if not self.owner:
             body.append(f"call = Call({', '.join(['device', *names])})")
         elif any("call." in code for code in (*arguments, self.result)):
             body.append("call = Call(self.device)")
+        returns, result = self.returns, self.result
+        if rules and self.out:
+            # An op with a number for its result returns that only to a caller who has the output.
+            body.append("is_given = out is not None")
+            returns, result = f"Tensor | {returns}", f"{result} if is_given else out"
+        elif rules:
+            returns, result = python_results.annotation(self.function.name), ", ".join(rules)
+        body += python_results.allocation(self.function.name, names) if rules else []
         body += [f"result = {self.out}"] if self.out else []
         body.append(f"check(lib.{self.function.name}({', '.join(arguments)}))")
-        body += [f"return {self.result}"] if self.out else []
+        body += [f"return {result}"] if result else []
         signature = ", ".join(["self"] * bool(self.owner) + self._signature())
-        return [f"def {name}({signature}) -> {self.returns}:", *indented(body), ""]
+        return [f"def {name}({signature}) -> {returns}:", *indented(body), ""]
 
 
 def _owner(function: Item) -> str | None:
@@ -223,7 +228,8 @@ def _imports(header: Header) -> list[str]:
         "from __future__ import annotations",
         "from collections.abc import Sequence",
         "from typing import TYPE_CHECKING, Unpack",
-        "from pulsatrix._call import Call, require_output",
+        "from pulsatrix import _results",
+        "from pulsatrix._call import Call, OptionalTensor",
         "from pulsatrix._convert import constant, file_path, new_result, node_number",
         "from pulsatrix._convert import read, scalar, text",
         "from pulsatrix._device import Child, Device",
@@ -236,7 +242,8 @@ def _imports(header: Header) -> list[str]:
 
 def ops(header: Header) -> str:
     summary = (
-        "The functions on tensors. Outputs are arguments, as in C, and None stands for NULL.\n\n"
+        "The functions on tensors.\n\n"
+        "An op returns new tensors, or writes its results to the outputs that it is given.\n"
         "Without `device`, a call runs on that of its first Tensor, or else on the CPU.\n"
     )
     functions = _wrap(header, None)

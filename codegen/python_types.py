@@ -3,6 +3,7 @@
 import re
 
 from codegen.header import Header, Item, Variable
+from codegen.python_docs import field_in_python, in_python
 from codegen.python_text import class_name, docstring, indented, module
 
 NUMBERS = dict.fromkeys(("int32_t", "int64_t", "uint32_t", "uint64_t", "size_t"), "int") | {
@@ -32,6 +33,12 @@ _BUILT_IN_ERRORS = {
     "UNSUPPORTED": "NotImplementedError",
     "IO": "OSError",
     "NOT_FOUND": "LookupError",
+}
+# The header has no comment on these.
+_ERROR_DOCS = {
+    "SHAPE": "A tensor has a shape that the call does not take.",
+    "DTYPE": "A tensor has a dtype that the call does not take.",
+    "OUT_OF_MEMORY": "The host or the device has too little free memory.",
 }
 
 
@@ -67,19 +74,21 @@ def constants(header: Header) -> str:
     for constant in header.constants:
         if not re.fullmatch(r"PX_(OK|STOP|ERROR_\w+)", constant.name):
             lines += [f"{constant.name.removeprefix('PX_')}: Final = {constant.value}"]
-            lines += docstring(constant.doc, 0)
-    return module("Flags and limits, without their PX_.", ["from typing import Final"], lines)
+            lines += docstring(in_python(header, constant.doc), 0)
+    return module("Flags and limits.", ["from typing import Final"], lines)
 
 
 def errors(header: Header) -> str:
-    classes = [["class Error(Exception):", '    """Has the message of px_last_error."""']]
+    classes = [
+        ["class Error(Exception):", '    """The base of all errors that the library reports."""']
+    ]
     by_status = []
     for status in header.constants:
         if status.name.startswith("PX_ERROR_"):
             kind = status.name.removeprefix("PX_ERROR_")
             name = class_name(f"px_{kind}_error")
             bases = ", ".join(filter(None, ["Error", _BUILT_IN_ERRORS.get(kind)]))
-            body = docstring(f"{status.name}. {status.doc}".strip(), 1)
+            body = docstring(in_python(header, status.doc or _ERROR_DOCS[kind]), 1)
             classes += [[f"class {name}({bases}):", *indented(body)]]
             by_status += [f"{status.value}: {name},"]
     table = ["BY_STATUS: dict[int, type[Error]] = {", *by_status, "}"]
@@ -91,7 +100,7 @@ def types(header: Header) -> str:
     for name, constants in header.enums.items():
         notes = [f"- {key}: {own.doc}" for key, own in constants.items() if own.doc]
         alias = f"{class_name(name)}: TypeAlias = Literal{list(constants)}"
-        parts += [[alias, *docstring("\n\n".join(notes), 0)]]
+        parts += [[alias, *docstring(in_python(header, "\n\n".join(notes)), 0)]]
     for name, fields in option_structs(header).items():
         head = f"class {class_name(name)}(TypedDict, total=False):"
         parts += [[head, *_body(header, header.structs[name], fields, _FIELD_TYPES)]]
@@ -118,13 +127,13 @@ def tables(header: Header) -> str:
 
 
 def _body(header: Header, struct: Item, fields: list[Variable], known: dict[str, str]) -> list[str]:
-    lines = docstring(f"{struct.name}. {struct.doc}".strip(), 1)
+    lines = docstring(in_python(header, struct.doc), 1)
     for field in fields:
         if field.type in header.enums:
             annotation = class_name(field.type)
         else:
             annotation = "str" if field.type.startswith("char[") else known[field.type]
-        lines += [f"{field.name}: {annotation}", *docstring(field.doc, 1)]
+        lines += [f"{field.name}: {annotation}", *docstring(field_in_python(header, field), 1)]
     return indented(lines)
 
 

@@ -55,6 +55,7 @@ def cases(device: px.Device, dtype: Dtype) -> Iterator[Case]:
         return zeros(*shape, dtype="f32")
 
     x, y, dy, dx = (zeros(ROWS, WIDTH) for _ in range(4))
+    backward: Callable[[], object]
     for op in ACTIVATIONS:
         yield Case(op, "chain", 2 * size, partial(ops.unary, op, x, out=y))
         backward = partial(ops.unary_backward, op, x, None, dy, dx)

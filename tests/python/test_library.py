@@ -32,7 +32,7 @@ def test_every_op_of_the_registry_has_a_typed_function():
         family, _, method = function.partition("_")
         if function != "test":
             found = getattr(owners[family], method) if family in owners else vars(px.ops)[function]
-            assert f"px_{function}." in found.__doc__
+            assert f"px_{function}" in found.__code__.co_names
 
 
 def test_errors_have_a_class_a_built_in_base_and_the_message():

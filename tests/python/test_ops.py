@@ -77,8 +77,3 @@ def test_paths_texts_and_results(data, tmp_path):
     cells, costs = np.ones((1, 1, 3), np.uint8), np.zeros((1, 1, 3), np.int32)
     assert ops.field_solve(cells, None, np.uint8([[[1, 0, 0]]]), 10, 14, 50, out=costs) >= 1
     assert costs.ravel().tolist() == [0, 10, 20]
-
-
-def test_a_loss_without_any_output_is_refused():
-    with pytest.raises(TypeError, match="at least one of loss, gradient"):
-        px.ops.mse_loss([1.0], [2.0])

@@ -51,7 +51,7 @@ def test_indexing_agrees_with_numpy(device, rng):
     assert_array_equal(tensor.transpose()[1:, 2].numpy(), CUBE.swapaxes(1, 2)[1:, 2])
     assert_array_equal(tensor[1].reshape(-1, 2).numpy(), CUBE[1].reshape(-1, 2))
     assert [row.shape for row in tensor] == [(4, 5)] * len(tensor)
-    for key in [3, -4, (0, 0, 0, 0), slice(None, None, -1)]:
+    for key in [3, -4, (0, 0, 0, 0)]:
         with pytest.raises(IndexError):
             tensor[key]
     with pytest.raises(errors.ShapeError):

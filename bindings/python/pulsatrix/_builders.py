@@ -58,11 +58,11 @@ class Builders(ModelMethods):
         return self._add(lib.px_model_gather, *self._terms(input), *self._terms(indices), axis)
 
     def binary(self, op: BinaryOp, a: Term, b: Term) -> Node:
-        """px_model_binary. The operands broadcast, and their dtypes are promoted as in PyTorch."""
+        """Adds `a op b`. The operands broadcast, and their dtypes are promoted as in PyTorch."""
         return self._add(lib.px_model_binary, constant("px_binary_op", op), *self._terms(a, b))
 
     def compare(self, op: CompareOp, a: Term, b: Term) -> Node:
-        """px_model_compare. The result is bool."""
+        """Adds a comparison, whose operands broadcast. The result is bool."""
         return self._add(lib.px_model_compare, constant("px_compare_op", op), *self._terms(a, b))
 
     def where(self, condition: Term, a: Term, b: Term) -> Node:

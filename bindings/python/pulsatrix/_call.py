@@ -1,23 +1,22 @@
 """The arguments of one call that point to something."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from pulsatrix._convert import new_options, text
 from pulsatrix._device import Device, default_device
+from pulsatrix._results import Like
 from pulsatrix._tensor import Tensor, operand
 from pulsatrix.c import ffi
 from pulsatrix.errors import ArgumentError
 from pulsatrix.types import Node, Operand, Operands
 
+OptionalTensor: TypeAlias = Tensor | Any
+"""A result that is None only if it was not computed. Type checkers do not ask for a test."""
+
 
 def several(values: Any) -> tuple[Any, ...]:
     return values if isinstance(values, tuple) else (values,)
-
-
-def require_output(**outputs: object) -> None:
-    if all(output is None for output in outputs.values()):
-        raise TypeError(f"outputs are arguments: give at least one of {', '.join(outputs)}")
 
 
 class Call:
@@ -33,6 +32,17 @@ class Call:
     def keep(self, value: Any) -> Any:
         self._kept.append(value)
         return value
+
+    def required(self, name: str, value: Operand | None) -> Tensor:
+        if value is None:
+            raise ArgumentError(f"{name} is None, but the shape of the result depends on it")
+        return operand(value, self.device)
+
+    def optional(self, value: Operand | None) -> OptionalTensor:
+        return None if value is None else operand(value, self.device)
+
+    def zeros(self, like: Like | None) -> OptionalTensor:
+        return None if like is None else Tensor.zeros(*like, device=self.device)
 
     def tensor(self, value: Operand | None) -> Any:
         return ffi.NULL if value is None else self.keep(operand(value, self.device)).c
@@ -64,7 +74,7 @@ class Call:
         return self.keep(ffi.new("const char *[]", strings)), len(strings)
 
     def options(self, struct: str, values: Mapping[str, Any]) -> Any:
-        """NULL if none is given."""
+        """A null pointer if none is given."""
         return self.struct(struct, values) if values else ffi.NULL
 
     def struct(self, struct: str, values: Mapping[str, Any]) -> Any:

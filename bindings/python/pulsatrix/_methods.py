@@ -6,10 +6,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
+from pulsatrix import _results
 from pulsatrix._call import Call
 from pulsatrix._convert import constant, file_path, new_result, node_number, read, scalar, text
 from pulsatrix._device import Child
 from pulsatrix._handle import Handle
+from pulsatrix._tensor import Tensor
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import (
     AttentionOptions,
@@ -48,9 +50,9 @@ if TYPE_CHECKING:
 
 class BlasMethods(Child):
     def gemm(self, alpha: float, a: Operand, b: Operand, beta: float, c: Operand) -> None:
-        """px_blas_gemm. `c = alpha * a b + beta * c`, for `a` of (..., m, k), `b` of (..., k,
-        n) and `c` of (..., m, n). Leading axes are a batch and broadcast; a transpose is a
-        view. With `beta` 0, `c` is not read, and with `alpha` 0, `a` and `b` are not.
+        """`c = alpha * a b + beta * c`, for `a` of (..., m, k), `b` of (..., k, n) and `c` of
+        (..., m, n). Leading axes are a batch and broadcast; a transpose is a view. With
+        `beta` 0, `c` is not read, and with `alpha` 0, `a` and `b` are not.
 
         Takes floats and integers, for which `alpha` and `beta` must be values of `c`'s
         dtype. `c` may be f32 for half factors and i32 for 8-bit ones.
@@ -58,94 +60,109 @@ class BlasMethods(Child):
         call = Call(self.device)
         check(lib.px_blas_gemm(self.c, alpha, call.tensor(a), call.tensor(b), beta, call.tensor(c)))
 
-    def dot(self, x: Operand | None, y: Operand | None = None, *, out: Operand) -> None:
-        """px_blas_dot. The sum of the products of two float or integer tensors of one shape.
-        `out` is a single element of their dtype, or of a wider one of the same sort. Floats
-        are multiplied and summed as precisely as their own dtype is computed, whatever that
-        of `out`; so too in px_blas_nrm2.
-        """
-        call = Call(self.device)
-        check(lib.px_blas_dot(self.c, call.tensor(x), call.tensor(y), call.tensor(out)))
+    def dot(
+        self, x: Operand | None, y: Operand | None = None, *, out: Operand | None = None
+    ) -> Tensor:
+        """The sum of the products of two float or integer tensors of one shape. `out` is a
+        single element of their dtype, or of a wider one of the same sort. Floats are
+        multiplied and summed as precisely as their own dtype is computed, whatever that of
+        `out`; so too in `Blas.nrm2`.
 
-    def nrm2(self, x: Operand, *, out: Operand) -> None:
-        """px_blas_nrm2. The Euclidean norm of all of a float tensor, even where its squares
-        overflow or vanish. `out` is a single element of its dtype, or f32 or f64 if that is
-        wider.
+        Returns `out`, which is allocated if it is not given.
         """
         call = Call(self.device)
+        if out is None:
+            x = call.required("x", x)
+            out = call.zeros(_results.Like((), x.dtype))
+        out = call.required("out", out)
+        check(lib.px_blas_dot(self.c, call.tensor(x), call.tensor(y), call.tensor(out)))
+        return out
+
+    def nrm2(self, x: Operand, *, out: Operand | None = None) -> Tensor:
+        """The Euclidean norm of all of a float tensor, even where its squares overflow or
+        vanish. `out` is a single element of its dtype, or f32 or f64 if that is wider.
+
+        Returns `out`, which is allocated if it is not given.
+        """
+        call = Call(self.device)
+        if out is None:
+            x = call.required("x", x)
+            out = call.zeros(_results.Like((), x.dtype))
+        out = call.required("out", out)
         check(lib.px_blas_nrm2(self.c, call.tensor(x), call.tensor(out)))
+        return out
 
     def axpy(self, alpha: float, x: Operand | None = None, y: Operand | None = None) -> None:
-        """px_blas_axpy. `y += alpha * x`, with the dtypes of px_blas_gemm. In place."""
+        """`y += alpha * x`, with the dtypes of `Blas.gemm`. In place."""
         call = Call(self.device)
         check(lib.px_blas_axpy(self.c, alpha, call.tensor(x), call.tensor(y)))
 
     def scal(self, alpha: float, x: Operand) -> None:
-        """px_blas_scal. `x *= alpha`, for floats, or for integers whose dtype holds `alpha`."""
+        """`x *= alpha`, for floats, or for integers whose dtype holds `alpha`."""
         call = Call(self.device)
         check(lib.px_blas_scal(self.c, alpha, call.tensor(x)))
 
 
 class ModelMethods(Child):
     def quantize(self, quantization: Quantization) -> None:
-        """px_model_quantize. Quantizes the weights of the model's dense layers and its tables
-        of tokens. A language model gets the mix of formats that llama.cpp would give it,
-        with more bits where they matter most. A matrix whose rows are not a multiple of 32
-        weights stays as it is, and so does one that is quantized already.
+        """Quantizes the weights of the model's dense layers and its tables of tokens. A
+        language model gets the mix of formats that llama.cpp would give it, with more bits
+        where they matter most. A matrix whose rows are not a multiple of 32 weights stays as
+        it is, and so does one that is quantized already.
 
-        Quantized weights are frozen, and px_model_read_parameter gives their values.
+        Quantized weights are frozen, and `Model.read_parameter` gives their values.
         Gradients and relevance pass through them. The gradient is cleared, and views from
-        px_model_parameters no longer belong to the model. After an error the model is as it
+        `Model.parameters` no longer belong to the model. After an error the model is as it
         was.
         """
         check(lib.px_model_quantize(self.c, constant("px_quantization", quantization)))
 
     def set_precision(self, precision: Precision) -> None:
-        """px_model_set_precision. Changes how the model computes from now on. It ends a forward
-        pass that awaits its backward pass.
+        """Changes how the model computes from now on. It ends a forward pass that awaits its
+        backward pass.
         """
         check(lib.px_model_set_precision(self.c, constant("px_precision", precision)))
 
     def copy_parameters(self, source: Model) -> None:
-        """px_model_copy_parameters. Gives `model` the parameters of `source`, which has the
-        same shapes on any device, in any dtype and perhaps in a fit. No prediction or step
-        of either sees half of the copy.
+        """Gives this model the parameters of `source`, which has the same shapes on any device,
+        in any dtype and perhaps in a fit. No prediction or step of either sees half of the
+        copy.
         """
         check(lib.px_model_copy_parameters(self.c, source.c))
 
     def polyak_blend(self, source: Model, tau: float) -> None:
-        """px_model_polyak_blend. px_polyak_blend on all parameters, running statistics and
-        frozen ones included: it moves a target network toward `source`, which has the same
-        shapes on the same device. No prediction or step of either sees half of it.
+        """`ops.polyak_blend` on all parameters, running statistics and frozen ones included: it
+        moves a target network toward `source`, which has the same shapes on the same device.
+        No prediction or step of either sees half of it.
         """
         check(lib.px_model_polyak_blend(self.c, source.c, tau))
 
     def set_rl_loss_options(self, **options: Unpack[RlLossOptions]) -> None:
-        """px_model_set_rl_loss_options. Sets the options of PX_LOSS_DQN,
-        PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO; NULL restores the defaults. Clones and
-        checkpoints keep them, and a change between steps compiles no plan.
+        """Sets the options of "dqn", "policy_gradient" and "ppo". A call without options
+        restores the defaults. Clones and checkpoints keep them, and a change between steps
+        compiles no plan.
         """
         call = Call(self.device)
         check(lib.px_model_set_rl_loss_options(self.c, call.options("px_rl_loss_options", options)))
 
     def summarize(self) -> ModelSummary:
-        """px_model_summarize. Counts what the model has so far."""
+        """Counts what the model has so far."""
         result = new_result("px_model_summary")
         check(lib.px_model_summarize(self.c, result))
         return read(ModelSummary, result)
 
     def freeze(self, name: str | None = None, *, frozen: bool = True) -> None:
-        """px_model_freeze. With `frozen` 1, the model's steps leave a parameter alone; 0 undoes
-        that. `name` is that of a parameter, of a layer, or NULL for all. A frozen
-        parameter's gradient is 0, and takes neither time nor memory. An optimizer only has
-        state for the parameters that it has trained.
+        """With `frozen` True, the model's steps leave a parameter alone; False undoes that.
+        `name` is that of a parameter, of a layer, or None for all. A frozen parameter's
+        gradient is 0, and takes neither time nor memory. An optimizer only has state for the
+        parameters that it has trained.
         """
         check(lib.px_model_freeze(self.c, text(name), frozen))
 
     def input(self, shape: Sequence[int]) -> Node:
-        """px_model_input. Adds an input, given the shape of one sample. Calls pass the inputs
-        in the order in which they were added, each with the batch as an extra first axis, in
-        any dtype, which is cast.
+        """Adds an input, given the shape of one sample. Calls pass the inputs in the order in
+        which they were added, each with the batch as an extra first axis, in any dtype,
+        which is cast.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_input(self.c, len(shape), list(shape), result))
@@ -160,10 +177,10 @@ class ModelMethods(Child):
         activation: UnaryOp = "identity",
         flags: int = 0,
     ) -> Node:
-        """px_model_dense. Adds px_linear over the last axis, with the parameters "name.weight"
-        and "name.bias"; a NULL name becomes a number. Weights start normal with deviation `1
+        """Adds `ops.linear` over the last axis, with the parameters "name.weight" and
+        "name.bias"; a name of None becomes a number. Weights start normal with deviation `1
         / sqrt(inputs)`, times `sqrt(2)` for relu, and biases at 0. `flags` is 0 or
-        PX_LAYER_NO_BIAS.
+        `constants.LAYER_NO_BIAS`.
         """
         result = ffi.new("px_node *")
         check(
@@ -182,8 +199,8 @@ class ModelMethods(Child):
     def layer_norm(
         self, input: Node, *, name: str | None = None, eps: float = 1e-5, flags: int = 0
     ) -> Node:
-        """px_model_layer_norm. Adds px_layer_norm over the last axis, with "name.weight"
-        starting at 1 and "name.bias" at 0. `name` and `flags` are as for px_model_dense.
+        """Adds `ops.layer_norm` over the last axis, with "name.weight" starting at 1 and
+        "name.bias" at 0. `name` and `flags` are as for `Model.dense`.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_layer_norm(self.c, text(name), node_number(input), eps, flags, result))
@@ -192,8 +209,8 @@ class ModelMethods(Child):
     def layer_norm_along(
         self, input: Node, axis: int, *, name: str | None = None, eps: float = 1e-5, flags: int = 0
     ) -> Node:
-        """px_model_layer_norm_along. Adds px_model_layer_norm along any one axis, such as axis
-        1 for the channels of images.
+        """Adds `Model.layer_norm` along any one axis, such as axis 1 for the channels of
+        images.
         """
         result = ffi.new("px_node *")
         check(
@@ -204,15 +221,13 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def rms_norm(self, input: Node, *, name: str | None = None, eps: float = 1e-5) -> Node:
-        """px_model_rms_norm. Adds px_rms_norm over the last axis, with "name.weight" starting
-        at 1.
-        """
+        """Adds `ops.rms_norm` over the last axis, with "name.weight" starting at 1."""
         result = ffi.new("px_node *")
         check(lib.px_model_rms_norm(self.c, text(name), node_number(input), eps, result))
         return Node(result[0], self)
 
     def activation(self, input: Node, op: UnaryOp) -> Node:
-        """px_model_activation. Adds px_unary, which keeps the shape."""
+        """Adds `ops.unary`, which keeps the shape."""
         result = ffi.new("px_node *")
         check(
             lib.px_model_activation(self.c, node_number(input), constant("px_unary_op", op), result)
@@ -220,67 +235,60 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def leaky_relu(self, input: Node, slope: float) -> Node:
-        """px_model_leaky_relu. Adds a leaky ReLU, which multiplies the elements below 0 by
-        `slope`.
-        """
+        """Adds a leaky ReLU, which multiplies the elements below 0 by `slope`."""
         result = ffi.new("px_node *")
         check(lib.px_model_leaky_relu(self.c, node_number(input), slope, result))
         return Node(result[0], self)
 
     def elu(self, input: Node, alpha: float) -> Node:
-        """px_model_elu. Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`."""
+        """Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`."""
         result = ffi.new("px_node *")
         check(lib.px_model_elu(self.c, node_number(input), alpha, result))
         return Node(result[0], self)
 
     def clip(self, input: Node, low: float, high: float) -> Node:
-        """px_model_clip. Adds a layer that limits floats to the range from `low` to `high`,
-        either of which may be infinite. The gradient passes within the range and on its
-        bounds.
+        """Adds a layer that limits floats to the range from `low` to `high`, either of which
+        may be infinite. The gradient passes within the range and on its bounds.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_clip(self.c, node_number(input), low, high, result))
         return Node(result[0], self)
 
     def add(self, a: Node, b: Node) -> Node:
-        """px_model_add. Adds the sum of two nodes of one shape: a residual connection, or
-        branches that meet. px_model_binary also broadcasts.
+        """Adds the sum of two nodes of one shape: a residual connection, or branches that meet.
+        `Model.binary` also broadcasts.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_add(self.c, node_number(a), node_number(b), result))
         return Node(result[0], self)
 
     def multiply(self, a: Node, b: Node) -> Node:
-        """px_model_multiply. Adds the elementwise product of two nodes of one shape: a gate."""
+        """Adds the elementwise product of two nodes of one shape: a gate."""
         result = ffi.new("px_node *")
         check(lib.px_model_multiply(self.c, node_number(a), node_number(b), result))
         return Node(result[0], self)
 
     def softmax(self, input: Node) -> Node:
-        """px_model_softmax. Adds px_softmax over the last axis. PX_LOSS_CROSS_ENTROPY has its
-        own, and takes logits.
-        """
+        """Adds `ops.softmax` over the last axis. "cross_entropy" has its own, and takes logits."""
         result = ffi.new("px_node *")
         check(lib.px_model_softmax(self.c, node_number(input), result))
         return Node(result[0], self)
 
     def softmax_along(self, input: Node, axis: int) -> Node:
-        """px_model_softmax_along. Adds px_softmax along any one axis, such as axis 1 for the
-        channels of images.
-        """
+        """Adds `ops.softmax` along any one axis, such as axis 1 for the channels of images."""
         result = ffi.new("px_node *")
         check(lib.px_model_softmax_along(self.c, node_number(input), axis, result))
         return Node(result[0], self)
 
     def logsumexp(self, input: Node) -> Node:
-        """px_model_logsumexp. Adds px_logsumexp over the last axis, which is kept as 1."""
+        """Adds `ops.logsumexp` over the last axis, which is kept as 1."""
         result = ffi.new("px_node *")
         check(lib.px_model_logsumexp(self.c, node_number(input), result))
         return Node(result[0], self)
 
     def dropout(self, input: Node, rate: float) -> Node:
-        """px_model_dropout. Adds px_dropout, with a new mask in each training pass.
-        Predictions, evaluations and L-BFGS pass the input on unchanged.
+        """Adds `ops.dropout`, with a new mask in each training pass. Predictions, evaluations
+        and L-BFGS pass the input on unchanged.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_dropout(self.c, node_number(input), rate, result))
@@ -289,10 +297,10 @@ class ModelMethods(Child):
     def custom_parameter(
         self, shape: Sequence[int], mean: float, deviation: float, *, name: str | None = None
     ) -> Node:
-        """px_model_custom_parameter. Adds a parameter of your own, which starts normal with
-        that mean and deviation. It has no batch axis, and is an operand like any other, of
-        px_model_binary, px_model_matmul or px_model_custom for example. Layers that read the
-        same node share it. A NULL name becomes the node's number.
+        """Adds a parameter of your own, which starts normal with that mean and deviation. It
+        has no batch axis, and is an operand like any other, of `Model.binary`,
+        `Model.matmul` or `Model.custom` for example. Layers that read the same node share
+        it. A name of None becomes the node's number.
         """
         result = ffi.new("px_node *")
         check(
@@ -303,8 +311,8 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def custom(self, op: str, inputs: Sequence[Node]) -> Node:
-        """px_model_custom. Adds a registered op as a layer. Its inputs are any nodes, its
-        parameters among them. The op must also be registered wherever the model is loaded.
+        """Adds a registered op as a layer. Its inputs are any nodes, its parameters among them.
+        The op must also be registered wherever the model is loaded.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -312,24 +320,22 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def set_outputs(self, outputs: Sequence[Node]) -> None:
-        """px_model_set_outputs. Chooses up to 64 outputs, instead of the node that was added
-        last. A loss applies to the first.
+        """Chooses up to 64 outputs, instead of the node that was added last. A loss applies to
+        the first.
         """
         call = Call(self.device)
         check(lib.px_model_set_outputs(self.c, *call.nodes(outputs)))
 
     def unsqueeze(self, input: Node, axis: int) -> Node:
-        """px_model_unsqueeze. Adds a layer that inserts an axis of 1, which has that position
-        in the result.
-        """
+        """Adds a layer that inserts an axis of 1, which has that position in the result."""
         result = ffi.new("px_node *")
         check(lib.px_model_unsqueeze(self.c, node_number(input), axis, result))
         return Node(result[0], self)
 
     def transpose(self, input: Node, axes: Sequence[int]) -> Node:
-        """px_model_transpose. Adds a layer that reorders the axes, as NumPy's `transpose` does:
-        axis `i` of the result is axis `axes[i]` of the input. `axes` lists each of the
-        input's axes once, the batch included.
+        """Adds a layer that reorders the axes, as NumPy's `transpose` does: axis `i` of the
+        result is axis `axes[i]` of the input. `axes` lists each of the input's axes once,
+        the batch included.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -337,36 +343,36 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def slice(self, input: Node, axis: int, start: int, end: int, step: int) -> Node:
-        """px_model_slice. Adds a layer that keeps the positions `start:end:step` of an axis, as
-        in Python. A negative bound counts from the end, and one beyond the axis stops at its
-        end: INT64_MAX reaches the last position, and with a negative step INT64_MIN reaches
-        the first.
+        """Adds a layer that keeps the positions `start:end:step` of an axis, as in Python. A
+        negative bound counts from the end, and one beyond the axis stops at its end:
+        `sys.maxsize` reaches the last position, and with a negative step `-sys.maxsize`
+        reaches the first.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_slice(self.c, node_number(input), axis, start, end, step, result))
         return Node(result[0], self)
 
     def select(self, input: Node, axis: int, index: int) -> Node:
-        """px_model_select. Adds a layer that keeps one position of an axis, and drops the axis.
-        A negative index counts from the end.
+        """Adds a layer that keeps one position of an axis, and drops the axis. A negative index
+        counts from the end.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_select(self.c, node_number(input), axis, index, result))
         return Node(result[0], self)
 
     def cast(self, input: Node, dtype: Dtype) -> Node:
-        """px_model_cast. Adds a layer that converts the elements as px_copy does. A node of the
-        model's own dtype is computed in the model's precision. No gradient passes between
-        floats and integers.
+        """Adds a layer that converts the elements as `ops.copy` does. A node of the model's own
+        dtype is computed in the model's precision. No gradient passes between floats and
+        integers.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_cast(self.c, node_number(input), constant("px_dtype", dtype), result))
         return Node(result[0], self)
 
     def constant(self, value: Operand) -> Node:
-        """px_model_constant. Adds a constant, which is a copy of a tensor on any device. It has
-        no batch axis of its own. Floats get the model's dtype, and other elements keep
-        theirs. It is never trained, and checkpoints store it.
+        """Adds a constant, which is a copy of a tensor on any device. It has no batch axis of
+        its own. Floats get the model's dtype, and other elements keep theirs. It is never
+        trained, and checkpoints store it.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -374,16 +380,16 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def scalar(self, value: float) -> Node:
-        """px_model_scalar. Adds a constant of rank 0. One from px_scalar_f64 has the model's
-        dtype, and one from an integer is i64 or u64.
+        """Adds a constant of rank 0. One from a float has the model's dtype, and one from an
+        integer is i64 or u64.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_scalar(self.c, scalar(value), result))
         return Node(result[0], self)
 
     def tokens(self, max_length: int) -> Node:
-        """px_model_tokens. Adds an input of integers, for token ids or a key mask. Calls pass
-        it as (batch, length), with any length from 1 to `max_length`. Its gradient is 0.
+        """Adds an input of integers, for token ids or a key mask. Calls pass it as (batch,
+        length), with any length from 1 to `max_length`. Its gradient is 0.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_tokens(self.c, max_length, result))
@@ -398,9 +404,9 @@ class ModelMethods(Child):
         name: str | None = None,
         position_name: str | None = None,
     ) -> Node:
-        """px_model_embedding. Adds px_encoder, which gives (batch, length, channels). Its
-        tables start normal with deviation 0.02: "name.weight" of (vocabulary, channels) and,
-        unless `position_name` is NULL, one of (max_length, channels) under that name.
+        """Adds `ops.encoder`, which gives (batch, length, channels). Its tables start normal
+        with deviation 0.02: "name.weight" of (vocabulary, channels) and, unless
+        `position_name` is None, one of (max_length, channels) under that name.
         """
         result = ffi.new("px_node *")
         check(
@@ -417,22 +423,21 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def tied_dense(self, input: Node, weight: str) -> Node:
-        """px_model_tied_dense. Adds px_linear without a bias, whose weight is a parameter that
-        the model already has, such as an embedding's table. The gradients of both uses add
-        up.
+        """Adds `ops.linear` without a bias, whose weight is a parameter that the model already
+        has, such as an embedding's table. The gradients of both uses add up.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_tied_dense(self.c, node_number(input), text(weight), result))
         return Node(result[0], self)
 
     def swiglu(self, gate: Node, up: Node) -> Node:
-        """px_model_swiglu. Adds px_swiglu of two nodes of one shape."""
+        """Adds `ops.swiglu` of two nodes of one shape."""
         result = ffi.new("px_node *")
         check(lib.px_model_swiglu(self.c, node_number(gate), node_number(up), result))
         return Node(result[0], self)
 
     def rope(self, input: Node, heads: int, **options: Unpack[RopeOptions]) -> Node:
-        """px_model_rope. Adds px_rope to (batch, length, heads * channels)."""
+        """Adds `ops.rope` to (batch, length, heads * channels)."""
         call = Call(self.device)
         result = ffi.new("px_node *")
         check(
@@ -453,10 +458,10 @@ class ModelMethods(Child):
         key_mask: Node | None = None,
         **options: Unpack[AttentionOptions],
     ) -> Node:
-        """px_model_attention. Adds px_attention, without projections. `q` and the result are
-        (batch, queries, heads * channels), and `k` and `v` (batch, keys, key_heads *
-        channels). If those two are PX_NO_NODE, `q` holds all three side by side. `key_mask`
-        is PX_NO_NODE, or integers or bool of (batch, keys). Dropout acts in training only.
+        """Adds `ops.attention`, without projections. `q` and the result are (batch, queries,
+        heads * channels), and `k` and `v` (batch, keys, key_heads * channels). If those two
+        are None, `q` holds all three side by side. `key_mask` is None, or integers or bool
+        of (batch, keys). Dropout acts in training only.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -476,9 +481,9 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def images(self, channels: int, height: int, width: int) -> Node:
-        """px_model_images. Adds an input of (batch, channels, height, width). Unlike
-        px_model_input it takes any height and width that the later layers can; those given
-        are the usual ones, with which they are built.
+        """Adds an input of (batch, channels, height, width). Unlike `Model.input` it takes any
+        height and width that the later layers can; those given are the usual ones, with
+        which they are built.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_images(self.c, channels, height, width, result))
@@ -495,9 +500,9 @@ class ModelMethods(Child):
         flags: int = 0,
         **window: Unpack[WindowOptions],
     ) -> Node:
-        """px_model_conv2d. Adds px_conv2d and an activation. `window` must give the kernel.
-        `name`, `flags` and the parameters' start are as for px_model_dense, with all that
-        one output reads as its inputs.
+        """Adds `ops.conv2d` and an activation. The option `kernel` is required. `name`, `flags`
+        and the parameters' start are as for `Model.dense`, with all that one output reads as
+        its inputs.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -527,9 +532,9 @@ class ModelMethods(Child):
         flags: int = 0,
         **window: Unpack[WindowOptions],
     ) -> Node:
-        """px_model_conv1d. Adds a convolution along the last axis of (batch, channels, length),
-        and an activation. It is px_model_conv2d with the first entry of each of the window's
-        fields, and its weight is (outputs, channels / groups, kernel).
+        """Adds a convolution along the last axis of (batch, channels, length), and an
+        activation. It is `Model.conv2d` with the first entry of each of the window's fields,
+        and its weight is (outputs, channels / groups, kernel).
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -560,11 +565,11 @@ class ModelMethods(Child):
         flags: int = 0,
         **window: Unpack[WindowOptions],
     ) -> Node:
-        """px_model_conv_transpose2d. Adds a transposed convolution, which enlarges images by
-        its stride, and an activation. Its weight is (channels, outputs / groups, kernel
-        height, kernel width). Along each axis the result has `(size - 1) * stride - 2 *
-        padding + dilation * (kernel - 1) + output_padding + 1` pixels, and `output_padding`
-        is less than the stride. The rest is as for px_model_conv2d.
+        """Adds a transposed convolution, which enlarges images by its stride, and an
+        activation. Its weight is (channels, outputs / groups, kernel height, kernel width).
+        Along each axis the result has `(size - 1) * stride - 2 * padding + dilation *
+        (kernel - 1) + output_padding + 1` pixels, and `output_padding` is less than the
+        stride. The rest is as for `Model.conv2d`.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -587,8 +592,8 @@ class ModelMethods(Child):
     def resize(
         self, input: Node, mode: ResizeMode = "nearest", **options: Unpack[ResizeOptions]
     ) -> Node:
-        """px_model_resize. Adds a layer that resizes floats of (batch, channels, height, width)
-        or (batch, channels, length), as PyTorch's `interpolate` does without antialiasing.
+        """Adds a layer that resizes floats of (batch, channels, height, width) or (batch,
+        channels, length), as PyTorch's `interpolate` does without antialiasing.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -606,8 +611,8 @@ class ModelMethods(Child):
     def pool2d(
         self, input: Node, op: PoolOp, *, flags: int = 0, **window: Unpack[WindowOptions]
     ) -> Node:
-        """px_model_pool2d. Adds px_pool2d to images of (batch, channels, height, width), with
-        its `window` and `flags`.
+        """Adds `ops.pool2d` to images of (batch, channels, height, width), with its options and
+        `flags`.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -626,12 +631,12 @@ class ModelMethods(Child):
     def batch_norm(
         self, input: Node, *, name: str | None = None, eps: float = 1e-5, momentum: float = 0.1
     ) -> Node:
-        """px_model_batch_norm. Adds px_batch_norm, with "name.weight" and "name.bias".
-        "name.running_mean" and "name.running_var" count among the parameters, and are always
-        frozen. A training pass takes the batch's statistics and moves the running ones, once
-        its step has succeeded. L-BFGS sets them to those of its batch. Predictions, passes
-        with PX_PASS_INFERENCE and a layer whose weight is frozen use the running statistics.
-        A pass does not move them if none of its results depends on the layer.
+        """Adds `ops.batch_norm`, with "name.weight" and "name.bias". "name.running_mean" and
+        "name.running_var" count among the parameters, and are always frozen. A training pass
+        takes the batch's statistics and moves the running ones, once its step has succeeded.
+        L-BFGS sets them to those of its batch. Predictions, passes with
+        `constants.PASS_INFERENCE` and a layer whose weight is frozen use the running
+        statistics. A pass does not move them if none of its results depends on the layer.
         """
         result = ffi.new("px_node *")
         check(
@@ -642,31 +647,29 @@ class ModelMethods(Child):
     def group_norm(
         self, input: Node, groups: int, *, name: str | None = None, eps: float = 1e-5
     ) -> Node:
-        """px_model_group_norm. Adds px_group_norm, with "name.weight" starting at 1 and
-        "name.bias" at 0.
-        """
+        """Adds `ops.group_norm`, with "name.weight" starting at 1 and "name.bias" at 0."""
         result = ffi.new("px_node *")
         check(lib.px_model_group_norm(self.c, text(name), node_number(input), groups, eps, result))
         return Node(result[0], self)
 
     def flatten(self, input: Node) -> Node:
-        """px_model_flatten. Makes each sample one row, in row-major order."""
+        """Makes each sample one row, in row-major order."""
         result = ffi.new("px_node *")
         check(lib.px_model_flatten(self.c, node_number(input), result))
         return Node(result[0], self)
 
     def sequences(self, channels: int) -> Node:
-        """px_model_sequences. Adds an input of float sequences. Calls pass it as (batch,
-        length, channels), with any length.
+        """Adds an input of float sequences. Calls pass it as (batch, length, channels), with
+        any length.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_sequences(self.c, channels, result))
         return Node(result[0], self)
 
     def lengths(self) -> Node:
-        """px_model_lengths. Adds an input of each sample's length. Calls pass it as integers of
-        (batch), from 0 to the length of the sequences; any other is PX_ERROR_DATA. Its
-        gradient and its relevance are 0.
+        """Adds an input of each sample's length. Calls pass it as integers of (batch), from 0
+        to the length of the sequences; any other raises `DataError`. Its gradient and its
+        relevance are 0.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_lengths(self.c, result))
@@ -681,12 +684,12 @@ class ModelMethods(Child):
         name: str | None = None,
         **options: Unpack[RecurrentOptions],
     ) -> Node:
-        """px_model_recurrent. Adds PyTorch's RNN, LSTM or GRU from a state of zeros; see
-        px_recurrent_forward. It takes (batch, length, channels) and gives (batch, length,
-        directions * hidden). The parameters are "name.weight_ih_l0", "name.weight_hh_l0",
-        "name.bias_ih_l0" and "name.bias_hh_l0", with each layer's number, and "_reverse"
-        after it for the second direction. All start normal with deviation `1 / sqrt(3
-        hidden)`. px_model_feed takes it unless it is bidirectional or has lengths.
+        """Adds PyTorch's RNN, LSTM or GRU from a state of zeros; see `ops.recurrent_forward`.
+        It takes (batch, length, channels) and gives (batch, length, directions * hidden).
+        The parameters are "name.weight_ih_l0", "name.weight_hh_l0", "name.bias_ih_l0" and
+        "name.bias_hh_l0", with each layer's number, and "_reverse" after it for the second
+        direction. All start normal with deviation `1 / sqrt(3 hidden)`. `Model.feed` takes
+        it unless it is bidirectional or has lengths.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -706,10 +709,10 @@ class ModelMethods(Child):
     def last_step(
         self, input: Node, *, lengths: Node | None = None, bidirectional: bool = False
     ) -> Node:
-        """px_model_last_step. Adds each sample's last step: (batch, channels) of (batch,
-        length, channels), and zeros for a sample without steps. `lengths` is PX_NO_NODE or
-        from px_model_lengths. With `bidirectional` 1, the second half of the channels comes
-        from the first step, where the second direction ends.
+        """Adds each sample's last step: (batch, channels) of (batch, length, channels), and
+        zeros for a sample without steps. `lengths` is None or from `Model.lengths`. With
+        `bidirectional` True, the second half of the channels comes from the first step,
+        where the second direction ends.
         """
         result = ffi.new("px_node *")
         check(
@@ -722,9 +725,9 @@ class ModelMethods(Child):
     def retention(
         self, q: Node, k: Node, v: Node, heads: int, *, decays: Sequence[float] = ()
     ) -> Node:
-        """px_model_retention. Adds px_retnet_forward, without projections. `q` and `k` are
-        (batch, length, heads * key channels), and `v` and the result (batch, length, heads *
-        value channels). `decays` is as there.
+        """Adds `ops.retnet_forward`, without projections. `q` and `k` are (batch, length, heads
+        * key channels), and `v` and the result (batch, length, heads * value channels).
+        `decays` is as there.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -744,10 +747,10 @@ class ModelMethods(Child):
     def retnet_block(
         self, input: Node, heads: int, *, name: str | None = None, decays: Sequence[float] = ()
     ) -> Node:
-        """px_model_retnet_block. Adds a block of RetNet, which keeps its input's shape (batch,
-        length, channels): gated retention with rotary positions, and then an MLP, each after
-        an RMS norm and with a residual sum. A head has an even number of the channels, up to
-        256. `decays` is as in px_retnet_forward. The parameters are "name.PART.weight" for
+        """Adds a block of RetNet, which keeps its input's shape (batch, length, channels):
+        gated retention with rotary positions, and then an MLP, each after an RMS norm and
+        with a residual sum. A head has an even number of the channels, up to 256. `decays`
+        is as in `ops.retnet_forward`. The parameters are "name.PART.weight" for
         retention_norm, q_proj, k_proj, v_proj, head_norm, g_proj, out_proj, mlp_norm,
         up_proj and down_proj.
         """
@@ -763,9 +766,9 @@ class ModelMethods(Child):
     def causal_conv1d(
         self, input: Node, kernel: int, *, name: str | None = None, flags: int = 0
     ) -> Node:
-        """px_model_causal_conv1d. Adds px_causal_conv1d to (batch, length, channels), with
-        "name.weight" of (channels, 1, kernel) and "name.bias". `name` and `flags` are as for
-        px_model_dense. Not for a model of f64.
+        """Adds `ops.causal_conv1d` to (batch, length, channels), with "name.weight" of
+        (channels, 1, kernel) and "name.bias". `name` and `flags` are as for `Model.dense`.
+        Not for a model of f64.
         """
         result = ffi.new("px_node *")
         check(
@@ -778,11 +781,11 @@ class ModelMethods(Child):
     def mamba_block(
         self, input: Node, *, name: str | None = None, **options: Unpack[MambaOptions]
     ) -> Node:
-        """px_model_mamba_block. Adds a block of Mamba, which keeps the shape (batch, length,
-        channels): an RMS norm, a projection, the causal convolution with SiLU, the selective
-        scan, a SiLU gate and a projection back, all added to the input. Its parameters are
-        "name.norm.weight" and "name.mixer.*", as in transformers; a NULL name becomes a
-        number. Not for a model of f64.
+        """Adds a block of Mamba, which keeps the shape (batch, length, channels): an RMS norm,
+        a projection, the causal convolution with SiLU, the selective scan, a SiLU gate and a
+        projection back, all added to the input. Its parameters are "name.norm.weight" and
+        "name.mixer.*", as in transformers; a name of None becomes a number. Not for a model
+        of f64.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -800,10 +803,10 @@ class ModelMethods(Child):
     def rwkv_block(
         self, input: Node, *, name: str | None = None, **options: Unpack[RwkvOptions]
     ) -> Node:
-        """px_model_rwkv_block. Adds a block of RWKV-4, which keeps the shape (batch, length,
-        channels): time mixing and then channel mixing, each after a layer norm and added to
-        its input. Its parameters are "name.ln1.*", "name.attention.*", "name.ln2.*" and
-        "name.feed_forward.*", as in transformers; a NULL name becomes a number. Not for a
+        """Adds a block of RWKV-4, which keeps the shape (batch, length, channels): time mixing
+        and then channel mixing, each after a layer norm and added to its input. Its
+        parameters are "name.ln1.*", "name.attention.*", "name.ln2.*" and
+        "name.feed_forward.*", as in transformers; a name of None becomes a number. Not for a
         model of f64.
         """
         call = Call(self.device)
@@ -820,9 +823,8 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def logic(self, a: Node, b: Node | None, op: LogicOp, norm: TNorm) -> Node:
-        """px_model_logic. Adds px_logic on two nodes of one shape; `b` is PX_NO_NODE for
-        PX_LOGIC_NOT. An explanation takes px_logic_lrp with its stabilizer. The model's
-        dtype is not f64.
+        """Adds `ops.logic` on two nodes of one shape; `b` is None for "not". An explanation
+        takes `ops.logic_lrp` with its stabilizer. The model's dtype is not f64.
         """
         result = ffi.new("px_node *")
         check(
@@ -838,36 +840,33 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def power_mean(self, input: Node, axis: int, p: float) -> Node:
-        """px_model_power_mean. Adds px_power_mean over an axis, which is kept as 1. Axis 0 is
-        the batch, and is refused. An explanation takes px_power_mean_lrp. The model's dtype
-        is not f64.
+        """Adds `ops.power_mean` over an axis, which is kept as 1. Axis 0 is the batch, and is
+        refused. An explanation takes `ops.power_mean_lrp`. The model's dtype is not f64.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_power_mean(self.c, node_number(input), axis, p, result))
         return Node(result[0], self)
 
     def find_node(self, name: str) -> Node:
-        """px_model_find_node. Finds a node by its name, so that further layers can read it, or
-        an explanation can be asked for it. A layer's name gives the node that its builder
-        returned, and a parameter's name the parameter. A model from a folder has the names
-        of its modules, such as "model.norm", "layer4" or "global_pool". An unknown name is
-        PX_ERROR_NOT_FOUND.
+        """Finds a node by its name, so that further layers can read it, or an explanation can
+        be asked for it. A layer's name gives the node that its builder returned, and a
+        parameter's name the parameter. A model from a folder has the names of its modules,
+        such as "model.norm", "layer4" or "global_pool". An unknown name raises
+        `NotFoundError`.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_find_node(self.c, text(name), result))
         return Node(result[0], self)
 
     def name_node(self, node: Node, name: str) -> None:
-        """px_model_name_node. Gives a node a name of 1 to 255 bytes that no other has been
-        given. Messages, px_model_describe and px_model_find_node then use it, and
-        checkpoints keep it.
+        """Gives a node a name of 1 to 255 bytes that no other has been given. Messages,
+        `Model.describe` and `Model.find_node` then use it, and checkpoints keep it.
         """
         check(lib.px_model_name_node(self.c, node_number(node), text(name)))
 
     def evaluate(self, loss: Loss, inputs: Operands, targets: Operands) -> Evaluation:
-        """px_model_evaluate. Scores the model on any number of rows, without changing it. It
-        takes a limited number at a time, unless the loss normalizes advantages over all of
-        them.
+        """Scores the model on any number of rows, without changing it. It takes a limited
+        number at a time, unless the loss normalizes advantages over all of them.
         """
         call = Call(self.device)
         result = new_result("px_evaluation")
@@ -891,9 +890,8 @@ class ModelMethods(Child):
         flags: int = 0,
         mode: WriteMode = "overwrite",
     ) -> float:
-        """px_model_loss_and_gradient. Computes a batch's loss, and its gradient into the
-        model's (see px_model_parameters). `flags` is 0 or PX_PASS_INFERENCE. `loss_value`
-        may be NULL, which spares a synchronization.
+        """Computes a batch's loss, and its gradient into the model's (see `Model.parameters`).
+        `flags` is 0 or `constants.PASS_INFERENCE`. Returns the loss.
         """
         call = Call(self.device)
         result = ffi.new("double *")
@@ -917,12 +915,12 @@ class ModelMethods(Child):
         *,
         mode: WriteMode = "overwrite",
     ) -> None:
-        """px_model_backward. Takes the gradient of any loss with respect to each output of the
-        last px_model_forward, and computes the model's gradient, to which `mode` applies.
-        Unless `input_count` is 0, it also overwrites the gradient of each input.
-        PX_ERROR_STATE if no forward pass awaits it, or the model has been updated or frozen
-        since. In the precision f16, a pass that overflows is repeated with a smaller loss
-        scale, as it is in px_model_loss_and_gradient.
+        """Takes the gradient of any loss with respect to each output of the last
+        `Model.forward`, and computes the model's gradient, to which `mode` applies. If
+        `input_gradients` are given, it overwrites them with the gradient of each input.
+        Raises `StateError` if no forward pass awaits it, or the model has been updated or
+        frozen since. In the precision f16, a pass that overflows is repeated with a smaller
+        loss scale, as it is in `Model.loss_and_gradient`.
         """
         call = Call(self.device)
         check(
@@ -935,27 +933,26 @@ class ModelMethods(Child):
         )
 
     def set_recomputation(self, recomputes: bool) -> None:
-        """px_model_set_recomputation. Sets whether the model's steps compute most activations a
-        second time in the backward pass, instead of keeping them. That saves memory and
-        costs one more forward pass; the results keep their bits. Default: 0. It does not
-        apply to px_model_forward. Clones keep the setting, and checkpoints do not.
+        """Sets whether the model's steps compute most activations a second time in the backward
+        pass, instead of keeping them. That saves memory and costs one more forward pass; the
+        results keep their bits. Default: False. It does not apply to `Model.forward`. Clones
+        keep the setting, and checkpoints do not.
         """
         check(lib.px_model_set_recomputation(self.c, recomputes))
 
     def update(self, optimizer: Optimizer) -> None:
-        """px_model_update. px_optimizer_step on the model's gradient and those of its
-        parameters that are not frozen.
+        """`Optimizer.step` on the model's gradient and those of its parameters that are not
+        frozen.
         """
         check(lib.px_model_update(self.c, optimizer.c))
 
     def train_step(
         self, optimizer: Optimizer, loss: Loss, inputs: Operands, targets: Operands
     ) -> float:
-        """px_model_train_step. Computes a batch's gradient and updates the model; for L-BFGS,
-        one iteration on that batch. `loss_value`, which may be NULL, gets the loss before
-        the update. A loss or gradient that is not finite is PX_ERROR_DATA, and changes
-        neither the weights nor the running statistics. If all parameters are frozen, it is
-        PX_ERROR_STATE.
+        """Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that
+        batch. Returns the loss before the update. A loss or gradient that is not finite
+        raises `DataError`, and changes neither the weights nor the running statistics. If
+        all parameters are frozen, it raises `StateError`.
         """
         call = Call(self.device)
         result = ffi.new("double *")
@@ -972,8 +969,8 @@ class ModelMethods(Child):
         return float(result[0])
 
     def set_loss_options(self, **options: Unpack[LossOptions]) -> None:
-        """px_model_set_loss_options. Sets the options of the loss on the model's first output,
-        for training and for evaluation; NULL restores the defaults. The arrays are copied.
+        """Sets the options of the loss on the model's first output, for training and for
+        evaluation. A call without options restores the defaults. The arrays are copied.
         Clones and checkpoints keep the options.
         """
         call = Call(self.device)
@@ -982,10 +979,10 @@ class ModelMethods(Child):
     def set_output_loss(
         self, index: int, loss: Loss, weight: float, **options: Unpack[LossOptions]
     ) -> None:
-        """px_model_set_output_loss. Gives the output at `index` a loss with its own options,
-        for PX_LOSS_PER_OUTPUT, which adds these losses up with their weights. A `weight` of
-        0 removes the output's loss, which then takes no targets. The losses of reinforcement
-        learning are PX_ERROR_UNSUPPORTED. Clones and checkpoints keep the losses.
+        """Gives the output at `index` a loss with its own options, for "per_output", which adds
+        these losses up with their weights. A `weight` of 0 removes the output's loss, which
+        then takes no targets. The losses of reinforcement learning raise `UnsupportedError`.
+        Clones and checkpoints keep the losses.
         """
         call = Call(self.device)
         check(
@@ -998,59 +995,59 @@ class ModelMethods(Child):
             )
         )
 
-    def set_metadata(self, key: str, value: str) -> None:
-        """px_model_set_metadata. Keeps a UTF-8 text of the caller's under a key, or with a NULL
-        `value` forgets it. Clones and checkpoints keep it too. There may be 4096, of 16 MiB
-        in all. It may be set at any time, also from a fit's callback.
+    def set_metadata(self, key: str, value: str | None) -> None:
+        """Keeps a UTF-8 text of the caller's under a key, or forgets it if `value` is None.
+        Clones and checkpoints keep it too. There may be 4096, of 16 MiB in all. It may be
+        set at any time, also from a fit's callback.
         """
         check(lib.px_model_set_metadata(self.c, text(key), text(value)))
 
     def save_pretrained(self, path: FilePath) -> None:
-        """px_model_save_pretrained. Writes a model that came from px_model_load_pretrained,
-        also by way of clones and checkpoints, to a folder that transformers or timm loads:
-        model.safetensors, config.json, and the options for generation, pictures or
-        sentence-transformers that the model has. The folder is made if need be. The files
-        replace all files of the model that it held, in one step; its other files stay.
-        Quantized weights are written as f32.
+        """Writes a model that came from `Model.load_pretrained`, also by way of clones and
+        checkpoints, to a folder that transformers or timm loads: model.safetensors,
+        config.json, and the options for generation, pictures or sentence-transformers that
+        the model has. The folder is made if need be. The files replace all files of the
+        model that it held, in one step; its other files stay. Quantized weights are written
+        as f32.
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
     def save_onnx(self, path: FilePath) -> None:
-        """px_model_save_onnx. Writes the model as an ONNX file of opset 20, in which it
-        predicts as it does here. Variable axes stay variable. Weights of a half type, and
-        quantized ones, are written as f32. A layer that ONNX cannot express, such as a
-        custom op, is PX_ERROR_UNSUPPORTED, and the message names it. Whatever happens, the
-        path then holds its old content or all of the new.
+        """Writes the model as an ONNX file of opset 20, in which it predicts as it does here.
+        Variable axes stay variable. Weights of a half type, and quantized ones, are written
+        as f32. A layer that ONNX cannot express, such as a custom op, raises
+        `UnsupportedError`, and the message names it. Whatever happens, the path then holds
+        its old content or all of the new.
         """
         check(lib.px_model_save_onnx(self.c, file_path(path)))
 
     def class_count(self) -> int:
-        """px_model_class_count. Gives the number of classes of the model's first output: the
-        size of its last axis, or for images their channels.
+        """Gives the number of classes of the model's first output: the size of its last axis,
+        or for images their channels.
         """
         result = ffi.new("size_t *")
         check(lib.px_model_class_count(self.c, result))
         return int(result[0])
 
     def set_labels(self, labels: Sequence[str]) -> None:
-        """px_model_set_labels. Names the classes of the model's first output, with one UTF-8
-        label for each. Clones, checkpoints and saved folders keep them. An empty array
-        removes the labels that were set before.
+        """Names the classes of the model's first output, with one UTF-8 label for each. Clones,
+        checkpoints and saved folders keep them. An empty array removes the labels that were
+        set before.
         """
         call = Call(self.device)
         check(lib.px_model_set_labels(self.c, *call.texts(labels)))
 
     def add_lora(self, targets: Sequence[str], **options: Unpack[LoraOptions]) -> None:
-        """px_model_add_lora. Gives a low-rank adapter (LoRA) to each dense layer whose name
-        ends in one of `targets`, such as "q_proj" or "attention.self.query". The target
-        "all-linear" selects every dense layer but the last. A target that selects none is
-        PX_ERROR_NOT_FOUND. The weights may be quantized.
+        """Gives a low-rank adapter (LoRA) to each dense layer whose name ends in one of
+        `targets`, such as "q_proj" or "attention.self.query". The target "all-linear"
+        selects every dense layer but the last. A target that selects none raises
+        `NotFoundError`. The weights may be quantized.
 
         Each layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B
         starts at 0, so the model computes what it did before. All other parameters are
-        frozen, except for a new head from `classes` of px_pretrained_options, which is
-        trained whole and gets no adapter. The model's gradient is cleared, and it needs a
-        new optimizer. After an error the model is as it was.
+        frozen, except for a new head from `classes` of `PretrainedOptions`, which is trained
+        whole and gets no adapter. The model's gradient is cleared, and it needs a new
+        optimizer. After an error the model is as it was.
         """
         call = Call(self.device)
         check(
@@ -1060,123 +1057,127 @@ class ModelMethods(Child):
         )
 
     def save_adapter(self, path: FilePath) -> None:
-        """px_model_save_adapter. Writes the model's adapter to a folder that peft loads:
-        adapter_config.json and adapter_model.safetensors. A new head, and any other
-        parameter that is not frozen, is stored whole beside it. The folder is made if need
-        be, and both files are replaced in one step.
+        """Writes the model's adapter to a folder that peft loads: adapter_config.json and
+        adapter_model.safetensors. A new head, and any other parameter that is not frozen, is
+        stored whole beside it. The folder is made if need be, and both files are replaced in
+        one step.
         """
         check(lib.px_model_save_adapter(self.c, file_path(path)))
 
     def load_adapter(self, path: FilePath) -> None:
-        """px_model_load_adapter. Loads a LoRA adapter from a folder of peft, along with the
-        layers that it stores whole, such as a head. Those and the adapter can then be
-        trained further, and the rest is frozen. If the model already has an adapter with the
-        same layers and ranks, the new one replaces it; any other is PX_ERROR_STATE. Variants
-        such as DoRA are PX_ERROR_UNSUPPORTED. After an error the model is as it was.
+        """Loads a LoRA adapter from a folder of peft, along with the layers that it stores
+        whole, such as a head. Those and the adapter can then be trained further, and the
+        rest is frozen. If the model already has an adapter with the same layers and ranks,
+        the new one replaces it; any other raises `StateError`. Variants such as DoRA raise
+        `UnsupportedError`. After an error the model is as it was.
         """
         check(lib.px_model_load_adapter(self.c, file_path(path)))
 
     def merge_adapter(self) -> None:
-        """px_model_merge_adapter. Adds the adapter to the weights and removes it, so that the
-        model runs at its former speed and can be saved as a folder. An adapted weight that
-        was quantized becomes floats, because rounding would lose most of the change;
-        px_model_quantize quantizes it again. Frozen parameters stay frozen. The gradient is
-        cleared, and views from px_model_parameters no longer belong to the model.
+        """Adds the adapter to the weights and removes it, so that the model runs at its former
+        speed and can be saved as a folder. An adapted weight that was quantized becomes
+        floats, because rounding would lose most of the change; `Model.quantize` quantizes it
+        again. Frozen parameters stay frozen. The gradient is cleared, and views from
+        `Model.parameters` no longer belong to the model.
         """
         check(lib.px_model_merge_adapter(self.c))
 
-    def prepare_picture(self, picture: Operand | None, *, out: Operand) -> None:
-        """px_model_prepare_picture. Resizes, crops and normalizes a picture as the model's
-        folder says: its preprocessor_config.json, or for a model from timm its config.json.
-        `picture` is as px_picture_load gives it, and `out` is floats of
-        px_model_input_shape, with or without the batch of one. Both are on the model's
-        device. It synchronizes.
+    def prepare_picture(self, picture: Operand | None, *, out: Operand | None = None) -> Tensor:
+        """Resizes, crops and normalizes a picture as the model's folder says: its
+        preprocessor_config.json, or for a model from timm its config.json. `picture` is as
+        `ops.picture_load` gives it, and `out` is floats of `Model.input_shape`, with or
+        without the batch of one. Both are on the model's device. It synchronizes.
+
+        Returns `out`, which is allocated if it is not given.
         """
         call = Call(self.device)
+        if out is None:
+            out = call.zeros(_results.model_input(self.c))
+        out = call.required("out", out)
         check(lib.px_model_prepare_picture(self.c, call.tensor(picture), call.tensor(out)))
+        return out
 
 
 class OptimizerMethods(Child):
     def step(self, gradient: Operand | None, parameters: Operand | None = None) -> None:
-        """px_optimizer_step. Updates float `parameters`, of any shape, from their gradient in
-        one pass; with accumulation, only every so many calls. A gradient that is not finite
-        is PX_ERROR_DATA and changes nothing. Parameters of a half type get a master copy in
-        f32, in which small updates add up. L-BFGS is PX_ERROR_UNSUPPORTED. For a model,
-        px_model_update also heeds what is frozen.
+        """Updates float `parameters`, of any shape, from their gradient in one pass; with
+        accumulation, only every so many calls. A gradient that is not finite raises
+        `DataError` and changes nothing. Parameters of a half type get a master copy in f32,
+        in which small updates add up. L-BFGS raises `UnsupportedError`. For a model,
+        `Model.update` also heeds what is frozen.
         """
         call = Call(self.device)
         check(lib.px_optimizer_step(self.c, call.tensor(gradient), call.tensor(parameters)))
 
     def end_epoch(self) -> None:
-        """px_optimizer_end_epoch. Counts an epoch for `decay_epochs`, in a loop of the caller's
-        own. A fit does this itself, and a minimization for each iteration.
+        """Counts an epoch for `decay_epochs`, in a loop of the caller's own. A fit does this
+        itself, and a minimization for each iteration.
         """
         check(lib.px_optimizer_end_epoch(self.c))
 
     def set_learning_rate(self, learning_rate: float) -> None:
-        """px_optimizer_set_learning_rate. Replaces `learning_rate`, to which the schedules
-        still apply. A fit's callback may call it.
+        """Replaces `learning_rate`, to which the schedules still apply. A fit's callback may
+        call it.
         """
         check(lib.px_optimizer_set_learning_rate(self.c, learning_rate))
 
     def set_group(self, pattern: str, rate_factor: float, weight_decay: float) -> None:
-        """px_optimizer_set_group. Gives the model's parameters that `pattern` names their own
-        learning rate and weight decay. Their rate is the optimizer's, with its schedules,
-        times `rate_factor`. The pattern must match whole parts of a name between its dots,
-        and `*` stands for any text: "bias", "classifier", "encoder.layer.0" and "*norm*" are
-        patterns. Where several match, the one that was set last counts. There may be 1024
-        groups.
+        """Gives the model's parameters that `pattern` names their own learning rate and weight
+        decay. Their rate is the optimizer's, with its schedules, times `rate_factor`. The
+        pattern must match whole parts of a name between its dots, and `*` stands for any
+        text: "bias", "classifier", "encoder.layer.0" and "*norm*" are patterns. Where
+        several match, the one that was set last counts. There may be 1024 groups.
 
         A pattern that matches no parameter makes the next step or fit fail with
-        PX_ERROR_NOT_FOUND, before anything changes. Groups need the names of a model, so
-        px_optimizer_step and px_optimizer_minimize refuse them, and so does L-BFGS.
+        `NotFoundError`, before anything changes. Groups need the names of a model, so
+        `Optimizer.step` and `Optimizer.minimize` refuse them, and so does L-BFGS.
         Checkpoints keep them.
         """
         check(lib.px_optimizer_set_group(self.c, text(pattern), rate_factor, weight_decay))
 
     def clear_groups(self) -> None:
-        """px_optimizer_clear_groups. Removes all groups, so that every parameter has the
-        optimizer's own rate and weight decay again.
+        """Removes all groups, so that every parameter has the optimizer's own rate and weight
+        decay again.
         """
         check(lib.px_optimizer_clear_groups(self.c))
 
     def reset(self) -> None:
-        """px_optimizer_reset. Forgets all state and counts, so that the optimizer can serve
-        other parameters or objectives. Its options and groups stay.
+        """Forgets all state and counts, so that the optimizer can serve other parameters or
+        objectives. Its options and groups stay.
         """
         check(lib.px_optimizer_reset(self.c))
 
     def summarize(self) -> OptimizerSummary:
-        """px_optimizer_summarize. Reports how far the optimizer has come, counting all calls,
-        and those before a checkpoint too.
+        """Reports how far the optimizer has come, counting all calls, and those before a
+        checkpoint too.
         """
         result = new_result("px_optimizer_summary")
         check(lib.px_optimizer_summarize(self.c, result))
         return read(OptimizerSummary, result)
 
     def save(self, path: FilePath) -> None:
-        """px_optimizer_save. Writes an optimizer alone to a safetensors file: its options,
-        groups, counts and moments. The path then holds its old content or all of the new.
+        """Writes an optimizer alone to a safetensors file: its options, groups, counts and
+        moments. The path then holds its old content or all of the new.
         """
         check(lib.px_optimizer_save(self.c, file_path(path)))
 
 
 class StateMethods(Child):
     def reset(self) -> None:
-        """px_state_reset. Forgets all pieces, and keeps the memory for new sequences."""
+        """Forgets all pieces, and keeps the memory for new sequences."""
         check(lib.px_state_reset(self.c))
 
     def rewind(self, length: int) -> None:
-        """px_state_rewind. Cuts each longer sequence to its first `length` positions. Recurrent
-        layers then compute the tokens since the start of an earlier reply again, with the
-        next call. They cannot go back within what px_model_feed gave them, except to 0: that
-        is PX_ERROR_UNSUPPORTED, and px_state_clone serves instead.
+        """Cuts each longer sequence to its first `length` positions. Recurrent layers then
+        compute the tokens since the start of an earlier reply again, with the next call.
+        They cannot go back within what `Model.feed` gave them, except to 0: that raises
+        `UnsupportedError`, and `State.clone` serves instead.
         """
         check(lib.px_state_rewind(self.c, length))
 
     def length(self) -> int:
-        """px_state_length. Gives the number of positions of the state's longest sequence,
-        generated tokens included.
+        """Gives the number of positions of the state's longest sequence, generated tokens
+        included.
         """
         result = ffi.new("int64_t *")
         check(lib.px_state_length(self.c, result))
@@ -1185,9 +1186,8 @@ class StateMethods(Child):
 
 class TokenizerMethods(Handle):
     def save(self, path: FilePath) -> None:
-        """px_tokenizer_save. Writes tokenizer.json into a folder, which is made if need be. If
-        it came from a folder or from GGUF, the files that transformers reads with it are
-        written too. They replace all files of the tokenizer that the folder held, in one
-        step.
+        """Writes tokenizer.json into a folder, which is made if need be. If it came from a
+        folder or from GGUF, the files that transformers reads with it are written too. They
+        replace all files of the tokenizer that the folder held, in one step.
         """
         check(lib.px_tokenizer_save(self.c, file_path(path)))

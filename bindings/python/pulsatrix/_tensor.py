@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pulsatrix import _dlpack
+from pulsatrix import _arithmetic, _dlpack, _indexing, _printing
 from pulsatrix._arrays import NUMPY_DTYPES, viewable
 from pulsatrix._convert import constant, name_of
 from pulsatrix._device import Device, default_device
 from pulsatrix.c import check, ffi, lib
+from pulsatrix.errors import ShapeError
 from pulsatrix.types import Dtype, Operand, SupportsDlpack
 
-Index = SupportsIndex | slice
 # The GPUs whose memory has addresses, and so can be shared.
 _WITH_STREAMS = ("cuda", "hip")
 
 
 class Tensor:
-    """Elements on a device. Indexing, `reshape` and `transpose` give views of the same memory."""
+    """An array on a device, with NumPy's operators, broadcasting and indexing.
+
+    Slices, `reshape` and `transpose` give views of the same memory.
+    """
 
     device: Device
     c: Any
-    """A pointer to its px_tensor, for `pulsatrix.c`."""
+    """A pointer to its C struct, for `pulsatrix.c`."""
     # Keeps the buffer alive.
     _owner: object
 
@@ -35,7 +37,7 @@ class Tensor:
         self, data: Operand, dtype: Dtype | None = None, *, device: Device | None = None
     ) -> None:
         """Copies an array, a nested list or any library's tensor, and casts it to `dtype`."""
-        source = view_of(_keeping_integers(data, dtype), device)
+        source = view_of(keeping_integers(data, dtype), device)
         copy = Tensor.zeros(source.shape, dtype or source.dtype, device=device or source.device)
         check(lib.px_copy(source.c, copy.c))
         self.c, self.device, self._owner = copy.c, copy.device, copy._owner
@@ -58,20 +60,71 @@ class Tensor:
         name: Dtype = name_of("px_dtype", self.c.dtype)
         return name
 
+    @property
+    def ndim(self) -> int:
+        return int(self.c.rank)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        """A view with the axes in reverse order."""
+        return self._with_layout(self.shape[::-1], self._strides[::-1])
+
     def __len__(self) -> int:
         if not self.c.rank:
             raise TypeError("a tensor without axes has no length")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        """Of a single element, as in NumPy."""
-        return bool(self.numpy())
+    def __iter__(self) -> Iterator[Tensor]:
+        """Yields a view of each position of the first axis."""
+        return (self[index] for index in range(len(self)))
 
     def __contains__(self, value: object) -> bool:
         return value in self.numpy()
 
+    def item(self) -> Any:
+        """Returns the only element as a Python number."""
+        if self.size != 1:
+            raise ShapeError(f"a tensor of shape {self.shape} is not a single number")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        """Returns the elements as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        """Of a single element, as in NumPy."""
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype[0] not in "iu":
+            raise TypeError("only a tensor of integers without axes can be used as an integer")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r})"
+        return _printing.tensor_text(self)
+
+    def __copy__(self) -> Tensor:
+        return Tensor(self)
+
+    def __deepcopy__(self, _memo: object) -> Tensor:
+        return Tensor(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.numpy(), self.dtype, self.device)
 
     def numpy(self) -> NDArray[Any]:
         """A copy, in f32 if NumPy lacks the dtype. `numpy.from_dlpack` makes a view instead."""
@@ -95,45 +148,60 @@ class Tensor:
     def transpose(self, first_axis: int = -2, second_axis: int = -1) -> Tensor:
         return self._derive(lib.px_view_transpose, first_axis, second_axis)
 
-    def __getitem__(self, key: Index | tuple[Index, ...]) -> Tensor:
-        """Takes integers, and slices that run forward."""
-        indices = key if isinstance(key, tuple) else (key,)
-        if len(indices) > self.c.rank:
-            raise IndexError(f"{len(indices)} indices are too many for shape {self.shape}")
-        view = self
-        # From the last, so that an axis which goes does not move the others.
-        for axis, index in reversed(list(enumerate(indices))):
-            view = view._select(axis, index)
-        return view
+    def __getitem__(self, key: Any) -> Tensor:
+        """Indexes as NumPy does. Integers, forward slices, `...` and None give a view. Arrays of
+        positions, masks and backward slices give a copy.
+        """
+        return _indexing.read(self, key)
 
-    def __setitem__(self, key: Index | tuple[Index, ...], value: Operand) -> None:
-        """Copies and casts. A value that is not a tensor broadcasts."""
-        target = self[key]
-        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
-            value = np.broadcast_to(np.asarray(_keeping_integers(value, self.dtype)), target.shape)
-        source = view_of(value, self.device)
-        check(lib.px_copy(source.c, target.c))
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        """Broadcasts the value to the elements that the key selects, and casts it."""
+        _indexing.write(self, key, keeping_integers(value, self.dtype))
 
-    def _select(self, axis: int, index: Index) -> Tensor:
-        extent = self.shape[axis]
-        if isinstance(index, slice):
-            positions = range(extent)[index]
-        elif -extent <= (position := operator.index(index)) < extent:
-            positions = range(position % extent, position % extent + 1)
-        else:
-            raise IndexError(f"the index {position} is outside an axis of {extent}")
-        if positions.step < 0:
-            raise IndexError("a slice of a tensor cannot run backward")
-        span = positions[-1] + 1 - positions.start if positions else 0
-        view = self._derive(lib.px_view_slice, axis, positions.start, span)
-        shape, strides = list(view.shape), list(view.c.strides[0 : view.c.rank])
-        shape[axis] = len(positions)
-        strides[axis] *= positions.step if len(positions) > 1 else 1
-        if not isinstance(index, slice):
-            del shape[axis], strides[axis]
-        view.c.rank, view.c.shape, view.c.strides = len(shape), shape, strides
-        view.c.flags = lib.PX_TENSOR_STRIDED
-        return view
+    __add__, __radd__, __iadd__ = _arithmetic.operators("add")
+    __sub__, __rsub__, __isub__ = _arithmetic.operators("sub")
+    __mul__, __rmul__, __imul__ = _arithmetic.operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic.operators("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic.operators("floordiv")
+    __mod__, __rmod__, __imod__ = _arithmetic.operators("mod")
+    __pow__, __rpow__, __ipow__ = _arithmetic.operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic.operators("matmul")
+    __and__, __rand__, __iand__ = _arithmetic.operators("and")
+    __or__, __ror__, __ior__ = _arithmetic.operators("or")
+    __xor__, __rxor__, __ixor__ = _arithmetic.operators("xor")
+    __lt__, __le__ = _arithmetic.comparison("lt"), _arithmetic.comparison("le")
+    __gt__, __ge__ = _arithmetic.comparison("gt"), _arithmetic.comparison("ge")
+    __eq__ = _arithmetic.comparison("eq")  # type: ignore[assignment]
+    __ne__ = _arithmetic.comparison("ne")  # type: ignore[assignment]
+    # As in PyTorch, a tensor is a key of a dict by its identity.
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Tensor:
+        return Tensor(self)
+
+    def __neg__(self) -> Tensor:
+        return _arithmetic.unary("neg", self)
+
+    def __abs__(self) -> Tensor:
+        return Tensor(self) if self.dtype == "bool" else _arithmetic.unary("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return _arithmetic.invert(self)
+
+    def _with_layout(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+        """A view that starts at the same element."""
+        if len(shape) > lib.PX_MAX_RANK:
+            raise ShapeError(f"shape {tuple(shape)} has more than {lib.PX_MAX_RANK} axes")
+        out = ffi.new("px_tensor *", self.c[0])
+        out.rank, out.shape, out.strides = len(shape), list(shape), list(strides)
+        out.flags = lib.PX_TENSOR_STRIDED
+        return borrow(out, self.device, self._owner)
+
+    @property
+    def _strides(self) -> list[int]:
+        if self.c.flags & lib.PX_TENSOR_STRIDED:
+            return list(self.c.strides[0 : self.ndim])
+        return [math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim)]
 
     def _derive(self, function: Any, *arguments: object) -> Tensor:
         out = ffi.new("px_tensor *")
@@ -167,6 +235,10 @@ class Tensor:
         export.owner = source._owner
         versioned = max_version is not None and max_version[0] >= _dlpack.VERSION[0]
         return export.capsule(versioned=versioned, copied=source is not self)
+
+
+def _unpickle(array: NDArray[Any], dtype: Dtype, device: Device) -> Tensor:
+    return Tensor(array, dtype, device=device)
 
 
 def from_dlpack(source: SupportsDlpack, *, device: Device | None = None) -> Tensor:
@@ -206,13 +278,22 @@ def adopt(tensor: Any, device: Device, memory: object = None) -> Tensor:
     )
 
 
-def _keeping_integers(value: Any, dtype: Dtype | None) -> Any:
+def keeping_integers(value: Any, dtype: Dtype | None) -> Any:
     """NumPy makes floats of a list that has both small integers and some from 2**63 on."""
     if dtype != "u64" or not isinstance(value, list | tuple):
         return value
     entries = np.array(value, object)
     fits = all(isinstance(entry, int) and 0 <= entry < 2**64 for entry in entries.flat)
     return entries.astype(np.uint64) if fits else value
+
+
+def on_host(tensor: Tensor) -> NDArray[Any]:
+    """An array to read the elements from: a view where NumPy can have one, or else a copy."""
+    return np.from_dlpack(tensor) if is_shared_with_numpy(tensor) else tensor.numpy()
+
+
+def is_shared_with_numpy(tensor: Tensor) -> bool:
+    return tensor.device.kind == "cpu" and tensor.dtype in NUMPY_DTYPES and tensor.size > 0
 
 
 def view_of(value: Any, device: Device | None) -> Tensor:

@@ -3,94 +3,92 @@
 
 
 class Error(Exception):
-    """Has the message of px_last_error."""
+    """The base of all errors that the library reports."""
 
 
 class ArgumentError(Error, ValueError):
-    """PX_ERROR_ARGUMENT. NULL, an unknown constant or flag, or a number outside its range."""
+    """A missing argument, an unknown constant or flag, or a number outside its range."""
 
 
 class HandleError(Error):
-    """PX_ERROR_HANDLE. A handle that has been freed, is of another kind, or never was one."""
+    """A handle that has been freed, is of another kind, or never was one."""
 
 
 class ShapeError(Error, ValueError):
-    """PX_ERROR_SHAPE."""
+    """A tensor has a shape that the call does not take."""
 
 
 class DtypeError(Error, TypeError):
-    """PX_ERROR_DTYPE."""
+    """A tensor has a dtype that the call does not take."""
 
 
 class WrongDeviceError(Error, ValueError):
-    """PX_ERROR_WRONG_DEVICE. An operand belongs to another device."""
+    """An operand belongs to another device."""
 
 
 class BoundsError(Error, ValueError):
-    """PX_ERROR_BOUNDS. A view reaches outside its buffer."""
+    """A view reaches outside its buffer."""
 
 
 class OverlapError(Error, ValueError):
-    """PX_ERROR_OVERLAP. An output overlaps itself or another operand."""
+    """An output overlaps itself or another operand."""
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """PX_ERROR_OUT_OF_MEMORY."""
+    """The host or the device has too little free memory."""
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """PX_ERROR_UNSUPPORTED. The request is valid, but this device, processor or version cannot
-    do it.
-    """
+    """The request is valid, but this device, processor or version cannot do it."""
 
 
 class UnavailableError(Error):
-    """PX_ERROR_UNAVAILABLE. The device or its back end is not there."""
+    """The device or its back end is not there."""
 
 
 class DataError(Error, ValueError):
-    """PX_ERROR_DATA. A fault in the values: a bad index, an integer zero divisor, a loss or
-    gradient that is not finite. Outputs are unspecified, no update is applied, and the
-    device goes on working.
+    """A fault in the values: a bad index, an integer zero divisor, a loss or gradient that is
+    not finite. Outputs are unspecified, no update is applied, and the device goes on
+    working.
     """
 
 
 class IoError(Error, OSError):
-    """PX_ERROR_IO. The system could not read or write a file."""
+    """The system could not read or write a file."""
 
 
 class FormatError(Error, ValueError):
-    """PX_ERROR_FORMAT. A file is damaged, or of another format."""
+    """A file is damaged, or of another format."""
 
 
 class NotFoundError(Error, LookupError):
-    """PX_ERROR_NOT_FOUND. No op, parameter or entry has that name."""
+    """No op, parameter or entry has that name."""
 
 
 class StateError(Error):
-    """PX_ERROR_STATE. The call does not fit what came before it."""
+    """The call does not fit what came before it."""
 
 
 class BusyError(Error):
-    """PX_ERROR_BUSY. The object is in a fit, or in the call that this callback came from; or
-    waiting for it could deadlock, as when its call has been in a callback for 10 seconds.
+    """The object is in a fit, or in the call that this callback came from; or waiting for it
+    could deadlock, as when its call has been in a callback for 10 seconds.
     """
 
 
 class CallbackError(Error):
-    """PX_ERROR_CALLBACK. A callback failed; the message has its status."""
+    """A callback failed; the message has its status."""
 
 
 class BackendError(Error):
-    """PX_ERROR_BACKEND. A vendor's driver or library failed; the message has its code."""
+    """A vendor's driver or library failed; the message has its code."""
 
 
 class DeviceLostError(Error):
-    """PX_ERROR_DEVICE_LOST. The device no longer works, and every later call on it says so."""
+    """The device no longer works, and every later call on it says so."""
 
 
 class InternalError(Error):
-    """PX_ERROR_INTERNAL. A bug in the library."""
+    """A bug in the library."""
 
 
 BY_STATUS: dict[int, type[Error]] = {

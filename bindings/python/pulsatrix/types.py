@@ -42,10 +42,11 @@ SimdLevel: TypeAlias = Literal["auto", "portable", "avx2", "avx512", "neon"]
 MemoryKind: TypeAlias = Literal["device", "host", "pinned", "managed"]
 """- device: The device's own. On a GPU the host cannot touch it.
 
-- host: Pageable. A GPU's ops refuse it; px_copy, px_tensor_write and px_tensor_read take it.
+- host: Pageable. A GPU's ops refuse it; `ops.copy`, `Tensor.__setitem__` and `Tensor.numpy`
+take it.
 
-- pinned: Host memory that the GPU reaches too, so px_copy does not wait: synchronize before
-touching it.
+- pinned: Host memory that the GPU reaches too, so `ops.copy` does not wait: synchronize
+before touching it.
 
 - managed: Moves to whichever side uses it: synchronize before touching it.
 """
@@ -58,7 +59,7 @@ Dtype: TypeAlias = Literal[
 """- bool: One byte; anything but 0 is true.
 
 - f8e4m3: 4 bits of exponent and 3 of significand, up to 448, with NaN and no infinity. For
-storage: it can be copied, filled, gathered and given to px_linear. A cast to it rounds to
+storage: it can be copied, filled, gathered and given to `ops.linear`. A cast to it rounds to
 nearest and saturates, infinity too.
 """
 
@@ -98,9 +99,9 @@ UnaryOp: TypeAlias = Literal[
 
 - relu: Integers too.
 
-- leaky_relu: Its slope below 0 is 0.01. px_model_leaky_relu takes any slope.
+- leaky_relu: Its slope below 0 is 0.01. `Model.leaky_relu` takes any slope.
 
-- elu: Its alpha is 1. px_model_elu takes any alpha.
+- elu: Its alpha is 1. `Model.elu` takes any alpha.
 
 - hard_sigmoid: `x / 6 + 1 / 2`, clipped to the range from 0 to 1.
 
@@ -108,7 +109,7 @@ UnaryOp: TypeAlias = Literal[
 """
 
 BinaryOp: TypeAlias = Literal["add", "sub", "mul", "div", "min", "max", "pow"]
-"""- div: Integers divide toward zero, and a zero divisor is PX_ERROR_DATA.
+"""- div: Integers divide toward zero, and a zero divisor raises `DataError`.
 
 - min: NaN propagates. On bool it is "and".
 
@@ -136,15 +137,16 @@ PoolOp: TypeAlias = Literal["max", "average", "global_average"]
 
 - average: The padding counts as zeros.
 
-- global_average: Of each whole image, which gives a height and width of 1. `window` is NULL.
+- global_average: Of each whole image, which gives a height and width of 1. It takes no
+options.
 """
 
 Cell: TypeAlias = Literal["rnn_tanh", "rnn_relu", "lstm", "gru"]
-"""- rnn_tanh: One gate; see px_rnn_cell.
+"""- rnn_tanh: One gate; see `ops.rnn_cell`.
 
-- lstm: Four gates; see px_lstm_cell.
+- lstm: Four gates; see `ops.lstm_cell`.
 
-- gru: Three gates; see px_gru_cell.
+- gru: Three gates; see `ops.gru_cell`.
 """
 
 LrpGate: TypeAlias = Literal["none", "positive", "negative"]
@@ -203,7 +205,7 @@ relevance: `a` on a tie.
 Precision: TypeAlias = Literal["full", "tf32", "bf16", "f16"]
 """- full: In the model's own dtype.
 
-- tf32: Dense layers and convolutions multiply as with PX_MATH_TF32.
+- tf32: Dense layers and convolutions multiply as in the math mode "tf32".
 
 - bf16: Activations are bf16, and so is a working copy of the parameters, which is renewed
 when they may have changed. Sums are f32, and custom ops get f32.
@@ -283,39 +285,40 @@ Loss: TypeAlias = Literal[
     "huber",
     "per_output",
 ]
-"""- mse: px_mse_loss: half the sum of each sample's squared errors, averaged over the batch.
+"""- mse: `ops.mse_loss`: half the sum of each sample's squared errors, averaged over the batch.
 PyTorch's mse_loss averages over all elements instead. The targets have the output's shape,
 where a last axis of 1 may be left out, and any dtype.
 
-- cross_entropy: px_cross_entropy on logits. The targets are integer classes, or
-PX_IGNORE_INDEX. The classes lie along the output's last axis, unless the output is images,
-as a convolution's is: then they are its channels, and the targets are (batch, height,
-width). Targets that are floats of the output's shape are the probabilities of the classes.
+- cross_entropy: `ops.cross_entropy` on logits. The targets are integer classes, or
+`constants.IGNORE_INDEX`. The classes lie along the output's last axis, unless the output is
+images, as a convolution's is: then they are its channels, and the targets are (batch,
+height, width). Targets that are floats of the output's shape are the probabilities of the
+classes.
 
-- bce_with_logits: px_bce_with_logits, with targets as for PX_LOSS_MSE.
+- bce_with_logits: `ops.bce_with_logits`, with targets as for "mse".
 
-- dqn: px_dqn_loss, with two: the actions, and the targets of their values. For this loss and
-the next two, each has an element for every row of the output, and
-px_model_set_rl_loss_options gives the options.
+- dqn: `ops.dqn_loss`, with two: the actions, and the targets of their values. For this loss
+and the next two, each has an element for every row of the output, and
+`Model.set_rl_loss_options` gives the options.
 
-- policy_gradient: px_policy_gradient_loss, with two: the actions and the returns.
+- policy_gradient: `ops.policy_gradient_loss`, with two: the actions and the returns.
 
-- ppo: px_ppo_loss, with three: the actions, the advantages and the old log-probabilities.
+- ppo: `ops.ppo_loss`, with three: the actions, the advantages and the old log-probabilities.
 
-- l1: The mean absolute error over all elements, with targets as for PX_LOSS_MSE.
+- l1: The mean absolute error over all elements, with targets as for "mse".
 
-- huber: PyTorch's huber_loss, averaged over all elements, with targets as for PX_LOSS_MSE.
+- huber: PyTorch's huber_loss, averaged over all elements, with targets as for "mse".
 
-- per_output: The weighted sum of the losses from px_model_set_output_loss. It takes one
+- per_output: The weighted sum of the losses from `Model.set_output_loss`. It takes one
 tensor of targets for each output that has a loss, in the order of the outputs. The accuracy
 is that of the first of them.
 """
 
 Reduction: TypeAlias = Literal["default", "mean", "sum"]
-"""- default: The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors,
+"""- default: The mean, except that "mse" is half the sum of each sample's squared errors,
 averaged over the batch.
 
-- mean: The mean as PyTorch takes it, also for PX_LOSS_MSE.
+- mean: The mean as PyTorch takes it, also for "mse".
 
 - sum: The sum over the batch, as in PyTorch. An evaluation gives the sum over all its rows.
 A fit reports the mean of its batches' sums, and accumulated gradients and those of several
@@ -384,12 +387,12 @@ when a window is replaced by the baseline. It needs no gradient, and costs a pre
 each window.
 
 - most_faithful: Explains the batch with each of up to ten methods and gammas that suit the
-model, scores their maps as px_model_score_explanation does, and returns the one with the
+model, scores their maps as `Model.score_explanation` does, and returns the one with the
 largest mean gain.
 """
 
 Missing: TypeAlias = Literal["refuse", "drop", "mean", "fill"]
-"""- refuse: It is PX_ERROR_DATA.
+"""- refuse: It raises `DataError`.
 
 - drop: Its row is left out.
 
@@ -399,7 +402,7 @@ Missing: TypeAlias = Literal["refuse", "drop", "mean", "fill"]
 """
 
 SimilarLabels: TypeAlias = Literal["refuse", "merge", "keep"]
-"""- refuse: They are PX_ERROR_DATA. A label still finds the one class of a schema that is like
+"""- refuse: They raise `DataError`. A label still finds the one class of a schema that is like
 it.
 
 - merge: They are one class, spelled as it first was.
@@ -411,36 +414,30 @@ NameMismatch: TypeAlias = Literal["name_missing", "name_unexpected"]
 
 
 class DeviceOptions(TypedDict, total=False):
-    """px_device_options."""
-
     threads: int
     """The calling thread counts. 0, the default, means PULSATRIX_NUM_THREADS if that is set, or
     else the cores that the process may use. At most 1024.
     """
     simd: SimdLevel
-    """A level that the processor lacks is PX_ERROR_UNSUPPORTED."""
+    """A level that the processor lacks raises `UnsupportedError`."""
     flags: int
-    """PX_OPEN_ flags; none by default."""
+    """`constants.OPEN_*` flags; none by default."""
 
 
 class BlasOptions(TypedDict, total=False):
-    """px_blas_options."""
-
     math_mode: MathMode
-    """PX_MATH_EXACT by default."""
+    """Default: "exact"."""
 
 
 class RopeOptions(TypedDict, total=False):
-    """px_rope_options."""
-
     pairing: Pairing
-    """PX_PAIRING_HALVES by default."""
+    """Default: "halves"."""
     channels: int
     """The even number `n` of a head's first channels that turn; 0, the default, for all."""
     theta: float
-    """Pair `i` turns by `theta^(-2 i / n)` radians per position; 10000."""
+    """Pair `i` turns by `theta^(-2 i / n)` radians per position. Default: 10000."""
     stretch: float
-    """Divides those frequencies, for a longer context; 1."""
+    """Divides those frequencies, for a longer context. Default: 1."""
     short_wavelength: float
     """Unless both are 0, the default: pairs whose wavelength in positions is below the short
     one are not stretched, those above the long one are, and between them the two frequencies
@@ -456,30 +453,28 @@ class RopeOptions(TypedDict, total=False):
 
 
 class AttentionOptions(TypedDict, total=False):
-    """px_attention_options."""
-
     scale: float
     """On the scores; 0, the default, for `1 / sqrt(channels)`."""
     dropout: float
-    """The rate at which weights are dropped; 0."""
+    """The rate at which weights are dropped. Default: 0."""
     seed: int
-    """The stream of the dropout. The mask is the one that px_dropout draws for the tensor of
+    """The stream of the dropout. The mask is the one that `ops.dropout` draws for the tensor of
     the weights with `first` 0. A layer takes its model's stream instead.
     """
     item: int
     stage: int
     causal: bool
-    """With 1, query `t` sees the keys up to `t + keys - queries`: the last query sees all. 0 by
-    default.
+    """With True, query `t` sees the keys up to `t + keys - queries`: the last query sees all.
+    False by default.
     """
     window: int
     """Unless 0, the default, a causal query sees only the last so many of those keys."""
 
 
 class WindowOptions(TypedDict, total=False):
-    """px_window_options. A window that slides over images of (batch, channels, height, width).
-    Each field is for the height and then the width. Along an axis it has `(size + 2 *
-    padding - dilation * (kernel - 1) - 1) / stride + 1` positions.
+    """A window that slides over images of (batch, channels, height, width). Each field is for
+    the height and then the width. Along an axis it has `(size + 2 * padding - dilation *
+    (kernel - 1) - 1) / stride + 1` positions.
     """
 
     kernel: int | tuple[int, int]
@@ -487,41 +482,37 @@ class WindowOptions(TypedDict, total=False):
     stride: int | tuple[int, int]
     """0, the default, stands for 1, and in pooling for the kernel."""
     padding: int | tuple[int, int]
-    """On both sides; 0."""
+    """On both sides. Default: 0."""
     dilation: int | tuple[int, int]
-    """The distance between the kernel's taps; 1."""
+    """The distance between the kernel's taps. Default: 1."""
 
 
 class ChatOptions(TypedDict, total=False):
-    """px_chat_options."""
-
     add_generation_prompt: bool
-    """Whether the tokens end with the opening of the model's reply. Set it to 0 for a finished
-    conversation, as in training. Default: 1.
+    """Whether the tokens end with the opening of the model's reply. Set it to False for a
+    finished conversation, as in training. Default: True.
     """
     continue_final_message: bool
     """Whether the tokens end within the last message instead, so that the model goes on with
-    it. Default: 0.
+    it. Default: False.
     """
     chat_template: str
-    """A Jinja template to use in place of the tokenizer's own. Default: NULL."""
+    """A Jinja template to use in place of the tokenizer's own. Default: None."""
     variables: str
     """A JSON object of further variables for the template, such as "tools" or
-    "enable_thinking". Default: NULL.
+    "enable_thinking". Default: None.
     """
 
 
 class LrpOptions(TypedDict, total=False):
-    """px_lrp_options."""
-
     rule: LrpRule
-    """PX_LRP_RULE_EPSILON."""
+    """Default: "epsilon"."""
     ignore_bias: bool
-    """1 leaves the bias out of the sums, so that it absorbs no relevance; 0."""
+    """True leaves the bias out of the sums, so that it absorbs no relevance. Default: False."""
     eps: float
-    """The stabilizer; 1e-6."""
+    """The stabilizer. Default: 1e-6."""
     gamma: float
-    """At least 0; 0.25."""
+    """At least 0. Default: 0.25."""
     alpha: float
     """`alpha - beta` is 1, and beta at least 0; 2 and 1."""
     beta: float
@@ -529,13 +520,13 @@ class LrpOptions(TypedDict, total=False):
     """The bounds of the input. They are NaN by default, which the box rule refuses."""
     high: float
     lows: Operand
-    """Where not NULL, they replace `low` and `high`: floats that broadcast to the input."""
+    """Where not None, they replace `low` and `high`: floats that broadcast to the input."""
     highs: Operand
 
 
 class RlLossOptions(TypedDict, total=False):
-    """px_rl_loss_options. For px_dqn_loss, px_policy_gradient_loss and px_ppo_loss. Each checks
-    all fields, and uses its own.
+    """For `ops.dqn_loss`, `ops.policy_gradient_loss` and `ops.ppo_loss`. Each checks all
+    fields, and uses its own.
     """
 
     huber_delta: float
@@ -546,17 +537,17 @@ class RlLossOptions(TypedDict, total=False):
     """The bounds of PPO's ratio: from 0 to 1, and finite from 1 up; 0.8 and 1.2."""
     clip_upper: float
     entropy_bonus: float
-    """Each row of a policy's loss is less this times the entropy of its distribution; 0."""
+    """Each row of a policy's loss is less this times the entropy of its distribution. Default:
+    0.
+    """
     normalize: bool
-    """With 1, a policy's returns or advantages become `(x - mean) / (deviation + 1e-8)` over
+    """With True, a policy's returns or advantages become `(x - mean) / (deviation + 1e-8)` over
     the rows of the call, where the variance divides by the rows less one. A single row stays
-    as it is. 0.
+    as it is. Default: False.
     """
 
 
 class ModelOptions(TypedDict, total=False):
-    """px_model_options."""
-
     seed: int
     """Of the initial weights, the shuffling and the dropout masks. 0 by default."""
     dtype: Dtype
@@ -564,14 +555,14 @@ class ModelOptions(TypedDict, total=False):
     otherwise; f32 by default.
     """
     precision: Precision
-    """PX_PRECISION_FULL by default."""
+    """Default: "full"."""
     flags: int
-    """0, the default, or PX_MODEL_NO_FUSION."""
+    """0, the default, or `constants.MODEL_NO_FUSION`."""
 
 
 class ResizeOptions(TypedDict, total=False):
-    """px_resize_options. The size that px_model_resize gives. Set at most one of `size`,
-    `scale` and `like`; with none of them, the size is doubled.
+    """The size that `Model.resize` gives. Set at most one of `size`, `scale` and `like`; with
+    none of them, the size is doubled.
     """
 
     size: int | tuple[int, int]
@@ -579,39 +570,35 @@ class ResizeOptions(TypedDict, total=False):
     scale: float
     """A factor on the size, whose product is rounded down. Default: 0."""
     like: Node
-    """A node whose height and width to take, such as a U-Net's skip connection. Default:
-    PX_NO_NODE.
-    """
+    """A node whose height and width to take, such as a U-Net's skip connection. Default: None."""
     align_corners: bool
     """Whether the centres of the corner pixels stay where they are, instead of their outer
-    corners. It is not for PX_RESIZE_NEAREST. Default: 0.
+    corners. It is not for "nearest". Default: False.
     """
 
 
 class RecurrentOptions(TypedDict, total=False):
-    """px_recurrent_options."""
-
     layers: int
-    """How many are stacked; 1."""
+    """How many are stacked. Default: 1."""
     bidirectional: bool
-    """With 1, each layer also runs backward, and gives both results side by side; 0."""
+    """With True, each layer also runs backward, and gives both results side by side. Default:
+    False.
+    """
     lengths: Node
-    """From px_model_lengths; PX_NO_NODE, the default, if every sample has all steps."""
+    """From `Model.lengths`; None, the default, if every sample has all steps."""
     dropout: float
-    """The rate between the layers, in training; 0."""
+    """The rate between the layers, in training. Default: 0."""
     flags: int
-    """0, the default, or PX_LAYER_NO_BIAS."""
+    """0, the default, or `constants.LAYER_NO_BIAS`."""
 
 
 class MambaOptions(TypedDict, total=False):
-    """px_mamba_options."""
-
     inner_channels: int
     """The channels of the scan; 0, the default, for twice the input's."""
     states: int
-    """Of each of those channels, up to 256; 16."""
+    """Of each of those channels, up to 256. Default: 16."""
     kernel: int
-    """The taps of the convolution, up to 256; 4."""
+    """The taps of the convolution, up to 256. Default: 4."""
     step_rank: int
     """The width from which the steps are projected; 0, the default, for a sixteenth of the
     input's channels, rounded up.
@@ -622,32 +609,28 @@ class MambaOptions(TypedDict, total=False):
     """
     max_step: float
     eps: float
-    """Of the norm; 1e-5."""
+    """Of the norm. Default: 1e-5."""
 
 
 class RwkvOptions(TypedDict, total=False):
-    """px_rwkv_options."""
-
     attention_channels: int
     """The channels of the time mixing; 0, the default, for the input's."""
     hidden_channels: int
     """Those of the channel mixing; 0, the default, for four times the input's."""
     eps: float
-    """Of the norms; 1e-5."""
+    """Of the norms. Default: 1e-5."""
     block: int
     """Its place in a stack, which sets how its decays and mixes start; 0 of 1."""
     blocks: int
 
 
 class OptimizerOptions(TypedDict, total=False):
-    """px_optimizer_options."""
-
     line_search: LineSearch
     """Of L-BFGS; Armijo by default."""
     learning_rate: float
     """0.001 for Adam and AdamW, and otherwise 0.01."""
     momentum: float
-    """Of GD and SGD; 0.9."""
+    """Of GD and SGD. Default: 0.9."""
     beta1: float
     """Of Adam and AdamW; 0.9, 0.999 and 1e-8."""
     beta2: float
@@ -664,61 +647,57 @@ class OptimizerOptions(TypedDict, total=False):
     update is that of one large batch.
     """
     warmup_steps: int
-    """Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0."""
+    """Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it. Default:
+    0.
+    """
     cosine_steps: int
     """After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many
     updates, and stays there. 0, the default, keeps it. Once a schedule has brought the rate
-    to 0, a further fit, minimization or step of a model is PX_ERROR_STATE.
+    to 0, a further fit, minimization or step of a model raises `StateError`.
     """
     min_learning_rate: float
     decay_epochs: int
     """After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1."""
     decay_factor: float
     history_size: int
-    """The pairs that L-BFGS keeps, 1 to 1024; 16."""
+    """The pairs that L-BFGS keeps, 1 to 1024. Default: 16."""
 
 
 class MinimizeOptions(TypedDict, total=False):
-    """px_minimize_options."""
-
     max_iterations: int
-    """1000."""
+    """Default: 1000."""
     max_evaluations: int
     """0, the default, sets no limit."""
     gradient_tolerance: float
-    """Stops at a gradient whose norm is at most this; 1e-7."""
+    """Stops at a gradient whose norm is at most this. Default: 1e-7."""
     loss_tolerance: float
-    """Stops when an iteration changes the loss by less than this fraction of it; 0."""
+    """Stops when an iteration changes the loss by less than this fraction of it. Default: 0."""
 
 
 class LossOptions(TypedDict, total=False):
-    """px_loss_options. An option that is set, but does not apply to the loss, is an error when
-    the loss is used.
-    """
+    """An option that is set, but does not apply to the loss, is an error when the loss is used."""
 
     reduction: Reduction
     class_weights: Sequence[float]
     """A weight for each class, as PyTorch's `weight`, or none. The mean of a cross entropy over
-    integer targets is then divided by the sum of their weights. For PX_LOSS_BCE_WITH_LOGITS
-    they weigh the labels.
+    integer targets is then divided by the sum of their weights. For "bce_with_logits" they
+    weigh the labels.
     """
     label_smoothing: float
     """The share of each target of the cross entropy that is spread evenly over all classes.
     Default: 0.
     """
     positive_weight: float
-    """The factor on the positive examples of PX_LOSS_BCE_WITH_LOGITS, as PyTorch's
-    `pos_weight`. Default: 1.
+    """The factor on the positive examples of "bce_with_logits", as PyTorch's `pos_weight`.
+    Default: 1.
     """
     positive_weights: Sequence[float]
     """A further such factor for each label, or none."""
     huber_delta: float
-    """The error at which PX_LOSS_HUBER turns from quadratic to linear. Default: 1."""
+    """The error at which "huber" turns from quadratic to linear. Default: 1."""
 
 
 class FitOptions(TypedDict, total=False):
-    """px_fit_options."""
-
     epochs: int
     """The number of epochs to finish. Default: 1. If an earlier fit on the same data left an
     epoch unfinished, that epoch is resumed, and counts.
@@ -728,9 +707,9 @@ class FitOptions(TypedDict, total=False):
     it would have one row and batch norm needs two, it takes half of the batch before it.
     """
     shuffle: bool
-    """1, the default, draws a new order of the rows for each epoch; 0 keeps theirs."""
+    """True, the default, draws a new order of the rows for each epoch; False keeps theirs."""
     drop_last: bool
-    """With 1, an epoch of several batches leaves out a short last one; 0."""
+    """With True, an epoch of several batches leaves out a short last one. Default: False."""
     progress_batches: int
     progress_seconds: float
     """Unless 0, the default, it also runs after a batch once so many seconds have passed
@@ -749,15 +728,13 @@ class FitOptions(TypedDict, total=False):
     """Whether to shuffle rows of similar length into the same batch, and to cut off the padding
     that all rows of a batch end with. A row ends with the last token of its attention mask
     or, in a causal model without one, with its last target that is not ignored.
-    px_model_fit_batches refuses it. Default: 0.
+    `Model.fit_batches` refuses it. Default: False.
     """
     recompute_activations: bool
-    """Whether this fit saves memory as px_model_set_recomputation describes. Default: 0."""
+    """Whether this fit saves memory as `Model.set_recomputation` describes. Default: False."""
 
 
 class CollectiveOptions(TypedDict, total=False):
-    """px_collective_options."""
-
     rank: int
     """This process's number, below `rank_count`; 0 of 1."""
     bucket_bytes: int
@@ -765,22 +742,22 @@ class CollectiveOptions(TypedDict, total=False):
     MiB.
     """
     timeout_seconds: float
-    """How long NCCL's transfers wait for the other ranks; 600."""
+    """How long NCCL's transfers wait for the other ranks. Default: 600."""
 
 
 class GenerateOptions(TypedDict, total=False):
-    """px_generate_options."""
-
     temperature: float
     """Divides the logits before a token is drawn. 0, the default, takes the most likely token."""
     top_k: int
     """Only so many of the most likely tokens can be drawn; 0, the default, for all."""
     top_p: float
-    """Of those, only the fewest most likely ones that hold this share of their probability; 1."""
+    """Of those, only the fewest most likely ones that hold this share of their probability.
+    Default: 1.
+    """
     seed: int
-    """With a token's position, it decides the draw; 0."""
+    """With a token's position, it decides the draw. Default: 0."""
     flags: int
-    """PX_GENERATE_ flags. Default: 0."""
+    """`constants.GENERATE_*` flags. Default: 0."""
     repetition_penalty: float
     """Divides the positive logits, and multiplies the negative ones, of the tokens that the
     prompt or the reply has. It is applied first. Default: 1.
@@ -792,67 +769,65 @@ class GenerateOptions(TypedDict, total=False):
     log_probabilities: bool
     """Whether to compute log-probabilities. They are those of the distribution that the token
     is drawn from, after all options; a greedy choice counts as a temperature of 1 without
-    any cut. Default: 0.
+    any cut. Default: False.
     """
     top_log_probabilities: int
     """For how many of the most likely tokens each event has them. Above 0 it implies the
     former. Default: 0.
     """
     batch_size: int
-    """The most sequences that px_model_generate_batch runs at once, if it has no state.
-    Default: 32.
+    """The most sequences that `Model.generate_batch` runs at once, if it has no state. Default:
+    32.
     """
 
 
 class ExplainOptions(TypedDict, total=False):
-    """px_explain_options. The score that is explained is the target's output less the
-    contrast's, or else the sum of the output times `output_seed`, or else the output's
-    cosine with `similar_to`.
+    """The score that is explained is the target's output less the contrast's, or else the sum
+    of the output times `output_seed`, or else the output's cosine with `similar_to`.
     """
 
     method: ExplainMethod
-    """PX_EXPLAIN_AUTO."""
+    """Default: "auto"."""
     output: Node
-    """The node to explain; PX_NO_NODE, the default, for the first output of floats. For classes
-    it is (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
+    """The node to explain; None, the default, for the first output of floats. For classes it is
+    (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
     """
     target: int
-    """PX_CLASS_TOP."""
+    """Default: `constants.CLASS_TOP`."""
     contrast: int
-    """PX_CLASS_NONE."""
+    """Default: `constants.CLASS_NONE`."""
     targets: Operand
-    """Where not NULL, they replace those two: an integer for each sample."""
+    """Where not None, they replace those two: an integer for each sample."""
     contrasts: Operand
     position: int
     """In a sequence of outputs; -1, for the last."""
     output_seed: Operand
-    """Floats of the output's shape, or NULL."""
+    """Floats of the output's shape, or None."""
     eps: float
-    """Of a composite's epsilon rule; 1e-6."""
+    """Of a composite's epsilon rule. Default: 1e-6."""
     stabilizer: float
-    """The eps of every other division; 1e-6."""
+    """The eps of every other division. Default: 1e-6."""
     gamma: float
-    """For a composite, as in px_lrp_options."""
+    """For a composite, as in `LrpOptions`."""
     low: float
     high: float
     lows: Operand
     highs: Operand
     ignore_bias: bool
     steps: int
-    """The intervals of integrated gradients, and the noisy copies of SmoothGrad; 32."""
+    """The intervals of integrated gradients, and the noisy copies of SmoothGrad. Default: 32."""
     conv_gamma: float
-    """The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA. Default: 1."""
+    """The gamma of convolutions under "cp_lrp_gamma". Default: 1."""
     dense_gamma: float
     """That of dense layers. Default: 0.05."""
     avoid_lrp: bool
-    """Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL keep to the methods that are not
-    layer-wise relevance propagation. Any other method of that kind is then an error.
-    Default: 0.
+    """Whether "auto" and "most_faithful" keep to the methods that are not layer-wise relevance
+    propagation. Any other method of that kind is then an error. Default: False.
     """
     feature_map: Node
-    """The node at which Grad-CAM looks. With PX_NO_NODE, the default, it is the last images
-    that a layer with weights reads, or the sequence that the last attention reads, whichever
-    comes later.
+    """The node at which Grad-CAM looks. With None, the default, it is the last images that a
+    layer with weights reads, or the sequence that the last attention reads, whichever comes
+    later.
     """
     pixel: int | tuple[int, int]
     """The row and the column whose classes are explained, in an output of images. Default: -1
@@ -860,16 +835,18 @@ class ExplainOptions(TypedDict, total=False):
     """
     similar_to: Operand
     """Embeddings to compare the output with: floats of its shape, or with one row for all
-    samples; or NULL.
+    samples; or None.
     """
     noise: float
-    """The deviation of SmoothGrad's noise, as a share of the range of a sample's values; 0.15."""
+    """The deviation of SmoothGrad's noise, as a share of the range of a sample's values.
+    Default: 0.15.
+    """
     seed: int
     """Of that noise; 0. Copy `i` takes the stream (seed, 0x80000010, i), whose draws go to the
     inputs in turn.
     """
     patch: int
-    """The side of the windows that occlusion and px_model_score_explanation remove, in
+    """The side of the windows that occlusion and `Model.score_explanation` remove, in
     positions, each with all its channels. With 0, the default, an image has up to 14 windows
     along each side, and a row or a sequence has up to 1024.
     """
@@ -878,100 +855,90 @@ class ExplainOptions(TypedDict, total=False):
     their side.
     """
     removal_steps: int
-    """The steps in which px_model_score_explanation removes all windows; 16."""
+    """The steps in which `Model.score_explanation` removes all windows. Default: 16."""
 
 
 class ReportOptions(TypedDict, total=False):
-    """px_report_options."""
-
     title: str
-    """The page's heading in UTF-8, or NULL."""
+    """The page's heading in UTF-8, or None."""
     prompt_length: int
-    """If it is above 0, each token after so many is explained, as in px_model_explain_reply.
+    """If it is above 0, each token after so many is explained, as in `Model.explain_reply`.
     Default: 0.
     """
 
 
 class HeatmapOptions(TypedDict, total=False):
-    """px_heatmap_options. Relevance is red, its negative blue, and 0 has no colour."""
+    """Relevance is red, its negative blue, and 0 has no colour."""
 
     limit: float
     """The magnitude that has the full colour. With 0, the default, each map has its own: the
     largest for tokens, and for pixels one that 1 in 200 exceeds.
     """
     opacity: float
-    """Of the grey image under a map, from 0 to 1; 0.3."""
+    """Of the grey image under a map, from 0 to 1. Default: 0.3."""
     zoom: int
     """The side of the square that an element becomes; 0, the default, enlarges small maps."""
     columns: int
     """The maps in a row; 0, the default, makes about as many as there are rows."""
     flags: int
     title: str
-    """Of a page of tokens; NULL."""
+    """Of a page of tokens. Default: None."""
 
 
 class TableOptions(TypedDict, total=False):
-    """px_table_options. A name finds the column that has just that name, or else the one that
-    differs from it only in case, spaces, brackets or the signs _ - . #.
+    """A name finds the column that has just that name, or else the one that differs from it
+    only in case, spaces, brackets or the signs _ - . #.
     """
 
     dtype: Dtype
     """f32, the default, or f64."""
     missing: Missing
-    """PX_MISSING_REFUSE."""
+    """Default: "refuse"."""
     fill: float
     """NaN."""
     target: str
-    """The column for `targets`, or NULL."""
+    """The column for `targets`, or None."""
     schema: str
-    """NULL, or that of an earlier table in place of all those names. It gives the same columns,
+    """None, or that of an earlier table in place of all those names. It gives the same columns,
     classes and typical values, and its target is only looked for if `targets` is wanted.
     """
     header_line: int
-    """0 to find out; or a line from 1, or PX_TABLE_NO_HEADER."""
+    """0 to find out; or a line from 1, or `constants.TABLE_NO_HEADER`."""
     similar_labels: SimilarLabels
-    """PX_SIMILAR_REFUSE."""
+    """Default: "refuse"."""
     encoding: str
     """The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
-    "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
+    "utf-16le". With None, the default, a byte-order mark decides, or else it is detected.
     """
 
 
 class WeightsOptions(TypedDict, total=False):
-    """px_weights_options."""
-
     flags: int
-    """PX_WEIGHTS_ flags; 0."""
+    """`constants.WEIGHTS_*` flags. Default: 0."""
     prefix: str
-    """NULL, or what the file has before each name, such as "module."."""
+    """None, or what the file has before each name, such as "module."."""
 
 
 class PretrainedOptions(TypedDict, total=False):
-    """px_pretrained_options."""
-
     seed: int
-    """These three are as in px_model_options. The weights are cast to `dtype`, f32 by default:
-    a half type halves a model that only generates, and a half precision suits one that
-    trains.
+    """These three are as in `ModelOptions`. The weights are cast to `dtype`, f32 by default: a
+    half type halves a model that only generates, and a half precision suits one that trains.
     """
     dtype: Dtype
     precision: Precision
     flags: int
-    """PX_PRETRAINED_ flags; 0."""
+    """`constants.PRETRAINED_*` flags. Default: 0."""
     classes: int
     """Unless 0, the default, a text encoder or an image model gets a new random head with so
     many outputs, for fine-tuning. It is called "classifier", or "fc" in a model from timm.
     """
     quantization: Quantization
-    """Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are
-    read, with the result of px_model_quantize. A new head is left in floats, so that it can
-    be trained.
+    """Unless "none", the default, matrices of floats are quantized as they are read, with the
+    result of `Model.quantize`. A new head is left in floats, so that it can be trained.
     """
 
 
 class LoraOptions(TypedDict, total=False):
-    """px_lora_options."""
-
     rank: int
     """The rank of each adapter. Default: 8."""
     alpha: float
@@ -981,10 +948,8 @@ class LoraOptions(TypedDict, total=False):
 
 
 class EncodeOptions(TypedDict, total=False):
-    """px_encode_options."""
-
     flags: int
-    """PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0."""
+    """`constants.TOKENIZER_*` flags, as for `Tokenizer.encode`. Default: 0."""
     max_length: int
     """The most tokens of a row, special ones included. The default, 0, stands for the model's
     context as the tokenizer's folder gives it or, with `truncate`, for the length that
@@ -992,19 +957,17 @@ class EncodeOptions(TypedDict, total=False):
     """
     truncate: bool
     """Whether to cut the end off a longer text. Of a pair, the longer text is cut first. With
-    the default, 0, such a text is PX_ERROR_DATA.
+    the default, False, such a text raises `DataError`.
     """
     pad_to_max_length: bool
-    """Whether to pad to `max_length`, and not to the longest row. Default: 0."""
+    """Whether to pad to `max_length`, and not to the longest row. Default: False."""
     pad_left: bool
-    """Whether the padding comes before the tokens. Default: 0."""
+    """Whether the padding comes before the tokens. Default: False."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryStats:
-    """px_memory_stats. All that a device has allocated, workspace included; wrapped memory does
-    not count.
-    """
+    """All that a device has allocated, workspace included; wrapped memory does not count."""
 
     bytes_in_use: int
     peak_bytes: int
@@ -1014,12 +977,10 @@ class MemoryStats:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendProperties:
-    """px_backend_properties."""
-
     compiled: bool
-    """1 if it is in this build."""
+    """True if it is in this build."""
     loads: bool
-    """1 if its driver, compiler and BLAS library load."""
+    """True if its driver, compiler and BLAS library load."""
     driver_version: int
     """In the vendor's encoding, such as 12040 for CUDA 12.4; 0 for other back ends than CUDA
     and HIP, or unless it loads.
@@ -1031,12 +992,10 @@ class BackendProperties:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceProperties:
-    """px_device_properties."""
-
     kind: DeviceKind
     index: int
     id: str
-    """For px_device_open, such as "cuda:0"."""
+    """For `Device`, such as "cuda:0"."""
     name: str
     uuid: str
     """"GPU-" and 32 hexadecimal digits in five groups; empty except on CUDA and HIP."""
@@ -1044,8 +1003,8 @@ class DeviceProperties:
     """In bytes; 0 where the system does not say."""
     free_memory: int
     dtypes: int
-    """Bit `1 << dtype` for each dtype that it stores. px_op_supported tells what it computes
-    on.
+    """Bit `1 << dtype` for each dtype that it stores. `c.lib.px_op_supported` tells what it
+    computes on.
     """
     threads_per_block: int
     """0 for the CPU."""
@@ -1058,9 +1017,8 @@ class DeviceProperties:
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileRow:
-    """px_profile_row. The sums over all calls of one op on operands of the same dtypes and
-    shapes. The strings are for people, may differ between versions, and last as long as the
-    profile.
+    """The sums over all calls of one op on operands of the same dtypes and shapes. The strings
+    are for people, may differ between versions.
     """
 
     op: str
@@ -1077,27 +1035,23 @@ class ProfileRow:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSummary:
-    """px_model_summary."""
-
     dtype: Dtype
     precision: Precision
     input_count: int
     output_count: int
     parameter_count: int
-    """The named tensors, which px_model_parameter_name lists."""
+    """The named tensors, which `Model.parameter_names` lists."""
     weight_count: int
     """Their elements: the length of the flat vector."""
     plans_compiled: int
     """One for each new kind of pass and set of shapes, and again for one that was dropped."""
     loss_scale: float
-    """The present scale of PX_PRECISION_F16, or else 1; and the updates that it has skipped."""
+    """The present scale of "f16", or else 1; and the updates that it has skipped."""
     skipped_steps: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSummary:
-    """px_optimizer_summary."""
-
     steps: int
     """Updates applied."""
     epochs: int
@@ -1107,7 +1061,7 @@ class OptimizerSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class Iteration:
-    """px_iteration. One entry of a history."""
+    """One entry of a history."""
 
     loss: float
     gradient_norm: float
@@ -1117,8 +1071,6 @@ class Iteration:
 
 @dataclass(frozen=True, kw_only=True)
 class MinimizeResult:
-    """px_minimize_result."""
-
     stop_reason: StopReason
     iterations: int
     evaluations: int
@@ -1132,8 +1084,6 @@ class MinimizeResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """px_evaluation."""
-
     loss: float
     accuracy: float
     """For the cross entropy, the share of the rows that count whose largest logit is the
@@ -1143,7 +1093,7 @@ class Evaluation:
 
 @dataclass(frozen=True, kw_only=True)
 class FitProgress:
-    """px_fit_progress. Where a fit stands. Counts and times are of this call."""
+    """Where a fit stands. Counts and times are of this call."""
 
     stop_reason: StopReason
     epochs: int
@@ -1158,7 +1108,7 @@ class FitProgress:
     batch counts with its loss before the update. For L-BFGS it is the loss now.
     """
     validation_loss: float
-    """As px_model_evaluate gave them after the last epoch that ended; until then, NaN."""
+    """As `Model.evaluate` gave them after the last epoch that ended; until then, NaN."""
     validation_accuracy: float
     learning_rate: float
     """Of the last batch."""
@@ -1172,8 +1122,6 @@ class FitProgress:
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """px_generation."""
-
     stop_reason: StopReason
     token_count: int
     """The new ones, an end token included."""
@@ -1188,10 +1136,10 @@ class Generation:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """px_explanation. Of one sample."""
+    """Of one sample."""
 
     target: int
-    """The classes that were explained, or PX_CLASS_NONE."""
+    """The classes that were explained, or `constants.CLASS_NONE`."""
     contrast: int
     score: float
     """For integrated gradients, less the baseline's."""
@@ -1200,23 +1148,21 @@ class Explanation:
     conserved: float
     """`relevance / score`, or 0 if the score is 0."""
     method: ExplainMethod
-    """The method that was used, which is never PX_EXPLAIN_AUTO or PX_EXPLAIN_MOST_FAITHFUL."""
+    """The method that was used, which is never "auto" or "most_faithful"."""
     feature_map: Node | None
-    """The node at which Grad-CAM looked, or PX_NO_NODE."""
+    """The node at which Grad-CAM looked, or None."""
     conv_gamma: float
-    """The gammas of PX_EXPLAIN_CP_LRP_GAMMA, and otherwise 0. As options, these and the method
-    give the same map again.
+    """The gammas of "cp_lrp_gamma", and otherwise 0. As options, these and the method give the
+    same map again.
     """
     dense_gamma: float
     gain: float
-    """After PX_EXPLAIN_MOST_FAITHFUL, this sample's symmetric relevance gain; otherwise 0."""
+    """After "most_faithful", this sample's symmetric relevance gain; otherwise 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Faithfulness:
-    """px_faithfulness. How faithful one sample's map is. All are in the units of the score that
-    is explained.
-    """
+    """How faithful one sample's map is. All are in the units of the score that is explained."""
 
     score: float
     """With nothing removed."""

@@ -24,7 +24,8 @@ def test_a_fit_learns_reports_and_validates(classifier, adam, quadrants):
         adam, "cross_entropy", *quadrants, epochs=60, validation=quadrants, progress=seen.append
     )
     assert [each.epochs for each in seen] == list(range(1, 61))
-    assert (result, result.stop_reason) == (seen[-1], "iterations")
+    assert vars(seen[-1]).items() <= vars(result).items()
+    assert result.stop_reason == "iterations"
     points, labels = quadrants
     accuracy = (classifier.predict(points).argmax(1) == labels).mean()
     assert accuracy == result.validation_accuracy > 0.9

@@ -8,6 +8,7 @@ from pulsatrix._batches import Batch, Spec
 from pulsatrix._callbacks import STOP
 from pulsatrix._device import Device, backend_info, default_device, devices
 from pulsatrix._explaining import Explained
+from pulsatrix._fitting import FitResult
 from pulsatrix._generation import Continuation, StopFlag
 from pulsatrix._model import ClassScores, Mismatches, Model
 from pulsatrix._node import Node
@@ -33,6 +34,7 @@ __all__ = [
     "Device",
     "Error",
     "Explained",
+    "FitResult",
     "Mismatches",
     "Model",
     "Node",

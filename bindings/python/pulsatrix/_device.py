@@ -1,7 +1,7 @@
 """Devices, and how to find them."""
 
 import threading
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from pulsatrix._convert import constant, new_options, new_result, read, text
 from pulsatrix._handle import Handle
@@ -37,9 +37,19 @@ class Device(Handle):
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the name is kept, so that all that is unpickled for one device works together."""
+        return _shared_device, (self.name,)
+
     def close(self) -> None:
-        """Its tensors stay valid, but its models take no more arrays. The shared CPU stays open."""
-        if self not in _default:
+        """Its tensors stay valid, but its models take no more arrays. A shared one stays open."""
+        if _shared.get(self.name) is not self:
             super().close()
 
     def describe(self) -> DeviceProperties:
@@ -77,16 +87,20 @@ class Child(Handle):
         return child
 
 
-_default: list[Device] = []
+_shared: dict[str, Device] = {}
 _opening = threading.Lock()
 
 
 def default_device() -> Device:
     """The CPU, opened once, for all that is given no device."""
-    if not _default:
+    return _shared_device("cpu")
+
+
+def _shared_device(name: str) -> Device:
+    if name not in _shared:
         with _opening:
-            _default[:] = _default or [Device("cpu")]
-    return _default[0]
+            _shared[name] = _shared.get(name) or Device(name)
+    return _shared[name]
 
 
 def devices() -> list[DeviceProperties]:

@@ -15,6 +15,7 @@ from pulsatrix._call import Call
 from pulsatrix._callbacks import calling_back, status_of
 from pulsatrix._convert import read
 from pulsatrix._objects import State
+from pulsatrix._pickling import Unpicklable
 from pulsatrix._tokenizer import Tokenizer
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import GenerateOptions, Generation
@@ -32,7 +33,7 @@ class Continuation(Generation):
     """For each token, the most likely ones in its place, if the options ask for them."""
 
 
-class StopFlag:
+class StopFlag(Unpicklable):
     """Ends the generations that were given it, when any thread sets it."""
 
     def __init__(self) -> None:

@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar, Self
 
+from pulsatrix._pickling import Unpicklable
 from pulsatrix.c import check, ffi, lib
 
 
-class Handle:
+class Handle(Unpicklable):
     """Is freed when it is collected or closed. A call on a closed one raises HandleError."""
 
     _c_type: ClassVar[str]

@@ -1,7 +1,9 @@
 """Models. Their layers are in `_builders` and `_methods`, which follows C closely."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -9,25 +11,28 @@ from numpy.typing import NDArray
 
 from pulsatrix._batches import Batch, Specs, declare, filler
 from pulsatrix._call import Call
-from pulsatrix._callbacks import calling_back, status_of
+from pulsatrix._callbacks import calling_back
 from pulsatrix._convert import (
     constant,
     fetch_text,
     file_path,
     new_options,
     new_result,
-    read,
     string,
     text,
 )
 from pulsatrix._device import Device, default_device
 from pulsatrix._explaining import Explaining
+from pulsatrix._fitting import FitResult, Reporter
 from pulsatrix._generation import Generating
+from pulsatrix._hub import Part, resolve
 from pulsatrix._objects import State
 from pulsatrix._optimizer import Optimizer
+from pulsatrix._pickling import Picklable
 from pulsatrix._tensor import Tensor, borrow, shape_of
 from pulsatrix._tokenizer import Tokenizer
 from pulsatrix.c import check, ffi, lib
+from pulsatrix.errors import Error
 from pulsatrix.types import (
     FilePath,
     FitOptions,
@@ -62,7 +67,7 @@ class ClassScores:
     f1: Array
 
 
-class Model(Explaining, Generating):
+class Model(Picklable, Explaining, Generating):
     """A graph of layers and its parameters. Several inputs or targets are passed as a tuple."""
 
     _c_type = "px_model"
@@ -70,6 +75,25 @@ class Model(Explaining, Generating):
     def __init__(self, *, device: Device | None = None, **options: Unpack[ModelOptions]) -> None:
         self.device = device or default_device()
         self._create(lib.px_model_create, self.device.c, new_options("px_model_options", options))
+
+    def __repr__(self) -> str:
+        """The table of `describe`, under a line with the dtype and the device."""
+        try:
+            dtype, layers = self.summarize().dtype, self.describe().rstrip()
+        except Error as error:
+            return f"<{type(self).__name__} that cannot be described: {error}>"
+        return f"{type(self).__name__}(dtype={dtype!r}, device={self.device!r})\n{layers}"
+
+    def _copy_handle(self, source: Self) -> None:
+        self._create(lib.px_model_clone, source.c, self.device.c)
+
+    def _save_handle(self, folder: Path) -> None:
+        check(lib.px_model_save(self.c, ffi.NULL, file_path(folder / "model")))
+
+    def _load_handle(self, folder: Path) -> None:
+        out = ffi.new("px_model **")
+        check(lib.px_model_load(self.device.c, file_path(folder / "model"), out, ffi.NULL))
+        self._own(out[0])
 
     @classmethod
     def load(cls, path: FilePath, *, device: Device | None = None) -> Self:
@@ -99,9 +123,17 @@ class Model(Explaining, Generating):
     def load_pretrained(
         cls, path: FilePath, *, device: Device | None = None, **options: Unpack[PretrainedOptions]
     ) -> Self:
-        """A Hugging Face folder, or a GGUF file."""
+        """Loads a folder in Hugging Face's format, or a GGUF file.
+
+        A string that is no existing path may name a model on Hugging Face, such as
+        "HuggingFaceTB/SmolLM2-135M", or a file of one, as "owner/model/file.gguf". It is downloaded
+        with `huggingface_hub`, which must be installed.
+        """
         model, settings = cls._on(device), new_options("px_pretrained_options", options)
-        model._create(lib.px_model_load_pretrained, model.device.c, file_path(path), settings)
+        from_scratch = settings.flags & lib.PX_PRETRAINED_FROM_SCRATCH
+        parts: list[Part] = ["config"] if from_scratch else ["config", "weights"]
+        local = file_path(resolve(path, parts))
+        model._create(lib.px_model_load_pretrained, model.device.c, local, settings)
         return model
 
     @classmethod
@@ -161,6 +193,7 @@ class Model(Explaining, Generating):
         return ClassScores(confusion=confusion, precision=scores[0], recall=scores[1], f1=scores[2])
 
     def clone(self, *, device: Device | None = None) -> Self:
+        """Returns an independent copy, on this device or on another."""
         model = self._on(device or self.device)
         model._create(lib.px_model_clone, self.c, model.device.c)
         return model
@@ -254,17 +287,24 @@ class Model(Explaining, Generating):
         *,
         validation: tuple[Operands, Operands] | None = None,
         progress: Callable[[FitProgress], object] | None = None,
+        show_progress: bool | None = None,
         **options: Unpack[FitOptions],
-    ) -> FitProgress:
+    ) -> FitResult:
         """Trains on all rows. `validation` is inputs and targets to evaluate after each epoch.
 
         `progress` runs after each epoch, or as often as the options say, and may return STOP.
         Ctrl-C, like an exception in `progress`, ends the fit between two steps. The optimizer keeps
         the position, so the next fit goes on from there.
+
+        A progress bar is shown if standard error is a terminal, unless `show_progress` is False.
+        With True, any other standard error gets a line for each epoch. The result has the final
+        figures, and those of each epoch in `history`.
         """
         call = Call(self.device)
         data = constant("px_loss", loss), *call.tensors(inputs), *call.tensors(targets)
-        return self._fit(lib.px_model_fit, (optimizer.c, *data), validation, progress, options)
+        return self._fit(
+            lib.px_model_fit, (optimizer.c, *data), validation, progress, show_progress, options
+        )
 
     def fit_batches(
         self,
@@ -276,8 +316,9 @@ class Model(Explaining, Generating):
         *,
         validation: tuple[Operands, Operands] | None = None,
         progress: Callable[[FitProgress], object] | None = None,
+        show_progress: bool | None = None,
         **options: Unpack[FitOptions],
-    ) -> FitProgress:
+    ) -> FitResult:
         """Like `fit`, to the same bits, on data that need not be in memory.
 
         `read` returns a batch's inputs and targets as arrays, or STOP. The step before it runs
@@ -286,7 +327,9 @@ class Model(Explaining, Generating):
         data = constant("px_loss", loss), *declare(inputs), *declare(targets)
         with calling_back("px_batch_callback", filler(read, inputs, targets)) as function:
             arguments = optimizer.c, *data, function, ffi.NULL
-            return self._fit(lib.px_model_fit_batches, arguments, validation, progress, options)
+            return self._fit(
+                lib.px_model_fit_batches, arguments, validation, progress, show_progress, options
+            )
 
     def _fit(
         self,
@@ -294,8 +337,9 @@ class Model(Explaining, Generating):
         arguments: tuple[Any, ...],
         validation: tuple[Operands, Operands] | None,
         progress: Callable[[FitProgress], object] | None,
+        show_progress: bool | None,
         options: FitOptions,
-    ) -> FitProgress:
+    ) -> FitResult:
         """`arguments` are those between the model and the options."""
         call, result = Call(self.device), new_result("px_fit_progress")
         settings = call.struct("px_fit_options", options)
@@ -304,32 +348,10 @@ class Model(Explaining, Generating):
             inputs, targets = validation
             settings.validation_inputs = call.as_many("validation inputs", inputs, input_count)
             settings.validation_targets = call.as_many("validation targets", targets, target_count)
-        report = _reporter(progress, settings.progress_batches, settings.progress_seconds)
+        reporter = Reporter(settings, progress, show_progress)
         settings.progress_seconds = min(
             settings.progress_seconds or _SIGNAL_SECONDS, _SIGNAL_SECONDS
         )
-        with calling_back("px_fit_callback", report) as settings.progress:
+        with closing(reporter), calling_back("px_fit_callback", reporter) as settings.progress:
             check(function(self.c, *arguments, settings, result))
-        return read(FitProgress, result)
-
-
-def _reporter(
-    progress: Callable[[FitProgress], object] | None, batches: int, seconds: float
-) -> Callable[[Any], int]:
-    """Passes on the reports that the caller asked for. The others are there for signals."""
-    latest = 0.0
-
-    def report(now: Any) -> int:
-        nonlocal latest
-        is_due = (
-            now.rows_done == now.rows
-            or now.stop_reason != lib.PX_STOPPED_NOT_YET
-            or (batches and now.evaluations % batches == 0)
-            or (seconds and now.seconds - latest >= seconds)
-        )
-        if progress is None or not is_due:
-            return 0
-        latest = now.seconds
-        return status_of(progress(read(FitProgress, now)))
-
-    return report
+            return reporter.finish(result)

@@ -1,10 +1,11 @@
 """The handles that need little more than a constructor."""
 
-from typing import Self, Unpack
+from typing import NoReturn, Self, Unpack
 
 from pulsatrix._convert import new_options
 from pulsatrix._device import Device, default_device
 from pulsatrix._methods import BlasMethods, StateMethods
+from pulsatrix._pickling import Copyable
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import BlasOptions
 
@@ -19,7 +20,7 @@ class Blas(BlasMethods):
         self._create(lib.px_blas_create, self.device.c, new_options("px_blas_options", options))
 
 
-class State(StateMethods):
+class State(Copyable, StateMethods):
     """What a model remembers of sequences between calls of `Model.generate` or `Model.feed`."""
 
     _c_type = "px_state"
@@ -31,10 +32,13 @@ class State(StateMethods):
 
     def clone(self) -> Self:
         """Returns an independent copy, from which the sequences can go on in another way."""
-        copy = type(self).__new__(type(self))
-        copy.device = self.device
-        copy._create(lib.px_state_clone, self.c)
-        return copy
+        return self.__copy__()
+
+    def _copy_handle(self, source: Self) -> None:
+        self._create(lib.px_state_clone, source.c)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a State cannot be pickled: keep its tokens, and feed them to a new one")
 
     def lengths(self) -> list[int]:
         """Returns the length of each sequence."""

@@ -1,6 +1,7 @@
 """Optimizers, for models and for any objective."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self, SupportsFloat, Unpack
 
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from pulsatrix._callbacks import calling_back
 from pulsatrix._convert import constant, file_path, new_options, new_result, read
 from pulsatrix._device import Device, default_device
 from pulsatrix._methods import OptimizerMethods
+from pulsatrix._pickling import Picklable
 from pulsatrix._tensor import borrow, view_of
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import (
@@ -22,7 +24,7 @@ from pulsatrix.types import (
 )
 
 
-class Optimizer(OptimizerMethods):
+class Optimizer(Picklable, OptimizerMethods):
     """A method and its state, for the one set of parameters that it is first used with."""
 
     _c_type = "px_optimizer"
@@ -45,6 +47,12 @@ class Optimizer(OptimizerMethods):
         optimizer = cls._on(device)
         optimizer._create(lib.px_optimizer_load, optimizer.device.c, file_path(path))
         return optimizer
+
+    def _save_handle(self, folder: Path) -> None:
+        self.save(folder / "optimizer")
+
+    def _load_handle(self, folder: Path) -> None:
+        self._create(lib.px_optimizer_load, self.device.c, file_path(folder / "optimizer"))
 
     def minimize(
         self,

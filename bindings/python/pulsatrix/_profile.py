@@ -4,12 +4,13 @@ from typing import Any, Self
 
 from pulsatrix._convert import file_path, new_result, read, string
 from pulsatrix._device import Device, default_device
+from pulsatrix._pickling import Unpicklable
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.errors import StateError
 from pulsatrix.types import FilePath, ProfileRow
 
 
-class Profile:
+class Profile(Unpicklable):
     """Times every op that a device runs within a `with` block. Afterwards it prints as a table."""
 
     def __init__(self, device: Device | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 from numpy.typing import NDArray
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from pulsatrix._call import Call
 from pulsatrix._convert import fetch_text, file_path
 from pulsatrix._handle import Handle
+from pulsatrix._hub import resolve
 from pulsatrix._methods import TokenizerMethods
+from pulsatrix._pickling import Picklable
 from pulsatrix._tensor import adopt
 from pulsatrix.c import check, ffi, lib
 from pulsatrix.types import EncodeOptions, FilePath
@@ -23,14 +26,22 @@ class TextBatch(NamedTuple):
     token_types: NDArray[Any]
 
 
-class Tokenizer(TokenizerMethods):
+class Tokenizer(Picklable, TokenizerMethods):
     """A tokenizer.json of Hugging Face."""
 
     _c_type = "px_tokenizer"
 
     def __init__(self, path: FilePath) -> None:
-        """Takes the file's path or its folder's."""
-        self._create(lib.px_tokenizer_load, file_path(path))
+        """Loads a tokenizer.json, a model's folder or a GGUF file. `path` may also be the name of
+        a model on Hugging Face, as for `Model.load_pretrained`.
+        """
+        self._create(lib.px_tokenizer_load, file_path(resolve(path, ["tokenizer"])))
+
+    def _save_handle(self, folder: Path) -> None:
+        self.save(folder)
+
+    def _load_handle(self, folder: Path) -> None:
+        self._create(lib.px_tokenizer_load, file_path(folder))
 
     def encode(self, text: str, *, special: bool = True, parse_special: bool = False) -> list[int]:
         """Without `special`, it adds no such token as one that begins a text.

@@ -50,6 +50,7 @@ def test_indexing_agrees_with_numpy(device, rng):
         assert_array_equal(tensor[key].numpy(), CUBE[key], strict=True)
     assert_array_equal(tensor.transpose()[1:, 2].numpy(), CUBE.swapaxes(1, 2)[1:, 2])
     assert_array_equal(tensor[1].reshape(-1, 2).numpy(), CUBE[1].reshape(-1, 2))
+    assert (tensor.reshape((6, -1)).shape, tensor[0, 0, :1].reshape(()).shape) == ((6, 10), ())
     assert [row.shape for row in tensor] == [(4, 5)] * len(tensor)
     for key in [3, -4, (0, 0, 0, 0)]:
         with pytest.raises(IndexError):

@@ -138,8 +138,11 @@ class Tensor:
         array = np.from_dlpack(self) if copy is False else self.numpy()
         return np.asarray(array, dtype, copy=False if copy is False else None)
 
-    def reshape(self, *shape: int) -> Tensor:
-        """Of a contiguous tensor. One extent may be -1, for all that is left."""
+    def reshape(self, *extents: int | Sequence[int]) -> Tensor:
+        """Views a contiguous tensor under another shape, given as extents or as one sequence of
+        them. One extent may be -1, for all that is left.
+        """
+        shape = tuple(own for each in extents for own in np.atleast_1d(each).tolist())
         known = math.prod(extent for extent in shape if extent != -1)
         if shape.count(-1) == 1 and known > 0:
             shape = tuple(math.prod(self.shape) // known if own == -1 else own for own in shape)

@@ -14,7 +14,7 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Refuses an output whose folder is missing, or that is one of the inputs.
+/// Refuses an output whose folder is missing, or that is an input or a file in an input's folder.
 pub fn check_output<'a>(
     output: &Path,
     inputs: impl IntoIterator<Item = &'a PathBuf>,
@@ -22,10 +22,17 @@ pub fn check_output<'a>(
     let (shown, folder) = (output.display(), folder_of(output));
     ensure!(folder.is_dir(), "cannot write {shown}: there is no folder {}", folder.display());
     for input in inputs {
-        let is_same = same_file::is_same_file(input, output).unwrap_or(false);
+        let is_output = |path: &Path| same_file::is_same_file(path, output).unwrap_or(false);
+        let mut files = fs::read_dir(input).into_iter().flatten().flatten().map(|own| own.path());
+        let is_same =
+            is_output(input) || files.any(|path| is_model_file(&path) && is_output(&path));
         ensure!(!is_same, "writing {shown} would overwrite an input; choose another name");
     }
     Ok(())
+}
+
+fn is_model_file(path: &Path) -> bool {
+    ["safetensors", "json", "txt"].contains(&&*extension(path))
 }
 
 /// Whether there is a file, or a folder that is not empty.

@@ -13,6 +13,9 @@ use crate::files::{extension, folder_of};
 use crate::library::{Device, Model, Tokenizer, defaults, is_float, load_text};
 use crate::terminal::spinner;
 
+/// peft's files have no place for the names of the classes, so this file beside them has them.
+pub const ADAPTER_LABELS: &str = "labels.txt";
+
 #[derive(Args)]
 pub struct ModelArguments {
     /// A Hugging Face folder, a checkpoint, an ONNX file or a GGUF file
@@ -51,10 +54,13 @@ enum Dtype {
 #[repr(u32)]
 enum Quantization {
     Q8_0 = PX_QUANTIZATION_Q8_0,
+    #[value(name = "q6_k")]
     Q6K = PX_QUANTIZATION_Q6_K,
+    #[value(name = "q5_k")]
     Q5K = PX_QUANTIZATION_Q5_K,
     Q5_1 = PX_QUANTIZATION_Q5_1,
     Q5_0 = PX_QUANTIZATION_Q5_0,
+    #[value(name = "q4_k")]
     Q4K = PX_QUANTIZATION_Q4_K,
     Q4_1 = PX_QUANTIZATION_Q4_1,
     Q4_0 = PX_QUANTIZATION_Q4_0,
@@ -126,29 +132,48 @@ impl ModelArguments {
         mut options: px_pretrained_options,
     ) -> Result<Loaded<'_>> {
         let (format, _spinner) = (Format::of(&self.path)?, spinner("loading"));
-        let quantization = self.quantize.map(|own| own as px_quantization);
-        let model = if matches!(format, Format::Folder | Format::Gguf) {
-            options.dtype = self.dtype.map_or(options.dtype, |own| own as px_dtype);
-            options.quantization = quantization.unwrap_or(options.quantization);
-            device.load_pretrained(&self.path, &options)?
-        } else {
-            ensure!(self.dtype.is_none(), "--dtype is only for folders and GGUF files");
-            let load =
-                if format == Format::Onnx { Device::load_onnx } else { Device::load_checkpoint };
-            let model = load(device, &self.path)?;
-            quantization.map_or(Ok(()), |own| model.quantize(own)).map(|()| model)?
-        };
+        let mut model = self.load_base(device, format, options)?;
         if let Some(adapter) = &self.adapter {
-            model.load_adapter(adapter)?;
+            // An adapter that was trained with a new head needs a model with such a head.
+            if let Err(error) = model.load_adapter(adapter) {
+                options.classes = head_size(device, adapter)
+                    .filter(|_| options.classes == 0)
+                    .ok_or(error)? as i64;
+                model = self.load_base(device, format, options)?;
+                model.load_adapter(adapter)?;
+            }
         }
-        if let Some(path) = &self.labels {
-            let text = load_text(path, self.encoding.as_deref())?;
+        let adapted = self.adapter.as_ref().map(|folder| folder.join(ADAPTER_LABELS));
+        if let Some(path) = self.labels.clone().or(adapted.filter(|path| path.exists())) {
+            let text =
+                load_text(&path, self.encoding.as_deref().filter(|_| self.labels.is_some()))?;
             let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
             let labels: Vec<_> = lines.map(String::from).collect();
             ensure!(!labels.is_empty(), "{} has no labels", path.display());
             model.set_labels(&labels).with_context(|| path.display().to_string())?;
         }
         Ok(self.adopt(model, format))
+    }
+
+    fn load_base(
+        &self,
+        device: &Device,
+        format: Format,
+        mut options: px_pretrained_options,
+    ) -> Result<Model> {
+        let quantization = self.quantize.map(|own| own as px_quantization);
+        if matches!(format, Format::Folder | Format::Gguf) {
+            options.dtype = self.dtype.map_or(options.dtype, |own| own as px_dtype);
+            options.quantization = quantization.unwrap_or(options.quantization);
+            return device.load_pretrained(&self.path, &options);
+        }
+        ensure!(self.dtype.is_none(), "--dtype is only for folders and GGUF files");
+        let is_in_folder = self.path.ends_with("model.safetensors")
+            && self.path.with_file_name("config.json").exists();
+        ensure!(!is_in_folder, "{} holds only weights; give its folder", self.path.display());
+        let load = if format == Format::Onnx { Device::load_onnx } else { Device::load_checkpoint };
+        let model = load(device, &self.path)?;
+        quantization.map_or(Ok(()), |own| model.quantize(own)).map(|()| model)
     }
 
     /// Takes a model for the one that these arguments name.
@@ -233,6 +258,16 @@ impl Loaded<'_> {
             }
         }
     }
+}
+
+/// The number of classes of the head that an adapter stores.
+fn head_size(device: &Device, adapter: &Path) -> Option<usize> {
+    let file = adapter.join("adapter_model.safetensors");
+    let find = |head| device.load_entry(&file, &format!("base_model.model.{head}.weight")).ok();
+    ["classifier", "classifier.out_proj", "fc"]
+        .into_iter()
+        .find_map(find)
+        .map(|weight| weight.rows())
 }
 
 fn has_tokenizer(folder: &Path) -> bool {

@@ -13,7 +13,7 @@ LICENCE_FILE = re.compile("(un)?licen[cs]e|copying|copyright|notice", re.IGNOREC
 RULE = "=" * 79
 OPENING = """\
 Pulsatrix contains the Rust standard library, which is under the licence MIT OR Apache-2.0 with
-copyright of the Rust Project Contributors, and the crates below. Their licence files follow the list.
+copyright of the Rust Project Contributors, and the crates below. Their licence files follow.
 """
 
 

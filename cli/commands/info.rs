@@ -8,6 +8,8 @@ use crate::loading::ModelArguments;
 use crate::terminal::{megabytes, say};
 
 /// Show a model's inputs, outputs, size and layers
+///
+/// Shapes are those of a batch of one. A variable axis shows its usual or largest size, or 1.
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]

@@ -14,7 +14,7 @@ use self::data::Data;
 use crate::Context;
 use crate::files::{check_output, check_unused, interrupted_path, is_taken};
 use crate::library::{Device, Examples, Optimizer, defaults, optimizer_options, unless};
-use crate::loading::{Format, Loaded, ModelArguments};
+use crate::loading::{ADAPTER_LABELS, Format, Loaded, ModelArguments};
 use crate::pictures::PictureArguments;
 use crate::terminal::{Interrupted, catch_interrupts, is_interrupted, note, say};
 use crate::training::{Monitor, Scores, class_weights};
@@ -145,7 +145,7 @@ impl Arguments {
         let scores = (!data.labels.is_empty())
             .then(|| Scores::measure(model, &held_out, &data.labels))
             .transpose()?;
-        self.save(&run)?;
+        self.save(&run, &data.labels)?;
         if self.resume {
             fs::remove_file(checkpoint)?;
         }
@@ -271,9 +271,14 @@ impl Arguments {
     }
 
     /// If an output cannot be written, the trained model is kept in a checkpoint.
-    fn save(&self, run: &Run) -> Result<()> {
+    fn save(&self, run: &Run, labels: &[String]) -> Result<()> {
         let write = || {
-            self.save_adapter.iter().try_for_each(|path| run.loaded.model.save_adapter(path))?;
+            if let Some(folder) = &self.save_adapter {
+                run.loaded.model.save_adapter(folder)?;
+                if !labels.is_empty() {
+                    fs::write(folder.join(ADAPTER_LABELS), labels.join("\n") + "\n")?;
+                }
+            }
             let Some(path) = &self.save else { return Ok(()) };
             if run.has_adapter {
                 run.loaded.merge_adapter()?;

@@ -108,6 +108,12 @@ impl Device {
         produce!(px_tensor_load(self.0, c_string(path)?.as_ptr(), null())).map(Tensor)
     }
 
+    /// Loads one tensor of a safetensors file.
+    pub fn load_entry(&self, path: &Path, name: &str) -> Result<Tensor> {
+        produce!(px_tensor_load(self.0, c_string(path)?.as_ptr(), c_string(name)?.as_ptr()))
+            .map(Tensor)
+    }
+
     pub fn load_picture(&self, path: &Path) -> Result<Tensor> {
         produce!(px_picture_load(self.0, c_string(path)?.as_ptr())).map(Tensor)
     }

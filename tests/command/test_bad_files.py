@@ -1,4 +1,4 @@
-"""A missing, foreign or damaged file gets one line that names it and the cause, and nothing is written."""
+"""A missing, foreign or damaged file gets one line with the cause, and nothing is written."""
 
 import shutil
 from pathlib import Path

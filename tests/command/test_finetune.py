@@ -36,7 +36,10 @@ def test_the_adapter_alone_gives_the_tuned_model(reviews):
     run("finetune", BERT, *reviews, "--save", "tuned", "--save-adapter", "adapter", "--epochs", "2")
     (merged,) = results("run", "tuned", "--text", "cat")
     (adapted,) = results("run", BERT, "--adapter", "adapter", "--text", "cat")
-    assert adapted["outputs"][0]["values"] == pytest.approx(merged["outputs"][0]["values"], abs=1e-4)
+    assert adapted["classes"][0]["label"] == merged["classes"][0]["label"]
+    assert adapted["outputs"][0]["values"] == pytest.approx(
+        merged["outputs"][0]["values"], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["vit", "resnet"])
@@ -56,7 +59,10 @@ def test_a_language_model_from_gguf():
     run("convert", DATA / "llama", "base.gguf")
     flags = "--data", "text.txt", "--rank", "0", "--lr", "0.01", "--max-length", "16"
     assert results("finetune", "base.gguf", *flags, "--save", "tuned.gguf")[0]["accuracy"] > 0.9
-    assert run("generate", "tuned.gguf", "--prompt", "the cat", "--tokens", "9").stdout[:7] == " sat on"
+    assert (
+        run("generate", "tuned.gguf", "--prompt", "the cat", "--tokens", "9").stdout[:7]
+        == " sat on"
+    )
 
 
 def test_one_layer_of_an_onnx_model_on_arrays():
@@ -84,5 +90,7 @@ def test_a_run_that_ctrl_c_stopped_resumes_to_the_same_bits(reviews):
     assert results("run", "tuned.interrupted.safetensors", "--tokenizer", BERT, "--text", "cat")
     assert "--resume" in refusal(*flags, "--save", "tuned")
     run(*flags, "--save", "tuned", "--resume")
-    assert Path("tuned/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    assert (
+        Path("tuned/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+    )
     assert not Path("tuned.interrupted.safetensors").exists()

@@ -21,12 +21,12 @@ def softmax(logits):
 
 def with_picture(name):
     model = px.Model.load_pretrained(ENCODERS / name)
-    return model, model.prepare_picture(px.load_picture(PICTURE))
+    return model, model.prepare_picture(px.ops.picture_load(PICTURE))
 
 
 def with_texts(name, texts):
     model = px.Model.load_pretrained(ENCODERS / name)
-    encoded = px.Tokenizer.load(ENCODERS / name).encode_batch(texts)
+    encoded = px.Tokenizer(ENCODERS / name).encode_batch(texts, truncate=True)
     return model, tuple(encoded)[: model.summarize().input_count]
 
 
@@ -64,6 +64,9 @@ def test_convert_replaces_only_when_forced_and_never_its_input():
     run("convert", DATA / "llama", "m.gguf")
     assert "--force" in refusal("convert", DATA / "llama", "m.gguf")
     assert "overwrite an input" in refusal("convert", "m.gguf", "./m.gguf", "--force")
+    run("convert", "m.gguf", "m", "--quantize", "q4_k")
+    assert "overwrite an input" in refusal("convert", "m", "m/model.safetensors", "--force")
+    assert "give its folder" in refusal("info", "m/model.safetensors")
     size = Path("m.gguf").stat().st_size
     run("convert", DATA / "llama", "m.gguf", "--force", "--dtype", "f16")
     assert Path("m.gguf").stat().st_size < size
@@ -91,7 +94,7 @@ def test_the_classes_of_a_picture():
     ],
 )
 def test_a_model_without_a_folder_must_be_told_its_pixels(choice, mean, deviation):
-    pixels = px.load_picture(PICTURE).numpy()
+    pixels = px.ops.picture_load(PICTURE).numpy()
     side, model = min(pixels.shape[:2]), px.Model()
     model.flatten(model.input([3, side, side]))
     model.save("m.safetensors")
@@ -99,7 +102,9 @@ def test_a_model_without_a_folder_must_be_told_its_pixels(choice, mean, deviatio
     run("run", "m.safetensors", "--image", PICTURE, "--normalize", choice, "-o", "out.npy")
     top, left = ((own - side) // 2 for own in pixels.shape[:2])
     expected = (pixels[top : top + side, left : left + side] - np.array(mean)) / deviation
-    np.testing.assert_allclose(np.load("out.npy")[0], expected.transpose(2, 0, 1).ravel(), atol=1e-5)
+    np.testing.assert_allclose(
+        np.load("out.npy")[0], expected.transpose(2, 0, 1).ravel(), atol=1e-5
+    )
 
 
 def test_texts_through_a_folder_and_through_its_onnx_file():
@@ -109,7 +114,9 @@ def test_texts_through_a_folder_and_through_its_onnx_file():
     model.save_onnx(folder / "onnx" / "model.onnx")
     for path in (folder, folder / "onnx" / "model.onnx"):
         first, second = results("run", path, "--text", TEXT, "--text", "a dog")
-        assert first["outputs"][0]["values"] == pytest.approx(model.predict(inputs).ravel(), abs=1e-5)
+        assert first["outputs"][0]["values"] == pytest.approx(
+            model.predict(inputs).ravel(), abs=1e-5
+        )
         assert second["input"] == "a dog"
 
 
@@ -130,7 +137,11 @@ def test_pooling_leaves_out_the_padding():
     flags = "embed", ENCODERS / "bert", "--text", TEXT, "--text", TEXT * 3
     tokens = model.predict(inputs)[0]
     assert tokens.ndim == 2
-    for pooling, expected in {"mean": tokens.mean(0), "first": tokens[0], "last": tokens[-1]}.items():
+    for pooling, expected in {
+        "mean": tokens.mean(0),
+        "first": tokens[0],
+        "last": tokens[-1],
+    }.items():
         found = results(*flags, "--pooling", pooling)[0]["embedding"]
         assert found == pytest.approx(expected, abs=1e-5)
 
@@ -143,7 +154,7 @@ def test_the_explanation_of_a_picture():
     np.testing.assert_array_equal(np.load("map.npy"), expected)
     assert (found["class"], found["method"]) == (1, "grad-cam")
     assert found["gain"] == model.score_explanation(picture, expected, target=1)[0].gain
-    assert px.load_picture("map.png").shape[2] == 3
+    assert px.ops.picture_load("map.png").shape[2] == 3
     page = Path("why.html").read_text()
     assert PICTURE.name in page and str(PICTURE.parent) not in page
 
@@ -161,7 +172,7 @@ def test_the_explanations_of_texts():
 
 
 def test_generate_uses_the_template_if_there_is_one(chatty):
-    model, tokenizer = px.Model.load_pretrained(chatty), px.Tokenizer.load(chatty)
+    model, tokenizer = px.Model.load_pretrained(chatty), px.Tokenizer(chatty)
     asked = tokenizer.encode_chat([{"role": "user", "content": TEXT}])
     cases = [(DATA / "llama",), (chatty, "--raw"), (chatty,)]
     for flags, prompt in zip(cases, [tokenizer.encode(TEXT)] * 2 + [asked], strict=True):
@@ -171,7 +182,7 @@ def test_generate_uses_the_template_if_there_is_one(chatty):
 
 
 def test_chat_keeps_the_conversation(chatty):
-    model, tokenizer = px.Model.load_pretrained(chatty), px.Tokenizer.load(chatty)
+    model, tokenizer = px.Model.load_pretrained(chatty), px.Tokenizer(chatty)
     first, second = results("chat", chatty, "--tokens", "2", stdin="a\r\n\nb\n")
     turns = ("user", "a"), ("assistant", first["text"]), ("user", "b")
     prompt = tokenizer.encode_chat([{"role": role, "content": text} for role, text in turns])

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from command import COMMAND, DATA, PARCELS, refusal, results, run
 
-ASKED = "Distance km;note;service;weight_kg;length_cm\n3,5;x;standard;1,5;20\n900;y;Express;28;110\n"
+ASKED = (
+    "Distance km;note;service;weight_kg;length_cm\n3,5;x;standard;1,5;20\n900;y;Express;28;110\n"
+)
 
 
 def write(name, header, rows):
@@ -50,7 +52,9 @@ def test_numbers():
     flags = "--target", "price", "--ignore", "vehicle", "--save", "model"
     assert results("table", "train", PARCELS, *flags)[0]["score"] > 0.9
     # By the formula of data/tables they cost 5.0 and 58.2, and the length adds nothing.
-    assert numbers(answers("predict", "asked"), "predicted price") == pytest.approx([5, 58.2], abs=5)
+    assert numbers(answers("predict", "asked"), "predicted price") == pytest.approx(
+        [5, 58.2], abs=5
+    )
     far = answers("explain", "asked")[1]
     assert abs(float(far["length_cm"])) < 2 < float(far["service"]) < 10 < float(far["distance_km"])
 

@@ -63,7 +63,9 @@ def expect_command_works(command):
     shutil.copy(ROOT / "data" / "tables" / "parcels.csv", ".")
     shutil.copytree(data / "encoders" / "resnet", "resnet-50")
     shutil.copytree(data / "llama", "SmolLM2-135M-Instruct")
-    lines = [own for own in blocks("README.md", "sh")[0].splitlines() if own.startswith("pulsatrix")]
+    lines = [
+        own for own in blocks("README.md", "sh")[0].splitlines() if own.startswith("pulsatrix")
+    ]
     classes, _, reply, training = (run(own.replace("pulsatrix", str(command), 1)) for own in lines)
     assert "%" in classes and reply.strip() and "recall" in training
     assert "cat.jpg" in Path("why.html").read_text()

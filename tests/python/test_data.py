@@ -25,7 +25,9 @@ def test_a_table_gives_tensors_columns_and_a_schema(birds, device, tmp_path):
     assert_array_equal(table.targets, [1, 0, 0])
     assert table.columns == (
         px.Column(name="span", classes=(), typical=1, filled=1, unknown=0, is_date=False),
-        px.Column(name="colour", classes=("black", "grey"), typical=0, filled=0, unknown=0, is_date=False),
+        px.Column(
+            name="colour", classes=("black", "grey"), typical=0, filled=0, unknown=0, is_date=False
+        ),
     )
     assert (len(table), table.target.classes) == (3, ("crow", "heron"))
 

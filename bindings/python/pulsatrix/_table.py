@@ -56,7 +56,7 @@ class Table:
         device: Device | None = None,
         **options: Unpack[TableOptions],
     ) -> None:
-        """Reads a CSV or TSV file. A `target` is always read, that of a `schema` only `with_targets`."""
+        """Reads a CSV or TSV file. The target of a `schema` is read only `with_targets`."""
         call = Call(device)
         settings = call.struct("px_table_options", options)
         settings.columns, settings.column_count = call.texts(columns)
@@ -95,5 +95,10 @@ def _column(table: Any, index: int) -> Column:
         check(lib.px_table_class_name(table, index, number, label))
         classes.append(string(label[0]))
     return Column(
-        name=string(found.name), classes=tuple(classes), typical=found.typical, filled=found.filled, unknown=found.unknown, is_date=bool(found.is_date),
+        name=string(found.name),
+        classes=tuple(classes),
+        typical=found.typical,
+        filled=found.filled,
+        unknown=found.unknown,
+        is_date=bool(found.is_date),
     )

@@ -117,6 +117,7 @@ ENUMS: dict[str, dict[str, int]] = {
     },
     "px_missing": {"refuse": 0, "drop": 1, "mean": 2, "fill": 3},
     "px_similar_labels": {"refuse": 0, "merge": 1, "keep": 2},
+    "px_dates": {"refuse": 0, "detect": 1, "day_first": 2, "month_first": 3},
     "px_name_mismatch": {"name_missing": 0, "name_unexpected": 1},
 }
 
@@ -316,6 +317,8 @@ FIELDS: dict[str, dict[str, str]] = {
         "header_line": "int64_t",
         "similar_labels": "px_similar_labels",
         "encoding": "const char *",
+        "dates": "px_dates",
+        "allow_unknown_labels": "px_bool",
     },
     "px_weights_options": {"flags": "uint64_t", "prefix": "const char *"},
     "px_pretrained_options": {

@@ -4226,9 +4226,9 @@ def tensor_save(tensor: Operand, path: FilePath, *, device: Device | None = None
 
 
 def picture_load(path: FilePath, *, device: Device | None = None) -> Tensor:
-    """Decodes a PNG or JPEG of up to 2^26 pixels into u8 of (height, width, 3): red, green and
-    blue. Grey is repeated, and the picture is turned upright as its EXIF orientation says.
-    Transparency and colour profiles are ignored.
+    """Decodes a PNG, JPEG, WebP or BMP of up to 2^26 pixels into u8 of (height, width, 3): red,
+    green and blue. Grey is repeated, and the picture is turned upright as its EXIF
+    orientation says. Transparency and colour profiles are ignored.
     """
     call = Call(device)
     result = ffi.new("px_tensor *")

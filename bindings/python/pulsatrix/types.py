@@ -410,6 +410,17 @@ it.
 - keep: They are different classes.
 """
 
+Dates: TypeAlias = Literal["refuse", "detect", "day_first", "month_first"]
+"""- refuse: They raise `DataError`, unless a schema has the column as dates.
+
+- detect: They are read. The first rows, or else the schema, must show whether 03/04/2025 has
+the day or the month first.
+
+- day_first: They are read, and 03/04/2025 is in April.
+
+- month_first: They are read, and 03/04/2025 is in March.
+"""
+
 NameMismatch: TypeAlias = Literal["name_missing", "name_unexpected"]
 
 
@@ -909,6 +920,12 @@ class TableOptions(TypedDict, total=False):
     encoding: str
     """The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
     "utf-16le". With None, the default, a byte-order mark decides, or else it is detected.
+    """
+    dates: Dates
+    """Default: "refuse"."""
+    allow_unknown_labels: bool
+    """Whether a feature's label that the schema lacks becomes -1, and is no error. Default:
+    False.
     """
 
 

@@ -104,7 +104,9 @@ def made(tmp_path_factory):
     px.Tokenizer(DATA / "llama").save(chat)
     (chat / "chat_template.jinja").write_text(TEMPLATE)
 
-    rows = [f"{text} {n},{label}" for n in range(10) for text, label in [("a", "good"), ("b", "bad")]]
+    rows = [
+        f"{text} {n},{label}" for n in range(10) for text, label in [("a", "good"), ("b", "bad")]
+    ]
     (folder / "reviews.csv").write_text("\n".join(["text,label", *rows, ""]))
     return {path.name: path for path in folder.iterdir()}
 

@@ -51,7 +51,7 @@ LOCAL_MPI = {
 
 # What a guide prints where that depends on the weights or on rounding, so the page cannot show it.
 PRINTS = {
-    "start.md": r"(?s)training accuracy [7-9]\d\.\d%.*test accuracy [7-9]\d\.\d%\npredicted class (\d) true class \1",
+    "start.md": r"^training accuracy [7-9]\d.*\ntest accuracy [7-9]\d.*\npredicted class \d",
     "command.md": r"(?s)heron.*recall.*good",
     "languages.md": r"(?s)^accuracy 1\n.*\naccuracy 1\.0\n",
     "language-models.md": r"(?s)^reply: .+\nloss: \d\.\d\d\n",

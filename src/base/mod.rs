@@ -1,5 +1,6 @@
 //! Vocabulary that every other module shares.
 
+mod allocation;
 mod axes;
 mod dims;
 mod dtype;
@@ -7,13 +8,13 @@ mod elements;
 mod fault;
 mod global;
 mod layout;
+mod lock;
 pub mod log;
 pub mod philox;
-mod room;
 mod scalar;
-mod turn;
 pub mod waits;
 
+pub use allocation::{check_free_memory, reserve, zeroed};
 pub use axes::{Axes, Axis};
 pub use dims::{Dims, MAX_RANK};
 pub use dtype::Dtype;
@@ -21,9 +22,8 @@ pub use fault::{Context, Error, ErrorKind, Result};
 pub(crate) use fault::{ensure, error};
 pub use global::Global;
 pub use layout::Layout;
-pub use room::{expect_room, reserve, zeroed};
+pub use lock::Lock;
 pub use scalar::Scalar;
-pub use turn::Turn;
 
 /// Declares a fieldless enum with its names, listed in the order of the ABI's constants.
 macro_rules! named_enum {

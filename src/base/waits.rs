@@ -56,18 +56,18 @@ impl Drop for Claim<'_> {
 
 /// Tries for a lock again and again, each time for so long, unless it can never come.
 #[cold]
-pub fn for_turn(owner: &str, holder: &Holder, attempt: &mut dyn FnMut(Duration) -> bool) -> Result {
+pub fn for_lock(owner: &str, holder: &Holder, attempt: &mut dyn FnMut(Duration) -> bool) -> Result {
     // Nearly every wait is over by then.
     if attempt(REVIEW) {
         return Ok(());
     }
     WAITS.write().push((this_thread(), holder.clone()));
     loop {
-        let has_turn = attempt(REVIEW);
+        let has_lock = attempt(REVIEW);
         // Under one lock, so that only one thread of a ring gives up.
         let mut waits = WAITS.write();
-        let outlook = if has_turn { Ok(()) } else { review(owner, holder, &waits) };
-        if has_turn || outlook.is_err() {
+        let outlook = if has_lock { Ok(()) } else { review(owner, holder, &waits) };
+        if has_lock || outlook.is_err() {
             waits.retain(|(thread, _)| *thread != this_thread());
             return outlook;
         }

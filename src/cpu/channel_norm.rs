@@ -8,10 +8,10 @@ use super::element::with_real;
 use super::elementwise::store_gradient;
 use super::images::{Images, Patch};
 use super::matrix::steps;
+use super::rows::Rows;
 use super::simd::{Part, Real, Simd, Span, Vector, dispatch, each_part, map_vectors};
 use super::strip::Strip;
 use super::team::Team;
-use super::walk::Rows;
 use super::workspace::{Slots, Workspace};
 use super::{Cpu, Split, for_rows};
 use crate::base::Result;
@@ -39,7 +39,7 @@ impl Kernels for Cpu {
 struct Shares {
     simd: Simd,
     /// A batch without pixels of its own is taken as one image.
-    is_turned: bool,
+    is_transposed: bool,
     samples: usize,
     channels: usize,
     pixels: usize,
@@ -52,14 +52,14 @@ impl Shares {
         let groups = if let Statistics::Groups(groups) = statistics { Some(groups) } else { None };
         let (samples, channels, pixels) =
             (x.shape()[0], x.shape()[1], x.shape()[2..].iter().product());
-        let is_turned = pixels == 1 && groups.is_none();
-        let (samples, pixels) = if is_turned { (1, samples) } else { (samples, pixels) };
-        Self { simd, is_turned, samples, channels, pixels, groups }
+        let is_transposed = pixels == 1 && groups.is_none();
+        let (samples, pixels) = if is_transposed { (1, samples) } else { (samples, pixels) };
+        Self { simd, is_transposed, samples, channels, pixels, groups }
     }
 
     fn images(&self, view: &View) -> Images {
         let images = Images::new(self.simd, view);
-        if self.is_turned { images.swapped(0, 2) } else { images }
+        if self.is_transposed { images.swapped(0, 2) } else { images }
     }
 
     fn chunks(&self) -> usize {

@@ -90,10 +90,10 @@ impl Tile {
         let aligned = self.addresses.iter().all(|address| address.is_multiple_of(size));
         match size {
             4 if whole && aligned && self.dtypes[0] == self.dtypes[1] => {
-                dispatch!(simd, turn::<f32>(self))
+                dispatch!(simd, transpose::<f32>(self))
             }
             8 if whole && aligned && self.dtypes[0] == self.dtypes[1] => {
-                dispatch!(simd, turn::<f64>(self))
+                dispatch!(simd, transpose::<f64>(self))
             }
             _ => (0..self.down.extent).for_each(|row| {
                 convert(self.dtypes, &self.row(simd, 1, row), &self.row(simd, 0, row))
@@ -118,7 +118,7 @@ impl Tile {
 }
 
 #[inline(always)]
-fn turn<V: Vector>(tile: &Tile) {
+fn transpose<V: Vector>(tile: &Tile) {
     let (dst, src) = (tile.addresses[0] as *mut V::Lane, tile.addresses[1] as *const V::Lane);
     let (dst_pitch, src_pitch) = (tile.down.strides[0], tile.across.strides[1]);
     let side = TRANSPOSE_BYTES / size_of::<V::Lane>();

@@ -33,6 +33,7 @@ mod retention;
 mod rl;
 mod rope;
 mod row_blocks;
+mod rows;
 mod scan;
 mod select;
 mod simd;

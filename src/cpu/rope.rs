@@ -2,9 +2,9 @@ use std::cell::Cell;
 
 use super::Cpu;
 use super::element::with_real;
+use super::rows::Rows;
 use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, math};
 use super::strip::Stage;
-use super::walk::Rows;
 use crate::base::Result;
 use crate::ops::Checked;
 use crate::ops::attention::MAX_HEAD_SIZE;

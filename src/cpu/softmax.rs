@@ -3,11 +3,11 @@ use std::cell::Cell;
 use super::columns::{COLUMNS, Columns, Lines, sum_down};
 use super::element::{Element, with_real};
 use super::elementwise::{combine, write_gradient};
+use super::rows::Rows;
 use super::simd::{
     Real, Simd, Span, Vector, dispatch, each_part, map_vectors, math, max_of, sum_of,
 };
 use super::strip::{Stage, Strip};
-use super::walk::Rows;
 use super::{Cpu, for_rows};
 use crate::base::Result;
 use crate::memory::View;

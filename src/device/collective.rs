@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Device;
-use crate::base::{Dtype, Result, Turn, ensure, error, zeroed};
+use crate::base::{Dtype, Lock, Result, ensure, error, zeroed};
 use crate::gpu::Event;
 use crate::memory::{MemoryKind, Tensor, View, with_host_bytes};
 
@@ -42,7 +42,7 @@ pub struct Collective {
     rank: usize,
     ranks: usize,
     bucket_bytes: usize,
-    channel: Turn<Channel>,
+    channel: Lock<Channel>,
 }
 
 struct Channel {
@@ -57,7 +57,7 @@ impl Collective {
         bucket_bytes: usize,
         transport: Box<dyn Transport>,
     ) -> Self {
-        let channel = Turn::new("collective", Channel { transport, failure: None });
+        let channel = Lock::new("collective", Channel { transport, failure: None });
         Self { rank, ranks, bucket_bytes, channel }
     }
 

@@ -15,7 +15,7 @@ pub(super) struct Composition<'a> {
 }
 
 impl Composition<'_> {
-    pub fn room(&mut self, shape: &Dims) -> Result<View> {
+    pub fn scratch(&mut self, shape: &Dims) -> Result<View> {
         let tensor = self.device.tensor(self.dtype, *shape)?;
         let view = tensor.view();
         self.temporaries.push(tensor);

@@ -32,7 +32,7 @@ impl Composition<'_> {
         let dz = match derivative.op {
             UnaryOp::Identity => self.with_even_rows(dy)?,
             _ => {
-                let dx = self.room(dy.shape())?;
+                let dx = self.scratch(dy.shape())?;
                 self.ops.push(UnaryBackward { derivative, dy, mode: WriteMode::Overwrite, dx })?;
                 dx
             }
@@ -56,7 +56,7 @@ impl Composition<'_> {
         if src.as_rows().is_some() {
             return Ok(src);
         }
-        let dst = self.room(src.shape())?;
+        let dst = self.scratch(src.shape())?;
         self.ops.push(Cast { src, dst }).map(|()| dst)
     }
 }

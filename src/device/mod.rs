@@ -30,7 +30,7 @@ pub use relevance::{Applied, Bound};
 
 use self::backend::Backend;
 use self::queue::Queue;
-use crate::base::{Dims, Dtype, ErrorKind, Result, Turn, ensure};
+use crate::base::{Dims, Dtype, ErrorKind, Lock, Result, ensure};
 use crate::cpu::{SimdLevel, is_helper_thread};
 use crate::gpu::{Context, Event, Gpu, Pool};
 use crate::memory::{
@@ -41,7 +41,7 @@ use crate::ops::{Checked, Operand, Prepared, Primitive, Runnable, bind};
 
 pub struct Device {
     location: Location,
-    queue: Turn<Queue>,
+    queue: Lock<Queue>,
     ledger: Arc<Ledger>,
     heap: Arc<dyn Heap>,
     /// The heap, unless the host brought an allocator.
@@ -172,7 +172,7 @@ impl Device {
         self.queue.try_take(|queue| queue.launch(Checked::new(op, self.id())?.erased()))
     }
 
-    /// Queues ops that were prepared for this device, in one turn.
+    /// Queues ops that were prepared for this device, under one lock.
     pub fn replay<'a>(&self, ops: impl IntoIterator<Item = &'a Prepared>) -> Result {
         self.sequence(|| {
             self.queue.take(|queue| {
@@ -184,7 +184,7 @@ impl Device {
     }
 
     /// Runs ops that are likely to come again, which a GPU then replays as one graph. No other
-    /// thread gets a turn meanwhile, so `work` must not call the host. Nor may it drop a tensor,
+    /// thread gets the lock meanwhile, so `work` must not call the host. Nor may it drop a tensor,
     /// whose memory could be cleared for its next owner before the collected ops have run.
     pub fn sequence<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
         // A helper runs beside the host's callback, whose own GPU calls a capture could make fail.

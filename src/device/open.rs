@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use super::{Backend, Criterion, Device, GpuParts, Location};
 use crate::base::log::{Level, log};
-use crate::base::{Context as _, Named, Result, Turn, ensure, error, named_enum};
+use crate::base::{Context as _, Lock, Named, Result, ensure, error, named_enum};
 use crate::cpu::{Cpu, Simd, SimdLevel};
 use crate::gpu::driver::Vendor;
 use crate::gpu::{Context, Gpu, Pool};
@@ -130,7 +130,7 @@ impl Device {
         };
         Self {
             location,
-            queue: Turn::new("device", super::queue::Queue::new(backend)),
+            queue: Lock::new("device", super::queue::Queue::new(backend)),
             ledger,
             heap,
             allocator,

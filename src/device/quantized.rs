@@ -24,7 +24,7 @@ impl Device {
         let (format, cols, pieces) = (out.format, out.shape[1], pieces_of(out, unit));
         let most = pieces.clone().next().map_or(0, |rows| rows.len());
         let staging = self.host().tensor(Dtype::F32, [most, cols])?;
-        let (mut values, mut panels) = (zeroed::<f32>(most * cols)?, room_for(out, most)?);
+        let (mut values, mut panels) = (zeroed::<f32>(most * cols)?, allocate_panels(out, most)?);
         for rows in pieces {
             let (mut staged, values) =
                 (staging.slice(0..rows.len()), &mut values[..rows.len() * cols]);
@@ -63,7 +63,7 @@ impl Device {
     ) -> Result {
         let pieces = pieces_of(out, unit);
         let most = pieces.clone().next().map_or(0, |rows| rows.len());
-        let (mut stored, mut panels) = (room_for(out, most)?, room_for(out, most)?);
+        let (mut stored, mut panels) = (allocate_panels(out, most)?, allocate_panels(out, most)?);
         for rows in pieces {
             let stored = &mut stored[..rows.len() * out.format.row_bytes(out.shape[1])];
             fill(rows.clone(), stored)?;
@@ -77,7 +77,8 @@ impl Device {
     pub fn read_blocks(&self, weight: &Quantized, unit: usize, take: Visit<[u8]>) -> Result {
         let (pieces, panel_bytes) = (pieces_of(weight, unit), weight.panel_bytes());
         let most = pieces.clone().next().map_or(0, |rows| rows.len());
-        let (mut stored, mut panels) = (room_for(weight, most)?, room_for(weight, most)?);
+        let (mut stored, mut panels) =
+            (allocate_panels(weight, most)?, allocate_panels(weight, most)?);
         for rows in pieces {
             let blocks = weight.rows(rows.clone()).blocks;
             self.read(&blocks, &mut panels[..blocks.count()])?;
@@ -115,6 +116,6 @@ fn pieces_of(weight: &Quantized, unit: usize) -> impl Iterator<Item = Range<usiz
     Quantized::pieces(weight.shape, PIECE_WEIGHTS, whole_panels)
 }
 
-fn room_for(weight: &Quantized, rows: usize) -> Result<Vec<u8>> {
+fn allocate_panels(weight: &Quantized, rows: usize) -> Result<Vec<u8>> {
     zeroed(rows.div_ceil(PANEL_ROWS) * weight.panel_bytes())
 }

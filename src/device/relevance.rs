@@ -62,7 +62,7 @@ impl Composition<'_> {
         if src.dtype() == self.dtype && src.is_packed() {
             return Ok(src);
         }
-        let dst = self.room(src.shape())?;
+        let dst = self.scratch(src.shape())?;
         self.ops.push(Cast { src, dst }).map(|()| dst)
     }
 
@@ -70,7 +70,7 @@ impl Composition<'_> {
         match *bound {
             Bound::Tensor(ref tensor) => Ok(tensor.view()),
             Bound::Number(value) => {
-                let out = self.room(&Dims::SCALAR)?;
+                let out = self.scratch(&Dims::SCALAR)?;
                 self.ops.push(Fill { value: Scalar::Real(value), out }).map(|()| out)
             }
         }
@@ -160,7 +160,7 @@ impl Device {
         self.compose(x.dtype().computed(), &operands, |own| {
             let (x, weight) = (own.wide(x)?, own.wide(weight)?);
             let bias = bias.map(|bias| own.wide(bias)).transpose()?;
-            let output = rule.reads_output().then(|| own.room(&shape)).transpose()?;
+            let output = rule.reads_output().then(|| own.scratch(&shape)).transpose()?;
             if let Some(output) = output {
                 map.forward(&mut own.ops, [x, weight], bias, WriteMode::Overwrite, output)?;
             }
@@ -178,15 +178,15 @@ impl Device {
                     .map(|[low, high]| Ok([own.bound(low)?, own.bound(high)?]))
                     .transpose()?,
                 relevance,
-                room: Room {
-                    like_input: own.room(x.shape())?,
-                    like_weight: Room::holds_weight(&rule, false)
-                        .then(|| own.room(weight.shape()))
+                scratch: Scratch {
+                    like_input: own.scratch(x.shape())?,
+                    like_weight: Scratch::holds_weight(&rule, false)
+                        .then(|| own.scratch(weight.shape()))
                         .transpose()?,
-                    like_bias: own.room(&outputs)?,
-                    like_output: own.room(&shape)?,
+                    like_bias: own.scratch(&outputs)?,
+                    like_output: own.scratch(&shape)?,
                 },
-                out: if is_direct { out } else { own.room(x.shape())? },
+                out: if is_direct { out } else { own.scratch(x.shape())? },
             };
             op.lower(&mut own.ops)?;
             if is_direct { Ok(()) } else { own.ops.push(Cast { src: op.out, dst: out }) }
@@ -224,7 +224,7 @@ impl Device {
         ];
 
         self.compose(a.dtype().computed(), &operands, |own| {
-            let (product, mode) = (own.room(&shape)?, WriteMode::Overwrite);
+            let (product, mode) = (own.scratch(&shape)?, WriteMode::Overwrite);
             if !of_matrices {
                 own.ops.push(Apportion::of(a, product).times(b))?;
                 return outs.into_iter().flatten().try_for_each(|out| {
@@ -238,7 +238,7 @@ impl Device {
             let factors = [(a, [product, b.transposed()]), (b, [a.transposed(), product])];
             for ((factor, [left, right]), out) in factors.into_iter().zip(outs) {
                 let Some(out) = out else { continue };
-                let gradient = own.room(factor.shape())?;
+                let gradient = own.scratch(factor.shape())?;
                 own.ops.push(Gemm::product(left, right, mode, gradient))?;
                 own.ops.push(Apportion::of(gradient, out).times(factor))?;
             }
@@ -263,7 +263,7 @@ impl Device {
             Operand::output("out", &out).may_equal(&["x", "y", "relevance"]),
         ];
         self.compose(x.dtype().computed(), &operands, |own| {
-            let sums = own.room(&x.shape().with(axis, 1))?;
+            let sums = own.scratch(&x.shape().with(axis, 1))?;
             SoftmaxRelevance { x, y, relevance, axis, sums, out }.lower(&mut own.ops)
         })
     }
@@ -286,13 +286,13 @@ impl Device {
             Operand::output("out", &out),
         ];
         self.compose(x.dtype().computed(), &operands, |own| {
-            let (x, dx, mode) = (own.wide(x)?, own.room(x.shape())?, WriteMode::Overwrite);
+            let (x, dx, mode) = (own.wide(x)?, own.scratch(x.shape())?, WriteMode::Overwrite);
             if pooling.op == PoolOp::Max {
                 let dy = own.wide(relevance)?;
                 own.ops.push(PoolBackward { pooling, x: Some(x), dy, mode, dx })?;
                 return own.ops.push(Cast { src: dx, dst: out });
             }
-            let dy = own.room(&shape)?;
+            let dy = own.scratch(&shape)?;
             own.ops.push(Pool { pooling, x, out: dy })?;
             own.ops.push(Apportion::of(relevance, dy).over(dy, eps))?;
             own.ops.push(PoolBackward { pooling, x: None, dy, mode, dx })?;

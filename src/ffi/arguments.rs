@@ -223,7 +223,7 @@ pub(super) fn provide<T>(out: Option<&mut MaybeUninit<T>>, value: T) {
     }
 }
 
-pub(super) fn check_room<T>(name: &str, first: *mut T, capacity: usize) -> Result {
+pub(super) fn check_buffer<T>(name: &str, first: *mut T, capacity: usize) -> Result {
     ensure!(
         capacity == 0 || !first.is_null(),
         Argument,

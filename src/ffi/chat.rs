@@ -7,7 +7,7 @@ use super::arguments::*;
 use super::guard::guard;
 use super::handles::{self, Handle};
 use super::{PX_TOKENIZER_NO_SPECIAL, px_bool, px_status, px_tokenizer};
-use crate::base::{Turn, reserve};
+use crate::base::{Lock, reserve};
 use crate::io::tokenizer::{ChatOptions, Decoder, Ending};
 
 #[repr(C)]
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn px_tokenizer_encode_chat(
             )
         };
         let (token_count, mut messages) = (required("token_count", token_count)?, Vec::new());
-        check_room("tokens", tokens, capacity)?;
+        check_buffer("tokens", tokens, capacity)?;
         reserve(&mut messages, message_count)?;
         messages.extend(roles.into_iter().zip(contents).map(<[&str; 2]>::from));
         let ids = handles::get("tokenizer", tokenizer)?.encode_chat(&messages, &options)?;
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn px_tokenizer_encode_chat(
 pub struct px_decoder;
 
 impl Handle for px_decoder {
-    type Object = Turn<Decoder>;
+    type Object = Lock<Decoder>;
     const KIND: usize = 10;
 }
 
@@ -126,7 +126,7 @@ pub unsafe extern "C" fn px_decoder_create(
         produce("out", out, || {
             let decoder =
                 Decoder::new(handles::get("tokenizer", tokenizer)?, &stop_strings, flags == 0)?;
-            handles::insert(Turn::new("decoder", decoder))
+            handles::insert(Lock::new("decoder", decoder))
         })
     })
 }
@@ -159,7 +159,7 @@ pub unsafe extern "C" fn px_decoder_push(
             array("tokens", tokens, token_count, isize::MAX as usize / size_of::<i32>())
         }?;
         let text_bytes = required("text_bytes", text_bytes)?;
-        check_room("text", text, capacity)?;
+        check_buffer("text", text, capacity)?;
         known_flags("flags", flags, PX_DECODER_END)?;
         handles::get("decoder", decoder)?.take(|decoder| {
             let mut next = decoder.clone();

@@ -39,7 +39,7 @@ pub unsafe extern "C" fn px_model_get_metadata(
         // SAFETY: a string, as documented.
         let (key, value_bytes) =
             (unsafe { text("key", key) }?, required("value_bytes", value_bytes)?);
-        check_room("value", value, capacity)?;
+        check_buffer("value", value, capacity)?;
         let stored = open_model(model)?.metadata(key)?;
         value_bytes.write(stored.len());
         // SAFETY: NULL, or room for `capacity`, as documented.

@@ -6,7 +6,7 @@ use super::guard::guard;
 use super::operands::{operand, ports};
 use super::relevance::{read_bounds, read_rule};
 use super::{PX_NO_NODE, px_bool, px_lrp_options, px_node, px_status, px_tensor};
-use crate::base::{Context, Result, ensure, expect_room};
+use crate::base::{Context, Result, check_free_memory, ensure};
 use crate::graph::{Condition, Focus, MAX_NODES, MAX_PORTS, NodeId, RuleSettings};
 use crate::model::{Classes, Request, Target};
 use crate::ops::relevance::{Rule, RuleKind};
@@ -262,7 +262,7 @@ unsafe fn read_conditions(options: &px_explain_options) -> Result<Vec<Condition>
             array("condition_channels", options.condition_channels, count, MAX_CONDITIONS)?,
         )
     };
-    expect_room(count * size_of::<Condition>())?;
+    check_free_memory(count * size_of::<Condition>())?;
     let mut by_node = BTreeMap::<_, Vec<_>>::new();
     for (&node, &channel) in nodes.iter().zip(channels) {
         by_node.entry(node as NodeId).or_default().push(channel);

@@ -82,7 +82,7 @@ pub unsafe extern "C" fn px_text_load(
         // SAFETY: a string, and a string or NULL, as documented.
         let (path, encoding) = unsafe { (file_path(path)?, optional_text("encoding", encoding)?) };
         let text_bytes = required("text_bytes", text_bytes)?;
-        check_room("text", text, capacity)?;
+        check_buffer("text", text, capacity)?;
         let loaded = text::load(path, encoding.map(encoding_named).transpose()?)?;
         text_bytes.write(loaded.len());
         // SAFETY: NULL, or room for `capacity`, as documented.

@@ -34,7 +34,7 @@ pub unsafe extern "C" fn px_model_label(
 ) -> px_status {
     guard("px_model_label", || {
         let label_bytes = required("label_bytes", label_bytes)?;
-        check_room("label", label, capacity)?;
+        check_buffer("label", label, capacity)?;
         let name = open_model(model)?.label(index)?;
         label_bytes.write(name.len());
         // SAFETY: NULL, or room for `capacity`, as documented.

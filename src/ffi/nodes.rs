@@ -78,7 +78,7 @@ pub unsafe extern "C" fn px_model_describe(
 ) -> px_status {
     guard("px_model_describe", || {
         let (model, bytes) = (open_model(model)?, required("bytes", bytes)?);
-        check_room("text", text, capacity)?;
+        check_buffer("text", text, capacity)?;
         let description = model.inspect(|graph| graph.describe())?;
         bytes.write(description.len());
         // SAFETY: `text` is NULL or has room for `capacity`, as documented.

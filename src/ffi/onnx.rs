@@ -117,7 +117,7 @@ unsafe fn give_text(
     make: impl FnOnce() -> crate::base::Result<String>,
 ) -> crate::base::Result {
     let text_bytes = required("text_bytes", text_bytes)?;
-    check_room("text", text, capacity)?;
+    check_buffer("text", text, capacity)?;
     let made = make()?;
     text_bytes.write(made.len());
     // SAFETY: the caller's promise.

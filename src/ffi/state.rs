@@ -10,7 +10,7 @@ use super::operands::ports;
 
 use super::model::open_model;
 use super::{px_device, px_model, px_status, px_tensor};
-use crate::base::Turn;
+use crate::base::Lock;
 
 use crate::model::Stream;
 
@@ -19,7 +19,7 @@ use crate::model::Stream;
 pub struct px_state;
 
 impl Handle for px_state {
-    type Object = Turn<Stream>;
+    type Object = Lock<Stream>;
     const KIND: usize = 6;
 }
 
@@ -35,7 +35,7 @@ pub extern "C" fn px_state_create(
     guard("px_state_create", || {
         let max_length = Some(extent("max_length", max_length)?).filter(|&length| length > 0);
         produce("out", out, || {
-            handles::insert(Turn::new("state", Stream::new(&open_device(device)?, max_length)?))
+            handles::insert(Lock::new("state", Stream::new(&open_device(device)?, max_length)?))
         })
     })
 }
@@ -73,7 +73,7 @@ pub extern "C" fn px_state_clone(
     guard("px_state_clone", || {
         produce("out", out, || {
             let copy = handles::get("state", state)?.take(|stream| stream.duplicate())?;
-            handles::insert(Turn::new("state", copy))
+            handles::insert(Lock::new("state", copy))
         })
     })
 }
@@ -89,7 +89,7 @@ pub unsafe extern "C" fn px_state_lengths(
 ) -> px_status {
     guard("px_state_lengths", || {
         let count = required("count", count)?;
-        check_room("lengths", lengths, capacity)?;
+        check_buffer("lengths", lengths, capacity)?;
         let own = handles::get("state", state)?.take(|stream| stream.lengths())?;
         count.write(own.len());
         // SAFETY: NULL, or room for `capacity`, as documented.

@@ -8,7 +8,7 @@ use super::guard::guard;
 use super::handles::{self, Handle};
 use super::tensor::give;
 use super::{PX_DTYPE_F32, px_bool, px_device, px_dtype, px_status, px_tensor};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 use crate::io::table::{self, Column, Header, Mark, Options, Table};
 use crate::io::text::encoding_named;
 
@@ -320,7 +320,7 @@ impl OpenTable {
             .all()
             .flat_map(|column| column.classes.iter().flatten().chain([&column.name]));
         // Escaped in JSON a byte may become six, in a string that grows by doubling and is copied.
-        expect_room(texts.map(|text| 128 + 20 * text.len()).sum())?;
+        check_free_memory(texts.map(|text| 128 + 20 * text.len()).sum())?;
         let terminated = |text: &String| CString::new(&**text).unwrap_or_default();
         let schema =
             serde_json::to_string(&table.schema).map_err(|cause| error!(Internal, "{cause}"))?;

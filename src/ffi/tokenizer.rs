@@ -78,7 +78,7 @@ pub unsafe extern "C" fn px_tokenizer_encode(
         // SAFETY: an array with its count, as documented.
         let text = unsafe { array("text", text.cast::<u8>(), text_bytes, isize::MAX as usize) }?;
         let token_count = required("token_count", token_count)?;
-        check_room("tokens", tokens, capacity)?;
+        check_buffer("tokens", tokens, capacity)?;
         let options = encode_options(flags)?;
         let ids = handles::get("tokenizer", tokenizer)?.encode(text, options)?;
         token_count.write(ids.len());
@@ -107,7 +107,7 @@ pub unsafe extern "C" fn px_tokenizer_decode(
             array("tokens", tokens, token_count, isize::MAX as usize / size_of::<i32>())
         }?;
         let text_bytes = required("text_bytes", text_bytes)?;
-        check_room("text", text, capacity)?;
+        check_buffer("text", text, capacity)?;
         known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL)?;
         let decoded = handles::get("tokenizer", tokenizer)?.decode(ids, flags == 0)?;
         text_bytes.write(decoded.len());

@@ -34,7 +34,7 @@ impl Pool {
 
     /// Runs a call that takes the card's memory, and if that has run out, once more without the kept
     /// blocks. The call must have no effect when it fails, and this thread must not be capturing.
-    pub fn making_room<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<R> {
+    pub fn retrying_after_release<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<R> {
         match call() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.give_back();
@@ -64,7 +64,7 @@ impl Allocator for Pool {
             .and_then(Vec::pop);
         let fresh = || self.context.with(|driver| driver.allocate(size, kind));
         let address = reused
-            .map_or_else(|| self.making_room(fresh), Ok)
+            .map_or_else(|| self.retrying_after_release(fresh), Ok)
             .within(format_args!("cannot allocate {bytes} bytes of {kind} memory"))?;
         // SAFETY: the block is new, and goes back unused if it cannot be cleared.
         unsafe {

@@ -177,7 +177,8 @@ impl Gpu {
             return Ok(());
         }
         let find = || self.programs.function(family, kernel, variant, constants.clone());
-        let (function, blocks) = (self.pool.making_room(find)?, blocks.min(MAX_BLOCKS) as u32);
+        let (function, blocks) =
+            (self.pool.retrying_after_release(find)?, blocks.min(MAX_BLOCKS) as u32);
         self.submit(Command::Launch {
             function,
             blocks,

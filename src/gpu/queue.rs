@@ -154,7 +154,7 @@ impl Queue {
     fn run(&mut self, driver: &dyn Driver) -> Result {
         let Self { context, pool, libraries, pending, .. } = self;
         pending.iter().try_for_each(|command| {
-            pool.making_room(|| command.send(driver, libraries, context.stream))
+            pool.retrying_after_release(|| command.send(driver, libraries, context.stream))
         })
     }
 
@@ -173,15 +173,17 @@ impl Queue {
                 self.postponed.push(self.pending.clone());
                 return Ok(None);
             }
-            Some(Seen::Once) => match Arc::clone(&self.pool).making_room(|| self.capture(driver)) {
-                Ok(Some(graph)) => Seen::Captured(graph),
-                Ok(None) => return Ok(None),
-                Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
-                Err(error) => {
-                    log(Level::Warning, format_args!("a step runs without a graph: {error}"));
-                    Seen::Uncapturable
+            Some(Seen::Once) => {
+                match Arc::clone(&self.pool).retrying_after_release(|| self.capture(driver)) {
+                    Ok(Some(graph)) => Seen::Captured(graph),
+                    Ok(None) => return Ok(None),
+                    Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
+                    Err(error) => {
+                        log(Level::Warning, format_args!("a step runs without a graph: {error}"));
+                        Seen::Uncapturable
+                    }
                 }
-            },
+            }
             Some(seen) => return Ok(seen.graph()),
         };
         self.sequences.insert(self.pending.clone(), Sequence { seen, last_use: self.clock });

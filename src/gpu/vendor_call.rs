@@ -25,7 +25,7 @@ impl Gpu {
             rows.min(cols).min(op.depth()) >= WORTH_A_COPY && op.a.dtype().size() < 8;
         let given = [Some(op.a), Some(op.b), Some(op.c), op.bias, op.scales[0], op.scales[1]];
         let layouts = given.map(|view| view.and_then(|view| layout_of_copy(&view, mends_pitches)));
-        let copies = self.room_for_copies(&given, layouts)?;
+        let copies = self.scratch_for_copies(&given, layouts)?;
         let copy_of = |which: usize| copies[which].as_deref().copied();
         let used = |which: usize| copy_of(which).or(given[which]);
         let [a, b, c] = [0, 1, 2].map(|which| used(which).expect("a product has its matrices"));
@@ -43,7 +43,7 @@ impl Gpu {
         copy_of(2).map_or(Ok(()), |c| self.copy_elements(&c, &op.c)).map(|()| true)
     }
 
-    fn room_for_copies<const N: usize>(
+    fn scratch_for_copies<const N: usize>(
         &mut self,
         views: &[Option<View>; N],
         layouts: [Option<Layout>; N],
@@ -66,7 +66,7 @@ impl Gpu {
         let Some(blas) = self.queue.libraries.blas.as_mut() else { return Ok(false) };
         let mut prepare =
             || parts(call).try_fold(true, |all, part| Ok(all && blas.prepare(&part.shape)?));
-        if !self.context.with(|_| self.pool.making_room(&mut prepare))? {
+        if !self.context.with(|_| self.pool.retrying_after_release(&mut prepare))? {
             return Ok(false);
         }
         if self.blas_workspace.is_none() {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ops::{Constant, Linear, Start, Transpose, Weight};
 use super::{Graph, NodeId, Operator, Parameter};
-use crate::base::{Dims, Dtype, Result, ensure, error, expect_room};
+use crate::base::{Dims, Dtype, Result, check_free_memory, ensure, error};
 
 /// How peft's names for A and B end.
 pub const FACTOR_ENDINGS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
@@ -176,7 +176,7 @@ impl Graph {
                 "{:?} cannot be removed, because the model reads it", factor.name
             ));
         }
-        expect_room(self.bytes())?;
+        check_free_memory(self.bytes())?;
         let mut graph = Self::new(self.dtype, self.device_kind)?;
         (graph.precision, graph.fuses) = (self.precision, self.fuses);
         (graph.outputs, graph.losses) = (self.outputs.clone(), self.losses.clone());

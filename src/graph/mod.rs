@@ -46,7 +46,7 @@ use self::names::Names;
 use self::ops::{Calculation, Constant, Custom, Input, Number, Weight};
 use self::shapes::Reading;
 use self::types::{Type, Types};
-use crate::base::{Context, Dims, Dtype, Result, ensure, error, expect_room};
+use crate::base::{Context, Dims, Dtype, Result, check_free_memory, ensure, error};
 use crate::device::DeviceKind;
 
 pub const MAX_NODES: usize = 1 << 16;
@@ -151,7 +151,7 @@ impl Graph {
         ensure!(id < MAX_NODES, Unsupported, "a model has at most {MAX_NODES} nodes");
         // This is where the lists double.
         if id.is_power_of_two() {
-            expect_room(2 * self.bytes())?;
+            check_free_memory(2 * self.bytes())?;
         }
         let operands = operator.operands();
         for operand in &operands {

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Write};
 
 use super::ops::{Constant, Input, Weight};
 use super::{Graph, NodeId, Operator};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 
 #[derive(Clone, Default)]
 pub(super) struct Names {
@@ -146,7 +146,7 @@ impl Graph {
 
     /// A table with a row for each node but the parameters, which count for the first layer that reads them.
     pub fn describe(&self) -> Result<String> {
-        expect_room(4 * self.bytes())?;
+        check_free_memory(4 * self.bytes())?;
         let mut names = vec![Vec::new(); self.nodes.len()];
         let Names { given, layers, .. } = &self.names;
         for (name, &node) in

@@ -103,7 +103,7 @@ impl Index<ValueId> for Program {
 
 impl Program {
     /// Reserves what that many nodes usually become, so that a lack of memory is an error.
-    pub fn with_room_for(nodes: usize) -> Result<Self> {
+    pub fn with_capacity(nodes: usize) -> Result<Self> {
         let mut program = Self::default();
         reserve(&mut program.values, 8 * nodes)?;
         reserve(&mut program.forward, 4 * nodes)?;

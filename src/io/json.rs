@@ -3,7 +3,7 @@
 
 use serde::de::DeserializeOwned;
 
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 
 const MAX_DEPTH: usize = 64;
 /// Keys count too.
@@ -14,7 +14,7 @@ const TEXT_COPIES: usize = 8;
 
 /// `what` names the text in errors.
 pub fn parse<T: DeserializeOwned>(what: &str, text: &[u8]) -> Result<T> {
-    expect_room(VALUE_BYTES * check_limits(what, text)? + TEXT_COPIES * text.len())?;
+    check_free_memory(VALUE_BYTES * check_limits(what, text)? + TEXT_COPIES * text.len())?;
     serde_json::from_slice(text).map_err(|cause| error!(Format, "{what} is damaged: {cause}"))
 }
 

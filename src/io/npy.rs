@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::file::{self, Input, Stored, failure, for_pieces};
 use super::json;
 use super::replace::replace;
-use crate::base::{Dims, Dtype, Layout, Result, ensure, error, expect_room, zeroed};
+use crate::base::{Dims, Dtype, Layout, Result, check_free_memory, ensure, error, zeroed};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
 
@@ -79,7 +79,7 @@ impl Header {
 
     fn parse(text: &[u8], data_start: u64) -> Result<Self> {
         let damaged = || error!(Format, "the NPY header is damaged");
-        expect_room(16 * text.len())?;
+        check_free_memory(16 * text.len())?;
         let dict: Value = json::parse("the NPY header", as_json(text).as_bytes())?;
         ensure!(
             !dict["descr"].is_array(),

@@ -14,7 +14,7 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::file::{read_all, resized};
 use super::{jpeg, kinds};
-use crate::base::{Context, Dtype, Error, Result, ensure, error, expect_room};
+use crate::base::{Context, Dtype, Error, Result, check_free_memory, ensure, error};
 use crate::device::Device;
 use crate::memory::Tensor;
 
@@ -117,7 +117,7 @@ fn decode_png(file: &[u8]) -> Result<Decoded> {
         (size[0] * size[1], reader.output_color_type().0.samples(), Vec::new());
     resized(&mut pixels, count * samples.max(3))?;
     // The decoder's own rows, of up to 8 bytes a pixel.
-    expect_room(64 * size[1] + DECODER_BYTES)?;
+    check_free_memory(64 * size[1] + DECODER_BYTES)?;
     let frame = reader.next_frame(&mut pixels).map_err(damaged)?;
     ensure!(
         [frame.height as usize, frame.width as usize] == size,
@@ -146,7 +146,7 @@ fn decode_jpeg(file: &[u8]) -> Result<Decoded> {
     let mut pixels = Vec::new();
     resized(&mut pixels, 3 * size[0] * size[1])?;
     // Of a progressive picture the decoder keeps up to four planes of 16 bits, in whole blocks.
-    expect_room(8 * (size[0] + 256) * (size[1] + 32) + DECODER_BYTES)?;
+    check_free_memory(8 * (size[0] + 256) * (size[1] + 32) + DECODER_BYTES)?;
     decoder.decode_into(&mut pixels).map_err(damaged)?;
     Ok(Decoded { size, pixels, exif: decoder.exif().cloned() })
 }
@@ -166,7 +166,7 @@ fn decode_other(
     let mut pixels = Vec::new();
     resized(&mut pixels, count * usize::max(samples, 3))?;
     // WebP's decoder keeps a canvas, a frame and its planes.
-    expect_room(12 * count + file.len() + DECODER_BYTES)?;
+    check_free_memory(12 * count + file.len() + DECODER_BYTES)?;
     let exif = decoder.exif_metadata().ok().flatten();
     decoder.read_image(&mut pixels[..count * samples]).map_err(damaged)?;
     keep_colours(&mut pixels, count, samples);

@@ -44,17 +44,17 @@ impl Heap for HostAllocator {
     fn wait(&self) {}
 }
 
-/// The bytes of a packed view that belongs to a CPU device, whose turn the caller holds.
+/// The bytes of a packed view that belongs to a CPU device, whose lock the caller holds.
 pub fn with_host_bytes<R>(view: &View, work: impl FnOnce(&[u8]) -> R) -> R {
     assert!(view.is_packed());
-    // SAFETY: the view is these bytes, which no op changes during the turn.
+    // SAFETY: the view is these bytes, which no op changes while the lock is held.
     work(unsafe { std::slice::from_raw_parts(first_byte(view), view.bytes()) })
 }
 
 /// [`with_host_bytes`], to write them.
 pub fn with_host_bytes_mut<R>(view: &View, work: impl FnOnce(&mut [u8]) -> R) -> R {
     assert!(view.is_packed() && view.is_writable());
-    // SAFETY: the view is these bytes, which no op touches during the turn.
+    // SAFETY: the view is these bytes, which no op touches while the lock is held.
     work(unsafe { std::slice::from_raw_parts_mut(first_byte(view), view.bytes()) })
 }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::peft::Naming;
+use super::peft::ends_with_parts;
 use super::{Model, Needs, State};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 use crate::graph::ops::Linear;
 use crate::graph::{AdapterSettings, Graph, Parameter, Source, Weights};
 use crate::memory::View;
@@ -14,11 +15,6 @@ use crate::ops::matmul::Gemm;
 
 /// The target that selects every dense layer but the model's head, as in peft.
 const ALL_LINEAR: &str = "all-linear";
-
-/// Whether `ending` is the name, or its last parts after a dot.
-pub(super) fn ends_with_parts(name: &str, ending: &str) -> bool {
-    name.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-}
 
 impl Model {
     pub fn add_lora(&self, targets: &[&str], rank: usize, settings: AdapterSettings) -> Result {
@@ -114,7 +110,7 @@ impl State {
     pub(super) fn graph_for_adapters(&self) -> Result<Graph> {
         self.require_no_link()?;
         self.graph.require_input()?;
-        expect_room(2 * self.graph.bytes()).map(|()| self.graph.clone())
+        check_free_memory(2 * self.graph.bytes()).map(|()| self.graph.clone())
     }
 
     /// The store must already hold the new graph's weights. The gradient of the old ones is dropped.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::checksums::checksum;
 use super::lengths::Lengths;
 use super::passes::Slices;
-use super::resume::checksum;
 use crate::base::philox::{Stream, stage};
 use crate::base::{Context, Dims, Dtype, Layout, Result, reserve};
 use crate::device::{Device, DeviceKind};

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Memory, Model, Needs, Origin, State, StoredScale};
-use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error, expect_room};
+use crate::base::{Context, Dtype, ErrorKind, Result, check_free_memory, ensure, error};
 use crate::device::Device;
 use crate::graph::stored::Node;
 use crate::graph::{AdapterSettings, Graph, Losses, NodeId, Precision};
@@ -86,7 +86,7 @@ impl Model {
     fn write(&self, state: &mut State, optimizer: Option<&optim::State>, path: &Path) -> Result {
         let loss_scale = state.fetch_loss_scale(&self.device)?;
         let State { seed, passes, loss_settings, .. } = *state;
-        expect_room(TEXT_COPIES * state.metadata_bytes() + 4 * state.description_bytes())?;
+        check_free_memory(TEXT_COPIES * state.metadata_bytes() + 4 * state.description_bytes())?;
         let (origin, metadata) = (state.origin.as_deref().cloned(), state.metadata.clone());
         let labels = state.labels.clone();
         let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;

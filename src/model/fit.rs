@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use super::batches::{Batches, Place, Source};
 use super::lengths::Lengths;
-use super::passes::{Evaluation, Outcome, Slices};
+use super::passes::{Evaluation, Slices};
 use super::patience::Patience;
+use super::ranks::Outcome;
 use super::ranks::{Topic, agree};
 use super::{Model, Needs, State};
 use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error};
@@ -68,7 +69,7 @@ struct Fit<'a> {
     epoch_start: (Place, u64),
     /// A second thread for the steps, while the calling one asks the callback for the next batch.
     stepper: Option<Team>,
-    /// The model and the optimizer are in a fit while this lives, so its end needs no turn of theirs.
+    /// The model and the optimizer are in a fit while this lives, so its end needs neither of their locks.
     _running: Arc<()>,
 }
 
@@ -314,14 +315,14 @@ impl<'a> Fit<'a> {
         let next = Place { epoch, range: start..rows.min(start + *batch_size) };
         let has_next = end < rows || steps.progress.epochs + 1 < steps.epochs;
 
-        let (mut outcome, has_turns) = (Ok(true), Once::new());
-        let mut step = || outcome = steps.take(batch, place, Signal(&has_turns));
+        let (mut outcome, has_locks) = (Ok(true), Once::new());
+        let mut step = || outcome = steps.take(batch, place, Signal(&has_locks));
         match stepper {
             Some(stepper) if has_next => {
                 // So the callback finds the model and the optimizer as this step leaves them, as it
                 // does without a second thread, and not as a race decides.
                 let mut prepare = || {
-                    has_turns.wait();
+                    has_locks.wait();
                     batches.prepare(&next);
                 };
                 stepper.beside(&mut prepare, &mut step);
@@ -501,11 +502,11 @@ fn check<'a>(
 
 impl Steps<'_> {
     /// Says whether the epoch is over.
-    fn take(&mut self, batch: &Slices, place: &Place, has_turns: Signal) -> Result<bool> {
+    fn take(&mut self, batch: &Slices, place: &Place, has_locks: Signal) -> Result<bool> {
         let (model, optimizer) = (self.model, self.optimizer);
         model.state.take(|state| {
             optimizer.state.take(|optimizer| {
-                drop(has_turns);
+                drop(has_locks);
                 self.advance(state, optimizer, batch.batch(), place)
             })
         })

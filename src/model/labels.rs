@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Model, State};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 use crate::graph::Graph;
 use crate::nn::Json;
 
@@ -20,7 +20,7 @@ impl Model {
             let index = index.ok_or_else(|| {
                 error!(Argument, "the class is {class}, but the model has {classes} classes")
             })?;
-            expect_room(state.label_bytes())?;
+            check_free_memory(state.label_bytes())?;
             let own = state.labels.get(index).filter(|_| state.labels.len() == classes);
             let stored = || stored_label(&state.origin.as_ref()?.config, index, classes);
             Ok(own
@@ -44,7 +44,7 @@ impl Model {
                 Unsupported,
                 "the labels take {bytes} bytes, more than {MAX_LABEL_BYTES}"
             );
-            expect_room(bytes)?;
+            check_free_memory(bytes)?;
             state.labels = labels.iter().map(|&label| label.to_owned()).collect();
             Ok(())
         })

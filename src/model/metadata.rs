@@ -1,7 +1,7 @@
 //! The host's own texts, which a model's checkpoints and clones keep.
 
 use super::{Model, State};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 
 /// Escaped, it still fits a checkpoint's header, unless it is mostly control characters.
 const MAX_METADATA_BYTES: usize = 16 << 20;
@@ -23,7 +23,7 @@ impl Model {
                 Unsupported,
                 "the metadata would have more than {MAX_METADATA_KEYS} keys"
             );
-            expect_room(entry_bytes(key, value))?;
+            check_free_memory(entry_bytes(key, value))?;
             match value {
                 Some(value) => state.metadata.insert(key.to_owned(), value.into()),
                 None => state.metadata.remove(key),
@@ -35,7 +35,7 @@ impl Model {
     pub fn metadata(&self, key: &str) -> Result<String> {
         self.take(|state| {
             let value = state.metadata.get(key).and_then(|value| value.as_str());
-            expect_room(entry_bytes(key, value))?;
+            check_free_memory(entry_bytes(key, value))?;
             value
                 .map(str::to_owned)
                 .ok_or_else(|| error!(NotFound, "the model has no metadata {key:?}"))

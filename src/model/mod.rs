@@ -3,6 +3,7 @@
 mod adapters;
 mod batches;
 mod checkpoint;
+mod checksums;
 mod classes;
 mod explain;
 mod fit;
@@ -10,6 +11,7 @@ mod generate;
 mod gguf;
 mod labels;
 mod lengths;
+mod loading;
 mod loss_scale;
 mod metadata;
 mod onnx;
@@ -45,7 +47,7 @@ pub use weights::WeightsOptions;
 use self::loss_scale::StoredScale;
 use self::origin::Origin;
 
-use crate::base::{Dtype, Result, Turn, ensure, expect_room};
+use crate::base::{Dtype, Lock, Result, check_free_memory, ensure};
 use crate::device::{Device, Link, Marks};
 use crate::graph::{
     self, Batch, Gradient, Graph, Loss, Losses, NodeId, Pass, Phase, Precision, Runner, Storage,
@@ -57,7 +59,7 @@ use crate::ops::rl::LossSettings;
 
 pub struct Model {
     device: Arc<Device>,
-    state: Turn<State>,
+    state: Lock<State>,
 }
 
 struct State {
@@ -129,7 +131,7 @@ impl Model {
     }
 
     fn with_state(device: Arc<Device>, state: State) -> Self {
-        Self { device, state: Turn::new("model", state) }
+        Self { device, state: Lock::new("model", state) }
     }
 
     pub fn device(&self) -> &Arc<Device> {
@@ -186,7 +188,7 @@ impl Model {
     /// Changes the options of the losses, or nothing if they are then not valid.
     pub fn change_losses(&self, change: impl FnOnce(&mut Losses)) -> Result {
         self.change(|state| {
-            expect_room(state.graph.losses.bytes())?;
+            check_free_memory(state.graph.losses.bytes())?;
             let mut losses = state.graph.losses.clone();
             change(&mut losses);
             losses.check()?;
@@ -231,7 +233,7 @@ impl Model {
                 device.copy_from(&self.device, source.storage.weights.values(index), out)
             };
             let memory = Memory::filled(device, graph, source.storage.seed, &copy)?;
-            expect_room(state.description_bytes())?;
+            check_free_memory(state.description_bytes())?;
             Ok(Self::with_state(
                 Arc::clone(device),
                 State {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Memory, Model, Needs, State};
-use crate::base::{Context, Result, expect_room, zeroed};
+use crate::base::{Context, Result, check_free_memory, zeroed};
 use crate::device::Device;
 use crate::io::failure;
 use crate::io::replace::{replace, target_of};
@@ -24,7 +24,7 @@ impl Model {
     pub fn save_onnx(&self, path: &Path) -> Result {
         let file = self.take(|state| {
             state.require_no_adapter()?;
-            expect_room(state.description_bytes())?;
+            check_free_memory(state.description_bytes())?;
             let texts = state
                 .metadata
                 .iter()

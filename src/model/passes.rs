@@ -34,13 +34,6 @@ impl Evaluation {
     }
 }
 
-/// Where the device holds the loss of all ranks' rows, and the number of terms that it is the mean of.
-#[derive(Clone, Copy)]
-pub(super) struct Outcome {
-    pub loss: View,
-    pub terms: View,
-}
-
 impl Model {
     pub fn predict(&self, inputs: &[Tensor], outputs: &[Tensor]) -> Result {
         let batch = Batch { inputs, targets: &[] };

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::adapters::ends_with_parts;
 use super::weights::read_floats;
 use super::{Model, Needs, State};
 use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error};
@@ -404,4 +403,9 @@ impl State {
 /// Other readers of the format expect an integer for alpha.
 fn number(value: f64) -> Value {
     if value.fract() == 0.0 && value < 1e15 { (value as u64).into() } else { value.into() }
+}
+
+/// Whether `ending` is the name, or its last parts after a dot.
+pub(super) fn ends_with_parts(name: &str, ending: &str) -> bool {
+    name.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }

@@ -8,11 +8,10 @@ use super::origin::{CONFIG, Origin};
 use super::weights::read_floats;
 use super::{Memory, Model, Needs, State};
 use crate::base::log::{Level, log};
-use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error, expect_room};
+use crate::base::{Context, Dims, Dtype, ErrorKind, Result, check_free_memory, ensure, error};
 use crate::device::{Device, DeviceKind};
 use crate::graph::{Graph, Parameter, Precision, Source};
 use crate::io::folder::{self, Weights};
-use crate::io::gguf;
 use crate::io::replace_together::replace_together;
 use crate::io::safetensors::{self, Entry, Reader};
 use crate::memory::View;
@@ -37,34 +36,13 @@ pub struct PretrainedOptions {
 }
 
 impl Model {
-    pub fn load_pretrained(
-        device: &Arc<Device>,
-        path: &Path,
-        options: &PretrainedOptions,
-    ) -> Result<Self> {
-        let mut empty = Graph::new(options.dtype, device.kind())?;
-        empty.set_precision(options.precision)?;
-        let (graph, mut origin, memory) = match gguf::recognizes(path) {
-            true => super::gguf::read(device, empty, path, options).within(path.display())?,
-            false => read_folder(device, empty, path, options)?,
-        };
-        origin.parameters = Some(graph.parameters().len());
-        let mut state =
-            State { origin: Some(Arc::new(origin)), memory, ..State::new(graph, options.seed) };
-        state.ready(device, Needs::Parameters)?;
-        let model = Self::with_state(Arc::clone(device), state);
-        // Stored weights were quantized as they were read.
-        let pending = options.quantization.filter(|_| !options.has_weights);
-        pending.map_or(Ok(()), |format| model.quantize(format)).map(|()| model)
-    }
-
     /// Replaces the folder's model.
     pub fn save_pretrained(&self, folder: &Path) -> Result {
         self.device.synchronize()?;
         self.take(|state| {
             let (origin, device) = (state.described_origin()?, &*self.device);
             let architecture = origin.architecture()?;
-            expect_room(16 * state.label_bytes())?;
+            check_free_memory(16 * state.label_bytes())?;
             let labels = state.labels.clone();
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             let weights = &memory.storage.weights;
@@ -109,7 +87,7 @@ impl State {
     }
 }
 
-fn read_folder(
+pub(super) fn read_folder(
     device: &Arc<Device>,
     empty: Graph,
     folder: &Path,

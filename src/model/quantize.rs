@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Memory, Model, Needs};
-use crate::base::{Context, Result, ensure, expect_room};
+use crate::base::{Context, Result, check_free_memory, ensure};
 use crate::device::Device;
 use crate::graph::{Graph, Source, Weights};
 use crate::memory::View;
@@ -16,7 +16,7 @@ impl Model {
         self.change(|state| {
             ensure!(state.link.is_none(), State, "the model trains with other ranks, so its weights keep their format until it leaves the collective");
             let (before, memory) = state.ready(&self.device, Needs::Parameters)?;
-            let mut graph = expect_room(before.bytes()).map(|()| before.clone())?;
+            let mut graph = check_free_memory(before.bytes()).map(|()| before.clone())?;
             graph.mark_all_quantized(format)?;
             ensure!(
                 graph.first_quantized().is_some(),

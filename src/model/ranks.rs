@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::passes::Outcome;
 use super::{Memory, Model, Needs, State};
 use crate::base::{Result, Scalar};
 use crate::device::{Collective, Link, Marks};
@@ -133,7 +132,7 @@ impl Pooling<'_> {
 
 impl Model {
     pub fn set_collective(&self, collective: Option<Arc<Collective>>) -> Result {
-        // Dropped after the model's turn, because that may run the host's release callback.
+        // Dropped after the model is unlocked, because that may run the host's release callback.
         let mut replaced = None;
         self.change(|state| {
             let link = collective.map(|own| self.join(state, own).map(Arc::new)).transpose()?;
@@ -280,4 +279,11 @@ impl State {
             self.passes.wrapping_mul(link.ranks() as u64).wrapping_add(link.rank() as u64)
         })
     }
+}
+
+/// Where the device holds the loss of all ranks' rows, and the number of terms that it is the mean of.
+#[derive(Clone, Copy)]
+pub(super) struct Outcome {
+    pub loss: View,
+    pub terms: View,
 }

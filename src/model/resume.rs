@@ -6,16 +6,14 @@ use std::sync::Arc;
 use flate2::Crc;
 
 use super::batches::{Batches, Place, Source};
+use super::checksums::sample;
 use crate::base::{Result, zeroed};
 use crate::device::Device;
 use crate::graph::Batch;
-use crate::memory::View;
 use crate::optim::DataDigest;
 
 /// How much of each tensor of a data set is compared. All of it could take longer than the fit.
 const DATA_SAMPLE_BYTES: usize = 1 << 20;
-/// The same for a batch, which is read in every step.
-const BATCH_SAMPLE_BYTES: usize = 16 << 10;
 
 impl Batches<'_> {
     /// Describes the data, but for the batches that a callback has yet to give.
@@ -71,26 +69,4 @@ pub fn sample_checksum(device: &Arc<Device>, data: Batch) -> Result<u32> {
         checksum.update(&bytes);
     }
     Ok(checksum.sum())
-}
-
-/// The checksum of a batch in host memory. `buffer` keeps a step from allocating.
-pub fn checksum(
-    host: &Device,
-    batch: impl Iterator<Item = View>,
-    buffer: &mut Vec<u8>,
-) -> Result<u32> {
-    let mut checksum = Crc::new();
-    for tensor in batch {
-        let sample = sample(&tensor.reshaped([tensor.count()].into()), BATCH_SAMPLE_BYTES);
-        buffer.resize(sample.bytes(), 0);
-        host.read(&sample, buffer)?;
-        checksum.update(buffer);
-    }
-    Ok(checksum.sum())
-}
-
-/// Evenly spaced rows of about so many bytes, and at least one.
-fn sample(tensor: &View, bytes: usize) -> View {
-    // An odd step does not fall into step with channels, whose number is usually even.
-    tensor.every(tensor.bytes().div_ceil(bytes) | 1)
 }

@@ -1,6 +1,7 @@
 //! An optimizer's single steps on a model.
 
-use super::passes::{Outcome, PassOptions};
+use super::passes::PassOptions;
+use super::ranks::Outcome;
 use super::ranks::Topic;
 use super::{Model, Needs, State};
 use crate::base::{Result, error};

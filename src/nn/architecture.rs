@@ -1,13 +1,24 @@
 //! The models that a `config.json` can describe, and how their folders store them.
 
 use super::encoder::Encoder;
-use super::{Config, Layer, bert, gpt2, llama, mamba, resnet, rwkv, staged_resnet, vit};
-use crate::base::{Result, error};
+use super::{Config, Layer};
+use crate::base::Result;
 use crate::graph::ops::Linear;
 use crate::graph::{Graph, NodeId};
 
 /// Of a model whose memory does not grow with the length.
 pub const UNLIMITED_CONTEXT: usize = i32::MAX as usize;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    Llama,
+    /// It may have a sliding window.
+    Mistral,
+    /// Its queries, keys and values have biases.
+    Qwen2,
+    /// Each head's queries and keys are normalized.
+    Qwen3,
+}
 
 pub struct Architecture {
     /// The `model_type` of transformers, or the `architecture` of timm.
@@ -16,7 +27,7 @@ pub struct Architecture {
     /// For the text and image encoders of transformers.
     pub encoder: Option<Encoder>,
     /// Which of Llama's kin it is, if any.
-    pub family: Option<llama::Family>,
+    pub family: Option<Family>,
     /// How the names of the last layer's parameters begin.
     pub head: &'static str,
     /// The endings of the weights that are stored as (inputs, outputs).
@@ -38,47 +49,6 @@ pub struct Transformers {
 }
 
 impl Architecture {
-    pub fn of(config: &mut Config) -> Result<&'static Self> {
-        let (key, name) = match (config.text("model_type")?, config.text("architecture")?) {
-            (Some(name), _) => ("model_type", name),
-            (None, Some(name)) => ("architecture", name),
-            (None, None) => {
-                return Err(error!(Format, "model_type is missing, and so is timm's architecture"));
-            }
-        };
-        let all = [&gpt2::GPT2]
-            .into_iter()
-            .chain(llama::FAMILIES)
-            .chain([&mamba::MAMBA, &rwkv::RWKV])
-            .chain(bert::FAMILIES)
-            .chain(vit::FAMILIES)
-            .chain([&staged_resnet::RESNET])
-            .chain(resnet::RESNETS);
-        let mut known = all.filter(|known| known.is_from_timm() == (key == "architecture"));
-        let names = known.clone().map(|known| known.name).collect::<Vec<_>>().join(", ");
-        let found = known.find(|known| known.name == name);
-        let found = found.ok_or_else(|| {
-            config
-                .not_implemented(key, format_args!("{name:?}"))
-                .advising(format_args!("there are {names}"))
-        })?;
-        let classes = config.texts("architectures")?;
-        let head_of = |class: &str| found.encoder.as_ref()?.head_of(class);
-        config.head = classes.first().and_then(|class| head_of(class)).unwrap_or_default();
-        let fits = |class: &str| {
-            found.transformers.as_ref().is_some_and(|own| own.classes.contains(&class))
-                || head_of(class).is_some()
-        };
-        match classes.iter().find(|class| !fits(class)) {
-            Some(class) => Err(config.not_implemented("architectures", format_args!("{class:?}"))),
-            None => Ok(found),
-        }
-    }
-
-    fn is_from_timm(&self) -> bool {
-        self.transformers.is_none() && self.encoder.is_none()
-    }
-
     /// The name of a parameter in a folder or an adapter that is of the model with another head.
     pub fn other_name(&self, name: &str) -> Option<String> {
         match (&self.transformers, &self.encoder) {

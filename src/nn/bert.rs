@@ -4,6 +4,7 @@
 use super::config::expect_multiple;
 use super::encoder::*;
 use super::{Architecture, Config, Layer, activate};
+use super::{Head, Surroundings};
 use crate::base::{Context, Dims, Dtype, Result, ensure};
 use crate::graph::ops::*;
 use crate::graph::{Graph, NodeId};

@@ -2,10 +2,9 @@
 
 use serde_json::Value;
 
-use super::sentences::SentencePooling;
-use super::{Config, Json, Layer};
-use crate::base::{Dims, Dtype, Result, ensure};
-use crate::graph::ops::{Attention, AttentionSettings, Constant, Dropout, Reshape, Slice};
+use super::{Config, Head, Json, Layer};
+use crate::base::{Result, ensure};
+use crate::graph::ops::{Attention, AttentionSettings, Dropout, Reshape, Slice};
 use crate::graph::stored::Size;
 use crate::graph::{Graph, NodeId};
 
@@ -25,26 +24,6 @@ pub struct Encoder {
     pub takes_images: bool,
     /// Parts of the stored names, and what transformers 5 calls them once it has loaded a folder.
     pub renamed: &'static [(&'static str, &'static str)],
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Head {
-    #[default]
-    None,
-    /// It gives one row of logits for each text or image.
-    Sample,
-    /// It gives one for each token.
-    Tokens,
-}
-
-/// What the folder's other files say about the model.
-#[derive(Clone, Copy, Default)]
-pub struct Surroundings {
-    /// Whether the weights include a pooler, which a model without a head then keeps.
-    pub has_pooler: bool,
-    /// The height and width to which pictures are prepared.
-    pub picture_size: Option<[usize; 2]>,
-    pub sentences: Option<SentencePooling>,
 }
 
 /// The head that a folder names, and what follows from it.
@@ -143,14 +122,6 @@ pub(super) fn dense(
 
 pub(super) fn dropout(graph: &mut Graph, x: NodeId, rate: f64) -> Result<NodeId> {
     if rate > 0.0 { graph.add(Dropout { x, rate }) } else { Ok(x) }
-}
-
-pub(super) fn number(graph: &mut Graph, number: f64) -> Result<NodeId> {
-    graph.add(Constant {
-        dtype: Dtype::F64,
-        shape: Dims::SCALAR,
-        bytes: number.to_ne_bytes().into(),
-    })
 }
 
 /// Some positions of a sequence.

@@ -5,7 +5,8 @@ use std::f64::consts::TAU;
 use serde_json::{Value, json};
 
 use super::Json;
-use super::llama::{Family, Options};
+use super::architecture::Family;
+use super::llama::Options;
 use super::positions::{Positions, YARN_TURNS, yarn_magnitude, yarn_ramp};
 use crate::base::{Result, ensure, error};
 use crate::io::gguf::{Field, Fields, Metadata, Tensors};

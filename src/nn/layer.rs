@@ -1,4 +1,4 @@
-use crate::base::{Context, Dims, Result, ensure};
+use crate::base::{Context, Dims, Dtype, Result, ensure};
 use crate::graph::ops::*;
 use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
@@ -175,4 +175,12 @@ pub fn deviation_for(activation: UnaryOp, inputs: f64) -> f64 {
 
 pub fn activate(graph: &mut Graph, x: NodeId, op: UnaryOp) -> Result<NodeId> {
     if op == UnaryOp::Identity { Ok(x) } else { graph.add(Activation::new(x, op)) }
+}
+
+pub(super) fn number(graph: &mut Graph, number: f64) -> Result<NodeId> {
+    graph.add(Constant {
+        dtype: Dtype::F64,
+        shape: Dims::SCALAR,
+        bytes: number.to_ne_bytes().into(),
+    })
 }

@@ -1,5 +1,6 @@
 //! Llama (Touvron et al. 2023) and its kin, with the options, defaults and names of transformers.
 
+use super::architecture::Family;
 use super::architecture::{Transformers, head};
 use super::config::expect_multiple;
 use super::positions::Positions;
@@ -10,17 +11,6 @@ use crate::graph::stored::Size;
 use crate::graph::{Graph, NodeId};
 use crate::ops::attention::check_head_size;
 use crate::ops::elementwise::UnaryOp;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Family {
-    Llama,
-    /// It may have a sliding window.
-    Mistral,
-    /// Its queries, keys and values have biases.
-    Qwen2,
-    /// Each head's queries and keys are normalized.
-    Qwen3,
-}
 
 macro_rules! family {
     ($family:ident, $name:literal) => {

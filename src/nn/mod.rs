@@ -2,10 +2,12 @@
 
 mod architecture;
 mod bert;
+mod catalogue;
 mod config;
 mod encoder;
 pub mod gguf;
 mod gpt2;
+mod head;
 mod layer;
 pub mod llama;
 mod mamba;
@@ -21,10 +23,9 @@ mod vit;
 
 pub use architecture::Architecture;
 pub use config::{Config, Json};
-pub use encoder::{Head, Surroundings};
+pub use head::{Head, SentencePooling, Surroundings};
 pub use layer::{Layer, activate, deviation_for};
 pub use mamba::MambaBlock;
 pub use pictures::{Filter, Pictures};
 pub use recurrent::Stack;
 pub use rwkv::RwkvBlock;
-pub use sentences::SentencePooling;

@@ -1,21 +1,13 @@
 //! How sentence-transformers turns the hidden states of a text into one vector.
 
-use super::encoder::number;
+use super::head::{Mode, SentencePooling};
+use super::layer::number;
 use super::{Config, activate};
 use crate::base::{Dtype, Result, ensure, error};
 use crate::graph::ops::*;
 use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::{BinaryOp, CompareOp, UnaryOp};
 use crate::ops::reduce::ReduceOp;
-
-#[derive(Clone, Copy)]
-enum Mode {
-    First,
-    Max,
-    Mean,
-    /// The sum over the square root of the length.
-    RootMean,
-}
 
 /// Each with its name and the flag of older folders, in the order in which flags join their results.
 const MODES: [(Mode, &str, &str); 4] = [
@@ -24,13 +16,6 @@ const MODES: [(Mode, &str, &str); 4] = [
     (Mode::Mean, "mean", "pooling_mode_mean_tokens"),
     (Mode::RootMean, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
 ];
-
-#[derive(Clone, Copy)]
-pub struct SentencePooling {
-    /// Their results lie side by side.
-    modes: [Option<Mode>; MODES.len()],
-    normalizes: bool,
-}
 
 impl SentencePooling {
     /// From the options of the Pooling module.

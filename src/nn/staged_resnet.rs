@@ -1,6 +1,7 @@
 //! ResNet with the options, defaults and names of transformers, which allows any number of stages.
 
-use super::encoder::{Encoder, Head, Task};
+use super::encoder::{Encoder, Task};
+use super::head::Head;
 use super::resnet::{add_linear_head, average_pixels, conv, max_pool, normed_conv};
 use super::{Architecture, Config, activate};
 use crate::base::{Result, ensure};

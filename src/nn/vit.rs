@@ -5,6 +5,7 @@ use super::config::expect_multiple;
 use super::encoder::*;
 use super::layer::parameter;
 use super::{Architecture, Config, Layer, activate};
+use super::{Head, Surroundings};
 use crate::base::{Context, Result, ensure};
 use crate::graph::ops::*;
 use crate::graph::stored::{Interpolation, NewSize, Size};

@@ -3,7 +3,7 @@
 
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 
 /// The most that protobuf allows. Larger models keep their weights in external files.
 pub const MAX_FILE_BYTES: u64 = i32::MAX as u64;
@@ -89,5 +89,5 @@ impl Census {
 pub fn check(file: &[u8]) -> Result {
     let mut census = Census::default();
     census.count(Message::Model, file, 0)?;
-    expect_room(census.bytes + FIELD_BYTES * census.fields)
+    check_free_memory(census.bytes + FIELD_BYTES * census.fields)
 }

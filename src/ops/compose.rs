@@ -11,9 +11,9 @@ pub trait Scratch {
 }
 
 /// A packed tensor that an op may want in scratch memory.
-pub type Room = Option<(Dtype, Dims)>;
+pub type Request = Option<(Dtype, Dims)>;
 
-const ROOMS: usize = 4;
+const MOST_SCRATCHES: usize = 4;
 
 pub struct Composer<'a> {
     pub kernels: &'a mut dyn Kernels,
@@ -28,26 +28,30 @@ impl Composer<'_> {
 
     /// They last until the next call.
     #[inline(never)]
-    pub fn rooms(&mut self, wanted: [Room; ROOMS]) -> Result<[Option<View>; ROOMS]> {
-        let partition = Partition::new(wanted.map(|room| room.unwrap_or((Dtype::U8, [0].into()))))?;
+    pub fn scratches(
+        &mut self,
+        wanted: [Request; MOST_SCRATCHES],
+    ) -> Result<[Option<View>; MOST_SCRATCHES]> {
+        let partition =
+            Partition::new(wanted.map(|scratch| scratch.unwrap_or((Dtype::U8, [0].into()))))?;
         let views = partition.views(self.kernels.scratch(partition.bytes)?)?;
         Ok(std::array::from_fn(|index| wanted[index].map(|_| views[index])))
     }
 
-    /// [`Self::rooms`] for one.
-    pub fn room(&mut self, dtype: Dtype, shape: Dims) -> Result<View> {
-        let [room, ..] = self.rooms([Some((dtype, shape)), None, None, None])?;
-        Ok(room.expect("it was asked for"))
+    /// [`Self::scratches`] for one.
+    pub fn scratch(&mut self, dtype: Dtype, shape: Dims) -> Result<View> {
+        let [scratch, ..] = self.scratches([Some((dtype, shape)), None, None, None])?;
+        Ok(scratch.expect("it was asked for"))
     }
 
-    /// The copy of `src` in the room, or without one `src` itself.
+    /// The copy of `src` in the scratch, or without one `src` itself.
     #[inline(never)]
-    pub fn staged(&mut self, src: &View, room: Option<View>) -> Result<View> {
-        room.map_or(Ok(*src), |dst| self.run(Cast { src: *src, dst }).map(|()| dst))
+    pub fn staged(&mut self, src: &View, scratch: Option<View>) -> Result<View> {
+        scratch.map_or(Ok(*src), |dst| self.run(Cast { src: *src, dst }).map(|()| dst))
     }
 }
 
-/// Room for a copy, unless the view is of this dtype and one stride reaches all of its rows.
-pub fn room_for_rows(view: &View, dtype: Dtype) -> Room {
+/// Scratch for a copy, unless the view is of this dtype and one stride reaches all of its rows.
+pub fn scratch_for_rows(view: &View, dtype: Dtype) -> Request {
     (view.dtype() != dtype || view.as_rows().is_none()).then_some((dtype, *view.shape()))
 }

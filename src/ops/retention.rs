@@ -262,9 +262,9 @@ impl dyn super::Kernels + '_ {
         let mut composer = Composer { kernels: self, device: q.device() };
         let (mut dy, mut gradients) = (op.dy, op.outputs);
         if let Some((y, eps)) = op.relevance {
-            let room = |view: &View| Some((view.dtype().computed(), *view.shape()));
+            let scratch = |view: &View| Some((view.dtype().computed(), *view.shape()));
             let [shares, of_keys, of_values, _] =
-                composer.rooms([room(v), room(q), room(v), None])?;
+                composer.scratches([scratch(v), scratch(q), scratch(v), None])?;
             dy = shares.expect("it was asked for");
             composer.run(Apportion::of(op.dy, dy).over_twice(y, eps))?;
             gradients = [of_keys, of_keys, of_values];

@@ -24,14 +24,14 @@ use self::first_order::Moments;
 use self::groups::Groups;
 use self::lbfgs::{History, Vectors};
 use self::step_counts::StepCounts;
-use crate::base::{Dtype, ErrorKind, Result, Turn, ensure, error};
+use crate::base::{Dtype, ErrorKind, Lock, Result, ensure, error};
 use crate::device::Device;
 use crate::memory::{Block, Packing, Tensor, View};
 use crate::ops::expect_float;
 
 pub struct Optimizer {
     pub device: Arc<Device>,
-    pub state: Turn<State>,
+    pub state: Lock<State>,
 }
 
 /// How far training has come; with the vectors, all that resuming needs.
@@ -120,7 +120,7 @@ impl Optimizer {
             groups: Groups::default(),
             best: None,
         };
-        Ok(Self { device, state: Turn::new("optimizer", state) })
+        Ok(Self { device, state: Lock::new("optimizer", state) })
     }
 
     /// For calls that a fit must not be interrupted by.

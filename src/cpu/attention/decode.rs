@@ -8,10 +8,10 @@ use super::{Heads, Setting};
 use crate::base::{Dtype, Result};
 use crate::cpu::block::Block;
 use crate::cpu::matrix::{Dense, Matrix, steps};
+use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Simd, Span, Vector, Widen, dispatch, map_chunks, prefetch_bytes};
 use crate::cpu::softmax::scale;
 use crate::cpu::strip::Stage;
-use crate::cpu::walk::Rows;
 use crate::cpu::{Cpu, Split};
 use crate::ops::attention::{Attention, MAX_HEAD_SIZE, Sizes};
 

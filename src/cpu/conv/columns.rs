@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::base::Result;
 use crate::cpu::elementwise::{combine, store_gradient};
+use crate::cpu::rows::Rows;
 use crate::cpu::simd::Real;
-use crate::cpu::walk::Rows;
 use crate::cpu::{Cpu, for_rows};
 use crate::ops::WriteMode;
 use crate::ops::conv::{Col2Im, Im2Col};

@@ -8,9 +8,9 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Cpu;
+use super::rows::Rows;
 use super::simd::{Simd, Span};
 use super::strip::{STAGE, Stage, Strip};
-use super::walk::Rows;
 use crate::base::Result;
 use crate::memory::View;
 use crate::ops::Checked;

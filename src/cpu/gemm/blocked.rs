@@ -16,22 +16,22 @@ use crate::ops::elementwise::BinaryOp;
 pub fn multiply<T: Multiply>(
     cpu: &mut Cpu,
     batch: &Batch,
-    is_turned: bool,
+    is_transposed: bool,
     depth: Depth,
 ) -> Result {
     let Product { a, b, c, .. } = batch.first;
     let (simd, tiling, element) = (cpu.simd, T::tiling(cpu.simd), size_of::<T>());
-    let [a, b] = if is_turned { [b, a].map(Matrix::transposed) } else { [a, b] };
+    let [a, b] = if is_transposed { [b, a].map(Matrix::transposed) } else { [a, b] };
     // The partial sums of a split product are kept for one product at a time.
     let repeats = if depth.parts > 1 { depth.parts } else { batch.count() };
     let grid = Grid::new((a.rows, b.cols), &depth, tiling, element, repeats, cpu.team.threads());
     let block_of_c = |task: usize| {
         let (rows, cols) = grid.block(task % grid.count());
-        if is_turned { (cols, rows) } else { (rows, cols) }
+        if is_transposed { (cols, rows) } else { (rows, cols) }
     };
 
     let (rows, cols) = grid.largest();
-    let staged_c = is_turned || depth.parts == 1 && c.direct::<T>().is_none();
+    let staged_c = is_transposed || depth.parts == 1 && c.direct::<T>().is_none();
     let is_in_place = depth.factors.in_place::<T>(&a).is_some();
     let group_cols =
         if depth.takes_groups { depth.group_cols(tiling, element).min(cols) } else { cols };
@@ -57,7 +57,7 @@ pub fn multiply<T: Multiply>(
         cpu.team.run(tasks, &|task, slot| {
             let (rows, cols) = block_of_c(task);
             let product = batch.product(task / grid.count()).block(rows, cols);
-            if !is_turned {
+            if !is_transposed {
                 return worker(slot).finish(&product);
             }
             worker(slot).sum_turned(&product.a, &product.b, &|rows, cols, sums| {
@@ -77,7 +77,7 @@ pub fn multiply<T: Multiply>(
             let first_row = &partials.get(part)[cols.clone()];
             let (a, b) =
                 (product.a.block(rows, depth.part(part)), product.b.block(depth.part(part), cols));
-            if is_turned {
+            if is_transposed {
                 worker(slot).sum_turned(&a, &b, &|rows, cols, turned| {
                     let (pieces, to) = (turned.chunks(cols.len()), sums.block(rows, cols));
                     pieces.enumerate().for_each(|(row, piece)| to.row(row).store_from(piece));

@@ -43,7 +43,7 @@ pub enum Path {
     Blocked {
         /// Whether this computes `c' = b' a'`. A `b` that runs along the depth is then read where it
         /// lies, and only the few rows of `a` and of `c` are transposed.
-        is_turned: bool,
+        is_transposed: bool,
         depth: Depth,
     },
 }
@@ -85,9 +85,9 @@ pub fn choose(a: &Matrix, b: &Matrix, is_alone: bool, tiling: impl Fn() -> Tilin
         return Path::Skinny;
     }
     let tiling = tiling();
-    let is_turned = is_worth_turning(a, b, tiling);
-    let [a, b] = if is_turned { [b.transposed(), a.transposed()] } else { [*a, *b] };
-    Path::Blocked { is_turned, depth: Depth::new(&a, &b, tiling) }
+    let is_transposed = is_worth_turning(a, b, tiling);
+    let [a, b] = if is_transposed { [b.transposed(), a.transposed()] } else { [*a, *b] };
+    Path::Blocked { is_transposed, depth: Depth::new(&a, &b, tiling) }
 }
 
 #[inline]
@@ -208,8 +208,8 @@ mod tests {
     }
 
     fn blocked(path: Path) -> (bool, Depth) {
-        let Path::Blocked { is_turned, depth } = path else { panic!("the path is {path:?}") };
-        (is_turned, depth)
+        let Path::Blocked { is_transposed, depth } = path else { panic!("the path is {path:?}") };
+        (is_transposed, depth)
     }
 
     #[test]

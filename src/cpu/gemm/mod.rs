@@ -54,8 +54,8 @@ impl Cpu {
                 Ok(())
             }
             Path::Skinny => with_real!(dtype, T => skinny::multiply::<T>(self, &batch)),
-            Path::Blocked { is_turned, depth } => {
-                with_element!(dtype, T => blocked::multiply::<T>(self, &batch, is_turned, depth))
+            Path::Blocked { is_transposed, depth } => {
+                with_element!(dtype, T => blocked::multiply::<T>(self, &batch, is_transposed, depth))
             }
         }
     }

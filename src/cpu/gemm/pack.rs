@@ -170,7 +170,7 @@ unsafe fn turn_same<V: Vector>(source: Dense<V::Lane>, sizes: [usize; 3], panel:
     let (side, width) = (TRANSPOSE_BYTES / size_of::<V::Lane>(), sizes[2]);
     // SAFETY: the caller vouches for the rows and the panel.
     unsafe {
-        turn(
+        transpose(
             source,
             sizes,
             panel,
@@ -185,7 +185,7 @@ unsafe fn turn_same<V: Vector>(source: Dense<V::Lane>, sizes: [usize; 3], panel:
 unsafe fn turn_bf16<V: Vector>(source: Dense<bf16>, sizes: [usize; 3], panel: *mut f32) {
     // SAFETY: the caller vouches for the rows and the panel.
     unsafe {
-        turn(
+        transpose(
             source,
             sizes,
             panel,
@@ -199,7 +199,7 @@ unsafe fn turn_bf16<V: Vector>(source: Dense<bf16>, sizes: [usize; 3], panel: *m
 /// Writes `count` rows of `depth` as the columns of a panel of that width. `transpose` moves a block of
 /// `side` rows of `length`.
 #[inline(always)]
-unsafe fn turn<S: Stored, T: Element>(
+unsafe fn transpose<S: Stored, T: Element>(
     source: Dense<S>,
     [count, depth, width]: [usize; 3],
     panel: *mut T,

@@ -3,9 +3,9 @@ use std::cell::Cell;
 use crate::cpu::Cpu;
 use crate::cpu::columns::{COLUMNS, Columns};
 use crate::cpu::elementwise::combine;
+use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Simd, Span};
 use crate::cpu::strip::{STAGE, Stage, Strip};
-use crate::cpu::walk::Rows;
 use crate::ops::elementwise::BinaryOp;
 use crate::ops::rl::Gae;
 

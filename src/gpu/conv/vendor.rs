@@ -106,16 +106,16 @@ impl Gpu {
             true => (dtype, *channels_last(&tensors[which]).shape()),
             false => (dtype, Dims::from([0])),
         };
-        let rooms =
+        let scratches =
             self.temporaries([room(0), room(1), room(2), (Dtype::U8, [workspace_bytes].into())])?;
         let used = [0, 1, 2].map(|which| match is_copied(which) {
-            true => rooms[which].swapped(2, 3).swapped(1, 2),
+            true => scratches[which].swapped(2, 3).swapped(1, 2),
             false => tensors[which],
         });
         for which in (0..3).filter(|&which| which != result && is_copied(which)) {
             self.copy_elements(&tensors[which], &used[which])?;
         }
-        let (tensors, workspace) = (used.map(|view| view.address()), rooms[3].address());
+        let (tensors, workspace) = (used.map(|view| view.address()), scratches[3].address());
         self.submit(Command::Conv(ConvCall { shape, tensors, workspace }))?;
         finish(self, &used[result]).map(|()| true)
     }
@@ -133,7 +133,7 @@ impl Gpu {
             };
             cudnn.as_mut().map_or(Ok(None), |cudnn| cudnn.prepare(shape))
         };
-        self.context.with(|_| self.pool.making_room(&mut prepare))
+        self.context.with(|_| self.pool.retrying_after_release(&mut prepare))
     }
 }
 

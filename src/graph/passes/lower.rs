@@ -76,7 +76,7 @@ impl<'a> Lowering<'a> {
         let wanted = [&wanted[..], &graph.inputs].concat();
         let is_needed = graph.needed_in_plan(&given, &signature.deciding, &wanted)?;
         let mut lowering = Self {
-            program: Program::with_room_for(graph.nodes.len())?,
+            program: Program::with_capacity(graph.nodes.len())?,
             graph,
             pass: signature.pass,
             activations: match signature.pass {

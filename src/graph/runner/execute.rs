@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Plan, Runner};
-use crate::base::{Context, Result, expect_room};
+use crate::base::{Context, Result, check_free_memory};
 use crate::device::Device;
 use crate::graph::bindings::{Bindings, Storage};
 use crate::graph::instruction::Instruction;
@@ -113,7 +113,7 @@ impl Runner {
             emitted.key = None;
             if emitted.ops.is_empty() {
                 let ops = OPS_PER_INSTRUCTION * instructions.len();
-                expect_room(ops * size_of::<Prepared>()).within("the plan")?;
+                check_free_memory(ops * size_of::<Prepared>()).within("the plan")?;
             }
             emitted.ops.resize_with(instructions.len(), Vec::new);
             for (instruction, ops) in instructions.iter().zip(&mut emitted.ops) {

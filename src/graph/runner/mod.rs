@@ -14,7 +14,7 @@ use super::passes::compile;
 use super::program::{Measured, Program, ValueId};
 use super::signature::Signature;
 use super::{Batch, Cache, CacheParts, Graph, Pass, Phase, Policy};
-use crate::base::{Context, Dims, Dtype, Result, ensure, expect_room};
+use crate::base::{Context, Dims, Dtype, Result, check_free_memory, ensure};
 use crate::device::Device;
 use crate::memory::{Tensor, View};
 use crate::ops::elementwise::Cast;
@@ -144,7 +144,7 @@ impl Runner {
     /// Finds or compiles the plan, and makes room for it. Nothing of the model changes.
     pub fn prepare(&mut self, graph: &Graph, pass: Pass, batch: Batch) -> Result {
         self.select(graph, pass, None, batch)?;
-        self.make_room()
+        self.grow_arena()
     }
 
     /// What [`Self::prepare`] would make room for.
@@ -154,7 +154,7 @@ impl Runner {
 
     pub fn prepare_explanation(&mut self, graph: &Graph, policy: Policy, batch: Batch) -> Result {
         self.select(graph, Pass::Explain, Some(policy), batch)?;
-        self.make_room()?;
+        self.grow_arena()?;
         require_callbacks(&self.plans[0].program.backward, true)
     }
 
@@ -172,7 +172,7 @@ impl Runner {
             Some(position) => self.plans[..=position].rotate_right(1),
             None => {
                 let signature = Signature::new(pass, policy, batch, deciding);
-                expect_room(PROGRAM_GROWTH * graph.bytes()).within("the plan")?;
+                check_free_memory(PROGRAM_GROWTH * graph.bytes()).within("the plan")?;
                 let mut program = compile(graph, &signature)?;
                 require_callbacks(&program.forward, true)?;
                 let tables = self.upload_tables(&mut program)?;
@@ -202,7 +202,7 @@ impl Runner {
         tables.collect()
     }
 
-    fn make_room(&mut self) -> Result {
+    fn grow_arena(&mut self) -> Result {
         let bytes = self.plans[0].program.arena_bytes;
         if bytes > self.arena.bytes() {
             // The old arena goes first, so that the two never add up.

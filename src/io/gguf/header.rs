@@ -6,7 +6,7 @@ use std::io::{BufReader, Read};
 use serde_json::{Map, Value};
 
 use super::{DEFAULT_ALIGNMENT, Encoding, MAGIC, Metadata};
-use crate::base::{Context, Dims, Result, ensure, error, expect_room, reserve, zeroed};
+use crate::base::{Context, Dims, Result, check_free_memory, ensure, error, reserve, zeroed};
 use crate::io::file::{Input, failure};
 use crate::io::kinds;
 
@@ -74,7 +74,7 @@ impl Header {
             Format,
             "the header lists {tensor_count} tensors and {key_count} keys, expected at most {MAX_ENTRIES} of each"
         );
-        expect_room((tensor_count + key_count) as usize * 4 * VALUE_BYTES)?;
+        check_free_memory((tensor_count + key_count) as usize * 4 * VALUE_BYTES)?;
 
         let mut metadata = Map::new();
         for _ in 0..key_count {
@@ -173,7 +173,7 @@ impl<R: Read> Parser<R> {
             Format,
             "the header's lists have more than {MAX_ITEMS} items"
         );
-        expect_room(count as usize * VALUE_BYTES)?;
+        check_free_memory(count as usize * VALUE_BYTES)?;
         reserve(&mut items, count as usize)?;
         for _ in 0..count {
             items.push(self.value(kind)?);

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use super::{Colour, WHITE, check_limit, read_finite, tint};
-use crate::base::{Context, Dims, Result, ensure, error, expect_room, zeroed};
+use crate::base::{Context, Dims, Result, check_free_memory, ensure, error, zeroed};
 use crate::device::Device;
 use crate::io::file::failure;
 use crate::io::replace::replace;
@@ -174,7 +174,7 @@ pub fn write_images(
 
 fn encode(file: &mut dyn Write, [width, height]: [usize; 2], pixels: &[u8]) -> Result {
     // The crate keeps all that it has compressed, in a buffer that grows by doubling.
-    expect_room(4 * pixels.len() + (1 << 20))?;
+    check_free_memory(4 * pixels.len() + (1 << 20))?;
     let mut encoder = png::Encoder::new(file, width as u32, height as u32);
     encoder.set_color(png::ColorType::Rgb);
     let written = encoder.write_header().and_then(|mut writer| {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::SimilarLabels;
 use super::numbers::Readings;
 use super::words::{MAX_BYTES, clean, label_key, quote};
-use crate::base::{Context, Result, ensure, error, expect_room};
+use crate::base::{Context, Result, check_free_memory, ensure, error};
 
 const MAX_CLASSES: usize = 1 << 20;
 /// More than a class takes, here and in the table's description.
@@ -87,7 +87,7 @@ impl Classes {
         self.bytes += CLASS_BYTES + NAME_COPIES * name.len();
         if self.bytes > self.room {
             self.room = 2 * self.bytes;
-            expect_room(self.room).within("the labels")?;
+            check_free_memory(self.room).within("the labels")?;
         }
         self.alike.entry(label_key(&name)).and_modify(|own| *own = None).or_insert(Some(class));
         self.exact.insert(name.clone(), class);

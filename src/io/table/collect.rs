@@ -5,7 +5,7 @@ use super::layout::Layout;
 use super::piece::{Piece, begins_with_totals, totals_fault};
 use super::store::Store;
 use super::{Column, Encoding, Loaded, Missing, Options, Table};
-use crate::base::{Context, Dtype, Error, Result, error, expect_room, zeroed};
+use crate::base::{Context, Dtype, Error, Result, check_free_memory, error, zeroed};
 use crate::device::Device;
 
 pub struct Collector<'a> {
@@ -120,7 +120,7 @@ impl<'a> Collector<'a> {
             (0, dropped) => return Err(error!(Data, "each of the {dropped} rows lacks a value")),
             _ => {}
         }
-        expect_room(self.classes.iter().flatten().map(Classes::bytes).sum())
+        check_free_memory(self.classes.iter().flatten().map(Classes::bytes).sum())
             .within("the labels")?;
         let (layout, mut schema) = (self.layout, self.layout.schema.clone());
         let columns = schema.columns.iter_mut().chain(&mut schema.target);

@@ -9,7 +9,7 @@ use super::sample::{self, Position, Record};
 use super::words::{begins_like_a_number, clean, is_no_label, is_no_number, name_key, quote};
 use super::{Column, Header, Options, Schema};
 use crate::base::log::{Level, log};
-use crate::base::{Context, Result, ensure, error, expect_room};
+use crate::base::{Context, Result, check_free_memory, ensure, error};
 
 /// What becomes of a field. `column` counts the features, and then the target.
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl Layout {
             .map_or_else(|| sample::find_separator(text, start), Ok)?;
         let sample_from = |start| {
             let records = sample::read(text, start, separator)?;
-            expect_room(records.iter().map(column_room).max().unwrap_or(0)).map(|()| records)
+            check_free_memory(records.iter().map(column_bytes).max().unwrap_or(0)).map(|()| records)
         };
         let mut records = sample_from(start)?;
         ensure!(!records.is_empty(), Format, "the file has no text from line {first_line} on");
@@ -137,7 +137,7 @@ impl Layout {
 }
 
 /// More than is kept for the columns, if this record is the header.
-fn column_room(record: &Record) -> usize {
+fn column_bytes(record: &Record) -> usize {
     1024 * record.fields.len() + 16 * (record.end.at - record.start.at)
 }
 

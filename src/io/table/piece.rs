@@ -52,7 +52,7 @@ enum Flaw {
     NoDate,
     TooLarge,
     Surplus,
-    NoRoom,
+    OutOfMemory,
 }
 
 struct Parser<'a> {
@@ -107,7 +107,10 @@ impl Piece {
                 self.values.resize(start + layout.width, f64::NAN);
                 parser.row(&mut self.values[start..], &mut self.dropped)
             } else {
-                Err(Fault::of_row(error!(OutOfMemory, "the host has no room for the row")))
+                Err(Fault::of_row(error!(
+                    OutOfMemory,
+                    "there is not enough host memory for the row"
+                )))
             };
             match outcome {
                 Ok(true) => self.last_row = (self.end, self.lines),
@@ -220,7 +223,7 @@ impl<'a> Parser<'a> {
     }
 
     fn label(&mut self, field: usize, cell: &'a [u8], line: u64) -> Result<f64, Flaw> {
-        self.known.try_reserve(1).and(self.labels.try_reserve(1)).map_err(|_| Flaw::NoRoom)?;
+        self.known.try_reserve(1).and(self.labels.try_reserve(1)).map_err(|_| Flaw::OutOfMemory)?;
         let start = cell.as_ptr().addr() - self.cursor.text.as_ptr().addr();
         Ok(*self.known.entry((field, cell)).or_insert_with(|| {
             self.labels.push(Label { text: start..start + cell.len(), field, line });
@@ -243,7 +246,9 @@ impl<'a> Parser<'a> {
             _ => "a target is never filled, but missing can be set to drop its row",
         };
         let error = match flaw {
-            Flaw::NoRoom => error!(OutOfMemory, "the host has no room for the label"),
+            Flaw::OutOfMemory => {
+                error!(OutOfMemory, "there is not enough host memory for the label")
+            }
             _ if begins_with_totals(self.cursor.text, start, self.layout) => {
                 return Fault::of_row(totals_fault());
             }

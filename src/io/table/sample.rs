@@ -85,7 +85,11 @@ fn read_one(text: &[u8], start: Position, separator: u8) -> Result<Option<Record
         let Ok((field, has_more)) = cursor.field() else { return Ok(None) };
         let line = start.line;
         ensure!(fields.len() < MAX_FIELDS, Format, "line {line} has more than {MAX_FIELDS} fields");
-        ensure!(fields.try_reserve(1).is_ok(), OutOfMemory, "the host has no room for line {line}");
+        ensure!(
+            fields.try_reserve(1).is_ok(),
+            OutOfMemory,
+            "there is not enough host memory for line {line}"
+        );
         fields.push(field);
         if !has_more {
             let end = Position { at: cursor.at, line: start.line + cursor.lines };

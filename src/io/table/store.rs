@@ -25,7 +25,12 @@ impl Store {
         let added = values.len() / row_len * row_bytes;
         // Where the usual doubling is refused, just enough may still fit.
         self.bytes.try_reserve(added).or_else(|_| self.bytes.try_reserve_exact(added)).map_err(
-            |_| error!(OutOfMemory, "the host has no room for more than {start} bytes of values"),
+            |_| {
+                error!(
+                    OutOfMemory,
+                    "there is not enough host memory for more than {start} bytes of values"
+                )
+            },
         )?;
         self.bytes.resize(start + added, 0);
         let rows = self.bytes[start..].chunks_exact_mut(row_bytes.max(1));

@@ -180,7 +180,7 @@ fn variables_of(messages: &[[&str; 2]], options: &ChatOptions) -> Result<(Variab
     let text = options.variables.unwrap_or("{}");
     let mut variables: Variables = json::parse("the JSON of variables", text.as_bytes())?;
     let size = text.len() + messages.iter().flatten().map(|own| own.len() + 16).sum::<usize>();
-    crate::base::expect_room(size.saturating_mul(super::WORKING_BYTES))?;
+    crate::base::check_free_memory(size.saturating_mul(super::WORKING_BYTES))?;
     if !messages.is_empty() {
         let list = messages
             .iter()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Tokenizer;
-use crate::base::{Result, ensure, expect_room};
+use crate::base::{Result, check_free_memory, ensure};
 
 /// A character has at most so many bytes, and so tokens.
 const CHARACTER_TOKENS: usize = 4;
@@ -31,7 +31,9 @@ impl Decoder {
         for (index, string) in stop_strings.iter().enumerate() {
             ensure!(!string.is_empty(), Argument, "stop_strings[{index}] is empty");
         }
-        expect_room(stop_strings.iter().map(|own| own.len() + 2 * size_of::<String>()).sum())?;
+        check_free_memory(
+            stop_strings.iter().map(|own| own.len() + 2 * size_of::<String>()).sum(),
+        )?;
         Ok(Self {
             tokenizer,
             with_special,
@@ -77,7 +79,7 @@ impl Decoder {
     /// Returns the text that these tokens make certain.
     pub fn push(&mut self, tokens: &[i32]) -> Result<String> {
         super::check_ids(tokens)?;
-        expect_room(tokens.len().saturating_mul(super::WORKING_BYTES))?;
+        check_free_memory(tokens.len().saturating_mul(super::WORKING_BYTES))?;
         let mut text = String::new();
         for &token in tokens {
             let is_left_out = self.tokenizer.inner.id_to_token(token as u32).is_none()

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 
 use super::vocabulary::{Kind, SPACE, SPLITTERS, key};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 use crate::io::gguf::Metadata;
 
 /// More than the JSON takes for each token and merge, and for each byte of their text.
@@ -76,7 +76,7 @@ pub fn files(metadata: &Metadata) -> Result<[String; 2]> {
     ensure!(!tokens.texts.is_empty(), NotFound, "the file has no tokenizer");
     let sizes =
         tokens.texts.iter().chain(&merges).map(|text| ITEM_BYTES + TEXT_COPIES * text.len());
-    expect_room(sizes.sum())?;
+    check_free_memory(sizes.sum())?;
     let used = [Kind::Normal, Kind::Unknown, Kind::Control, Kind::UserDefined, Kind::Byte];
     let ids: HashMap<_, _> = tokens.of_kinds(&used).map(|(id, text)| (text, id)).collect();
 
@@ -165,7 +165,7 @@ fn sentence_piece(tokens: &Tokens, ids: &HashMap<&str, usize>) -> Result<Value> 
         .iter()
         .flat_map(|(_, text)| text.char_indices().skip(1).map(|(at, _)| text.split_at(at)));
     let cuts = cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
-    expect_room(cuts.clone().count() * ITEM_BYTES)?;
+    check_free_memory(cuts.clone().count() * ITEM_BYTES)?;
     let merges: Value = cuts.map(|(left, right)| json!([left, right])).collect();
 
     let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::files::Files;
-use crate::base::{Context, Result, ensure, error, expect_room};
+use crate::base::{Context, Result, check_free_memory, ensure, error};
 use crate::io::text;
 
 const WORDS: &str = "vocab.txt";
@@ -52,7 +52,7 @@ pub fn assemble(files: &Files) -> Result<String> {
         true => read_text(files, WORDS)?.lines().map(str::to_owned).zip(0..).collect(),
         false => files.json(PIECES)?.unwrap_or_default(),
     };
-    expect_room(LINE_BYTES * vocabulary.len())?;
+    check_free_memory(LINE_BYTES * vocabulary.len())?;
     let class = options["tokenizer_class"].as_str().map(|class| class.trim_end_matches("Fast"));
     let roles = match (class, is_words) {
         (None | Some("BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer"), true) => {
@@ -122,7 +122,7 @@ pub fn assemble(files: &Files) -> Result<String> {
 
 fn read_text(files: &Files, name: &str) -> Result<String> {
     let text = text::decode_json(files.bytes(name).unwrap_or_default()).within(name)?;
-    expect_room(LINE_BYTES * text.lines().count() + 4 * text.len()).map(|()| text)
+    check_free_memory(LINE_BYTES * text.lines().count() + 4 * text.len()).map(|()| text)
 }
 
 fn merges(text: &str) -> Result<Value> {

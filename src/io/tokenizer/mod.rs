@@ -26,7 +26,7 @@ pub use self::chat::{ChatOptions, Ending};
 pub use self::decoder::Decoder;
 use self::files::{FILE, Files};
 pub use self::from_gguf::end_tokens;
-use crate::base::{Context, ErrorKind, Result, ensure, error, expect_room, zeroed};
+use crate::base::{Context, ErrorKind, Result, check_free_memory, ensure, error, zeroed};
 
 /// More than the crate takes for each byte of text, or each token.
 const WORKING_BYTES: usize = 512;
@@ -236,7 +236,7 @@ fn attempt<R>(
     items: usize,
     work: impl FnOnce() -> tokenizers::Result<R>,
 ) -> Result<R> {
-    expect_room(items.saturating_mul(WORKING_BYTES)).within("the tokenizer")?;
+    check_free_memory(items.saturating_mul(WORKING_BYTES)).within("the tokenizer")?;
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(outcome) => outcome.map_err(|cause| error!(Data, "{cause}").with_kind(kind)),
         Err(_) => Err(error!(Format, "the parts of {FILE} do not fit together")),

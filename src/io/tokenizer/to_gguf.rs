@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::vocabulary::{DIGIT, GPT2_WORD, Kind, SPACE, SPLITTERS, key};
 use super::{EncodeOptions, Tokenizer, WORKING_BYTES};
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 use crate::io::gguf::{Field, Fields};
 
 /// The parts of `tokenizer.json` that the crate does not show.
@@ -47,7 +47,7 @@ impl Merge {
 impl Tokenizer {
     /// For a model with so many ids, of which those in `end_tokens` stop its generation.
     pub fn gguf_metadata(&self, vocabulary: usize, end_tokens: &[i32]) -> Result<Fields> {
-        expect_room(self.files.text.len() * TEXT_COPIES + vocabulary * WORKING_BYTES)?;
+        check_free_memory(self.files.text.len() * TEXT_COPIES + vocabulary * WORKING_BYTES)?;
         let description: Description = serde_json::from_str(&self.files.text).map_err(|_| {
             error!(Unsupported, "only a tokenizer of the type BPE can be written to GGUF")
         })?;

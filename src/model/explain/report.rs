@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::parts::Parts;
 use super::{Explaining, Explanation, Recipe, Request};
-use crate::base::{Result, ensure, expect_room, zeroed};
+use crate::base::{Result, check_free_memory, ensure, zeroed};
 use crate::graph::{Focus, Method};
 use crate::io::heatmap::report::{self, Case, Class, Input, Map};
 use crate::io::tokenizer::Tokenizer;
@@ -82,7 +82,7 @@ impl Explaining<'_> {
         let (parts, shape) = (self.parts_of(input, request, false)?, *self.inputs[input].shape());
         let methods =
             if options.methods.is_empty() { &[request.method][..] } else { &options.methods };
-        expect_room(shape.count().saturating_mul(BYTES_PER_ELEMENT * (1 + methods.len())))?;
+        check_free_memory(shape.count().saturating_mul(BYTES_PER_ELEMENT * (1 + methods.len())))?;
         let shown = self.shown(input, &parts, options)?;
 
         let whole = self.probe(request, (input, &parts), 0, &mut |_, _| ())?;

@@ -133,7 +133,7 @@ impl Model {
             }?;
         }
         let (limit, mut replies) = (limit.min(language.context), Vec::new());
-        stream.make_room(limit.min(longest + options.max_tokens.min(EXPECTED_TOKENS)))?;
+        stream.reserve(limit.min(longest + options.max_tokens.min(EXPECTED_TOKENS)))?;
         reserve(&mut replies, slots)?;
         let mut generator = Generator {
             model: self,

@@ -27,7 +27,7 @@ impl Stream {
     /// Uploads where the next `len` positions of these slots lie, and as many of their waiting tokens.
     fn aim(&mut self, active: Range<usize>, len: usize) -> Result<Cache> {
         let ends = self.sequences[active.clone()].iter().map(|own| own.computed + len);
-        self.make_room(ends.max().unwrap_or(0))?;
+        self.reserve(ends.max().unwrap_or(0))?;
         let (batch, capacity) = (active.len(), self.slots().capacity());
         self.token_place([batch, len])?;
         let (sequences, host) = (&self.sequences[active.clone()], &mut self.host_cursor);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use self::feed::{Decoding, PROMPT_PIECE};
 pub use self::sequence::Sequence;
 use self::slots::Slots;
-use crate::base::{Dtype, Result, ensure, error, expect_room, reserve};
+use crate::base::{Dtype, Result, check_free_memory, ensure, error, reserve};
 use crate::device::Device;
 use crate::graph::CacheParts;
 use crate::memory::Tensor;
@@ -75,7 +75,7 @@ impl Stream {
 
     pub fn duplicate(&self) -> Result<Self> {
         let bytes = |own: &Sequence| size_of::<Sequence>() + size_of_val(&own.tokens[..]);
-        expect_room(self.sequences.iter().map(bytes).sum())?;
+        check_free_memory(self.sequences.iter().map(bytes).sum())?;
         Ok(Self {
             sequences: self.sequences.clone(),
             slots: self.slots.as_ref().map(|own| self.copy_of(own, own.capacity())).transpose()?,
@@ -127,7 +127,7 @@ impl Stream {
     }
 
     /// Lets each slot hold that many positions.
-    pub(super) fn make_room(&mut self, positions: usize) -> Result {
+    pub(super) fn reserve(&mut self, positions: usize) -> Result {
         let capacity = self.slots().capacity();
         if self.slots().has_attention() && positions > capacity {
             let grown = positions.max(capacity + capacity / 2).next_multiple_of(GROWTH_STEP);

@@ -145,7 +145,7 @@ pub fn export(
     read: ReadParameter,
 ) -> Result<Vec<u8>> {
     graph.require_input()?;
-    crate::base::expect_room(8 * graph.bytes())?;
+    crate::base::check_free_memory(8 * graph.bytes())?;
     let (outputs, mut taken) = (graph.outputs(), HashSet::new());
     let mut unique = |name: String| {
         let numbered = (2..).map(|number| format!("{name}_{number}"));

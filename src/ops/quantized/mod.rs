@@ -147,7 +147,7 @@ impl QuantizedLinear {
         let math = if self.is_exact { MathMode::Exact } else { MathMode::Tf32 };
         weight.tiles().try_for_each(|rows| {
             let weight = weight.rows(rows.clone());
-            let tile = composer.room(x.dtype(), weight.shape.into())?;
+            let tile = composer.scratch(x.dtype(), weight.shape.into())?;
             composer.run(Dequantize { weight, indices: None, out: tile })?;
             let (bias, out) = (bias.map(|bias| bias.slice(rows.clone())), out.narrowed(1, rows));
             let product = Gemm::product(x, tile.transposed(), WriteMode::Overwrite, out);
@@ -197,8 +197,12 @@ impl QuantizedLinearBackward {
         let largest = weight.tiles().next().expect("the weight has rows").len();
         let tile = Some((dy.dtype(), [largest, weight.shape[1]].into()));
         let needs_sums = largest < weight.shape[0] && dx.dtype().is_half();
-        let [tile, sums, ..] =
-            composer.rooms([tile, needs_sums.then_some((Dtype::F32, *dx.shape())), None, None])?;
+        let [tile, sums, ..] = composer.scratches([
+            tile,
+            needs_sums.then_some((Dtype::F32, *dx.shape())),
+            None,
+            None,
+        ])?;
         for rows in weight.tiles() {
             let out = tile.expect("it was asked for").slice(0..rows.len());
             composer.run(Dequantize { weight: weight.rows(rows.clone()), indices: None, out })?;

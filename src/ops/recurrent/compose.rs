@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::ops::WriteMode::Overwrite;
-use crate::ops::compose::{Composer, room_for_rows};
+use crate::ops::compose::{Composer, scratch_for_rows};
 use crate::ops::elementwise::Cast;
 use crate::ops::matmul::Gemm;
 use crate::ops::reduce::{Reduce, ReduceOp};
@@ -21,7 +21,7 @@ impl dyn crate::ops::Kernels + '_ {
         let shape = layer.steps_shape(layer.cell.gates());
         let projected = match op.saved {
             Some(saved) => saved.narrowed(2, 0..shape.width()),
-            None => composer.room(x.dtype().computed(), shape)?,
+            None => composer.scratch(x.dtype().computed(), shape)?,
         };
         composer.project(layer, [x, &layer.weight_ih.transposed(), &projected], op.bias_ih)?;
         composer.kernels.sweep(&op, &projected)
@@ -48,7 +48,7 @@ impl Composer<'_> {
     fn single_step(&mut self, op: &Recurrent, h: &View) -> Result {
         let (layer, cell) = (&op.layer, op.layer.cell);
         let shape = [2, layer.batch(), cell.gates() * layer.hidden()];
-        let both = self.room(h.dtype(), shape.into())?;
+        let both = self.scratch(h.dtype(), shape.into())?;
         let (input_gates, hidden_gates) = (both.at(0), both.at(1));
         let only_step = |view: View| view.swapped(0, 1).at(0);
         let (x, y) = (only_step(layer.x), op.y.map(only_step));
@@ -67,14 +67,14 @@ impl Composer<'_> {
             view.narrowed(axis, blocks.start * hidden..blocks.end * hidden)
         };
         let h = blocks(&op.flow.saved, 2, &(cell.sums()..cell.sums() + 1));
-        let [dsums, totals, x_room, h_room] = self.rooms([
+        let [dsums, totals, x_scratch, h_scratch] = self.scratches([
             Some((dtype, layer.steps_shape(cell.sums()))),
             op.dbias_ih.or(op.dbias_hh).map(|_| (dtype.computed(), [cell.sums() * hidden].into())),
             op.dweight_ih.and_then(|_| match layer.lengths {
                 Some(_) => Some((dtype, *layer.x.shape())),
-                None => room_for_rows(&layer.x, dtype),
+                None => scratch_for_rows(&layer.x, dtype),
             }),
-            op.dweight_hh.and_then(|_| room_for_rows(&h, dtype)),
+            op.dweight_hh.and_then(|_| scratch_for_rows(&h, dtype)),
         ])?;
         let dsums = dsums.expect("it was asked for");
         self.kernels.sweep_back(&op.flow, &dsums)?;
@@ -93,9 +93,9 @@ impl Composer<'_> {
                 out,
             })?;
         }
-        let [x, h] = [self.staged(&layer.x, x_room)?, self.staged(&h, h_room)?];
+        let [x, h] = [self.staged(&layer.x, x_scratch)?, self.staged(&h, h_scratch)?];
         // The padding's gradients are 0, but 0 times NaN is not.
-        if let Some((copy, lengths)) = x_room.zip(layer.lengths) {
+        if let Some((copy, lengths)) = x_scratch.zip(layer.lengths) {
             self.kernels.clear_padding(&copy, &lengths)?;
         }
         let apart = if cell == Cell::Gru { 2 } else { cell.gates() };
@@ -125,17 +125,17 @@ impl Composer<'_> {
         let (hidden, dtype) = (layer.hidden(), x.dtype().computed());
         let first = layer.cell.passed_gates(true).start * hidden;
         let weight = layer.weight_ih.slice(first..first + hidden);
-        let [shares, sums, weight_room, _] = self.rooms([
+        let [shares, sums, weight_scratch, _] = self.scratches([
             Some((dtype, layer.steps_shape(1))),
             Some((dtype, *x.shape())),
-            room_for_rows(&weight, dtype),
+            scratch_for_rows(&weight, dtype),
             None,
         ])?;
         let shares = shares.expect("it was asked for");
         self.kernels.sweep_back(&op.flow, &shares)?;
 
         let Some((dx, sums)) = op.dx.zip(sums) else { return Ok(()) };
-        let weight = self.staged(&weight, weight_room)?;
+        let weight = self.staged(&weight, weight_scratch)?;
         self.multiply(layer, [&shares, &weight, &sums], Overwrite, None)?;
         self.run(Apportion::of(sums, dx).times(*x))?;
         layer.lengths.map_or(Ok(()), |lengths| self.kernels.clear_padding(&dx, &lengths))

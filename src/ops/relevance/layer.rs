@@ -100,15 +100,15 @@ fn rows(view: View) -> View {
 }
 
 /// Space that the rule overwrites.
-pub struct Room {
+pub struct Scratch {
     pub like_input: View,
-    /// Only where [`Room::holds_weight`].
+    /// Only where [`Scratch::holds_weight`].
     pub like_weight: Option<View>,
     pub like_bias: View,
     pub like_output: View,
 }
 
-impl Room {
+impl Scratch {
     pub fn holds_weight(rule: &Rule, is_scaled: bool) -> bool {
         is_scaled || rule.kind != RuleKind::Epsilon
     }
@@ -129,7 +129,7 @@ pub struct LayerRelevance {
     /// For the box.
     pub bounds: Option<[View; 2]>,
     pub relevance: View,
-    pub room: Room,
+    pub scratch: Scratch,
     pub out: View,
 }
 
@@ -145,9 +145,10 @@ impl LayerRelevance {
                 slopes: [branch.share; 2],
                 gate: branch.gate,
                 gating: self.output.filter(|_| branch.gate != Gate::None),
-                ..Apportion::of(self.relevance, self.room.like_output).over(divisor, self.rule.eps)
+                ..Apportion::of(self.relevance, self.scratch.like_output)
+                    .over(divisor, self.rule.eps)
             })?;
-            // The last term's weight is still in the room.
+            // The last term's weight is still in the scratch.
             branch.terms.iter().rev().try_for_each(|term| lowering.distribute(term))?;
         }
         Ok(())
@@ -169,7 +170,7 @@ impl LayerRelevance {
 struct Lowering<'a, 'b> {
     op: &'a LayerRelevance,
     ops: &'a mut Sequence<'b>,
-    /// Which part of the weight the room holds.
+    /// Which part of the weight the scratch holds.
     weight: Option<Slopes>,
     /// Of the next write to the result.
     mode: WriteMode,
@@ -184,8 +185,8 @@ impl Lowering<'_, '_> {
     ///
     /// `out = g |x| (t |W|) + (1 + g) x (sign(y) t W)`
     fn gamma(&mut self) -> Result {
-        let LayerRelevance { map, rule, x, bias, output, relevance, ref room, .. } = *self.op;
-        let (y, shares) = (output.expect("the rule reads the output"), room.like_output);
+        let LayerRelevance { map, rule, x, bias, output, relevance, ref scratch, .. } = *self.op;
+        let (y, shares) = (output.expect("the rule reads the output"), scratch.like_output);
         let (half, magnitude) = (rule.gamma / 2.0, |scale: f64| [scale, -scale]);
         let of_magnitudes = Term { source: Source::Part(magnitude(half)), weight: magnitude(1.0) };
         let of_values = Term { source: Source::Part([1.0 + half; 2]), weight: WHOLE };
@@ -193,16 +194,16 @@ impl Lowering<'_, '_> {
         if let Some(bias) = bias {
             self.ops.push(Apportion {
                 slopes: magnitude(half),
-                ..Apportion::of(bias, room.like_bias)
+                ..Apportion::of(bias, scratch.like_bias)
             })?;
         }
         self.ops
-            .push(Apportion { slopes: magnitude(half), ..Apportion::of(x, room.like_input) })?;
-        let operands = [room.like_input, self.weight(&of_magnitudes)?];
+            .push(Apportion { slopes: magnitude(half), ..Apportion::of(x, scratch.like_input) })?;
+        let operands = [scratch.like_input, self.weight(&of_magnitudes)?];
         map.forward(
             self.ops,
             operands,
-            bias.and(Some(room.like_bias)),
+            bias.and(Some(scratch.like_bias)),
             WriteMode::Overwrite,
             shares,
         )?;
@@ -226,43 +227,52 @@ impl Lowering<'_, '_> {
     }
 
     fn denominator(&mut self, branch: &Branch) -> Result<View> {
-        let LayerRelevance { map, rule, x, bias, output, ref room, .. } = *self.op;
+        let LayerRelevance { map, rule, x, bias, output, ref scratch, .. } = *self.op;
         if rule.kind == RuleKind::Epsilon && rule.reads_output() {
             return Ok(output.expect("the rule reads the output"));
         }
         let mut modified_bias = None;
         if let Some((bias, slopes)) = bias.zip(branch.bias) {
-            self.ops.push(Apportion { slopes, ..Apportion::of(bias, room.like_bias) })?;
-            modified_bias = Some(room.like_bias);
+            self.ops.push(Apportion { slopes, ..Apportion::of(bias, scratch.like_bias) })?;
+            modified_bias = Some(scratch.like_bias);
         }
         for (term, mode) in branch.terms.iter().zip([WriteMode::Overwrite, WriteMode::Accumulate]) {
-            let mut input = room.like_input;
+            let mut input = scratch.like_input;
             match term.source {
                 Source::Part(WHOLE) => input = x,
                 Source::Ones => self.ops.push(ones(input))?,
                 source => self.ops.push(self.op.source(source, input))?,
             }
             let weight = self.weight(term)?;
-            map.forward(self.ops, [input, weight], modified_bias.take(), mode, room.like_output)?;
+            map.forward(
+                self.ops,
+                [input, weight],
+                modified_bias.take(),
+                mode,
+                scratch.like_output,
+            )?;
         }
-        Ok(room.like_output)
+        Ok(scratch.like_output)
     }
 
     fn distribute(&mut self, term: &Term) -> Result {
-        let LayerRelevance { map, x, out, ref room, .. } = *self.op;
-        let operands = [x, self.weight(term)?, room.like_output];
+        let LayerRelevance { map, x, out, ref scratch, .. } = *self.op;
+        let operands = [x, self.weight(term)?, scratch.like_output];
         if term.source == Source::Ones {
             return map.backward(self.ops, operands, out);
         }
-        map.backward(self.ops, operands, room.like_input)?;
+        map.backward(self.ops, operands, scratch.like_input)?;
         let mode = std::mem::replace(&mut self.mode, WriteMode::Accumulate);
-        self.ops.push(Apportion { mode, ..self.op.source(term.source, out).times(room.like_input) })
+        self.ops
+            .push(Apportion { mode, ..self.op.source(term.source, out).times(scratch.like_input) })
     }
 
     fn weight(&mut self, term: &Term) -> Result<View> {
-        let LayerRelevance { weight, scale, ref room, .. } = *self.op;
+        let LayerRelevance { weight, scale, ref scratch, .. } = *self.op;
         let is_unchanged = term.weight == WHOLE && term.source != Source::Ones && scale.is_none();
-        let Some(modified) = room.like_weight.filter(|_| !is_unchanged) else { return Ok(weight) };
+        let Some(modified) = scratch.like_weight.filter(|_| !is_unchanged) else {
+            return Ok(weight);
+        };
         if self.weight.replace(term.weight) == Some(term.weight) {
             return Ok(modified);
         }

@@ -4,7 +4,7 @@
 mod layer;
 mod rule;
 
-pub use layer::{LayerRelevance, LinearMap, Room};
+pub use layer::{LayerRelevance, LinearMap, Scratch};
 pub use rule::{Rule, RuleKind};
 
 use super::expect::*;
@@ -123,7 +123,7 @@ pub struct SoftmaxRelevance {
     pub y: View,
     pub relevance: View,
     pub axis: usize,
-    /// Room: `x` with that axis kept as 1.
+    /// Scratch: `x` with that axis kept as 1.
     pub sums: View,
     pub out: View,
 }

@@ -10,7 +10,7 @@ use crate::graph::operator::Computation;
 use crate::graph::ops::{Activated, Share};
 use crate::graph::program::ValueId;
 use crate::ops::elementwise::UnaryOp;
-use crate::ops::relevance::{LayerRelevance, LinearMap, Room, Rule, RuleKind};
+use crate::ops::relevance::{LayerRelevance, LinearMap, Rule, RuleKind, Scratch};
 
 /// A dense layer or a convolution, as its rule sees it.
 #[derive(Clone, Copy)]
@@ -106,7 +106,8 @@ impl Explainer<'_> {
         let output = rule.reads_output().then_some(y);
         let [out, like_input, like_output] = [x, x, y].map(|like| program.like(like));
         let like_bias = program.value(program[y].dtype, [outputs]);
-        let like_weight = Room::holds_weight(&rule, scale.is_some()).then(|| program.like(weight));
+        let like_weight =
+            Scratch::holds_weight(&rule, scale.is_some()).then(|| program.like(weight));
         let is_nonnegative = program[x].is_nonnegative;
         program.push(instruction!(
             reads(relevance, x, weight, bias, scale, output, bounds),
@@ -122,7 +123,7 @@ impl Explainer<'_> {
                 output,
                 bounds: bounds[0].zip(bounds[1]).map(Into::into),
                 relevance,
-                room: Room { like_input, like_weight, like_bias, like_output },
+                scratch: Scratch { like_input, like_weight, like_bias, like_output },
                 out,
             }
             .lower(&mut ops.sequence())

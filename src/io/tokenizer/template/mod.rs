@@ -8,7 +8,7 @@ use std::fmt::Write;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use crate::base::{Result, ensure, error, expect_room};
+use crate::base::{Result, check_free_memory, ensure, error};
 
 const MAX_TEMPLATE_BYTES: usize = 256 << 10;
 /// A template gets this much fuel, and more for each byte of the conversation, up to a limit.
@@ -28,7 +28,7 @@ pub fn render(source: &str, variables: Value, size: usize) -> Result<String> {
         "the chat template has {len} bytes, expected at most {MAX_TEMPLATE_BYTES}"
     );
     let fuel = MAX_FUEL.min(BASE_FUEL + size.saturating_mul(FUEL_PER_BYTE));
-    expect_room(2 * fuel * bounds::BYTES_PER_FUEL)?;
+    check_free_memory(2 * fuel * bounds::BYTES_PER_FUEL)?;
     let work = || bounds::render(environment()?, &as_jinja_reads(source), variables, fuel);
     // The host's thread may have a small stack.
     let outcome = std::thread::scope(|scope| {

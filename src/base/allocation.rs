@@ -21,9 +21,9 @@ pub fn zeroed<T: Default + Clone>(len: usize) -> Result<Vec<T>> {
 
 /// Before work that cannot report a lack of memory, such as another crate's: sees that so much is
 /// to be had, and a little for the bookkeeping around it, without touching it.
-pub fn expect_room(bytes: usize) -> Result {
-    let mut room = Vec::<u8>::new();
-    reserve(&mut room, bytes.saturating_add(bytes / 16))?;
-    drop(std::hint::black_box(room));
+pub fn check_free_memory(bytes: usize) -> Result {
+    let mut trial = Vec::<u8>::new();
+    reserve(&mut trial, bytes.saturating_add(bytes / 16))?;
+    drop(std::hint::black_box(trial));
     Ok(())
 }

@@ -5,15 +5,15 @@ use parking_lot::ReentrantMutex;
 use super::waits::{self, Holder};
 use super::{Result, error};
 
-/// State that threads take turns on. The lock is fair, so a loop of steps starves nobody. Callbacks
-/// may run within a turn, so a wait that can never end is an error instead.
-pub struct Turn<T> {
+/// A lock around an object's state. It is fair, so a loop of steps starves no other thread. Callbacks
+/// may run while it is held, so a wait that can never end returns an error instead.
+pub struct Lock<T> {
     owner: &'static str,
     holder: Holder,
     state: ReentrantMutex<RefCell<T>>,
 }
 
-impl<T> Turn<T> {
+impl<T> Lock<T> {
     pub fn new(owner: &'static str, state: T) -> Self {
         Self { owner, holder: Holder::default(), state: ReentrantMutex::new(RefCell::new(state)) }
     }
@@ -37,7 +37,7 @@ impl<T> Turn<T> {
         Some(work(&mut state))
     }
 
-    /// Keeps other threads out while `work` takes several turns in a row.
+    /// Keeps other threads out while `work` takes the lock several times.
     pub fn hold<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
         self.lock(|_| work())
     }
@@ -46,7 +46,7 @@ impl<T> Turn<T> {
     fn lock<R>(&self, work: impl FnOnce(&RefCell<T>) -> Result<R>) -> Result<R> {
         let mut guard = self.state.try_lock();
         if guard.is_none() {
-            waits::for_turn(self.owner, &self.holder, &mut |time| {
+            waits::for_lock(self.owner, &self.holder, &mut |time| {
                 guard = self.state.try_lock_for(time);
                 guard.is_some()
             })?;
@@ -55,7 +55,7 @@ impl<T> Turn<T> {
         work(guard.as_ref().expect("the wait has ended"))
     }
 
-    /// Takes two distinct turns, always in the same order, so that opposite calls cannot deadlock.
+    /// Takes two distinct locks, always in the same order, so that opposite calls cannot deadlock.
     pub fn take_both<R>(
         &self,
         other: &Self,

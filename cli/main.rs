@@ -5,6 +5,8 @@ mod files;
 mod finetune;
 mod inputs;
 #[allow(unsafe_code)]
+mod interrupts;
+#[allow(unsafe_code)]
 mod library;
 mod loading;
 mod pictures;
@@ -19,8 +21,9 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{bench, convert, devices, embed, explain, generate, info, run};
+use crate::interrupts::Interrupted;
 use crate::library::Device;
-use crate::terminal::{Interrupted, note};
+use crate::terminal::note;
 
 const MORE_HELP: &str = "\
 A MODEL is a Hugging Face folder, a checkpoint, an ONNX file or a GGUF file.

@@ -1,10 +1,7 @@
-//! Printing, progress bars and Ctrl-C.
+//! Printing, and progress bars.
 
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
-use std::{fmt, process};
 
-use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Prints one line of results, and returns from the function if that fails.
@@ -66,31 +63,3 @@ pub fn spinner(label: &str) -> ProgressBar {
     bar.enable_steady_tick(Duration::from_millis(100));
     bar.with_message(label.to_owned())
 }
-
-/// It is 1 once Ctrl-C has asked for the work to stop. The library reads it as a `px_bool`.
-pub static STOP: AtomicU32 = AtomicU32::new(0);
-
-/// From now on Ctrl-C sets [`STOP`], and ends the program only if that is already set.
-pub fn catch_interrupts() -> Result<()> {
-    Ok(ctrlc::set_handler(|| {
-        if STOP.swap(1, Ordering::Relaxed) == 1 {
-            process::exit(130);
-        }
-    })?)
-}
-
-pub fn is_interrupted() -> bool {
-    STOP.load(Ordering::Relaxed) == 1
-}
-
-/// The work was stopped by Ctrl-C, and the user has been told what became of it.
-#[derive(Debug)]
-pub struct Interrupted;
-
-impl fmt::Display for Interrupted {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("interrupted")
-    }
-}
-
-impl std::error::Error for Interrupted {}

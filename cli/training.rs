@@ -5,8 +5,9 @@ use indicatif::ProgressBar;
 use pulsatrix::px_fit_progress;
 use serde::Serialize;
 
+use crate::interrupts::is_interrupted;
 use crate::library::{Device, Examples, Model};
-use crate::terminal::{is_interrupted, progress_bar, say};
+use crate::terminal::{progress_bar, say};
 
 /// Classes are weighted once the most common one has so many times the rows of the rarest.
 const IMBALANCE: f64 = 3.0;

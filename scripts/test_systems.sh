@@ -57,7 +57,7 @@ aarch64() {
 macos() {
     local target=aarch64-apple-darwin
     rustup target add $target
-    cargo zigbuild --locked --target $target --config profile.dev.debug=false
+    RUSTFLAGS="-L framework=$root/tests/cross" cargo zigbuild --locked --target $target --config profile.dev.debug=false
     python -m ziglang cc -target aarch64-macos -Iinclude "$scratch/main.c" \
         "$CARGO_TARGET_DIR/$target/debug/libpulsatrix.dylib" -o "$scratch/main"
 }

@@ -1,7 +1,6 @@
 //! `generate` and `chat`.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::Ordering;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::Args;
@@ -9,9 +8,10 @@ use pulsatrix::*;
 use serde_json::json;
 
 use crate::Context;
+use crate::interrupts::{Interrupted, catch_interrupts, is_interrupted, release_interrupts};
 use crate::library::{Message, State, defaults};
 use crate::loading::{Loaded, ModelArguments};
-use crate::terminal::{Interrupted, STOP, catch_interrupts, escaped, is_interrupted, note, say};
+use crate::terminal::{escaped, note, say};
 
 const NO_TEMPLATE: &str = "the model has no chat template, so it can only continue a text";
 
@@ -157,7 +157,7 @@ impl Prompt {
             None if self.shared.system.is_some() => bail!("{NO_TEMPLATE}; leave out --system"),
             None => tokenizer.encode(&self.prompt, 0)?,
         };
-        catch_interrupts()?;
+        catch_interrupts();
         self.shared.reply(context, &loaded, &State::new(&context.device)?, &prompt)?;
         ensure!(!is_interrupted(), Interrupted);
         Ok(())
@@ -172,11 +172,10 @@ impl Chat {
         let mut messages = self.shared.opening();
         // A model that cannot chat says so before the user has typed anything.
         encode(&[&messages[..], &[("user", "Hello".into())]].concat())?;
-        catch_interrupts()?;
         let mut lines = io::stdin().lines();
         loop {
             // Between replies, Ctrl-C ends the program.
-            STOP.store(1, Ordering::Relaxed);
+            release_interrupts();
             if io::stdin().is_terminal() {
                 write!(io::stderr(), "> ")?;
             }
@@ -184,7 +183,7 @@ impl Chat {
                 return Ok(());
             };
             if !line.trim().is_empty() {
-                STOP.store(0, Ordering::Relaxed);
+                catch_interrupts();
                 messages.push(("user", line));
                 let reply = self.shared.reply(context, &loaded, &state, &encode(&messages)?)?;
                 messages.push(("assistant", reply));

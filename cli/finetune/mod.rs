@@ -13,10 +13,11 @@ use serde_json::json;
 use self::data::Data;
 use crate::Context;
 use crate::files::{check_output, check_unused, interrupted_path, is_taken};
+use crate::interrupts::{Interrupted, catch_interrupts, is_interrupted};
 use crate::library::{Device, Examples, Optimizer, defaults, optimizer_options, unless};
 use crate::loading::{ADAPTER_LABELS, Format, Loaded, ModelArguments};
 use crate::pictures::PictureArguments;
-use crate::terminal::{Interrupted, catch_interrupts, is_interrupted, note, say};
+use crate::terminal::{note, say};
 use crate::training::{Monitor, Scores, class_weights};
 
 /// The metadata of an interrupted run has this key if the model has an adapter.
@@ -254,7 +255,7 @@ impl Arguments {
             ..defaults(px_fit_options_init)?
         };
         let mut monitor = Monitor::new("training");
-        catch_interrupts()?;
+        catch_interrupts();
         run.loaded.model.fit(&run.optimizer, (training, Some(held_out)), options, &mut |now| {
             if monitor.show(now) {
                 let epoch = finished + now.epochs;

@@ -1,4 +1,4 @@
-//! Owned handles and `Result`s over the C ABI. All of the command's unsafe code is in this module.
+//! Owned handles and `Result`s over the C ABI.
 //! Callers fill the numbers in structs of options, and leave their pointers to the functions here.
 
 mod device;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr::null;
 
 use super::*;
-use crate::terminal::STOP;
+use crate::interrupts::STOP;
 
 handle!(Tokenizer, px_tokenizer, px_tokenizer_free);
 handle!(State, px_state, px_state_free);

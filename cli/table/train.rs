@@ -11,8 +11,9 @@ use super::coding::Coding;
 use super::{MISSING_KEY, Missing, Reading, SCALING_KEY, SCHEMA_KEY, columns};
 use crate::Context;
 use crate::files::{check_output, interrupted_path, is_taken};
+use crate::interrupts::{Interrupted, catch_interrupts, is_interrupted};
 use crate::library::{Device, Examples, Model, Optimizer, Table, defaults, optimizer_options};
-use crate::terminal::{Interrupted, catch_interrupts, is_interrupted, note, say};
+use crate::terminal::{note, say};
 use crate::training::{Monitor, Scores, class_weights, deal};
 
 const HIDDEN_UNITS: usize = 128;
@@ -123,7 +124,7 @@ impl Arguments {
             "{} rows are too few to hold some out",
             table.rows
         );
-        catch_interrupts()?;
+        catch_interrupts();
         if trainer.weights.is_some() {
             note!(
                 "rare classes get more weight, so that each class counts the same (--no-balance turns that off)"

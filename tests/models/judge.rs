@@ -9,8 +9,9 @@ fn largest(values: &[f64]) -> f64 {
     values.iter().fold(0.0, |most, value| most.max(value.abs()))
 }
 
+/// For an error that does not shrink with the expected values.
 #[track_caller]
-fn expect_within(what: &str, found: &[f64], expected: &[f64], bound: f64) {
+pub fn expect_within(what: &str, found: &[f64], expected: &[f64], bound: f64) {
     assert_eq!(found.len(), expected.len(), "{what}");
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert!(

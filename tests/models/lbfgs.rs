@@ -129,7 +129,7 @@ fn equal_gradients_and_a_step_out_of_the_domain() {
                 let point = device.vector(dtype, &[start]);
                 let result =
                     solve(&lbfgs(&device, search, 16), &point, minimize_options(), function);
-                expect_close(
+                expect_within(
                     "the point and its loss",
                     &[point.reals()[0], result.loss],
                     &[least, loss],

@@ -133,12 +133,8 @@ fn steps_follow_the_formulas() {
                 (Reference::new(options, weights.reals()), format!("case {index}, {dtype:?}"));
             for call in 1..=10 {
                 let gradient = device.random(dtype, &[5, 7], layout);
-                expect_close(
-                    &what,
-                    &[optimizer.progress().learning_rate],
-                    &[reference.rate()],
-                    1e-15,
-                );
+                let rate = optimizer.progress().learning_rate;
+                expect_within(&what, &[rate], &[reference.rate()], 1e-15 * options.learning_rate);
                 ok(px_optimizer_step(optimizer.0, gradient.arg(), weights.arg()));
                 reference.step(gradient.reals());
                 expect_close(&what, &weights.reals(), &reference.weights, 16.0 * dtype.roundoff());

@@ -98,7 +98,9 @@ fn gradients_match_finite_differences() {
             dot(&model.predict_sequences(&device, &x), &dy.reals())
         });
         // Rounding costs about 1e-6 / STEP, and truncation STEP^2 of the third derivative.
-        expect_close(&name, &[dot(&gradient, &direction)], &[(above - below) / (2.0 * STEP)], 2e-3);
+        let expected = (above - below) / (2.0 * STEP);
+        let bound = (1e-6 / STEP).max(2e-3 * expected.abs());
+        expect_within(&name, &[dot(&gradient, &direction)], &[expected], bound);
     }
 }
 

@@ -1,8 +1,10 @@
-// Pulsatrix for C++17: handles that free themselves, exceptions, and lambdas as callbacks.
+// Pulsatrix for C++17, with handles that free themselves, exceptions, and lambdas as callbacks.
 //
-// Each class converts to what the C functions take, so those without a method here are called as
+// Each class converts implicitly to the type that the C functions take, so you can call a function
+// that has no method here directly:
 //     check(px_softmax(device, x, -1, x));
-// Constants, options and results are those of pulsatrix.h, which documents what the methods do.
+// The constants, options and results are those of pulsatrix.h, which also documents what the
+// methods do.
 
 #ifndef PULSATRIX_HPP
 #define PULSATRIX_HPP
@@ -26,7 +28,7 @@
 
 namespace pulsatrix {
 
-// what() is the message of px_last_error.
+// The exception for a failed call. what() returns the message of px_last_error.
 class Error : public std::runtime_error {
   public:
     Error(px_status status, const std::string &message) : runtime_error(message), status_(status) {}
@@ -39,7 +41,8 @@ class Error : public std::runtime_error {
 // Not part of the API.
 namespace detail {
 
-// What a callback threw, until the call that ran it returns on this thread.
+// Holds the exception that a callback threw, until the call that ran the callback returns on this
+// thread.
 inline std::exception_ptr &thrown() noexcept {
     static thread_local std::exception_ptr exception;
     return exception;
@@ -91,8 +94,8 @@ inline std::vector<const char *> c_strings(const std::vector<std::string> &texts
 
 } // namespace detail
 
-// Throws an Error unless the status is PX_OK. An exception in a callback never passes through the
-// library: it fails the call, and is thrown again from here.
+// Throws an Error unless `status` is PX_OK. An exception from a callback never unwinds through the
+// library: it makes the call fail, and this function rethrows it.
 inline void check(px_status status) {
     if (status == PX_OK) return;
     if (status == PX_ERROR_CALLBACK && detail::thrown()) {
@@ -103,14 +106,15 @@ inline void check(px_status status) {
 
 namespace detail {
 
-// From a function whose last parameters are an array, its capacity and the text's length.
+// Returns the text from a C function whose last parameters are an array, its capacity and the
+// text's length.
 template <class Function, class... Arguments>
 std::string fetch_text(Function function, Arguments... arguments) {
     size_t bytes = 0;
     check(function(arguments..., nullptr, 0, &bytes));
     std::string text;
     px_status status = PX_OK;
-    // Another thread may change it between the calls.
+    // Another thread may change the text between the two calls.
     do {
         text.resize(bytes);
         status = function(arguments..., text.data(), bytes + 1, &bytes);
@@ -122,7 +126,8 @@ std::string fetch_text(Function function, Arguments... arguments) {
 
 } // namespace detail
 
-// The options that an initializer gives: defaults(px_optimizer_options_init, PX_OPTIMIZER_SGD).
+// Returns the default options from an _init function, as in defaults(px_optimizer_options_init,
+// PX_OPTIMIZER_SGD).
 template <class Options, class... Parameters>
 Options defaults(px_status (*init)(Options *, size_t, Parameters...),
                  std::common_type_t<Parameters>... arguments) {
@@ -131,7 +136,7 @@ Options defaults(px_status (*init)(Options *, size_t, Parameters...),
     return options;
 }
 
-// Owns a handle. It can be moved, which leaves NULL, and not copied.
+// Owns a handle. It cannot be copied, but can be moved, which leaves NULL in the source.
 template <class Object, px_status (*Free)(Object *)> class Handle {
   public:
     Handle() noexcept = default;
@@ -167,7 +172,8 @@ using Buffer = Handle<px_buffer, px_buffer_free>;
 
 class Device : public Handle<px_device, px_device_free> {
   public:
-    // "cpu", "cuda:N", "hip:N" or "auto". It throws if the library does not serve this header.
+    // Opens a device by a name such as "cpu", "cuda:N", "hip:N" or "auto". Throws if the library is
+    // not compatible with this header's version.
     explicit Device(const std::string &name = "auto",
                     const px_device_options &options = defaults(px_device_options_init)) {
         check(px_version_check(PX_VERSION_MAJOR, PX_VERSION_MINOR));
@@ -189,7 +195,7 @@ class Device : public Handle<px_device, px_device_free> {
     }
 };
 
-// The dtype of a C++ type. Specialize it for your own half types.
+// Maps a C++ type to its dtype. Specialize it for your own half-precision types.
 template <class T> struct DtypeOf;
 template <> struct DtypeOf<float> : std::integral_constant<px_dtype, PX_DTYPE_F32> {};
 template <> struct DtypeOf<double> : std::integral_constant<px_dtype, PX_DTYPE_F64> {};
@@ -202,13 +208,13 @@ template <> struct DtypeOf<bool> : std::integral_constant<px_dtype, PX_DTYPE_BOO
 
 using Shape = std::vector<int64_t>;
 
-// A px_tensor, which owns nothing. Using it after its buffer has been freed throws.
+// A px_tensor that does not own its buffer. Using a view after its buffer has been freed throws.
 class View {
   public:
     View() noexcept = default;
     View(const px_tensor &tensor) noexcept : tensor_(tensor) {}
 
-    // Without a buffer: only a shape and a dtype, as Model::fit_batches takes them.
+    // Returns a view that has a shape and a dtype but no buffer, as Model::fit_batches takes.
     static View spec(const Shape &extents, px_dtype type = PX_DTYPE_F32) {
         px_tensor tensor{};
         tensor.dtype = type;
@@ -227,7 +233,7 @@ class View {
     uint32_t rank() const noexcept { return std::min<uint32_t>(tensor_.rank, PX_MAX_RANK); }
     Shape shape() const { return {tensor_.shape, tensor_.shape + rank()}; }
 
-    // The number of elements.
+    // Returns the number of elements.
     size_t size() const noexcept {
         size_t elements = 1;
         for (uint32_t axis = 0; axis < rank(); axis++) {
@@ -246,14 +252,15 @@ class View {
         return derive(px_view_reshape, detail::rank_of(extents), extents.data());
     }
 
-    // Takes an array or vector of exactly the elements, in row-major order and the tensor's dtype.
+    // Copies `values` into the tensor. `values` is an array or vector that holds exactly the
+    // tensor's elements, in row-major order and in the tensor's dtype.
     template <class Values> void write(const Values &values) const {
         expect<std::remove_cv_t<std::remove_reference_t<decltype(*std::data(values))>>>();
         const size_t bytes = std::size(values) * sizeof *std::data(values);
         check(px_tensor_write(*this, std::data(values), bytes));
     }
 
-    // T is of the tensor's dtype, or uint8_t for bool.
+    // Returns a copy of the elements. T must match the tensor's dtype, and is uint8_t for bool.
     template <class T> std::vector<T> read() const {
         if (!std::is_same_v<T, uint8_t> || dtype() != PX_DTYPE_BOOL) expect<T>();
         std::vector<T> values(size());
@@ -261,10 +268,10 @@ class View {
         return values;
     }
 
-    // As NPY.
+    // Writes the tensor to an NPY file.
     void save(const std::string &path) const { check(px_tensor_save(*this, path.c_str())); }
 
-    // The receiver calls its deleter.
+    // Exports the tensor through DLPack. The consumer must call the result's deleter.
     DLManagedTensorVersioned *to_dlpack() const {
         DLManagedTensorVersioned *managed = nullptr;
         check(px_tensor_to_dlpack(*this, &managed));
@@ -294,14 +301,14 @@ class Tensor : public View {
   public:
     Tensor() noexcept = default;
 
-    // Takes over the buffer of a tensor that a C function gave.
+    // Takes ownership of the buffer of a tensor that a C function returned.
     explicit Tensor(const px_tensor &tensor) noexcept : View(tensor), buffer_(tensor.buffer) {}
 
     static Tensor zeros(px_device *device, const Shape &extents, px_dtype type = PX_DTYPE_F32) {
         return make(px_tensor_alloc, device, type, detail::rank_of(extents), extents.data());
     }
 
-    // A copy of an array or a vector.
+    // Creates a tensor with a copy of an array or a vector.
     template <class Values>
     static Tensor from(px_device *device, const Shape &extents, const Values &values) {
         using Element = std::remove_cv_t<std::remove_reference_t<decltype(*std::data(values))>>;
@@ -310,8 +317,8 @@ class Tensor : public View {
         return tensor;
     }
 
-    // The caller's memory, in row-major order and without a copy; read-only if T is const.
-    // `release` runs as in px_buffer_wrap, and must not throw.
+    // Wraps the caller's memory, which is in row-major order, without copying it. The tensor is
+    // read-only if T is const. `release` runs as in px_buffer_wrap, and must not throw.
     template <class T>
     static Tensor wrap(px_device *device, const Shape &extents, T *data,
                        std::function<void()> release = {}, px_memory_kind kind = PX_MEMORY_HOST) {
@@ -342,7 +349,7 @@ class Tensor : public View {
         return make(px_tensor_map, device, path.c_str(), name);
     }
 
-    // If it throws, `source` is still the caller's.
+    // Imports a DLPack tensor. If this function throws, the caller still owns `source`.
     static Tensor from_dlpack(px_device *device, DLManagedTensorVersioned *source) {
         return make(px_tensor_from_dlpack, device, source);
     }
@@ -411,7 +418,7 @@ class State : public Handle<px_state, px_state_free> {
 
 class Optimizer : public Handle<px_optimizer, px_optimizer_free> {
   public:
-    // An empty one, for Model::load to fill.
+    // Creates an empty optimizer, for Model::load to fill.
     Optimizer() noexcept = default;
 
     Optimizer(px_device *device, const px_optimizer_options &options) {
@@ -431,8 +438,8 @@ class Optimizer : public Handle<px_optimizer, px_optimizer_free> {
         check(px_optimizer_set_group(get(), pattern.c_str(), rate_factor, weight_decay));
     }
 
-    // `double objective(View parameters, View gradient)` overwrites the gradient and returns the
-    // loss.
+    // Minimizes `double objective(View parameters, View gradient)`, which overwrites the gradient
+    // and returns the loss.
     template <class Objective>
     px_minimize_result
     minimize(Objective objective, const View &parameters,
@@ -448,7 +455,7 @@ class Optimizer : public Handle<px_optimizer, px_optimizer_free> {
     }
 };
 
-// The inputs of a text encoder. Not every one takes the token types.
+// The inputs of a text encoder. Some encoders do not take the token types.
 struct TextBatch {
     Tensor ids, mask, token_types;
 };
@@ -495,7 +502,7 @@ class Tokenizer : public Handle<px_tokenizer, px_tokenizer_free> {
     }
 
   private:
-    // The guess at their number is nearly always enough, which spares encoding twice.
+    // The guessed number of tokens is nearly always enough, which avoids encoding the text twice.
     template <class Function, class... Arguments>
     std::vector<int32_t> fetch_tokens(size_t count, Function function,
                                       Arguments... arguments) const {
@@ -530,18 +537,19 @@ class Decoder : public Handle<px_decoder, px_decoder_free> {
     }
 };
 
-// A CSV file as tensors, and what their columns are.
+// The tensors of a CSV file, with a description of their columns.
 class Table : public Handle<px_table, px_table_free> {
   public:
     struct Column {
         std::string name;
-        // The labels that its numbers stand for; none in a column of numbers.
+        // The label of each class index. It is empty for a numeric column.
         std::vector<std::string> classes;
         double typical;
         uint64_t filled;
     };
 
-    // A `target` of the options is always read, that of a `schema` only `with_targets`.
+    // Loads a table. The column `target` of the options is always read, but the target column of a
+    // `schema` is read only if `with_targets` is true.
     Table(px_device *device, const std::string &path,
           const px_table_options &options = defaults(px_table_options_init),
           bool with_targets = false) {
@@ -553,7 +561,7 @@ class Table : public Handle<px_table, px_table_free> {
     }
 
     const Tensor &features() const noexcept { return features_; }
-    // Without a buffer if none were read.
+    // Returns the targets, which have no buffer if none were read.
     const Tensor &targets() const noexcept { return targets_; }
 
     px_table_summary summarize() const {
@@ -581,7 +589,7 @@ class Table : public Handle<px_table, px_table_free> {
     Tensor targets_;
 };
 
-// The ops that a device ran during `work()`.
+// A profile of the ops that a device ran during `work()`.
 class Profile : public Handle<px_profile, px_profile_free> {
   public:
     template <class Work> Profile(px_device *device, Work &&work) {
@@ -597,7 +605,8 @@ class Profile : public Handle<px_profile, px_profile_free> {
         create(px_profile_stop, device);
     }
 
-    // The one that took longest is the first. Their strings last as long as the profile.
+    // Returns the rows, sorted by time with the longest first. Their strings are valid as long as
+    // the profile is.
     std::vector<px_profile_row> rows() const {
         size_t count = 0;
         check(px_profile_row_count(get(), &count));
@@ -619,8 +628,7 @@ class Profile : public Handle<px_profile, px_profile_free> {
     }
 };
 
-// The methods that return tensors allocate them on the model's device, whose handle must be open.
-// Python's start:end:step, as an index of a Node. Slice() is the whole axis.
+// A slice like Python's start:end:step, for indexing a Node. Slice() selects the whole axis.
 struct Slice {
     int64_t start, end, step;
 
@@ -633,10 +641,11 @@ struct Slice {
 //     Node first = tokens[{Slice(), 0}], scores = matmul(first, keys) / 8;
 class Node {
   public:
-    // One axis's part of an index: a position, a slice, or a node of positions.
+    // The index for one axis: a position, a slice, or a node that holds positions.
     using Index = std::variant<int64_t, Slice, Node>;
 
-    // A node without its model serves as an argument of a layer, and takes no operators.
+    // Creates a node that is not tied to a model. It can be an argument of a layer, but does not
+    // support operators.
     Node(px_node number = PX_NO_NODE) noexcept : number_(number) {}
     Node(px_model *model, px_node number) noexcept : model_(model), number_(number) {}
 
@@ -645,7 +654,7 @@ class Node {
     explicit operator bool() const = delete;
     px_model *model() const noexcept { return model_; }
 
-    // With the batch. A variable axis is -1.
+    // Returns the shape, including the batch axis. A variable axis has the size -1.
     Shape shape() const {
         const px_tensor own = type();
         return {own.shape, own.shape + own.rank};
@@ -657,7 +666,8 @@ class Node {
     Node operator[](std::initializer_list<Index> indices) const;
     Node operator-() const { return layer(px_model_activation, number_, PX_UNARY_NEG); }
 
-    // A scalar in this node's model. Beside floats, an integer becomes a float.
+    // Adds a scalar constant to this node's model. If this node holds floats, an integer is
+    // converted to a float.
     template <class Number> Node scalar(Number number) const {
         static_assert(
             !std::is_same_v<Number, px_node>,
@@ -699,7 +709,7 @@ class Node {
 
 namespace detail {
 
-// Node, if one of the two types is, and the other is a Node or a number.
+// The type Node, if one of the two types is Node and the other is Node or a number.
 template <class A, class B>
 using IfOperands = std::enable_if_t<(std::is_same_v<A, Node> &&
                                      (std::is_same_v<B, Node> || std::is_arithmetic_v<B>)) ||
@@ -769,16 +779,18 @@ inline Node matmul(const Node &a, const Node &b) {
 }
 
 struct ClassScores {
-    // A row for each true class, with a column for each predicted one.
+    // The confusion matrix, with a row for each true class and a column for each predicted class.
     std::vector<int64_t> confusion;
     std::vector<double> precision, recall, f1;
 };
 
+// A model. The methods that return tensors allocate them on the model's device, whose handle must
+// still be open.
 class Model : public Handle<px_model, px_model_free> {
   public:
     struct Continuation : px_generation {
         std::vector<int32_t> tokens;
-        // Empty unless the options have a tokenizer.
+        // The decoded text, which is empty unless the options have a tokenizer.
         std::string text;
     };
 
@@ -799,7 +811,8 @@ class Model : public Handle<px_model, px_model_free> {
         create(px_model_create, device, &options);
     }
 
-    // `optimizer` gets the checkpoint's, or becomes empty if it has none.
+    // Loads a checkpoint. `optimizer` receives the stored optimizer, or becomes empty if the
+    // checkpoint has none.
     static Model load(px_device *device, const std::string &path, Optimizer *optimizer = nullptr) {
         px_model *model = nullptr;
         px_optimizer *stored = nullptr;
@@ -876,7 +889,8 @@ class Model : public Handle<px_model, px_model_free> {
         check(px_model_set_labels(get(), detail::c_strings(labels).data(), labels.size()));
     }
 
-    // Returns the names on one side only, which `flags` must allow.
+    // Loads a state dict, and returns the missing and the unexpected names, which `flags` must
+    // allow.
     Mismatches load_weights(const std::string &path, uint64_t flags = 0,
                             const std::string &prefix = {}) {
         Mismatches found;
@@ -912,7 +926,8 @@ class Model : public Handle<px_model, px_model_free> {
         return layer(px_model_input, detail::rank_of(sample), sample.data());
     }
 
-    // The shape includes the batch. An axis with an entry in `axis_names` is variable.
+    // Adds an input. `shape` includes the batch axis, and an axis that has a name in `axis_names`
+    // is variable.
     Node typed_input(const std::string &name, px_dtype dtype, const Shape &shape,
                      std::vector<const char *> axis_names = {"batch"}) {
         axis_names.resize(shape.size());
@@ -920,7 +935,7 @@ class Model : public Handle<px_model, px_model_free> {
                      detail::rank_of(shape), shape.data(), axis_names.data());
     }
 
-    // A size of 0 keeps that of the input, and one of -1 takes the rest.
+    // Adds a reshape layer. A size of 0 copies the input's size, and a size of -1 is inferred.
     Node reshape(px_node from, const Shape &shape) {
         return layer(px_model_reshape, from, detail::rank_of(shape), shape.data(), nullptr);
     }
@@ -946,7 +961,7 @@ class Model : public Handle<px_model, px_model_free> {
 
     std::string describe() const { return detail::fetch_text(px_model_describe, get()); }
 
-    // An empty name becomes a number.
+    // Adds a dense layer. If `name` is empty, the layer is named with a number.
     Node dense(const std::string &name, px_node from, int64_t units,
                px_unary_op activation = PX_UNARY_IDENTITY, uint64_t flags = 0) {
         const char *given = name.empty() ? nullptr : name.c_str();
@@ -959,14 +974,14 @@ class Model : public Handle<px_model, px_model_free> {
         return summary;
     }
 
-    // One parameter, or all as a flat vector.
+    // Returns a view of one parameter, or of all parameters as a flat vector.
     View parameters(const char *name = nullptr) const {
         px_tensor view;
         check(px_model_parameters(get(), name, &view, nullptr));
         return view;
     }
 
-    // A copy of one parameter. Unlike a view, it costs later calls nothing.
+    // Returns a copy of one parameter. Unlike a view, a copy does not slow down later calls.
     Tensor read_parameter(const std::string &name) const {
         const Node node = Node(get(), PX_NO_NODE).layer(px_model_find_node, name.c_str());
         Shape shape = node.shape();
@@ -987,7 +1002,8 @@ class Model : public Handle<px_model, px_model_free> {
             px_model_predict(get(), inputs.data(), inputs.size(), outputs.data(), outputs.size()));
     }
 
-    // The first output. Floats come in f64 from a model of f64, and otherwise in f32.
+    // Runs the model, and returns its first output. Float outputs are f64 for an f64 model, and f32
+    // otherwise.
     Tensor predict(const Views &inputs) const {
         std::vector<Tensor> outputs = allocate_outputs(inputs);
         predict(inputs, outputs);
@@ -1013,7 +1029,7 @@ class Model : public Handle<px_model, px_model_free> {
         return scores;
     }
 
-    // Returns the loss before the update.
+    // Runs one training step, and returns the loss before the update.
     double train_step(px_optimizer *optimizer, px_loss loss, const Views &inputs,
                       const Views &targets) {
         double value = 0;
@@ -1031,15 +1047,16 @@ class Model : public Handle<px_model, px_model_free> {
         return result;
     }
 
-    // `progress(const px_fit_progress &)` returns nothing, or PX_OK or PX_STOP.
+    // Trains the model, and reports to `progress(const px_fit_progress &)`, which returns void,
+    // PX_OK or PX_STOP.
     template <class Progress>
     px_fit_progress fit(px_optimizer *optimizer, px_loss loss, const Views &inputs,
                         const Views &targets, px_fit_options options, Progress progress) {
         return fit(optimizer, loss, inputs, targets, reporting(options, progress));
     }
 
-    // `inputs` and `targets` come from View::spec. `read(const px_batch &)` fills a batch, and
-    // returns nothing, or PX_OK or PX_STOP.
+    // Trains the model on batches from `read(const px_batch &)`, which fills a batch and returns
+    // void, PX_OK or PX_STOP. `inputs` and `targets` come from View::spec.
     template <class Read>
     px_fit_progress fit_batches(px_optimizer *optimizer, px_loss loss, const Views &inputs,
                                 const Views &targets, Read read,
@@ -1067,7 +1084,8 @@ class Model : public Handle<px_model, px_model_free> {
         return generate(nullptr, prompt, max_tokens, options);
     }
 
-    // `on_token(int32_t)` returns nothing, or PX_OK or PX_STOP.
+    // Generates tokens, and passes each to `on_token(int32_t)`, which returns void, PX_OK or
+    // PX_STOP.
     template <class OnToken>
     Continuation generate(const std::vector<int32_t> &prompt, size_t max_tokens,
                           px_generate_options options, OnToken on_token) const {
@@ -1078,14 +1096,14 @@ class Model : public Handle<px_model, px_model_free> {
         return generate(prompt, max_tokens, options);
     }
 
-    // px_model_continue.
+    // Generates tokens and caches them in `state`, as px_model_continue does.
     Continuation
     generate(px_state *state, const std::vector<int32_t> &prompt, size_t max_tokens,
              const px_generate_options &options = defaults(px_generate_options_init)) const {
         return generate_batch(state, {prompt}, max_tokens, options).front();
     }
 
-    // The state may be null.
+    // Generates replies to several prompts at once. `state` may be null.
     std::vector<Continuation>
     generate_batch(px_state *state, const std::vector<std::vector<int32_t>> &prompts,
                    size_t max_tokens,
@@ -1116,7 +1134,8 @@ class Model : public Handle<px_model, px_model_free> {
         return replies;
     }
 
-    // With `nodes`, the relevance is theirs. Those of the options have no count, and are refused.
+    // Computes the relevance of the inputs, or of `nodes` if any are given. The field `nodes` of
+    // the options must be null, because it has no count.
     Explained explain(const Views &inputs,
                       px_explain_options options = defaults(px_explain_options_init),
                       const std::vector<px_node> &nodes = {}) const {
@@ -1136,7 +1155,7 @@ class Model : public Handle<px_model, px_model_free> {
         return result;
     }
 
-    // The map and the samples have a row for each token after the prompt.
+    // Explains a reply. The map and the samples have a row for each token after the prompt.
     Explained
     explain_reply(const Views &inputs, int64_t prompt_length,
                   const px_explain_options &options = defaults(px_explain_options_init)) const {
@@ -1152,7 +1171,7 @@ class Model : public Handle<px_model, px_model_free> {
         return result;
     }
 
-    // How faithful each sample's map is.
+    // Measures how faithful each sample's map is.
     std::vector<px_faithfulness>
     score_explanation(const Views &inputs, const View &relevance,
                       const px_explain_options &options = defaults(px_explain_options_init)) const {
@@ -1186,7 +1205,7 @@ class Model : public Handle<px_model, px_model_free> {
         return summarize().dtype == PX_DTYPE_F64 ? PX_DTYPE_F64 : PX_DTYPE_F32;
     }
 
-    // It has one entry too many, so that its data is never NULL.
+    // The result has one extra entry, so that its data pointer is never NULL.
     std::vector<px_tensor> shapes_of(const Views &inputs, const px_node *nodes,
                                      size_t count) const {
         std::vector<px_tensor> shapes(count + 1);
@@ -1216,7 +1235,8 @@ class Model : public Handle<px_model, px_model_free> {
     px_device *device_;
 };
 
-// px_op_definition, of lambdas that report a failure by throwing. Only `forward` is required.
+// A px_op_definition made of lambdas, which report a failure by throwing. Only `forward` is
+// required.
 struct CustomOp {
     using Pass = std::function<void(const px_op_operands &)>;
 
@@ -1239,7 +1259,8 @@ template <CustomOp::Pass CustomOp::*Member> px_op_callback pass_of(const CustomO
 
 } // namespace detail
 
-// The lambdas are destroyed once the op is unregistered and no model has it.
+// Registers a custom op. Its lambdas are destroyed once the op has been unregistered and no model
+// uses it.
 inline void register_op(const std::string &name, px_device_kind kind, px_dtype dtype, CustomOp op) {
     auto kept = std::make_unique<CustomOp>(std::move(op));
     auto definition = detail::sized<px_op_definition>();

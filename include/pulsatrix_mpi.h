@@ -1,9 +1,9 @@
 /*
- * Makes a px_collective of an MPI communicator. It is compiled with the program's own MPI, of which
- * the library knows nothing.
+ * Creates a px_collective from an MPI communicator. This header is compiled with your program's
+ * MPI, so the library itself does not depend on MPI.
  *
- * MPI is called on the threads that call the model, and at the end on the one that frees the
- * collective or its last model. Do that before MPI_Finalize.
+ * MPI is called on the threads that call the model, and finally on the thread that frees the
+ * collective or the last model that uses it. Free them before you call MPI_Finalize.
  */
 #ifndef PULSATRIX_MPI_H
 #define PULSATRIX_MPI_H
@@ -17,7 +17,8 @@ static inline px_status px_mpi_status(int code) {
     return code == MPI_SUCCESS ? PX_OK : PX_ERROR_BACKEND;
 }
 
-// The three callbacks. `user` points to a communicator, and a bucket's size fits an int.
+// The collective's three callbacks. `user` points to a communicator, and the size of a bucket
+// always fits in an int.
 static inline px_status px_mpi_all_reduce(void *user, void *data, size_t count, px_dtype dtype) {
     MPI_Datatype type = dtype == PX_DTYPE_F64 ? MPI_DOUBLE : MPI_FLOAT;
     return px_mpi_status(
@@ -35,7 +36,7 @@ static inline void px_mpi_release(void *user) {
     free(user);
 }
 
-// Sets the defaults, and the rank and its count from the communicator.
+// Fills `options` with the default values, and with the rank and size of `communicator`.
 static inline px_status px_mpi_options_init(px_collective_options *options, MPI_Comm communicator) {
     int rank = 0, count = 0;
     px_status status = px_collective_options_init(options, sizeof *options);
@@ -47,9 +48,10 @@ static inline px_status px_mpi_options_init(px_collective_options *options, MPI_
     return PX_OK;
 }
 
-// All ranks call this. `options` is NULL, or began as those of px_mpi_options_init. The collective
-// works on a duplicate of the communicator, whose errors are returned instead of ending the job. A
-// failure of MPI in this call is PX_ERROR_BACKEND, of which px_last_error knows nothing.
+// Creates a collective that communicates through MPI. All ranks must call this function. `options`
+// is NULL, or was initialized by px_mpi_options_init. The collective uses a duplicate of
+// `communicator`, on which errors are returned instead of aborting the job. Fails with
+// PX_ERROR_BACKEND if an MPI call fails here, and px_last_error does not describe that failure.
 static inline px_status px_mpi_create(MPI_Comm communicator, const px_collective_options *options,
                                       px_collective **out) {
     px_collective_options defaults;
@@ -70,14 +72,15 @@ static inline px_status px_mpi_create(MPI_Comm communicator, const px_collective
     return status;
 }
 
-// The same for px_nccl_create: MPI only passes the id around.
+// Creates an NCCL collective with px_nccl_create, and uses MPI only to distribute the NCCL id. All
+// ranks must call this function. `options` and MPI failures are handled as in px_mpi_create.
 static inline px_status px_mpi_create_nccl(MPI_Comm communicator, px_device *device,
                                            const px_collective_options *options,
                                            px_collective **out) {
     px_collective_options defaults;
     const px_status status = px_mpi_options_init(&defaults, communicator);
     if (status != PX_OK) return status;
-    // Every rank draws one, so that none waits in px_nccl_create for a rank that lacks NCCL.
+    // Every rank generates an id, so that no rank waits in px_nccl_create for one that lacks NCCL.
     px_nccl_id id;
     memset(&id, 0, sizeof id);
     const px_status own = px_nccl_unique_id(&id);

@@ -28,34 +28,31 @@ _ONLY_IN_C = (
 # Passages about arguments that Python does not have, or has in another form.
 _PASSAGES = {
     r" Free `out->buffer` with px_buffer_free\.": "",
-    r" `loss_value` may be NULL, which spares a synchronization\.": " Returns the loss.",
-    r"`loss_value`, which may be NULL, gets the loss": "Returns the loss",
-    r"`rounds`, which may be NULL, gets the number": "If `out` is given, the result is the number",
-    r"Unless `input_count` is 0, it also overwrites the gradient of each input": (
-        "If `input_gradients` are given, it overwrites them with the gradient of each input"
-    ),
+    r"`loss_value` receives the loss, and may be NULL[^.]*": "Returns the loss",
+    r"`loss_value`, which may be NULL, receives the loss": "Returns the loss",
+    r"`rounds`, which may be NULL, receives the": "If `out` is given, the result is the",
     r"\(token_count\) or \(1, token_count\)": "(tokens) or (1, tokens)",
-    r"; NULL restores the defaults": ". A call without options restores the defaults",
-    r", or with a NULL `value` forgets it": ", or forgets it if `value` is None",
-    r"`window` is NULL": "It takes no options",
-    r"`window` must give the kernel": "The option `kernel` is required",
-    r"with its `window` and `flags`": "with its options and `flags`",
-    r"Gives `model` the": "Gives this model the",
-    r"of PX_MEMORY_HOST": "in host memory",
+    r"Passing NULL restores the defaults": "A call without options restores the defaults",
+    r"`window` must be NULL": "It takes no options",
+    r"`window` must specify the kernel size": "The option `kernel` is required",
+    r"`window` and `flags` have": "The options and `flags` have",
+    r"in PX_MEMORY_HOST": "in host memory",
     r"as with PX_MATH_TF32": "as in the math mode PX_MATH_TF32",
-    r", and last as long as the profile": "",
-    r"^NULL, an unknown": "A missing argument, an unknown",
+    r"for display, may differ between versions, and are valid as long as the profile is": (
+        "for display, and may differ between versions"
+    ),
+    r"^An argument is NULL, an unknown": "An argument is missing, or is an unknown",
     r"A flag of px_tensor:": "A flag of the C struct in `Tensor.c`:",
-    r"for a NULL `x`": "for a missing `x`",
-    r"is host memory with a value": "has a value",
-    r"One from px_scalar_f64 has": "One from a float has",
+    r"is a host array with a value": "has a value",
+    r"A `value` from px_scalar_f64": "A float",
+    r", which px_optimizer_options_init sets": "",
     r"INT64_MAX": "`sys.maxsize`",
     r"INT64_MIN": "`-sys.maxsize`",
     r"INT32_MAX / 4": "`(2**31 - 1) // 4`",
-    r"\ba NULL (`?\w+`?)": r"a \1 of None",
-    r"\bA NULL (`?\w+`?)": r"A \1 of None",
-    r"\b(is|are) (?:a )?(PX_ERROR_)": lambda found: f"raise{'s' * (found[1] == 'is')} {found[2]}",
-    r"(?<=\. )(PX_ERROR_\w+ if)": r"Raises \1",
+    r"\b([Aa]) NULL (`\w+`)": r"\1 \2 of None",
+    r"\bFails with (?=PX_ERROR_)": "Raises ",
+    r"\bfail(s?) with (?=PX_ERROR_)": r"raise\1 ",
+    r"\band with (?=PX_ERROR_)": "and ",
 }
 
 
@@ -66,12 +63,12 @@ def in_python(header: Header, doc: str, variables: Iterable[Variable] = ()) -> s
         part if part.startswith(" ") else " ".join(part.split()) for part in doc.split("\n\n")
     )
     for pattern, replacement in _PASSAGES.items():
-        doc = re.sub(pattern, replacement, doc)  # type: ignore[call-overload]
+        doc = re.sub(pattern, replacement, doc)
     for variable in variables:
         name = variable_name(variable.name)
         doc = doc.replace(f"`{variable.name}`", f"`{name}`")
-        if variable.type == "px_bool" and (f"`{name}` " in doc or doc.startswith("Sets whether")):
-            doc = re.sub(rf"((?:`{name}`|With|;|Default:) )([01])\b(?! to| of)", _truth, doc)
+        if variable.type == "px_bool":
+            doc = re.sub(rf"(`{name}` is )([01])\b", _truth, doc)
     doc = re.sub(r"`?\b((?:px|PX)_\w+)`?", lambda found: _spelling(header, found[1]), doc)
     return re.sub(r"\bNULL\b", "None", doc)
 
@@ -79,12 +76,11 @@ def in_python(header: Header, doc: str, variables: Iterable[Variable] = ()) -> s
 def field_in_python(header: Header, field: Variable) -> str:
     doc = in_python(header, field.doc)
     if field.type == "px_bool":
-        before = r"^|[Ww]ith |; |\. |Default: |default, |Set it to "
-        doc = re.sub(rf"({before})([01])(?=[,.;]| [a-z])", _truth, doc)
-    # The header ends a comment with the bare default.
-    value = r'"\w+"|`constants\.\w+`|True|False|None|-?\d[\d.e-]*'
-    doc = re.sub(rf"^({value})(?: by default)?\.$", r"Default: \1.", doc)
-    return re.sub(rf"[;.] ({value})\.$", r". Default: \1.", doc)
+        doc = re.sub(r"(Default: |Set it to )([01])\b", _truth, doc)
+    # Some comments end with the bare default.
+    value = r'"\w+"|`constants\.\w+`|-?\d[\d.e-]*'
+    doc = re.sub(rf"^({value})\.$", r"Default: \1.", doc)
+    return re.sub(rf"; ({value})\.$", r". Default: \1.", doc)
 
 
 def _truth(found: re.Match[str]) -> str:

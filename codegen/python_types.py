@@ -34,12 +34,6 @@ _BUILT_IN_ERRORS = {
     "IO": "OSError",
     "NOT_FOUND": "LookupError",
 }
-# The header has no comment on these.
-_ERROR_DOCS = {
-    "SHAPE": "A tensor has a shape that the call does not take.",
-    "DTYPE": "A tensor has a dtype that the call does not take.",
-    "OUT_OF_MEMORY": "The host or the device has too little free memory.",
-}
 
 
 def option_structs(header: Header) -> dict[str, list[Variable]]:
@@ -88,7 +82,7 @@ def errors(header: Header) -> str:
             kind = status.name.removeprefix("PX_ERROR_")
             name = class_name(f"px_{kind}_error")
             bases = ", ".join(filter(None, ["Error", _BUILT_IN_ERRORS.get(kind)]))
-            body = docstring(in_python(header, status.doc or _ERROR_DOCS[kind]), 1)
+            body = docstring(in_python(header, status.doc), 1)
             classes += [[f"class {name}({bases}):", *indented(body)]]
             by_status += [f"{status.value}: {name},"]
     table = ["BY_STATUS: dict[int, type[Error]] = {", *by_status, "}"]

@@ -8,15 +8,16 @@ use super::model::open_model;
 use super::{px_model, px_status};
 use crate::graph::AdapterSettings;
 
+/// The options of px_model_add_lora.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_lora_options {
     pub struct_size: usize,
     /// The rank of each adapter. Default: 8.
     pub rank: i64,
-    /// The adapter's product is scaled by `alpha / rank`. Default: 8, as in peft.
+    /// The adapter's output is scaled by `alpha / rank`. Default: 8, as in peft.
     pub alpha: f64,
-    /// The rate of dropout on the adapter's input in training. Default: 0.
+    /// The dropout rate on the adapter's input, in training. Default: 0.
     pub dropout: f64,
 }
 
@@ -25,7 +26,7 @@ const DEFAULTS: px_lora_options =
 
 growable!(px_lora_options: 32);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lora_options_init(
     options: *mut px_lora_options,
@@ -37,14 +38,15 @@ pub unsafe extern "C" fn px_lora_options_init(
     })
 }
 
-/// Gives a low-rank adapter (LoRA) to each dense layer whose name ends in one of `targets`, such as
-/// "q_proj" or "attention.self.query". The target "all-linear" selects every dense layer but the last.
-/// A target that selects none is PX_ERROR_NOT_FOUND. The weights may be quantized.
+/// Adds a low-rank adapter (LoRA) to each dense layer whose name ends in one of `targets`, such as "q_proj"
+/// or "attention.self.query". The target "all-linear" selects every dense layer except the last. The layers'
+/// weights may be quantized. Fails with PX_ERROR_NOT_FOUND if a target matches no layer.
 ///
-/// Each layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B starts at 0,
-/// so the model computes what it did before. All other parameters are frozen, except for a new head from
-/// `classes` of px_pretrained_options, which is trained whole and gets no adapter. The model's gradient is
-/// cleared, and it needs a new optimizer. After an error the model is as it was.
+/// Each selected layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B is
+/// initialized to 0, so the model's outputs do not change at first. All other parameters are frozen, except
+/// for a new head from `classes` of px_pretrained_options, which is trained in full and gets no adapter. The
+/// call clears the model's gradient, and the model needs a new optimizer afterwards. If the call fails, the
+/// model is unchanged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_add_lora(
     model: *mut px_model,
@@ -62,9 +64,10 @@ pub unsafe extern "C" fn px_model_add_lora(
     })
 }
 
-/// Writes the model's adapter to a folder that peft loads: adapter_config.json and
-/// adapter_model.safetensors. A new head, and any other parameter that is not frozen, is stored whole
-/// beside it. The folder is made if need be, and both files are replaced in one step.
+/// Writes the model's adapter to the folder `path`, as the files adapter_config.json and
+/// adapter_model.safetensors, which peft can load. A new head, and any other parameter that is not frozen, is
+/// stored in full along with the adapter. The folder is created if necessary, and both files are replaced in
+/// one step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_adapter(
     model: *mut px_model,
@@ -76,10 +79,12 @@ pub unsafe extern "C" fn px_model_save_adapter(
     })
 }
 
-/// Loads a LoRA adapter from a folder of peft, along with the layers that it stores whole, such as a head.
-/// Those and the adapter can then be trained further, and the rest is frozen. If the model already has an
-/// adapter with the same layers and ranks, the new one replaces it; any other is PX_ERROR_STATE. Variants
-/// such as DoRA are PX_ERROR_UNSUPPORTED. After an error the model is as it was.
+/// Loads a LoRA adapter from the peft folder `path`, along with the layers that the folder stores in full,
+/// such as a head. The adapter and those layers can then be trained further, and all other parameters are
+/// frozen. If the model already has an adapter with the same layers and ranks, the new adapter replaces it.
+///
+/// Fails with PX_ERROR_STATE if the model has a different adapter, and with PX_ERROR_UNSUPPORTED for variants
+/// such as DoRA. If the call fails, the model is unchanged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_adapter(
     model: *mut px_model,
@@ -91,10 +96,10 @@ pub unsafe extern "C" fn px_model_load_adapter(
     })
 }
 
-/// Adds the adapter to the weights and removes it, so that the model runs at its former speed and can be
-/// saved as a folder. An adapted weight that was quantized becomes floats, because rounding would lose most
-/// of the change; px_model_quantize quantizes it again. Frozen parameters stay frozen. The gradient is
-/// cleared, and views from px_model_parameters no longer belong to the model.
+/// Merges the adapter into the weights and removes it, so that the model runs at its original speed and can
+/// be saved as a folder. An adapted weight that was quantized is converted to floats, because rounding would
+/// lose most of the adapter's change. px_model_quantize can quantize it again. Frozen parameters stay frozen.
+/// The call clears the model's gradient, and detaches earlier views from px_model_parameters from the model.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_merge_adapter(model: *mut px_model) -> px_status {
     guard("px_model_merge_adapter", || open_model(model)?.merge_adapter())

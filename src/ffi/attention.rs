@@ -7,22 +7,28 @@ use crate::base::Result;
 use crate::base::philox::Stream;
 use crate::ops::attention::{Attended, Attention, AttentionBackward};
 
+/// The options of scaled dot-product attention.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_attention_options {
     pub struct_size: usize,
-    /// On the scores; 0, the default, for `1 / sqrt(channels)`.
+    /// The factor on the attention scores, where 0 means `1 / sqrt(channels)`. Default: 0.
     pub scale: f64,
-    /// The rate at which weights are dropped; 0.
+    /// The dropout rate of the attention weights. Default: 0.
     pub dropout: f64,
-    /// The stream of the dropout. The mask is the one that px_dropout draws for the tensor of the
-    /// weights with `first` 0. A layer takes its model's stream instead.
+    /// The seed of the dropout's random stream (seed, stage, item). The mask is the one that px_dropout draws
+    /// for the tensor of attention weights with a `first` of 0. An attention layer uses its model's stream
+    /// instead. Default: 0.
     pub seed: u64,
+    /// The item of the dropout's random stream. Default: 0.
     pub item: u64,
+    /// The stage of the dropout's random stream. Default: 0.
     pub stage: u32,
-    /// With 1, query `t` sees the keys up to `t + keys - queries`: the last query sees all. 0 by default.
+    /// Whether to apply a causal mask. Query `t` then attends to the keys up to `t + keys - queries`, so the
+    /// last query attends to all keys. Default: 0.
     pub causal: px_bool,
-    /// Unless 0, the default, a causal query sees only the last so many of those keys.
+    /// The size of a sliding window: a causal query attends only to the last `window` of the keys that the
+    /// causal mask allows. A value of 0 means no window. Default: 0.
     pub window: i64,
 }
 
@@ -39,7 +45,7 @@ const DEFAULTS: px_attention_options = px_attention_options {
     window: 0,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_attention_options_init(
     options: *mut px_attention_options,
@@ -51,19 +57,21 @@ pub unsafe extern "C" fn px_attention_options_init(
     })
 }
 
-/// `out = softmax(scale * q k') v` for each head, in memory that is linear in the length.
+/// Computes scaled dot-product attention, `out = softmax(scale * q k^T) v`, for each head. Its memory use is
+/// linear in the sequence length.
 ///
-/// `q` and `out` are floats of (batch, queries, heads, channels), with up to 256 channels; `k` and `v`
-/// are (batch, keys, key heads, channels). The heads are a multiple of the key heads, and neighbouring
-/// heads share one. Other layouts are views: for a packed projection, reshape it to (batch, length,
-/// heads + 2 * key heads, channels) and slice that axis.
+/// `q` and `out` are float tensors of shape (batch, queries, heads, channels), with up to 256 channels. `k`
+/// and `v` have shape (batch, keys, key heads, channels). The number of heads is a multiple of the number of
+/// key heads, and adjacent heads share a key head. Use views for other layouts: for a packed projection,
+/// reshape it to (batch, length, heads + 2 * key heads, channels) and slice the head axis.
 ///
-/// `key_mask` is NULL, or bool or integers of (batch, keys), where 0 hides a key. What the masks hide
-/// has no effect, even if it is NaN, and a query that sees no key gives 0.
+/// `key_mask` is NULL, or a bool or integer tensor of shape (batch, keys) in which 0 masks a key. Masked
+/// values have no effect, even if they are NaN. A query whose keys are all masked gives 0.
 ///
-/// `lse`, which the backward pass needs, is NULL or f32 (f64 for f64) of (batch, heads, queries): the
-/// log-sum-exp of each query's scores. `weights` is NULL or (batch, heads, queries, keys), of `q`'s
-/// dtype or f32 beside a half one: the softmax after dropout.
+/// `lse` receives the log-sum-exp of each query's scores, which the backward pass needs. It has shape
+/// (batch, heads, queries), and is f32, or f64 for f64 inputs. `weights` receives the softmax after dropout.
+/// It has shape (batch, heads, queries, keys) and the dtype of `q`, or f32 if `q` is half precision. Each of
+/// the two may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_attention(
     device: *mut px_device,
@@ -91,8 +99,8 @@ pub unsafe extern "C" fn px_attention(
     })
 }
 
-/// The gradients of px_attention, from the same inputs and options, its output `y` and its `lse`.
-/// Each may be NULL, and they may be slices of one packed tensor.
+/// Computes the gradients of px_attention. Pass the inputs and options of the forward pass, its output `y`
+/// and its `lse`. Each of `dq`, `dk` and `dv` may be NULL, and they may be slices of one packed tensor.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_attention_backward(
     device: *mut px_device,

@@ -12,7 +12,7 @@ use crate::base::{Result, ensure};
 use crate::device::Device;
 use crate::memory::{MemoryKind, Region};
 
-/// Bytes that belong to one device.
+/// A block of memory that belongs to one device.
 pub struct px_buffer;
 
 impl Handle for px_buffer {
@@ -27,13 +27,14 @@ pub(super) struct Buffer {
     pub(super) writable: bool,
 }
 
-/// A flag of px_buffer_wrap: the buffer is refused as an output.
+/// A flag of px_buffer_wrap: the buffer cannot be used as an output.
 pub const PX_BUFFER_READ_ONLY: u64 = 1;
 
-/// Runs once, on any thread, when the library no longer needs what the caller gave it.
+/// Tells the caller that the library no longer needs a resource that it was given. The callback runs once, on
+/// any thread.
 pub type px_release_callback = Option<unsafe extern "C" fn(user: *mut c_void)>;
 
-/// Allocates zeroed memory, aligned to 64 bytes. Free it with px_buffer_free.
+/// Allocates a buffer of `bytes` zeroed bytes, aligned to 64 bytes. Free it with px_buffer_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_buffer_alloc(
     device: *mut px_device,
@@ -55,9 +56,9 @@ pub extern "C" fn px_buffer_alloc(
     })
 }
 
-/// Makes a buffer of the caller's memory, without a copy. It must stay valid until `release`
-/// (which may be NULL) runs: after px_buffer_free and the last use, and never if this call fails.
-/// `flags` is 0 or PX_BUFFER_READ_ONLY. `data` may be NULL if `bytes` is 0.
+/// Wraps the caller's memory at `data` in a buffer, without copying it. The memory must stay valid until
+/// `release` runs, which happens after px_buffer_free and the buffer's last use. `release` may be NULL, and
+/// never runs if this call fails. `flags` is 0 or PX_BUFFER_READ_ONLY. `data` may be NULL if `bytes` is 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_buffer_wrap(
     device: *mut px_device,
@@ -107,8 +108,8 @@ pub(super) unsafe fn adopt(
     })
 }
 
-/// Gives the buffer's address and size; either output may be NULL. The address is valid while the
-/// buffer is.
+/// Returns a buffer's address in `data` and its size in `bytes`. Either output may be NULL. The address is
+/// valid as long as the buffer is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_buffer_data(
     buffer: *mut px_buffer,
@@ -124,8 +125,8 @@ pub extern "C" fn px_buffer_data(
     })
 }
 
-/// Frees the handle; the memory goes after its last use. Views of it become invalid. A buffer that
-/// a model or a callback lends is refused.
+/// Frees a buffer handle, which invalidates all views of the buffer. The memory is released after its last
+/// use. Freeing a buffer that is borrowed from a model, or that was passed to a callback, is an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_buffer_free(buffer: *mut px_buffer) -> px_status {
     guard("px_buffer_free", || handles::free("buffer", buffer))

@@ -10,18 +10,21 @@ use super::{PX_TOKENIZER_NO_SPECIAL, px_bool, px_status, px_tokenizer};
 use crate::base::{Turn, reserve};
 use crate::io::tokenizer::{ChatOptions, Decoder, Ending};
 
+/// The options of px_tokenizer_encode_chat.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_chat_options {
     pub struct_size: usize,
-    /// Whether the tokens end with the opening of the model's reply. Set it to 0 for a finished
+    /// Whether to end the tokens with the start of the model's reply. Set it to 0 for a finished
     /// conversation, as in training. Default: 1.
     pub add_generation_prompt: px_bool,
-    /// Whether the tokens end within the last message instead, so that the model goes on with it. Default: 0.
+    /// Whether to leave the last message open, so that the model continues it. This overrides
+    /// `add_generation_prompt`. Default: 0.
     pub continue_final_message: px_bool,
     /// A Jinja template to use in place of the tokenizer's own. Default: NULL.
     pub chat_template: *const c_char,
-    /// A JSON object of further variables for the template, such as "tools" or "enable_thinking". Default: NULL.
+    /// A JSON object with more variables for the template, such as "tools" or "enable_thinking".
+    /// Default: NULL.
     pub variables: *const c_char,
 }
 
@@ -35,7 +38,7 @@ const DEFAULTS: px_chat_options = px_chat_options {
 
 growable!(px_chat_options: 32);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_chat_options_init(
     options: *mut px_chat_options,
@@ -47,14 +50,15 @@ pub unsafe extern "C" fn px_chat_options_init(
     })
 }
 
-/// Encodes a conversation with the model's chat template. Each message has a role, such as "system", "user"
-/// or "assistant", and a content. Messages with further fields, such as calls of tools, go into the options'
-/// `variables` as "messages", and `message_count` is then 0. `tokens`, `capacity` and `token_count` are as in
-/// px_tokenizer_encode.
+/// Encodes a conversation with the model's chat template. Each message has an entry in `roles`, such as
+/// "system", "user" or "assistant", and an entry in `contents`. To pass messages with more fields, such as
+/// tool calls, put them in the option `variables` as "messages", and set `message_count` to 0. `tokens`,
+/// `capacity` and `token_count` work as in px_tokenizer_encode.
 ///
-/// Only the template's own text gives control tokens: messages and variables stay text, whatever they
-/// spell. A tokenizer without a template is PX_ERROR_NOT_FOUND, a conversation that the template refuses
-/// is PX_ERROR_DATA, and a template that fails or takes too much time or memory is PX_ERROR_FORMAT.
+/// Only the template's text produces control tokens. Messages and variables are encoded as plain text, even
+/// if they spell a control token. Fails with PX_ERROR_NOT_FOUND if the tokenizer has no template, with
+/// PX_ERROR_DATA if the template rejects the conversation, and with PX_ERROR_FORMAT if the template fails or
+/// takes too much time or memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_encode_chat(
     tokenizer: *mut px_tokenizer,
@@ -97,7 +101,7 @@ pub unsafe extern "C" fn px_tokenizer_encode_chat(
     })
 }
 
-/// Turns tokens into text as they arrive, in whole characters of UTF-8.
+/// A streaming decoder, which converts tokens to text as they arrive, in whole UTF-8 characters.
 pub struct px_decoder;
 
 impl Handle for px_decoder {
@@ -105,12 +109,13 @@ impl Handle for px_decoder {
     const KIND: usize = 10;
 }
 
-/// A flag of px_decoder_push: these are the last tokens, so nothing is held back. Later tokens begin a new text.
+/// A flag of px_decoder_push: these are the last tokens, so no text is held back. Later tokens begin a new
+/// text.
 pub const PX_DECODER_END: u64 = 1;
 
-/// Makes a decoder for the tokens of a tokenizer. Its text ends before the first of the stop strings, of which
-/// there may be none. `flags` is 0, or PX_TOKENIZER_NO_SPECIAL to leave special tokens out. Free it with
-/// px_decoder_free.
+/// Creates a streaming decoder for the tokens of `tokenizer`. The decoded text ends before the first
+/// occurrence of any of `stop_strings`, which may be an empty array. `flags` is 0, or PX_TOKENIZER_NO_SPECIAL
+/// to skip special tokens. Free the decoder with px_decoder_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_decoder_create(
     tokenizer: *mut px_tokenizer,
@@ -131,18 +136,20 @@ pub unsafe extern "C" fn px_decoder_create(
     })
 }
 
-/// Frees the decoder.
+/// Frees a decoder.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_decoder_free(decoder: *mut px_decoder) -> px_status {
     guard("px_decoder_free", || handles::free("decoder", decoder))
 }
 
-/// Adds tokens, and gives the text that they make certain, which may be empty. The decoder holds back an
-/// unfinished character, and text that may be the beginning of a stop string. All pieces, joined, equal what
-/// px_tokenizer_decode gives for all tokens, up to the first stop string. `flags` is 0 or PX_DECODER_END.
+/// Adds `tokens` to the decoder, and returns the new text that is now final, which may be empty. The decoder
+/// holds back an incomplete character, and any text that could be the beginning of a stop string. The
+/// concatenated pieces equal the result of px_tokenizer_decode for all tokens, up to the first stop string.
+/// `flags` is 0 or PX_DECODER_END.
 ///
-/// `text`, `capacity` and `text_bytes` are as in px_tokenizer_decode. The tokens only count as added once their
-/// text has been written, so after asking for its length, or after PX_ERROR_BOUNDS, push them again.
+/// `text`, `capacity` and `text_bytes` work as in px_tokenizer_decode. The tokens are consumed only when
+/// their text has been written. After a call that only queries the length, or that fails with
+/// PX_ERROR_BOUNDS, push the same tokens again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_decoder_push(
     decoder: *mut px_decoder,
@@ -178,7 +185,7 @@ pub unsafe extern "C" fn px_decoder_push(
     })
 }
 
-/// Says whether the text has reached a stop string. From then on the decoder gives no more text.
+/// Returns whether the decoded text has reached a stop string. After that, the decoder produces no more text.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_decoder_stopped(
     decoder: *mut px_decoder,

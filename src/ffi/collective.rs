@@ -21,8 +21,8 @@ const MAX_RANKS: u32 = 1 << 20;
 const MAX_BUCKET_BYTES: usize = 1 << 30;
 const BUCKET_BYTES: usize = 16 << 20;
 
-/// Connects the ranks of a data-parallel job. pulsatrix_mpi.h makes one from an MPI communicator.
-/// After a transfer has failed, every later one is PX_ERROR_STATE.
+/// The connection between the ranks of a data-parallel job. pulsatrix_mpi.h creates one from an MPI
+/// communicator. After one transfer has failed, every later transfer fails with PX_ERROR_STATE.
 pub struct px_collective;
 
 impl Handle for px_collective {
@@ -30,8 +30,8 @@ impl Handle for px_collective {
     const KIND: usize = 8;
 }
 
-/// Replaces `count` elements of f32 or f64 in host memory with their sum over all ranks. Every rank
-/// must get the same bits.
+/// Replaces the `count` f32 or f64 elements in the host memory `data` with their sums over all ranks. The
+/// result must be bit-identical on every rank.
 pub type px_all_reduce_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -41,20 +41,23 @@ pub type px_all_reduce_callback = Option<
     ) -> px_status,
 >;
 
-/// Replaces `bytes` of host memory with those of rank 0.
+/// Replaces the `bytes` bytes in the host memory `data` with those of rank 0.
 pub type px_broadcast_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, data: *mut c_void, bytes: usize) -> px_status>;
 
+/// The options of a new collective.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_collective_options {
     pub struct_size: usize,
-    /// This process's number, below `rank_count`; 0 of 1.
+    /// The rank of this process, which must be less than `rank_count`. Default: 0.
     pub rank: u32,
+    /// The number of processes in the job. Default: 1.
     pub rank_count: u32,
-    /// The most of a gradient that one transfer takes, 8 to 2^30, and the same on all ranks; 16 MiB.
+    /// The maximum number of gradient bytes in one transfer, from 8 to 2^30. It must be the same on all
+    /// ranks. Default: 16 MiB.
     pub bucket_bytes: usize,
-    /// How long NCCL's transfers wait for the other ranks; 600.
+    /// How long an NCCL transfer waits for the other ranks. Default: 600.
     pub timeout_seconds: f64,
 }
 
@@ -75,7 +78,7 @@ pub struct px_nccl_id {
     pub bytes: [u8; 128],
 }
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_collective_options_init(
     options: *mut px_collective_options,
@@ -87,9 +90,9 @@ pub unsafe extern "C" fn px_collective_options_init(
     })
 }
 
-/// Makes a collective of the caller's two operations, for models on any device. They run on the
-/// thread that called the model, and must not use that model or its optimizer. `release` may be
-/// NULL, and never runs if this call fails. Free the collective with px_collective_free.
+/// Creates a collective from the callbacks `all_reduce` and `broadcast`, for models on any device. The
+/// callbacks run on the thread that called the model, and must not use that model or its optimizer. `release`
+/// may be NULL, and never runs if this call fails. Free the collective with px_collective_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_collective_create(
     all_reduce: px_all_reduce_callback,
@@ -114,8 +117,8 @@ pub unsafe extern "C" fn px_collective_create(
     })
 }
 
-/// Draws the id of a job. One rank calls this, and sends the id to the others. It loads
-/// libnccl.so.2, without which it is PX_ERROR_UNAVAILABLE.
+/// Generates the id of an NCCL job. One rank calls this function, and sends the id to the other ranks. The
+/// call loads libnccl.so.2, and fails with PX_ERROR_UNAVAILABLE if that library is missing.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_nccl_unique_id(out: Option<&mut MaybeUninit<px_nccl_id>>) -> px_status {
     guard("px_nccl_unique_id", || {
@@ -123,9 +126,9 @@ pub extern "C" fn px_nccl_unique_id(out: Option<&mut MaybeUninit<px_nccl_id>>) -
     })
 }
 
-/// Makes a collective on NCCL for the models of a CUDA device, whose gradients then stay on the
-/// cards. Each rank needs a card of its own, and the call returns when all have made it. Free the
-/// collective with px_collective_free.
+/// Creates an NCCL collective for models on the CUDA device `device`, so that their gradients stay on the
+/// GPUs. Each rank needs its own GPU. The call returns once all ranks have made it. Free the collective with
+/// px_collective_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_nccl_create(
     device: *mut px_device,
@@ -147,19 +150,19 @@ pub unsafe extern "C" fn px_nccl_create(
     })
 }
 
-/// Frees the handle; the collective goes with the last model that has it.
+/// Frees a collective's handle. The collective itself stays alive until no model uses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_collective_free(collective: *mut px_collective) -> px_status {
     guard("px_collective_free", || handles::free("collective", collective))
 }
 
-/// Makes the model one of several that train as one, and gives it the parameters of rank 0. NULL
-/// makes it train alone again, as its clones and checkpoints do.
+/// Makes the model one replica in a data-parallel job, and replaces its parameters with those of rank 0. If
+/// `collective` is NULL, the model trains alone again. Its clones and checkpoints also train alone.
 ///
-/// All ranks must make this call, and then the same fits, training steps, px_model_loss_and_gradient
-/// and px_model_backward, each on its own rows, of which it may have none. They get the loss and
-/// the gradient of all rows together. Where one rank meets a fault in its data or its shapes, the
-/// others get PX_ERROR_STATE; no error applies an update.
+/// All ranks must make this call, and must then run the same fits, training steps, and calls of
+/// px_model_loss_and_gradient and px_model_backward. Each rank passes its own rows, and may pass none. Every
+/// rank gets the loss and the gradient over the rows of all ranks. If one rank has an error in its data or
+/// its shapes, the other ranks fail with PX_ERROR_STATE. No update is applied after any error.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_set_collective(
     model: *mut px_model,

@@ -10,20 +10,20 @@ use crate::ops::elementwise::UnaryOp;
 use crate::ops::matmul::MathMode;
 use crate::ops::window::{Slide, Window};
 
-/// A window that slides over images of (batch, channels, height, width). Each field is for the
-/// height and then the width. Along an axis it has
-/// `(size + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1` positions.
+/// A window that slides over images of shape (batch, channels, height, width). Each field has an entry for
+/// the height and then one for the width. Along each axis, the output has `(size + 2 * padding - dilation *
+/// (kernel - 1) - 1) / stride + 1` positions.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_window_options {
     pub struct_size: usize,
-    /// 0, the default, stands for the weight's where there is one.
+    /// The size of the window. In a call that takes a weight, 0 means the weight's kernel size. Default: 0.
     pub kernel: [i64; 2],
-    /// 0, the default, stands for 1, and in pooling for the kernel.
+    /// The step between windows. A value of 0 means 1, or in pooling the kernel size. Default: 0.
     pub stride: [i64; 2],
-    /// On both sides; 0.
+    /// The padding on each of the two sides. Default: 0.
     pub padding: [i64; 2],
-    /// The distance between the kernel's taps; 1.
+    /// The spacing between the kernel's elements. Default: 1.
     pub dilation: [i64; 2],
 }
 
@@ -37,7 +37,7 @@ const DEFAULTS: px_window_options = px_window_options {
     dilation: [1; 2],
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_window_options_init(
     options: *mut px_window_options,
@@ -49,10 +49,13 @@ pub unsafe extern "C" fn px_window_options_init(
     })
 }
 
-/// Convolves as PyTorch does, with zeros as padding. `x` is floats of (batch, channels, height, width),
-/// `weight` (outputs, channels / groups, kernel height, kernel width), and `out` (batch, outputs, and
-/// the window's positions). `bias` is (outputs), and may be NULL, or f32 beside a half `x`. Any strides
-/// serve; images whose channels lie together, viewed by transposing, are the fastest.
+/// Computes a 2D convolution with zero padding, as PyTorch's conv2d does.
+///
+/// `x` is a float tensor of shape (batch, channels, height, width). `weight` has shape
+/// (outputs, channels / groups, kernel height, kernel width), and `out` has shape
+/// (batch, outputs, output height, output width). `bias` has shape (outputs). It may be NULL, and may be f32
+/// if `x` is half precision. Any strides work, but channels-last images, passed as transposed views, are the
+/// fastest.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_conv2d(
     device: *mut px_device,
@@ -84,8 +87,10 @@ pub unsafe extern "C" fn px_conv2d(
     })
 }
 
-/// px_conv2d and more in one pass: `out = activation(scale * convolution + bias + residual)`. `scale` is
-/// like `bias`, and `residual` like `out`, which may replace it. Each of the three may be NULL.
+/// Computes px_conv2d and the steps that follow it in one pass:
+/// `out = activation(scale * convolution + bias + residual)`. `scale` follows the rules of `bias`. `residual`
+/// has the shape and dtype of `out`, and `out` may overwrite it. Each of `scale`, `bias` and `residual` may
+/// be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_conv2d_fused(
     device: *mut px_device,
@@ -120,7 +125,8 @@ pub unsafe extern "C" fn px_conv2d_fused(
     })
 }
 
-/// The gradients of px_conv2d. Each may be NULL, and `dweight` and `dbias` may be f32 beside a half `x`.
+/// Computes the gradients of px_conv2d. Each of `dx`, `dweight` and `dbias` may be NULL. `dweight` and
+/// `dbias` may be f32 if `x` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_conv2d_backward(
     device: *mut px_device,
@@ -155,8 +161,9 @@ pub unsafe extern "C" fn px_conv2d_backward(
     })
 }
 
-/// Copies the patches of float images into `columns` of (batch, channels * kernel height * kernel
-/// width, positions down * positions across), as PyTorch's unfold does. px_conv2d does not need it.
+/// Copies the patches of the float images `x` into `columns`, as PyTorch's unfold does. `columns` has shape
+/// (batch, channels * kernel height * kernel width, output height * output width). px_conv2d does not need
+/// this step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_im2col(
     device: *mut px_device,
@@ -171,7 +178,8 @@ pub unsafe extern "C" fn px_im2col(
     })
 }
 
-/// The adjoint of px_im2col: adds each element of `columns` to the element of `x` that it stands for.
+/// Adds each element of `columns` to the element of `x` that px_im2col would copy it from. This is the
+/// adjoint of px_im2col.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_col2im_add(
     device: *mut px_device,

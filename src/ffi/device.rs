@@ -11,7 +11,8 @@ use crate::cpu::SimdLevel;
 use crate::device::{Device, DeviceOptions};
 use crate::memory::{ALIGNMENT, Allocator, MemoryKind};
 
-/// One ordered queue with threads or a stream of its own. Any thread may use it; calls take turns.
+/// A compute device: one ordered queue of work, with its own thread pool or GPU stream. Any thread may use a
+/// device, and concurrent calls run one at a time.
 pub struct px_device;
 
 impl Handle for px_device {
@@ -19,47 +20,52 @@ impl Handle for px_device {
     const KIND: usize = 0;
 }
 
-/// A PX_DEVICE_ constant.
+/// The back end of a device: a PX_DEVICE_ constant.
 pub type px_device_kind = u32;
 
 pub const PX_DEVICE_CPU: px_device_kind = 0;
 pub const PX_DEVICE_CUDA: px_device_kind = 1;
 pub const PX_DEVICE_HIP: px_device_kind = 2;
-/// In a build with the cargo feature `metal`, on Apple systems. It has only copies within a dtype,
-/// fill, Philox and the field. Its buffers have no address, and are of device or host memory.
+/// Available on Apple systems, in a build with the cargo feature `metal`. It supports only copies without a
+/// change of dtype, px_fill, px_philox_fill and px_field_solve. Its buffers have no address, and are in
+/// device or host memory.
 pub const PX_DEVICE_METAL: px_device_kind = 3;
-/// The same back end on other systems.
+/// The Metal back end as it runs on systems other than Apple's, with the same cargo feature and limits.
 pub const PX_DEVICE_VULKAN: px_device_kind = 4;
 
-/// A PX_SIMD_ constant. Results may differ in the last bits between levels.
+/// The CPU's vector instruction set: a PX_SIMD_ constant. Results may differ in the last bits between levels.
 pub type px_simd_level = u32;
 
-/// The best that the processor runs.
+/// The best level that the processor supports.
 pub const PX_SIMD_AUTO: px_simd_level = 0;
 pub const PX_SIMD_PORTABLE: px_simd_level = 1;
-/// With FMA.
+/// AVX2 with FMA.
 pub const PX_SIMD_AVX2: px_simd_level = 2;
 pub const PX_SIMD_AVX512: px_simd_level = 3;
 pub const PX_SIMD_NEON: px_simd_level = 4;
 
-/// A PX_MEMORY_ constant. On the CPU all kinds are ordinary memory.
+/// Where a buffer's memory is: a PX_MEMORY_ constant. On a CPU device, all kinds are ordinary memory.
 pub type px_memory_kind = u32;
 
-/// The device's own. On a GPU the host cannot touch it.
+/// Device memory. The host cannot access a GPU's device memory directly.
 pub const PX_MEMORY_DEVICE: px_memory_kind = 0;
-/// Pageable. A GPU's ops refuse it; px_copy, px_tensor_write and px_tensor_read take it.
+/// Pageable host memory. GPU ops reject it, but px_copy, px_tensor_write and px_tensor_read accept it.
 pub const PX_MEMORY_HOST: px_memory_kind = 1;
-/// Host memory that the GPU reaches too, so px_copy does not wait: synchronize before touching it.
+/// Pinned host memory, which the GPU can also access. px_copy is asynchronous for it, so synchronize before
+/// you access it from the host.
 pub const PX_MEMORY_PINNED: px_memory_kind = 2;
-/// Moves to whichever side uses it: synchronize before touching it.
+/// Managed memory, which migrates between host and GPU on demand. Synchronize before you access it from the
+/// host.
 pub const PX_MEMORY_MANAGED: px_memory_kind = 3;
 
-/// A flag of px_device_options: a GPU works on the caller's `stream`, and in its context.
+/// A flag of px_device_options: a GPU device runs on the caller's `stream`, and in that stream's context.
 pub const PX_OPEN_ADOPT_STREAM: u64 = 1;
-/// A flag of px_device_options: a GPU does without cuBLASLt, cuDNN or hipBLAS, at a cost in speed.
+/// A flag of px_device_options: a GPU device uses the built-in kernels instead of cuBLASLt, cuDNN or hipBLAS,
+/// which is slower.
 pub const PX_OPEN_OWN_GEMM: u64 = 2;
 
-/// Stores in `*out` the address of `bytes` (never 0) of memory with that alignment.
+/// Allocates `bytes` bytes with the given `alignment`, and stores their address in `*out`. `bytes` is
+/// never 0.
 pub type px_allocate_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -70,30 +76,36 @@ pub type px_allocate_callback = Option<
     ) -> px_status,
 >;
 
-/// Takes back what the allocate callback gave. May run on any thread, and after the device's
-/// handle was freed.
+/// Frees memory that the allocate callback returned. The callback may run on any thread, and after the
+/// device's handle has been freed.
 pub type px_deallocate_callback = Option<
     unsafe extern "C" fn(user: *mut c_void, kind: px_memory_kind, data: *mut c_void, bytes: usize),
 >;
 
+/// The options for opening a device.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_device_options {
     pub struct_size: usize,
-    /// The calling thread counts. 0, the default, means PULSATRIX_NUM_THREADS if that is set, or
-    /// else the cores that the process may use. At most 1024.
+    /// The number of CPU threads, including the calling thread, up to 1024. A value of 0 uses
+    /// PULSATRIX_NUM_THREADS if that is set, and otherwise the number of cores available to the process.
+    /// Default: 0.
     pub threads: u32,
-    /// A level that the processor lacks is PX_ERROR_UNSUPPORTED.
+    /// The CPU's vector instruction set. Opening the device fails with PX_ERROR_UNSUPPORTED if the processor
+    /// lacks it. Default: PX_SIMD_AUTO.
     pub simd: px_simd_level,
-    /// Both or neither. They serve buffers, parameters, optimizer state and arenas; the kernels'
-    /// workspace comes from the system.
+    /// A custom allocator for buffers, parameters, optimizer state and arenas. The kernels' workspace always
+    /// comes from the system. Set both `allocate` and `deallocate`, or neither. Default: NULL.
     pub allocate: px_allocate_callback,
+    /// Frees the memory from `allocate`. Default: NULL.
     pub deallocate: px_deallocate_callback,
+    /// The `user` argument of `allocate` and `deallocate`. Default: NULL.
     pub allocator_user: *mut c_void,
-    /// PX_OPEN_ flags; none by default.
+    /// A combination of PX_OPEN_ flags. Default: 0.
     pub flags: u64,
-    /// With PX_OPEN_ADOPT_STREAM, a CUstream or hipStream_t, or NULL for the default stream. It must
-    /// outlive the device and its children, and the library never destroys it.
+    /// The CUstream or hipStream_t to use with PX_OPEN_ADOPT_STREAM, where NULL means the default stream. The
+    /// stream must outlive the device and all objects created on it. The library never destroys it.
+    /// Default: NULL.
     pub stream: *mut c_void,
 }
 
@@ -108,11 +120,11 @@ const DEFAULTS: px_device_options = px_device_options {
     stream: std::ptr::null_mut(),
 };
 
-/// All that a device has allocated, workspace included; wrapped memory does not count.
+/// Statistics on all memory that a device has allocated, including workspace. Wrapped memory is not counted.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_memory_stats {
-    /// Set by the caller, as in every struct of results.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub bytes_in_use: u64,
     pub peak_bytes: u64,
@@ -122,7 +134,7 @@ pub struct px_memory_stats {
 
 growable!(px_device_options: 56, px_memory_stats: 40);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_options_init(
     options: *mut px_device_options,
@@ -134,9 +146,9 @@ pub unsafe extern "C" fn px_device_options_init(
     })
 }
 
-/// Opens "cpu", "cuda:N", "hip:N", "metal:N", "vulkan:N" or "auto", in any letter case; a device
-/// that is not there is PX_ERROR_UNAVAILABLE. Each call gives an independent device. Free it with
-/// px_device_free.
+/// Opens a device. `name` is "cpu", "cuda:N", "hip:N", "metal:N", "vulkan:N" or "auto", and is
+/// case-insensitive. Fails with PX_ERROR_UNAVAILABLE if there is no such device. Each call returns an
+/// independent device. Free it with px_device_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_open(
     name: *const c_char,
@@ -151,22 +163,23 @@ pub unsafe extern "C" fn px_device_open(
     })
 }
 
-/// Frees the handle. The device lives on while a buffer, model or other child needs it, so handles
-/// can be freed in any order. Like every free, this accepts NULL.
+/// Frees a device handle. The device itself stays alive while a buffer, a model or another object needs it,
+/// so handles can be freed in any order. Like every function that frees a handle, this one accepts NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_free(device: *mut px_device) -> px_status {
     guard("px_device_free", || handles::free("device", device))
 }
 
-/// Waits for all queued work, and reports a fault that it met in the data. CPU calls are complete
-/// when they return.
+/// Waits for all queued work on the device, and reports any data error that the work ran into. On the CPU,
+/// every call is already complete when it returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_synchronize(device: *mut px_device) -> px_status {
     guard("px_device_synchronize", || open_device(device)?.synchronize())
 }
 
-/// Gives a GPU's CUstream or hipStream_t, on which the caller may queue work of its own in order
-/// with the library's. It lasts as long as the device. Other devices give NULL.
+/// Returns the CUstream or hipStream_t of a GPU device, or NULL for other devices. You may queue your own
+/// work on the stream, where it runs in order with the library's work. The stream is valid as long as the
+/// device is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_stream(
     device: *mut px_device,
@@ -177,7 +190,7 @@ pub extern "C" fn px_device_stream(
     })
 }
 
-/// Reports the device's use of memory since it was opened.
+/// Returns statistics on the device's memory use since it was opened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_memory_stats(
     device: *mut px_device,

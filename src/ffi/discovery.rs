@@ -11,64 +11,73 @@ use crate::base::{Context, Dtype, Named, Result, error};
 use crate::device::{Criterion, DeviceKind, Location, Properties, default_threads};
 use crate::gpu::driver::add_folder;
 
-/// What px_device_has_free_memory keeps in reserve: 256 MiB.
+/// The safety margin of px_device_has_free_memory: 256 MiB.
 pub const PX_DEVICE_MEMORY_MARGIN: usize = 268435456;
 
-/// A PX_BEST_ constant.
+/// How px_device_best ranks devices: a PX_BEST_ constant.
 pub type px_device_criterion = u32;
 
 pub const PX_BEST_COMPUTE: px_device_criterion = 0;
 pub const PX_BEST_BANDWIDTH: px_device_criterion = 1;
 
+/// The state of a back end on this machine.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_backend_properties {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
-    /// 1 if it is in this build.
+    /// Whether this build of the library includes the back end.
     pub compiled: px_bool,
-    /// 1 if its driver, compiler and BLAS library load.
+    /// Whether the back end's driver, compiler and BLAS library can be loaded.
     pub loads: px_bool,
-    /// In the vendor's encoding, such as 12040 for CUDA 12.4; 0 for other back ends than CUDA and
-    /// HIP, or unless it loads.
+    /// The driver's version in the vendor's encoding, such as 12040 for CUDA 12.4. It is 0 for back ends
+    /// other than CUDA and HIP, and for a back end that does not load.
     pub driver_version: u32,
+    /// The runtime's version, encoded like `driver_version`.
     pub runtime_version: u32,
-    /// Unless it loads: why not, and what to install.
+    /// If the back end does not load, the reason and what to install.
     pub reason: [c_char; 512],
 }
 
+/// The description of a device.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_device_properties {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub kind: px_device_kind,
     pub index: u32,
-    /// For px_device_open, such as "cuda:0".
+    /// The name to pass to px_device_open, such as "cuda:0".
     pub id: [c_char; 24],
     pub name: [c_char; 256],
-    /// "GPU-" and 32 hexadecimal digits in five groups; empty except on CUDA and HIP.
+    /// The device's UUID: "GPU-" and 32 hexadecimal digits in five groups. It is empty except on CUDA and
+    /// HIP.
     pub uuid: [c_char; 48],
-    /// In bytes; 0 where the system does not say.
+    /// The total memory in bytes, or 0 if the system does not report it.
     pub total_memory: u64,
+    /// The free memory in bytes, or 0 if the system does not report it.
     pub free_memory: u64,
-    /// Bit `1 << dtype` for each dtype that it stores. px_op_supported tells what it computes on.
+    /// A bit mask with the bit `1 << dtype` set for each dtype that the device can store. px_op_supported
+    /// tells which dtypes an op can compute on.
     pub dtypes: u64,
-    /// 0 for the CPU.
+    /// The maximum number of threads in a GPU block, or 0 for the CPU.
     pub threads_per_block: u32,
+    /// The major number of a CUDA or HIP GPU's compute capability, or 0 for other devices.
     pub compute_major: u32,
+    /// The minor number of a CUDA or HIP GPU's compute capability, or 0 for other devices.
     pub compute_minor: u32,
-    /// 0 for a GPU.
+    /// The number of CPU threads, or 0 for a GPU.
     pub threads: u32,
+    /// The CPU's vector instruction set. For a GPU it is PX_SIMD_AUTO.
     pub simd: px_simd_level,
     pub reserved: u32,
 }
 
 growable!(px_backend_properties: 536, px_device_properties: 392);
 
-/// Adds a folder in which to look for the GPU vendors' libraries, such as NVRTC, cuBLASLt, cuDNN and
-/// NCCL. The folders are tried in order, after the loader's own search. A library that has been found
-/// already stays in use, so call this before opening a GPU.
+/// Adds the folder `path` to the search path for the GPU vendors' libraries, such as NVRTC, cuBLASLt, cuDNN
+/// and NCCL. The folders are tried in order, after the system loader's search. A library that has already
+/// been found stays in use, so call this function before opening a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_backend_add_library_folder(path: *const c_char) -> px_status {
     guard("px_backend_add_library_folder", || {
@@ -81,7 +90,7 @@ pub unsafe extern "C" fn px_backend_add_library_folder(path: *const c_char) -> p
     })
 }
 
-/// Reports on a back end. One that does not load is no error.
+/// Describes the back end `kind`. The call succeeds even if the back end does not load.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_backend_info(
     kind: px_device_kind,
@@ -106,7 +115,7 @@ pub unsafe extern "C" fn px_backend_info(
     })
 }
 
-/// How many devices of a kind there are: 0 if its driver does not load.
+/// Returns the number of devices of the back end `kind`, which is 0 if its driver does not load.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_count(
     kind: px_device_kind,
@@ -117,7 +126,8 @@ pub extern "C" fn px_device_count(
     })
 }
 
-/// Describes a device, open or not. For its free memory a GPU needs a context, which takes a moment.
+/// Describes device `index` of the back end `kind`, whether or not it is open. Querying a GPU's free memory
+/// needs a context, which takes a moment to create.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_info(
     kind: px_device_kind,
@@ -129,8 +139,8 @@ pub unsafe extern "C" fn px_device_info(
     guard("px_device_info", || unsafe { report(out, locate) })
 }
 
-/// Describes an open device, with the threads and the SIMD level that it uses. Its free memory
-/// includes what it keeps for reuse.
+/// Describes an open device, including the number of threads and the SIMD level that it uses. The free memory
+/// includes memory that the device has cached for reuse.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_describe(
     device: *mut px_device,
@@ -144,7 +154,7 @@ pub unsafe extern "C" fn px_device_describe(
     })
 }
 
-/// Gives 1 if px_device_open should succeed for that name with the default options, and 0 if not.
+/// Returns whether px_device_open is expected to succeed for `name` with the default options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_is_available(
     name: *const c_char,
@@ -160,8 +170,8 @@ pub unsafe extern "C" fn px_device_is_available(
     })
 }
 
-/// Finds the device with exactly that UUID, or else the first whose name contains the text, in
-/// the same letter case. PX_ERROR_NOT_FOUND if there is none.
+/// Finds the device whose UUID equals `uuid_or_name`, or else the first device whose name contains that text.
+/// The search is case-sensitive. Fails with PX_ERROR_NOT_FOUND if no device matches.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_find(
     uuid_or_name: *const c_char,
@@ -173,8 +183,9 @@ pub unsafe extern "C" fn px_device_find(
     })
 }
 
-/// Picks the available CUDA or HIP GPU with the highest peak of f32 arithmetic or of memory traffic, or the
-/// CPU if there is none. "auto" opens the best by compute.
+/// Finds the available CUDA or HIP GPU with the highest peak f32 throughput or memory bandwidth, according to
+/// `criterion`. Without such a GPU, the result is the CPU. The device name "auto" opens the best device by
+/// compute.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_best(
     criterion: px_device_criterion,
@@ -186,8 +197,8 @@ pub unsafe extern "C" fn px_device_best(
     })
 }
 
-/// Gives 1 if `bytes` and PX_DEVICE_MEMORY_MARGIN more are free on the device now, and 0 if not, or
-/// if the system does not say.
+/// Returns whether the device currently has at least `bytes` plus PX_DEVICE_MEMORY_MARGIN bytes free. The
+/// result is false if the system does not report its free memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_has_free_memory(
     device: *mut px_device,
@@ -203,7 +214,8 @@ pub extern "C" fn px_device_has_free_memory(
     })
 }
 
-/// "cpu", "cuda", "hip", "metal", "vulkan" or "unknown", in static storage.
+/// Returns the name of a back end: "cpu", "cuda", "hip", "metal", "vulkan" or "unknown". The string is
+/// static.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_kind_name(kind: px_device_kind) -> *const c_char {
     [c"cpu", c"cuda", c"hip", c"metal", c"vulkan"]
@@ -213,7 +225,7 @@ pub extern "C" fn px_device_kind_name(kind: px_device_kind) -> *const c_char {
         .as_ptr()
 }
 
-/// The reverse of px_device_kind_name, in any letter case.
+/// Returns the back end for a `name` as px_device_kind_name spells it. The name is case-insensitive.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_kind_parse(
     name: *const c_char,

@@ -22,10 +22,10 @@ struct Export {
     _buffer: Arc<Buffer>,
 }
 
-/// Describes a tensor to another library by DLPack 1.1, without a copy; dlpack.h defines the struct.
-/// The memory stays valid, even after its buffer is freed, until the struct's deleter is called: once,
-/// on any thread. The struct says whether the buffer is read-only. The call does not wait: on a GPU,
-/// synchronize first, or work on px_device_stream.
+/// Exports `tensor` to another library as a DLPack 1.1 struct, which dlpack.h defines. No data is copied. The
+/// memory stays valid, even after its buffer is freed, until the consumer calls the struct's deleter, which
+/// it does once and on any thread. The struct records whether the buffer is read-only. The call does not wait
+/// for queued work, so on a GPU synchronize first, or use the stream from px_device_stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_tensor_to_dlpack(
     tensor: Option<&px_tensor>,
@@ -68,13 +68,13 @@ unsafe extern "C" fn delete_export(export: *mut c_void) {
     });
 }
 
-/// Views another library's tensor of DLPack 1.x, without a copy. The library then owns `source`, and
-/// calls its deleter as px_buffer_wrap calls `release`; if the call fails, it is still the caller's.
+/// Imports another library's DLPack 1.x tensor without copying it. On success the library owns `source`, and
+/// calls its deleter when px_buffer_wrap would call `release`. On failure the caller still owns `source`.
 /// Free `out->buffer` with px_buffer_free.
 ///
-/// A GPU's memory must be that of `device`, and the work that writes it complete or on
-/// px_device_stream. The host's memory becomes PX_MEMORY_HOST, unless the device's vendor pinned or
-/// manages it. A read-only tensor gives a read-only buffer. Negative strides are errors.
+/// GPU memory must belong to `device`, and the work that writes it must be complete or queued on the stream
+/// from px_device_stream. Host memory becomes PX_MEMORY_HOST, unless it is pinned or managed memory of the
+/// device's vendor. A read-only tensor gives a read-only buffer. Negative strides are an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_from_dlpack(
     device: *mut px_device,

@@ -10,21 +10,22 @@ use crate::base::{Result, Scalar, ensure, error};
 use crate::ops::elementwise::*;
 use crate::ops::expect_like;
 
-/// A PX_UNARY_ constant. All take floats; those that take more say so.
+/// An elementwise function of one tensor: a PX_UNARY_ constant. All of them accept floats, and those that
+/// accept other dtypes say so.
 pub type px_unary_op = u32;
 
-/// Any dtype. As an activation, none.
+/// Accepts any dtype. As an activation, it means no activation.
 pub const PX_UNARY_IDENTITY: px_unary_op = 0;
-/// Integers too.
+/// Also accepts integers.
 pub const PX_UNARY_NEG: px_unary_op = 1;
-/// Integers too.
+/// Also accepts integers.
 pub const PX_UNARY_ABS: px_unary_op = 2;
-/// Integers too.
+/// Also accepts integers.
 pub const PX_UNARY_SQUARE: px_unary_op = 3;
 pub const PX_UNARY_SQRT: px_unary_op = 4;
 pub const PX_UNARY_EXP: px_unary_op = 5;
 pub const PX_UNARY_LN: px_unary_op = 6;
-/// Integers too.
+/// Also accepts integers.
 pub const PX_UNARY_RELU: px_unary_op = 7;
 pub const PX_UNARY_SIGMOID: px_unary_op = 8;
 pub const PX_UNARY_TANH: px_unary_op = 9;
@@ -33,9 +34,9 @@ pub const PX_UNARY_SOFTPLUS: px_unary_op = 11;
 pub const PX_UNARY_GELU: px_unary_op = 12;
 pub const PX_UNARY_GELU_TANH: px_unary_op = 13;
 pub const PX_UNARY_ERF: px_unary_op = 14;
-/// Its slope below 0 is 0.01. px_model_leaky_relu takes any slope.
+/// Leaky ReLU with a negative slope of 0.01. px_model_leaky_relu accepts any slope.
 pub const PX_UNARY_LEAKY_RELU: px_unary_op = 15;
-/// Its alpha is 1. px_model_elu takes any alpha.
+/// ELU with an alpha of 1. px_model_elu accepts any alpha.
 pub const PX_UNARY_ELU: px_unary_op = 16;
 /// `x / 6 + 1 / 2`, clipped to the range from 0 to 1.
 pub const PX_UNARY_HARD_SIGMOID: px_unary_op = 17;
@@ -44,22 +45,23 @@ pub const PX_UNARY_HARD_SWISH: px_unary_op = 18;
 pub const PX_UNARY_SIN: px_unary_op = 19;
 pub const PX_UNARY_COS: px_unary_op = 20;
 
-/// A PX_BINARY_ constant. All take floats, and all but the power take integers, which wrap.
+/// An elementwise function of two tensors: a PX_BINARY_ constant. All of them accept floats. All except the
+/// power also accept integers, which wrap around on overflow.
 pub type px_binary_op = u32;
 
 pub const PX_BINARY_ADD: px_binary_op = 0;
 pub const PX_BINARY_SUB: px_binary_op = 1;
 pub const PX_BINARY_MUL: px_binary_op = 2;
-/// Integers divide toward zero, and a zero divisor is PX_ERROR_DATA.
+/// Integer division rounds toward zero, and fails with PX_ERROR_DATA for a zero divisor.
 pub const PX_BINARY_DIV: px_binary_op = 3;
-/// NaN propagates. On bool it is "and".
+/// The minimum, which propagates NaN. For bool it is the logical "and".
 pub const PX_BINARY_MIN: px_binary_op = 4;
-/// NaN propagates. On bool it is "or".
+/// The maximum, which propagates NaN. For bool it is the logical "or".
 pub const PX_BINARY_MAX: px_binary_op = 5;
 /// `a` to the power of `b`, with the special cases of C's `pow`.
 pub const PX_BINARY_POW: px_binary_op = 6;
 
-/// A PX_COMPARE_ constant.
+/// An elementwise comparison: a PX_COMPARE_ constant.
 pub type px_compare_op = u32;
 
 pub const PX_COMPARE_EQ: px_compare_op = 0;
@@ -69,31 +71,31 @@ pub const PX_COMPARE_LE: px_compare_op = 3;
 pub const PX_COMPARE_GT: px_compare_op = 4;
 pub const PX_COMPARE_GE: px_compare_op = 5;
 
-/// A number from px_scalar_f64, px_scalar_i64 or px_scalar_u64. A float tensor rounds it; an
-/// integer or bool tensor must hold it exactly.
+/// A number, created by px_scalar_f64, px_scalar_i64 or px_scalar_u64. With a float tensor, the number is
+/// rounded to the tensor's dtype. With an integer or bool tensor, that dtype must represent it exactly.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct px_scalar {
-    /// Which of the three types `bits` holds.
+    /// The type of the value in `bits`: f64, i64 or u64.
     pub dtype: px_dtype,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
     pub bits: u64,
 }
 
-/// A scalar from a double.
+/// Creates a scalar from a double.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_scalar_f64(value: f64) -> px_scalar {
     px_scalar { dtype: PX_DTYPE_F64, reserved: 0, bits: value.to_bits() }
 }
 
-/// A scalar from a signed integer.
+/// Creates a scalar from a signed integer.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_scalar_i64(value: i64) -> px_scalar {
     px_scalar { dtype: PX_DTYPE_I64, reserved: 0, bits: value as u64 }
 }
 
-/// A scalar from an unsigned integer.
+/// Creates a scalar from an unsigned integer.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_scalar_u64(value: u64) -> px_scalar {
     px_scalar { dtype: PX_DTYPE_U64, reserved: 0, bits: value }
@@ -118,9 +120,10 @@ impl px_scalar {
     }
 }
 
-/// Copies between tensors of one shape on any two devices, in order on both, and casts between any
-/// dtypes. A float becomes an integer by truncating and saturating, with NaN as 0; an integer wraps
-/// into a narrower one; anything but 0 is true. In place between dtypes of one size.
+/// Copies `src` to `dst`, casting between any two dtypes. The tensors have the same shape and may be on
+/// different devices, in which case the copy is ordered with the work on both. A cast from float to integer
+/// truncates and saturates, and turns NaN into 0. A cast to a narrower integer wraps around, and a cast to
+/// bool turns any nonzero value into true. Supports in-place operation between dtypes of the same size.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_copy(src: Option<&px_tensor>, dst: Option<&px_tensor>) -> px_status {
     guard("px_copy", || {
@@ -129,7 +132,7 @@ pub extern "C" fn px_copy(src: Option<&px_tensor>, dst: Option<&px_tensor>) -> p
     })
 }
 
-/// Sets every element, of any dtype.
+/// Sets every element of `out` to `value`. `out` may have any dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_fill(
     device: *mut px_device,
@@ -139,7 +142,8 @@ pub extern "C" fn px_fill(
     guard("px_fill", || run_op!(device, Fill { value: value.decode()? }, out))
 }
 
-/// Copies `x`, of any dtype, with two axes exchanged. px_view_transpose does it without a copy.
+/// Copies `x` to `out` with `first_axis` and `second_axis` swapped. `x` may have any dtype. px_view_transpose
+/// swaps axes without a copy.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_transpose(
     device: *mut px_device,
@@ -158,7 +162,7 @@ pub extern "C" fn px_transpose(
     })
 }
 
-/// `out = op(x)`. In place.
+/// Computes `out = op(x)` elementwise. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_unary(
     device: *mut px_device,
@@ -169,8 +173,9 @@ pub extern "C" fn px_unary(
     guard_inline("px_unary", || run_op!(device, Unary { op: decode("op", op)? }, x, out))
 }
 
-/// `dx = dy * op'(x)` on floats. `y`, the forward output, may stand in for a NULL `x` with sqrt,
-/// exp, relu, sigmoid and tanh; identity and neg need neither. In place.
+/// Computes the gradient of px_unary, `dx = dy * op'(x)`, for floats. For sqrt, exp, relu, sigmoid and tanh,
+/// `x` may be NULL if the forward output `y` is given instead. Identity and neg need neither `x` nor `y`.
+/// Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_unary_backward(
     device: *mut px_device,
@@ -199,7 +204,8 @@ pub extern "C" fn px_unary_backward(
     })
 }
 
-/// `out = a op b`. The inputs broadcast as in NumPy, to the shape of `out`. In place.
+/// Computes `out = a op b` elementwise. `a` and `b` broadcast to the shape of `out`, as in NumPy. Supports
+/// in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_binary(
     device: *mut px_device,
@@ -211,7 +217,8 @@ pub extern "C" fn px_binary(
     guard_inline("px_binary", || run_op!(device, Binary { op: decode("op", op)? }, a, b, out))
 }
 
-/// `out = a op b` for a scalar `b`, which half types take in f32. In place.
+/// Computes `out = a op b` elementwise for a scalar `b`. If `a` is half precision, `b` is used as an f32.
+/// Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_binary_scalar(
     device: *mut px_device,
@@ -225,7 +232,8 @@ pub extern "C" fn px_binary_scalar(
     })
 }
 
-/// `out = a op b` for inputs of any one dtype, which broadcast, into a bool `out`.
+/// Compares `a` and `b` elementwise, and writes the results to the bool tensor `out`. The inputs broadcast,
+/// and may have any dtype as long as it is the same for both.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_compare(
     device: *mut px_device,
@@ -237,8 +245,9 @@ pub extern "C" fn px_compare(
     guard("px_compare", || run_op!(device, Compare { op: decode("op", op)? }, a, b, out))
 }
 
-/// Takes each element from `a` where the bool `condition` is true, and from `b` elsewhere. `a`, `b` and
-/// `out` have one dtype, and the three inputs broadcast to the shape of `out`. In place.
+/// Selects each element from `a` where the bool tensor `condition` is true, and from `b` elsewhere. `a`, `b`
+/// and `out` have the same dtype, and the three inputs broadcast to the shape of `out`. Supports in-place
+/// operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_where(
     device: *mut px_device,

@@ -7,21 +7,22 @@ use super::operands::Holder;
 use super::{px_device, px_status, px_tensor};
 use crate::ops::field::{FAR, Field};
 
-/// INT32_MAX / 4: the cost of a cell from which no target can be reached for less.
+/// The cost of a cell that cannot reach any target at a lower cost. It equals INT32_MAX / 4.
 pub const PX_FIELD_INF: i32 = 536870911;
 const _: () = assert!(PX_FIELD_INF as u32 == FAR);
 
-/// Writes each cell's cheapest cost to any target, exactly. `pass` and `target` are u8 of (layers,
-/// height, width), where anything but 0 is set; `via_pass` is u8 of (height, width), or NULL for no
-/// vias; `out` is i32 of the shape of `pass`.
+/// Computes the exact cost of the cheapest path from each cell of a layered grid to any target. `pass` marks
+/// the passable cells, and `target` marks the targets. Both are u8 tensors of shape (layers, height, width),
+/// in which any nonzero value marks a cell. `via_pass` is a u8 tensor of shape (height, width), or NULL if
+/// there are no vias. `out` is an i32 tensor with the shape of `pass`.
 ///
-/// A move between two passable cells of a layer costs `step` to the four neighbours, and `diag` to the
-/// four diagonal ones, past blocked corners too. Where `via_pass` is set, a passable cell is `via`
-/// away from the same place on every other layer. A target is 0 even if it is blocked, but only a via
-/// leads to it then. No cost may be negative.
+/// Within a layer, a move between two passable cells costs `step` to the four direct neighbours, and `diag`
+/// to the four diagonal neighbours, even past blocked corners. Where `via_pass` is set, a move from a
+/// passable cell to the same position on any other layer costs `via`. A target has a cost of 0 even if it is
+/// blocked, but can then be reached only through a via. No cost may be negative.
 ///
-/// `rounds`, which may be NULL, gets the number of the solver's passes. It depends on the device, and
-/// on a GPU may differ from run to run; the field does not. It waits for the device.
+/// `rounds`, which may be NULL, receives the number of the solver's passes. That number depends on the
+/// device, and on a GPU may vary between runs, but the computed costs do not. The call waits for the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_field_solve(
     device: *mut px_device,

@@ -5,7 +5,8 @@ use super::operands::{Holder, run_op};
 use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::ops::gate::{Swiglu, SwigluBackward};
 
-/// `out = silu(gate) * up`, for floats of one shape, such as the two halves of a projection. In place.
+/// Computes `out = silu(gate) * up`. `gate` and `up` are float tensors of the same shape, such as the two
+/// halves of a projection. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_swiglu(
     device: *mut px_device,
@@ -16,7 +17,8 @@ pub extern "C" fn px_swiglu(
     guard("px_swiglu", || run_op!(device, Swiglu {}, gate, up, out))
 }
 
-/// The gradients of px_swiglu. Each may be NULL, and works in place.
+/// Computes the gradients of px_swiglu. Each of `dgate` and `dup` may be NULL, and supports in-place
+/// operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_swiglu_backward(
     device: *mut px_device,

@@ -12,12 +12,12 @@ use crate::base::{Result, ensure, reserve};
 use crate::io::tokenizer::Decoder;
 use crate::model::{Event, GenerateOptions, Generation, Listener, Sampling};
 
-/// A flag of px_generate_options: no token ends the text.
+/// A flag of px_generate_options: generation does not stop at end-of-text tokens.
 pub const PX_GENERATE_IGNORE_END: u64 = 1;
-/// A flag of px_generate_options: the prompt follows the tokens that the state has, and may be empty.
+/// A flag of px_generate_options: the prompt is appended to the tokens in the state, and may be empty.
 pub const PX_GENERATE_APPEND: u64 = 2;
 
-/// A new token of a reply, or the end of that reply. Its pointers last until the callback returns.
+/// A new token of a reply, or the end of that reply. The pointers are valid until the callback returns.
 #[repr(C)]
 pub struct px_generation_event {
     pub struct_size: usize,
@@ -27,26 +27,28 @@ pub struct px_generation_event {
     pub token: i32,
     /// PX_STOPPED_NOT_YET, except in the last event of a reply.
     pub stop_reason: px_stop_reason,
-    /// What the reply's text has gained, as whole characters of UTF-8 with a terminating 0. It has no special
-    /// tokens and no stop string, and is empty without a tokenizer.
+    /// The text that this event adds to the reply, as whole UTF-8 characters with a terminating 0. It
+    /// excludes special tokens and stop strings, and is empty if the options have no tokenizer.
     pub text: *const c_char,
     pub text_bytes: usize,
     /// The token's log-probability, if the options ask for it.
     pub log_probability: f64,
-    /// The most likely tokens with their log-probabilities, in falling order.
+    /// The `top_count` most likely tokens, in descending order of probability.
     pub top_tokens: *const i32,
+    /// The log-probabilities of `top_tokens`.
     pub top_log_probabilities: *const f64,
     pub top_count: usize,
 }
 
-/// Gets each new token of each reply, and then one last event for that reply. Returns PX_OK to go on or
-/// PX_STOP to end that reply; anything else fails the generation. It may use the model, but not the state.
+/// Receives each new token of each reply, and then one final event for that reply. The callback returns PX_OK
+/// to continue, or PX_STOP to end that reply. Any other status makes the generation fail. The callback may
+/// use the model, but not the state.
 pub type px_event_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, event: *const px_generation_event) -> px_status>;
 
-/// May change the logits before the next token of a reply is chosen; minus infinity rules a token out.
-/// `sequence` is the index of the prompt, and `tokens` are those of the prompt and of the reply so far.
-/// It returns what a px_event_callback does.
+/// Can modify `logits` before the next token of a reply is chosen. A logit of minus infinity excludes its
+/// token. `sequence` is the index of the prompt, and `tokens` holds the prompt and the reply so far. The
+/// return value has the same meaning as that of a px_event_callback.
 pub type px_logits_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -58,80 +60,96 @@ pub type px_logits_callback = Option<
     ) -> px_status,
 >;
 
-/// Gets each new token. Returns PX_OK to go on or PX_STOP to end the generation; anything else
-/// fails it. It may use the model.
+/// Receives each new token. The callback returns PX_OK to continue, or PX_STOP to end the generation. Any
+/// other status makes the generation fail. The callback may use the model.
 pub type px_token_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, token: i32) -> px_status>;
 
+/// The options of text generation.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_generate_options {
     pub struct_size: usize,
-    /// Divides the logits before a token is drawn. 0, the default, takes the most likely token.
+    /// The logits are divided by this value before a token is sampled. A value of 0 always picks the most
+    /// likely token. Default: 0.
     pub temperature: f64,
-    /// Only so many of the most likely tokens can be drawn; 0, the default, for all.
+    /// Limits sampling to this many of the most likely tokens, where 0 means no limit. Default: 0.
     pub top_k: i64,
-    /// Of those, only the fewest most likely ones that hold this share of their probability; 1.
+    /// After `top_k`, limits sampling to the smallest set of most likely tokens that holds this fraction of
+    /// the remaining probability. Default: 1.
     pub top_p: f64,
-    /// With a token's position, it decides the draw; 0.
+    /// The seed for sampling. The seed and a token's position together determine its random draw. Default: 0.
     pub seed: u64,
-    /// PX_GENERATE_ flags. Default: 0.
+    /// A combination of PX_GENERATE_ flags. Default: 0.
     pub flags: u64,
-    /// The tokens after which to stop. Without any, as by default, the eos_token_id of the model's folder.
+    /// The tokens after which generation stops. If there are none, the eos_token_id from the model's folder
+    /// is used. Default: none.
     pub end_tokens: *const i32,
     pub end_token_count: usize,
-    /// May be NULL.
+    /// A callback that receives each new token. Default: NULL.
     pub on_token: px_token_callback,
+    /// The `user` argument of `on_token`. Default: NULL.
     pub on_token_user: *mut c_void,
-    /// Divides the positive logits, and multiplies the negative ones, of the tokens that the prompt or the
-    /// reply has. It is applied first. Default: 1.
+    /// A penalty on the tokens that occur in the prompt or the reply. Their positive logits are divided by
+    /// this value, and their negative logits are multiplied by it. It is applied before all other options.
+    /// Default: 1.
     pub repetition_penalty: f64,
-    /// After `top_p`, drops the tokens that are less than this many times as likely as the best. Default: 0.
+    /// After `top_p`, drops the tokens whose probability is less than this fraction of the most likely
+    /// token's. Default: 0.
     pub min_p: f64,
-    /// Whether to compute log-probabilities. They are those of the distribution that the token is drawn from,
-    /// after all options; a greedy choice counts as a temperature of 1 without any cut. Default: 0.
+    /// Whether to compute log-probabilities. They refer to the distribution that the token is sampled from,
+    /// after all options are applied. For greedy decoding, they use a temperature of 1 and no filtering.
+    /// Default: 0.
     pub log_probabilities: px_bool,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
-    /// For how many of the most likely tokens each event has them. Above 0 it implies the former. Default: 0.
+    /// The number of most likely tokens that each event reports with their log-probabilities. A value above 0
+    /// implies `log_probabilities`. Default: 0.
     pub top_log_probabilities: i64,
-    /// Gives the events their text. Stop strings need it. Default: NULL.
+    /// The tokenizer that decodes the text of the events. Stop strings require it. Default: NULL.
     pub tokenizer: *mut px_tokenizer,
-    /// A reply ends as soon as its text has one of these. Its text then ends before that string, while
-    /// its tokens include it. Default: none.
+    /// A reply ends as soon as its text contains one of these strings. The reply's text then ends before that
+    /// string, but its tokens include the string. Default: none.
     pub stop_strings: *const *const c_char,
     pub stop_string_count: usize,
-    /// May be NULL.
+    /// A callback that receives each new token with its text, and the end of each reply. Default: NULL.
     pub on_event: px_event_callback,
+    /// The `user` argument of `on_event`. Default: NULL.
     pub on_event_user: *mut c_void,
-    /// It is called after the repetition penalty and before the temperature. May be NULL.
+    /// A callback that can modify the logits, after the repetition penalty and before the temperature.
+    /// Default: NULL.
     pub on_logits: px_logits_callback,
+    /// The `user` argument of `on_logits`. Default: NULL.
     pub on_logits_user: *mut c_void,
-    /// A flag that another thread or a signal handler may set to 1, with an atomic store. All replies then
-    /// end with PX_STOPPED_REQUEST, even within a prompt. Default: NULL.
+    /// A flag that another thread or a signal handler may set to 1 with an atomic store. All replies then end
+    /// with PX_STOPPED_REQUEST, even while a prompt is being processed. Default: NULL.
     pub stop: *const px_bool,
-    /// A seed for each prompt in place of `seed`, so that equal prompts get different replies. Default: none.
+    /// One seed for each prompt, used instead of `seed`, so that equal prompts get different replies.
+    /// Default: none.
     pub seeds: *const u64,
     pub seed_count: usize,
-    /// The most sequences that px_model_generate_batch runs at once, if it has no state. Default: 32.
+    /// The maximum number of sequences that px_model_generate_batch runs at once, if it is called without a
+    /// state. Default: 32.
     pub batch_size: i64,
 }
 
+/// The result of generating one reply.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_generation {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub stop_reason: px_stop_reason,
     pub reserved: u32,
-    /// The new ones, an end token included.
+    /// The number of new tokens, including an end token.
     pub token_count: usize,
-    /// Until the first token, and in all.
+    /// The time until the first token.
     pub prompt_seconds: f64,
+    /// The total time.
     pub seconds: f64,
-    /// The tokens of the prompt that did not have to be computed, because the cache had them.
+    /// The number of prompt tokens that were found in the cache, and did not have to be computed.
     pub reused_token_count: usize,
-    /// The sum over the new tokens, if the options ask for log-probabilities.
+    /// The sum of the new tokens' log-probabilities, if the options ask for log-probabilities.
     pub log_probability: f64,
 }
 
@@ -168,7 +186,7 @@ const DEFAULTS: px_generate_options = px_generate_options {
 
 const MAX_TOKENS: usize = isize::MAX as usize / size_of::<i32>();
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_generate_options_init(
     options: *mut px_generate_options,
@@ -180,13 +198,14 @@ pub unsafe extern "C" fn px_generate_options_init(
     })
 }
 
-/// Continues a prompt by up to `max_tokens`, which go to `tokens` unless that is NULL. It stops
-/// earlier after an end token, or when the context is full. `result` may be NULL.
+/// Generates up to `max_tokens` tokens that continue `prompt`, and writes them to `tokens` unless that is
+/// NULL. Generation stops early after an end token, or when the context is full. `result` may be NULL.
 ///
-/// The model takes only tokens and gives logits of (batch, length, vocabulary); its attention is
-/// causal and unmasked, and it has no custom op. Keys and values are cached for this call, so each
-/// token costs one position. An empty prompt, one past the context, and an id out of range are errors.
-/// Several threads may generate with one model, taking turns by the token.
+/// The model must take only tokens, and output logits of shape (batch, length, vocabulary). Its attention
+/// must be causal and have no key mask, and it must not contain a custom op. Keys and values are cached for
+/// the duration of the call, so each new token computes only one position. An empty prompt, a prompt longer
+/// than the context, and a token id out of range are errors. Several threads may generate with one model,
+/// which is locked for one token at a time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_generate(
     model: *mut px_model,
@@ -207,13 +226,14 @@ pub unsafe extern "C" fn px_model_generate(
     })
 }
 
-/// Does what px_model_generate does, on a state that keeps the prompt and the reply for the next call.
-/// The prompt is the whole conversation. As far as it begins with the tokens that the state has, they are not
-/// computed again, unless the model has changed; the state's other tokens are dropped. With
-/// PX_GENERATE_APPEND the prompt instead follows all that the state has. With `max_tokens` 0 it only reads the prompt.
+/// Generates tokens like px_model_generate, and caches the prompt and the reply in `state` for the next call.
+/// `prompt` is the whole conversation. The prefix that it shares with the tokens in the state is not
+/// recomputed, unless the model has changed, and the state's other tokens are dropped. With
+/// PX_GENERATE_APPEND, the prompt is instead appended to all tokens in the state. If `max_tokens` is 0, the
+/// call only processes the prompt.
 ///
-/// A prompt past the model's context or the state's `max_length` is PX_ERROR_SHAPE, and leaves the state as
-/// it was. A reply that fills either ends with PX_STOPPED_CONTEXT.
+/// Fails with PX_ERROR_SHAPE, and leaves the state unchanged, if the prompt exceeds the model's context or
+/// the state's `max_length`. A reply that reaches either limit ends with PX_STOPPED_CONTEXT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_continue(
     model: *mut px_model,
@@ -235,12 +255,12 @@ pub unsafe extern "C" fn px_model_continue(
     })
 }
 
-/// Continues several prompts at once, which is faster than one by one. Each reply ends by itself, and is
-/// what px_model_generate would give. `prompts` holds the tokens of all prompts end to end, and `lengths`
-/// says how many each has. The reply to prompt `i` goes to `tokens + i * max_tokens`, and its result to
-/// `results[i]`; either array may be NULL.
+/// Generates replies to several prompts at once, which is faster than one at a time. Each reply ends
+/// independently, and equals what px_model_generate would return. `prompts` holds the concatenated tokens of
+/// all prompts, and `lengths` holds the number of tokens in each. The reply to prompt `i` is written to
+/// `tokens + i * max_tokens`, and its result to `results[i]`. Either array may be NULL.
 ///
-/// `state` may be NULL. Otherwise it keeps a sequence for each prompt, as in px_model_continue.
+/// `state` may be NULL. Otherwise it caches one sequence for each prompt, as in px_model_continue.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_generate_batch(
     model: *mut px_model,

@@ -7,25 +7,27 @@ use super::{px_status, px_tensor};
 use crate::base::{Result, zeroed};
 use crate::io::heatmap::{self, Sheet};
 
-/// A flag of px_heatmap_options: each image also stands plain, to the left of its map.
+/// A flag of px_heatmap_options: each original image is also shown, to the left of its heat map.
 pub const PX_HEATMAP_SHOW_IMAGES: u64 = 1;
 
-/// Relevance is red, its negative blue, and 0 has no colour.
+/// The options of a heat map. Positive relevance is red, negative relevance is blue, and 0 has no colour.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_heatmap_options {
     pub struct_size: usize,
-    /// The magnitude that has the full colour. With 0, the default, each map has its own: the largest
-    /// for tokens, and for pixels one that 1 in 200 exceeds.
+    /// The magnitude of relevance that gets the full colour. If it is 0, each map uses its own limit: the
+    /// largest magnitude for tokens, and for images the magnitude that 1 pixel in 200 exceeds. Default: 0.
     pub limit: f64,
-    /// Of the grey image under a map, from 0 to 1; 0.3.
+    /// The opacity of the grey image under a map, from 0 to 1. Default: 0.3.
     pub opacity: f64,
-    /// The side of the square that an element becomes; 0, the default, enlarges small maps.
+    /// The side, in pixels, of the square that is drawn for each element. A value of 0 enlarges small maps
+    /// automatically. Default: 0.
     pub zoom: u32,
-    /// The maps in a row; 0, the default, makes about as many as there are rows.
+    /// The number of maps in each row. A value of 0 gives about as many columns as rows. Default: 0.
     pub columns: u32,
+    /// Either 0 or PX_HEATMAP_SHOW_IMAGES. Default: 0.
     pub flags: u64,
-    /// Of a page of tokens; NULL.
+    /// The title of the page of a token heat map. Default: NULL.
     pub title: *const c_char,
 }
 
@@ -41,7 +43,7 @@ const DEFAULTS: px_heatmap_options = px_heatmap_options {
     title: std::ptr::null(),
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_heatmap_options_init(
     options: *mut px_heatmap_options,
@@ -53,10 +55,10 @@ pub unsafe extern "C" fn px_heatmap_options_init(
     })
 }
 
-/// Writes a PNG with a map for each sample. `relevance` is finite floats of (batch, channels, height,
-/// width), or of its last three or two axes, and is summed over the channels. `images` is NULL or the
-/// same with 1 or 3 channels of any dtype; each is stretched from black to white. The file is replaced
-/// atomically. It synchronizes.
+/// Writes a PNG file with a heat map for each sample. `relevance` holds finite floats of shape
+/// (batch, channels, height, width), (channels, height, width) or (height, width), and is summed over the
+/// channels. `images` is NULL, or has the same layout with 1 or 3 channels, in any dtype. Each image's values
+/// are rescaled to span black to white. The file is replaced atomically. The call synchronizes the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_heatmap_write(
     relevance: Option<&px_tensor>,
@@ -81,9 +83,9 @@ pub unsafe extern "C" fn px_heatmap_write(
     })
 }
 
-/// Writes an HTML page that needs no other file. `tokens` are their texts in UTF-8, which are shown as
-/// text whatever they hold, and `relevance` is finite floats of (token_count) or (1, token_count). The
-/// file is replaced atomically. It synchronizes.
+/// Writes a heat map of tokens as a self-contained HTML page. `tokens` holds the UTF-8 text of each token,
+/// which is escaped so that it is always shown as plain text. `relevance` holds finite floats of shape
+/// (token_count) or (1, token_count). The file is replaced atomically. The call synchronizes the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_token_heatmap_write(
     tokens: *const *const c_char,

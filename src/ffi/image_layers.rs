@@ -17,8 +17,9 @@ use crate::graph::ops::{Input, Pool, Reshape, Resize, Sliding};
 use crate::graph::stored::NewSize;
 use crate::nn::{activate, deviation_for};
 
-/// Adds an input of (batch, channels, height, width). Unlike px_model_input it takes any height and
-/// width that the later layers can; those given are the usual ones, with which they are built.
+/// Adds an image input of shape (batch, channels, height, width). Unlike px_model_input, it accepts any
+/// height and width that the later layers can handle. `height` and `width` are the typical sizes, for which
+/// those layers are built.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_images(
     model: *mut px_model,
@@ -34,8 +35,9 @@ pub extern "C" fn px_model_images(
     })
 }
 
-/// Adds px_conv2d and an activation. `window` must give the kernel. `name`, `flags` and the parameters'
-/// start are as for px_model_dense, with all that one output reads as its inputs.
+/// Adds a layer that applies px_conv2d with `outputs` output channels, followed by `activation`. `window`
+/// must specify the kernel size. `name`, `flags` and the initialization work as in px_model_dense, where the
+/// number of inputs is the number of elements that one output reads.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_conv2d(
     model: *mut px_model,
@@ -64,9 +66,9 @@ pub unsafe extern "C" fn px_model_conv2d(
     })
 }
 
-/// Adds a convolution along the last axis of (batch, channels, length), and an activation. It is
-/// px_model_conv2d with the first entry of each of the window's fields, and its weight is
-/// (outputs, channels / groups, kernel).
+/// Adds a 1D convolution along the last axis of `input`, which has shape (batch, channels, length), followed
+/// by `activation`. It works like px_model_conv2d, but uses only the first entry of each of the window's
+/// fields. The weight has shape (outputs, channels / groups, kernel).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_conv1d(
     model: *mut px_model,
@@ -93,10 +95,10 @@ pub unsafe extern "C" fn px_model_conv1d(
     })
 }
 
-/// Adds a transposed convolution, which enlarges images by its stride, and an activation. Its weight is
-/// (channels, outputs / groups, kernel height, kernel width). Along each axis the result has
-/// `(size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1` pixels, and
-/// `output_padding` is less than the stride. The rest is as for px_model_conv2d.
+/// Adds a transposed convolution, which upsamples images by its stride, followed by `activation`. The weight
+/// has shape (channels, outputs / groups, kernel height, kernel width). Along each axis, the result has
+/// `(size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1` pixels.
+/// `output_padding` must be less than the stride. The other arguments work as in px_model_conv2d.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_conv_transpose2d(
     model: *mut px_model,
@@ -125,28 +127,28 @@ pub unsafe extern "C" fn px_model_conv_transpose2d(
     })
 }
 
-/// A PX_RESIZE_ constant: how px_model_resize interpolates.
+/// How px_model_resize interpolates: a PX_RESIZE_ constant.
 pub type px_resize_mode = u32;
 
 pub const PX_RESIZE_NEAREST: px_resize_mode = 0;
-/// On (batch, channels, length) it is linear.
+/// For an input of shape (batch, channels, length), this is linear interpolation.
 pub const PX_RESIZE_BILINEAR: px_resize_mode = 1;
 pub const PX_RESIZE_BICUBIC: px_resize_mode = 2;
 
-/// The size that px_model_resize gives. Set at most one of `size`, `scale` and `like`; with none of
-/// them, the size is doubled.
+/// The options of px_model_resize. Set at most one of `size`, `scale` and `like`. If none is set, the size is
+/// doubled.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_resize_options {
     pub struct_size: usize,
-    /// The new height and width, or in the first entry the new length. Default: 0.
+    /// The new height and width. For a 1D input, the first entry is the new length. Default: 0.
     pub size: [i64; 2],
-    /// A factor on the size, whose product is rounded down. Default: 0.
+    /// A factor by which the size is multiplied. The product is rounded down. Default: 0.
     pub scale: f64,
-    /// A node whose height and width to take, such as a U-Net's skip connection. Default: PX_NO_NODE.
+    /// A node whose height and width the result gets, such as a U-Net's skip connection. Default: PX_NO_NODE.
     pub like: px_node,
-    /// Whether the centres of the corner pixels stay where they are, instead of their outer corners.
-    /// It is not for PX_RESIZE_NEAREST. Default: 0.
+    /// Whether to align the centres of the corner pixels, instead of their outer corners. It cannot be used
+    /// with PX_RESIZE_NEAREST. Default: 0.
     pub align_corners: px_bool,
 }
 
@@ -160,7 +162,7 @@ const RESIZE_DEFAULTS: px_resize_options = px_resize_options {
     align_corners: 0,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_resize_options_init(
     options: *mut px_resize_options,
@@ -172,8 +174,8 @@ pub unsafe extern "C" fn px_resize_options_init(
     })
 }
 
-/// Adds a layer that resizes floats of (batch, channels, height, width) or (batch, channels, length),
-/// as PyTorch's `interpolate` does without antialiasing.
+/// Adds a layer that resizes the float node `input`, as PyTorch's `interpolate` does without antialiasing.
+/// `input` has shape (batch, channels, height, width) or (batch, channels, length).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_resize(
     model: *mut px_model,
@@ -210,7 +212,8 @@ pub unsafe extern "C" fn px_model_resize(
     })
 }
 
-/// Adds px_pool2d to images of (batch, channels, height, width), with its `window` and `flags`.
+/// Adds a layer that applies px_pool2d to `input`, which has shape (batch, channels, height, width). `window`
+/// and `flags` have the same meaning as in that function.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_pool2d(
     model: *mut px_model,
@@ -227,11 +230,13 @@ pub unsafe extern "C" fn px_model_pool2d(
     })
 }
 
-/// Adds px_batch_norm, with "name.weight" and "name.bias". "name.running_mean" and "name.running_var"
-/// count among the parameters, and are always frozen. A training pass takes the batch's statistics
-/// and moves the running ones, once its step has succeeded. L-BFGS sets them to those of its batch.
-/// Predictions, passes with PX_PASS_INFERENCE and a layer whose weight is frozen use the running
-/// statistics. A pass does not move them if none of its results depends on the layer.
+/// Adds a layer that applies px_batch_norm, with the parameters "name.weight" and "name.bias". The running
+/// statistics "name.running_mean" and "name.running_var" also count as parameters, and are always frozen.
+///
+/// A training pass normalizes with the batch's statistics, and updates the running statistics once its step
+/// has succeeded. L-BFGS sets the running statistics to those of its batch. Predictions, passes with
+/// PX_PASS_INFERENCE, and a layer whose weight is frozen normalize with the running statistics. A pass does
+/// not update them if none of its results depends on the layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_batch_norm(
     model: *mut px_model,
@@ -248,7 +253,8 @@ pub unsafe extern "C" fn px_model_batch_norm(
     })
 }
 
-/// Adds px_group_norm, with "name.weight" starting at 1 and "name.bias" at 0.
+/// Adds a layer that applies px_group_norm with `groups` groups. "name.weight" is initialized to 1, and
+/// "name.bias" to 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_group_norm(
     model: *mut px_model,
@@ -265,7 +271,7 @@ pub unsafe extern "C" fn px_model_group_norm(
     })
 }
 
-/// Makes each sample one row, in row-major order.
+/// Adds a layer that flattens each sample of `input` into one row, in row-major order.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_flatten(
     model: *mut px_model,

@@ -8,8 +8,8 @@ use super::guard::guard;
 use super::model::open_model;
 use super::{px_model, px_status};
 
-/// Gives the number of classes of the model's first output: the size of its last axis, or for images their
-/// channels.
+/// Returns the number of classes of the model's first output. That is the size of its last axis, or the
+/// number of channels if the output consists of images.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_class_count(
     model: *mut px_model,
@@ -20,10 +20,11 @@ pub extern "C" fn px_model_class_count(
     })
 }
 
-/// Gives the name of a class of the model's first output: the one from px_model_set_labels, or else
-/// the one in its folder's config.json, or else "LABEL_" and its number. `label_bytes` is set to the
-/// name's length. With `label` NULL and `capacity` 0 that is all; otherwise the name is written with a
-/// terminating 0, or the result is PX_ERROR_BOUNDS.
+/// Returns the name of class `index` of the model's first output. The name comes from px_model_set_labels, or
+/// else from the config.json of the model's folder, and is otherwise "LABEL_" followed by the index.
+/// `label_bytes` receives the length of the name, and `label` receives the name with a terminating 0. To
+/// query only the length, pass NULL for `label` and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if
+/// `capacity` is too small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_label(
     model: *mut px_model,
@@ -42,8 +43,9 @@ pub unsafe extern "C" fn px_model_label(
     })
 }
 
-/// Names the classes of the model's first output, with one UTF-8 label for each. Clones, checkpoints
-/// and saved folders keep them. An empty array removes the labels that were set before.
+/// Sets the names of the classes of the model's first output. `labels` has one UTF-8 string for each class,
+/// or is empty to remove the labels that were set before. Clones, checkpoints and saved folders keep the
+/// labels.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_labels(
     model: *mut px_model,

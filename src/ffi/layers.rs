@@ -15,20 +15,21 @@ use crate::graph::stored::Extent;
 use crate::graph::{Graph, MAX_PORTS, NodeId, Operator};
 use crate::nn::Layer;
 
-/// A value in a model's graph. Each builder stores its result's in `out`, which may be NULL, and
-/// any number of later layers may read it.
+/// A value in a model's graph. Each function that adds a layer stores the layer's result node in `out`, which
+/// may be NULL. Any number of later layers may use a node as an input.
 pub type px_node = u32;
 
-/// Stands for an optional node that is absent.
+/// Marks an optional node as absent.
 pub const PX_NO_NODE: px_node = 0xFFFF_FFFF;
 
-/// A flag of layers that have a bias by default.
+/// A flag of layers that have a bias by default: the layer is created without the bias.
 pub const PX_LAYER_NO_BIAS: u64 = 1;
 
 type NodeOut<'a> = Option<&'a mut MaybeUninit<px_node>>;
 
-/// Adds an input, given the shape of one sample. Calls pass the inputs in the order in which they
-/// were added, each with the batch as an extra first axis, in any dtype, which is cast.
+/// Adds an input to the model. `shape` is the shape of one sample. Calls pass the inputs in the order in
+/// which they were added, each with the batch as an additional first axis. The data may have any dtype, and
+/// is cast.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_input(
     model: *mut px_model,
@@ -43,15 +44,16 @@ pub unsafe extern "C" fn px_model_input(
     })
 }
 
-/// Adds an input of any dtype, given its whole shape, with the batch if it has one. `name` is NULL, or
-/// what px_model_find_node and messages call it.
+/// Adds an input of any `dtype` to the model. `shape` is the full shape, including the batch axis if there is
+/// one. `name` is the input's name for px_model_find_node and for error messages, and may be NULL.
 ///
-/// `axis_names` is NULL, or has `rank` entries, each NULL or the name of a variable axis. Axes with one
-/// name must have one size in a call. The other builders call their first axis "batch", and a fit
-/// needs one name for the first axis of all inputs. For a named axis, `shape` has its usual size, or 0
-/// or -1 if it has none; a layer whose parameters depend on an axis needs one.
+/// `axis_names` is NULL or has `rank` entries, each of which is NULL or the name of a variable axis. Axes
+/// with the same name must have the same size in a call. The other functions that add inputs name their first
+/// axis "batch", and a fit requires the first axes of all inputs to have the same name. For a named axis,
+/// `shape` gives its typical size, or 0 or -1 if it has none. A layer whose parameters depend on an axis
+/// requires a typical size.
 ///
-/// Calls pass an input of floats in any dtype, and any other as integers or bool.
+/// Calls may pass a float input in any dtype. They must pass any other input as integers or bool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_typed_input(
     model: *mut px_model,
@@ -91,9 +93,10 @@ pub unsafe extern "C" fn px_model_typed_input(
     })
 }
 
-/// Adds px_linear over the last axis, with the parameters "name.weight" and "name.bias"; a NULL
-/// name becomes a number. Weights start normal with deviation `1 / sqrt(inputs)`, times `sqrt(2)`
-/// for relu, and biases at 0. `flags` is 0 or PX_LAYER_NO_BIAS.
+/// Adds a dense layer, which applies px_linear over the last axis of `input` and has `units` outputs. Its
+/// parameters are "name.weight" and "name.bias". If `name` is NULL, the layer is named with a number. The
+/// weights are initialized from a normal distribution with standard deviation `1 / sqrt(inputs)`, times
+/// `sqrt(2)` for relu, and the biases to 0. `flags` is 0 or PX_LAYER_NO_BIAS.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_dense(
     model: *mut px_model,
@@ -113,8 +116,8 @@ pub unsafe extern "C" fn px_model_dense(
     })
 }
 
-/// Adds px_layer_norm over the last axis, with "name.weight" starting at 1 and "name.bias" at 0.
-/// `name` and `flags` are as for px_model_dense.
+/// Adds a layer that applies px_layer_norm over the last axis of `input`. "name.weight" is initialized to 1,
+/// and "name.bias" to 0. `name` and `flags` work as in px_model_dense.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_layer_norm(
     model: *mut px_model,
@@ -131,7 +134,8 @@ pub unsafe extern "C" fn px_model_layer_norm(
     })
 }
 
-/// Adds px_model_layer_norm along any one axis, such as axis 1 for the channels of images.
+/// Adds a layer like px_model_layer_norm that normalizes along any one `axis`, such as axis 1 for the
+/// channels of images.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_layer_norm_along(
     model: *mut px_model,
@@ -151,7 +155,7 @@ pub unsafe extern "C" fn px_model_layer_norm_along(
     })
 }
 
-/// Adds px_rms_norm over the last axis, with "name.weight" starting at 1.
+/// Adds a layer that applies px_rms_norm over the last axis of `input`. "name.weight" is initialized to 1.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_rms_norm(
     model: *mut px_model,
@@ -167,7 +171,7 @@ pub unsafe extern "C" fn px_model_rms_norm(
     })
 }
 
-/// Adds px_unary, which keeps the shape.
+/// Adds a layer that applies the px_unary function `op` to `input`. The result has the shape of `input`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_activation(
     model: *mut px_model,
@@ -180,7 +184,7 @@ pub extern "C" fn px_model_activation(
     })
 }
 
-/// Adds a leaky ReLU, which multiplies the elements below 0 by `slope`.
+/// Adds a leaky ReLU layer, which multiplies the negative elements of `input` by `slope`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_leaky_relu(
     model: *mut px_model,
@@ -197,7 +201,7 @@ pub extern "C" fn px_model_leaky_relu(
     })
 }
 
-/// Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`.
+/// Adds an ELU layer, which replaces each negative element `x` of `input` with `alpha * (exp(x) - 1)`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_elu(
     model: *mut px_model,
@@ -210,8 +214,8 @@ pub extern "C" fn px_model_elu(
     })
 }
 
-/// Adds a layer that limits floats to the range from `low` to `high`, either of which may be infinite.
-/// The gradient passes within the range and on its bounds.
+/// Adds a layer that clamps the floats of `input` to the range from `low` to `high`, either of which may be
+/// infinite. The gradient passes through inside the range and on its bounds.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_clip(
     model: *mut px_model,
@@ -225,8 +229,8 @@ pub extern "C" fn px_model_clip(
     })
 }
 
-/// Adds the sum of two nodes of one shape: a residual connection, or branches that meet.
-/// px_model_binary also broadcasts.
+/// Adds a layer that sums the nodes `a` and `b`, as in a residual connection or where branches merge. The
+/// nodes must have the same shape. Use px_model_binary for broadcasting.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_add(
     model: *mut px_model,
@@ -237,7 +241,8 @@ pub extern "C" fn px_model_add(
     guard("px_model_add", || add_node(model, Arithmetic::sum(a as NodeId, b as NodeId), out))
 }
 
-/// Adds the elementwise product of two nodes of one shape: a gate.
+/// Adds a layer that multiplies the nodes `a` and `b` elementwise, as in a gate. The nodes must have the same
+/// shape.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_multiply(
     model: *mut px_model,
@@ -250,7 +255,8 @@ pub extern "C" fn px_model_multiply(
     })
 }
 
-/// Adds px_softmax over the last axis. PX_LOSS_CROSS_ENTROPY has its own, and takes logits.
+/// Adds a layer that applies px_softmax over the last axis of `input`. PX_LOSS_CROSS_ENTROPY takes logits and
+/// includes the softmax, so it does not need this layer.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_softmax(
     model: *mut px_model,
@@ -270,7 +276,7 @@ pub extern "C" fn px_model_softmax(
     })
 }
 
-/// Adds px_softmax along any one axis, such as axis 1 for the channels of images.
+/// Adds a layer that applies px_softmax along any one `axis`, such as axis 1 for the channels of images.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_softmax_along(
     model: *mut px_model,
@@ -281,7 +287,8 @@ pub extern "C" fn px_model_softmax_along(
     guard("px_model_softmax_along", || add_node(model, Softmax { x: input as NodeId, axis }, out))
 }
 
-/// Adds px_logsumexp over the last axis, which is kept as 1.
+/// Adds a layer that applies px_logsumexp over the last axis of `input`. The result keeps that axis with
+/// size 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_logsumexp(
     model: *mut px_model,
@@ -291,8 +298,8 @@ pub extern "C" fn px_model_logsumexp(
     guard("px_model_logsumexp", || add_node(model, LogSumExp { x: input as NodeId }, out))
 }
 
-/// Adds px_dropout, with a new mask in each training pass. Predictions, evaluations and L-BFGS
-/// pass the input on unchanged.
+/// Adds a layer that applies px_dropout with `rate`, with a new mask in each training pass. In predictions,
+/// in evaluations and under L-BFGS, the layer passes its input through unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_dropout(
     model: *mut px_model,
@@ -303,9 +310,10 @@ pub extern "C" fn px_model_dropout(
     guard("px_model_dropout", || add_node(model, Dropout { x: input as NodeId, rate }, out))
 }
 
-/// Adds a parameter of your own, which starts normal with that mean and deviation. It has no batch
-/// axis, and is an operand like any other, of px_model_binary, px_model_matmul or px_model_custom for
-/// example. Layers that read the same node share it. A NULL name becomes the node's number.
+/// Adds a trainable parameter of the given `shape`, initialized from a normal distribution with `mean` and
+/// the standard deviation `deviation`. The parameter has no batch axis. Its node can be an operand of any
+/// layer, such as px_model_binary, px_model_matmul or px_model_custom, and layers that use the same node
+/// share the parameter. If `name` is NULL, the node's number is the name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_custom_parameter(
     model: *mut px_model,
@@ -326,8 +334,8 @@ pub unsafe extern "C" fn px_model_custom_parameter(
     })
 }
 
-/// Adds a registered op as a layer. Its inputs are any nodes, its parameters among them. The op
-/// must also be registered wherever the model is loaded.
+/// Adds a layer that runs the registered custom op `op`. `inputs` may be any nodes, and include the layer's
+/// parameters. The op must also be registered in every process that loads the model.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_custom(
     model: *mut px_model,
@@ -345,7 +353,9 @@ pub unsafe extern "C" fn px_model_custom(
     })
 }
 
-/// Chooses up to 64 outputs, instead of the node that was added last. A loss applies to the first.
+/// Sets the model's outputs to the nodes in `outputs`, of which there may be up to 64. By default, the only
+/// output is the node that was added last. A loss applies to the first output that holds floats, except for
+/// PX_LOSS_PER_OUTPUT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_outputs(
     model: *mut px_model,

@@ -6,28 +6,31 @@ use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::base::Result;
 use crate::ops::logic::*;
 
-/// A PX_LOGIC_ constant: a connective of truth values from 0 to 1.
+/// A fuzzy logic operation on truth values from 0 to 1: a PX_LOGIC_ constant.
 pub type px_logic_op = u32;
 
 pub const PX_LOGIC_AND: px_logic_op = 0;
 pub const PX_LOGIC_OR: px_logic_op = 1;
-/// `1 - a` under every norm. It has no second operand, and passes relevance on.
+/// `1 - a` under every t-norm. It has no second operand, and passes relevance through unchanged.
 pub const PX_LOGIC_NOT: px_logic_op = 2;
 
-/// A PX_T_NORM_ constant: what "and" and "or" are between 0 and 1.
+/// The t-norm that defines "and" and "or" for values between 0 and 1: a PX_T_NORM_ constant.
 pub type px_t_norm = u32;
 
-/// `a b` and `a + b - a b`. The first shares relevance by the bilinear rule, and the second as
-/// `a (2 - b) / 2` and `b (2 - a) / 2` over the stabilized result.
+/// "And" is `a b`, and distributes relevance by the bilinear rule. "Or" is `a + b - a b`, and its operands
+/// get the shares `a (2 - b) / 2` and `b (2 - a) / 2`, divided by the stabilized result.
 pub const PX_T_NORM_PRODUCT: px_t_norm = 0;
-/// `max(0, a + b - 1)` and `min(1, a + b)`, whose gradients are 0 where `a + b` is 1. Relevance is shared
-/// as `a` and `b` over their stabilized sum; a conjunction that is 0 passes on none.
+/// "And" is `max(0, a + b - 1)`, and "or" is `min(1, a + b)`. Their gradients are 0 where `a + b` is 1. The
+/// operands get the shares `a` and `b` of the relevance, divided by their stabilized sum. An "and" that is 0
+/// passes on no relevance.
 pub const PX_T_NORM_LUKASIEWICZ: px_t_norm = 1;
-/// `min(a, b)` and `max(a, b)`. A tie halves the gradient. The winner gets all relevance: `a` on a tie.
+/// "And" is `min(a, b)`, and "or" is `max(a, b)`. In a tie, each operand gets half of the gradient. The
+/// selected operand gets all relevance, and in a tie that is `a`.
 pub const PX_T_NORM_GODEL: px_t_norm = 2;
 
-/// A connective, for f32, f16 or bf16 of one shape. `b` is NULL for PX_LOGIC_NOT. Values outside 0 to 1
-/// go through the formulas unchecked. In place.
+/// Applies the fuzzy logic operation `op` elementwise, under the t-norm `norm`. The tensors have the same
+/// shape, and are f32, f16 or bf16. `b` is NULL for PX_LOGIC_NOT. Values outside the range from 0 to 1 go
+/// through the formulas unchecked. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logic(
     device: *mut px_device,
@@ -40,7 +43,7 @@ pub extern "C" fn px_logic(
     guard("px_logic", || logic(device, [op, norm], Way::Forward, [a, b, None, out, None]))
 }
 
-/// The gradients of px_logic. Each may be NULL, and works in place.
+/// Computes the gradients of px_logic. Each of `da` and `db` may be NULL, and supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logic_backward(
     device: *mut px_device,
@@ -58,9 +61,9 @@ pub extern "C" fn px_logic_backward(
     })
 }
 
-/// Takes the relevance of px_logic's result to its operands, by the rule of the norm and with the
-/// stabilizer of px_lrp_stabilized_divide. Relevance may be f32 beside half operands. Each output may be
-/// NULL, and works in place.
+/// Propagates relevance backward through px_logic, using the rule of the t-norm and the stabilizer of
+/// px_lrp_stabilized_divide. Relevance may be f32 if the operands are half precision. Each of `out_a` and
+/// `out_b` may be NULL, and supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logic_lrp(
     device: *mut px_device,
@@ -78,10 +81,11 @@ pub extern "C" fn px_logic_lrp(
     })
 }
 
-/// The quantifier `mean(x^p)^(1/p)` over an axis that is not empty, for f32, f16 or bf16. `p` is any
-/// number but 0: a large one approaches the maximum ("there is"), and a very negative one the minimum
-/// ("for all"). No power overflows or vanishes on the way. A negative element makes its line NaN. `out`
-/// drops the axis or keeps it as 1.
+/// Computes the power mean `mean(x^p)^(1/p)` along `axis`, which serves as a fuzzy quantifier. `x` is f32,
+/// f16 or bf16, and the axis must not be empty. `p` is any nonzero number. A large `p` approaches the maximum
+/// ("there exists"), and a very negative `p` approaches the minimum ("for all"). The intermediate powers
+/// never overflow or underflow. A negative element makes its mean NaN. `out` either omits the axis or keeps
+/// it with size 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_power_mean(
     device: *mut px_device,
@@ -93,8 +97,9 @@ pub extern "C" fn px_power_mean(
     guard("px_power_mean", || power_mean(device, Way::Forward, axis, p, [x, None, out]))
 }
 
-/// The gradient of px_power_mean. Where the mean is 0, it is the limit as the line's zeros grow
-/// together. An element of 0 in any other line has an infinite one if `p` is between 0 and 1.
+/// Computes the gradient of px_power_mean. Where a mean is 0, the gradient is the limit as all zeros in that
+/// mean grow at the same rate. In any other mean, an element of 0 has an infinite gradient if `p` is between
+/// 0 and 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_power_mean_backward(
     device: *mut px_device,
@@ -110,8 +115,9 @@ pub extern "C" fn px_power_mean_backward(
     })
 }
 
-/// Shares the relevance of each mean in proportion to `x^p`; that of a mean of 0 goes evenly to the
-/// line's zeros. None is lost. Relevance may be f32 beside a half `x`.
+/// Distributes the relevance of each power mean among its elements, in proportion to `x^p`. The relevance of
+/// a mean of 0 is split evenly among its zero elements. The total relevance is conserved. Relevance may be
+/// f32 if `x` is half precision.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_power_mean_lrp(
     device: *mut px_device,

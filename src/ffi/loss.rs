@@ -6,13 +6,15 @@ use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::base::Result;
 use crate::ops::loss::*;
 
-/// The class that models leave out of the cross entropy, as in PyTorch.
+/// The target class that a model's cross entropy ignores, as in PyTorch.
 pub const PX_IGNORE_INDEX: i64 = -100;
 
-/// Half the sum of `(prediction - target)^2`, divided by the extent of the first axis; 0 if that
-/// is empty. This is not PyTorch's default, the mean over all elements: it is that times half the
-/// number of elements in a sample. `loss` is a single element of any float dtype. `gradient`, with respect to the
-/// prediction, may replace it in place. Either output may be NULL.
+/// Computes half the sum of `(prediction - target)^2`, divided by the size of the first axis. The loss is 0
+/// if that axis is empty. This differs from PyTorch's default, the mean over all elements: it equals that
+/// mean times half the number of elements in a sample.
+///
+/// `loss` is a single element of any float dtype. `gradient` receives the gradient with respect to
+/// `prediction`, and may overwrite `prediction`. Either output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mse_loss(
     device: *mut px_device,
@@ -26,8 +28,8 @@ pub extern "C" fn px_mse_loss(
     })
 }
 
-/// The binary cross entropy of `sigmoid(prediction)` against probabilities in `target`, as a mean
-/// over all elements. The outputs are those of px_mse_loss.
+/// Computes the binary cross entropy between `sigmoid(prediction)` and the probabilities in `target`,
+/// averaged over all elements. `loss` and `gradient` work as in px_mse_loss.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_bce_with_logits(
     device: *mut px_device,
@@ -57,13 +59,13 @@ fn pointwise_loss(
     })
 }
 
-/// Softmax over the last axis of `logits` and the negative log-likelihood, in one pass. `targets`
-/// holds an integer class for each row. A row whose class is `ignore_index` has loss and gradient
-/// 0; any other class out of range is PX_ERROR_DATA.
+/// Computes the softmax over the last axis of `logits` and the negative log-likelihood, in one pass.
+/// `targets` holds an integer class for each row. A row whose class is `ignore_index` has a loss and a
+/// gradient of 0. Fails with PX_ERROR_DATA if any other class is out of range.
 ///
-/// Each output may be NULL. `loss` is a single element, the mean over the rows that count or 0 if
-/// none does, and `row_losses` has one per row, both in any float dtype. `probabilities` or
-/// `gradient`, which is that of `loss`, may replace the logits in place.
+/// Each output may be NULL. `loss` is a single element, which receives the mean over the rows that are not
+/// ignored, or 0 if all are ignored. `row_losses` has one element per row. Both may have any float dtype.
+/// `gradient` receives the gradient of `loss`. Either `probabilities` or `gradient` may overwrite `logits`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_cross_entropy(
     device: *mut px_device,
@@ -94,8 +96,9 @@ pub extern "C" fn px_cross_entropy(
     })
 }
 
-/// The gradient of `sum(row_gradients * row_losses)` of px_cross_entropy. `row_gradients` has one
-/// value per row, in any float dtype. In place.
+/// Computes the gradient of `sum(row_gradients * row_losses)` with respect to `logits`, where the row losses
+/// are those of px_cross_entropy. `row_gradients` has one value per row, in any float dtype. Supports
+/// in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_cross_entropy_backward(
     device: *mut px_device,

@@ -10,37 +10,43 @@ use crate::graph::{LossOptions, OutputLoss};
 /// A checkpoint's description must be able to hold them.
 const MAX_CLASS_WEIGHTS: usize = 1 << 19;
 
-/// A PX_REDUCTION_ constant: how the terms of a loss become one number.
+/// How the terms of a loss are reduced to one number: a PX_REDUCTION_ constant.
 pub type px_reduction = u32;
 
-/// The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors, averaged over the batch.
+/// The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors, averaged over the
+/// batch.
 pub const PX_REDUCTION_DEFAULT: px_reduction = 0;
-/// The mean as PyTorch takes it, also for PX_LOSS_MSE.
+/// The mean as PyTorch computes it, also for PX_LOSS_MSE.
 pub const PX_REDUCTION_MEAN: px_reduction = 1;
-/// The sum over the batch, as in PyTorch. An evaluation gives the sum over all its rows. A fit reports the
-/// mean of its batches' sums, and accumulated gradients and those of several ranks are averaged.
+/// The sum over the batch, as in PyTorch. An evaluation returns the sum over all its rows. A fit reports the
+/// mean of its batches' sums. Gradients are still averaged across accumulation steps and across ranks.
 pub const PX_REDUCTION_SUM: px_reduction = 2;
 
-/// An option that is set, but does not apply to the loss, is an error when the loss is used.
+/// The options of a loss. Setting an option that does not apply to the loss is an error when the loss is
+/// used.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_loss_options {
     pub struct_size: usize,
+    /// How the terms of the loss are reduced to one number. Default: PX_REDUCTION_DEFAULT.
     pub reduction: px_reduction,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
-    /// A weight for each class, as PyTorch's `weight`, or none. The mean of a cross entropy over integer
-    /// targets is then divided by the sum of their weights. For PX_LOSS_BCE_WITH_LOGITS they weigh the labels.
+    /// A weight for each class, like PyTorch's `weight`. The mean of a cross entropy with integer targets is
+    /// then divided by the sum of the targets' weights. For PX_LOSS_BCE_WITH_LOGITS, there is a weight for
+    /// each label. Default: none.
     pub class_weights: *const f64,
     pub class_weight_count: usize,
-    /// The share of each target of the cross entropy that is spread evenly over all classes. Default: 0.
+    /// The fraction of each cross entropy target that is spread evenly over all classes. Default: 0.
     pub label_smoothing: f64,
-    /// The factor on the positive examples of PX_LOSS_BCE_WITH_LOGITS, as PyTorch's `pos_weight`. Default: 1.
+    /// The weight of the positive examples in PX_LOSS_BCE_WITH_LOGITS, like PyTorch's `pos_weight`.
+    /// Default: 1.
     pub positive_weight: f64,
-    /// A further such factor for each label, or none.
+    /// A weight of the positive examples for each label, which is multiplied by `positive_weight`.
+    /// Default: none.
     pub positive_weights: *const f64,
     pub positive_weight_count: usize,
-    /// The error at which PX_LOSS_HUBER turns from quadratic to linear. Default: 1.
+    /// The error at which PX_LOSS_HUBER changes from quadratic to linear. Default: 1.
     pub huber_delta: f64,
 }
 
@@ -59,7 +65,7 @@ const DEFAULTS: px_loss_options = px_loss_options {
 
 growable!(px_loss_options: 72);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_loss_options_init(
     options: *mut px_loss_options,
@@ -71,8 +77,9 @@ pub unsafe extern "C" fn px_loss_options_init(
     })
 }
 
-/// Sets the options of the loss on the model's first output, for training and for evaluation; NULL restores
-/// the defaults. The arrays are copied. Clones and checkpoints keep the options.
+/// Sets the options of the loss on the model's first output that holds floats, for training and for
+/// evaluation. Passing NULL restores the defaults. The arrays in the options are copied. Clones and
+/// checkpoints keep the options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_loss_options(
     model: *mut px_model,
@@ -85,9 +92,10 @@ pub unsafe extern "C" fn px_model_set_loss_options(
     })
 }
 
-/// Gives the output at `index` a loss with its own options, for PX_LOSS_PER_OUTPUT, which adds these losses up
-/// with their weights. A `weight` of 0 removes the output's loss, which then takes no targets. The losses of
-/// reinforcement learning are PX_ERROR_UNSUPPORTED. Clones and checkpoints keep the losses.
+/// Sets the `loss`, its `weight` and its options for the output at `index`. PX_LOSS_PER_OUTPUT is the
+/// weighted sum of these losses. A `weight` of 0 removes the output's loss, so that the output takes no
+/// targets. Clones and checkpoints keep the losses. Fails with PX_ERROR_UNSUPPORTED for the reinforcement
+/// learning losses.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_output_loss(
     model: *mut px_model,

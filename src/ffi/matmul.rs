@@ -13,7 +13,7 @@ use crate::ops::elementwise::{Axpy, BinaryOp, BinaryScalar, Derivative};
 use crate::ops::matmul::{ChosenMath, Gemm, Linear, LinearBackward};
 use crate::ops::reduce::{Dot, Norm};
 
-/// Matrix and vector products on one device, in one math mode.
+/// A handle for matrix and vector products on one device, with a fixed math mode.
 pub struct px_blas;
 
 impl Handle for px_blas {
@@ -21,20 +21,21 @@ impl Handle for px_blas {
     const KIND: usize = 2;
 }
 
-/// A PX_MATH_ constant.
+/// The precision of matrix products: a PX_MATH_ constant.
 pub type px_math_mode = u32;
 
 pub const PX_MATH_EXACT: px_math_mode = 0;
-/// Allows a device with tensor cores to round f32 factors to TF32. The CPU stays exact.
+/// Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps full precision.
 pub const PX_MATH_TF32: px_math_mode = 1;
 
+/// The options of a new BLAS handle.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_blas_options {
     pub struct_size: usize,
-    /// PX_MATH_EXACT by default.
+    /// The precision of matrix products. Default: PX_MATH_EXACT.
     pub math_mode: px_math_mode,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
 }
 
@@ -43,7 +44,7 @@ growable!(px_blas_options: 16);
 const DEFAULTS: px_blas_options =
     px_blas_options { struct_size: 0, math_mode: PX_MATH_EXACT, reserved: 0 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_blas_options_init(
     options: *mut px_blas_options,
@@ -55,7 +56,7 @@ pub unsafe extern "C" fn px_blas_options_init(
     })
 }
 
-/// Makes a BLAS handle, whose calls run on the device's queue. Free it with px_blas_free.
+/// Creates a BLAS handle, whose calls run on the queue of `device`. Free it with px_blas_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_blas_create(
     device: *mut px_device,
@@ -71,18 +72,19 @@ pub unsafe extern "C" fn px_blas_create(
     })
 }
 
-/// Frees the handle.
+/// Frees a BLAS handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_free(blas: *mut px_blas) -> px_status {
     guard("px_blas_free", || handles::free("blas", blas))
 }
 
-/// `c = alpha * a b + beta * c`, for `a` of (..., m, k), `b` of (..., k, n) and `c` of (..., m, n).
-/// Leading axes are a batch and broadcast; a transpose is a view. With `beta` 0, `c` is not read,
-/// and with `alpha` 0, `a` and `b` are not.
+/// Computes the matrix product `c = alpha * a b + beta * c`. `a` has shape (..., m, k), `b` has shape
+/// (..., k, n), and `c` has shape (..., m, n). The leading axes are batch axes, and broadcast. To transpose a
+/// matrix, pass a transposed view. If `beta` is 0, `c` is not read. If `alpha` is 0, `a` and `b` are not
+/// read.
 ///
-/// Takes floats and integers, for which `alpha` and `beta` must be values of `c`'s dtype. `c` may
-/// be f32 for half factors and i32 for 8-bit ones.
+/// The tensors hold floats or integers. For integers, the dtype of `c` must represent `alpha` and `beta`
+/// exactly. `c` may be f32 if `a` and `b` are half precision, and i32 if they are 8-bit integers.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_gemm(
     blas: *mut px_blas,
@@ -110,9 +112,10 @@ pub extern "C" fn px_blas_gemm(
     })
 }
 
-/// The sum of the products of two float or integer tensors of one shape. `out` is a single element
-/// of their dtype, or of a wider one of the same sort. Floats are multiplied and summed as
-/// precisely as their own dtype is computed, whatever that of `out`; so too in px_blas_nrm2.
+/// Computes the dot product of `x` and `y`, which are float or integer tensors of the same shape. `out` is a
+/// single element of their dtype, or of a wider dtype of the same category. Floats are multiplied and summed
+/// in the precision in which the inputs' dtype is computed, whatever the dtype of `out`. The same holds for
+/// px_blas_nrm2.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_dot(
     blas: *mut px_blas,
@@ -123,8 +126,9 @@ pub extern "C" fn px_blas_dot(
     guard("px_blas_dot", || run_op!(blas.device, Dot {}, x, y, out))
 }
 
-/// The Euclidean norm of all of a float tensor, even where its squares overflow or vanish. `out`
-/// is a single element of its dtype, or f32 or f64 if that is wider.
+/// Computes the Euclidean norm of all elements of the float tensor `x`. The result is correct even if the
+/// squares overflow or underflow. `out` is a single element of the dtype of `x`, or of f32 or f64 if that is
+/// wider.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_nrm2(
     blas: *mut px_blas,
@@ -134,7 +138,7 @@ pub extern "C" fn px_blas_nrm2(
     guard("px_blas_nrm2", || run_op!(blas.device, Norm {}, x, out))
 }
 
-/// `y += alpha * x`, with the dtypes of px_blas_gemm. In place.
+/// Computes `y += alpha * x`, for the dtypes that px_blas_gemm accepts. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_axpy(
     blas: *mut px_blas,
@@ -145,7 +149,7 @@ pub extern "C" fn px_blas_axpy(
     guard("px_blas_axpy", || run_op!(blas.device, Axpy { alpha: alpha, factor: None }, x, y))
 }
 
-/// `x *= alpha`, for floats, or for integers whose dtype holds `alpha`.
+/// Computes `x *= alpha`. `x` holds floats, or integers whose dtype represents `alpha` exactly.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_scal(blas: *mut px_blas, alpha: f64, x: Option<&px_tensor>) -> px_status {
     guard("px_blas_scal", || {
@@ -155,13 +159,14 @@ pub extern "C" fn px_blas_scal(blas: *mut px_blas, alpha: f64, x: Option<&px_ten
     })
 }
 
-/// `out = activation(x weight' + bias)` in one pass, for floats: `x` is (..., inputs), `weight`
-/// (outputs, inputs), `bias` (outputs) and `out` (..., outputs). `bias` may be NULL, or f32 beside a
-/// half `x`. `preactivation`, unless NULL, gets the activation's input.
+/// Computes a dense layer in one pass: `out = activation(x weight^T + bias)`. All tensors hold floats. `x`
+/// has shape (..., inputs), `weight` (outputs, inputs), `bias` (outputs) and `out` (..., outputs). `bias` may
+/// be NULL, and may be f32 if `x` is half precision. `preactivation` receives the activation's input, and may
+/// be NULL.
 ///
-/// `weight` may be f8e4m3, beside an `x` of f32, f16, bf16 or f8e4m3 too; in the last case `out` has
-/// any of the other three. A factor of f8e4m3 stands for its values times its scale, a single f32.
-/// The scales are NULL for 1, and for every other dtype.
+/// `weight` may be f8e4m3 if `x` is f32, f16, bf16 or f8e4m3. If `x` is f8e4m3, `out` is f32, f16 or bf16.
+/// The values of an f8e4m3 `x` or `weight` are multiplied by `x_scale` or `weight_scale`, each a single f32.
+/// A scale of NULL means 1, and the scale must be NULL for every other dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_linear(
     device: *mut px_device,
@@ -191,9 +196,10 @@ pub extern "C" fn px_linear(
     })
 }
 
-/// The gradients of px_linear. `preactivation` and `y`, its two outputs, are needed as `x` and `y`
-/// are in px_unary_backward. Each output may be NULL, and `dweight` and `dbias` may be f32 beside a
-/// half `x`. An activation takes a temporary the size of `dy`.
+/// Computes the gradients of px_linear. `preactivation` and `y` are the two outputs of the forward pass, and
+/// are required in the same cases as `x` and `y` in px_unary_backward. Each of `dx`, `dweight` and `dbias`
+/// may be NULL. `dweight` and `dbias` may be f32 if `x` is half precision. With an activation, the call needs
+/// a temporary of the size of `dy`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_linear_backward(
     device: *mut px_device,

@@ -9,8 +9,9 @@ use super::tensor::lend;
 use super::{px_optimizer, px_status, px_stop_reason, px_tensor};
 use crate::optim::{Limits, Point, Problem};
 
-/// Stores the loss at `parameters` in `*loss`, and overwrites `gradient`. Both tensors are lent for
-/// the call. Outside its domain an objective may give a loss that is not finite: L-BFGS then backs off.
+/// Evaluates an objective at `parameters`: it stores the loss in `*loss`, and overwrites `gradient`. Both
+/// tensors are borrowed for the duration of the callback. Outside its domain, an objective may store a loss
+/// that is not finite, and L-BFGS then backtracks.
 pub type px_objective_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -20,31 +21,34 @@ pub type px_objective_callback = Option<
     ) -> px_status,
 >;
 
-/// One entry of a history.
+/// One entry in the history of a minimization.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_iteration {
-    /// Set by the caller in the first of an array, and taken for all.
+    /// The caller sets this to the size of the struct in the first entry of an array, and it applies to all.
     pub struct_size: usize,
     pub loss: f64,
     pub gradient_norm: f64,
-    /// Since the call began.
+    /// The time since the call began.
     pub seconds: f64,
 }
 
+/// The options of px_optimizer_minimize.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_minimize_options {
     pub struct_size: usize,
-    /// 1000.
+    /// The maximum number of iterations. Default: 1000.
     pub max_iterations: u64,
-    /// 0, the default, sets no limit.
+    /// The maximum number of evaluations of the objective, where 0 means no limit. Default: 0.
     pub max_evaluations: u64,
-    /// Stops at a gradient whose norm is at most this; 1e-7.
+    /// The minimization stops when the gradient's norm is at most this value. Default: 1e-7.
     pub gradient_tolerance: f64,
-    /// Stops when an iteration changes the loss by less than this fraction of it; 0.
+    /// The minimization stops when an iteration changes the loss by less than this fraction of the loss.
+    /// Default: 0.
     pub loss_tolerance: f64,
-    /// NULL, or room for `history_capacity` entries: the starting point, and then each iteration.
+    /// An array of `history_capacity` entries that receives the starting point and then each iteration.
+    /// Default: NULL.
     pub history: *mut px_iteration,
     pub history_capacity: usize,
 }
@@ -59,26 +63,28 @@ const DEFAULTS: px_minimize_options = px_minimize_options {
     history_capacity: 0,
 };
 
+/// The result of px_optimizer_minimize.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_minimize_result {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub stop_reason: px_stop_reason,
     pub reserved: u32,
     pub iterations: u64,
     pub evaluations: u64,
-    /// The entries of the history that were written.
+    /// The number of history entries that were written.
     pub history_count: usize,
-    /// At the parameters as they are left.
+    /// The loss at the final parameters.
     pub loss: f64,
+    /// The norm of the gradient at the final parameters.
     pub gradient_norm: f64,
     pub seconds: f64,
 }
 
 growable!(px_iteration: 32, px_minimize_options: 56, px_minimize_result: 64);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_minimize_options_init(
     options: *mut px_minimize_options,
@@ -90,11 +96,13 @@ pub unsafe extern "C" fn px_minimize_options_init(
     })
 }
 
-/// Minimizes an objective by any method, starting from and updating float `parameters` of any
-/// shape. `result` may be NULL. A later call goes on with the optimizer's state.
+/// Minimizes `objective` with the optimizer, which may use any method. `parameters` is a float tensor of any
+/// shape that holds the starting point, and is updated in place. `result` may be NULL. A later call continues
+/// from the optimizer's state.
 ///
-/// A loss or gradient that is not finite is PX_ERROR_DATA, except at a trial of L-BFGS, which
-/// never leaves a worse point than it was given, even when the callback fails.
+/// Fails with PX_ERROR_DATA if a loss or gradient is not finite, except at a trial point of the L-BFGS line
+/// search. L-BFGS never leaves the parameters at a worse point than the starting point, even if the callback
+/// fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_minimize(
     optimizer: *mut px_optimizer,

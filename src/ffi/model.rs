@@ -20,9 +20,9 @@ use crate::graph::{Graph, NodeId};
 use crate::memory::{Region, Tensor};
 use crate::model::Model;
 
-/// A graph of layers and its parameters, on one device. The first call that needs a parameter
-/// draws it. A model that has been used or loaded takes further layers and other outputs, and keeps the
-/// parameters that it has. Any thread may use it; calls take turns.
+/// A graph of layers and its parameters, on one device. Each parameter is initialized by the first call that
+/// needs it. You can add layers and change the outputs even after a model has been used or loaded, and it
+/// keeps its existing parameters. Any thread may use a model, and concurrent calls run one at a time.
 pub struct px_model;
 
 impl Handle for px_model {
@@ -52,39 +52,40 @@ impl std::ops::Deref for OpenModel {
     }
 }
 
-/// A PX_PRECISION_ constant: how a model computes. All but the first need parameters of f32, which
-/// stay f32, as their gradient does.
+/// The precision in which a model computes: a PX_PRECISION_ constant. All but full precision require f32
+/// parameters. The parameters and their gradient then stay in f32.
 pub type px_precision = u32;
 
-/// In the model's own dtype.
+/// Computes in the model's dtype.
 pub const PX_PRECISION_FULL: px_precision = 0;
 /// Dense layers and convolutions multiply as with PX_MATH_TF32.
 pub const PX_PRECISION_TF32: px_precision = 1;
-/// Activations are bf16, and so is a working copy of the parameters, which is renewed when they
-/// may have changed. Sums are f32, and custom ops get f32.
+/// Mixed precision with bf16. The activations are bf16, and so is a working copy of the parameters, which is
+/// refreshed whenever they may have changed. Sums are accumulated in f32, and custom ops receive f32.
 pub const PX_PRECISION_BF16: px_precision = 2;
-/// The same with f16. Gradients are computed for the loss times a scale, and divided by it again.
-/// An update whose gradient overflowed is skipped and halves the scale, which starts at 65536 and
-/// doubles after 2000 good updates.
+/// Mixed precision as for bf16, but with f16 and dynamic loss scaling. The loss is multiplied by a scale, and
+/// the gradients are divided by it. If a gradient overflows, the update is skipped and the scale is halved.
+/// The scale starts at 65536, and doubles after 2000 successful updates.
 pub const PX_PRECISION_F16: px_precision = 3;
 
+/// The options of a new model.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_model_options {
     pub struct_size: usize,
-    /// Of the initial weights, the shuffling and the dropout masks. 0 by default.
+    /// The seed for the initial weights, the shuffling and the dropout masks. Default: 0.
     pub seed: u64,
-    /// The float dtype of the parameters, and of the activations unless `precision` says otherwise;
-    /// f32 by default.
+    /// The float dtype of the parameters. The activations have this dtype too, unless `precision` says
+    /// otherwise. Default: PX_DTYPE_F32.
     pub dtype: px_dtype,
-    /// PX_PRECISION_FULL by default.
+    /// The precision in which the model computes. Default: PX_PRECISION_FULL.
     pub precision: px_precision,
-    /// 0, the default, or PX_MODEL_NO_FUSION.
+    /// Either 0 or PX_MODEL_NO_FUSION. Default: 0.
     pub flags: u64,
 }
 
-/// A flag of px_model_options: no kernel does the work of several layers. That is slower, but a profile
-/// then shows each layer's own ops. Clones keep the flag, and checkpoints do not.
+/// A flag of px_model_options: turns off the fusion of several layers into one kernel. The model runs more
+/// slowly, but a profile then shows the ops of each layer. Clones keep the flag, but checkpoints do not.
 pub const PX_MODEL_NO_FUSION: u64 = 1;
 
 const DEFAULTS: px_model_options = px_model_options {
@@ -95,30 +96,33 @@ const DEFAULTS: px_model_options = px_model_options {
     flags: 0,
 };
 
+/// The sizes and counters of a model.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_model_summary {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub dtype: px_dtype,
     pub precision: px_precision,
     pub input_count: usize,
     pub output_count: usize,
-    /// The named tensors, which px_model_parameter_name lists.
+    /// The number of named parameter tensors, which px_model_parameter_name lists.
     pub parameter_count: usize,
-    /// Their elements: the length of the flat vector.
+    /// The total number of elements in all parameters, which is the length of the flat parameter vector.
     pub weight_count: usize,
 
-    /// One for each new kind of pass and set of shapes, and again for one that was dropped.
+    /// The number of execution plans compiled so far. A plan is compiled for each new combination of pass and
+    /// shapes, and again if it was evicted from the cache.
     pub plans_compiled: u64,
-    /// The present scale of PX_PRECISION_F16, or else 1; and the updates that it has skipped.
+    /// The current loss scale with PX_PRECISION_F16, and 1 otherwise.
     pub loss_scale: f64,
+    /// The number of updates that loss scaling has skipped.
     pub skipped_steps: u64,
 }
 
 growable!(px_model_options: 32, px_model_summary: 72);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_options_init(
     options: *mut px_model_options,
@@ -130,7 +134,7 @@ pub unsafe extern "C" fn px_model_options_init(
     })
 }
 
-/// Makes a model without layers. Free it with px_model_free.
+/// Creates an empty model on `device`. Free it with px_model_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_create(
     device: *mut px_device,
@@ -151,7 +155,8 @@ pub unsafe extern "C" fn px_model_create(
     })
 }
 
-/// Changes how the model computes from now on. It ends a forward pass that awaits its backward pass.
+/// Sets the precision in which the model computes from now on. A forward pass that is waiting for its
+/// backward pass is discarded.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_set_precision(
     model: *mut px_model,
@@ -162,13 +167,14 @@ pub extern "C" fn px_model_set_precision(
     })
 }
 
-/// Frees the model, and with it the views and names of its parameters.
+/// Frees a model, which invalidates the views and the names of its parameters.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_free(model: *mut px_model) -> px_status {
     guard("px_model_free", || handles::free("model", model))
 }
 
-/// Makes an independent copy on any device, with the same parameters and random state.
+/// Creates an independent copy of a model on `device`, which may be any device. The copy has the same
+/// parameters and random state.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_clone(
     model: *mut px_model,
@@ -180,8 +186,9 @@ pub extern "C" fn px_model_clone(
     })
 }
 
-/// Gives `model` the parameters of `source`, which has the same shapes on any device, in any dtype
-/// and perhaps in a fit. No prediction or step of either sees half of the copy.
+/// Copies the parameters of `source` into the model. `source` must have the same parameter shapes, but may be
+/// on any device, have any dtype, and be in the middle of a fit. The copy is atomic with respect to the
+/// predictions and training steps of both models.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_copy_parameters(
     model: *mut px_model,
@@ -192,9 +199,10 @@ pub extern "C" fn px_model_copy_parameters(
     })
 }
 
-/// px_polyak_blend on all parameters, running statistics and frozen ones included: it moves a target
-/// network toward `source`, which has the same shapes on the same device. No prediction or step of
-/// either sees half of it.
+/// Moves the parameters of the model, typically a target network, toward those of `source` by applying
+/// px_polyak_blend with `tau`. Running statistics and frozen parameters are included. `source` must have the
+/// same parameter shapes, and be on the same device. The update is atomic with respect to the predictions and
+/// training steps of both models.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_polyak_blend(
     model: *mut px_model,
@@ -206,8 +214,9 @@ pub extern "C" fn px_model_polyak_blend(
     })
 }
 
-/// Sets the options of PX_LOSS_DQN, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO; NULL restores the defaults.
-/// Clones and checkpoints keep them, and a change between steps compiles no plan.
+/// Sets the options of PX_LOSS_DQN, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO. Passing NULL restores the
+/// defaults. Clones and checkpoints keep the options, and changing them between steps does not compile a new
+/// plan.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_rl_loss_options(
     model: *mut px_model,
@@ -219,7 +228,7 @@ pub unsafe extern "C" fn px_model_set_rl_loss_options(
     })
 }
 
-/// Counts what the model has so far.
+/// Returns the model's current sizes and counters.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_summarize(
     model: *mut px_model,
@@ -249,18 +258,19 @@ pub unsafe extern "C" fn px_model_summarize(
     })
 }
 
-/// Views a parameter and its gradient, such as "hidden.weight" of shape (units, inputs); either
-/// output may be NULL. With a NULL name, views the flat vectors of all parameters, end to end in
-/// the order of their layers. The views may be read and written between other calls on the model.
-/// Their buffers are the model's: do not free them.
+/// Returns views of one parameter and of its gradient, in `values` and `gradient`. Either output may be NULL.
+/// `name` is a parameter's name, such as "hidden.weight", whose shape is (units, inputs). If `name` is NULL,
+/// the views are flat vectors of all parameters, concatenated in the order of their layers. You may read and
+/// write the views between other calls on the model. Their buffers belong to the model, so do not free them.
 ///
-/// To only look at a parameter, prefer px_model_read_parameter. The model must assume that a viewed
-/// parameter has changed before every call, and once any gradient is viewed, frozen parameters have
-/// memory for theirs too.
+/// If you only need to read a parameter, prefer px_model_read_parameter. Before every call, the model must
+/// assume that a viewed parameter has changed. Also, once any gradient is viewed, gradient memory is
+/// allocated for frozen parameters too.
 ///
-/// Two things end earlier views, whose buffers are then PX_ERROR_HANDLE. Adding parameters ends those of
-/// the gradient. Viewing the flat values ends those of the values if they lay in several blocks, as they do
-/// once a used model has gained parameters, and with PX_PRETRAINED_KEEP_MAPPED.
+/// Two events invalidate earlier views, and using such a view fails with PX_ERROR_HANDLE. Adding parameters
+/// invalidates the views of the gradient. Viewing the flat values invalidates earlier views of the values if
+/// the parameters were stored in several blocks, as they are after parameters are added to a model that has
+/// been used, and with PX_PRETRAINED_KEEP_MAPPED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_parameters(
     model: *mut px_model,
@@ -282,9 +292,9 @@ pub unsafe extern "C" fn px_model_parameters(
     })
 }
 
-/// Copies a parameter, or with a NULL name the flat vector of all, into `out`. That is a tensor of the
-/// parameter's shape, in any float dtype and on any device. Unlike a view, this costs later calls nothing.
-/// px_model_find_node and px_model_node_shape give the shape.
+/// Copies the parameter `name` into `out`. If `name` is NULL, it copies the flat vector of all parameters.
+/// `out` has the parameter's shape, and may have any float dtype and be on any device. px_model_find_node and
+/// px_model_node_shape give that shape. Unlike a view, a copy does not slow down later calls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_read_parameter(
     model: *mut px_model,
@@ -299,7 +309,8 @@ pub unsafe extern "C" fn px_model_read_parameter(
     })
 }
 
-/// The name of a parameter, counted in the order of the flat vector. It lasts as long as the model.
+/// Returns the name of the parameter at `index`, in the order of the flat parameter vector. The string is
+/// valid as long as the model is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_parameter_name(
     model: *mut px_model,
@@ -324,9 +335,10 @@ pub extern "C" fn px_model_parameter_name(
     })
 }
 
-/// With `frozen` 1, the model's steps leave a parameter alone; 0 undoes that. `name` is that of a
-/// parameter, of a layer, or NULL for all. A frozen parameter's gradient is 0, and takes neither time nor
-/// memory. An optimizer only has state for the parameters that it has trained.
+/// Freezes or unfreezes parameters. If `frozen` is 1, training steps leave them unchanged, and if `frozen` is
+/// 0, they are trained again. `name` is the name of a parameter or of a layer, or NULL for all parameters. A
+/// frozen parameter's gradient is 0, and takes no time or memory. An optimizer keeps state only for the
+/// parameters that it has trained.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_freeze(
     model: *mut px_model,

@@ -5,11 +5,12 @@ use super::operands::Holder;
 use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::ops::norm::{LayerNorm, LayerNormBackward, Residual};
 
-/// `out = (x - mean) * rstd * weight + bias` over the last axis of floats, where
-/// `rstd = 1 / sqrt(variance + eps)`. In place.
+/// Applies layer normalization over the last axis of the float tensor `x`:
+/// `out = (x - mean) * rstd * weight + bias`, where `rstd = 1 / sqrt(variance + eps)`. Supports in-place
+/// operation.
 ///
-/// `weight` and `bias` are vectors as long as that axis, and may be f32 beside a half `x`. `mean`
-/// and `rstd` get one value per row, in any float dtype. Each of these four may be NULL.
+/// `weight` and `bias` are vectors with the length of that axis, and may be f32 if `x` is half precision.
+/// `mean` and `rstd` receive one value per row, in any float dtype. Each of these four may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_layer_norm(
     device: *mut px_device,
@@ -37,8 +38,8 @@ pub extern "C" fn px_layer_norm(
     })
 }
 
-/// The gradients of px_layer_norm, from the `mean` and `rstd` that it wrote. `weight` and each
-/// output may be NULL. `dweight` and `dbias` may be f32 beside a half `x`. `dx` works in place.
+/// Computes the gradients of px_layer_norm from the `mean` and `rstd` that it wrote. `weight` and each output
+/// may be NULL. `dweight` and `dbias` may be f32 if `x` is half precision. `dx` supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_layer_norm_backward(
     device: *mut px_device,
@@ -70,8 +71,8 @@ pub extern "C" fn px_layer_norm_backward(
     })
 }
 
-/// `out = x * rstd * weight` over the last axis, where `rstd = 1 / sqrt(mean(x^2) + eps)`. The
-/// operands are as in px_layer_norm.
+/// Applies RMS normalization over the last axis of `x`: `out = x * rstd * weight`, where
+/// `rstd = 1 / sqrt(mean(x^2) + eps)`. The operands follow the rules of px_layer_norm.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rms_norm(
     device: *mut px_device,
@@ -97,7 +98,7 @@ pub extern "C" fn px_rms_norm(
     })
 }
 
-/// The gradients of px_rms_norm, with operands as in px_layer_norm_backward.
+/// Computes the gradients of px_rms_norm. The operands follow the rules of px_layer_norm_backward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rms_norm_backward(
     device: *mut px_device,
@@ -127,9 +128,10 @@ pub extern "C" fn px_rms_norm_backward(
     })
 }
 
-/// `sum = x + residual`, and px_layer_norm of `sum`, in one pass and with the bits of two. `sum` and
-/// `out` may each replace either input. Backward is px_layer_norm_backward on `sum`, accumulating
-/// into the gradient of `sum`, which is then that of both inputs.
+/// Computes `sum = x + residual` and applies px_layer_norm to `sum`, in one pass. The results are
+/// bit-identical to those of two separate calls. `sum` and `out` may each overwrite either input. For the
+/// backward pass, call px_layer_norm_backward on `sum` and accumulate into the gradient of `sum`, which is
+/// then the gradient of both inputs.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_add_layer_norm(
     device: *mut px_device,
@@ -162,7 +164,10 @@ pub extern "C" fn px_add_layer_norm(
     })
 }
 
-/// The same for px_rms_norm.
+/// Computes `sum = x + residual` and applies px_rms_norm to `sum`, in one pass. The results are bit-identical
+/// to those of two separate calls. `sum` and `out` may each overwrite either input. For the backward pass,
+/// call px_rms_norm_backward on `sum` and accumulate into the gradient of `sum`, which is then the gradient
+/// of both inputs.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_add_rms_norm(
     device: *mut px_device,

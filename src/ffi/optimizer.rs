@@ -12,7 +12,8 @@ use super::{px_device, px_status, px_tensor};
 use crate::base::Result;
 use crate::optim::{Group, Method, Optimizer, Settings};
 
-/// A method and its state, for the one set of parameters that it is first used with.
+/// An optimization method and its state. An optimizer is bound to the set of parameters that it is first used
+/// with.
 pub struct px_optimizer;
 
 impl Handle for px_optimizer {
@@ -20,32 +21,33 @@ impl Handle for px_optimizer {
     const KIND: usize = 4;
 }
 
-/// A PX_OPTIMIZER_ constant.
+/// An optimization method: a PX_OPTIMIZER_ constant.
 pub type px_optimizer_method = u32;
 
-/// `v = momentum * v - rate * g; w += v`. A fit gives it all rows in each step.
+/// Full-batch gradient descent: `v = momentum * v - rate * g; w += v`. A fit uses all rows in each step.
 pub const PX_OPTIMIZER_GD: px_optimizer_method = 0;
-/// `v = momentum * v + g; w -= rate * v`, as in PyTorch.
+/// Stochastic gradient descent as in PyTorch: `v = momentum * v + g; w -= rate * v`.
 pub const PX_OPTIMIZER_SGD: px_optimizer_method = 1;
-/// Its bias correction counts each parameter's own updates, so a layer can be unfrozen at any time.
+/// Adam. The bias correction counts the updates of each parameter separately, so a layer can be unfrozen at
+/// any time.
 pub const PX_OPTIMIZER_ADAM: px_optimizer_method = 2;
 pub const PX_OPTIMIZER_ADAMW: px_optimizer_method = 3;
-/// It finds its steps by a line search, so it ignores the rate and refuses schedules, clipping,
-/// decay and accumulation. A fit gives it all rows in each step.
+/// L-BFGS. A line search finds the step size, so the learning rate is ignored, and schedules, clipping,
+/// weight decay and accumulation are errors. A fit uses all rows in each step.
 pub const PX_OPTIMIZER_LBFGS: px_optimizer_method = 4;
 
-/// A PX_LINE_SEARCH_ constant.
+/// The line search of L-BFGS: a PX_LINE_SEARCH_ constant.
 pub type px_line_search = u32;
 
 pub const PX_LINE_SEARCH_ARMIJO: px_line_search = 0;
 pub const PX_LINE_SEARCH_STRONG_WOLFE: px_line_search = 1;
 
-/// A PX_STOPPED_ constant: why a fit, a minimization or a generation ended.
+/// Why a fit, a minimization or a generation ended: a PX_STOPPED_ constant.
 pub type px_stop_reason = u32;
 
-/// It is still running.
+/// The call is still running.
 pub const PX_STOPPED_NOT_YET: px_stop_reason = 0;
-/// It ran all its iterations or epochs, or made all its tokens.
+/// The call reached its limit of iterations, epochs or tokens.
 pub const PX_STOPPED_ITERATIONS: px_stop_reason = 1;
 pub const PX_STOPPED_EVALUATIONS: px_stop_reason = 2;
 pub const PX_STOPPED_GRADIENT_TOLERANCE: px_stop_reason = 3;
@@ -53,7 +55,7 @@ pub const PX_STOPPED_LOSS_TOLERANCE: px_stop_reason = 4;
 /// L-BFGS found no better point, even along the gradient: usually a minimum, to within rounding.
 pub const PX_STOPPED_NO_PROGRESS: px_stop_reason = 5;
 pub const PX_STOPPED_CALLBACK: px_stop_reason = 6;
-/// It made one of the tokens that end a text.
+/// The model generated an end-of-text token.
 pub const PX_STOPPED_END_TOKEN: px_stop_reason = 7;
 /// The model's context is full.
 pub const PX_STOPPED_CONTEXT: px_stop_reason = 8;
@@ -61,62 +63,74 @@ pub const PX_STOPPED_CONTEXT: px_stop_reason = 8;
 pub const PX_STOPPED_PATIENCE: px_stop_reason = 9;
 /// The generated text reached one of the stop strings.
 pub const PX_STOPPED_STRING: px_stop_reason = 10;
-/// The flag `stop` of the generation's options was set.
+/// The `stop` flag in the generation's options was set.
 pub const PX_STOPPED_REQUEST: px_stop_reason = 11;
 
+/// The options of a new optimizer.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_optimizer_options {
     pub struct_size: usize,
+    /// The optimization method, which px_optimizer_options_init sets.
     pub method: px_optimizer_method,
-    /// Of L-BFGS; Armijo by default.
+    /// The line search of L-BFGS. Default: PX_LINE_SEARCH_ARMIJO.
     pub line_search: px_line_search,
-    /// 0.001 for Adam and AdamW, and otherwise 0.01.
+    /// The learning rate, before any schedule. Default: 0.001 for Adam and AdamW, and 0.01 otherwise.
     pub learning_rate: f64,
-    /// Of GD and SGD; 0.9.
+    /// The momentum of GD and SGD. Default: 0.9.
     pub momentum: f64,
-    /// Of Adam and AdamW; 0.9, 0.999 and 1e-8.
+    /// The decay rate of the first moment in Adam and AdamW. Default: 0.9.
     pub beta1: f64,
+    /// The decay rate of the second moment in Adam and AdamW. Default: 0.999.
     pub beta2: f64,
+    /// The term that Adam and AdamW add to the denominator. Default: 1e-8.
     pub eps: f64,
-    /// AdamW shrinks the weights by `rate * weight_decay`, 0.01 by default. The others add
-    /// `weight_decay * w` to the gradient, 0 by default.
+    /// The weight decay. AdamW shrinks the weights by the fraction `rate * weight_decay`, and the other
+    /// methods add `weight_decay * w` to the gradient. Default: 0.01 for AdamW, and 0 otherwise.
     pub weight_decay: f64,
-    /// A longer gradient is scaled down to this norm. 0, the default, never clips.
+    /// A gradient with a larger norm is scaled down to this norm. A value of 0 turns clipping off.
+    /// Default: 0.
     pub max_gradient_norm: f64,
-    /// The number of gradients that are averaged for each update. Default: 1. A model's gradients are
-    /// weighted by their rows, or by their targets that are not ignored, so the update is that of one
-    /// large batch.
+    /// The number of gradients that are averaged for each update. A model's gradients are weighted by their
+    /// number of rows, or of targets that are not ignored, so the update equals that of one large batch.
+    /// Default: 1.
     pub accumulation_steps: u64,
-    /// Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it; 0.
+    /// The number of updates in the linear warm-up. Update `t`, counted from 1, uses the fraction
+    /// `t / warmup_steps` of the learning rate, until that fraction reaches 1. Default: 0.
     pub warmup_steps: u64,
-    /// After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many updates,
-    /// and stays there. 0, the default, keeps it. Once a schedule has brought the rate to 0, a further
-    /// fit, minimization or step of a model is PX_ERROR_STATE.
+    /// The number of updates, after the warm-up, over which the learning rate falls along a cosine to
+    /// `min_learning_rate`, where it then stays. A value of 0 turns this schedule off. Once a schedule has
+    /// brought the rate to 0, any further fit, minimization or training step of a model fails with
+    /// PX_ERROR_STATE. Default: 0.
     pub cosine_steps: u64,
+    /// The learning rate at the end of the cosine schedule. Default: 0.
     pub min_learning_rate: f64,
-    /// After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1.
+    /// The number of epochs between multiplications of the learning rate by `decay_factor`. A value of 0
+    /// turns this schedule off. Default: 0.
     pub decay_epochs: u64,
+    /// The factor by which the learning rate is multiplied every `decay_epochs` epochs. Default: 0.1.
     pub decay_factor: f64,
-    /// The pairs that L-BFGS keeps, 1 to 1024; 16.
+    /// The number of correction pairs that L-BFGS keeps, from 1 to 1024. Default: 16.
     pub history_size: u64,
 }
 
+/// The progress of an optimizer.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_optimizer_summary {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
-    /// Updates applied.
+    /// The number of updates applied.
     pub steps: u64,
+    /// The number of epochs finished.
     pub epochs: u64,
-    /// Of the next update, with the schedules applied.
+    /// The learning rate of the next update, with the schedules applied.
     pub learning_rate: f64,
 }
 
 growable!(px_optimizer_options: 128, px_optimizer_summary: 32);
 
-/// Sets the method and its defaults. `size` is `sizeof *options`.
+/// Fills `options` with `method` and that method's default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_options_init(
     options: *mut px_optimizer_options,
@@ -130,7 +144,8 @@ pub unsafe extern "C" fn px_optimizer_options_init(
     })
 }
 
-/// Makes an optimizer; NULL options give Adam. Free it with px_optimizer_free.
+/// Creates an optimizer on `device`. If `options` is NULL, the method is Adam. Free the optimizer with
+/// px_optimizer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_create(
     device: *mut px_device,
@@ -149,16 +164,19 @@ pub unsafe extern "C" fn px_optimizer_create(
     })
 }
 
-/// Frees the optimizer.
+/// Frees an optimizer.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_free(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_free", || handles::free("optimizer", optimizer))
 }
 
-/// Updates float `parameters`, of any shape, from their gradient in one pass; with accumulation,
-/// only every so many calls. A gradient that is not finite is PX_ERROR_DATA and changes nothing.
-/// Parameters of a half type get a master copy in f32, in which small updates add up.
-/// L-BFGS is PX_ERROR_UNSUPPORTED. For a model, px_model_update also heeds what is frozen.
+/// Updates `parameters`, a float tensor of any shape, from `gradient` in one pass. With gradient
+/// accumulation, only one call in `accumulation_steps` applies an update. Half-precision parameters get an
+/// f32 master copy, so that small updates are not lost. For a model, use px_model_update, which also respects
+/// frozen parameters.
+///
+/// Fails with PX_ERROR_DATA, and changes nothing, if the gradient is not finite. Fails with
+/// PX_ERROR_UNSUPPORTED for L-BFGS.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_step(
     optimizer: *mut px_optimizer,
@@ -175,8 +193,8 @@ pub extern "C" fn px_optimizer_step(
     })
 }
 
-/// Counts an epoch for `decay_epochs`, in a loop of the caller's own. A fit does this itself, and a
-/// minimization for each iteration.
+/// Counts one epoch for the `decay_epochs` schedule. Call it in your own training loop. A fit counts its
+/// epochs automatically, and a minimization counts each iteration as an epoch.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_end_epoch(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_end_epoch", || {
@@ -187,7 +205,8 @@ pub extern "C" fn px_optimizer_end_epoch(optimizer: *mut px_optimizer) -> px_sta
     })
 }
 
-/// Replaces `learning_rate`, to which the schedules still apply. A fit's callback may call it.
+/// Sets the base learning rate to `learning_rate`. The schedules still apply on top of it. A fit's callback
+/// may call this function.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_set_learning_rate(
     optimizer: *mut px_optimizer,
@@ -198,14 +217,15 @@ pub extern "C" fn px_optimizer_set_learning_rate(
     })
 }
 
-/// Gives the model's parameters that `pattern` names their own learning rate and weight decay. Their rate is
-/// the optimizer's, with its schedules, times `rate_factor`. The pattern must match whole parts of a name
-/// between its dots, and `*` stands for any text: "bias", "classifier", "encoder.layer.0" and "*norm*" are
-/// patterns. Where several match, the one that was set last counts. There may be 1024 groups.
+/// Defines a parameter group: the model's parameters that match `pattern` get their own learning rate and
+/// `weight_decay`. Their learning rate is the optimizer's scheduled rate times `rate_factor`. The pattern
+/// must match whole dot-separated parts of a name, and `*` matches any text. Examples are "bias",
+/// "classifier", "encoder.layer.0" and "*norm*". If several patterns match a parameter, the one that was set
+/// last applies. An optimizer can have up to 1024 groups.
 ///
-/// A pattern that matches no parameter makes the next step or fit fail with PX_ERROR_NOT_FOUND, before
-/// anything changes. Groups need the names of a model, so px_optimizer_step and px_optimizer_minimize refuse
-/// them, and so does L-BFGS. Checkpoints keep them.
+/// If a pattern matches no parameter, the next step or fit fails with PX_ERROR_NOT_FOUND before it changes
+/// anything. Groups rely on a model's parameter names, so px_optimizer_step and px_optimizer_minimize reject
+/// them. L-BFGS rejects them too. Checkpoints keep the groups.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_set_group(
     optimizer: *mut px_optimizer,
@@ -221,7 +241,8 @@ pub unsafe extern "C" fn px_optimizer_set_group(
     })
 }
 
-/// Removes all groups, so that every parameter has the optimizer's own rate and weight decay again.
+/// Removes all parameter groups, so that every parameter uses the optimizer's learning rate and weight decay
+/// again.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_clear_groups(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_clear_groups", || {
@@ -232,8 +253,8 @@ pub extern "C" fn px_optimizer_clear_groups(optimizer: *mut px_optimizer) -> px_
     })
 }
 
-/// Forgets all state and counts, so that the optimizer can serve other parameters or objectives. Its options
-/// and groups stay.
+/// Clears the optimizer's state and counters, so that it can be used with other parameters or objectives. Its
+/// options and parameter groups are kept.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_reset(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_reset", || {
@@ -244,7 +265,8 @@ pub extern "C" fn px_optimizer_reset(optimizer: *mut px_optimizer) -> px_status 
     })
 }
 
-/// Reports how far the optimizer has come, counting all calls, and those before a checkpoint too.
+/// Returns the optimizer's progress. The counters cover all calls, including those made before the optimizer
+/// was saved and loaded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_summarize(
     optimizer: *mut px_optimizer,

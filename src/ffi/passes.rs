@@ -13,57 +13,61 @@ use crate::graph::{Batch, Loss, MAX_PORTS, Phase};
 
 use crate::model::PassOptions;
 
-/// A PX_LOSS_ constant: a loss on a model's first output that holds floats. It takes one tensor of
-/// targets, unless it says otherwise.
-/// px_model_set_loss_options changes its details.
+/// A loss function: a PX_LOSS_ constant. The loss applies to the model's first output that holds floats, and
+/// takes one target tensor unless its description says otherwise. px_model_set_loss_options sets its options.
 pub type px_loss = u32;
 
-/// px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
-/// mse_loss averages over all elements instead. The targets have the output's shape, where a last axis of 1 may be left out, and
-/// any dtype.
+/// The loss of px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
+/// mse_loss averages over all elements instead. The targets may have any dtype. They have the output's shape,
+/// but may omit a last axis of size 1.
 pub const PX_LOSS_MSE: px_loss = 0;
-/// px_cross_entropy on logits. The targets are integer classes, or PX_IGNORE_INDEX. The classes lie
-/// along the output's last axis, unless the output is images, as a convolution's is: then they are its
-/// channels, and the targets are (batch, height, width). Targets that are floats of the output's shape are
-/// the probabilities of the classes.
+/// The loss of px_cross_entropy, on logits. The targets are integer classes or PX_IGNORE_INDEX. The classes
+/// lie along the output's last axis, unless the output consists of images, as a convolution's does. In that
+/// case the classes are the channels, and the targets have shape (batch, height, width). Float targets with
+/// the output's shape are class probabilities.
 pub const PX_LOSS_CROSS_ENTROPY: px_loss = 1;
-/// px_bce_with_logits, with targets as for PX_LOSS_MSE.
+/// The loss of px_bce_with_logits, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_BCE_WITH_LOGITS: px_loss = 2;
-/// px_dqn_loss, with two: the actions, and the targets of their values. For this loss and the next two,
-/// each has an element for every row of the output, and px_model_set_rl_loss_options gives the options.
+/// The loss of px_dqn_loss. It takes two target tensors: the actions, and the targets for their Q-values. For
+/// this loss, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO, each target tensor has one element per row of the
+/// output, and px_model_set_rl_loss_options sets the options.
 pub const PX_LOSS_DQN: px_loss = 3;
-/// px_policy_gradient_loss, with two: the actions and the returns.
+/// The loss of px_policy_gradient_loss. It takes two target tensors: the actions and the returns.
 pub const PX_LOSS_POLICY_GRADIENT: px_loss = 4;
-/// px_ppo_loss, with three: the actions, the advantages and the old log-probabilities.
+/// The loss of px_ppo_loss. It takes three target tensors: the actions, the advantages and the old
+/// log-probabilities.
 pub const PX_LOSS_PPO: px_loss = 5;
 /// The mean absolute error over all elements, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_L1: px_loss = 6;
 /// PyTorch's huber_loss, averaged over all elements, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_HUBER: px_loss = 7;
-/// The weighted sum of the losses from px_model_set_output_loss. It takes one tensor of targets for each
-/// output that has a loss, in the order of the outputs. The accuracy is that of the first of them.
+/// The weighted sum of the losses set with px_model_set_output_loss. It takes one target tensor for each
+/// output that has a loss, in the order of the outputs. The reported accuracy is that of the first such
+/// output.
 pub const PX_LOSS_PER_OUTPUT: px_loss = 8;
 
-/// A flag of passes that compute gradients: layers act as in a prediction, so dropout is off
-/// and batch norm takes its running statistics.
+/// A flag of passes that compute gradients: layers behave as in a prediction, so dropout is off and batch
+/// norm uses its running statistics.
 pub const PX_PASS_INFERENCE: u64 = 1;
 
+/// The result of px_model_evaluate.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_evaluation {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub loss: f64,
-    /// For the cross entropy, the share of the rows that count whose largest logit is the
-    /// target's; otherwise NaN.
+    /// For the cross entropy, the fraction of rows whose largest logit is the target class, not counting
+    /// ignored rows. It is NaN for other losses.
     pub accuracy: f64,
 }
 
 growable!(px_evaluation: 24);
 
-/// Computes every output for a batch of any size, into tensors of any float dtype whose shapes
-/// px_model_infer_shapes gives. All are on the model's device, and have the batch as their first axis.
-/// The first call with a shape compiles a plan; later ones allocate no tensor or workspace.
+/// Runs the model in inference mode on a batch of any size, and writes every output. `outputs` may have any
+/// float dtype, and px_model_infer_shapes gives their shapes. All tensors are on the model's device, and have
+/// the batch as their first axis. The first call with a given shape compiles an execution plan. Later calls
+/// with that shape allocate no tensors or workspace.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_predict(
     model: *mut px_model,
@@ -83,8 +87,9 @@ pub unsafe extern "C" fn px_model_predict(
     })
 }
 
-/// Scores the model on any number of rows, without changing it. It takes a limited number at a time,
-/// unless the loss normalizes advantages over all of them.
+/// Computes the model's loss and accuracy on `inputs` and `targets`, without changing the model. The data may
+/// have any number of rows. They are processed in batches of limited size, unless the loss normalizes
+/// advantages over all rows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_evaluate(
     model: *mut px_model,
@@ -113,8 +118,9 @@ pub unsafe extern "C" fn px_model_evaluate(
     })
 }
 
-/// Computes a batch's loss, and its gradient into the model's (see px_model_parameters). `flags` is
-/// 0 or PX_PASS_INFERENCE. `loss_value` may be NULL, which spares a synchronization.
+/// Computes the loss on a batch, and its gradient with respect to the model's parameters. The gradient is
+/// stored in the model according to `mode`, and px_model_parameters gives access to it. `flags` is 0 or
+/// PX_PASS_INFERENCE. `loss_value` receives the loss, and may be NULL to avoid a synchronization.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_loss_and_gradient(
     model: *mut px_model,
@@ -142,8 +148,9 @@ pub unsafe extern "C" fn px_model_loss_and_gradient(
     })
 }
 
-/// Like px_model_predict, but in training unless `flags` is PX_PASS_INFERENCE, and keeps what one
-/// px_model_backward needs, copies of the inputs included. It ends any earlier forward pass.
+/// Runs a forward pass, and keeps what one call of px_model_backward needs, including copies of the inputs.
+/// `inputs` and `outputs` work as in px_model_predict. The pass runs in training mode unless `flags` is
+/// PX_PASS_INFERENCE. Any earlier forward pass is discarded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_forward(
     model: *mut px_model,
@@ -162,11 +169,14 @@ pub unsafe extern "C" fn px_model_forward(
     })
 }
 
-/// Takes the gradient of any loss with respect to each output of the last px_model_forward, and
-/// computes the model's gradient, to which `mode` applies. Unless `input_count` is 0, it also
-/// overwrites the gradient of each input. PX_ERROR_STATE if no forward pass awaits it, or the model
-/// has been updated or frozen since. In the precision f16, a pass that overflows is repeated with a
-/// smaller loss scale, as it is in px_model_loss_and_gradient.
+/// Runs the backward pass for the last call of px_model_forward. `output_gradients` holds the gradient of any
+/// loss with respect to each output. The gradient of the parameters is stored in the model according to
+/// `mode`. Unless `input_gradients` is empty, the call also overwrites its tensors with the gradient of each
+/// input. With f16 precision, a pass that overflows is repeated with a smaller loss scale, as in
+/// px_model_loss_and_gradient.
+///
+/// Fails with PX_ERROR_STATE if no forward pass is pending, or if the model has been updated or frozen since
+/// that pass.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_backward(
     model: *mut px_model,
@@ -188,9 +198,10 @@ pub unsafe extern "C" fn px_model_backward(
     })
 }
 
-/// Sets whether the model's steps compute most activations a second time in the backward pass, instead of
-/// keeping them. That saves memory and costs one more forward pass; the results keep their bits. Default: 0.
-/// It does not apply to px_model_forward. Clones keep the setting, and checkpoints do not.
+/// Sets whether training steps recompute most activations in the backward pass instead of keeping them, which
+/// is also known as gradient checkpointing. This saves memory at the cost of one more forward pass, and the
+/// results are bit-identical. It is off by default, and does not apply to px_model_forward. Clones keep the
+/// setting, but checkpoints do not.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_set_recomputation(
     model: *mut px_model,
@@ -201,16 +212,19 @@ pub extern "C" fn px_model_set_recomputation(
     })
 }
 
-/// px_optimizer_step on the model's gradient and those of its parameters that are not frozen.
+/// Updates the model's parameters from its stored gradient, as px_optimizer_step does with `optimizer`.
+/// Frozen parameters are left unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_update(model: *mut px_model, optimizer: *mut px_optimizer) -> px_status {
     guard("px_model_update", || open_model(model)?.update(&*open_optimizer(optimizer)?))
 }
 
-/// Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that batch.
-/// `loss_value`, which may be NULL, gets the loss before the update. A loss or gradient that is
-/// not finite is PX_ERROR_DATA, and changes neither the weights nor the running statistics. If all
-/// parameters are frozen, it is PX_ERROR_STATE.
+/// Runs one training step: it computes the gradient on a batch, and updates the model with `optimizer`. With
+/// L-BFGS, the step is one iteration on that batch. `loss_value`, which may be NULL, receives the loss before
+/// the update.
+///
+/// Fails with PX_ERROR_DATA if the loss or the gradient is not finite, and then changes neither the weights
+/// nor the running statistics. Fails with PX_ERROR_STATE if all parameters are frozen.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_train_step(
     model: *mut px_model,

@@ -7,23 +7,25 @@ use super::{px_device, px_status, px_tensor, px_window_options, px_write_mode};
 use crate::base::{Result, ensure};
 use crate::ops::pool::{Pool, PoolBackward, PoolOp, Pooling};
 
-/// A PX_POOL_ constant.
+/// A kind of pooling: a PX_POOL_ constant.
 pub type px_pool_op = u32;
 
-/// It ignores the padding. NaN wins, and a tie goes to the first in row-major order.
+/// Max pooling, which ignores the padding. NaN counts as the largest value, and ties go to the first element
+/// in row-major order.
 pub const PX_POOL_MAX: px_pool_op = 0;
-/// The padding counts as zeros.
+/// Average pooling, in which the padding counts as zeros.
 pub const PX_POOL_AVERAGE: px_pool_op = 1;
-/// Of each whole image, which gives a height and width of 1. `window` is NULL.
+/// The average over each whole image, which gives a height and width of 1. `window` must be NULL.
 pub const PX_POOL_GLOBAL_AVERAGE: px_pool_op = 2;
 
-/// A flag of pooling: the number of positions is rounded up, as by PyTorch's ceil_mode.
+/// A pooling flag: the output size is rounded up, as with PyTorch's ceil_mode.
 pub const PX_POOLING_ROUND_UP: u64 = 1;
-/// A flag of pooling: an average is over the image's own elements only.
+/// A pooling flag: the padding does not count toward an average.
 pub const PX_POOLING_SKIP_PADDING: u64 = 2;
 
-/// Pools each channel of floats of (batch, channels, height, width). Windows may overlap, and their
-/// padding is less than their kernel. `flags` are PX_POOLING_ flags.
+/// Applies 2D pooling to each channel of `x`, a float tensor of shape (batch, channels, height, width).
+/// Windows may overlap, and the padding must be less than the kernel size. `flags` is a combination of
+/// PX_POOLING_ flags.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_pool2d(
     device: *mut px_device,
@@ -40,7 +42,8 @@ pub unsafe extern "C" fn px_pool2d(
     })
 }
 
-/// The gradient of px_pool2d. Only PX_POOL_MAX needs `x`, in which it finds the winners again.
+/// Computes the gradient of px_pool2d. Only PX_POOL_MAX needs the input `x`, in which it finds the maxima
+/// again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_pool2d_backward(
     device: *mut px_device,

@@ -13,43 +13,50 @@ use super::{
 use crate::base::ensure;
 use crate::model::{Model, PretrainedOptions};
 
-/// A flag of px_pretrained_options: no weights are read, and the model starts from random ones.
+/// A flag of px_pretrained_options: no weights are read, and the model is initialized randomly.
 pub const PX_PRETRAINED_FROM_SCRATCH: u64 = 1;
 /// A flag of px_pretrained_options: all dropout rates are 0.
 pub const PX_PRETRAINED_NO_DROPOUT: u64 = 2;
-/// A flag of px_pretrained_options: an option of config.json that transformers or timm would follow, but
-/// that is not implemented here, is ignored instead of refused. The results may then differ from theirs.
+/// A flag of px_pretrained_options: a setting in config.json that transformers or timm would apply, but that
+/// this library does not implement, is ignored instead of being an error. The results may then differ from
+/// those of transformers or timm.
 pub const PX_PRETRAINED_IGNORE_UNKNOWN: u64 = 4;
-/// A flag of px_pretrained_options: the weights are mapped instead of read, which spares a copy. The
-/// system then ends the process if something shortens a file during the call.
+/// A flag of px_pretrained_options: the weight files are memory-mapped instead of read, which saves a copy.
+/// If a file is truncated during the call, the operating system terminates the process.
 pub const PX_PRETRAINED_MAP_WEIGHTS: u64 = 8;
-/// A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and layout
-/// stays in its mapped file. Loading then copies nothing, and processes share the memory. Training never
-/// changes the file. Nothing else may rewrite it in place while the model lives: the system ends a
-/// process whose mapped file is shortened. Replacing or deleting the file, as saving does, is safe.
+/// A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and layout stays
+/// in its memory-mapped file. Loading then copies nothing, and processes share the memory. Training never
+/// changes the file. Nothing else may rewrite the file in place while the model exists, because the operating
+/// system terminates a process whose mapped file is truncated. Replacing the file, as saving does, or
+/// deleting it is safe.
 pub const PX_PRETRAINED_KEEP_MAPPED: u64 = 16;
-/// A flag of px_pretrained_options: the new head of `classes` classifies each token of a text, as for
-/// named entities, and not the whole text.
+/// A flag of px_pretrained_options: the new head from `classes` classifies each token instead of the whole
+/// text, as in named entity recognition.
 pub const PX_PRETRAINED_CLASSIFY_TOKENS: u64 = 32;
 
+/// The options of px_model_load_pretrained.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_pretrained_options {
     pub struct_size: usize,
-    /// These three are as in px_model_options. The weights are cast to `dtype`, f32 by default: a
-    /// half type halves a model that only generates, and a half precision suits one that trains.
+    /// The model's seed, as in px_model_options. Default: 0.
     pub seed: u64,
+    /// The dtype to which the weights are cast, as in px_model_options. A half-precision dtype halves the
+    /// memory of a model that only generates. Default: PX_DTYPE_F32.
     pub dtype: px_dtype,
+    /// The precision in which the model computes, as in px_model_options. For training, prefer mixed
+    /// precision to a half-precision dtype. Default: PX_PRECISION_FULL.
     pub precision: px_precision,
-    /// PX_PRETRAINED_ flags; 0.
+    /// A combination of PX_PRETRAINED_ flags. Default: 0.
     pub flags: u64,
-    /// Unless 0, the default, a text encoder or an image model gets a new random head with so many
-    /// outputs, for fine-tuning. It is called "classifier", or "fc" in a model from timm.
+    /// If nonzero, a text encoder or an image model gets a new, randomly initialized head with this many
+    /// outputs, for fine-tuning. The head is named "classifier", or "fc" in a model from timm. Default: 0.
     pub classes: i64,
-    /// Unless PX_QUANTIZATION_NONE, the default, matrices of floats are quantized as they are read, with
-    /// the result of px_model_quantize. A new head is left in floats, so that it can be trained.
+    /// The format to which float matrices are quantized as they are read, with the same result as
+    /// px_model_quantize. A new head stays in floats, so that it can be trained.
+    /// Default: PX_QUANTIZATION_NONE.
     pub quantization: px_quantization,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
 }
 
@@ -66,7 +73,7 @@ const DEFAULTS: px_pretrained_options = px_pretrained_options {
     reserved: 0,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_pretrained_options_init(
     options: *mut px_pretrained_options,
@@ -78,24 +85,26 @@ pub unsafe extern "C" fn px_pretrained_options_init(
     })
 }
 
-/// Loads a Hugging Face folder: a config.json, and its weights in safetensors, sharded or not. The path may
-/// also be a GGUF file, or any part of a split one, with the architecture llama, qwen2 or qwen3. Its quantized
-/// weights stay quantized, it is never mapped, and its parameters get the names of transformers.
+/// Loads a pretrained model from a Hugging Face folder, which holds a config.json and the weights in one or
+/// more safetensors files. `path` may also be a GGUF file, or any part of a split one, with the architecture
+/// llama, qwen2 or qwen3. A GGUF file's quantized weights stay quantized, the file is never memory-mapped,
+/// and the parameters get the names that transformers uses.
 ///
-/// From transformers, the model_type gpt2, llama, mistral, qwen2, qwen3, mamba or rwkv takes tokens and gives
-/// logits of (batch, length, vocabulary). From timm, a ResNet, ResNeXt or Wide ResNet takes images
-/// of any size and gives logits of (batch, classes). Parameters keep their names, and every dense
-/// weight is (outputs, inputs), also in GPT-2.
+/// The transformers model types gpt2, llama, mistral, qwen2, qwen3, mamba and rwkv take tokens, and output
+/// logits of shape (batch, length, vocabulary). A ResNet, ResNeXt or Wide ResNet from timm takes images of
+/// any size, and outputs logits of shape (batch, classes). Parameters keep their names, and every dense
+/// weight has shape (outputs, inputs), even in GPT-2.
 ///
 /// The text encoders bert, distilbert, roberta and xlm-roberta take token ids and a mask, as
-/// px_tokenizer_encode_batch gives them, and token types if the model has more than one. The image models
-/// vit, dinov2 and resnet take images of any size. Each gives the logits of the classifier that its folder
-/// names, and without one its last hidden state. A folder of sentence-transformers gives the pooled
-/// embedding of each text. A head for masked language modelling is left out.
+/// px_tokenizer_encode_batch returns them. They also take token types if the model has more than one type.
+/// The image models vit, dinov2 and resnet take images of any size. Each of these models outputs the logits
+/// of the classifier that its folder names, or its last hidden state if there is no classifier. A
+/// sentence-transformers model outputs the pooled embedding of each text. A head for masked language
+/// modelling is not loaded.
 ///
-/// An option that is not implemented, and a weight that is missing, misshapen or left over, is an error
-/// that names it. An option that the model's own library never reads is ignored, and logged.
-/// Free the model with px_model_free.
+/// A setting that is not implemented is an error, and so is a weight that is missing, unexpected or of the
+/// wrong shape. The message names the setting or the weight. A setting that the model's original library
+/// never reads is ignored and logged. Free the model with px_model_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_pretrained(
     device: *mut px_device,
@@ -134,11 +143,11 @@ pub unsafe extern "C" fn px_model_load_pretrained(
     })
 }
 
-/// Writes a model that came from px_model_load_pretrained, also by way of clones and checkpoints, to
-/// a folder that transformers or timm loads: model.safetensors, config.json, and the options for
-/// generation, pictures or sentence-transformers that the model has. The folder is made if need be.
-/// The files replace all files of the model
-/// that it held, in one step; its other files stay. Quantized weights are written as f32.
+/// Writes the model to the folder `path`, in a form that transformers or timm can load. The model must come
+/// from px_model_load_pretrained, either directly or through clones and checkpoints. The folder receives
+/// model.safetensors, config.json, and any settings that the model has for generation, image preprocessing or
+/// sentence-transformers. Quantized weights are written as f32. The folder is created if necessary. All model
+/// files that it held are replaced in one step, and its other files are kept.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_pretrained(
     model: *mut px_model,

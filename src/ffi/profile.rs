@@ -10,7 +10,7 @@ use crate::base::ensure;
 use crate::device::Profile;
 use crate::io::profile::{table, write_trace};
 
-/// The ops that a device ran between px_profile_start and px_profile_stop. It never changes.
+/// An immutable record of the ops that a device ran between px_profile_start and px_profile_stop.
 pub struct px_profile;
 
 impl Handle for px_profile {
@@ -25,36 +25,37 @@ pub(super) struct OpenProfile {
     names: Vec<[CString; 2]>,
 }
 
-/// The sums over all calls of one op on operands of the same dtypes and shapes. The strings are for
-/// people, may differ between versions, and last as long as the profile.
+/// The totals over all calls of one op with the same operand dtypes and shapes. The strings are meant for
+/// display, may differ between versions, and are valid as long as the profile is.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_profile_row {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub op: *const c_char,
     pub operands: *const c_char,
     pub calls: u64,
     pub seconds: f64,
-    /// The multiplications and additions that define a product, convolution, attention or recurrent
-    /// layer; 0 for other ops.
+    /// The nominal number of multiplications and additions of a matrix product, convolution, attention or
+    /// recurrent layer. It is 0 for other ops.
     pub flops: f64,
-    /// Of the operands, each counted once in a call.
+    /// The size of the operands in bytes, with each operand counted once per call.
     pub bytes: f64,
 }
 
 growable!(px_profile_row: 56);
 
-/// From now on, times every op of the device, whoever calls it: a model's passes and an optimizer's
-/// steps too. Results keep their bits. It synchronizes, and a GPU then waits for each op and replays
-/// no graph. A device that is being profiled is PX_ERROR_STATE.
+/// Starts timing every op on the device, including the ops of a model's passes and of an optimizer's steps.
+/// Profiling does not change any result. The call synchronizes the device. While it is profiled, a GPU waits
+/// for each op and does not replay captured graphs. Fails with PX_ERROR_STATE if the device is already being
+/// profiled.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_start(device: *mut px_device) -> px_status {
     guard("px_profile_start", || open_device(device)?.start_profile())
 }
 
-/// Ends the device's profile, and gives it. Free it with px_profile_free. Without one it is
-/// PX_ERROR_STATE.
+/// Stops profiling the device, and returns the profile. Free it with px_profile_free. Fails with
+/// PX_ERROR_STATE if the device is not being profiled.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_stop(
     device: *mut px_device,
@@ -66,13 +67,14 @@ pub extern "C" fn px_profile_stop(
     })
 }
 
-/// Frees the profile and its strings.
+/// Frees a profile and its strings.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_free(profile: *mut px_profile) -> px_status {
     guard("px_profile_free", || handles::free("profile", profile))
 }
 
-/// Gives the number of rows. Beyond 4,096, an op's further shapes share one.
+/// Returns the number of rows in a profile. Once there are 4,096 rows, all further shapes of an op share one
+/// row.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_row_count(
     profile: *mut px_profile,
@@ -84,7 +86,7 @@ pub extern "C" fn px_profile_row_count(
     })
 }
 
-/// Describes a row. The one that took longest is the first.
+/// Returns row `index` of a profile. The rows are sorted by time, longest first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_profile_describe_row(
     profile: *mut px_profile,
@@ -111,8 +113,8 @@ pub unsafe extern "C" fn px_profile_describe_row(
     })
 }
 
-/// Gives the rows as a table to print, with each one's share of the time, arithmetic rate and
-/// bandwidth. The text lasts as long as the profile.
+/// Returns a profile as a printable table, with each row's share of the time, arithmetic rate and bandwidth.
+/// The text is valid as long as the profile is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_text(
     profile: *mut px_profile,
@@ -124,8 +126,8 @@ pub extern "C" fn px_profile_text(
     })
 }
 
-/// Writes the first 1,048,576 calls in the Trace Event format, a JSON file that Perfetto opens. The
-/// file is replaced atomically.
+/// Writes the first 1,048,576 calls of a profile to `path` in the Trace Event format, a JSON format that
+/// Perfetto opens. The file is replaced atomically.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_profile_write_trace(
     profile: *mut px_profile,

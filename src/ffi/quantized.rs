@@ -13,26 +13,27 @@ use crate::ops::matmul::MathMode;
 use crate::ops::quantized::*;
 use crate::ops::{Operand, bind, expect_float};
 
-/// A PX_QUANTIZATION_ constant: one of the formats in which GGUF files hold weights. Those that end in K
-/// have blocks of 256 neighbouring weights of a row, and the others of 32.
+/// One of the formats in which GGUF files store weights: a PX_QUANTIZATION_ constant. A format stores blocks
+/// of consecutive weights of a row. Blocks have 256 weights in the formats that end in K, and 32 in the
+/// others.
 pub type px_quantization = u32;
 
 pub const PX_QUANTIZATION_NONE: px_quantization = 0;
-/// 8.5 bits for each weight, with next to no loss.
+/// 8.5 bits per weight, with almost no loss of accuracy.
 pub const PX_QUANTIZATION_Q8_0: px_quantization = 1;
-/// 4.5 bits. It is the quickest, and loses the most.
+/// 4.5 bits per weight. This is the fastest and least accurate format.
 pub const PX_QUANTIZATION_Q4_0: px_quantization = 2;
-/// 5 bits.
+/// 5 bits per weight.
 pub const PX_QUANTIZATION_Q4_1: px_quantization = 3;
-/// 5.5 bits.
+/// 5.5 bits per weight.
 pub const PX_QUANTIZATION_Q5_0: px_quantization = 4;
-/// 6 bits.
+/// 6 bits per weight.
 pub const PX_QUANTIZATION_Q5_1: px_quantization = 5;
-/// 4.5 bits, and more accurate than Q4_0.
+/// 4.5 bits per weight, and more accurate than Q4_0.
 pub const PX_QUANTIZATION_Q4_K: px_quantization = 6;
-/// 5.5 bits.
+/// 5.5 bits per weight.
 pub const PX_QUANTIZATION_Q5_K: px_quantization = 7;
-/// 6.56 bits.
+/// 6.56 bits per weight.
 pub const PX_QUANTIZATION_Q6_K: px_quantization = 8;
 
 pub(super) fn optional_format(quantization: px_quantization) -> Result<Option<Format>> {
@@ -54,8 +55,8 @@ fn sizes_of(name: &str, matrix: &View) -> Result<[usize; 2]> {
     Ok([shape[0], shape[1]])
 }
 
-/// Gives the length of the vector of u8 that holds a quantized matrix. `cols` is a multiple of the
-/// format's block.
+/// Returns the length of the u8 vector that holds a quantized matrix of `rows` by `cols` weights. `cols` must
+/// be a multiple of the format's block size.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantized_bytes(
     quantization: px_quantization,
@@ -69,10 +70,10 @@ pub extern "C" fn px_quantized_bytes(
     })
 }
 
-/// Quantizes a matrix of floats into `blocks`, a contiguous vector of u8 with the length that
-/// px_quantized_bytes gives. Its layout is the library's own, and is not to be stored. The work is done on
-/// the CPU, and gives the same blocks everywhere. A value that is not finite, or whose scale is too large for
-/// an f16, is PX_ERROR_DATA.
+/// Quantizes the float matrix `x` into `blocks`, a contiguous u8 vector with the length that
+/// px_quantized_bytes returns. The layout of `blocks` is internal to the library, so do not store it.
+/// Quantization runs on the CPU, and gives the same blocks on every device. Fails with PX_ERROR_DATA if a
+/// value is not finite, or if its scale is too large for an f16.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantize(
     device: *mut px_device,
@@ -91,7 +92,8 @@ pub extern "C" fn px_quantize(
     })
 }
 
-/// Writes the values of px_quantize's `blocks` to `out`, a matrix of f32, f16 or bf16 in their shape.
+/// Converts the `blocks` from px_quantize back to floats. `out` is an f32, f16 or bf16 matrix with the shape
+/// of the original matrix.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_dequantize(
     device: *mut px_device,
@@ -109,10 +111,13 @@ pub extern "C" fn px_dequantize(
     })
 }
 
-/// Computes `out = x weight' + bias` for a weight of (outputs, inputs) in px_quantize's `blocks`. `x` is
-/// (rows, inputs) of f32, f16 or bf16. `out` is (rows, outputs) and `bias` NULL or (outputs), each of the dtype
-/// of `x` or of f32. On the CPU each 32 inputs, or for Q8_0 and Q6_K each 16, are rounded to 8 bits
-/// relative to their largest. A GPU may round both factors to tf32, or to the half type of `x`.
+/// Computes `out = x weight^T + bias` with a quantized weight. `blocks` comes from px_quantize, and holds a
+/// weight of shape (outputs, inputs). `x` has shape (rows, inputs), and is f32, f16 or bf16. `out` has shape
+/// (rows, outputs), and `bias` has shape (outputs) or is NULL. Each of those two is f32 or has the dtype of
+/// `x`.
+///
+/// The CPU rounds each group of 32 inputs, or of 16 for Q8_0 and Q6_K, to 8 bits relative to the group's
+/// largest magnitude. A GPU may round both factors to TF32, or to the half-precision dtype of `x`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantized_linear(
     device: *mut px_device,
@@ -133,8 +138,8 @@ pub extern "C" fn px_quantized_linear(
     })
 }
 
-/// Computes the gradient of px_quantized_linear's input, `dx = dy weight`. Both have one dtype, to which
-/// the weight is rounded.
+/// Computes the gradient of px_quantized_linear with respect to its input: `dx = dy weight`. `dx` and `dy`
+/// have the same dtype, and the weight is rounded to that dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantized_linear_backward(
     device: *mut px_device,
@@ -153,13 +158,13 @@ pub extern "C" fn px_quantized_linear_backward(
     })
 }
 
-/// Quantizes the weights of the model's dense layers and its tables of tokens. A language model gets the mix
-/// of formats that llama.cpp would give it, with more bits where they matter most. A matrix whose rows are
-/// not a multiple of 32 weights stays as it is, and so does one that is quantized already.
+/// Quantizes the weights of the model's dense layers and token embeddings. A language model gets the mix of
+/// formats that llama.cpp would choose, with more bits where they matter most. A matrix is left unchanged if
+/// its row length is not a multiple of 32, or if it is already quantized.
 ///
-/// Quantized weights are frozen, and px_model_read_parameter gives their values. Gradients and relevance pass
-/// through them. The gradient is cleared, and views from px_model_parameters no longer belong to the model.
-/// After an error the model is as it was.
+/// Quantized weights are frozen, and px_model_read_parameter returns their values. Gradients and relevance
+/// pass through them. The call clears the model's gradient, and detaches earlier views from
+/// px_model_parameters from the model. If the call fails, the model is unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_quantize(
     model: *mut px_model,
@@ -168,10 +173,10 @@ pub extern "C" fn px_model_quantize(
     guard("px_model_quantize", || open_model(model)?.quantize(format(quantization)?))
 }
 
-/// Writes a GGUF file that llama.cpp runs. The model is a llama, mistral, qwen2 or qwen3 from
-/// px_model_load_pretrained, and its matrices are written in the format or dtype that they have. The file gets
-/// the tokenizer with its chat template; with NULL it has no vocabulary. llama.cpp has no sliding window for
-/// these models, so the file's context is at most the window.
+/// Writes the model to a GGUF file that llama.cpp can run. The model must be a llama, mistral, qwen2 or qwen3
+/// from px_model_load_pretrained. Its matrices are written in their current format or dtype. The file
+/// includes `tokenizer` and its chat template, and has no vocabulary if `tokenizer` is NULL. llama.cpp has no
+/// sliding window for these models, so the file's context length is limited to the model's window.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_gguf(
     model: *mut px_model,

@@ -6,9 +6,9 @@ use crate::base::Result;
 use crate::base::philox::Stream;
 use crate::ops::random::{Distribution, Dropout, Random};
 
-/// Fills a u64 tensor, in row-major order, with draws `first`, `first + 1` and so on of the Philox
-/// stream (seed, stage, item). They are the same bits on every device. The library's own
-/// randomness takes the stages from 2^31 up.
+/// Fills the u64 tensor `out` with random bits from the Philox stream (seed, stage, item). The elements, in
+/// row-major order, are the draws `first`, `first + 1` and so on. The bits are the same on every device. The
+/// library uses the stages from 2^31 up for its own random numbers.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_philox_fill(
     device: *mut px_device,
@@ -23,8 +23,9 @@ pub extern "C" fn px_philox_fill(
     })
 }
 
-/// Fills floats from [0, 1), with one draw of px_philox_fill each: as many of its top bits as the
-/// dtype's significand holds (53, 24, 11 or 8), as a fraction.
+/// Fills the float tensor `out` with uniform random numbers in [0, 1). Each element uses one draw of
+/// px_philox_fill, and reads as many of its top bits as the dtype's significand holds (53, 24, 11 or 8) as a
+/// binary fraction.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_random_uniform(
     device: *mut px_device,
@@ -39,8 +40,9 @@ pub extern "C" fn px_random_uniform(
     })
 }
 
-/// Fills floats with `mean + deviation * sqrt(-2 ln u) * cos(2 pi v)`, with one draw each: `u` and
-/// `v` are `(word + 0.5) / 2^32` for its high and its low word.
+/// Fills the float tensor `out` with normally distributed random numbers:
+/// `mean + deviation * sqrt(-2 ln u) * cos(2 pi v)`. Each element uses one Philox draw, and `u` and `v` are
+/// `(word + 0.5) / 2^32` for the draw's high and low 32-bit word.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_random_normal(
     device: *mut px_device,
@@ -63,8 +65,9 @@ pub extern "C" fn px_random_normal(
     })
 }
 
-/// Multiplies floats by 0 where the high word of their draw is below `rate * 2^32`, and the rest by
-/// `1 / (1 - rate)`. The same call on a gradient is the backward pass. In place.
+/// Applies dropout to the float tensor `x`. An element is multiplied by 0 if the high 32-bit word of its
+/// Philox draw is below `rate * 2^32`, and by `1 / (1 - rate)` otherwise. For the backward pass, make the
+/// same call on the gradient. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_dropout(
     device: *mut px_device,

@@ -8,32 +8,35 @@ use crate::ops::WriteMode;
 use crate::ops::matmul::MathMode;
 use crate::ops::recurrent::{Flow, Recurrent, RecurrentBackward, Unrolled};
 
-/// A PX_CELL_ constant.
+/// A kind of recurrent cell: a PX_CELL_ constant.
 pub type px_cell = u32;
 
-/// One gate; see px_rnn_cell.
+/// An RNN cell with tanh, which has one gate. See px_rnn_cell.
 pub const PX_CELL_RNN_TANH: px_cell = 0;
+/// An RNN cell with ReLU, which has one gate. See px_rnn_cell.
 pub const PX_CELL_RNN_RELU: px_cell = 1;
-/// Four gates; see px_lstm_cell.
+/// An LSTM cell, which has four gates. See px_lstm_cell.
 pub const PX_CELL_LSTM: px_cell = 2;
-/// Three gates; see px_gru_cell.
+/// A GRU cell, which has three gates. See px_gru_cell.
 pub const PX_CELL_GRU: px_cell = 3;
 
-/// Runs a cell over sequences, as one layer and direction of PyTorch's RNN, LSTM or GRU does.
+/// Runs a recurrent cell over a batch of sequences, like one layer and one direction of PyTorch's RNN, LSTM
+/// or GRU.
 ///
-/// `x` is floats of (batch, length, inputs), and `y` (batch, length, hidden) gets each step's h.
-/// `weight_ih` is (gates * hidden, inputs), `weight_hh` (gates * hidden, hidden), and the biases
-/// (gates * hidden). `h0` and `c0` are the initial state and `hn` and `cn` get the final one, in
-/// place if wanted: each (batch, hidden). Only an LSTM has a c. Biases and states have the dtype of `x`,
-/// or f32 beside a half one, in which the state is carried either way. All but `x` and the weights
-/// may be NULL, which for an input means zeros.
+/// `x` is a float tensor of shape (batch, length, inputs). `y` has shape (batch, length, hidden), and
+/// receives the hidden state of each step. `weight_ih` has shape (gates * hidden, inputs), `weight_hh` has
+/// shape (gates * hidden, hidden), and the biases have shape (gates * hidden). `h0` and `c0` are the initial
+/// state. `hn` and `cn` receive the final state, and may overwrite the initial one. All four have shape
+/// (batch, hidden), and only an LSTM has `c0` and `cn`. Biases and states have the dtype of `x`, or f32 if
+/// `x` is half precision. For a half-precision `x`, the state is always carried between steps in f32. Every
+/// tensor except `x` and the weights may be NULL, which for an input means zeros.
 ///
-/// `lengths` is NULL or integers of (batch). Steps past a sample's length leave its state alone,
-/// and their `y` is 0. A length that is negative or past the tensor is PX_ERROR_DATA. With `reverse` 1,
-/// each sample runs from its own last step to its first.
+/// `lengths` is NULL or an integer tensor of shape (batch). Steps past a sample's length leave its state
+/// unchanged, and their `y` is 0. Fails with PX_ERROR_DATA if a length is negative or exceeds the length of
+/// `x`. If `reverse` is 1, each sample runs from its own last step to its first.
 ///
-/// `saved`, which the other passes need, is f32 (f64 for f64) of (batch, length, n * hidden), where n
-/// is 2 for an RNN, 6 for an LSTM and 5 for a GRU.
+/// `saved` receives the values that the backward and relevance passes need. It is f32, or f64 for f64 inputs,
+/// and has shape (batch, length, n * hidden), where n is 2 for an RNN, 6 for an LSTM and 5 for a GRU.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_recurrent_forward(
     device: *mut px_device,
@@ -67,10 +70,10 @@ pub extern "C" fn px_recurrent_forward(
     })
 }
 
-/// The gradients of px_recurrent_forward, from the same inputs and what it saved. `dy`, `dhn` and `dcn`
-/// may be NULL for zeros, and each output may be NULL. Each has the dtype of `x`, or f32 beside a half
-/// one. Past a sample's length `dy` is not read and `dx` is 0, but for `dweight_ih`, `x` must be
-/// finite there.
+/// Computes the gradients of px_recurrent_forward from the inputs of the forward pass and its output `saved`.
+/// `dy`, `dhn` and `dcn` may be NULL, which means zeros. Each output may be NULL. Each gradient has the dtype
+/// of `x`, or f32 if `x` is half precision. Past a sample's length, `dy` is not read and `dx` is 0, but `x`
+/// must be finite there if `dweight_ih` is requested.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_recurrent_backward(
     device: *mut px_device,
@@ -106,9 +109,9 @@ pub extern "C" fn px_recurrent_backward(
     })
 }
 
-/// The relevance of px_recurrent_forward (Arras et al. 2017): gates are constants, activations pass
-/// relevance on, and each sum splits by the epsilon rule, in which the biases keep their share. The
-/// operands are as in px_recurrent_backward.
+/// Propagates relevance backward through px_recurrent_forward (Arras et al. 2017). Gates are treated as
+/// constants, activations pass relevance through unchanged, and each sum is split by the epsilon rule, in
+/// which the biases absorb their share. The operands follow the rules of px_recurrent_backward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_recurrent_lrp(
     device: *mut px_device,

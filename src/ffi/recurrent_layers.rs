@@ -13,19 +13,20 @@ use crate::graph::NodeId;
 use crate::graph::ops::{Input, LastStep, Reshape, Retention};
 use crate::nn::Stack;
 
+/// The options of px_model_recurrent.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_recurrent_options {
     pub struct_size: usize,
-    /// How many are stacked; 1.
+    /// The number of stacked layers. Default: 1.
     pub layers: i64,
-    /// With 1, each layer also runs backward, and gives both results side by side; 0.
+    /// Whether each layer also runs in reverse, and concatenates the results of both directions. Default: 0.
     pub bidirectional: px_bool,
-    /// From px_model_lengths; PX_NO_NODE, the default, if every sample has all steps.
+    /// A node from px_model_lengths, or PX_NO_NODE if every sample has the full length. Default: PX_NO_NODE.
     pub lengths: px_node,
-    /// The rate between the layers, in training; 0.
+    /// The dropout rate between the layers, in training. Default: 0.
     pub dropout: f64,
-    /// 0, the default, or PX_LAYER_NO_BIAS.
+    /// Either 0 or PX_LAYER_NO_BIAS. Default: 0.
     pub flags: u64,
 }
 
@@ -40,7 +41,7 @@ const DEFAULTS: px_recurrent_options = px_recurrent_options {
     flags: 0,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_recurrent_options_init(
     options: *mut px_recurrent_options,
@@ -52,7 +53,8 @@ pub unsafe extern "C" fn px_recurrent_options_init(
     })
 }
 
-/// Adds an input of float sequences. Calls pass it as (batch, length, channels), with any length.
+/// Adds an input of float sequences. Calls pass it with shape (batch, length, channels), and may use any
+/// length.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_sequences(
     model: *mut px_model,
@@ -65,8 +67,9 @@ pub extern "C" fn px_model_sequences(
     })
 }
 
-/// Adds an input of each sample's length. Calls pass it as integers of (batch), from 0 to the length
-/// of the sequences; any other is PX_ERROR_DATA. Its gradient and its relevance are 0.
+/// Adds an input that holds the length of each sample. Calls pass it as an integer tensor of shape (batch). A
+/// call fails with PX_ERROR_DATA if a length is negative or exceeds the length of the sequences. The input's
+/// gradient and relevance are 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_lengths(
     model: *mut px_model,
@@ -75,11 +78,14 @@ pub extern "C" fn px_model_lengths(
     guard("px_model_lengths", || add_node(model, Input::lengths(), out))
 }
 
-/// Adds PyTorch's RNN, LSTM or GRU from a state of zeros; see px_recurrent_forward. It takes (batch,
-/// length, channels) and gives (batch, length, directions * hidden). The parameters are
-/// "name.weight_ih_l0", "name.weight_hh_l0", "name.bias_ih_l0" and "name.bias_hh_l0", with each layer's
-/// number, and "_reverse" after it for the second direction. All start normal with deviation
-/// `1 / sqrt(3 hidden)`. px_model_feed takes it unless it is bidirectional or has lengths.
+/// Adds an RNN, LSTM or GRU as PyTorch defines it, with an initial state of zeros. See px_recurrent_forward
+/// for the computation. `input` has shape (batch, length, channels), and the result has shape
+/// (batch, length, directions * hidden).
+///
+/// The parameters of the first layer are "name.weight_ih_l0", "name.weight_hh_l0", "name.bias_ih_l0" and
+/// "name.bias_hh_l0". Other layers have their own number in place of the 0, and the second direction appends
+/// "_reverse". All are initialized from a normal distribution with standard deviation `1 / sqrt(3 hidden)`.
+/// px_model_feed supports the layer unless it is bidirectional or has lengths.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_recurrent(
     model: *mut px_model,
@@ -107,9 +113,10 @@ pub unsafe extern "C" fn px_model_recurrent(
     })
 }
 
-/// Adds each sample's last step: (batch, channels) of (batch, length, channels), and zeros for a
-/// sample without steps. `lengths` is PX_NO_NODE or from px_model_lengths. With `bidirectional` 1, the
-/// second half of the channels comes from the first step, where the second direction ends.
+/// Adds a layer that selects the last step of each sample. `input` has shape (batch, length, channels), and
+/// the result has shape (batch, channels). A sample of length 0 gives zeros. `lengths` is PX_NO_NODE or a
+/// node from px_model_lengths. If `bidirectional` is 1, the second half of the channels comes from the first
+/// step, where the reverse direction ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_last_step(
     model: *mut px_model,
@@ -128,8 +135,9 @@ pub extern "C" fn px_model_last_step(
     })
 }
 
-/// Adds px_retnet_forward, without projections. `q` and `k` are (batch, length, heads * key channels),
-/// and `v` and the result (batch, length, heads * value channels). `decays` is as there.
+/// Adds a layer that applies px_retnet_forward, without any projections. `q` and `k` have shape
+/// (batch, length, heads * key channels). `v` and the result have shape
+/// (batch, length, heads * value channels). `decays` works as in px_retnet_forward.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_retention(
     model: *mut px_model,
@@ -152,11 +160,11 @@ pub unsafe extern "C" fn px_model_retention(
     })
 }
 
-/// Adds a block of RetNet, which keeps its input's shape (batch, length, channels): gated retention
-/// with rotary positions, and then an MLP, each after an RMS norm and with a residual sum. A head
-/// has an even number of the channels, up to 256. `decays` is as in px_retnet_forward. The parameters
-/// are "name.PART.weight" for retention_norm, q_proj, k_proj, v_proj, head_norm, g_proj, out_proj,
-/// mlp_norm, up_proj and down_proj.
+/// Adds a RetNet block, whose input and result have shape (batch, length, channels). The block applies gated
+/// retention with rotary positions and then an MLP, each with an RMS norm before it and a residual connection
+/// around it. The number of channels per head must be even and at most 256. `decays` works as in
+/// px_retnet_forward. The parameters are named "name.PART.weight", where PART is retention_norm, q_proj,
+/// k_proj, v_proj, head_norm, g_proj, out_proj, mlp_norm, up_proj or down_proj.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_retnet_block(
     model: *mut px_model,

@@ -6,27 +6,28 @@ use super::{px_device, px_status, px_tensor};
 use crate::ops::WriteMode;
 use crate::ops::reduce::Reduce;
 
-/// A PX_REDUCE_ constant.
+/// A reduction: a PX_REDUCE_ constant.
 pub type px_reduce_op = u32;
 
 pub const PX_REDUCE_SUM: px_reduce_op = 0;
 pub const PX_REDUCE_PROD: px_reduce_op = 1;
 pub const PX_REDUCE_MIN: px_reduce_op = 2;
 pub const PX_REDUCE_MAX: px_reduce_op = 3;
-/// Into an integer, the exact mean rounded toward zero.
+/// With an integer output, the result is the exact mean rounded toward zero.
 pub const PX_REDUCE_MEAN: px_reduce_op = 4;
 pub const PX_REDUCE_ARGMIN: px_reduce_op = 5;
 pub const PX_REDUCE_ARGMAX: px_reduce_op = 6;
 
-/// An axis for px_reduce: all of them, as one in row-major order.
+/// An `axis` of px_reduce that reduces all axes, as if the tensor were flattened in row-major order.
 pub const PX_ALL_AXES: i32 = 2147483647;
 
-/// Reduces an axis of `x`, of any dtype. `out` drops the axis or keeps it as 1; with PX_ALL_AXES it
-/// is any single element.
+/// Reduces `x`, which may have any dtype, along `axis`. `out` either omits the axis or keeps it with size 1.
+/// With PX_ALL_AXES, `out` is any tensor with a single element.
 ///
-/// The arg ops write i64 and pick the first NaN, or else the first of a tie. Sum, prod and mean are
-/// computed in the dtype of `out`, which may be wider than that of `x`: i32, i64, f32 or f64, and
-/// for bool must be. An empty sum is 0 and an empty product 1; the others refuse an empty axis.
+/// Argmin and argmax write i64 indices. They pick the first NaN if there is one, and otherwise the first of
+/// equal values. Sum, prod and mean are computed in the dtype of `out`, which may be an i32, i64, f32 or f64
+/// that is wider than the dtype of `x`. For a bool `x` it must be one of those four. Over an empty axis the
+/// sum is 0, the product is 1, and the other reductions are an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_reduce(
     device: *mut px_device,

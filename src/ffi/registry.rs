@@ -16,9 +16,9 @@ use crate::base::{Context, Dims, Dtype, Result, ensure};
 use crate::device::Device;
 use crate::device::registry::{self, CustomOp, CustomOperands, MAX_CUSTOM_OPERANDS};
 
-/// What a custom op's callback works on. The handles are lent for the call: use them with any op,
-/// and free none. In a model the tensors are contiguous, and the layer's parameters follow its
-/// inputs. The library may add fields at the end.
+/// The operands of a custom op's callback. The handles are borrowed for the duration of the callback: you may
+/// use them with any op, but must not free them. In a model, the tensors are contiguous, and the layer's
+/// parameters come after its inputs. Later versions may add fields at the end.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_op_operands {
@@ -27,16 +27,17 @@ pub struct px_op_operands {
     pub input_count: usize,
     pub output_count: usize,
     pub inputs: *const px_tensor,
-    /// The forward pass writes all of them; the others read them.
+    /// The op's outputs. The forward pass writes all of them, and the other passes read them.
     pub outputs: *const px_tensor,
-    /// NULL in the forward pass. In a relevance pass these two hold relevance.
+    /// The gradients of the outputs, or their relevance in a relevance pass. NULL in the forward pass.
     pub output_gradients: *const px_tensor,
-    /// NULL in the forward pass. Overwrite each one whose `buffer` is not NULL.
+    /// The gradients of the inputs, or their relevance in a relevance pass. The callback must overwrite each
+    /// one whose `buffer` is not NULL. NULL in the forward pass.
     pub input_gradients: *const px_tensor,
 }
 
-/// Sets `rank` and `shape` of each output from those of the inputs, or refuses them. The tensors
-/// have no buffers. Outputs start as copies of the first input.
+/// Sets `rank` and `shape` of each of `outputs` from those of `inputs`, or returns an error to reject the
+/// inputs. The tensors have no buffers. Each output starts as a copy of the first input.
 pub type px_op_shape_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -45,28 +46,33 @@ pub type px_op_shape_callback = Option<
     ) -> px_status,
 >;
 
+/// Runs the forward, backward or relevance pass of a custom op.
 pub type px_op_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, operands: *const px_op_operands) -> px_status>;
 
-/// The caller's op. Zero it, and set `struct_size`. Callbacks run on the thread that calls the op or
-/// the model, so on several at once if several do.
+/// The definition of a custom op. Zero the struct and set `struct_size` before you fill it in. The callbacks
+/// run on the thread that calls the op or the model, so they may run concurrently if several threads do that.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_op_definition {
     pub struct_size: usize,
-    /// 1 to 8, a layer's parameters included.
+    /// The number of inputs, from 1 to 8, including a layer's parameters.
     pub input_count: usize,
-    /// 1 to 8; a layer has one.
+    /// The number of outputs, from 1 to 8. An op that is used as a layer has one output.
     pub output_count: usize,
-    /// NULL if every output has the shape of the first input.
+    /// Infers the shapes of the outputs. May be NULL if every output has the shape of the first input.
     pub shape: px_op_shape_callback,
+    /// Computes the outputs.
     pub forward: px_op_callback,
-    /// May be NULL if no gradient has to pass through the op.
+    /// Computes the gradients of the inputs. May be NULL if no gradient has to pass through the op.
     pub backward: px_op_callback,
-    /// Shares the output's relevance among the inputs. May be NULL if none has to pass through the op.
+    /// Distributes the output's relevance among the inputs. May be NULL if no relevance has to pass through
+    /// the op.
     pub relevance: px_op_callback,
-    /// May be NULL. Runs once the op is unregistered and no model has it; never if registering fails.
+    /// Runs once the op has been unregistered and no model uses it. It never runs if registration fails. May
+    /// be NULL.
     pub release: px_release_callback,
+    /// The `user` argument of all callbacks.
     pub user: *mut c_void,
 }
 
@@ -84,14 +90,16 @@ const EMPTY: px_op_definition = px_op_definition {
     user: std::ptr::null_mut(),
 };
 
-/// How many names the registry has. It only grows, and the built-in ops come first.
+/// Returns the number of op names in the registry. The number never decreases, and the built-in ops come
+/// first.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_op_count(out: Option<&mut MaybeUninit<usize>>) -> px_status {
     guard("px_op_count", || produce("out", out, || Ok(registry::count())))
 }
 
-/// An op's name, in static storage. A built-in one is its function without the prefix, and then
-/// its constant if it has one: "softmax", "unary.gelu_tanh".
+/// Returns the name of the op at `index` in the registry. The string is static. A built-in op's name is the
+/// name of its function without the prefix, followed by its constant if it has one, as in "softmax" and
+/// "unary.gelu_tanh".
 #[unsafe(no_mangle)]
 pub extern "C" fn px_op_name(
     index: usize,
@@ -100,8 +108,8 @@ pub extern "C" fn px_op_name(
     guard("px_op_name", || produce("out", out, || Ok(registry::name(index)?.as_ptr())))
 }
 
-/// Gives 1 if the device runs the op on that dtype, and 0 if not. An unknown name is
-/// PX_ERROR_NOT_FOUND.
+/// Returns whether `device` can run the op `name` on `dtype`. Fails with PX_ERROR_NOT_FOUND if no op has that
+/// name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_op_supported(
     device: *mut px_device,
@@ -118,8 +126,9 @@ pub unsafe extern "C" fn px_op_supported(
     })
 }
 
-/// Adds an op to the whole process, for one kind of device and the dtype of its first input and
-/// its outputs. Register the name again for others. The definition is copied.
+/// Registers a custom op under `name` for the whole process. The registration covers one `kind` of device and
+/// one `dtype`, which is the dtype of the op's first input and of its outputs. Register the same name again
+/// for other kinds and dtypes. `definition` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_op_register(
     name: *const c_char,
@@ -148,7 +157,7 @@ pub unsafe extern "C" fn px_op_register(
     })
 }
 
-/// Undoes one px_op_register. Models that have the op keep it.
+/// Removes one registration made by px_op_register. Models that already use the op keep it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_op_unregister(
     name: *const c_char,
@@ -166,7 +175,7 @@ pub unsafe extern "C" fn px_op_unregister(
     })
 }
 
-/// Runs a custom op's forward pass, after the checks that every op gets.
+/// Runs the forward pass of the custom op `name`, after validating the operands as for any other op.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_op_call(
     device: *mut px_device,

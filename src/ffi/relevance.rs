@@ -10,50 +10,58 @@ use crate::device::{Applied, Bound};
 
 use crate::ops::relevance::{LinearMap, Rule};
 
-/// A PX_LRP_GATE_ constant: the sign that lets an element pass.
+/// The sign that a gating element must have for relevance to pass: a PX_LRP_GATE_ constant.
 pub type px_lrp_gate = u32;
 
 pub const PX_LRP_GATE_NONE: px_lrp_gate = 0;
 pub const PX_LRP_GATE_POSITIVE: px_lrp_gate = 1;
 pub const PX_LRP_GATE_NEGATIVE: px_lrp_gate = 2;
 
-/// A PX_LRP_RULE_ constant: how a dense layer or a convolution shares an output's relevance among
-/// its inputs. Each gets a term over the stabilized sum of the terms and of a part of the bias.
+/// A rule of layer-wise relevance propagation (LRP): a PX_LRP_RULE_ constant. It decides how a dense layer or
+/// a convolution distributes an output's relevance among its inputs. Each input has a term, and its share is
+/// that term divided by the stabilized sum of all terms and a part of the bias.
 pub type px_lrp_rule = u32;
 
-/// The terms are `x w`.
+/// Each term is the input times its weight, `x w`.
 pub const PX_LRP_RULE_EPSILON: px_lrp_rule = 0;
-/// Those of the output's sign count `1 + gamma` times.
+/// Terms that have the sign of the output are weighted by `1 + gamma`.
 pub const PX_LRP_RULE_GAMMA: px_lrp_rule = 1;
-/// The positive ones share `alpha` times the relevance, and the negative ones `-beta` times.
+/// The positive terms share `alpha` times the relevance, and the negative terms share `-beta` times the
+/// relevance.
 pub const PX_LRP_RULE_ALPHA_BETA: px_lrp_rule = 2;
-/// The positive ones share all of it.
+/// The positive terms share all of the relevance.
 pub const PX_LRP_RULE_Z_PLUS: px_lrp_rule = 3;
-/// For inputs within bounds, such as pixels: `(x - low) max(w, 0) + (x - high) min(w, 0)`, without the bias.
+/// The rule for bounded inputs, such as pixels. Each term is `(x - low) max(w, 0) + (x - high) min(w, 0)`,
+/// and the bias is ignored.
 pub const PX_LRP_RULE_Z_BOX: px_lrp_rule = 4;
-/// Every term is 1, without the bias.
+/// Every term is 1, and the bias is ignored.
 pub const PX_LRP_RULE_FLAT: px_lrp_rule = 5;
 
+/// An LRP rule and its settings.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_lrp_options {
     pub struct_size: usize,
-    /// PX_LRP_RULE_EPSILON.
+    /// The rule to apply. Default: PX_LRP_RULE_EPSILON.
     pub rule: px_lrp_rule,
-    /// 1 leaves the bias out of the sums, so that it absorbs no relevance; 0.
+    /// Whether to leave the bias out of the sums, so that it absorbs no relevance. Default: 0.
     pub ignore_bias: px_bool,
-    /// The stabilizer; 1e-6.
+    /// The stabilizer of the divisions. Default: 1e-6.
     pub eps: f64,
-    /// At least 0; 0.25.
+    /// The gamma of the gamma rule, which must be at least 0. Default: 0.25.
     pub gamma: f64,
-    /// `alpha - beta` is 1, and beta at least 0; 2 and 1.
+    /// The alpha of the alpha-beta rule. `alpha - beta` must be 1. Default: 2.
     pub alpha: f64,
+    /// The beta of the alpha-beta rule, which must be at least 0. Default: 1.
     pub beta: f64,
-    /// The bounds of the input. They are NaN by default, which the box rule refuses.
+    /// The lower bound of the input. The box rule rejects NaN, so it requires both bounds to be set.
+    /// Default: NaN.
     pub low: f64,
+    /// The upper bound of the input. Default: NaN.
     pub high: f64,
-    /// Where not NULL, they replace `low` and `high`: floats that broadcast to the input.
+    /// A float tensor of lower bounds that broadcasts to the input, and replaces `low`. Default: NULL.
     pub lows: *const px_tensor,
+    /// A float tensor of upper bounds that broadcasts to the input, and replaces `high`. Default: NULL.
     pub highs: *const px_tensor,
 }
 
@@ -73,7 +81,7 @@ const DEFAULTS: px_lrp_options = px_lrp_options {
     highs: std::ptr::null(),
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_options_init(
     options: *mut px_lrp_options,
@@ -85,11 +93,13 @@ pub unsafe extern "C" fn px_lrp_options_init(
     })
 }
 
-/// `out = relevance / stab(z)` for floats of one shape, where `stab(z)` is `z + eps` for `z >= 0` and
-/// `z - eps` otherwise; 0 if that is 0. With a gate, an element is exactly 0 unless `gating`, which is
-/// like `z`, has that sign; without one `gating` is NULL. In place.
+/// Computes `out = relevance / stab(z)` for float tensors of the same shape. `stab(z)` is `z + eps` for
+/// `z >= 0`, and `z - eps` otherwise. Where `stab(z)` is 0, the result is 0. If `gate` selects a sign, the
+/// result is exactly 0 wherever `gating` does not have that sign. `gating` has the shape and dtype of `z`,
+/// and must be NULL without a gate. Supports in-place operation.
 ///
-/// In all px_lrp_ functions relevance, given or returned, may be f32 beside half activations.
+/// In all px_lrp_ functions, both input and output relevance may be f32 if the activations are half
+/// precision.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_stabilized_divide(
     device: *mut px_device,
@@ -111,7 +121,8 @@ pub extern "C" fn px_lrp_stabilized_divide(
     })
 }
 
-/// Takes the relevance of the outputs of px_linear, before any activation, to `x`. `bias` may be NULL.
+/// Propagates relevance backward through px_linear. `relevance` belongs to the layer's outputs before any
+/// activation, and `out` receives the relevance of `x`. `bias` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_linear(
     device: *mut px_device,
@@ -139,7 +150,9 @@ pub unsafe extern "C" fn px_lrp_linear(
     })
 }
 
-/// The same for px_conv2d. The padding gets no relevance and counts in no sum.
+/// Propagates relevance backward through px_conv2d. `relevance` belongs to the convolution's outputs, and
+/// `out` receives the relevance of `x`. `bias` may be NULL. The padding receives no relevance, and is left
+/// out of all sums.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_conv2d(
     device: *mut px_device,
@@ -172,7 +185,8 @@ pub unsafe extern "C" fn px_lrp_conv2d(
     })
 }
 
-/// `out = summand * relevance / stab(sum)`: the share of one term of a sum. In place.
+/// Computes the relevance of one term of a sum: `out = summand * relevance / stab(sum)`. Supports in-place
+/// operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_residual(
     device: *mut px_device,
@@ -196,11 +210,13 @@ pub extern "C" fn px_lrp_residual(
     })
 }
 
-/// A flag of px_lrp_bilinear: `a` is (..., m, k) and `b` (..., k, n), with the same leading axes.
+/// A flag of px_lrp_bilinear: the product is a matrix product. `a` has shape (..., m, k), and `b` has shape
+/// (..., k, n) with the same leading axes.
 pub const PX_LRP_MATRIX_PRODUCT: u64 = 1;
 
-/// For a product of two activations, by default of their elements: each factor gets its terms times
-/// `relevance / stab(2 * product)`. Either output may be NULL.
+/// Propagates relevance backward through the product of two activations `a` and `b`, which is elementwise by
+/// default. Each factor receives its terms times `relevance / stab(2 * product)`. Either of `out_a` and
+/// `out_b` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_bilinear(
     device: *mut px_device,
@@ -224,8 +240,9 @@ pub extern "C" fn px_lrp_bilinear(
     })
 }
 
-/// `out = x * (relevance - y * sum(relevance))` along an axis, where `y` is the px_softmax of `x`; 0
-/// where `y` is 0. In place.
+/// Propagates relevance backward through px_softmax: `out = x * (relevance - y * sum(relevance))`, with the
+/// sum along `axis`. `y` is the softmax of `x`. The result is 0 wherever `y` is 0. Supports in-place
+/// operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_softmax(
     device: *mut px_device,
@@ -246,8 +263,8 @@ pub extern "C" fn px_lrp_softmax(
     })
 }
 
-/// Takes the relevance of the outputs of px_pool2d to `x`: all to the winner of a maximum, and by the
-/// epsilon rule for an average.
+/// Propagates relevance backward through px_pool2d, from its outputs to `x`. Max pooling gives all relevance
+/// to the largest element, and average pooling uses the epsilon rule.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_pool2d(
     device: *mut px_device,

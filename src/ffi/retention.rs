@@ -8,14 +8,14 @@ use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::retention::*;
 
-/// RetNet's retention: for each head, `S[t] = decay S[t-1] + k[t]' v[t]` and `y[t] = q[t] S[t]`. Time
-/// and memory are linear in the length, and a step has no effect on earlier ones, even if it is NaN.
+/// Computes RetNet's retention for each head: `S[t] = decay S[t-1] + k[t]^T v[t]` and `y[t] = q[t] S[t]`.
+/// Time and memory are linear in the sequence length. A step never affects earlier steps, even if it is NaN.
 ///
-/// `q` and `k` are floats of (batch, length, heads, key channels), with up to 64 heads; `v` and `y` are
-/// (batch, length, heads, value channels). `decays` is host memory with a value from 0 to 1 for each head,
-/// or with none for `1 - 2^(-5 - head)`. `initial_state` is NULL for zeros, and `final_state` is NULL
-/// or may equal it. Both are (batch, heads, key channels, value channels), of `q`'s dtype or f32 beside a
-/// half one.
+/// `q` and `k` are float tensors of shape (batch, length, heads, key channels), with up to 64 heads. `v` and
+/// `y` have shape (batch, length, heads, value channels). `decays` is a host array with a value from 0 to 1
+/// for each head. If it is empty, the decays are `1 - 2^(-5 - head)`. `initial_state` may be NULL, which
+/// means zeros. `final_state` may be NULL, and may overwrite `initial_state`. Both states have shape
+/// (batch, heads, key channels, value channels) and the dtype of `q`, or f32 if `q` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_forward(
     device: *mut px_device,
@@ -39,8 +39,9 @@ pub unsafe extern "C" fn px_retnet_forward(
     })
 }
 
-/// The gradients of px_retnet_forward, from the same inputs. `dfinal_state` may be NULL for zeros, and each
-/// output may be NULL. All have the dtype of `q`, or f32 beside a half one.
+/// Computes the gradients of px_retnet_forward from the inputs of the forward pass. `dfinal_state` may be
+/// NULL, which means zeros. Each output may be NULL. All gradients have the dtype of `q`, or f32 if `q` is
+/// half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_backward(
     device: *mut px_device,
@@ -73,10 +74,10 @@ pub unsafe extern "C" fn px_retnet_backward(
     })
 }
 
-/// The relevance of px_retnet_forward, from the same inputs and its output `y`. The readout takes the
-/// bilinear rule, `r_y / stab(2 y)`, and each score's share goes half to its query and half to its
-/// key. The initial state is a constant. Each output may be NULL, and relevance has the dtype of `q`, or
-/// f32 beside a half one.
+/// Propagates relevance backward through px_retnet_forward, given the inputs of the forward pass and its
+/// output `y`. The readout uses the bilinear rule, `r_y / stab(2 y)`, and each score's relevance is split
+/// equally between its query and its key. The initial state is treated as a constant. Each output may be
+/// NULL. Relevance has the dtype of `q`, or f32 if `q` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_lrp(
     device: *mut px_device,
@@ -108,9 +109,10 @@ pub unsafe extern "C" fn px_retnet_lrp(
     })
 }
 
-/// The first half of px_retnet_forward's parallel form, to look at. `scores` is (batch, heads, length,
-/// length), of `q`'s dtype or f32 beside a half one: `decay^(t - s) q[t].k[s]` in row t and column s
-/// up to t, and 0 after it.
+/// Computes the retention scores for inspection. This is the first half of the parallel form of
+/// px_retnet_forward. `scores` has shape (batch, heads, length, length) and the dtype of `q`, or f32 if `q`
+/// is half precision. The entry in row t and column s is `decay^(t - s) q[t].k[s]` for s up to t, and 0
+/// otherwise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_scores(
     device: *mut px_device,
@@ -133,7 +135,8 @@ pub unsafe extern "C" fn px_retnet_scores(
     })
 }
 
-/// The second half: `y = scores v` for each head, all of one dtype.
+/// Computes `y = scores v` for each head, which is the second half of the parallel form of retention. All
+/// three tensors have the same dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_retnet_readout(
     device: *mut px_device,

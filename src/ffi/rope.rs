@@ -6,39 +6,46 @@ use super::{px_device, px_status, px_tensor};
 use crate::base::Result;
 use crate::ops::rope::{Rope, Rotation};
 
-/// A PX_PAIRING_ constant: which two of `n` channels turn together as pair `i`.
+/// Which two of the `n` rotated channels form pair `i` of a rotary embedding: a PX_PAIRING_ constant.
 pub type px_pairing = u32;
 
-/// `i` and `i + n / 2`, as in the Llama of transformers.
+/// Channels `i` and `i + n / 2`, as in the Llama of transformers.
 pub const PX_PAIRING_HALVES: px_pairing = 0;
-/// `2 i` and `2 i + 1`, as in RoFormer and GPT-J.
+/// Channels `2 i` and `2 i + 1`, as in RoFormer and GPT-J.
 pub const PX_PAIRING_NEIGHBOURS: px_pairing = 1;
 
-/// A flag of px_rope: it turns the other way, which is also its backward pass.
+/// A flag of px_rope: rotates in the opposite direction, which also computes the backward pass.
 pub const PX_ROPE_INVERSE: u64 = 1;
 
+/// The options of a rotary position embedding.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_rope_options {
     pub struct_size: usize,
-    /// PX_PAIRING_HALVES by default.
+    /// Which channels are rotated together. Default: PX_PAIRING_HALVES.
     pub pairing: px_pairing,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
-    /// The even number `n` of a head's first channels that turn; 0, the default, for all.
+    /// The number `n` of leading channels that are rotated in each head. It must be even, and 0 means all
+    /// channels. Default: 0.
     pub channels: i64,
-    /// Pair `i` turns by `theta^(-2 i / n)` radians per position; 10000.
+    /// The base of the frequencies: pair `i` rotates by `theta^(-2 i / n)` radians per position.
+    /// Default: 10000.
     pub theta: f64,
-    /// Divides those frequencies, for a longer context; 1.
+    /// A factor by which the frequencies are divided, to extend the context. Default: 1.
     pub stretch: f64,
-    /// Unless both are 0, the default: pairs whose wavelength in positions is below the short one
-    /// are not stretched, those above the long one are, and between them the two frequencies mix
-    /// linearly in the unstretched one, as in Llama 3.
+    /// Llama 3's frequency scaling, which is off if both wavelengths are 0. Pairs whose wavelength, in
+    /// positions, is below `short_wavelength` are not stretched. Default: 0.
     pub short_wavelength: f64,
+    /// Pairs whose wavelength is above `long_wavelength` are fully stretched. Between the two wavelengths,
+    /// the stretched and the original frequency are blended, with a weight that is linear in the original
+    /// frequency. Default: 0.
     pub long_wavelength: f64,
-    /// Unless both are 0, the default: the pairs up to the start are not stretched, those from the end on are,
-    /// and between them the two frequencies mix linearly in the pair's number, as in YaRN.
+    /// YaRN's frequency scaling, which is off if both ends of the ramp are 0. Pairs with an index up to
+    /// `ramp_start` are not stretched. Default: 0.
     pub ramp_start: f64,
+    /// Pairs with an index from `ramp_end` on are fully stretched. Between the two ends, the stretched and
+    /// the original frequency are blended, with a weight that is linear in the pair's index. Default: 0.
     pub ramp_end: f64,
 }
 
@@ -57,7 +64,7 @@ const DEFAULTS: px_rope_options = px_rope_options {
     ramp_end: 0.0,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_rope_options_init(
     options: *mut px_rope_options,
@@ -69,10 +76,12 @@ pub unsafe extern "C" fn px_rope_options_init(
     })
 }
 
-/// Rotary position embedding: turns each pair `(a, b)` to `(a cos - b sin, a sin + b cos)`, by its
-/// position times its frequency. `x` and `out` are floats of (batch, length, heads, channels), with up
-/// to 256 channels. `positions` are integers that broadcast to (batch, length), or NULL for 0, 1, 2...
-/// `flags` is 0 or PX_ROPE_INVERSE. In place.
+/// Applies a rotary position embedding. Each pair of channels `(a, b)` becomes
+/// `(a cos - b sin, a sin + b cos)`, where the angle is the position times the pair's frequency.
+///
+/// `x` and `out` are float tensors of shape (batch, length, heads, channels), with up to 256 channels.
+/// `positions` is an integer tensor that broadcasts to (batch, length), or NULL for 0, 1, 2 and so on.
+/// `flags` is 0 or PX_ROPE_INVERSE. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_rope(
     device: *mut px_device,

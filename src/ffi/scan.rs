@@ -56,16 +56,18 @@ impl Holder {
     }
 }
 
-/// Mamba's selective scan. With `delta = softplus(z)`, for each channel:
+/// Computes Mamba's selective scan. For each channel, with `delta = softplus(z)`, it computes
 /// `h[t] = exp(delta[t] a) h[t-1] + delta[t] b[t] x[t]` and `y[t] = c[t].h[t] + d x[t]`.
 ///
-/// `x`, `z` and `y` are (batch, length, channels), and `b` and `c` (batch, length, states) with 1 to
-/// 256 states, all f32, f16 or bf16. `a` is (channels, states) and `d` (channels) or NULL; they may
-/// be f32 beside a half `x`. A positive element of `a` is a PX_ERROR_DATA.
+/// `x`, `z` and `y` have shape (batch, length, channels). `b` and `c` have shape (batch, length, states),
+/// with 1 to 256 states. All five are f32, f16 or bf16. `a` has shape (channels, states), and `d` has shape
+/// (channels) or is NULL. `a` and `d` may be f32 if `x` is half precision. Fails with PX_ERROR_DATA if an
+/// element of `a` is positive.
 ///
-/// The states are f32 of (batch, channels, states). As in every scan, `initial_state` is NULL for
-/// zeros, which stand for an empty past, and `final_state` is NULL or may equal it. A sequence that
-/// is fed in pieces gives the same bits as when it is fed whole.
+/// `initial_state` and `final_state` are f32 tensors of shape (batch, channels, states). As in every scan,
+/// `initial_state` may be NULL, which means zeros and starts a new sequence. `final_state` may be NULL, and
+/// may overwrite `initial_state`. Processing a sequence in chunks gives bit-identical results to processing
+/// it whole.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mamba_forward(
     device: *mut px_device,
@@ -89,9 +91,9 @@ pub extern "C" fn px_mamba_forward(
     })
 }
 
-/// The gradients of px_mamba_forward, each like its operand; `da` and `dd` may be f32 beside a half
-/// `x`. Each output may be NULL. `dfinal_state` is NULL, or the `dinitial_state` of the piece that
-/// follows. The states are computed again, so the forward pass need not have run.
+/// Computes the gradients of px_mamba_forward. Each gradient has the shape and dtype of its operand, but `da`
+/// and `dd` may be f32 if `x` is half precision. Each output may be NULL. `dfinal_state` is NULL, or the
+/// `dinitial_state` of the following chunk. The states are recomputed, so the forward pass need not have run.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mamba_backward(
     device: *mut px_device,
@@ -131,10 +133,11 @@ pub extern "C" fn px_mamba_backward(
     })
 }
 
-/// The relevance of `x`, from that of the `y` which px_mamba_forward wrote. `delta`, `a`, `b` and `c`
-/// count as constants (MambaLRP, Jafari et al. 2024), so `y` is a sum of terms in `x`, and each gets
-/// its value times `relevance / stab(y)`. What an initial state added to `y` keeps its share.
-/// `relevance` and `out` are like `x`, or f32 beside a half one. `eps` is at least 0.
+/// Computes the relevance of `x` from the relevance of `y`, the output of px_mamba_forward. `delta`, `a`, `b`
+/// and `c` are treated as constants (MambaLRP, Jafari et al. 2024). `y` is then a sum of terms that are
+/// linear in `x`, and each term receives its value times `relevance / stab(y)`. The contribution of an
+/// initial state to `y` absorbs its share. `relevance` and `out` have the shape and dtype of `x`, but may be
+/// f32 if `x` is half precision. `eps` must be at least 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mamba_lrp(
     device: *mut px_device,
@@ -167,11 +170,13 @@ pub extern "C" fn px_mamba_lrp(
     })
 }
 
-/// Filters each channel on its own: `y[t] = bias + sum(weight[j] x[t - (kernel - 1) + j])`.
+/// Computes a causal depthwise convolution, which filters each channel separately:
+/// `y[t] = bias + sum(weight[j] x[t - (kernel - 1) + j])`.
 ///
-/// `x` and `y` are (batch, length, channels) in f32, f16 or bf16. `weight` is (channels, kernel) with
-/// 1 to 256 taps, and `bias` (channels) or NULL; they may be f32 beside a half `x`. The states are
-/// f32 of (batch, kernel - 1, channels), the latest steps of the input, and work as in px_mamba_forward.
+/// `x` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. `weight` has shape
+/// (channels, kernel), with a kernel size from 1 to 256, and `bias` has shape (channels) or is NULL. Both may
+/// be f32 if `x` is half precision. The states hold the latest steps of the input. They are f32 tensors of
+/// shape (batch, kernel - 1, channels), and work as in px_mamba_forward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_causal_conv1d(
     device: *mut px_device,
@@ -192,7 +197,7 @@ pub extern "C" fn px_causal_conv1d(
     })
 }
 
-/// The gradients of px_causal_conv1d, with operands as in px_mamba_backward.
+/// Computes the gradients of px_causal_conv1d. The operands follow the rules of px_mamba_backward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_causal_conv1d_backward(
     device: *mut px_device,
@@ -222,12 +227,13 @@ pub extern "C" fn px_causal_conv1d_backward(
     })
 }
 
-/// RWKV's token shift: `y[m, :, t] = mu[m] x[t] + (1 - mu[m]) x[t-1]` for each mix `m`, such as
-/// those of r, k and v.
+/// Computes RWKV's token shift, `y[m, :, t] = mu[m] x[t] + (1 - mu[m]) x[t-1]`, for each mix `m`, such as the
+/// mixes for r, k and v.
 ///
-/// `x` is (batch, length, channels) and `y` (mixes, batch, length, channels), in f32, f16 or bf16.
-/// `mu` is (mixes, channels) with at least one mix, and may be f32 beside a half `x`. The states are
-/// f32 of (batch, 1, channels), the latest step of the input, and work as in px_mamba_forward.
+/// `x` has shape (batch, length, channels), and `y` has shape (mixes, batch, length, channels). Both are f32,
+/// f16 or bf16. `mu` has shape (mixes, channels), with at least one mix, and may be f32 if `x` is half
+/// precision. The states hold the latest step of the input. They are f32 tensors of shape
+/// (batch, 1, channels), and work as in px_mamba_forward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_token_shift(
     device: *mut px_device,
@@ -247,8 +253,8 @@ pub extern "C" fn px_rwkv_token_shift(
     })
 }
 
-/// The gradients of px_rwkv_token_shift, with operands as in px_mamba_backward. `dx` is the sum over
-/// the mixes.
+/// Computes the gradients of px_rwkv_token_shift. `dx` is summed over the mixes. The operands follow the
+/// rules of px_mamba_backward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_token_shift_backward(
     device: *mut px_device,
@@ -277,8 +283,8 @@ pub extern "C" fn px_rwkv_token_shift_backward(
     })
 }
 
-/// The relevance of `x` by the epsilon rule, summed over the mixes, from that of the `y` which
-/// px_rwkv_token_shift wrote. The rest is as in px_mamba_lrp.
+/// Computes the relevance of `x` from the relevance of `y`, the output of px_rwkv_token_shift. It uses the
+/// epsilon rule, and sums over the mixes. The other rules are those of px_mamba_lrp.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_token_shift_lrp(
     device: *mut px_device,
@@ -304,15 +310,16 @@ pub extern "C" fn px_rwkv_token_shift_lrp(
     })
 }
 
-/// The time mixing of RWKV-4: `y[t] = sigmoid(r[t]) (a + e^(u + k[t]) v[t]) / (b + e^(u + k[t]))`,
-/// and then `a = e^-w a + e^k[t] v[t]` and `b = e^-w b + e^k[t]`. No exponential overflows.
+/// Computes the time mixing of RWKV-4. Each step outputs `y[t] = sigmoid(r[t]) (a + e^(u + k[t]) v[t]) / (b +
+/// e^(u + k[t]))`, and then updates `a = e^-w a + e^k[t] v[t]` and `b = e^-w b + e^k[t]`. The exponentials
+/// never overflow.
 ///
-/// `r`, `k`, `v` and `y` are (batch, length, channels) in f32, f16 or bf16; without `r` there is no
-/// gate. `w` and `u` are (channels), and may be f32 beside a half `k`. A negative element of `w` is a
-/// PX_ERROR_DATA.
+/// `r`, `k`, `v` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. If `r` is NULL, the
+/// output is not gated. `w` and `u` have shape (channels), and may be f32 if `k` is half precision. Fails
+/// with PX_ERROR_DATA if an element of `w` is negative.
 ///
-/// The states are f32 of (batch, 3, channels), and work as in px_mamba_forward. Their rows are
-/// `a e^-p`, `b e^-p` and a running maximum `p`. Where `b` is 0, nothing has been seen.
+/// The states are f32 tensors of shape (batch, 3, channels), and work as in px_mamba_forward. Their three
+/// rows are `a e^-p`, `b e^-p` and a running maximum `p`. A `b` of 0 means that no step has been processed.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_forward(
     device: *mut px_device,
@@ -335,8 +342,9 @@ pub extern "C" fn px_rwkv_forward(
     })
 }
 
-/// The gradients of px_rwkv_forward, with operands as in px_mamba_backward; `dr` needs `r`. The
-/// gradient of a state is (batch, 2, channels): that of its first two rows, with `p` held constant.
+/// Computes the gradients of px_rwkv_forward. The operands follow the rules of px_mamba_backward, and `dr`
+/// requires `r`. The gradient of a state has shape (batch, 2, channels). It covers the state's first two
+/// rows, with `p` held constant.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_backward(
     device: *mut px_device,
@@ -373,8 +381,8 @@ pub extern "C" fn px_rwkv_backward(
     })
 }
 
-/// The relevance of `v`, which gets all of it, from that of the `y` which px_rwkv_forward wrote for
-/// the same operands. The rest is as in px_mamba_lrp.
+/// Computes the relevance of `v` from the relevance of `y`, the output of px_rwkv_forward for the same
+/// operands. `v` is the only input that receives relevance. The other rules are those of px_mamba_lrp.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_lrp(
     device: *mut px_device,

@@ -10,39 +10,44 @@ use super::{px_model, px_node, px_status};
 use crate::base::Result;
 use crate::nn::{MambaBlock, RwkvBlock};
 
+/// The options of px_model_mamba_block.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_mamba_options {
     pub struct_size: usize,
-    /// The channels of the scan; 0, the default, for twice the input's.
+    /// The number of channels in the scan, where 0 means twice the input's channels. Default: 0.
     pub inner_channels: i64,
-    /// Of each of those channels, up to 256; 16.
+    /// The number of states for each channel of the scan, up to 256. Default: 16.
     pub states: i64,
-    /// The taps of the convolution, up to 256; 4.
+    /// The kernel size of the convolution, up to 256. Default: 4.
     pub kernel: i64,
-    /// The width from which the steps are projected; 0, the default, for a sixteenth of the input's
-    /// channels, rounded up.
+    /// The rank of the projection that computes the step sizes, where 0 means a sixteenth of the input's
+    /// channels, rounded up. Default: 0.
     pub step_rank: i64,
-    /// The channels' steps start evenly spaced in their logarithms between these two, 0.001 and 0.1.
-    /// A channel remembers about the reciprocal of its step.
+    /// The smallest initial step size. The channels' initial step sizes are spaced evenly on a log scale from
+    /// `min_step` to `max_step`. A channel remembers about `1 / step` positions. Default: 0.001.
     pub min_step: f64,
+    /// The largest initial step size. Default: 0.1.
     pub max_step: f64,
-    /// Of the norm; 1e-5.
+    /// The epsilon of the RMS norm. Default: 1e-5.
     pub eps: f64,
 }
 
+/// The options of px_model_rwkv_block.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_rwkv_options {
     pub struct_size: usize,
-    /// The channels of the time mixing; 0, the default, for the input's.
+    /// The number of channels in the time mixing, where 0 means the input's channels. Default: 0.
     pub attention_channels: i64,
-    /// Those of the channel mixing; 0, the default, for four times the input's.
+    /// The number of channels in the channel mixing, where 0 means four times the input's channels.
+    /// Default: 0.
     pub hidden_channels: i64,
-    /// Of the norms; 1e-5.
+    /// The epsilon of the layer norms. Default: 1e-5.
     pub eps: f64,
-    /// Its place in a stack, which sets how its decays and mixes start; 0 of 1.
+    /// The index of this block in its stack, which determines the initial decays and mixes. Default: 0.
     pub block: i64,
+    /// The number of blocks in the stack. Default: 1.
     pub blocks: i64,
 }
 
@@ -68,7 +73,7 @@ const RWKV_DEFAULTS: px_rwkv_options = px_rwkv_options {
     blocks: 1,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_mamba_options_init(
     options: *mut px_mamba_options,
@@ -80,7 +85,7 @@ pub unsafe extern "C" fn px_mamba_options_init(
     })
 }
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_rwkv_options_init(
     options: *mut px_rwkv_options,
@@ -92,8 +97,9 @@ pub unsafe extern "C" fn px_rwkv_options_init(
     })
 }
 
-/// Adds px_causal_conv1d to (batch, length, channels), with "name.weight" of (channels, 1, kernel)
-/// and "name.bias". `name` and `flags` are as for px_model_dense. Not for a model of f64.
+/// Adds a layer that applies px_causal_conv1d to `input`, which has shape (batch, length, channels). Its
+/// parameters are "name.weight", of shape (channels, 1, kernel), and "name.bias". `name` and `flags` work as
+/// in px_model_dense. The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_causal_conv1d(
     model: *mut px_model,
@@ -110,10 +116,10 @@ pub unsafe extern "C" fn px_model_causal_conv1d(
     })
 }
 
-/// Adds a block of Mamba, which keeps the shape (batch, length, channels): an RMS norm, a projection,
-/// the causal convolution with SiLU, the selective scan, a SiLU gate and a projection back, all added
-/// to the input. Its parameters are "name.norm.weight" and "name.mixer.*", as in transformers; a NULL
-/// name becomes a number. Not for a model of f64.
+/// Adds a Mamba block, whose input and result have shape (batch, length, channels). The block applies an RMS
+/// norm, a projection, the causal convolution with SiLU, the selective scan, a SiLU gate and an output
+/// projection, and adds the result to its input. Its parameters are "name.norm.weight" and "name.mixer.*", as
+/// in transformers. If `name` is NULL, the block is named with a number. The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_mamba_block(
     model: *mut px_model,
@@ -146,10 +152,10 @@ pub unsafe extern "C" fn px_model_mamba_block(
     })
 }
 
-/// Adds a block of RWKV-4, which keeps the shape (batch, length, channels): time mixing and then
-/// channel mixing, each after a layer norm and added to its input. Its parameters are "name.ln1.*",
-/// "name.attention.*", "name.ln2.*" and "name.feed_forward.*", as in transformers; a NULL name becomes
-/// a number. Not for a model of f64.
+/// Adds an RWKV-4 block, whose input and result have shape (batch, length, channels). The block applies time
+/// mixing and then channel mixing, each with a layer norm before it and a residual connection around it. Its
+/// parameters are "name.ln1.*", "name.attention.*", "name.ln2.*" and "name.feed_forward.*", as in
+/// transformers. If `name` is NULL, the block is named with a number. The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_rwkv_block(
     model: *mut px_model,

@@ -6,9 +6,9 @@ use super::{px_device, px_status, px_tensor};
 
 use crate::ops::select::TopK;
 
-/// The `k` largest floats along an axis, largest first. NaN ranks highest, and ties go to the first
-/// index. `values` has the dtype of `x` and `indices` i64; both have its shape with `k` along the
-/// axis, and either may be NULL.
+/// Finds the `k` largest elements of the float tensor `x` along `axis`, in descending order. NaN counts as
+/// the largest value, and ties go to the lowest index. `values` has the dtype of `x`, and `indices` is i64.
+/// Both have the shape of `x` with size `k` along the axis, and either may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_top_k(
     device: *mut px_device,

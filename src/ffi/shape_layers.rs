@@ -12,25 +12,26 @@ use crate::graph::NodeId;
 use crate::graph::ops::*;
 use crate::graph::stored::Size;
 
-/// A PX_PAD_ constant: what px_model_pad puts beside `a b c`.
+/// How px_model_pad fills the padding: a PX_PAD_ constant. Each constant shows the result for `a b c`.
 pub type px_pad_mode = u32;
 
-/// `value a b c value`
+/// Pads with a constant: `value a b c value`.
 pub const PX_PAD_CONSTANT: px_pad_mode = 0;
-/// `b a b c b`. The padding must be less than the size.
+/// Mirrors the input: `b a b c b`. The padding must be less than the size of the axis.
 pub const PX_PAD_REFLECT: px_pad_mode = 1;
-/// `a a b c c`
+/// Repeats the edge: `a a b c c`.
 pub const PX_PAD_REPLICATE: px_pad_mode = 2;
-/// `c a b c a`
+/// Wraps around: `c a b c a`.
 pub const PX_PAD_CIRCULAR: px_pad_mode = 3;
 
-/// Adds a layer that gives the elements a new shape, in row-major order. The shape includes the batch.
-/// A size of 0 keeps that of the input's axis at the same position, and one size of -1 takes the rest.
-/// `axis_names` is NULL, or has `rank` entries, each NULL or the name of a variable axis of the model's
-/// inputs, whose size then replaces the entry of `shape`.
+/// Adds a layer that gives the elements of `input` a new `shape`, in row-major order. The shape includes the
+/// batch axis. A size of 0 copies the size of the input's axis at the same position, and one size may be -1,
+/// which is inferred from the others. `axis_names` is NULL or has `rank` entries, each of which is NULL or
+/// the name of a variable axis of the model's inputs. The size of a named axis replaces the corresponding
+/// entry of `shape`.
 ///
-/// This layer and the others that arrange elements take any dtype, and copy nothing where strides
-/// can express their result.
+/// This layer and the others that rearrange elements accept any dtype. They make no copy if their result can
+/// be expressed with strides.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_reshape(
     model: *mut px_model,
@@ -47,9 +48,9 @@ pub unsafe extern "C" fn px_model_reshape(
     })
 }
 
-/// Adds a layer that repeats the input's axes of 1, and adds leading axes, to reach a shape. A size of 0
-/// or -1 keeps the input's own. `axis_names` is as for px_model_reshape, so "batch" gives a parameter to
-/// every sample.
+/// Adds a layer that broadcasts `input` to `shape`, by repeating axes of size 1 and adding leading axes. A
+/// size of 0 or -1 keeps the input's size. `axis_names` works as in px_model_reshape, so the name "batch"
+/// repeats a parameter for every sample.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_expand(
     model: *mut px_model,
@@ -66,7 +67,7 @@ pub unsafe extern "C" fn px_model_expand(
     })
 }
 
-/// Adds a layer that inserts an axis of 1, which has that position in the result.
+/// Adds a layer that inserts an axis of size 1 into `input`. `axis` is the new axis's position in the result.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_unsqueeze(
     model: *mut px_model,
@@ -94,9 +95,9 @@ pub unsafe extern "C" fn px_model_transpose(
     })
 }
 
-/// Adds a layer that keeps the positions `start:end:step` of an axis, as in Python. A negative bound counts
-/// from the end, and one beyond the axis stops at its end: INT64_MAX reaches the last position, and with
-/// a negative step INT64_MIN reaches the first.
+/// Adds a layer that selects the positions `start:end:step` along `axis`, as a Python slice does. A negative
+/// bound counts from the end, and a bound outside the axis is clamped to it. So an `end` of INT64_MAX
+/// includes the last position, and with a negative step an `end` of INT64_MIN includes the first.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_slice(
     model: *mut px_model,
@@ -112,7 +113,8 @@ pub extern "C" fn px_model_slice(
     })
 }
 
-/// Adds a layer that keeps one position of an axis, and drops the axis. A negative index counts from the end.
+/// Adds a layer that selects position `index` along `axis`, and removes that axis. A negative index counts
+/// from the end.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_select(
     model: *mut px_model,
@@ -124,8 +126,8 @@ pub extern "C" fn px_model_select(
     guard("px_model_select", || add_node(model, Select { x: input as NodeId, axis, index }, out))
 }
 
-/// Adds a layer that joins 1 to 1024 nodes along an axis. Their other axes must be equal, and their dtypes
-/// are promoted as in px_model_binary.
+/// Adds a layer that concatenates the 1 to 1024 nodes in `inputs` along `axis`. Their other axes must have
+/// equal sizes, and their dtypes are promoted as in px_model_binary.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_concat(
     model: *mut px_model,
@@ -141,9 +143,9 @@ pub unsafe extern "C" fn px_model_concat(
     })
 }
 
-/// Adds a layer that pads the last axes. As in PyTorch, `pads` has the amounts before and after the last
-/// axis, then those for the axis before it, and so on: left, right, top, bottom. None is negative. `value`
-/// is for PX_PAD_CONSTANT.
+/// Adds a layer that pads the last axes of `input`. As in PyTorch, `pads` lists the amounts before and after
+/// the last axis, then those for the axis before it, and so on: left, right, top, bottom. The amounts must
+/// not be negative. `value` is the fill value of PX_PAD_CONSTANT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_pad(
     model: *mut px_model,
@@ -170,9 +172,9 @@ pub unsafe extern "C" fn px_model_pad(
     })
 }
 
-/// Adds a layer that picks positions of an axis, as NumPy's `take` does: the axes of the integers `indices`
-/// take the place of that axis. A negative index counts from the end, and one out of range is
-/// PX_ERROR_DATA when the model runs.
+/// Adds a layer that selects positions along `axis` of `input`, as NumPy's `take` does. In the result, the
+/// axes of the integer node `indices` replace that axis. A negative index counts from the end. If an index is
+/// out of range, running the model fails with PX_ERROR_DATA.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_gather(
     model: *mut px_model,
@@ -186,8 +188,8 @@ pub extern "C" fn px_model_gather(
     })
 }
 
-/// Adds a layer that converts the elements as px_copy does. A node of the model's own dtype is computed in
-/// the model's precision. No gradient passes between floats and integers.
+/// Adds a layer that casts `input` to `dtype`, by the rules of px_copy. A node that has the model's dtype is
+/// computed in the model's precision. No gradient passes through a cast between floats and integers.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_cast(
     model: *mut px_model,

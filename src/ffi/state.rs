@@ -14,8 +14,8 @@ use crate::base::Turn;
 
 use crate::model::Stream;
 
-/// What a model remembers of a batch of sequences that it gets in pieces: the states of its
-/// recurrences, and attention's keys and values. One model serves any number of them.
+/// A model's cache for a batch of sequences that it processes in chunks: the states of its recurrent layers,
+/// and the keys and values of its attention. One model can be used with any number of states.
 pub struct px_state;
 
 impl Handle for px_state {
@@ -23,9 +23,9 @@ impl Handle for px_state {
     const KIND: usize = 6;
 }
 
-/// Makes a state that has seen nothing; it takes its memory with the first piece. With a `max_length` of 0,
-/// attention's memory grows as it is needed. Otherwise attention gets room for that many positions
-/// of each sequence at once, and takes no more. Free it with px_state_free.
+/// Creates an empty state on `device`. Its memory is allocated with the first chunk. If `max_length` is 0,
+/// the attention cache grows as needed. Otherwise the cache is allocated once, for `max_length` positions of
+/// each sequence, and cannot hold more. Free the state with px_state_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_create(
     device: *mut px_device,
@@ -40,21 +40,22 @@ pub extern "C" fn px_state_create(
     })
 }
 
-/// Frees the state.
+/// Frees a state.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_free(state: *mut px_state) -> px_status {
     guard("px_state_free", || handles::free("state", state))
 }
 
-/// Forgets all pieces, and keeps the memory for new sequences.
+/// Clears all sequences from the state, and keeps its memory for new sequences.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_reset(state: *mut px_state) -> px_status {
     guard("px_state_reset", || handles::get("state", state)?.take(Stream::reset))
 }
 
-/// Cuts each longer sequence to its first `length` positions. Recurrent layers then compute the tokens since
-/// the start of an earlier reply again, with the next call. They cannot go back within what px_model_feed
-/// gave them, except to 0: that is PX_ERROR_UNSUPPORTED, and px_state_clone serves instead.
+/// Truncates each sequence in the state to at most its first `length` positions. In the next call, recurrent
+/// layers then recompute the tokens since the start of an earlier reply. Recurrent layers cannot be rewound
+/// into input from px_model_feed, except to position 0. In that case the call fails with
+/// PX_ERROR_UNSUPPORTED, so use px_state_clone instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_rewind(state: *mut px_state, length: i64) -> px_status {
     guard("px_state_rewind", || {
@@ -63,8 +64,8 @@ pub extern "C" fn px_state_rewind(state: *mut px_state, length: i64) -> px_statu
     })
 }
 
-/// Makes an independent copy of a state, from which its sequences can go on in another way. Free it with
-/// px_state_free.
+/// Creates an independent copy of a state, so that its sequences can be continued in a different way. Free
+/// the copy with px_state_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_clone(
     state: *mut px_state,
@@ -78,8 +79,8 @@ pub extern "C" fn px_state_clone(
     })
 }
 
-/// Gives the length of each sequence, and sets `count` to their number, which is 0 if the state has seen
-/// nothing. With `lengths` NULL and `capacity` 0 it only sets `count`.
+/// Writes the length of each sequence in the state to `lengths`, and the number of sequences to `count`. An
+/// empty state has no sequences. To query only `count`, pass NULL for `lengths` and a `capacity` of 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_state_lengths(
     state: *mut px_state,
@@ -97,7 +98,7 @@ pub unsafe extern "C" fn px_state_lengths(
     })
 }
 
-/// Gives the number of positions of the state's longest sequence, generated tokens included.
+/// Returns the length of the longest sequence in the state, including generated tokens.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_length(
     state: *mut px_state,
@@ -110,13 +111,14 @@ pub extern "C" fn px_state_length(
     })
 }
 
-/// px_model_predict for the next piece of each sequence, which gives what the whole sequences would
-/// give at these positions. The pieces of a state have one batch size. No
-/// layer may look at later positions or be masked, and none that sees a sequence may be custom.
+/// Runs px_model_predict on the next chunk of each sequence, using and updating `state`. The outputs equal
+/// those that the whole sequences would give at these positions. All chunks of a state must have the same
+/// batch size. No layer may look at later positions or use a mask, and no layer that receives a sequence may
+/// be a custom op.
 ///
-/// A piece that fails halfway, for a token out of range or a lack of memory, spoils what recurrent layers
-/// had seen before. Later pieces are then PX_ERROR_STATE until px_state_reset; where a GPU reported
-/// the fault late, their results are unspecified instead.
+/// If a chunk fails partway, because a token is out of range or memory runs out, the states of recurrent
+/// layers are corrupted. Later chunks then fail with PX_ERROR_STATE until you call px_state_reset. If a GPU
+/// reported the error late, their results are unspecified instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_feed(
     model: *mut px_model,

@@ -4,15 +4,18 @@ use std::sync::Arc;
 use super::guard::{User, as_host, guard, last_message};
 use crate::base::log::{self, Sink};
 
-/// PX_OK or a PX_ERROR_ constant.
+/// The result of a call: PX_OK or a PX_ERROR_ constant.
 pub type px_status = i32;
 
+/// The call succeeded.
 pub const PX_OK: px_status = 0;
-/// NULL, an unknown constant or flag, or a number outside its range.
+/// An argument is NULL, an unknown constant or flag, or a number outside its range.
 pub const PX_ERROR_ARGUMENT: px_status = 1;
-/// A handle that has been freed, is of another kind, or never was one.
+/// A handle has been freed, is of the wrong type, or was never valid.
 pub const PX_ERROR_HANDLE: px_status = 2;
+/// A tensor has a shape that the call does not accept.
 pub const PX_ERROR_SHAPE: px_status = 3;
+/// A tensor has a dtype that the call does not accept.
 pub const PX_ERROR_DTYPE: px_status = 4;
 /// An operand belongs to another device.
 pub const PX_ERROR_WRONG_DEVICE: px_status = 5;
@@ -20,34 +23,37 @@ pub const PX_ERROR_WRONG_DEVICE: px_status = 5;
 pub const PX_ERROR_BOUNDS: px_status = 6;
 /// An output overlaps itself or another operand.
 pub const PX_ERROR_OVERLAP: px_status = 7;
+/// The host or the device has too little free memory.
 pub const PX_ERROR_OUT_OF_MEMORY: px_status = 8;
-/// The request is valid, but this device, processor or version cannot do it.
+/// The request is valid, but this device, processor or library version does not support it.
 pub const PX_ERROR_UNSUPPORTED: px_status = 9;
-/// The device or its back end is not there.
+/// The device or its back end is not available.
 pub const PX_ERROR_UNAVAILABLE: px_status = 10;
-/// A fault in the values: a bad index, an integer zero divisor, a loss or gradient that is not
-/// finite. Outputs are unspecified, no update is applied, and the device goes on working.
+/// The data is invalid: for example, an index is out of range, an integer is divided by zero, or a loss or
+/// gradient is not finite. The outputs are unspecified, no update is applied, and the device remains usable.
 pub const PX_ERROR_DATA: px_status = 11;
-/// The system could not read or write a file.
+/// The operating system could not read or write a file.
 pub const PX_ERROR_IO: px_status = 12;
-/// A file is damaged, or of another format.
+/// A file is damaged or has the wrong format.
 pub const PX_ERROR_FORMAT: px_status = 13;
-/// No op, parameter or entry has that name.
+/// No op, parameter or entry has the given name.
 pub const PX_ERROR_NOT_FOUND: px_status = 14;
-/// The call does not fit what came before it.
+/// The call is not valid in the state that earlier calls have left.
 pub const PX_ERROR_STATE: px_status = 15;
-/// The object is in a fit, or in the call that this callback came from; or waiting for it could
-/// deadlock, as when its call has been in a callback for 10 seconds.
+/// The object is in use by a fit, or by the call that invoked the current callback. This error also occurs if
+/// waiting for the object could deadlock, for example when the call that has locked it has been in a callback
+/// for 10 seconds.
 pub const PX_ERROR_BUSY: px_status = 16;
-/// A callback failed; the message has its status.
+/// A callback failed. The error message includes the status that it returned.
 pub const PX_ERROR_CALLBACK: px_status = 17;
-/// A vendor's driver or library failed; the message has its code.
+/// A vendor's driver or library failed. The error message includes the vendor's error code.
 pub const PX_ERROR_BACKEND: px_status = 18;
-/// The device no longer works, and every later call on it says so.
+/// The device has stopped working. Every later call on the device reports this error.
 pub const PX_ERROR_DEVICE_LOST: px_status = 19;
-/// A bug in the library.
+/// The library has an internal bug.
 pub const PX_ERROR_INTERNAL: px_status = 20;
-/// Not an error, and never returned by the library: a callback ends a fit or a generation with it.
+/// A callback returns this status to end a fit or a generation early. It is not an error, and the library
+/// never returns it.
 pub const PX_STOP: px_status = -1;
 
 const NAMES: [&CStr; 21] = [
@@ -74,35 +80,37 @@ const NAMES: [&CStr; 21] = [
     c"PX_ERROR_INTERNAL",
 ];
 
-/// 0 or 1; any other value is refused.
+/// A boolean, which is 0 or 1. Any other value is an error.
 pub type px_bool = u32;
 
-/// A PX_LOG_ constant.
+/// The severity of a log message: a PX_LOG_ constant.
 pub type px_log_level = u32;
 
 pub const PX_LOG_WARNING: px_log_level = 0;
 pub const PX_LOG_INFO: px_log_level = 1;
 
-/// May run on any thread, and must not call the library. The message lasts for the call.
+/// Receives a log message. The callback may run on any thread, and must not call the library. `message` is
+/// valid until the callback returns.
 pub type px_log_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, level: px_log_level, message: *const c_char)>;
 
-/// Describes this thread's last failure in UTF-8, or is empty if it had none. The text lasts until
-/// the thread's next failure.
+/// Returns the UTF-8 message of the last failed call on this thread, or an empty string if no call has
+/// failed. The string is valid until the next failure on this thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_last_error() -> *const c_char {
     last_message()
 }
 
-/// The name of a status's constant, or "unknown status", in static storage.
+/// Returns the name of the constant for `status`, or "unknown status". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_status_name(status: px_status) -> *const c_char {
     let other = if status == PX_STOP { c"PX_STOP" } else { c"unknown status" };
     NAMES.get(status as usize).copied().unwrap_or(other).as_ptr()
 }
 
-/// Sends the library's notes to `callback`, or with NULL nowhere, as at the start. A note that
-/// another thread has begun may still reach the old callback.
+/// Sends the library's log messages to `callback`. If `callback` is NULL, messages are discarded, which is
+/// the initial setting. A message that another thread is already logging may still reach the previous
+/// callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_set_log_callback(
     callback: px_log_callback,

@@ -14,7 +14,7 @@ use crate::io::text::encoding_named;
 
 const MAX_NAMES: usize = 1 << 24;
 
-/// What px_table_load found: the columns' names and classes. It never changes.
+/// An immutable description of a file that px_table_load has read, with the names and classes of its columns.
 pub struct px_table;
 
 impl Handle for px_table {
@@ -31,129 +31,141 @@ pub(super) struct OpenTable {
     names: Vec<Vec<CString>>,
 }
 
-/// A PX_MISSING_ constant: what to do about an empty cell, or one that says NA, NaN, null, ?, #N/A
-/// or the like. A target is never filled.
+/// How to handle a missing value: a PX_MISSING_ constant. A cell is missing if it is empty, or says NA, NaN,
+/// null, ?, #N/A or similar. A missing target is never filled in.
 pub type px_missing = u32;
 
-/// It is PX_ERROR_DATA.
+/// Loading fails with PX_ERROR_DATA.
 pub const PX_MISSING_REFUSE: px_missing = 0;
-/// Its row is left out.
+/// The row is dropped.
 pub const PX_MISSING_DROP: px_missing = 1;
-/// It gets its column's `typical` value.
+/// The cell gets its column's `typical` value: the mean, or the most frequent class.
 pub const PX_MISSING_MEAN: px_missing = 2;
-/// It gets `fill`, or among classes -1.
+/// The cell gets the value of the option `fill`, or -1 in a column of classes.
 pub const PX_MISSING_FILL: px_missing = 3;
 
-/// A PX_SIMILAR_ constant: what to do about labels of one column that differ only in case, in
-/// the width of their letters or by a final period.
+/// How to handle labels in one column that differ only in letter case, in character width or by a final
+/// period: a PX_SIMILAR_ constant.
 pub type px_similar_labels = u32;
 
-/// They are PX_ERROR_DATA. A label still finds the one class of a schema that is like it.
+/// Loading fails with PX_ERROR_DATA. With a schema, a label still matches the one class that is similar to
+/// it.
 pub const PX_SIMILAR_REFUSE: px_similar_labels = 0;
-/// They are one class, spelled as it first was.
+/// The labels become one class, with the spelling that occurs first.
 pub const PX_SIMILAR_MERGE: px_similar_labels = 1;
-/// They are different classes.
+/// The labels are different classes.
 pub const PX_SIMILAR_KEEP: px_similar_labels = 2;
 
-/// A PX_DATES_ constant: what to do about a column of dates, which may have times of day. A date becomes
-/// the days since 1970 on its own clock, so an offset from UTC is ignored. Read them in f64.
+/// How to handle a column of dates, which may include times of day: a PX_DATES_ constant. A date becomes the
+/// number of days since 1970 in its local time, so any UTC offset is ignored. Load dates as f64.
 pub type px_dates = u32;
 
-/// They are PX_ERROR_DATA, unless a schema has the column as dates.
+/// Loading fails with PX_ERROR_DATA, unless a schema defines the column as dates.
 pub const PX_DATES_REFUSE: px_dates = 0;
-/// They are read. The first rows, or else the schema, must show whether 03/04/2025 has the day or the month first.
+/// Dates are read. The first rows, or else the schema, must show whether the day or the month comes first in
+/// a date such as 03/04/2025.
 pub const PX_DATES_DETECT: px_dates = 1;
-/// They are read, and 03/04/2025 is in April.
+/// Dates are read with the day first, so 03/04/2025 is in April.
 pub const PX_DATES_DAY_FIRST: px_dates = 2;
-/// They are read, and 03/04/2025 is in March.
+/// Dates are read with the month first, so 03/04/2025 is in March.
 pub const PX_DATES_MONTH_FIRST: px_dates = 3;
 
-/// A `header_line` of px_table_options. The columns are then "column1", "column2" and so on.
+/// A `header_line` of px_table_options for a file without a header. The columns are then named "column1",
+/// "column2" and so on.
 pub const PX_TABLE_NO_HEADER: i64 = -1;
 
-/// A name finds the column that has just that name, or else the one that differs from it only in
-/// case, spaces, brackets or the signs _ - . #.
+/// The options of px_table_load. A column name in these options matches the column with exactly that name, or
+/// else the column whose name differs only in letter case, spaces, brackets or the characters _ - . #.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_table_options {
     pub struct_size: usize,
-    /// f32, the default, or f64.
+    /// The dtype of the numbers, which is f32 or f64. Default: PX_DTYPE_F32.
     pub dtype: px_dtype,
-    /// PX_MISSING_REFUSE.
+    /// How to handle missing values. Default: PX_MISSING_REFUSE.
     pub missing: px_missing,
-    /// NaN.
+    /// The value that PX_MISSING_FILL puts in a missing cell. Default: NaN.
     pub fill: f64,
-    /// The column for `targets`, or NULL.
+    /// The name of the column to load into `targets`. Default: NULL.
     pub target: *const c_char,
-    /// Those for `features`, in this order. Without any, all but the target, and but a first
-    /// column that has no name.
+    /// The names of the columns to load into `features`, in this order. If there are none, all columns are
+    /// loaded except the target and an unnamed first column. Default: none.
     pub columns: *const *const c_char,
     pub column_count: usize,
-    /// Columns that are not read.
+    /// The names of the columns to skip. Default: none.
     pub ignored: *const *const c_char,
     pub ignored_count: usize,
-    /// Columns whose cells are labels whatever they hold, numbers and "NA" too. Any other holds
-    /// labels if its first rows have words and no number.
+    /// The names of columns whose cells are always read as class labels, even numbers and "NA". Any other
+    /// column is read as labels if its first rows contain words and no number. Default: none.
     pub class_columns: *const *const c_char,
     pub class_column_count: usize,
-    /// NULL, or that of an earlier table in place of all those names. It gives the same columns,
-    /// classes and typical values, and its target is only looked for if `targets` is wanted.
+    /// The schema of an earlier table, used instead of the column names above. It gives the same columns,
+    /// classes and typical values as that table had. The schema's target column is looked up only if
+    /// `targets` is requested. Default: NULL.
     pub schema: *const c_char,
-    /// 0 to find out; or ',', ';', '\t', '|', or ' ' for any number of spaces.
+    /// The separator between cells: ',', ';', '\t', '|', or ' ' for any number of spaces. A value of 0
+    /// detects it. Default: 0.
     pub separator: u32,
-    /// 0 to find out; or '.' or ','. The other may stand between thousands.
+    /// The decimal mark: '.' or ','. The other of the two may appear as a thousands separator. A value of 0
+    /// detects it. Default: 0.
     pub decimal_mark: u32,
-    /// 0 to find out; or a line from 1, or PX_TABLE_NO_HEADER.
+    /// The line number of the header, counted from 1, or PX_TABLE_NO_HEADER. A value of 0 detects it.
+    /// Default: 0.
     pub header_line: i64,
-    /// PX_SIMILAR_REFUSE.
+    /// How to handle labels that are nearly equal. Default: PX_SIMILAR_REFUSE.
     pub similar_labels: px_similar_labels,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
-    /// The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
-    /// "utf-16le". With NULL, the default, a byte-order mark decides, or else it is detected.
+    /// The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or "utf-16le".
+    /// If it is NULL, a byte-order mark decides, and without one the encoding is detected. Default: NULL.
     pub encoding: *const c_char,
-    /// Default: PX_DATES_REFUSE.
+    /// How to handle columns of dates. Default: PX_DATES_REFUSE.
     pub dates: px_dates,
-    /// Whether a feature's label that the schema lacks becomes -1, and is no error. Default: 0.
+    /// Whether a feature's label that is not in the schema becomes -1, instead of being an error. Default: 0.
     pub allow_unknown_labels: px_bool,
 }
 
+/// A summary of how px_table_load read a file.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct px_table_summary {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub rows: u64,
-    /// By PX_MISSING_DROP.
+    /// The number of rows that PX_MISSING_DROP has dropped.
     pub dropped_rows: u64,
-    /// Of the features.
+    /// The number of feature columns.
     pub column_count: usize,
     pub has_target: px_bool,
-    /// These two are as in the options, but never 0.
+    /// The separator that was used, as in px_table_options, but never 0.
     pub separator: u32,
+    /// The header line that was used, as in px_table_options, but never 0.
     pub header_line: i64,
-    /// JSON for px_table_options, to keep with a model. It lasts as long as the table.
+    /// The table's schema as JSON, to store with a model and pass to px_table_options later. The string is
+    /// valid as long as the table is.
     pub schema: *const c_char,
-    /// The name of the encoding in which the file was read, such as "UTF-8". It lasts as long as the table.
+    /// The name of the encoding in which the file was read, such as "UTF-8". The string is valid as long as
+    /// the table is.
     pub encoding: *const c_char,
 }
 
+/// The description of one column of a table.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_column {
-    /// Set by the caller.
+    /// The caller sets this to the size of the struct.
     pub struct_size: usize,
-    /// UTF-8, which lasts as long as the table.
+    /// The column's name in UTF-8. The string is valid as long as the table is.
     pub name: *const c_char,
-    /// 0 for numbers.
+    /// The number of classes, or 0 for a numeric column.
     pub class_count: usize,
-    /// The mean of its values or its most frequent class; NaN if it has neither.
+    /// The mean of the column's values, or its most frequent class. It is NaN if the column has neither.
     pub typical: f64,
-    /// How many of its cells were missing and have been filled.
+    /// The number of missing cells that were filled in.
     pub filled: u64,
-    /// How many of its cells had a label that the schema lacks.
+    /// The number of cells whose label is not in the schema.
     pub unknown: u64,
-    /// Whether its numbers are dates.
+    /// Whether the column holds dates.
     pub is_date: px_bool,
     pub reserved: u32,
 }
@@ -183,7 +195,7 @@ const DEFAULTS: px_table_options = px_table_options {
     allow_unknown_labels: 0,
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_table_options_init(
     options: *mut px_table_options,
@@ -195,13 +207,14 @@ pub unsafe extern "C" fn px_table_options_init(
     })
 }
 
-/// Loads a CSV or TSV file, gzipped or not. It finds the encoding, the
-/// separator, the decimal mark and the header, and passes over a title and empty rows. A value that is
-/// missing, unreadable or ambiguous is PX_ERROR_DATA, with its line and column.
+/// Loads a CSV or TSV file, which may be gzipped, into new tensors. It detects the encoding, the separator,
+/// the decimal mark and the header, and skips a title and empty rows. Fails with PX_ERROR_DATA if a value is
+/// missing, unreadable or ambiguous, and the message gives its line and column.
 ///
-/// `features` is (rows, columns), where a label is the number of its class among the sorted ones.
-/// `targets` is (rows), in i32 if they are classes. Free their buffers with px_buffer_free, and the
-/// table with px_table_free. `targets` and `table` may be NULL.
+/// `features` receives a tensor of shape (rows, columns), in which each label is replaced by the index of its
+/// class in sorted order. `targets` receives a tensor of shape (rows), which is i32 if the targets are
+/// classes. Free both buffers with px_buffer_free, and `table` with px_table_free. `targets` and `table` may
+/// be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_table_load(
     device: *mut px_device,
@@ -237,13 +250,13 @@ pub unsafe extern "C" fn px_table_load(
     })
 }
 
-/// Frees the table and its strings, but not its tensors.
+/// Frees a table and its strings, but not the tensors that were loaded with it.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_table_free(table: *mut px_table) -> px_status {
     guard("px_table_free", || handles::free("table", table))
 }
 
-/// Says how the file was read.
+/// Returns a summary of how the table's file was read.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_table_summarize(
     table: *mut px_table,
@@ -268,7 +281,8 @@ pub unsafe extern "C" fn px_table_summarize(
     })
 }
 
-/// Describes a column of the features, or with their count as `index` the target.
+/// Describes the feature column at `index`. An `index` equal to the number of feature columns selects the
+/// target column.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_table_column(
     table: *mut px_table,
@@ -293,7 +307,8 @@ pub unsafe extern "C" fn px_table_column(
     })
 }
 
-/// The label of a class of that column, in UTF-8. It lasts as long as the table.
+/// Returns the UTF-8 label of class `class_index` in the column at `index`, which is counted as in
+/// px_table_column. The string is valid as long as the table is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_table_class_name(
     table: *mut px_table,

@@ -13,7 +13,7 @@ use crate::base::{Dims, Dtype, MAX_RANK, Result, ensure};
 use crate::device::{Device, expect_bytes};
 use crate::memory::{MemoryKind, Tensor, View};
 
-/// A PX_DTYPE_ constant.
+/// The element type of a tensor: a PX_DTYPE_ constant.
 pub type px_dtype = u32;
 
 pub const PX_DTYPE_F32: px_dtype = 0;
@@ -25,44 +25,48 @@ pub const PX_DTYPE_U8: px_dtype = 5;
 pub const PX_DTYPE_I32: px_dtype = 6;
 pub const PX_DTYPE_I64: px_dtype = 7;
 pub const PX_DTYPE_U64: px_dtype = 8;
-/// One byte; anything but 0 is true.
+/// One byte, where any nonzero value is true.
 pub const PX_DTYPE_BOOL: px_dtype = 9;
-/// 4 bits of exponent and 3 of significand, up to 448, with NaN and no infinity. For storage: it
-/// can be copied, filled, gathered and given to px_linear. A cast to it rounds to nearest and saturates,
-/// infinity too.
+/// An 8-bit float with 4 exponent bits and 3 significand bits. Its largest value is 448, and it has NaN but
+/// no infinity. It is a storage type, which can be copied, filled, gathered and passed to px_linear. A cast
+/// to it rounds to nearest and saturates, also for infinity.
 pub const PX_DTYPE_F8E4M3: px_dtype = 10;
 
+/// The maximum number of axes of a tensor.
 pub const PX_MAX_RANK: u32 = 8;
 
-/// A flag of px_tensor: `strides` holds. Without it the elements are contiguous, in row-major order.
+/// A flag of px_tensor: the field `strides` is valid. Without this flag the elements are contiguous, in
+/// row-major order.
 pub const PX_TENSOR_STRIDED: u64 = 1;
 
-/// A view of a buffer. The caller owns the struct and may fill or change it freely; each call
-/// copies and checks it.
+/// A view of a buffer. The caller owns the struct and may fill or change it freely, because each call copies
+/// and validates it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct px_tensor {
     pub buffer: *mut px_buffer,
-    /// In bytes. The first element must be aligned to its size.
+    /// The position of the first element in the buffer, in bytes. The element must be aligned to its size.
     pub offset: u64,
     pub dtype: px_dtype,
-    /// 0 to PX_MAX_RANK.
+    /// The number of axes, from 0 to PX_MAX_RANK.
     pub rank: u32,
+    /// Either 0 or PX_TENSOR_STRIDED.
     pub flags: u64,
     pub shape: [i64; 8],
-    /// In elements, and never negative.
+    /// The stride of each axis, in elements. Strides must not be negative.
     pub strides: [i64; 8],
 }
 
-/// What a backward op does with its outputs: PX_OVERWRITE or PX_ACCUMULATE.
+/// How a backward op writes its outputs: PX_OVERWRITE or PX_ACCUMULATE.
 pub type px_write_mode = u32;
 
-/// The old values are never read.
+/// The results replace the old values, which are never read.
 pub const PX_OVERWRITE: px_write_mode = 0;
+/// The results are added to the old values.
 pub const PX_ACCUMULATE: px_write_mode = 1;
 
-/// Allocates a contiguous tensor of zeros. Free `out->buffer` with px_buffer_free. `shape` may be
-/// NULL at rank 0.
+/// Allocates a contiguous tensor of zeros. `shape` has `rank` entries, and may be NULL if `rank` is 0. Free
+/// `out->buffer` with px_buffer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_alloc(
     device: *mut px_device,
@@ -78,8 +82,8 @@ pub unsafe extern "C" fn px_tensor_alloc(
     })
 }
 
-/// Fills a tensor from `src`, which holds exactly its elements in row-major order, needs no
-/// alignment, and has been consumed on return.
+/// Copies host memory into `tensor`. `src` holds exactly the tensor's elements in row-major order, and needs
+/// no alignment. It may be reused as soon as the call returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_write(
     tensor: Option<&px_tensor>,
@@ -96,7 +100,8 @@ pub unsafe extern "C" fn px_tensor_write(
     })
 }
 
-/// Synchronizes, and copies exactly the tensor's elements to `dst` in row-major order.
+/// Synchronizes the device and copies the elements of `tensor` to the host memory `dst`, in row-major order.
+/// `bytes` must be exactly the size of those elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_read(
     tensor: Option<&px_tensor>,

@@ -12,23 +12,25 @@ use super::{handles, px_bool, px_device, px_status, px_tensor, px_tokenizer};
 use crate::base::Dtype;
 use crate::io::tokenizer::{BatchOptions, Padded};
 
+/// The options of px_tokenizer_encode_batch.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_encode_options {
     pub struct_size: usize,
-    /// PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0.
+    /// A combination of PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0.
     pub flags: u64,
-    /// The most tokens of a row, special ones included. The default, 0, stands for the model's context as
-    /// the tokenizer's folder gives it or, with `truncate`, for the length that sentence-transformers cuts to.
+    /// The maximum number of tokens in a row, including special tokens. A value of 0 means the model's
+    /// context length from the tokenizer's folder or, with `truncate`, the length to which
+    /// sentence-transformers truncates. Default: 0.
     pub max_length: i64,
-    /// Whether to cut the end off a longer text. Of a pair, the longer text is cut first. With the default, 0,
-    /// such a text is PX_ERROR_DATA.
+    /// Whether to cut off the end of a text that is too long. In a pair, the longer text is truncated first.
+    /// Without truncation, encoding such a text fails with PX_ERROR_DATA. Default: 0.
     pub truncate: px_bool,
-    /// Whether to pad to `max_length`, and not to the longest row. Default: 0.
+    /// Whether to pad to `max_length` instead of to the longest row. Default: 0.
     pub pad_to_max_length: px_bool,
     /// Whether the padding comes before the tokens. Default: 0.
     pub pad_left: px_bool,
-    /// 0.
+    /// Reserved. Must be 0.
     pub reserved: u32,
 }
 
@@ -44,7 +46,7 @@ const DEFAULTS: px_encode_options = px_encode_options {
 
 growable!(px_encode_options: 40);
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_encode_options_init(
     options: *mut px_encode_options,
@@ -56,11 +58,11 @@ pub unsafe extern "C" fn px_encode_options_init(
     })
 }
 
-/// Encodes texts into new tensors of i32 and (text_count, length) on `device`, which a text encoder takes as
-/// its inputs: the token ids, the attention mask, which is 0 for padding, and the token types. `pair_count` is
-/// 0, or `pairs` has a second text for each row, as for a reranker. Rows are padded with the tokenizer's padding
-/// token, or with its end token if it has none. `mask` and `token_types` may be NULL. Free the buffer of each
-/// result with px_buffer_free.
+/// Encodes `texts` into the padded inputs of a text encoder. `ids` receives the token ids, `mask` the
+/// attention mask, which is 0 for padding, and `token_types` the token types. Each is a new i32 tensor of
+/// shape (text_count, length) on `device`. `pairs` is empty, or holds a second text for each row, as a
+/// reranker needs. Rows are padded with the tokenizer's padding token, or with its end token if it has no
+/// padding token. `mask` and `token_types` may be NULL. Free the buffer of each result with px_buffer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_encode_batch(
     tokenizer: *mut px_tokenizer,

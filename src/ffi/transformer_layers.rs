@@ -15,8 +15,8 @@ use super::{
 use crate::graph::NodeId;
 use crate::graph::ops::{Attention, AttentionSettings, Input, Linear, Rope, Swiglu};
 
-/// Adds an input of integers, for token ids or a key mask. Calls pass it as (batch, length), with
-/// any length from 1 to `max_length`. Its gradient is 0.
+/// Adds an integer input, for token ids or a key mask. Calls pass it with shape (batch, length), where the
+/// length is from 1 to `max_length`. Its gradient is 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_tokens(
     model: *mut px_model,
@@ -29,9 +29,10 @@ pub extern "C" fn px_model_tokens(
     })
 }
 
-/// Adds px_encoder, which gives (batch, length, channels). Its tables start normal with deviation
-/// 0.02: "name.weight" of (vocabulary, channels) and, unless `position_name` is NULL, one of
-/// (max_length, channels) under that name.
+/// Adds an embedding layer, which applies px_encoder to `tokens` and has a result of shape
+/// (batch, length, channels). The token table is "name.weight", with shape (vocabulary, channels). Unless
+/// `position_name` is NULL, the layer also has a position table under that name, with shape
+/// (max_length, channels). Both are initialized from a normal distribution with standard deviation 0.02.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_embedding(
     model: *mut px_model,
@@ -52,8 +53,8 @@ pub unsafe extern "C" fn px_model_embedding(
     })
 }
 
-/// Adds px_linear without a bias, whose weight is a parameter that the model already has, such as an
-/// embedding's table. The gradients of both uses add up.
+/// Adds a dense layer with tied weights, which applies px_linear without a bias. `weight` is the name of an
+/// existing parameter, such as an embedding table. The gradients from both uses of the parameter are summed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_tied_dense(
     model: *mut px_model,
@@ -74,7 +75,7 @@ pub unsafe extern "C" fn px_model_tied_dense(
     })
 }
 
-/// Adds px_swiglu of two nodes of one shape.
+/// Adds a layer that applies px_swiglu to the nodes `gate` and `up`, which have the same shape.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_swiglu(
     model: *mut px_model,
@@ -87,7 +88,7 @@ pub extern "C" fn px_model_swiglu(
     })
 }
 
-/// Adds px_rope to (batch, length, heads * channels).
+/// Adds a layer that applies px_rope to `input`, which has shape (batch, length, heads * channels).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_rope(
     model: *mut px_model,
@@ -103,9 +104,10 @@ pub unsafe extern "C" fn px_model_rope(
     })
 }
 
-/// Adds px_attention, without projections. `q` and the result are (batch, queries, heads * channels),
-/// and `k` and `v` (batch, keys, key_heads * channels). If those two are PX_NO_NODE, `q` holds all
-/// three side by side. `key_mask` is PX_NO_NODE, or integers or bool of (batch, keys). Dropout acts in training only.
+/// Adds a layer that applies px_attention, without any projections. `q` and the result have shape
+/// (batch, queries, heads * channels). `k` and `v` have shape (batch, keys, key_heads * channels). If both
+/// are PX_NO_NODE, `q` holds the queries, keys and values, concatenated along its last axis. `key_mask` is
+/// PX_NO_NODE, or an integer or bool node of shape (batch, keys). Dropout is applied only in training.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_attention(
     model: *mut px_model,

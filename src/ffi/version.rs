@@ -5,20 +5,21 @@ use super::guard::guard;
 use super::{PX_OK, px_device, px_device_open, px_device_options, px_status};
 use crate::base::ensure;
 
-/// The version of this header. A library serves programs that were built for its major version and
-/// for a minor version up to its own.
+/// The version of this header. A library is compatible with programs that were built for the same major
+/// version and for the same or an earlier minor version.
 pub const PX_VERSION_MAJOR: u32 = 0;
 pub const PX_VERSION_MINOR: u32 = 1;
 pub const PX_VERSION_PATCH: u32 = 0;
 
-/// The library's version as "major.minor.patch", in static storage.
+/// Returns the library's version as "major.minor.patch". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// PX_ERROR_UNSUPPORTED, with both versions in the message, unless this library serves a program that
-/// was built for that version. Bindings call it first, with PX_VERSION_MAJOR and PX_VERSION_MINOR.
+/// Checks that this library is compatible with a program that was built for the version given by `major` and
+/// `minor`. Fails with PX_ERROR_UNSUPPORTED if it is not, and the message names both versions. Language
+/// bindings should call this function first, with PX_VERSION_MAJOR and PX_VERSION_MINOR.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_version_check(major: u32, minor: u32) -> px_status {
     guard("px_version_check", || {
@@ -33,8 +34,8 @@ pub extern "C" fn px_version_check(major: u32, minor: u32) -> px_status {
     })
 }
 
-/// px_version_check, and then px_device_open. In C and C++ a macro turns each call of px_device_open
-/// into this, with the header's version.
+/// Checks the version with px_version_check, and then opens a device with px_device_open. In C and C++, a
+/// macro turns each call of px_device_open into a call of this function with the header's version.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_open_versioned(
     major: u32,

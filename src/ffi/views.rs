@@ -8,8 +8,8 @@ use super::{px_status, px_tensor};
 use crate::base::{Result, ensure};
 use crate::memory::View;
 
-/// Views `count` positions of an axis, from `start`. Like the other views it copies nothing and
-/// shares `tensor->buffer`, and `out` may be `tensor`.
+/// Returns a view of `count` positions along `axis`, beginning at `start`. Like the other view functions, it
+/// copies nothing: the result shares `tensor->buffer`, and `out` may point to `tensor`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_view_slice(
     tensor: *const px_tensor,
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn px_view_slice(
     guard("px_view_slice", || unsafe { derive_view(tensor, out, slice) })
 }
 
-/// Views a tensor with two axes exchanged.
+/// Returns a view of `tensor` with `first_axis` and `second_axis` swapped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_view_transpose(
     tensor: *const px_tensor,
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn px_view_transpose(
     guard("px_view_transpose", || unsafe { derive_view(tensor, out, swap) })
 }
 
-/// Views a contiguous tensor under another shape with as many elements.
+/// Returns a view of a contiguous `tensor` with a new `shape`, which must have the same number of elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_view_reshape(
     tensor: *const px_tensor,

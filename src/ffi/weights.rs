@@ -6,18 +6,21 @@ use super::model::open_model;
 use super::{px_model, px_status};
 use crate::model::WeightsOptions;
 
-/// A flag of px_weights_options: a parameter that the file lacks keeps its values.
+/// A flag of px_weights_options: a parameter that is missing from the file keeps its values.
 pub const PX_WEIGHTS_ALLOW_MISSING: u64 = 1;
-/// A flag of px_weights_options: an entry that no parameter has the name of is passed over.
+/// A flag of px_weights_options: an entry of the file that matches no parameter is skipped.
 pub const PX_WEIGHTS_ALLOW_UNEXPECTED: u64 = 2;
 
-/// PX_NAME_MISSING or PX_NAME_UNEXPECTED.
+/// How a name differs between a model and a file of weights: PX_NAME_MISSING or PX_NAME_UNEXPECTED.
 pub type px_name_mismatch = u32;
 
+/// The model has the parameter, but the file does not.
 pub const PX_NAME_MISSING: px_name_mismatch = 0;
+/// The file has the entry, but the model does not.
 pub const PX_NAME_UNEXPECTED: px_name_mismatch = 1;
 
-/// The name is as in the file, and lasts for the call. Anything but PX_OK ends the loading.
+/// Receives a missing or unexpected name. `name` is spelled as in the file, and is valid until the callback
+/// returns. Any status other than PX_OK aborts the loading.
 pub type px_name_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -26,16 +29,19 @@ pub type px_name_callback = Option<
     ) -> px_status,
 >;
 
+/// The options of px_model_load_weights.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_weights_options {
     pub struct_size: usize,
-    /// PX_WEIGHTS_ flags; 0.
+    /// A combination of PX_WEIGHTS_ flags. Default: 0.
     pub flags: u64,
-    /// NULL, or what the file has before each name, such as "module.".
+    /// A prefix that every name in the file has, such as "module.". Default: NULL.
     pub prefix: *const c_char,
-    /// May be NULL. Hears of each missing and each unexpected name, allowed or not.
+    /// A callback that receives each missing and each unexpected name, whether or not the flags allow it.
+    /// Default: NULL.
     pub report: px_name_callback,
+    /// The `user` argument of `report`. Default: NULL.
     pub report_user: *mut c_void,
 }
 
@@ -49,7 +55,7 @@ const DEFAULTS: px_weights_options = px_weights_options {
     report_user: std::ptr::null_mut(),
 };
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_weights_options_init(
     options: *mut px_weights_options,
@@ -61,10 +67,11 @@ pub unsafe extern "C" fn px_weights_options_init(
     })
 }
 
-/// Sets the parameters, by name, from a PyTorch state dict in a safetensors file, or in a folder of
-/// shards with their index. Shapes must be equal, and any float dtype is cast. Missing or unexpected
-/// names are PX_ERROR_NOT_FOUND unless allowed, and so is a file without any of the model's. After
-/// an error the model is as it was, for which the call holds a second copy of the parameters.
+/// Loads the model's parameters, by name, from a PyTorch state dict. `path` is a safetensors file, or a
+/// folder of shards with their index. Shapes must match, and any float dtype is cast. Fails with
+/// PX_ERROR_NOT_FOUND if a name is missing or unexpected and the flags do not allow that, or if the file has
+/// none of the model's parameters. If the call fails, the model is unchanged. To guarantee that, the call
+/// holds a second copy of the parameters while it runs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_weights(
     model: *mut px_model,

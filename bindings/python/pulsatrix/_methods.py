@@ -50,12 +50,14 @@ if TYPE_CHECKING:
 
 class BlasMethods(Child):
     def gemm(self, alpha: float, a: Operand, b: Operand, beta: float, c: Operand) -> None:
-        """`c = alpha * a b + beta * c`, for `a` of (..., m, k), `b` of (..., k, n) and `c` of
-        (..., m, n). Leading axes are a batch and broadcast; a transpose is a view. With
-        `beta` 0, `c` is not read, and with `alpha` 0, `a` and `b` are not.
+        """Computes the matrix product `c = alpha * a b + beta * c`. `a` has shape (..., m, k),
+        `b` has shape (..., k, n), and `c` has shape (..., m, n). The leading axes are batch
+        axes, and broadcast. To transpose a matrix, pass a transposed view. If `beta` is 0,
+        `c` is not read. If `alpha` is 0, `a` and `b` are not read.
 
-        Takes floats and integers, for which `alpha` and `beta` must be values of `c`'s
-        dtype. `c` may be f32 for half factors and i32 for 8-bit ones.
+        The tensors hold floats or integers. For integers, the dtype of `c` must represent
+        `alpha` and `beta` exactly. `c` may be f32 if `a` and `b` are half precision, and i32
+        if they are 8-bit integers.
         """
         call = Call(self.device)
         check(lib.px_blas_gemm(self.c, alpha, call.tensor(a), call.tensor(b), beta, call.tensor(c)))
@@ -63,10 +65,10 @@ class BlasMethods(Child):
     def dot(
         self, x: Operand | None, y: Operand | None = None, *, out: Operand | None = None
     ) -> Tensor:
-        """The sum of the products of two float or integer tensors of one shape. `out` is a
-        single element of their dtype, or of a wider one of the same sort. Floats are
-        multiplied and summed as precisely as their own dtype is computed, whatever that of
-        `out`; so too in `Blas.nrm2`.
+        """Computes the dot product of `x` and `y`, which are float or integer tensors of the
+        same shape. `out` is a single element of their dtype, or of a wider dtype of the same
+        category. Floats are multiplied and summed in the precision in which the inputs'
+        dtype is computed, whatever the dtype of `out`. The same holds for `Blas.nrm2`.
 
         Returns `out`, which is allocated if it is not given.
         """
@@ -79,8 +81,9 @@ class BlasMethods(Child):
         return out
 
     def nrm2(self, x: Operand, *, out: Operand | None = None) -> Tensor:
-        """The Euclidean norm of all of a float tensor, even where its squares overflow or
-        vanish. `out` is a single element of its dtype, or f32 or f64 if that is wider.
+        """Computes the Euclidean norm of all elements of the float tensor `x`. The result is
+        correct even if the squares overflow or underflow. `out` is a single element of the
+        dtype of `x`, or of f32 or f64 if that is wider.
 
         Returns `out`, which is allocated if it is not given.
         """
@@ -93,76 +96,84 @@ class BlasMethods(Child):
         return out
 
     def axpy(self, alpha: float, x: Operand | None = None, y: Operand | None = None) -> None:
-        """`y += alpha * x`, with the dtypes of `Blas.gemm`. In place."""
+        """Computes `y += alpha * x`, for the dtypes that `Blas.gemm` accepts. Supports in-place
+        operation.
+        """
         call = Call(self.device)
         check(lib.px_blas_axpy(self.c, alpha, call.tensor(x), call.tensor(y)))
 
     def scal(self, alpha: float, x: Operand) -> None:
-        """`x *= alpha`, for floats, or for integers whose dtype holds `alpha`."""
+        """Computes `x *= alpha`. `x` holds floats, or integers whose dtype represents `alpha`
+        exactly.
+        """
         call = Call(self.device)
         check(lib.px_blas_scal(self.c, alpha, call.tensor(x)))
 
 
 class ModelMethods(Child):
     def quantize(self, quantization: Quantization) -> None:
-        """Quantizes the weights of the model's dense layers and its tables of tokens. A
-        language model gets the mix of formats that llama.cpp would give it, with more bits
-        where they matter most. A matrix whose rows are not a multiple of 32 weights stays as
-        it is, and so does one that is quantized already.
+        """Quantizes the weights of the model's dense layers and token embeddings. A language
+        model gets the mix of formats that llama.cpp would choose, with more bits where they
+        matter most. A matrix is left unchanged if its row length is not a multiple of 32, or
+        if it is already quantized.
 
-        Quantized weights are frozen, and `Model.read_parameter` gives their values.
-        Gradients and relevance pass through them. The gradient is cleared, and views from
-        `Model.parameters` no longer belong to the model. After an error the model is as it
-        was.
+        Quantized weights are frozen, and `Model.read_parameter` returns their values.
+        Gradients and relevance pass through them. The call clears the model's gradient, and
+        detaches earlier views from `Model.parameters` from the model. If the call fails, the
+        model is unchanged.
         """
         check(lib.px_model_quantize(self.c, constant("px_quantization", quantization)))
 
     def set_precision(self, precision: Precision) -> None:
-        """Changes how the model computes from now on. It ends a forward pass that awaits its
-        backward pass.
+        """Sets the precision in which the model computes from now on. A forward pass that is
+        waiting for its backward pass is discarded.
         """
         check(lib.px_model_set_precision(self.c, constant("px_precision", precision)))
 
     def copy_parameters(self, source: Model) -> None:
-        """Gives this model the parameters of `source`, which has the same shapes on any device,
-        in any dtype and perhaps in a fit. No prediction or step of either sees half of the
-        copy.
+        """Copies the parameters of `source` into the model. `source` must have the same
+        parameter shapes, but may be on any device, have any dtype, and be in the middle of a
+        fit. The copy is atomic with respect to the predictions and training steps of both
+        models.
         """
         check(lib.px_model_copy_parameters(self.c, source.c))
 
     def polyak_blend(self, source: Model, tau: float) -> None:
-        """`ops.polyak_blend` on all parameters, running statistics and frozen ones included: it
-        moves a target network toward `source`, which has the same shapes on the same device.
-        No prediction or step of either sees half of it.
+        """Moves the parameters of the model, typically a target network, toward those of
+        `source` by applying `ops.polyak_blend` with `tau`. Running statistics and frozen
+        parameters are included. `source` must have the same parameter shapes, and be on the
+        same device. The update is atomic with respect to the predictions and training steps
+        of both models.
         """
         check(lib.px_model_polyak_blend(self.c, source.c, tau))
 
     def set_rl_loss_options(self, **options: Unpack[RlLossOptions]) -> None:
         """Sets the options of "dqn", "policy_gradient" and "ppo". A call without options
-        restores the defaults. Clones and checkpoints keep them, and a change between steps
-        compiles no plan.
+        restores the defaults. Clones and checkpoints keep the options, and changing them
+        between steps does not compile a new plan.
         """
         call = Call(self.device)
         check(lib.px_model_set_rl_loss_options(self.c, call.options("px_rl_loss_options", options)))
 
     def summarize(self) -> ModelSummary:
-        """Counts what the model has so far."""
+        """Returns the model's current sizes and counters."""
         result = new_result("px_model_summary")
         check(lib.px_model_summarize(self.c, result))
         return read(ModelSummary, result)
 
     def freeze(self, name: str | None = None, *, frozen: bool = True) -> None:
-        """With `frozen` True, the model's steps leave a parameter alone; False undoes that.
-        `name` is that of a parameter, of a layer, or None for all. A frozen parameter's
-        gradient is 0, and takes neither time nor memory. An optimizer only has state for the
-        parameters that it has trained.
+        """Freezes or unfreezes parameters. If `frozen` is True, training steps leave them
+        unchanged, and if `frozen` is False, they are trained again. `name` is the name of a
+        parameter or of a layer, or None for all parameters. A frozen parameter's gradient is
+        0, and takes no time or memory. An optimizer keeps state only for the parameters that
+        it has trained.
         """
         check(lib.px_model_freeze(self.c, text(name), frozen))
 
     def input(self, shape: Sequence[int]) -> Node:
-        """Adds an input, given the shape of one sample. Calls pass the inputs in the order in
-        which they were added, each with the batch as an extra first axis, in any dtype,
-        which is cast.
+        """Adds an input to the model. `shape` is the shape of one sample. Calls pass the inputs
+        in the order in which they were added, each with the batch as an additional first
+        axis. The data may have any dtype, and is cast.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_input(self.c, len(shape), list(shape), result))
@@ -177,10 +188,11 @@ class ModelMethods(Child):
         activation: UnaryOp = "identity",
         flags: int = 0,
     ) -> Node:
-        """Adds `ops.linear` over the last axis, with the parameters "name.weight" and
-        "name.bias"; a name of None becomes a number. Weights start normal with deviation `1
-        / sqrt(inputs)`, times `sqrt(2)` for relu, and biases at 0. `flags` is 0 or
-        `constants.LAYER_NO_BIAS`.
+        """Adds a dense layer, which applies `ops.linear` over the last axis of `input` and has
+        `units` outputs. Its parameters are "name.weight" and "name.bias". If `name` is None,
+        the layer is named with a number. The weights are initialized from a normal
+        distribution with standard deviation `1 / sqrt(inputs)`, times `sqrt(2)` for relu,
+        and the biases to 0. `flags` is 0 or `constants.LAYER_NO_BIAS`.
         """
         result = ffi.new("px_node *")
         check(
@@ -199,8 +211,9 @@ class ModelMethods(Child):
     def layer_norm(
         self, input: Node, *, name: str | None = None, eps: float = 1e-5, flags: int = 0
     ) -> Node:
-        """Adds `ops.layer_norm` over the last axis, with "name.weight" starting at 1 and
-        "name.bias" at 0. `name` and `flags` are as for `Model.dense`.
+        """Adds a layer that applies `ops.layer_norm` over the last axis of `input`.
+        "name.weight" is initialized to 1, and "name.bias" to 0. `name` and `flags` work as
+        in `Model.dense`.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_layer_norm(self.c, text(name), node_number(input), eps, flags, result))
@@ -209,8 +222,8 @@ class ModelMethods(Child):
     def layer_norm_along(
         self, input: Node, axis: int, *, name: str | None = None, eps: float = 1e-5, flags: int = 0
     ) -> Node:
-        """Adds `Model.layer_norm` along any one axis, such as axis 1 for the channels of
-        images.
+        """Adds a layer like `Model.layer_norm` that normalizes along any one `axis`, such as
+        axis 1 for the channels of images.
         """
         result = ffi.new("px_node *")
         check(
@@ -221,13 +234,17 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def rms_norm(self, input: Node, *, name: str | None = None, eps: float = 1e-5) -> Node:
-        """Adds `ops.rms_norm` over the last axis, with "name.weight" starting at 1."""
+        """Adds a layer that applies `ops.rms_norm` over the last axis of `input`. "name.weight"
+        is initialized to 1.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_rms_norm(self.c, text(name), node_number(input), eps, result))
         return Node(result[0], self)
 
     def activation(self, input: Node, op: UnaryOp) -> Node:
-        """Adds `ops.unary`, which keeps the shape."""
+        """Adds a layer that applies the `ops.unary` function `op` to `input`. The result has
+        the shape of `input`.
+        """
         result = ffi.new("px_node *")
         check(
             lib.px_model_activation(self.c, node_number(input), constant("px_unary_op", op), result)
@@ -235,60 +252,76 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def leaky_relu(self, input: Node, slope: float) -> Node:
-        """Adds a leaky ReLU, which multiplies the elements below 0 by `slope`."""
+        """Adds a leaky ReLU layer, which multiplies the negative elements of `input` by
+        `slope`.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_leaky_relu(self.c, node_number(input), slope, result))
         return Node(result[0], self)
 
     def elu(self, input: Node, alpha: float) -> Node:
-        """Adds an ELU, which replaces each `x` below 0 by `alpha * (exp(x) - 1)`."""
+        """Adds an ELU layer, which replaces each negative element `x` of `input` with `alpha *
+        (exp(x) - 1)`.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_elu(self.c, node_number(input), alpha, result))
         return Node(result[0], self)
 
     def clip(self, input: Node, low: float, high: float) -> Node:
-        """Adds a layer that limits floats to the range from `low` to `high`, either of which
-        may be infinite. The gradient passes within the range and on its bounds.
+        """Adds a layer that clamps the floats of `input` to the range from `low` to `high`,
+        either of which may be infinite. The gradient passes through inside the range and on
+        its bounds.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_clip(self.c, node_number(input), low, high, result))
         return Node(result[0], self)
 
     def add(self, a: Node, b: Node) -> Node:
-        """Adds the sum of two nodes of one shape: a residual connection, or branches that meet.
-        `Model.binary` also broadcasts.
+        """Adds a layer that sums the nodes `a` and `b`, as in a residual connection or where
+        branches merge. The nodes must have the same shape. Use `Model.binary` for
+        broadcasting.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_add(self.c, node_number(a), node_number(b), result))
         return Node(result[0], self)
 
     def multiply(self, a: Node, b: Node) -> Node:
-        """Adds the elementwise product of two nodes of one shape: a gate."""
+        """Adds a layer that multiplies the nodes `a` and `b` elementwise, as in a gate. The
+        nodes must have the same shape.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_multiply(self.c, node_number(a), node_number(b), result))
         return Node(result[0], self)
 
     def softmax(self, input: Node) -> Node:
-        """Adds `ops.softmax` over the last axis. "cross_entropy" has its own, and takes logits."""
+        """Adds a layer that applies `ops.softmax` over the last axis of `input`.
+        "cross_entropy" takes logits and includes the softmax, so it does not need this
+        layer.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_softmax(self.c, node_number(input), result))
         return Node(result[0], self)
 
     def softmax_along(self, input: Node, axis: int) -> Node:
-        """Adds `ops.softmax` along any one axis, such as axis 1 for the channels of images."""
+        """Adds a layer that applies `ops.softmax` along any one `axis`, such as axis 1 for the
+        channels of images.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_softmax_along(self.c, node_number(input), axis, result))
         return Node(result[0], self)
 
     def logsumexp(self, input: Node) -> Node:
-        """Adds `ops.logsumexp` over the last axis, which is kept as 1."""
+        """Adds a layer that applies `ops.logsumexp` over the last axis of `input`. The result
+        keeps that axis with size 1.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_logsumexp(self.c, node_number(input), result))
         return Node(result[0], self)
 
     def dropout(self, input: Node, rate: float) -> Node:
-        """Adds `ops.dropout`, with a new mask in each training pass. Predictions, evaluations
-        and L-BFGS pass the input on unchanged.
+        """Adds a layer that applies `ops.dropout` with `rate`, with a new mask in each training
+        pass. In predictions, in evaluations and under L-BFGS, the layer passes its input
+        through unchanged.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_dropout(self.c, node_number(input), rate, result))
@@ -297,10 +330,11 @@ class ModelMethods(Child):
     def custom_parameter(
         self, shape: Sequence[int], mean: float, deviation: float, *, name: str | None = None
     ) -> Node:
-        """Adds a parameter of your own, which starts normal with that mean and deviation. It
-        has no batch axis, and is an operand like any other, of `Model.binary`,
-        `Model.matmul` or `Model.custom` for example. Layers that read the same node share
-        it. A name of None becomes the node's number.
+        """Adds a trainable parameter of the given `shape`, initialized from a normal
+        distribution with `mean` and the standard deviation `deviation`. The parameter has no
+        batch axis. Its node can be an operand of any layer, such as `Model.binary`,
+        `Model.matmul` or `Model.custom`, and layers that use the same node share the
+        parameter. If `name` is None, the node's number is the name.
         """
         result = ffi.new("px_node *")
         check(
@@ -311,8 +345,9 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def custom(self, op: str, inputs: Sequence[Node]) -> Node:
-        """Adds a registered op as a layer. Its inputs are any nodes, its parameters among them.
-        The op must also be registered wherever the model is loaded.
+        """Adds a layer that runs the registered custom op `op`. `inputs` may be any nodes, and
+        include the layer's parameters. The op must also be registered in every process that
+        loads the model.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -320,14 +355,17 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def set_outputs(self, outputs: Sequence[Node]) -> None:
-        """Chooses up to 64 outputs, instead of the node that was added last. A loss applies to
-        the first.
+        """Sets the model's outputs to the nodes in `outputs`, of which there may be up to 64.
+        By default, the only output is the node that was added last. A loss applies to the
+        first output that holds floats, except for "per_output".
         """
         call = Call(self.device)
         check(lib.px_model_set_outputs(self.c, *call.nodes(outputs)))
 
     def unsqueeze(self, input: Node, axis: int) -> Node:
-        """Adds a layer that inserts an axis of 1, which has that position in the result."""
+        """Adds a layer that inserts an axis of size 1 into `input`. `axis` is the new axis's
+        position in the result.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_unsqueeze(self.c, node_number(input), axis, result))
         return Node(result[0], self)
@@ -343,36 +381,36 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def slice(self, input: Node, axis: int, start: int, end: int, step: int) -> Node:
-        """Adds a layer that keeps the positions `start:end:step` of an axis, as in Python. A
-        negative bound counts from the end, and one beyond the axis stops at its end:
-        `sys.maxsize` reaches the last position, and with a negative step `-sys.maxsize`
-        reaches the first.
+        """Adds a layer that selects the positions `start:end:step` along `axis`, as a Python
+        slice does. A negative bound counts from the end, and a bound outside the axis is
+        clamped to it. So an `end` of `sys.maxsize` includes the last position, and with a
+        negative step an `end` of `-sys.maxsize` includes the first.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_slice(self.c, node_number(input), axis, start, end, step, result))
         return Node(result[0], self)
 
     def select(self, input: Node, axis: int, index: int) -> Node:
-        """Adds a layer that keeps one position of an axis, and drops the axis. A negative index
-        counts from the end.
+        """Adds a layer that selects position `index` along `axis`, and removes that axis. A
+        negative index counts from the end.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_select(self.c, node_number(input), axis, index, result))
         return Node(result[0], self)
 
     def cast(self, input: Node, dtype: Dtype) -> Node:
-        """Adds a layer that converts the elements as `ops.copy` does. A node of the model's own
-        dtype is computed in the model's precision. No gradient passes between floats and
-        integers.
+        """Adds a layer that casts `input` to `dtype`, by the rules of `ops.copy`. A node that
+        has the model's dtype is computed in the model's precision. No gradient passes
+        through a cast between floats and integers.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_cast(self.c, node_number(input), constant("px_dtype", dtype), result))
         return Node(result[0], self)
 
     def constant(self, value: Operand) -> Node:
-        """Adds a constant, which is a copy of a tensor on any device. It has no batch axis of
-        its own. Floats get the model's dtype, and other elements keep theirs. It is never
-        trained, and checkpoints store it.
+        """Adds a constant node that holds a copy of `value`, which may be on any device. No
+        batch axis is added. Floats are cast to the model's dtype, and other dtypes are kept.
+        The constant is never trained, and is stored in checkpoints.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -380,16 +418,16 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def scalar(self, value: float) -> Node:
-        """Adds a constant of rank 0. One from a float has the model's dtype, and one from an
-        integer is i64 or u64.
+        """Adds a constant node of rank 0. A float gets the model's dtype, and an integer
+        becomes i64 or u64.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_scalar(self.c, scalar(value), result))
         return Node(result[0], self)
 
     def tokens(self, max_length: int) -> Node:
-        """Adds an input of integers, for token ids or a key mask. Calls pass it as (batch,
-        length), with any length from 1 to `max_length`. Its gradient is 0.
+        """Adds an integer input, for token ids or a key mask. Calls pass it with shape (batch,
+        length), where the length is from 1 to `max_length`. Its gradient is 0.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_tokens(self.c, max_length, result))
@@ -404,9 +442,11 @@ class ModelMethods(Child):
         name: str | None = None,
         position_name: str | None = None,
     ) -> Node:
-        """Adds `ops.encoder`, which gives (batch, length, channels). Its tables start normal
-        with deviation 0.02: "name.weight" of (vocabulary, channels) and, unless
-        `position_name` is None, one of (max_length, channels) under that name.
+        """Adds an embedding layer, which applies `ops.encoder` to `tokens` and has a result of
+        shape (batch, length, channels). The token table is "name.weight", with shape
+        (vocabulary, channels). Unless `position_name` is None, the layer also has a position
+        table under that name, with shape (max_length, channels). Both are initialized from a
+        normal distribution with standard deviation 0.02.
         """
         result = ffi.new("px_node *")
         check(
@@ -423,21 +463,26 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def tied_dense(self, input: Node, weight: str) -> Node:
-        """Adds `ops.linear` without a bias, whose weight is a parameter that the model already
-        has, such as an embedding's table. The gradients of both uses add up.
+        """Adds a dense layer with tied weights, which applies `ops.linear` without a bias.
+        `weight` is the name of an existing parameter, such as an embedding table. The
+        gradients from both uses of the parameter are summed.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_tied_dense(self.c, node_number(input), text(weight), result))
         return Node(result[0], self)
 
     def swiglu(self, gate: Node, up: Node) -> Node:
-        """Adds `ops.swiglu` of two nodes of one shape."""
+        """Adds a layer that applies `ops.swiglu` to the nodes `gate` and `up`, which have the
+        same shape.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_swiglu(self.c, node_number(gate), node_number(up), result))
         return Node(result[0], self)
 
     def rope(self, input: Node, heads: int, **options: Unpack[RopeOptions]) -> Node:
-        """Adds `ops.rope` to (batch, length, heads * channels)."""
+        """Adds a layer that applies `ops.rope` to `input`, which has shape (batch, length,
+        heads * channels).
+        """
         call = Call(self.device)
         result = ffi.new("px_node *")
         check(
@@ -458,10 +503,11 @@ class ModelMethods(Child):
         key_mask: Node | None = None,
         **options: Unpack[AttentionOptions],
     ) -> Node:
-        """Adds `ops.attention`, without projections. `q` and the result are (batch, queries,
-        heads * channels), and `k` and `v` (batch, keys, key_heads * channels). If those two
-        are None, `q` holds all three side by side. `key_mask` is None, or integers or bool
-        of (batch, keys). Dropout acts in training only.
+        """Adds a layer that applies `ops.attention`, without any projections. `q` and the
+        result have shape (batch, queries, heads * channels). `k` and `v` have shape (batch,
+        keys, key_heads * channels). If both are None, `q` holds the queries, keys and
+        values, concatenated along its last axis. `key_mask` is None, or an integer or bool
+        node of shape (batch, keys). Dropout is applied only in training.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -481,9 +527,9 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def images(self, channels: int, height: int, width: int) -> Node:
-        """Adds an input of (batch, channels, height, width). Unlike `Model.input` it takes any
-        height and width that the later layers can; those given are the usual ones, with
-        which they are built.
+        """Adds an image input of shape (batch, channels, height, width). Unlike `Model.input`,
+        it accepts any height and width that the later layers can handle. `height` and
+        `width` are the typical sizes, for which those layers are built.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_images(self.c, channels, height, width, result))
@@ -500,9 +546,10 @@ class ModelMethods(Child):
         flags: int = 0,
         **window: Unpack[WindowOptions],
     ) -> Node:
-        """Adds `ops.conv2d` and an activation. The option `kernel` is required. `name`, `flags`
-        and the parameters' start are as for `Model.dense`, with all that one output reads as
-        its inputs.
+        """Adds a layer that applies `ops.conv2d` with `outputs` output channels, followed by
+        `activation`. The option `kernel` is required. `name`, `flags` and the initialization
+        work as in `Model.dense`, where the number of inputs is the number of elements that
+        one output reads.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -532,9 +579,10 @@ class ModelMethods(Child):
         flags: int = 0,
         **window: Unpack[WindowOptions],
     ) -> Node:
-        """Adds a convolution along the last axis of (batch, channels, length), and an
-        activation. It is `Model.conv2d` with the first entry of each of the window's fields,
-        and its weight is (outputs, channels / groups, kernel).
+        """Adds a 1D convolution along the last axis of `input`, which has shape (batch,
+        channels, length), followed by `activation`. It works like `Model.conv2d`, but uses
+        only the first entry of each of the window's fields. The weight has shape (outputs,
+        channels / groups, kernel).
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -565,11 +613,11 @@ class ModelMethods(Child):
         flags: int = 0,
         **window: Unpack[WindowOptions],
     ) -> Node:
-        """Adds a transposed convolution, which enlarges images by its stride, and an
-        activation. Its weight is (channels, outputs / groups, kernel height, kernel width).
-        Along each axis the result has `(size - 1) * stride - 2 * padding + dilation *
-        (kernel - 1) + output_padding + 1` pixels, and `output_padding` is less than the
-        stride. The rest is as for `Model.conv2d`.
+        """Adds a transposed convolution, which upsamples images by its stride, followed by
+        `activation`. The weight has shape (channels, outputs / groups, kernel height, kernel
+        width). Along each axis, the result has `(size - 1) * stride - 2 * padding + dilation
+        * (kernel - 1) + output_padding + 1` pixels. `output_padding` must be less than the
+        stride. The other arguments work as in `Model.conv2d`.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -592,8 +640,9 @@ class ModelMethods(Child):
     def resize(
         self, input: Node, mode: ResizeMode = "nearest", **options: Unpack[ResizeOptions]
     ) -> Node:
-        """Adds a layer that resizes floats of (batch, channels, height, width) or (batch,
-        channels, length), as PyTorch's `interpolate` does without antialiasing.
+        """Adds a layer that resizes the float node `input`, as PyTorch's `interpolate` does
+        without antialiasing. `input` has shape (batch, channels, height, width) or (batch,
+        channels, length).
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -611,8 +660,8 @@ class ModelMethods(Child):
     def pool2d(
         self, input: Node, op: PoolOp, *, flags: int = 0, **window: Unpack[WindowOptions]
     ) -> Node:
-        """Adds `ops.pool2d` to images of (batch, channels, height, width), with its options and
-        `flags`.
+        """Adds a layer that applies `ops.pool2d` to `input`, which has shape (batch, channels,
+        height, width). The options and `flags` have the same meaning as in that function.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -631,12 +680,15 @@ class ModelMethods(Child):
     def batch_norm(
         self, input: Node, *, name: str | None = None, eps: float = 1e-5, momentum: float = 0.1
     ) -> Node:
-        """Adds `ops.batch_norm`, with "name.weight" and "name.bias". "name.running_mean" and
-        "name.running_var" count among the parameters, and are always frozen. A training pass
-        takes the batch's statistics and moves the running ones, once its step has succeeded.
-        L-BFGS sets them to those of its batch. Predictions, passes with
-        `constants.PASS_INFERENCE` and a layer whose weight is frozen use the running
-        statistics. A pass does not move them if none of its results depends on the layer.
+        """Adds a layer that applies `ops.batch_norm`, with the parameters "name.weight" and
+        "name.bias". The running statistics "name.running_mean" and "name.running_var" also
+        count as parameters, and are always frozen.
+
+        A training pass normalizes with the batch's statistics, and updates the running
+        statistics once its step has succeeded. L-BFGS sets the running statistics to those
+        of its batch. Predictions, passes with `constants.PASS_INFERENCE`, and a layer whose
+        weight is frozen normalize with the running statistics. A pass does not update them
+        if none of its results depends on the layer.
         """
         result = ffi.new("px_node *")
         check(
@@ -647,29 +699,31 @@ class ModelMethods(Child):
     def group_norm(
         self, input: Node, groups: int, *, name: str | None = None, eps: float = 1e-5
     ) -> Node:
-        """Adds `ops.group_norm`, with "name.weight" starting at 1 and "name.bias" at 0."""
+        """Adds a layer that applies `ops.group_norm` with `groups` groups. "name.weight" is
+        initialized to 1, and "name.bias" to 0.
+        """
         result = ffi.new("px_node *")
         check(lib.px_model_group_norm(self.c, text(name), node_number(input), groups, eps, result))
         return Node(result[0], self)
 
     def flatten(self, input: Node) -> Node:
-        """Makes each sample one row, in row-major order."""
+        """Adds a layer that flattens each sample of `input` into one row, in row-major order."""
         result = ffi.new("px_node *")
         check(lib.px_model_flatten(self.c, node_number(input), result))
         return Node(result[0], self)
 
     def sequences(self, channels: int) -> Node:
-        """Adds an input of float sequences. Calls pass it as (batch, length, channels), with
-        any length.
+        """Adds an input of float sequences. Calls pass it with shape (batch, length, channels),
+        and may use any length.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_sequences(self.c, channels, result))
         return Node(result[0], self)
 
     def lengths(self) -> Node:
-        """Adds an input of each sample's length. Calls pass it as integers of (batch), from 0
-        to the length of the sequences; any other raises `DataError`. Its gradient and its
-        relevance are 0.
+        """Adds an input that holds the length of each sample. Calls pass it as an integer
+        tensor of shape (batch). A call raises `DataError` if a length is negative or exceeds
+        the length of the sequences. The input's gradient and relevance are 0.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_lengths(self.c, result))
@@ -684,12 +738,15 @@ class ModelMethods(Child):
         name: str | None = None,
         **options: Unpack[RecurrentOptions],
     ) -> Node:
-        """Adds PyTorch's RNN, LSTM or GRU from a state of zeros; see `ops.recurrent_forward`.
-        It takes (batch, length, channels) and gives (batch, length, directions * hidden).
-        The parameters are "name.weight_ih_l0", "name.weight_hh_l0", "name.bias_ih_l0" and
-        "name.bias_hh_l0", with each layer's number, and "_reverse" after it for the second
-        direction. All start normal with deviation `1 / sqrt(3 hidden)`. `Model.feed` takes
-        it unless it is bidirectional or has lengths.
+        """Adds an RNN, LSTM or GRU as PyTorch defines it, with an initial state of zeros. See
+        `ops.recurrent_forward` for the computation. `input` has shape (batch, length,
+        channels), and the result has shape (batch, length, directions * hidden).
+
+        The parameters of the first layer are "name.weight_ih_l0", "name.weight_hh_l0",
+        "name.bias_ih_l0" and "name.bias_hh_l0". Other layers have their own number in place
+        of the 0, and the second direction appends "_reverse". All are initialized from a
+        normal distribution with standard deviation `1 / sqrt(3 hidden)`. `Model.feed`
+        supports the layer unless it is bidirectional or has lengths.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -709,10 +766,11 @@ class ModelMethods(Child):
     def last_step(
         self, input: Node, *, lengths: Node | None = None, bidirectional: bool = False
     ) -> Node:
-        """Adds each sample's last step: (batch, channels) of (batch, length, channels), and
-        zeros for a sample without steps. `lengths` is None or from `Model.lengths`. With
-        `bidirectional` True, the second half of the channels comes from the first step,
-        where the second direction ends.
+        """Adds a layer that selects the last step of each sample. `input` has shape (batch,
+        length, channels), and the result has shape (batch, channels). A sample of length 0
+        gives zeros. `lengths` is None or a node from `Model.lengths`. If `bidirectional` is
+        True, the second half of the channels comes from the first step, where the reverse
+        direction ends.
         """
         result = ffi.new("px_node *")
         check(
@@ -725,9 +783,9 @@ class ModelMethods(Child):
     def retention(
         self, q: Node, k: Node, v: Node, heads: int, *, decays: Sequence[float] = ()
     ) -> Node:
-        """Adds `ops.retnet_forward`, without projections. `q` and `k` are (batch, length, heads
-        * key channels), and `v` and the result (batch, length, heads * value channels).
-        `decays` is as there.
+        """Adds a layer that applies `ops.retnet_forward`, without any projections. `q` and `k`
+        have shape (batch, length, heads * key channels). `v` and the result have shape
+        (batch, length, heads * value channels). `decays` works as in `ops.retnet_forward`.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -747,12 +805,12 @@ class ModelMethods(Child):
     def retnet_block(
         self, input: Node, heads: int, *, name: str | None = None, decays: Sequence[float] = ()
     ) -> Node:
-        """Adds a block of RetNet, which keeps its input's shape (batch, length, channels):
-        gated retention with rotary positions, and then an MLP, each after an RMS norm and
-        with a residual sum. A head has an even number of the channels, up to 256. `decays`
-        is as in `ops.retnet_forward`. The parameters are "name.PART.weight" for
-        retention_norm, q_proj, k_proj, v_proj, head_norm, g_proj, out_proj, mlp_norm,
-        up_proj and down_proj.
+        """Adds a RetNet block, whose input and result have shape (batch, length, channels). The
+        block applies gated retention with rotary positions and then an MLP, each with an RMS
+        norm before it and a residual connection around it. The number of channels per head
+        must be even and at most 256. `decays` works as in `ops.retnet_forward`. The
+        parameters are named "name.PART.weight", where PART is retention_norm, q_proj,
+        k_proj, v_proj, head_norm, g_proj, out_proj, mlp_norm, up_proj or down_proj.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -766,9 +824,10 @@ class ModelMethods(Child):
     def causal_conv1d(
         self, input: Node, kernel: int, *, name: str | None = None, flags: int = 0
     ) -> Node:
-        """Adds `ops.causal_conv1d` to (batch, length, channels), with "name.weight" of
-        (channels, 1, kernel) and "name.bias". `name` and `flags` are as for `Model.dense`.
-        Not for a model of f64.
+        """Adds a layer that applies `ops.causal_conv1d` to `input`, which has shape (batch,
+        length, channels). Its parameters are "name.weight", of shape (channels, 1, kernel),
+        and "name.bias". `name` and `flags` work as in `Model.dense`. The model's dtype must
+        not be f64.
         """
         result = ffi.new("px_node *")
         check(
@@ -781,11 +840,12 @@ class ModelMethods(Child):
     def mamba_block(
         self, input: Node, *, name: str | None = None, **options: Unpack[MambaOptions]
     ) -> Node:
-        """Adds a block of Mamba, which keeps the shape (batch, length, channels): an RMS norm,
-        a projection, the causal convolution with SiLU, the selective scan, a SiLU gate and a
-        projection back, all added to the input. Its parameters are "name.norm.weight" and
-        "name.mixer.*", as in transformers; a name of None becomes a number. Not for a model
-        of f64.
+        """Adds a Mamba block, whose input and result have shape (batch, length, channels). The
+        block applies an RMS norm, a projection, the causal convolution with SiLU, the
+        selective scan, a SiLU gate and an output projection, and adds the result to its
+        input. Its parameters are "name.norm.weight" and "name.mixer.*", as in transformers.
+        If `name` is None, the block is named with a number. The model's dtype must not be
+        f64.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -803,11 +863,11 @@ class ModelMethods(Child):
     def rwkv_block(
         self, input: Node, *, name: str | None = None, **options: Unpack[RwkvOptions]
     ) -> Node:
-        """Adds a block of RWKV-4, which keeps the shape (batch, length, channels): time mixing
-        and then channel mixing, each after a layer norm and added to its input. Its
-        parameters are "name.ln1.*", "name.attention.*", "name.ln2.*" and
-        "name.feed_forward.*", as in transformers; a name of None becomes a number. Not for a
-        model of f64.
+        """Adds an RWKV-4 block, whose input and result have shape (batch, length, channels).
+        The block applies time mixing and then channel mixing, each with a layer norm before
+        it and a residual connection around it. Its parameters are "name.ln1.*",
+        "name.attention.*", "name.ln2.*" and "name.feed_forward.*", as in transformers. If
+        `name` is None, the block is named with a number. The model's dtype must not be f64.
         """
         call = Call(self.device)
         result = ffi.new("px_node *")
@@ -823,8 +883,9 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def logic(self, a: Node, b: Node | None, op: LogicOp, norm: TNorm) -> Node:
-        """Adds `ops.logic` on two nodes of one shape; `b` is None for "not". An explanation
-        takes `ops.logic_lrp` with its stabilizer. The model's dtype is not f64.
+        """Adds a layer that applies `ops.logic` to the nodes `a` and `b`, which have the same
+        shape. `b` is None for "not". Explanations use `ops.logic_lrp` for this layer, with
+        the stabilizer from their options. The model's dtype must not be f64.
         """
         result = ffi.new("px_node *")
         check(
@@ -840,33 +901,36 @@ class ModelMethods(Child):
         return Node(result[0], self)
 
     def power_mean(self, input: Node, axis: int, p: float) -> Node:
-        """Adds `ops.power_mean` over an axis, which is kept as 1. Axis 0 is the batch, and is
-        refused. An explanation takes `ops.power_mean_lrp`. The model's dtype is not f64.
+        """Adds a layer that applies `ops.power_mean` along `axis`, which the result keeps with
+        size 1. `axis` must not be 0, the batch axis. Explanations use `ops.power_mean_lrp`
+        for this layer. The model's dtype must not be f64.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_power_mean(self.c, node_number(input), axis, p, result))
         return Node(result[0], self)
 
     def find_node(self, name: str) -> Node:
-        """Finds a node by its name, so that further layers can read it, or an explanation can
-        be asked for it. A layer's name gives the node that its builder returned, and a
-        parameter's name the parameter. A model from a folder has the names of its modules,
-        such as "model.norm", "layer4" or "global_pool". An unknown name raises
-        `NotFoundError`.
+        """Finds a node by its `name`, so that you can use it as the input of further layers or
+        in an explanation. A layer's name gives the node that was returned when the layer was
+        added, and a parameter's name gives the parameter's node. A model that was loaded
+        from a folder also has the names of its modules, such as "model.norm", "layer4" or
+        "global_pool". Raises `NotFoundError` if no node has that name.
         """
         result = ffi.new("px_node *")
         check(lib.px_model_find_node(self.c, text(name), result))
         return Node(result[0], self)
 
     def name_node(self, node: Node, name: str) -> None:
-        """Gives a node a name of 1 to 255 bytes that no other has been given. Messages,
-        `Model.describe` and `Model.find_node` then use it, and checkpoints keep it.
+        """Gives `node` a `name` of 1 to 255 bytes, which must not have been given to another
+        node. Error messages, `Model.describe` and `Model.find_node` then use the name, and
+        checkpoints keep it.
         """
         check(lib.px_model_name_node(self.c, node_number(node), text(name)))
 
     def evaluate(self, loss: Loss, inputs: Operands, targets: Operands) -> Evaluation:
-        """Scores the model on any number of rows, without changing it. It takes a limited
-        number at a time, unless the loss normalizes advantages over all of them.
+        """Computes the model's loss and accuracy on `inputs` and `targets`, without changing
+        the model. The data may have any number of rows. They are processed in batches of
+        limited size, unless the loss normalizes advantages over all rows.
         """
         call = Call(self.device)
         result = new_result("px_evaluation")
@@ -890,8 +954,10 @@ class ModelMethods(Child):
         flags: int = 0,
         mode: WriteMode = "overwrite",
     ) -> float:
-        """Computes a batch's loss, and its gradient into the model's (see `Model.parameters`).
-        `flags` is 0 or `constants.PASS_INFERENCE`. Returns the loss.
+        """Computes the loss on a batch, and its gradient with respect to the model's
+        parameters. The gradient is stored in the model according to `mode`, and
+        `Model.parameters` gives access to it. `flags` is 0 or `constants.PASS_INFERENCE`.
+        Returns the loss.
         """
         call = Call(self.device)
         result = ffi.new("double *")
@@ -915,12 +981,15 @@ class ModelMethods(Child):
         *,
         mode: WriteMode = "overwrite",
     ) -> None:
-        """Takes the gradient of any loss with respect to each output of the last
-        `Model.forward`, and computes the model's gradient, to which `mode` applies. If
-        `input_gradients` are given, it overwrites them with the gradient of each input.
-        Raises `StateError` if no forward pass awaits it, or the model has been updated or
-        frozen since. In the precision f16, a pass that overflows is repeated with a smaller
-        loss scale, as it is in `Model.loss_and_gradient`.
+        """Runs the backward pass for the last call of `Model.forward`. `output_gradients` holds
+        the gradient of any loss with respect to each output. The gradient of the parameters
+        is stored in the model according to `mode`. Unless `input_gradients` is empty, the
+        call also overwrites its tensors with the gradient of each input. With f16 precision,
+        a pass that overflows is repeated with a smaller loss scale, as in
+        `Model.loss_and_gradient`.
+
+        Raises `StateError` if no forward pass is pending, or if the model has been updated
+        or frozen since that pass.
         """
         call = Call(self.device)
         check(
@@ -933,26 +1002,30 @@ class ModelMethods(Child):
         )
 
     def set_recomputation(self, recomputes: bool) -> None:
-        """Sets whether the model's steps compute most activations a second time in the backward
-        pass, instead of keeping them. That saves memory and costs one more forward pass; the
-        results keep their bits. Default: False. It does not apply to `Model.forward`. Clones
-        keep the setting, and checkpoints do not.
+        """Sets whether training steps recompute most activations in the backward pass instead
+        of keeping them, which is also known as gradient checkpointing. This saves memory at
+        the cost of one more forward pass, and the results are bit-identical. It is off by
+        default, and does not apply to `Model.forward`. Clones keep the setting, but
+        checkpoints do not.
         """
         check(lib.px_model_set_recomputation(self.c, recomputes))
 
     def update(self, optimizer: Optimizer) -> None:
-        """`Optimizer.step` on the model's gradient and those of its parameters that are not
-        frozen.
+        """Updates the model's parameters from its stored gradient, as `Optimizer.step` does
+        with `optimizer`. Frozen parameters are left unchanged.
         """
         check(lib.px_model_update(self.c, optimizer.c))
 
     def train_step(
         self, optimizer: Optimizer, loss: Loss, inputs: Operands, targets: Operands
     ) -> float:
-        """Computes a batch's gradient and updates the model; for L-BFGS, one iteration on that
-        batch. Returns the loss before the update. A loss or gradient that is not finite
-        raises `DataError`, and changes neither the weights nor the running statistics. If
-        all parameters are frozen, it raises `StateError`.
+        """Runs one training step: it computes the gradient on a batch, and updates the model
+        with `optimizer`. With L-BFGS, the step is one iteration on that batch. Returns the
+        loss before the update.
+
+        Raises `DataError` if the loss or the gradient is not finite, and then changes
+        neither the weights nor the running statistics. Raises `StateError` if all parameters
+        are frozen.
         """
         call = Call(self.device)
         result = ffi.new("double *")
@@ -969,9 +1042,9 @@ class ModelMethods(Child):
         return float(result[0])
 
     def set_loss_options(self, **options: Unpack[LossOptions]) -> None:
-        """Sets the options of the loss on the model's first output, for training and for
-        evaluation. A call without options restores the defaults. The arrays are copied.
-        Clones and checkpoints keep the options.
+        """Sets the options of the loss on the model's first output that holds floats, for
+        training and for evaluation. A call without options restores the defaults. The arrays
+        in the options are copied. Clones and checkpoints keep the options.
         """
         call = Call(self.device)
         check(lib.px_model_set_loss_options(self.c, call.options("px_loss_options", options)))
@@ -979,10 +1052,10 @@ class ModelMethods(Child):
     def set_output_loss(
         self, index: int, loss: Loss, weight: float, **options: Unpack[LossOptions]
     ) -> None:
-        """Gives the output at `index` a loss with its own options, for "per_output", which adds
-        these losses up with their weights. A `weight` of 0 removes the output's loss, which
-        then takes no targets. The losses of reinforcement learning raise `UnsupportedError`.
-        Clones and checkpoints keep the losses.
+        """Sets the `loss`, its `weight` and its options for the output at `index`. "per_output"
+        is the weighted sum of these losses. A `weight` of 0 removes the output's loss, so
+        that the output takes no targets. Clones and checkpoints keep the losses. Raises
+        `UnsupportedError` for the reinforcement learning losses.
         """
         call = Call(self.device)
         check(
@@ -996,58 +1069,60 @@ class ModelMethods(Child):
         )
 
     def set_metadata(self, key: str, value: str | None) -> None:
-        """Keeps a UTF-8 text of the caller's under a key, or forgets it if `value` is None.
-        Clones and checkpoints keep it too. There may be 4096, of 16 MiB in all. It may be
-        set at any time, also from a fit's callback.
+        """Stores the UTF-8 text `value` in the model under `key`. A `value` of None removes the
+        entry. Clones and checkpoints keep the metadata. A model can hold up to 4096 entries,
+        with 16 MiB in total. You may set metadata at any time, including from a fit's
+        callback.
         """
         check(lib.px_model_set_metadata(self.c, text(key), text(value)))
 
     def save_pretrained(self, path: FilePath) -> None:
-        """Writes a model that came from `Model.load_pretrained`, also by way of clones and
-        checkpoints, to a folder that transformers or timm loads: model.safetensors,
-        config.json, and the options for generation, pictures or sentence-transformers that
-        the model has. The folder is made if need be. The files replace all files of the
-        model that it held, in one step; its other files stay. Quantized weights are written
-        as f32.
+        """Writes the model to the folder `path`, in a form that transformers or timm can load.
+        The model must come from `Model.load_pretrained`, either directly or through clones
+        and checkpoints. The folder receives model.safetensors, config.json, and any settings
+        that the model has for generation, image preprocessing or sentence-transformers.
+        Quantized weights are written as f32. The folder is created if necessary. All model
+        files that it held are replaced in one step, and its other files are kept.
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
     def save_onnx(self, path: FilePath) -> None:
-        """Writes the model as an ONNX file of opset 20, in which it predicts as it does here.
-        Variable axes stay variable. Weights of a half type, and quantized ones, are written
-        as f32. A layer that ONNX cannot express, such as a custom op, raises
-        `UnsupportedError`, and the message names it. Whatever happens, the path then holds
-        its old content or all of the new.
+        """Writes the model to an ONNX file of opset 20, which computes the same predictions.
+        Variable axes stay variable. Half-precision and quantized weights are written as f32.
+        The file is replaced atomically: whatever happens, `path` holds either its old
+        content or all of the new. Raises `UnsupportedError` if ONNX cannot express a layer,
+        such as a custom op, and the message names that layer.
         """
         check(lib.px_model_save_onnx(self.c, file_path(path)))
 
     def class_count(self) -> int:
-        """Gives the number of classes of the model's first output: the size of its last axis,
-        or for images their channels.
+        """Returns the number of classes of the model's first output. That is the size of its
+        last axis, or the number of channels if the output consists of images.
         """
         result = ffi.new("size_t *")
         check(lib.px_model_class_count(self.c, result))
         return int(result[0])
 
     def set_labels(self, labels: Sequence[str]) -> None:
-        """Names the classes of the model's first output, with one UTF-8 label for each. Clones,
-        checkpoints and saved folders keep them. An empty array removes the labels that were
-        set before.
+        """Sets the names of the classes of the model's first output. `labels` has one UTF-8
+        string for each class, or is empty to remove the labels that were set before. Clones,
+        checkpoints and saved folders keep the labels.
         """
         call = Call(self.device)
         check(lib.px_model_set_labels(self.c, *call.texts(labels)))
 
     def add_lora(self, targets: Sequence[str], **options: Unpack[LoraOptions]) -> None:
-        """Gives a low-rank adapter (LoRA) to each dense layer whose name ends in one of
+        """Adds a low-rank adapter (LoRA) to each dense layer whose name ends in one of
         `targets`, such as "q_proj" or "attention.self.query". The target "all-linear"
-        selects every dense layer but the last. A target that selects none raises
-        `NotFoundError`. The weights may be quantized.
+        selects every dense layer except the last. The layers' weights may be quantized.
+        Raises `NotFoundError` if a target matches no layer.
 
-        Each layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B
-        starts at 0, so the model computes what it did before. All other parameters are
-        frozen, except for a new head from `classes` of `PretrainedOptions`, which is trained
-        whole and gets no adapter. The model's gradient is cleared, and it needs a new
-        optimizer. After an error the model is as it was.
+        Each selected layer gains the parameters "lora_A.weight" and "lora_B.weight" under
+        its name. B is initialized to 0, so the model's outputs do not change at first. All
+        other parameters are frozen, except for a new head from `classes` of
+        `PretrainedOptions`, which is trained in full and gets no adapter. The call clears
+        the model's gradient, and the model needs a new optimizer afterwards. If the call
+        fails, the model is unchanged.
         """
         call = Call(self.device)
         check(
@@ -1057,36 +1132,40 @@ class ModelMethods(Child):
         )
 
     def save_adapter(self, path: FilePath) -> None:
-        """Writes the model's adapter to a folder that peft loads: adapter_config.json and
-        adapter_model.safetensors. A new head, and any other parameter that is not frozen, is
-        stored whole beside it. The folder is made if need be, and both files are replaced in
-        one step.
+        """Writes the model's adapter to the folder `path`, as the files adapter_config.json and
+        adapter_model.safetensors, which peft can load. A new head, and any other parameter
+        that is not frozen, is stored in full along with the adapter. The folder is created
+        if necessary, and both files are replaced in one step.
         """
         check(lib.px_model_save_adapter(self.c, file_path(path)))
 
     def load_adapter(self, path: FilePath) -> None:
-        """Loads a LoRA adapter from a folder of peft, along with the layers that it stores
-        whole, such as a head. Those and the adapter can then be trained further, and the
-        rest is frozen. If the model already has an adapter with the same layers and ranks,
-        the new one replaces it; any other raises `StateError`. Variants such as DoRA raise
-        `UnsupportedError`. After an error the model is as it was.
+        """Loads a LoRA adapter from the peft folder `path`, along with the layers that the
+        folder stores in full, such as a head. The adapter and those layers can then be
+        trained further, and all other parameters are frozen. If the model already has an
+        adapter with the same layers and ranks, the new adapter replaces it.
+
+        Raises `StateError` if the model has a different adapter, and `UnsupportedError` for
+        variants such as DoRA. If the call fails, the model is unchanged.
         """
         check(lib.px_model_load_adapter(self.c, file_path(path)))
 
     def merge_adapter(self) -> None:
-        """Adds the adapter to the weights and removes it, so that the model runs at its former
-        speed and can be saved as a folder. An adapted weight that was quantized becomes
-        floats, because rounding would lose most of the change; `Model.quantize` quantizes it
-        again. Frozen parameters stay frozen. The gradient is cleared, and views from
-        `Model.parameters` no longer belong to the model.
+        """Merges the adapter into the weights and removes it, so that the model runs at its
+        original speed and can be saved as a folder. An adapted weight that was quantized is
+        converted to floats, because rounding would lose most of the adapter's change.
+        `Model.quantize` can quantize it again. Frozen parameters stay frozen. The call
+        clears the model's gradient, and detaches earlier views from `Model.parameters` from
+        the model.
         """
         check(lib.px_model_merge_adapter(self.c))
 
     def prepare_picture(self, picture: Operand | None, *, out: Operand | None = None) -> Tensor:
-        """Resizes, crops and normalizes a picture as the model's folder says: its
-        preprocessor_config.json, or for a model from timm its config.json. `picture` is as
-        `ops.picture_load` gives it, and `out` is floats of `Model.input_shape`, with or
-        without the batch of one. Both are on the model's device. It synchronizes.
+        """Resizes, crops and normalizes `picture` as the model's folder specifies in
+        preprocessor_config.json, or for a timm model in config.json. `picture` is an image
+        as `ops.picture_load` returns it. `out` is a float tensor with the shape from
+        `Model.input_shape`, with or without the batch axis of size 1. Both are on the
+        model's device. The call synchronizes the device.
 
         Returns `out`, which is allocated if it is not given.
         """
@@ -1100,85 +1179,88 @@ class ModelMethods(Child):
 
 class OptimizerMethods(Child):
     def step(self, gradient: Operand | None, parameters: Operand | None = None) -> None:
-        """Updates float `parameters`, of any shape, from their gradient in one pass; with
-        accumulation, only every so many calls. A gradient that is not finite raises
-        `DataError` and changes nothing. Parameters of a half type get a master copy in f32,
-        in which small updates add up. L-BFGS raises `UnsupportedError`. For a model,
-        `Model.update` also heeds what is frozen.
+        """Updates `parameters`, a float tensor of any shape, from `gradient` in one pass. With
+        gradient accumulation, only one call in `accumulation_steps` applies an update.
+        Half-precision parameters get an f32 master copy, so that small updates are not lost.
+        For a model, use `Model.update`, which also respects frozen parameters.
+
+        Raises `DataError`, and changes nothing, if the gradient is not finite. Raises
+        `UnsupportedError` for L-BFGS.
         """
         call = Call(self.device)
         check(lib.px_optimizer_step(self.c, call.tensor(gradient), call.tensor(parameters)))
 
     def end_epoch(self) -> None:
-        """Counts an epoch for `decay_epochs`, in a loop of the caller's own. A fit does this
-        itself, and a minimization for each iteration.
+        """Counts one epoch for the `decay_epochs` schedule. Call it in your own training loop.
+        A fit counts its epochs automatically, and a minimization counts each iteration as an
+        epoch.
         """
         check(lib.px_optimizer_end_epoch(self.c))
 
     def set_learning_rate(self, learning_rate: float) -> None:
-        """Replaces `learning_rate`, to which the schedules still apply. A fit's callback may
-        call it.
+        """Sets the base learning rate to `learning_rate`. The schedules still apply on top of
+        it. A fit's callback may call this function.
         """
         check(lib.px_optimizer_set_learning_rate(self.c, learning_rate))
 
     def set_group(self, pattern: str, rate_factor: float, weight_decay: float) -> None:
-        """Gives the model's parameters that `pattern` names their own learning rate and weight
-        decay. Their rate is the optimizer's, with its schedules, times `rate_factor`. The
-        pattern must match whole parts of a name between its dots, and `*` stands for any
-        text: "bias", "classifier", "encoder.layer.0" and "*norm*" are patterns. Where
-        several match, the one that was set last counts. There may be 1024 groups.
+        """Defines a parameter group: the model's parameters that match `pattern` get their own
+        learning rate and `weight_decay`. Their learning rate is the optimizer's scheduled
+        rate times `rate_factor`. The pattern must match whole dot-separated parts of a name,
+        and `*` matches any text. Examples are "bias", "classifier", "encoder.layer.0" and
+        "*norm*". If several patterns match a parameter, the one that was set last applies.
+        An optimizer can have up to 1024 groups.
 
-        A pattern that matches no parameter makes the next step or fit fail with
-        `NotFoundError`, before anything changes. Groups need the names of a model, so
-        `Optimizer.step` and `Optimizer.minimize` refuse them, and so does L-BFGS.
-        Checkpoints keep them.
+        If a pattern matches no parameter, the next step or fit raises `NotFoundError` before
+        it changes anything. Groups rely on a model's parameter names, so `Optimizer.step`
+        and `Optimizer.minimize` reject them. L-BFGS rejects them too. Checkpoints keep the
+        groups.
         """
         check(lib.px_optimizer_set_group(self.c, text(pattern), rate_factor, weight_decay))
 
     def clear_groups(self) -> None:
-        """Removes all groups, so that every parameter has the optimizer's own rate and weight
-        decay again.
+        """Removes all parameter groups, so that every parameter uses the optimizer's learning
+        rate and weight decay again.
         """
         check(lib.px_optimizer_clear_groups(self.c))
 
     def reset(self) -> None:
-        """Forgets all state and counts, so that the optimizer can serve other parameters or
-        objectives. Its options and groups stay.
+        """Clears the optimizer's state and counters, so that it can be used with other
+        parameters or objectives. Its options and parameter groups are kept.
         """
         check(lib.px_optimizer_reset(self.c))
 
     def summarize(self) -> OptimizerSummary:
-        """Reports how far the optimizer has come, counting all calls, and those before a
-        checkpoint too.
+        """Returns the optimizer's progress. The counters cover all calls, including those made
+        before the optimizer was saved and loaded.
         """
         result = new_result("px_optimizer_summary")
         check(lib.px_optimizer_summarize(self.c, result))
         return read(OptimizerSummary, result)
 
     def save(self, path: FilePath) -> None:
-        """Writes an optimizer alone to a safetensors file: its options, groups, counts and
-        moments. The path then holds its old content or all of the new.
+        """Writes an optimizer, without its model, to a safetensors file. The file holds the
+        options, parameter groups, counters and moments, and is replaced atomically.
         """
         check(lib.px_optimizer_save(self.c, file_path(path)))
 
 
 class StateMethods(Child):
     def reset(self) -> None:
-        """Forgets all pieces, and keeps the memory for new sequences."""
+        """Clears all sequences from the state, and keeps its memory for new sequences."""
         check(lib.px_state_reset(self.c))
 
     def rewind(self, length: int) -> None:
-        """Cuts each longer sequence to its first `length` positions. Recurrent layers then
-        compute the tokens since the start of an earlier reply again, with the next call.
-        They cannot go back within what `Model.feed` gave them, except to 0: that raises
-        `UnsupportedError`, and `State.clone` serves instead.
+        """Truncates each sequence in the state to at most its first `length` positions. In the
+        next call, recurrent layers then recompute the tokens since the start of an earlier
+        reply. Recurrent layers cannot be rewound into input from `Model.feed`, except to
+        position 0. In that case the call raises `UnsupportedError`, so use `State.clone`
+        instead.
         """
         check(lib.px_state_rewind(self.c, length))
 
     def length(self) -> int:
-        """Gives the number of positions of the state's longest sequence, generated tokens
-        included.
-        """
+        """Returns the length of the longest sequence in the state, including generated tokens."""
         result = ffi.new("int64_t *")
         check(lib.px_state_length(self.c, result))
         return int(result[0])
@@ -1186,8 +1268,9 @@ class StateMethods(Child):
 
 class TokenizerMethods(Handle):
     def save(self, path: FilePath) -> None:
-        """Writes tokenizer.json into a folder, which is made if need be. If it came from a
-        folder or from GGUF, the files that transformers reads with it are written too. They
-        replace all files of the tokenizer that the folder held, in one step.
+        """Writes the tokenizer as tokenizer.json to the folder `path`, which is created if
+        necessary. If the tokenizer was loaded from a folder or a GGUF file, the accompanying
+        files that transformers reads are written too. All tokenizer files that the folder
+        held are replaced in one step.
         """
         check(lib.px_tokenizer_save(self.c, file_path(path)))

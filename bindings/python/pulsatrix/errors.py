@@ -7,19 +7,19 @@ class Error(Exception):
 
 
 class ArgumentError(Error, ValueError):
-    """A missing argument, an unknown constant or flag, or a number outside its range."""
+    """An argument is missing, or is an unknown constant or flag, or a number outside its range."""
 
 
 class HandleError(Error):
-    """A handle that has been freed, is of another kind, or never was one."""
+    """A handle has been freed, is of the wrong type, or was never valid."""
 
 
 class ShapeError(Error, ValueError):
-    """A tensor has a shape that the call does not take."""
+    """A tensor has a shape that the call does not accept."""
 
 
 class DtypeError(Error, TypeError):
-    """A tensor has a dtype that the call does not take."""
+    """A tensor has a dtype that the call does not accept."""
 
 
 class WrongDeviceError(Error, ValueError):
@@ -39,56 +39,57 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """The request is valid, but this device, processor or version cannot do it."""
+    """The request is valid, but this device, processor or library version does not support it."""
 
 
 class UnavailableError(Error):
-    """The device or its back end is not there."""
+    """The device or its back end is not available."""
 
 
 class DataError(Error, ValueError):
-    """A fault in the values: a bad index, an integer zero divisor, a loss or gradient that is
-    not finite. Outputs are unspecified, no update is applied, and the device goes on
-    working.
+    """The data is invalid: for example, an index is out of range, an integer is divided by
+    zero, or a loss or gradient is not finite. The outputs are unspecified, no update is
+    applied, and the device remains usable.
     """
 
 
 class IoError(Error, OSError):
-    """The system could not read or write a file."""
+    """The operating system could not read or write a file."""
 
 
 class FormatError(Error, ValueError):
-    """A file is damaged, or of another format."""
+    """A file is damaged or has the wrong format."""
 
 
 class NotFoundError(Error, LookupError):
-    """No op, parameter or entry has that name."""
+    """No op, parameter or entry has the given name."""
 
 
 class StateError(Error):
-    """The call does not fit what came before it."""
+    """The call is not valid in the state that earlier calls have left."""
 
 
 class BusyError(Error):
-    """The object is in a fit, or in the call that this callback came from; or waiting for it
-    could deadlock, as when its call has been in a callback for 10 seconds.
+    """The object is in use by a fit, or by the call that invoked the current callback. This
+    error also occurs if waiting for the object could deadlock, for example when the call
+    that has locked it has been in a callback for 10 seconds.
     """
 
 
 class CallbackError(Error):
-    """A callback failed; the message has its status."""
+    """A callback failed. The error message includes the status that it returned."""
 
 
 class BackendError(Error):
-    """A vendor's driver or library failed; the message has its code."""
+    """A vendor's driver or library failed. The error message includes the vendor's error code."""
 
 
 class DeviceLostError(Error):
-    """The device no longer works, and every later call on it says so."""
+    """The device has stopped working. Every later call on the device reports this error."""
 
 
 class InternalError(Error):
-    """A bug in the library."""
+    """The library has an internal bug."""
 
 
 BY_STATUS: dict[int, type[Error]] = {

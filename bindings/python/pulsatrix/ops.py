@@ -156,17 +156,18 @@ __all__ = [
 
 
 def copy(src: Operand, dst: Operand, *, device: Device | None = None) -> None:
-    """Copies between tensors of one shape on any two devices, in order on both, and casts
-    between any dtypes. A float becomes an integer by truncating and saturating, with NaN as
-    0; an integer wraps into a narrower one; anything but 0 is true. In place between dtypes
-    of one size.
+    """Copies `src` to `dst`, casting between any two dtypes. The tensors have the same shape
+    and may be on different devices, in which case the copy is ordered with the work on both.
+    A cast from float to integer truncates and saturates, and turns NaN into 0. A cast to a
+    narrower integer wraps around, and a cast to bool turns any nonzero value into true.
+    Supports in-place operation between dtypes of the same size.
     """
     call = Call(device, src, dst)
     check(lib.px_copy(call.tensor(src), call.tensor(dst)))
 
 
 def fill(value: float, *, out: Operand, device: Device | None = None) -> None:
-    """Sets every element, of any dtype."""
+    """Sets every element of `out` to `value`. `out` may have any dtype."""
     call = Call(device, out)
     check(lib.px_fill(call.device.c, scalar(value), call.tensor(out)))
 
@@ -179,8 +180,8 @@ def transpose(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Copies `x`, of any dtype, with two axes exchanged. `Tensor.transpose` does it without a
-    copy.
+    """Copies `x` to `out` with `first_axis` and `second_axis` swapped. `x` may have any dtype.
+    `Tensor.transpose` swaps axes without a copy.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -198,7 +199,7 @@ def transpose(
 def unary(
     op: UnaryOp, x: Operand, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """`out = op(x)`. In place.
+    """Computes `out = op(x)` elementwise. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -223,8 +224,9 @@ def unary_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> Tensor:
-    """`dx = dy * op'(x)` on floats. `y`, the forward output, may stand in for a missing `x`
-    with sqrt, exp, relu, sigmoid and tanh; identity and neg need neither. In place.
+    """Computes the gradient of `ops.unary`, `dx = dy * op'(x)`, for floats. For sqrt, exp,
+    relu, sigmoid and tanh, `x` may be None if the forward output `y` is given instead.
+    Identity and neg need neither `x` nor `y`. Supports in-place operation.
 
     Returns `dx`, which is allocated if it is not given.
     """
@@ -255,7 +257,8 @@ def binary(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = a op b`. The inputs broadcast as in NumPy, to the shape of `out`. In place.
+    """Computes `out = a op b` elementwise. `a` and `b` broadcast to the shape of `out`, as in
+    NumPy. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -280,7 +283,8 @@ def binary(
 def binary_scalar(
     op: BinaryOp, a: Operand, b: float, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """`out = a op b` for a scalar `b`, which half types take in f32. In place.
+    """Computes `out = a op b` elementwise for a scalar `b`. If `a` is half precision, `b` is
+    used as an f32. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -305,7 +309,8 @@ def compare(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = a op b` for inputs of any one dtype, which broadcast, into a bool `out`.
+    """Compares `a` and `b` elementwise, and writes the results to the bool tensor `out`. The
+    inputs broadcast, and may have any dtype as long as it is the same for both.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -335,9 +340,9 @@ def where(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Takes each element from `a` where the bool `condition` is true, and from `b` elsewhere.
-    `a`, `b` and `out` have one dtype, and the three inputs broadcast to the shape of `out`.
-    In place.
+    """Selects each element from `a` where the bool tensor `condition` is true, and from `b`
+    elsewhere. `a`, `b` and `out` have the same dtype, and the three inputs broadcast to the
+    shape of `out`. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -359,13 +364,14 @@ def where(
 def reduce(
     op: ReduceOp, x: Operand, axis: int, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """Reduces an axis of `x`, of any dtype. `out` drops the axis or keeps it as 1; with
-    `constants.ALL_AXES` it is any single element.
+    """Reduces `x`, which may have any dtype, along `axis`. `out` either omits the axis or keeps
+    it with size 1. With `constants.ALL_AXES`, `out` is any tensor with a single element.
 
-    The arg ops write i64 and pick the first NaN, or else the first of a tie. Sum, prod and
-    mean are computed in the dtype of `out`, which may be wider than that of `x`: i32, i64,
-    f32 or f64, and for bool must be. An empty sum is 0 and an empty product 1; the others
-    refuse an empty axis.
+    Argmin and argmax write i64 indices. They pick the first NaN if there is one, and
+    otherwise the first of equal values. Sum, prod and mean are computed in the dtype of
+    `out`, which may be an i32, i64, f32 or f64 that is wider than the dtype of `x`. For a
+    bool `x` it must be one of those four. Over an empty axis the sum is 0, the product is 1,
+    and the other reductions are an error.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -391,9 +397,10 @@ def top_k(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """The `k` largest floats along an axis, largest first. NaN ranks highest, and ties go to
-    the first index. `values` has the dtype of `x` and `indices` i64; both have its shape
-    with `k` along the axis, and either may be None.
+    """Finds the `k` largest elements of the float tensor `x` along `axis`, in descending order.
+    NaN counts as the largest value, and ties go to the lowest index. `values` has the dtype
+    of `x`, and `indices` is i64. Both have the shape of `x` with size `k` along the axis,
+    and either may be None.
 
     Returns `(values, indices)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -416,9 +423,10 @@ def top_k(
 def gather_rows(
     table: Operand, indices: Operand, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """`out[i...] = table[indices[i...]]`: picks positions of the first axis of `table`, of any
-    dtype. `indices` is an integer tensor, and `out` has its shape followed by the rest of
-    the table's. An index that is negative or too large raises `DataError`.
+    """Selects rows along the first axis of `table`: `out[i...] = table[indices[i...]]`. `table`
+    may have any dtype, and `indices` is an integer tensor. The shape of `out` is that of
+    `indices`, followed by the remaining axes of `table`. Raises `DataError` if an index is
+    negative or too large.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -443,9 +451,9 @@ def scatter_add_rows(
     *,
     device: Device | None = None,
 ) -> None:
-    """`table[indices[i...]] += rows[i...]`, for floats: the gradient of `ops.gather_rows`, with
-    its shapes and its errors. Rows with the same index are summed in a fixed order. `table`
-    may be f32 beside half `rows`.
+    """Adds float rows into a table: `table[indices[i...]] += rows[i...]`. This is the gradient
+    of `ops.gather_rows`, and has the same shapes and errors. Rows with the same index are
+    summed in a fixed order. `table` may be f32 if `rows` is half precision.
     """
     call = Call(device, rows, indices, table)
     check(
@@ -464,11 +472,14 @@ def encoder(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out[b, t] = token_table[tokens[b, t]] + position_table[positions[b, t]]`. `tokens` are
-    integers of shape (batch, length) or (length), and `out` has a last axis of channels
-    besides. The tables are (rows, channels), of `out`'s float dtype, or both f32 beside a
-    half `out`. `positions` are integers that broadcast to `tokens`, or None for 0, 1, 2...;
-    `position_table` may be None. An id or position out of range raises `DataError`.
+    """Looks up token and position embeddings and adds them: `out[b, t] = token_table[tokens[b,
+    t]] + position_table[positions[b, t]]`.
+
+    `tokens` is an integer tensor of shape (batch, length) or (length), and `out` has an
+    additional last axis of channels. Both tables have shape (rows, channels) and the float
+    dtype of `out`, or are both f32 if `out` is half precision. `positions` is an integer
+    tensor that broadcasts to `tokens`, or None for 0, 1, 2 and so on. `position_table` may
+    be None. Raises `DataError` if a token id or a position is out of range.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -503,8 +514,9 @@ def encoder_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> None:
-    """The gradients of `ops.encoder`'s tables, summed in a fixed order. Each may be None, or
-    f32 beside a half `dy`. "overwrite" sets the rows that were not used to 0.
+    """Computes the gradients of the two tables of `ops.encoder`, summing in a fixed order. Each
+    of `dtoken_table` and `dposition_table` may be None, and may be f32 if `dy` is half
+    precision. With "overwrite", unused rows are set to 0.
     """
     call = Call(device, tokens, positions, dy, dtoken_table, dposition_table)
     check(
@@ -529,12 +541,14 @@ def resample(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Resizes or filters the floats `x` along one axis, by two tables of (positions, taps):
-    position `o` of `out` is the sum over `t` of `weights[o, t]` times position `indices[o,
-    t]` of `x`. `indices` is i64, and an index that is out of range, such as -1, ends its
-    position's taps. `weights` is f64 for an `x` of f64, and otherwise f32. `out` has the
-    dtype of `x` or of `weights`. The gradient is the same call with the tables of the
-    transposed map. `Model.resize` makes such tables by itself.
+    """Resizes or filters the float tensor `x` along `axis`. Position `o` of `out` is the sum
+    over `t` of `weights[o, t]` times position `indices[o, t]` of `x`.
+
+    `indices` and `weights` have shape (positions, taps). `indices` is i64, and an index that
+    is out of range, such as -1, ends the taps of its position. `weights` is f64 if `x` is
+    f64, and f32 otherwise. `out` has the dtype of `x` or of `weights`. To compute the
+    gradient, call this function with the tables of the transposed map. `Model.resize` builds
+    such tables automatically.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -569,14 +583,15 @@ def linear(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = activation(x weight' + bias)` in one pass, for floats: `x` is (..., inputs),
-    `weight` (outputs, inputs), `bias` (outputs) and `out` (..., outputs). `bias` may be
-    None, or f32 beside a half `x`. `preactivation`, unless None, gets the activation's
-    input.
+    """Computes a dense layer in one pass: `out = activation(x weight^T + bias)`. All tensors
+    hold floats. `x` has shape (..., inputs), `weight` (outputs, inputs), `bias` (outputs)
+    and `out` (..., outputs). `bias` may be None, and may be f32 if `x` is half precision.
+    `preactivation` receives the activation's input, and may be None.
 
-    `weight` may be f8e4m3, beside an `x` of f32, f16, bf16 or f8e4m3 too; in the last case
-    `out` has any of the other three. A factor of f8e4m3 stands for its values times its
-    scale, a single f32. The scales are None for 1, and for every other dtype.
+    `weight` may be f8e4m3 if `x` is f32, f16, bf16 or f8e4m3. If `x` is f8e4m3, `out` is
+    f32, f16 or bf16. The values of an f8e4m3 `x` or `weight` are multiplied by `x_scale` or
+    `weight_scale`, each a single f32. A scale of None means 1, and the scale must be None
+    for every other dtype.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -616,9 +631,11 @@ def linear_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.linear`. `preactivation` and `y`, its two outputs, are needed as
-    `x` and `y` are in `ops.unary_backward`. Each output may be None, and `dweight` and
-    `dbias` may be f32 beside a half `x`. An activation takes a temporary the size of `dy`.
+    """Computes the gradients of `ops.linear`. `preactivation` and `y` are the two outputs of
+    the forward pass, and are required in the same cases as `x` and `y` in
+    `ops.unary_backward`. Each of `dx`, `dweight` and `dbias` may be None. `dweight` and
+    `dbias` may be f32 if `x` is half precision. With an activation, the call needs a
+    temporary of the size of `dy`.
 
     Returns `(dx, dweight, dbias)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -654,7 +671,8 @@ def linear_backward(
 def softmax(
     x: Operand, axis: int, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """The softmax of floats along an axis. A row of only -inf gives zeros. In place.
+    """Computes the softmax of the float tensor `x` along `axis`. A row that contains only -inf
+    gives zeros. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -676,8 +694,8 @@ def softmax_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> Tensor:
-    """`dx = y * (dy - sum(y * dy))` along an axis, where `y` is the output of `ops.softmax`. In
-    place.
+    """Computes the gradient of `ops.softmax` from its output `y`: `dx = y * (dy - sum(y *
+    dy))`, with the sum along `axis`. Supports in-place operation.
 
     Returns `dx`, which is allocated if it is not given.
     """
@@ -702,9 +720,9 @@ def softmax_backward(
 def logsumexp(
     x: Operand | None, axis: int, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """`ln(sum(exp(x)))` along an axis of floats, without overflow; -inf for an empty axis.
-    `out` drops the axis or keeps it as 1, and may be f32 beside a half `x`. Its gradient is
-    `ops.softmax` of `x`.
+    """Computes `ln(sum(exp(x)))` along `axis` of a float tensor, without overflow. An empty
+    axis gives -inf. `out` either omits the axis or keeps it with size 1, and may be f32 if
+    `x` is half precision. The gradient is `ops.softmax` of `x`.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -728,12 +746,13 @@ def layer_norm(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = (x - mean) * rstd * weight + bias` over the last axis of floats, where `rstd = 1 /
-    sqrt(variance + eps)`. In place.
+    """Applies layer normalization over the last axis of the float tensor `x`: `out = (x - mean)
+    * rstd * weight + bias`, where `rstd = 1 / sqrt(variance + eps)`. Supports in-place
+    operation.
 
-    `weight` and `bias` are vectors as long as that axis, and may be f32 beside a half `x`.
-    `mean` and `rstd` get one value per row, in any float dtype. Each of these four may be
-    None.
+    `weight` and `bias` are vectors with the length of that axis, and may be f32 if `x` is
+    half precision. `mean` and `rstd` receive one value per row, in any float dtype. Each of
+    these four may be None.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -770,9 +789,9 @@ def layer_norm_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.layer_norm`, from the `mean` and `rstd` that it wrote. `weight` and
-    each output may be None. `dweight` and `dbias` may be f32 beside a half `x`. `dx` works
-    in place.
+    """Computes the gradients of `ops.layer_norm` from the `mean` and `rstd` that it wrote.
+    `weight` and each output may be None. `dweight` and `dbias` may be f32 if `x` is half
+    precision. `dx` supports in-place operation.
 
     Returns `(dx, dweight, dbias)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -813,8 +832,8 @@ def rms_norm(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = x * rstd * weight` over the last axis, where `rstd = 1 / sqrt(mean(x^2) + eps)`.
-    The operands are as in `ops.layer_norm`.
+    """Applies RMS normalization over the last axis of `x`: `out = x * rstd * weight`, where
+    `rstd = 1 / sqrt(mean(x^2) + eps)`. The operands follow the rules of `ops.layer_norm`.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -847,7 +866,8 @@ def rms_norm_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.rms_norm`, with operands as in `ops.layer_norm_backward`.
+    """Computes the gradients of `ops.rms_norm`. The operands follow the rules of
+    `ops.layer_norm_backward`.
 
     Returns `(dx, dweight)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -888,9 +908,10 @@ def add_layer_norm(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`sum = x + residual`, and `ops.layer_norm` of `sum`, in one pass and with the bits of
-    two. `sum` and `out` may each replace either input. Backward is `ops.layer_norm_backward`
-    on `sum`, accumulating into the gradient of `sum`, which is then that of both inputs.
+    """Computes `sum = x + residual` and applies `ops.layer_norm` to `sum`, in one pass. The
+    results are bit-identical to those of two separate calls. `sum` and `out` may each
+    overwrite either input. For the backward pass, call `ops.layer_norm_backward` on `sum`
+    and accumulate into the gradient of `sum`, which is then the gradient of both inputs.
 
     Returns `(sum, out)`. Each is allocated if it is not given.
     """
@@ -931,7 +952,10 @@ def add_rms_norm(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same for `ops.rms_norm`.
+    """Computes `sum = x + residual` and applies `ops.rms_norm` to `sum`, in one pass. The
+    results are bit-identical to those of two separate calls. `sum` and `out` may each
+    overwrite either input. For the backward pass, call `ops.rms_norm_backward` on `sum` and
+    accumulate into the gradient of `sum`, which is then the gradient of both inputs.
 
     Returns `(sum, out)`. Each is allocated if it is not given.
     """
@@ -962,8 +986,8 @@ def add_rms_norm(
 def swiglu(
     gate: Operand, up: Operand, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """`out = silu(gate) * up`, for floats of one shape, such as the two halves of a projection.
-    In place.
+    """Computes `out = silu(gate) * up`. `gate` and `up` are float tensors of the same shape,
+    such as the two halves of a projection. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -986,7 +1010,8 @@ def swiglu_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.swiglu`. Each may be None, and works in place.
+    """Computes the gradients of `ops.swiglu`. Each of `dgate` and `dup` may be None, and
+    supports in-place operation.
 
     Returns `(dgate, dup)`. If none of them is given, all that apply are allocated. Otherwise
     only the given ones are computed. The others are None.
@@ -1022,10 +1047,13 @@ def rope(
     device: Device | None = None,
     **options: Unpack[RopeOptions],
 ) -> Tensor:
-    """Rotary position embedding: turns each pair `(a, b)` to `(a cos - b sin, a sin + b cos)`,
-    by its position times its frequency. `x` and `out` are floats of (batch, length, heads,
-    channels), with up to 256 channels. `positions` are integers that broadcast to (batch,
-    length), or None for 0, 1, 2... `flags` is 0 or `constants.ROPE_INVERSE`. In place.
+    """Applies a rotary position embedding. Each pair of channels `(a, b)` becomes `(a cos - b
+    sin, a sin + b cos)`, where the angle is the position times the pair's frequency.
+
+    `x` and `out` are float tensors of shape (batch, length, heads, channels), with up to 256
+    channels. `positions` is an integer tensor that broadcasts to (batch, length), or None
+    for 0, 1, 2 and so on. `flags` is 0 or `constants.ROPE_INVERSE`. Supports in-place
+    operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1059,20 +1087,23 @@ def attention(
     device: Device | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Tensor:
-    """`out = softmax(scale * q k') v` for each head, in memory that is linear in the length.
+    """Computes scaled dot-product attention, `out = softmax(scale * q k^T) v`, for each head.
+    Its memory use is linear in the sequence length.
 
-    `q` and `out` are floats of (batch, queries, heads, channels), with up to 256 channels;
-    `k` and `v` are (batch, keys, key heads, channels). The heads are a multiple of the key
-    heads, and neighbouring heads share one. Other layouts are views: for a packed
-    projection, reshape it to (batch, length, heads + 2 * key heads, channels) and slice that
-    axis.
+    `q` and `out` are float tensors of shape (batch, queries, heads, channels), with up to
+    256 channels. `k` and `v` have shape (batch, keys, key heads, channels). The number of
+    heads is a multiple of the number of key heads, and adjacent heads share a key head. Use
+    views for other layouts: for a packed projection, reshape it to (batch, length, heads + 2
+    * key heads, channels) and slice the head axis.
 
-    `key_mask` is None, or bool or integers of (batch, keys), where 0 hides a key. What the
-    masks hide has no effect, even if it is NaN, and a query that sees no key gives 0.
+    `key_mask` is None, or a bool or integer tensor of shape (batch, keys) in which 0 masks a
+    key. Masked values have no effect, even if they are NaN. A query whose keys are all
+    masked gives 0.
 
-    `lse`, which the backward pass needs, is None or f32 (f64 for f64) of (batch, heads,
-    queries): the log-sum-exp of each query's scores. `weights` is None or (batch, heads,
-    queries, keys), of `q`'s dtype or f32 beside a half one: the softmax after dropout.
+    `lse` receives the log-sum-exp of each query's scores, which the backward pass needs. It
+    has shape (batch, heads, queries), and is f32, or f64 for f64 inputs. `weights` receives
+    the softmax after dropout. It has shape (batch, heads, queries, keys) and the dtype of
+    `q`, or f32 if `q` is half precision. Each of the two may be None.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1113,8 +1144,9 @@ def attention_backward(
     device: Device | None = None,
     **options: Unpack[AttentionOptions],
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.attention`, from the same inputs and options, its output `y` and
-    its `lse`. Each may be None, and they may be slices of one packed tensor.
+    """Computes the gradients of `ops.attention`. Pass the inputs and options of the forward
+    pass, its output `y` and its `lse`. Each of `dq`, `dk` and `dv` may be None, and they may
+    be slices of one packed tensor.
 
     Returns `(dq, dk, dv)`. If none of them is given, all that apply are allocated. Otherwise
     only the given ones are computed. The others are None.
@@ -1160,11 +1192,13 @@ def conv2d(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> Tensor:
-    """Convolves as PyTorch does, with zeros as padding. `x` is floats of (batch, channels,
-    height, width), `weight` (outputs, channels / groups, kernel height, kernel width), and
-    `out` (batch, outputs, and the window's positions). `bias` is (outputs), and may be None,
-    or f32 beside a half `x`. Any strides serve; images whose channels lie together, viewed
-    by transposing, are the fastest.
+    """Computes a 2D convolution with zero padding, as PyTorch's conv2d does.
+
+    `x` is a float tensor of shape (batch, channels, height, width). `weight` has shape
+    (outputs, channels / groups, kernel height, kernel width), and `out` has shape (batch,
+    outputs, output height, output width). `bias` has shape (outputs). It may be None, and
+    may be f32 if `x` is half precision. Any strides work, but channels-last images, passed
+    as transposed views, are the fastest.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1201,9 +1235,10 @@ def conv2d_fused(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> Tensor:
-    """`ops.conv2d` and more in one pass: `out = activation(scale * convolution + bias +
-    residual)`. `scale` is like `bias`, and `residual` like `out`, which may replace it. Each
-    of the three may be None.
+    """Computes `ops.conv2d` and the steps that follow it in one pass: `out = activation(scale *
+    convolution + bias + residual)`. `scale` follows the rules of `bias`. `residual` has the
+    shape and dtype of `out`, and `out` may overwrite it. Each of `scale`, `bias` and
+    `residual` may be None.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1243,8 +1278,8 @@ def conv2d_backward(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.conv2d`. Each may be None, and `dweight` and `dbias` may be f32
-    beside a half `x`.
+    """Computes the gradients of `ops.conv2d`. Each of `dx`, `dweight` and `dbias` may be None.
+    `dweight` and `dbias` may be f32 if `x` is half precision.
 
     Returns `(dx, dweight, dbias)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -1283,9 +1318,9 @@ def im2col(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> Tensor:
-    """Copies the patches of float images into `columns` of (batch, channels * kernel height *
-    kernel width, positions down * positions across), as PyTorch's unfold does. `ops.conv2d`
-    does not need it.
+    """Copies the patches of the float images `x` into `columns`, as PyTorch's unfold does.
+    `columns` has shape (batch, channels * kernel height * kernel width, output height *
+    output width). `ops.conv2d` does not need this step.
 
     Returns `columns`, which is allocated if it is not given.
     """
@@ -1312,8 +1347,8 @@ def col2im_add(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> None:
-    """The adjoint of `ops.im2col`: adds each element of `columns` to the element of `x` that it
-    stands for.
+    """Adds each element of `columns` to the element of `x` that `ops.im2col` would copy it
+    from. This is the adjoint of `ops.im2col`.
     """
     call = Call(device, columns, x)
     check(
@@ -1335,8 +1370,9 @@ def pool2d(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> Tensor:
-    """Pools each channel of floats of (batch, channels, height, width). Windows may overlap,
-    and their padding is less than their kernel. `flags` are `constants.POOLING_*` flags.
+    """Applies 2D pooling to each channel of `x`, a float tensor of shape (batch, channels,
+    height, width). Windows may overlap, and the padding must be less than the kernel size.
+    `flags` is a combination of `constants.POOLING_*` flags.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1369,7 +1405,8 @@ def pool2d_backward(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> Tensor:
-    """The gradient of `ops.pool2d`. Only "max" needs `x`, in which it finds the winners again.
+    """Computes the gradient of `ops.pool2d`. Only "max" needs the input `x`, in which it finds
+    the maxima again.
 
     Returns `dx`, which is allocated if it is not given.
     """
@@ -1408,15 +1445,18 @@ def batch_norm(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = (x - mean) * rstd * weight + bias` for each channel of floats of (batch,
-    channels), with up to two further axes, where `rstd = 1 / sqrt(variance + eps)`. In
-    place.
+    """Applies batch normalization to each channel of `x`: `out = (x - mean) * rstd * weight +
+    bias`, where `rstd = 1 / sqrt(variance + eps)`. `x` is a float tensor of shape (batch,
+    channels), with up to two further axes. Supports in-place operation.
 
-    With `training` False the statistics are the running ones. With True they are the
-    batch's, and the running ones, unless None, move by `momentum` of the way to its mean and
-    unbiased variance; a channel where those are not finite keeps its own. All other operands
-    are (channels), and may be f32 beside a half `x`. `weight` and `bias` may be None, and so
-    may `mean` and `rstd`, which the backward pass needs.
+    If `training` is False, the running statistics are used. If `training` is True, the
+    batch's statistics are used, and `running_mean` and `running_variance`, unless they are
+    None, move toward the batch's mean and unbiased variance by the fraction `momentum`. A
+    channel whose batch statistics are not finite keeps its running statistics.
+
+    All operands except `x` and `out` have shape (channels), and may be f32 if `x` is half
+    precision. `weight` and `bias` may be None. The outputs `mean` and `rstd`, which the
+    backward pass needs, may also be None.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1458,8 +1498,9 @@ def batch_norm_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.batch_norm`, from the `mean` and `rstd` that it wrote with the same
-    `training`. `weight` and each output may be None. `dx` works in place.
+    """Computes the gradients of `ops.batch_norm` from the `mean` and `rstd` that it wrote.
+    `training` must be the same as in the forward pass. `weight` and each output may be None.
+    `dx` supports in-place operation.
 
     Returns `(dx, dweight, dbias)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -1504,8 +1545,9 @@ def group_norm(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Like `ops.batch_norm`, with the statistics of each sample's `groups` groups of
-    neighbouring channels. `mean` and `rstd` are (batch, groups).
+    """Applies group normalization. It works like `ops.batch_norm`, but splits each sample into
+    `groups` groups of adjacent channels, and normalizes each group with its own statistics.
+    `mean` and `rstd` have shape (batch, groups).
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -1544,7 +1586,8 @@ def group_norm_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.group_norm`, with operands as in `ops.batch_norm_backward`.
+    """Computes the gradients of `ops.group_norm`. The operands follow the rules of
+    `ops.batch_norm_backward`.
 
     Returns `(dx, dweight, dbias)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -1585,12 +1628,13 @@ def rnn_cell(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """One step of an RNN: `next_h = activation(input_gates + hidden_gates)`, with "tanh" or
-    "relu".
+    """Computes one step of an RNN: `next_h = activation(input_gates + hidden_gates)`.
+    `activation` is "tanh" or "relu".
 
-    For all cells, `input_gates` is `x weight_ih' + bias_ih` and `hidden_gates` is `h
-    weight_hh' + bias_hh`: floats of (batch, gates * hidden). States are (batch, hidden).
-    They, and all gradients and relevance, have the gates' dtype, or f32 beside a half one.
+    In all cells, `input_gates` is `x weight_ih^T + bias_ih`, and `hidden_gates` is `h
+    weight_hh^T + bias_hh`. Both are float tensors of shape (batch, gates * hidden). States
+    have shape (batch, hidden). States, gradients and relevance have the dtype of the gates,
+    or f32 if the gates are half precision.
 
     Returns `next_h`, which is allocated if it is not given.
     """
@@ -1621,7 +1665,8 @@ def rnn_cell_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> Tensor:
-    """The gradient of `ops.rnn_cell`, which is the same for both of its inputs.
+    """Computes the gradient of `ops.rnn_cell`. `dgates` is the gradient of both `input_gates`
+    and `hidden_gates`.
 
     Returns `dgates`, which is allocated if it is not given.
     """
@@ -1654,9 +1699,10 @@ def lstm_cell(
     *,
     device: Device | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One step of an LSTM. The sum of both inputs holds the gates i, f, g and o, in that order:
-    `next_c = sigmoid(f) c + sigmoid(i) tanh(g)` and `next_h = sigmoid(o) tanh(next_c)`.
-    `next_c` may be `c`. See `ops.rnn_cell` for shapes and dtypes.
+    """Computes one step of an LSTM: `next_c = sigmoid(f) c + sigmoid(i) tanh(g)` and `next_h =
+    sigmoid(o) tanh(next_c)`. The sum of `input_gates` and `hidden_gates` holds the gates i,
+    f, g and o, in that order. `next_c` may overwrite `c`. See `ops.rnn_cell` for shapes and
+    dtypes.
 
     Returns `(next_h, next_c)`. Each is allocated if it is not given.
     """
@@ -1694,9 +1740,9 @@ def lstm_cell_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.lstm_cell`; `dgates` is that of both `input_gates` and
-    `hidden_gates`. `dnext_h` and `dnext_c` may be None for zeros, and each output may be
-    None.
+    """Computes the gradients of `ops.lstm_cell`. `dgates` is the gradient of both `input_gates`
+    and `hidden_gates`. `dnext_h` and `dnext_c` may be None, which means zeros. Each output
+    may be None.
 
     Returns `(dgates, dc)`. If none of them is given, all that apply are allocated. Otherwise
     only the given ones are computed. The others are None.
@@ -1738,10 +1784,11 @@ def lstm_cell_lrp(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The relevance of `ops.lstm_cell`. The gates i, f and o are constants, tanh passes
-    relevance on, and each sum splits by the epsilon rule. `r_input` and `r_hidden`, of
-    (batch, hidden), get that of g's two terms. `r_next_h` and `r_next_c` may be None for
-    zeros, and each output may be None.
+    """Propagates relevance backward through `ops.lstm_cell`. The gates i, f and o are treated
+    as constants, tanh passes relevance through unchanged, and each sum is split by the
+    epsilon rule. `r_input` and `r_hidden` have shape (batch, hidden), and receive the
+    relevance of the two terms of gate g. `r_next_h` and `r_next_c` may be None, which means
+    zeros. Each output may be None.
 
     Returns `(r_input, r_hidden, r_c)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -1781,9 +1828,10 @@ def gru_cell(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """One step of a GRU. Each input holds its terms of the gates r, z and n, in that order.
-    With r and z the sigmoids of their sums and `n = tanh(input n + r * hidden n)`, `next_h =
-    (1 - z) n + z h`. It may be `h`. See `ops.rnn_cell` for shapes and dtypes.
+    """Computes one step of a GRU: `next_h = (1 - z) n + z h`. `input_gates` and `hidden_gates`
+    each hold one term of the gates r, z and n, in that order. The gates r and z are the
+    sigmoids of the sums of their two terms, and `n = tanh(input n + r * hidden n)`. `next_h`
+    may overwrite `h`. See `ops.rnn_cell` for shapes and dtypes.
 
     Returns `next_h`, which is allocated if it is not given.
     """
@@ -1816,8 +1864,8 @@ def gru_cell_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.gru_cell`. `dh` leaves out what reaches `h` through `hidden_gates`.
-    Each output may be None.
+    """Computes the gradients of `ops.gru_cell`. `dh` excludes the gradient that reaches `h`
+    through `hidden_gates`. Each output may be None.
 
     Returns `(dinput_gates, dhidden_gates, dh)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -1861,9 +1909,9 @@ def gru_cell_lrp(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The relevance of `ops.gru_cell`, by the rule of `ops.lstm_cell_lrp`: r and z are
-    constants, and `r_input` and `r_hidden` get that of n's two terms. Each output may be
-    None.
+    """Propagates relevance backward through `ops.gru_cell`, by the rule of `ops.lstm_cell_lrp`.
+    The gates r and z are treated as constants, and `r_input` and `r_hidden` receive the
+    relevance of the two terms of gate n. Each output may be None.
 
     Returns `(r_input, r_hidden, r_h)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -1911,22 +1959,26 @@ def recurrent_forward(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """Runs a cell over sequences, as one layer and direction of PyTorch's RNN, LSTM or GRU
-    does.
+    """Runs a recurrent cell over a batch of sequences, like one layer and one direction of
+    PyTorch's RNN, LSTM or GRU.
 
-    `x` is floats of (batch, length, inputs), and `y` (batch, length, hidden) gets each
-    step's h. `weight_ih` is (gates * hidden, inputs), `weight_hh` (gates * hidden, hidden),
-    and the biases (gates * hidden). `h0` and `c0` are the initial state and `hn` and `cn`
-    get the final one, in place if wanted: each (batch, hidden). Only an LSTM has a c. Biases
-    and states have the dtype of `x`, or f32 beside a half one, in which the state is carried
-    either way. All but `x` and the weights may be None, which for an input means zeros.
+    `x` is a float tensor of shape (batch, length, inputs). `y` has shape (batch, length,
+    hidden), and receives the hidden state of each step. `weight_ih` has shape (gates *
+    hidden, inputs), `weight_hh` has shape (gates * hidden, hidden), and the biases have
+    shape (gates * hidden). `h0` and `c0` are the initial state. `hn` and `cn` receive the
+    final state, and may overwrite the initial one. All four have shape (batch, hidden), and
+    only an LSTM has `c0` and `cn`. Biases and states have the dtype of `x`, or f32 if `x` is
+    half precision. For a half-precision `x`, the state is always carried between steps in
+    f32. Every tensor except `x` and the weights may be None, which for an input means zeros.
 
-    `lengths` is None or integers of (batch). Steps past a sample's length leave its state
-    alone, and their `y` is 0. A length that is negative or past the tensor raises
-    `DataError`. With `reverse` True, each sample runs from its own last step to its first.
+    `lengths` is None or an integer tensor of shape (batch). Steps past a sample's length
+    leave its state unchanged, and their `y` is 0. Raises `DataError` if a length is negative
+    or exceeds the length of `x`. If `reverse` is True, each sample runs from its own last
+    step to its first.
 
-    `saved`, which the other passes need, is f32 (f64 for f64) of (batch, length, n *
-    hidden), where n is 2 for an RNN, 6 for an LSTM and 5 for a GRU.
+    `saved` receives the values that the backward and relevance passes need. It is f32, or
+    f64 for f64 inputs, and has shape (batch, length, n * hidden), where n is 2 for an RNN, 6
+    for an LSTM and 5 for a GRU.
 
     Returns `(y, hn, cn)`. If none of them is given, all that apply are allocated. Otherwise
     only the given ones are computed. The others are None.
@@ -1997,10 +2049,11 @@ def recurrent_backward(
     OptionalTensor,
     OptionalTensor,
 ]:
-    """The gradients of `ops.recurrent_forward`, from the same inputs and what it saved. `dy`,
-    `dhn` and `dcn` may be None for zeros, and each output may be None. Each has the dtype of
-    `x`, or f32 beside a half one. Past a sample's length `dy` is not read and `dx` is 0, but
-    for `dweight_ih`, `x` must be finite there.
+    """Computes the gradients of `ops.recurrent_forward` from the inputs of the forward pass and
+    its output `saved`. `dy`, `dhn` and `dcn` may be None, which means zeros. Each output may
+    be None. Each gradient has the dtype of `x`, or f32 if `x` is half precision. Past a
+    sample's length, `dy` is not read and `dx` is 0, but `x` must be finite there if
+    `dweight_ih` is requested.
 
     Returns `(dx, dweight_ih, dweight_hh, dbias_ih, dbias_hh, dh0, dc0)`. If none of them is
     given, all that apply are allocated. Otherwise only the given ones are computed. The
@@ -2096,9 +2149,10 @@ def recurrent_lrp(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The relevance of `ops.recurrent_forward` (Arras et al. 2017): gates are constants,
-    activations pass relevance on, and each sum splits by the epsilon rule, in which the
-    biases keep their share. The operands are as in `ops.recurrent_backward`.
+    """Propagates relevance backward through `ops.recurrent_forward` (Arras et al. 2017). Gates
+    are treated as constants, activations pass relevance through unchanged, and each sum is
+    split by the epsilon rule, in which the biases absorb their share. The operands follow
+    the rules of `ops.recurrent_backward`.
 
     Returns `(r_x, r_h0, r_c0)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -2149,15 +2203,16 @@ def retnet_forward(
     decays: Sequence[float] = (),
     device: Device | None = None,
 ) -> Tensor:
-    """RetNet's retention: for each head, `S[t] = decay S[t-1] + k[t]' v[t]` and `y[t] = q[t]
-    S[t]`. Time and memory are linear in the length, and a step has no effect on earlier
-    ones, even if it is NaN.
+    """Computes RetNet's retention for each head: `S[t] = decay S[t-1] + k[t]^T v[t]` and `y[t]
+    = q[t] S[t]`. Time and memory are linear in the sequence length. A step never affects
+    earlier steps, even if it is NaN.
 
-    `q` and `k` are floats of (batch, length, heads, key channels), with up to 64 heads; `v`
-    and `y` are (batch, length, heads, value channels). `decays` has a value from 0 to 1 for
-    each head, or with none for `1 - 2^(-5 - head)`. `initial_state` is None for zeros, and
-    `final_state` is None or may equal it. Both are (batch, heads, key channels, value
-    channels), of `q`'s dtype or f32 beside a half one.
+    `q` and `k` are float tensors of shape (batch, length, heads, key channels), with up to
+    64 heads. `v` and `y` have shape (batch, length, heads, value channels). `decays` has a
+    value from 0 to 1 for each head. If it is empty, the decays are `1 - 2^(-5 - head)`.
+    `initial_state` may be None, which means zeros. `final_state` may be None, and may
+    overwrite `initial_state`. Both states have shape (batch, heads, key channels, value
+    channels) and the dtype of `q`, or f32 if `q` is half precision.
 
     Returns `y`, which is allocated if it is not given.
     """
@@ -2197,9 +2252,9 @@ def retnet_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.retnet_forward`, from the same inputs. `dfinal_state` may be None
-    for zeros, and each output may be None. All have the dtype of `q`, or f32 beside a half
-    one.
+    """Computes the gradients of `ops.retnet_forward` from the inputs of the forward pass.
+    `dfinal_state` may be None, which means zeros. Each output may be None. All gradients
+    have the dtype of `q`, or f32 if `q` is half precision.
 
     Returns `(dq, dk, dv, dinitial_state)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -2253,10 +2308,11 @@ def retnet_lrp(
     decays: Sequence[float] = (),
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The relevance of `ops.retnet_forward`, from the same inputs and its output `y`. The
-    readout takes the bilinear rule, `r_y / stab(2 y)`, and each score's share goes half to
-    its query and half to its key. The initial state is a constant. Each output may be None,
-    and relevance has the dtype of `q`, or f32 beside a half one.
+    """Propagates relevance backward through `ops.retnet_forward`, given the inputs of the
+    forward pass and its output `y`. The readout uses the bilinear rule, `r_y / stab(2 y)`,
+    and each score's relevance is split equally between its query and its key. The initial
+    state is treated as a constant. Each output may be None. Relevance has the dtype of `q`,
+    or f32 if `q` is half precision.
 
     Returns `(r_q, r_k, r_v)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -2300,9 +2356,10 @@ def retnet_scores(
     decays: Sequence[float] = (),
     device: Device | None = None,
 ) -> Tensor:
-    """The first half of `ops.retnet_forward`'s parallel form, to look at. `scores` is (batch,
-    heads, length, length), of `q`'s dtype or f32 beside a half one: `decay^(t - s)
-    q[t].k[s]` in row t and column s up to t, and 0 after it.
+    """Computes the retention scores for inspection. This is the first half of the parallel form
+    of `ops.retnet_forward`. `scores` has shape (batch, heads, length, length) and the dtype
+    of `q`, or f32 if `q` is half precision. The entry in row t and column s is `decay^(t -
+    s) q[t].k[s]` for s up to t, and 0 otherwise.
 
     Returns `scores`, which is allocated if it is not given.
     """
@@ -2332,7 +2389,8 @@ def retnet_scores(
 def retnet_readout(
     scores: Operand, v: Operand, y: Operand | None = None, *, device: Device | None = None
 ) -> Tensor:
-    """The second half: `y = scores v` for each head, all of one dtype.
+    """Computes `y = scores v` for each head, which is the second half of the parallel form of
+    retention. All three tensors have the same dtype.
 
     Returns `y`, which is allocated if it is not given.
     """
@@ -2358,16 +2416,19 @@ def mamba_forward(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Mamba's selective scan. With `delta = softplus(z)`, for each channel: `h[t] =
-    exp(delta[t] a) h[t-1] + delta[t] b[t] x[t]` and `y[t] = c[t].h[t] + d x[t]`.
+    """Computes Mamba's selective scan. For each channel, with `delta = softplus(z)`, it
+    computes `h[t] = exp(delta[t] a) h[t-1] + delta[t] b[t] x[t]` and `y[t] = c[t].h[t] + d
+    x[t]`.
 
-    `x`, `z` and `y` are (batch, length, channels), and `b` and `c` (batch, length, states)
-    with 1 to 256 states, all f32, f16 or bf16. `a` is (channels, states) and `d` (channels)
-    or None; they may be f32 beside a half `x`. A positive element of `a` raises `DataError`.
+    `x`, `z` and `y` have shape (batch, length, channels). `b` and `c` have shape (batch,
+    length, states), with 1 to 256 states. All five are f32, f16 or bf16. `a` has shape
+    (channels, states), and `d` has shape (channels) or is None. `a` and `d` may be f32 if
+    `x` is half precision. Raises `DataError` if an element of `a` is positive.
 
-    The states are f32 of (batch, channels, states). As in every scan, `initial_state` is
-    None for zeros, which stand for an empty past, and `final_state` is None or may equal it.
-    A sequence that is fed in pieces gives the same bits as when it is fed whole.
+    `initial_state` and `final_state` are f32 tensors of shape (batch, channels, states). As
+    in every scan, `initial_state` may be None, which means zeros and starts a new sequence.
+    `final_state` may be None, and may overwrite `initial_state`. Processing a sequence in
+    chunks gives bit-identical results to processing it whole.
 
     Returns `y`, which is allocated if it is not given.
     """
@@ -2422,10 +2483,10 @@ def mamba_backward(
     OptionalTensor,
     OptionalTensor,
 ]:
-    """The gradients of `ops.mamba_forward`, each like its operand; `da` and `dd` may be f32
-    beside a half `x`. Each output may be None. `dfinal_state` is None, or the
-    `dinitial_state` of the piece that follows. The states are computed again, so the forward
-    pass need not have run.
+    """Computes the gradients of `ops.mamba_forward`. Each gradient has the shape and dtype of
+    its operand, but `da` and `dd` may be f32 if `x` is half precision. Each output may be
+    None. `dfinal_state` is None, or the `dinitial_state` of the following chunk. The states
+    are recomputed, so the forward pass need not have run.
 
     Returns `(dx, dz, da, db, dc, dd, dinitial_state)`. If none of them is given, all that
     apply are allocated. Otherwise only the given ones are computed. The others are None.
@@ -2518,11 +2579,12 @@ def mamba_lrp(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """The relevance of `x`, from that of the `y` which `ops.mamba_forward` wrote. `delta`, `a`,
-    `b` and `c` count as constants (MambaLRP, Jafari et al. 2024), so `y` is a sum of terms
-    in `x`, and each gets its value times `relevance / stab(y)`. What an initial state added
-    to `y` keeps its share. `relevance` and `out` are like `x`, or f32 beside a half one.
-    `eps` is at least 0.
+    """Computes the relevance of `x` from the relevance of `y`, the output of
+    `ops.mamba_forward`. `delta`, `a`, `b` and `c` are treated as constants (MambaLRP, Jafari
+    et al. 2024). `y` is then a sum of terms that are linear in `x`, and each term receives
+    its value times `relevance / stab(y)`. The contribution of an initial state to `y`
+    absorbs its share. `relevance` and `out` have the shape and dtype of `x`, but may be f32
+    if `x` is half precision. `eps` must be at least 0.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -2560,11 +2622,13 @@ def causal_conv1d(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Filters each channel on its own: `y[t] = bias + sum(weight[j] x[t - (kernel - 1) + j])`.
+    """Computes a causal depthwise convolution, which filters each channel separately: `y[t] =
+    bias + sum(weight[j] x[t - (kernel - 1) + j])`.
 
-    `x` and `y` are (batch, length, channels) in f32, f16 or bf16. `weight` is (channels,
-    kernel) with 1 to 256 taps, and `bias` (channels) or None; they may be f32 beside a half
-    `x`. The states are f32 of (batch, kernel - 1, channels), the latest steps of the input,
+    `x` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. `weight` has
+    shape (channels, kernel), with a kernel size from 1 to 256, and `bias` has shape
+    (channels) or is None. Both may be f32 if `x` is half precision. The states hold the
+    latest steps of the input. They are f32 tensors of shape (batch, kernel - 1, channels),
     and work as in `ops.mamba_forward`.
 
     Returns `y`, which is allocated if it is not given.
@@ -2602,7 +2666,8 @@ def causal_conv1d_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.causal_conv1d`, with operands as in `ops.mamba_backward`.
+    """Computes the gradients of `ops.causal_conv1d`. The operands follow the rules of
+    `ops.mamba_backward`.
 
     Returns `(dx, dweight, dbias, dinitial_state)`. If none of them is given, all that apply
     are allocated. Otherwise only the given ones are computed. The others are None.
@@ -2649,12 +2714,13 @@ def rwkv_token_shift(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """RWKV's token shift: `y[m, :, t] = mu[m] x[t] + (1 - mu[m]) x[t-1]` for each mix `m`, such
-    as those of r, k and v.
+    """Computes RWKV's token shift, `y[m, :, t] = mu[m] x[t] + (1 - mu[m]) x[t-1]`, for each mix
+    `m`, such as the mixes for r, k and v.
 
-    `x` is (batch, length, channels) and `y` (mixes, batch, length, channels), in f32, f16 or
-    bf16. `mu` is (mixes, channels) with at least one mix, and may be f32 beside a half `x`.
-    The states are f32 of (batch, 1, channels), the latest step of the input, and work as in
+    `x` has shape (batch, length, channels), and `y` has shape (mixes, batch, length,
+    channels). Both are f32, f16 or bf16. `mu` has shape (mixes, channels), with at least one
+    mix, and may be f32 if `x` is half precision. The states hold the latest step of the
+    input. They are f32 tensors of shape (batch, 1, channels), and work as in
     `ops.mamba_forward`.
 
     Returns `y`, which is allocated if it is not given.
@@ -2691,8 +2757,8 @@ def rwkv_token_shift_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.rwkv_token_shift`, with operands as in `ops.mamba_backward`. `dx`
-    is the sum over the mixes.
+    """Computes the gradients of `ops.rwkv_token_shift`. `dx` is summed over the mixes. The
+    operands follow the rules of `ops.mamba_backward`.
 
     Returns `(dx, dmu, dinitial_state)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -2735,8 +2801,9 @@ def rwkv_token_shift_lrp(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """The relevance of `x` by the epsilon rule, summed over the mixes, from that of the `y`
-    which `ops.rwkv_token_shift` wrote. The rest is as in `ops.mamba_lrp`.
+    """Computes the relevance of `x` from the relevance of `y`, the output of
+    `ops.rwkv_token_shift`. It uses the epsilon rule, and sums over the mixes. The other
+    rules are those of `ops.mamba_lrp`.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -2772,17 +2839,17 @@ def rwkv_forward(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """The time mixing of RWKV-4: `y[t] = sigmoid(r[t]) (a + e^(u + k[t]) v[t]) / (b + e^(u +
-    k[t]))`, and then `a = e^-w a + e^k[t] v[t]` and `b = e^-w b + e^k[t]`. No exponential
-    overflows.
+    """Computes the time mixing of RWKV-4. Each step outputs `y[t] = sigmoid(r[t]) (a + e^(u +
+    k[t]) v[t]) / (b + e^(u + k[t]))`, and then updates `a = e^-w a + e^k[t] v[t]` and `b =
+    e^-w b + e^k[t]`. The exponentials never overflow.
 
-    `r`, `k`, `v` and `y` are (batch, length, channels) in f32, f16 or bf16; without `r`
-    there is no gate. `w` and `u` are (channels), and may be f32 beside a half `k`. A
-    negative element of `w` raises `DataError`.
+    `r`, `k`, `v` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. If
+    `r` is None, the output is not gated. `w` and `u` have shape (channels), and may be f32
+    if `k` is half precision. Raises `DataError` if an element of `w` is negative.
 
-    The states are f32 of (batch, 3, channels), and work as in `ops.mamba_forward`. Their
-    rows are `a e^-p`, `b e^-p` and a running maximum `p`. Where `b` is 0, nothing has been
-    seen.
+    The states are f32 tensors of shape (batch, 3, channels), and work as in
+    `ops.mamba_forward`. Their three rows are `a e^-p`, `b e^-p` and a running maximum `p`. A
+    `b` of 0 means that no step has been processed.
 
     Returns `y`, which is allocated if it is not given.
     """
@@ -2828,9 +2895,9 @@ def rwkv_backward(
 ) -> tuple[
     OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor
 ]:
-    """The gradients of `ops.rwkv_forward`, with operands as in `ops.mamba_backward`; `dr` needs
-    `r`. The gradient of a state is (batch, 2, channels): that of its first two rows, with
-    `p` held constant.
+    """Computes the gradients of `ops.rwkv_forward`. The operands follow the rules of
+    `ops.mamba_backward`, and `dr` requires `r`. The gradient of a state has shape (batch, 2,
+    channels). It covers the state's first two rows, with `p` held constant.
 
     Returns `(dr, dk, dv, dw, du, dinitial_state)`. If none of them is given, all that apply
     are allocated. Otherwise only the given ones are computed. The others are None.
@@ -2903,8 +2970,9 @@ def rwkv_lrp(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """The relevance of `v`, which gets all of it, from that of the `y` which `ops.rwkv_forward`
-    wrote for the same operands. The rest is as in `ops.mamba_lrp`.
+    """Computes the relevance of `v` from the relevance of `y`, the output of `ops.rwkv_forward`
+    for the same operands. `v` is the only input that receives relevance. The other rules are
+    those of `ops.mamba_lrp`.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -2939,11 +3007,12 @@ def mse_loss(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Half the sum of `(prediction - target)^2`, divided by the extent of the first axis; 0 if
-    that is empty. This is not PyTorch's default, the mean over all elements: it is that
-    times half the number of elements in a sample. `loss` is a single element of any float
-    dtype. `gradient`, with respect to the prediction, may replace it in place. Either output
-    may be None.
+    """Computes half the sum of `(prediction - target)^2`, divided by the size of the first
+    axis. The loss is 0 if that axis is empty. This differs from PyTorch's default, the mean
+    over all elements: it equals that mean times half the number of elements in a sample.
+
+    `loss` is a single element of any float dtype. `gradient` receives the gradient with
+    respect to `prediction`, and may overwrite `prediction`. Either output may be None.
 
     Returns `loss`, which is allocated if it is not given.
     """
@@ -2972,8 +3041,8 @@ def bce_with_logits(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """The binary cross entropy of `sigmoid(prediction)` against probabilities in `target`, as a
-    mean over all elements. The outputs are those of `ops.mse_loss`.
+    """Computes the binary cross entropy between `sigmoid(prediction)` and the probabilities in
+    `target`, averaged over all elements. `loss` and `gradient` work as in `ops.mse_loss`.
 
     Returns `loss`, which is allocated if it is not given.
     """
@@ -3005,13 +3074,15 @@ def cross_entropy(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Softmax over the last axis of `logits` and the negative log-likelihood, in one pass.
-    `targets` holds an integer class for each row. A row whose class is `ignore_index` has
-    loss and gradient 0; any other class out of range raises `DataError`.
+    """Computes the softmax over the last axis of `logits` and the negative log-likelihood, in
+    one pass. `targets` holds an integer class for each row. A row whose class is
+    `ignore_index` has a loss and a gradient of 0. Raises `DataError` if any other class is
+    out of range.
 
-    Each output may be None. `loss` is a single element, the mean over the rows that count or
-    0 if none does, and `row_losses` has one per row, both in any float dtype.
-    `probabilities` or `gradient`, which is that of `loss`, may replace the logits in place.
+    Each output may be None. `loss` is a single element, which receives the mean over the
+    rows that are not ignored, or 0 if all are ignored. `row_losses` has one element per row.
+    Both may have any float dtype. `gradient` receives the gradient of `loss`. Either
+    `probabilities` or `gradient` may overwrite `logits`.
 
     Returns `loss`, which is allocated if it is not given.
     """
@@ -3045,8 +3116,9 @@ def cross_entropy_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> Tensor:
-    """The gradient of `sum(row_gradients * row_losses)` of `ops.cross_entropy`. `row_gradients`
-    has one value per row, in any float dtype. In place.
+    """Computes the gradient of `sum(row_gradients * row_losses)` with respect to `logits`,
+    where the row losses are those of `ops.cross_entropy`. `row_gradients` has one value per
+    row, in any float dtype. Supports in-place operation.
 
     Returns `dlogits`, which is allocated if it is not given.
     """
@@ -3079,13 +3151,14 @@ def lrp_stabilized_divide(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = relevance / stab(z)` for floats of one shape, where `stab(z)` is `z + eps` for `z
-    >= 0` and `z - eps` otherwise; 0 if that is 0. With a gate, an element is exactly 0
-    unless `gating`, which is like `z`, has that sign; without one `gating` is None. In
-    place.
+    """Computes `out = relevance / stab(z)` for float tensors of the same shape. `stab(z)` is `z
+    + eps` for `z >= 0`, and `z - eps` otherwise. Where `stab(z)` is 0, the result is 0. If
+    `gate` selects a sign, the result is exactly 0 wherever `gating` does not have that sign.
+    `gating` has the shape and dtype of `z`, and must be None without a gate. Supports
+    in-place operation.
 
-    In all `ops.lrp_*` functions relevance, given or returned, may be f32 beside half
-    activations.
+    In all `ops.lrp_*` functions, both input and output relevance may be f32 if the
+    activations are half precision.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3118,8 +3191,9 @@ def lrp_linear(
     device: Device | None = None,
     **options: Unpack[LrpOptions],
 ) -> Tensor:
-    """Takes the relevance of the outputs of `ops.linear`, before any activation, to `x`. `bias`
-    may be None.
+    """Propagates relevance backward through `ops.linear`. `relevance` belongs to the layer's
+    outputs before any activation, and `out` receives the relevance of `x`. `bias` may be
+    None.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3155,7 +3229,9 @@ def lrp_conv2d(
     device: Device | None = None,
     **options: Unpack[LrpOptions],
 ) -> Tensor:
-    """The same for `ops.conv2d`. The padding gets no relevance and counts in no sum.
+    """Propagates relevance backward through `ops.conv2d`. `relevance` belongs to the
+    convolution's outputs, and `out` receives the relevance of `x`. `bias` may be None. The
+    padding receives no relevance, and is left out of all sums.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3190,7 +3266,8 @@ def lrp_residual(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = summand * relevance / stab(sum)`: the share of one term of a sum. In place.
+    """Computes the relevance of one term of a sum: `out = summand * relevance / stab(sum)`.
+    Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3223,8 +3300,9 @@ def lrp_bilinear(
     flags: int = 0,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """For a product of two activations, by default of their elements: each factor gets its
-    terms times `relevance / stab(2 * product)`. Either output may be None.
+    """Propagates relevance backward through the product of two activations `a` and `b`, which
+    is elementwise by default. Each factor receives its terms times `relevance / stab(2 *
+    product)`. Either of `out_a` and `out_b` may be None.
 
     Returns `(out_a, out_b)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -3262,8 +3340,9 @@ def lrp_softmax(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = x * (relevance - y * sum(relevance))` along an axis, where `y` is the
-    `ops.softmax` of `x`; 0 where `y` is 0. In place.
+    """Propagates relevance backward through `ops.softmax`: `out = x * (relevance - y *
+    sum(relevance))`, with the sum along `axis`. `y` is the softmax of `x`. The result is 0
+    wherever `y` is 0. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3297,8 +3376,8 @@ def lrp_pool2d(
     device: Device | None = None,
     **window: Unpack[WindowOptions],
 ) -> Tensor:
-    """Takes the relevance of the outputs of `ops.pool2d` to `x`: all to the winner of a
-    maximum, and by the epsilon rule for an average.
+    """Propagates relevance backward through `ops.pool2d`, from its outputs to `x`. Max pooling
+    gives all relevance to the largest element, and average pooling uses the epsilon rule.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3330,10 +3409,10 @@ def quantize(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Quantizes a matrix of floats into `blocks`, a contiguous vector of u8 with the length
-    that `c.lib.px_quantized_bytes` gives. Its layout is the library's own, and is not to be
-    stored. The work is done on the CPU, and gives the same blocks everywhere. A value that
-    is not finite, or whose scale is too large for an f16, raises `DataError`.
+    """Quantizes the float matrix `x` into `blocks`, a contiguous u8 vector with the length that
+    `c.lib.px_quantized_bytes` returns. The layout of `blocks` is internal to the library, so
+    do not store it. Quantization runs on the CPU, and gives the same blocks on every device.
+    Raises `DataError` if a value is not finite, or if its scale is too large for an f16.
 
     Returns `blocks`, which is allocated if it is not given.
     """
@@ -3360,8 +3439,8 @@ def dequantize(
     out: Operand,
     device: Device | None = None,
 ) -> None:
-    """Writes the values of `ops.quantize`'s `blocks` to `out`, a matrix of f32, f16 or bf16 in
-    their shape.
+    """Converts the `blocks` from `ops.quantize` back to floats. `out` is an f32, f16 or bf16
+    matrix with the shape of the original matrix.
     """
     call = Call(device, blocks, out)
     check(
@@ -3383,11 +3462,14 @@ def quantized_linear(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Computes `out = x weight' + bias` for a weight of (outputs, inputs) in `ops.quantize`'s
-    `blocks`. `x` is (rows, inputs) of f32, f16 or bf16. `out` is (rows, outputs) and `bias`
-    None or (outputs), each of the dtype of `x` or of f32. On the CPU each 32 inputs, or for
-    Q8_0 and Q6_K each 16, are rounded to 8 bits relative to their largest. A GPU may round
-    both factors to tf32, or to the half type of `x`.
+    """Computes `out = x weight^T + bias` with a quantized weight. `blocks` comes from
+    `ops.quantize`, and holds a weight of shape (outputs, inputs). `x` has shape (rows,
+    inputs), and is f32, f16 or bf16. `out` has shape (rows, outputs), and `bias` has shape
+    (outputs) or is None. Each of those two is f32 or has the dtype of `x`.
+
+    The CPU rounds each group of 32 inputs, or of 16 for Q8_0 and Q6_K, to 8 bits relative to
+    the group's largest magnitude. A GPU may round both factors to TF32, or to the
+    half-precision dtype of `x`.
 
     Returns `out`, which is allocated if it is not given and `bias` tells its size.
     """
@@ -3418,8 +3500,8 @@ def quantized_linear_backward(
     *,
     device: Device | None = None,
 ) -> Tensor:
-    """Computes the gradient of `ops.quantized_linear`'s input, `dx = dy weight`. Both have one
-    dtype, to which the weight is rounded.
+    """Computes the gradient of `ops.quantized_linear` with respect to its input: `dx = dy
+    weight`. `dx` and `dy` have the same dtype, and the weight is rounded to that dtype.
 
     Returns `dx`, which is allocated if it is not given.
     """
@@ -3448,9 +3530,10 @@ def quantized_linear_backward(
 def philox_fill(
     seed: int, stage: int, item: int, first: int, *, out: Operand, device: Device | None = None
 ) -> None:
-    """Fills a u64 tensor, in row-major order, with draws `first`, `first + 1` and so on of the
-    Philox stream (seed, stage, item). They are the same bits on every device. The library's
-    own randomness takes the stages from 2^31 up.
+    """Fills the u64 tensor `out` with random bits from the Philox stream (seed, stage, item).
+    The elements, in row-major order, are the draws `first`, `first + 1` and so on. The bits
+    are the same on every device. The library uses the stages from 2^31 up for its own random
+    numbers.
     """
     call = Call(device, out)
     check(lib.px_philox_fill(call.device.c, seed, stage, item, first, call.tensor(out)))
@@ -3459,8 +3542,9 @@ def philox_fill(
 def random_uniform(
     seed: int, stage: int, item: int, first: int, *, out: Operand, device: Device | None = None
 ) -> None:
-    """Fills floats from [0, 1), with one draw of `ops.philox_fill` each: as many of its top
-    bits as the dtype's significand holds (53, 24, 11 or 8), as a fraction.
+    """Fills the float tensor `out` with uniform random numbers in [0, 1). Each element uses one
+    draw of `ops.philox_fill`, and reads as many of its top bits as the dtype's significand
+    holds (53, 24, 11 or 8) as a binary fraction.
     """
     call = Call(device, out)
     check(lib.px_random_uniform(call.device.c, seed, stage, item, first, call.tensor(out)))
@@ -3477,8 +3561,9 @@ def random_normal(
     out: Operand,
     device: Device | None = None,
 ) -> None:
-    """Fills floats with `mean + deviation * sqrt(-2 ln u) * cos(2 pi v)`, with one draw each:
-    `u` and `v` are `(word + 0.5) / 2^32` for its high and its low word.
+    """Fills the float tensor `out` with normally distributed random numbers: `mean + deviation
+    * sqrt(-2 ln u) * cos(2 pi v)`. Each element uses one Philox draw, and `u` and `v` are
+    `(word + 0.5) / 2^32` for the draw's high and low 32-bit word.
     """
     call = Call(device, out)
     check(
@@ -3499,8 +3584,9 @@ def dropout(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Multiplies floats by 0 where the high word of their draw is below `rate * 2^32`, and the
-    rest by `1 / (1 - rate)`. The same call on a gradient is the backward pass. In place.
+    """Applies dropout to the float tensor `x`. An element is multiplied by 0 if the high 32-bit
+    word of its Philox draw is below `rate * 2^32`, and by `1 / (1 - rate)` otherwise. For
+    the backward pass, make the same call on the gradient. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3528,18 +3614,21 @@ def field_solve(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor | int:
-    """Writes each cell's cheapest cost to any target, exactly. `pass_` and `target` are u8 of
-    (layers, height, width), where anything but 0 is set; `via_pass` is u8 of (height,
-    width), or None for no vias; `out` is i32 of the shape of `pass_`.
+    """Computes the exact cost of the cheapest path from each cell of a layered grid to any
+    target. `pass_` marks the passable cells, and `target` marks the targets. Both are u8
+    tensors of shape (layers, height, width), in which any nonzero value marks a cell.
+    `via_pass` is a u8 tensor of shape (height, width), or None if there are no vias. `out`
+    is an i32 tensor with the shape of `pass_`.
 
-    A move between two passable cells of a layer costs `step` to the four neighbours, and
-    `diag` to the four diagonal ones, past blocked corners too. Where `via_pass` is set, a
-    passable cell is `via` away from the same place on every other layer. A target is 0 even
-    if it is blocked, but only a via leads to it then. No cost may be negative.
+    Within a layer, a move between two passable cells costs `step` to the four direct
+    neighbours, and `diag` to the four diagonal neighbours, even past blocked corners. Where
+    `via_pass` is set, a move from a passable cell to the same position on any other layer
+    costs `via`. A target has a cost of 0 even if it is blocked, but can then be reached only
+    through a via. No cost may be negative.
 
-    If `out` is given, the result is the number of the solver's passes. It depends on the
-    device, and on a GPU may differ from run to run; the field does not. It waits for the
-    device.
+    If `out` is given, the result is the number of the solver's passes. That number depends
+    on the device, and on a GPU may vary between runs, but the computed costs do not. The
+    call waits for the device.
     """
     call = Call(device, pass_, via_pass, target, out)
     is_given = out is not None
@@ -3576,14 +3665,16 @@ def dqn_loss(
     device: Device | None = None,
     **options: Unpack[RlLossOptions],
 ) -> Tensor:
-    """The squared or Huber error between each row's target and its value of the action taken,
-    times the row's weight; `weights` may be None for ones.
+    """Computes the DQN loss: the squared or Huber error between each row's target and its
+    Q-value for the action taken, times the row's weight. `weights` may be None, which means
+    ones.
 
-    Here and in the other losses of agents, `q` or `logits` is f32, f16 or bf16 with the
-    actions along its last axis. `actions` has an integer for each row, and one out of range
-    raises `DataError`. Other operands with a number for each row have any float dtype. Each
-    output may be None. `loss` is a single element: the mean of `row_losses`, or 0 without
-    rows. `gradient` is that of `loss`, and may replace `q` or `logits` in place.
+    The following holds for all reinforcement learning losses. `q` or `logits` is f32, f16 or
+    bf16, with the actions along its last axis. `actions` has an integer for each row, and
+    the call raises `DataError` if one is out of range. Other operands with one number per
+    row may have any float dtype. Each output may be None. `loss` is a single element, which
+    receives the mean of `row_losses`, or 0 if there are no rows. `gradient` receives the
+    gradient of `loss`, and may overwrite `q` or `logits`.
 
     Returns `loss`, which is allocated if it is not given.
     """
@@ -3618,12 +3709,14 @@ def dqn_target(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """`out = rewards + gamma * q_eval[argmax q_select]` for each row of the next states'
-    values, or only the reward where `done` is not 0. That is double DQN when the online
-    network selects and the target network evaluates. `q_select` is like `q_eval`, or None to
-    stand for it. `done` has any dtype, or is None; set it where an episode terminated, not
-    where a time limit cut it. `gamma` is from 0 to 1. Shapes and dtypes are as for
-    `ops.dqn_loss`, and `out` may replace the rewards in place.
+    """Computes DQN's target for each row of the next states' Q-values: `out = rewards + gamma *
+    q_eval[argmax q_select]`, or just the reward where `done` is nonzero. For double DQN,
+    pass the online network's values as `q_select`, and the target network's as `q_eval`.
+
+    `q_select` has the shape and dtype of `q_eval`, or is None to use `q_eval` for both.
+    `done` has any dtype, or is None. Set it where an episode terminated, but not where a
+    time limit truncated it. `gamma` is from 0 to 1. Shapes and dtypes follow the rules of
+    `ops.dqn_loss`, and `out` may overwrite `rewards`.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3658,9 +3751,9 @@ def policy_gradient_loss(
     device: Device | None = None,
     **options: Unpack[RlLossOptions],
 ) -> Tensor:
-    """`-log p(action) * return` for each row, where `p` is the softmax of its logits. A logit
-    of -inf masks an action that was not taken. `entropies` gets each row's. See
-    `ops.dqn_loss` for the rest.
+    """Computes the policy gradient loss, `-log p(action) * return`, for each row, where `p` is
+    the softmax of the row's logits. A logit of -inf masks an action that was not taken.
+    `entropies` receives the entropy of each row. See `ops.dqn_loss` for the other operands.
 
     Returns `loss`, which is allocated if it is not given.
     """
@@ -3700,11 +3793,11 @@ def ppo_loss(
     device: Device | None = None,
     **options: Unpack[RlLossOptions],
 ) -> Tensor:
-    """`-min(ratio * advantage, clip(ratio) * advantage)` for each row, where the ratio is
-    `exp(log p(action) - old_log_probability)`. `clipped` is bool, and true where the second
-    term is the smaller, so that only the entropy has a gradient. A ratio exactly on a bound
-    has half of its gradient, as in PyTorch 2.16. See `ops.policy_gradient_loss` for the
-    rest.
+    """Computes PPO's clipped loss, `-min(ratio * advantage, clip(ratio) * advantage)`, for each
+    row, where the ratio is `exp(log p(action) - old_log_probability)`. `clipped` is a bool
+    tensor that is set to true where the second term is smaller, so that only the entropy has
+    a gradient. A ratio that lies exactly on a bound gets half of its gradient, as in PyTorch
+    2.16. See `ops.policy_gradient_loss` for the other operands.
 
     Returns `loss`, which is allocated if it is not given.
     """
@@ -3758,20 +3851,21 @@ def gae(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """Generalized advantages, for tensors of one shape in which time runs along `axis`:
+    """Computes generalized advantage estimates (GAE). All tensors have the same shape, and time
+    runs along `axis`:
 
         error[t] = rewards[t] + gamma * next_values[t] - values[t]
         advantages[t] = error[t] + gamma * lambda * advantages[t + 1]
         returns[t] = advantages[t] + values[t]
 
     `next_values[t]` is the value of the state that step `t` led to, before any reset. Where
-    `terminated` is not 0, it drops out, and so does `advantages[t + 1]`. Where `truncated`
-    is not 0, and at the last step, only the latter does. `gamma` and `lambda_` are from 0 to
-    1.
+    `terminated` is nonzero, the terms with `next_values[t]` and `advantages[t + 1]` are both
+    dropped. Where `truncated` is nonzero, and at the last step, only the term with
+    `advantages[t + 1]` is dropped. `gamma` and `lambda_` are from 0 to 1.
 
-    `rewards` is f32, f16 or bf16, the two flags have any dtype, and the others any float
-    dtype. All but the rewards may be None, and an input is then zeros: without values, a
-    `lambda_` of 1 gives the discounted returns.
+    `rewards` is f32, f16 or bf16. `terminated` and `truncated` may have any dtype, and the
+    other tensors any float dtype. Every tensor except `rewards` may be None, which for an
+    input means zeros. Without values, a `lambda_` of 1 gives the discounted returns.
 
     Returns `(advantages, returns)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -3808,10 +3902,11 @@ def polyak_blend(
     *,
     device: Device | None = None,
 ) -> None:
-    """`destination = tau * source + (1 - tau) * destination`, for floats of one shape and `tau`
-    from 0 to 1. Elements that are equal stay exactly so, and a `tau` of 1 never reads the
-    destination. Small steps are lost in a destination of a half type, so keep it in f32, or
-    use `Model.polyak_blend`.
+    """Computes the soft update `destination = tau * source + (1 - tau) * destination`. The
+    tensors hold floats and have the same shape, and `tau` is from 0 to 1. Elements that are
+    equal in both tensors stay exactly equal. If `tau` is 1, `destination` is not read. A
+    half-precision destination loses small updates to rounding, so keep it in f32, or use
+    `Model.polyak_blend`.
     """
     call = Call(device, source, destination)
     check(lib.px_polyak_blend(call.device.c, call.tensor(source), tau, call.tensor(destination)))
@@ -3828,12 +3923,12 @@ def sample_categorical(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """Draws an action from the softmax of each row of `logits`, which is f32, f16 or bf16. Row
-    `i` takes the f32 that `ops.random_uniform` makes of draw `first + i`, and the first
-    action at which the cumulative probability exceeds it. An action whose logit is -inf is
-    never drawn; a row with no other, or with NaN or +inf, raises `DataError`. `actions` has
-    an integer for each row. `log_probabilities`, which may be None, gets theirs in any float
-    dtype.
+    """Samples an action from the softmax of each row of `logits`, which is f32, f16 or bf16.
+    Row `i` uses the f32 that `ops.random_uniform` produces for draw `first + i`, and picks
+    the first action whose cumulative probability exceeds that number. An action whose logit
+    is -inf is never sampled. Raises `DataError` if a row contains only -inf, or contains NaN
+    or +inf. `actions` receives an integer for each row. `log_probabilities` receives the
+    log-probabilities of those actions in any float dtype, and may be None.
 
     Returns `(actions, log_probabilities)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -3869,10 +3964,12 @@ def tanh_gaussian(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """`actions = tanh(mean + exp(log_std) * noise)`, for f32, f16 or bf16 of one shape. Fill
-    `noise` with `ops.random_normal`, or pass None for zeros. `log_probabilities` gets the
-    log-density of each row of the last axis, in any float dtype; it includes the slope of
-    tanh, and stays finite where an action has rounded to 1. Either output may be None.
+    """Samples from a tanh-squashed Gaussian policy: `actions = tanh(mean + exp(log_std) *
+    noise)`. These tensors have the same shape, and are f32, f16 or bf16. Fill `noise` with
+    `ops.random_normal`, or pass None for zeros. `log_probabilities` receives the log-density
+    of each row of the last axis, in any float dtype. The density includes the correction for
+    the slope of tanh, and stays finite where an action rounds to 1. Either output may be
+    None.
 
     Returns `(actions, log_probabilities)`. If none of them is given, all that apply are
     allocated. Otherwise only the given ones are computed. The others are None.
@@ -3909,8 +4006,9 @@ def tanh_gaussian_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.tanh_gaussian` at the same noise, from those of its outputs, of
-    which either may be None for zeros. Each result may be None.
+    """Computes the gradients of `ops.tanh_gaussian` for the same `noise`. `dactions` and
+    `dlog_probabilities` are the gradients of its outputs, and either may be None, which
+    means zeros. Each of `dmean` and `dlog_std` may be None.
 
     Returns `(dmean, dlog_std)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -3948,8 +4046,9 @@ def logic(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """A connective, for f32, f16 or bf16 of one shape. `b` is None for "not". Values outside 0
-    to 1 go through the formulas unchecked. In place.
+    """Applies the fuzzy logic operation `op` elementwise, under the t-norm `norm`. The tensors
+    have the same shape, and are f32, f16 or bf16. `b` is None for "not". Values outside the
+    range from 0 to 1 go through the formulas unchecked. Supports in-place operation.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -3983,7 +4082,8 @@ def logic_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """The gradients of `ops.logic`. Each may be None, and works in place.
+    """Computes the gradients of `ops.logic`. Each of `da` and `db` may be None, and supports
+    in-place operation.
 
     Returns `(da, db)`. If none of them is given, all that apply are allocated. Otherwise
     only the given ones are computed. The others are None.
@@ -4024,9 +4124,9 @@ def logic_lrp(
     *,
     device: Device | None = None,
 ) -> tuple[OptionalTensor, OptionalTensor]:
-    """Takes the relevance of `ops.logic`'s result to its operands, by the rule of the norm and
-    with the stabilizer of `ops.lrp_stabilized_divide`. Relevance may be f32 beside half
-    operands. Each output may be None, and works in place.
+    """Propagates relevance backward through `ops.logic`, using the rule of the t-norm and the
+    stabilizer of `ops.lrp_stabilized_divide`. Relevance may be f32 if the operands are half
+    precision. Each of `out_a` and `out_b` may be None, and supports in-place operation.
 
     Returns `(out_a, out_b)`. If none of them is given, all that apply are allocated.
     Otherwise only the given ones are computed. The others are None.
@@ -4058,10 +4158,12 @@ def logic_lrp(
 def power_mean(
     x: Operand, axis: int, p: float, *, out: Operand | None = None, device: Device | None = None
 ) -> Tensor:
-    """The quantifier `mean(x^p)^(1/p)` over an axis that is not empty, for f32, f16 or bf16.
-    `p` is any number but 0: a large one approaches the maximum ("there is"), and a very
-    negative one the minimum ("for all"). No power overflows or vanishes on the way. A
-    negative element makes its line NaN. `out` drops the axis or keeps it as 1.
+    """Computes the power mean `mean(x^p)^(1/p)` along `axis`, which serves as a fuzzy
+    quantifier. `x` is f32, f16 or bf16, and the axis must not be empty. `p` is any nonzero
+    number. A large `p` approaches the maximum ("there exists"), and a very negative `p`
+    approaches the minimum ("for all"). The intermediate powers never overflow or underflow.
+    A negative element makes its mean NaN. `out` either omits the axis or keeps it with size
+    1.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -4084,9 +4186,9 @@ def power_mean_backward(
     mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> Tensor:
-    """The gradient of `ops.power_mean`. Where the mean is 0, it is the limit as the line's
-    zeros grow together. An element of 0 in any other line has an infinite one if `p` is
-    between 0 and 1.
+    """Computes the gradient of `ops.power_mean`. Where a mean is 0, the gradient is the limit
+    as all zeros in that mean grow at the same rate. In any other mean, an element of 0 has
+    an infinite gradient if `p` is between 0 and 1.
 
     Returns `dx`, which is allocated if it is not given.
     """
@@ -4118,8 +4220,9 @@ def power_mean_lrp(
     out: Operand | None = None,
     device: Device | None = None,
 ) -> Tensor:
-    """Shares the relevance of each mean in proportion to `x^p`; that of a mean of 0 goes evenly
-    to the line's zeros. None is lost. Relevance may be f32 beside a half `x`.
+    """Distributes the relevance of each power mean among its elements, in proportion to `x^p`.
+    The relevance of a mean of 0 is split evenly among its zero elements. The total relevance
+    is conserved. Relevance may be f32 if `x` is half precision.
 
     Returns `out`, which is allocated if it is not given.
     """
@@ -4140,7 +4243,9 @@ def power_mean_lrp(
 def op_call(
     name: str, inputs: Operands, outputs: Operands, *, device: Device | None = None
 ) -> None:
-    """Runs a custom op's forward pass, after the checks that every op gets."""
+    """Runs the forward pass of the custom op `name`, after validating the operands as for any
+    other op.
+    """
     call = Call(device, inputs, outputs)
     check(lib.px_op_call(call.device.c, text(name), *call.tensors(inputs), *call.tensors(outputs)))
 
@@ -4153,10 +4258,11 @@ def heatmap_write(
     device: Device | None = None,
     **options: Unpack[HeatmapOptions],
 ) -> None:
-    """Writes a PNG with a map for each sample. `relevance` is finite floats of (batch,
-    channels, height, width), or of its last three or two axes, and is summed over the
-    channels. `images` is None or the same with 1 or 3 channels of any dtype; each is
-    stretched from black to white. The file is replaced atomically. It synchronizes.
+    """Writes a PNG file with a heat map for each sample. `relevance` holds finite floats of
+    shape (batch, channels, height, width), (channels, height, width) or (height, width), and
+    is summed over the channels. `images` is None, or has the same layout with 1 or 3
+    channels, in any dtype. Each image's values are rescaled to span black to white. The file
+    is replaced atomically. The call synchronizes the device.
     """
     call = Call(device, relevance, images)
     check(
@@ -4177,9 +4283,10 @@ def token_heatmap_write(
     device: Device | None = None,
     **options: Unpack[HeatmapOptions],
 ) -> None:
-    """Writes an HTML page that needs no other file. `tokens` are their texts in UTF-8, which
-    are shown as text whatever they hold, and `relevance` is finite floats of (tokens) or (1,
-    tokens). The file is replaced atomically. It synchronizes.
+    """Writes a heat map of tokens as a self-contained HTML page. `tokens` holds the UTF-8 text
+    of each token, which is escaped so that it is always shown as plain text. `relevance`
+    holds finite floats of shape (tokens) or (1, tokens). The file is replaced atomically.
+    The call synchronizes the device.
     """
     call = Call(device, relevance)
     check(
@@ -4193,10 +4300,11 @@ def token_heatmap_write(
 
 
 def tensor_load(path: FilePath, name: str | None = None, *, device: Device | None = None) -> Tensor:
-    """Loads an NPY file, or an IDX file that may be gzipped, with a `name` of None; or an entry
-    of a safetensors file, whose `name` may be None if it is the only one. The content tells
-    the format. The tensor is contiguous, and has the file's dtype, but i32 for 16-bit
-    integers and i64 for unsigned 32-bit ones.
+    """Loads a tensor from an NPY file, an IDX file that may be gzipped, or a safetensors file.
+    The format is detected from the content. For safetensors, `name` selects the entry, and
+    may be None if there is only one. For the other formats, `name` must be None. The tensor
+    is contiguous and has the file's dtype, except that 16-bit integers become i32, and
+    unsigned 32-bit integers become i64.
     """
     call = Call(device)
     result = ffi.new("px_tensor *")
@@ -4205,11 +4313,12 @@ def tensor_load(path: FilePath, name: str | None = None, *, device: Device | Non
 
 
 def tensor_map(path: FilePath, name: str | None = None, *, device: Device | None = None) -> Tensor:
-    """Like `ops.tensor_load`, but maps the file instead of reading it, so it may be larger than
-    memory. The tensor is read-only, and in host memory; a fit takes it on any device. It is
-    an entry of safetensors, or with a `name` of None also a little-endian NPY of one of the
-    library's dtypes, strided if in Fortran order. Until the buffer is freed nothing may
-    write to the file; shortening it ends the process.
+    """Maps a tensor from a file into memory instead of reading it, so the tensor may be larger
+    than RAM. The tensor is read-only and in host memory, and a fit accepts it on any device.
+    `name` selects a safetensors entry as in `ops.tensor_load`. If `name` is None, the file
+    may also be a little-endian NPY file with one of the library's dtypes, and Fortran order
+    gives a strided tensor. Nothing may write to the file until the buffer is freed, and
+    truncating the file terminates the process.
     """
     call = Call(device)
     result = ffi.new("px_tensor *")
@@ -4218,17 +4327,19 @@ def tensor_map(path: FilePath, name: str | None = None, *, device: Device | None
 
 
 def tensor_save(tensor: Operand, path: FilePath, *, device: Device | None = None) -> None:
-    """Writes a tensor of any strides as NPY, which lacks bf16 and f8e4m3. Whatever happens, the
-    path then holds its old content or all of the new.
+    """Writes `tensor`, which may have any strides, to an NPY file. NPY does not support bf16 or
+    f8e4m3. The file is replaced atomically: whatever happens, `path` holds either its old
+    content or all of the new.
     """
     call = Call(device, tensor)
     check(lib.px_tensor_save(call.tensor(tensor), file_path(path)))
 
 
 def picture_load(path: FilePath, *, device: Device | None = None) -> Tensor:
-    """Decodes a PNG, JPEG, WebP or BMP of up to 2^26 pixels into u8 of (height, width, 3): red,
-    green and blue. Grey is repeated, and the picture is turned upright as its EXIF
-    orientation says. Transparency and colour profiles are ignored.
+    """Loads a PNG, JPEG, WebP or BMP image of up to 2^26 pixels, as an RGB tensor of u8 with
+    shape (height, width, 3). A greyscale image is repeated in all three channels, and the
+    image is rotated upright according to its EXIF orientation. Transparency and colour
+    profiles are ignored.
     """
     call = Call(device)
     result = ffi.new("px_tensor *")

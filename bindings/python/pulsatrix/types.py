@@ -26,29 +26,31 @@ FilePath: TypeAlias = str | os.PathLike[str]
 LogLevel: TypeAlias = Literal["warning", "info"]
 
 DeviceKind: TypeAlias = Literal["cpu", "cuda", "hip", "metal", "vulkan"]
-"""- metal: In a build with the cargo feature `metal`, on Apple systems. It has only copies
-within a dtype, fill, Philox and the field. Its buffers have no address, and are of device or
-host memory.
+"""- metal: Available on Apple systems, in a build with the cargo feature `metal`. It supports
+only copies without a change of dtype, `ops.fill`, `ops.philox_fill` and `ops.field_solve`.
+Its buffers have no address, and are in device or host memory.
 
-- vulkan: The same back end on other systems.
+- vulkan: The Metal back end as it runs on systems other than Apple's, with the same cargo
+feature and limits.
 """
 
 SimdLevel: TypeAlias = Literal["auto", "portable", "avx2", "avx512", "neon"]
-"""- auto: The best that the processor runs.
+"""- auto: The best level that the processor supports.
 
-- avx2: With FMA.
+- avx2: AVX2 with FMA.
 """
 
 MemoryKind: TypeAlias = Literal["device", "host", "pinned", "managed"]
-"""- device: The device's own. On a GPU the host cannot touch it.
+"""- device: Device memory. The host cannot access a GPU's device memory directly.
 
-- host: Pageable. A GPU's ops refuse it; `ops.copy`, `Tensor.__setitem__` and `Tensor.numpy`
-take it.
+- host: Pageable host memory. GPU ops reject it, but `ops.copy`, `Tensor.__setitem__` and
+`Tensor.numpy` accept it.
 
-- pinned: Host memory that the GPU reaches too, so `ops.copy` does not wait: synchronize
-before touching it.
+- pinned: Pinned host memory, which the GPU can also access. `ops.copy` is asynchronous for
+it, so synchronize before you access it from the host.
 
-- managed: Moves to whichever side uses it: synchronize before touching it.
+- managed: Managed memory, which migrates between host and GPU on demand. Synchronize before
+you access it from the host.
 """
 
 DeviceCriterion: TypeAlias = Literal["compute", "bandwidth"]
@@ -56,15 +58,19 @@ DeviceCriterion: TypeAlias = Literal["compute", "bandwidth"]
 Dtype: TypeAlias = Literal[
     "f32", "f64", "f16", "bf16", "i8", "u8", "i32", "i64", "u64", "bool", "f8e4m3"
 ]
-"""- bool: One byte; anything but 0 is true.
+"""- bool: One byte, where any nonzero value is true.
 
-- f8e4m3: 4 bits of exponent and 3 of significand, up to 448, with NaN and no infinity. For
-storage: it can be copied, filled, gathered and given to `ops.linear`. A cast to it rounds to
-nearest and saturates, infinity too.
+- f8e4m3: An 8-bit float with 4 exponent bits and 3 significand bits. Its largest value is
+448, and it has NaN but no infinity. It is a storage type, which can be copied, filled,
+gathered and passed to `ops.linear`. A cast to it rounds to nearest and saturates, also for
+infinity.
 """
 
 WriteMode: TypeAlias = Literal["overwrite", "accumulate"]
-"""- overwrite: The old values are never read."""
+"""- overwrite: The results replace the old values, which are never read.
+
+- accumulate: The results are added to the old values.
+"""
 
 UnaryOp: TypeAlias = Literal[
     "identity",
@@ -89,19 +95,19 @@ UnaryOp: TypeAlias = Literal[
     "sin",
     "cos",
 ]
-"""- identity: Any dtype. As an activation, none.
+"""- identity: Accepts any dtype. As an activation, it means no activation.
 
-- neg: Integers too.
+- neg: Also accepts integers.
 
-- abs: Integers too.
+- abs: Also accepts integers.
 
-- square: Integers too.
+- square: Also accepts integers.
 
-- relu: Integers too.
+- relu: Also accepts integers.
 
-- leaky_relu: Its slope below 0 is 0.01. `Model.leaky_relu` takes any slope.
+- leaky_relu: Leaky ReLU with a negative slope of 0.01. `Model.leaky_relu` accepts any slope.
 
-- elu: Its alpha is 1. `Model.elu` takes any alpha.
+- elu: ELU with an alpha of 1. `Model.elu` accepts any alpha.
 
 - hard_sigmoid: `x / 6 + 1 / 2`, clipped to the range from 0 to 1.
 
@@ -109,11 +115,11 @@ UnaryOp: TypeAlias = Literal[
 """
 
 BinaryOp: TypeAlias = Literal["add", "sub", "mul", "div", "min", "max", "pow"]
-"""- div: Integers divide toward zero, and a zero divisor raises `DataError`.
+"""- div: Integer division rounds toward zero, and raises `DataError` for a zero divisor.
 
-- min: NaN propagates. On bool it is "and".
+- min: The minimum, which propagates NaN. For bool it is the logical "and".
 
-- max: NaN propagates. On bool it is "or".
+- max: The maximum, which propagates NaN. For bool it is the logical "or".
 
 - pow: `a` to the power of `b`, with the special cases of C's `pow`.
 """
@@ -121,123 +127,136 @@ BinaryOp: TypeAlias = Literal["add", "sub", "mul", "div", "min", "max", "pow"]
 CompareOp: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 
 ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "argmin", "argmax"]
-"""- mean: Into an integer, the exact mean rounded toward zero."""
+"""- mean: With an integer output, the result is the exact mean rounded toward zero."""
 
 MathMode: TypeAlias = Literal["exact", "tf32"]
-"""- tf32: Allows a device with tensor cores to round f32 factors to TF32. The CPU stays exact."""
+"""- tf32: Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps full
+precision.
+"""
 
 Pairing: TypeAlias = Literal["halves", "neighbours"]
-"""- halves: `i` and `i + n / 2`, as in the Llama of transformers.
+"""- halves: Channels `i` and `i + n / 2`, as in the Llama of transformers.
 
-- neighbours: `2 i` and `2 i + 1`, as in RoFormer and GPT-J.
+- neighbours: Channels `2 i` and `2 i + 1`, as in RoFormer and GPT-J.
 """
 
 PoolOp: TypeAlias = Literal["max", "average", "global_average"]
-"""- max: It ignores the padding. NaN wins, and a tie goes to the first in row-major order.
+"""- max: Max pooling, which ignores the padding. NaN counts as the largest value, and ties go
+to the first element in row-major order.
 
-- average: The padding counts as zeros.
+- average: Average pooling, in which the padding counts as zeros.
 
-- global_average: Of each whole image, which gives a height and width of 1. It takes no
-options.
+- global_average: The average over each whole image, which gives a height and width of 1. It
+takes no options.
 """
 
 Cell: TypeAlias = Literal["rnn_tanh", "rnn_relu", "lstm", "gru"]
-"""- rnn_tanh: One gate; see `ops.rnn_cell`.
+"""- rnn_tanh: An RNN cell with tanh, which has one gate. See `ops.rnn_cell`.
 
-- lstm: Four gates; see `ops.lstm_cell`.
+- rnn_relu: An RNN cell with ReLU, which has one gate. See `ops.rnn_cell`.
 
-- gru: Three gates; see `ops.gru_cell`.
+- lstm: An LSTM cell, which has four gates. See `ops.lstm_cell`.
+
+- gru: A GRU cell, which has three gates. See `ops.gru_cell`.
 """
 
 LrpGate: TypeAlias = Literal["none", "positive", "negative"]
 
 LrpRule: TypeAlias = Literal["epsilon", "gamma", "alpha_beta", "z_plus", "z_box", "flat"]
-"""- epsilon: The terms are `x w`.
+"""- epsilon: Each term is the input times its weight, `x w`.
 
-- gamma: Those of the output's sign count `1 + gamma` times.
+- gamma: Terms that have the sign of the output are weighted by `1 + gamma`.
 
-- alpha_beta: The positive ones share `alpha` times the relevance, and the negative ones
-`-beta` times.
+- alpha_beta: The positive terms share `alpha` times the relevance, and the negative terms
+share `-beta` times the relevance.
 
-- z_plus: The positive ones share all of it.
+- z_plus: The positive terms share all of the relevance.
 
-- z_box: For inputs within bounds, such as pixels: `(x - low) max(w, 0) + (x - high) min(w,
-0)`, without the bias.
+- z_box: The rule for bounded inputs, such as pixels. Each term is `(x - low) max(w, 0) + (x
+- high) min(w, 0)`, and the bias is ignored.
 
-- flat: Every term is 1, without the bias.
+- flat: Every term is 1, and the bias is ignored.
 """
 
 Quantization: TypeAlias = Literal[
     "none", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"
 ]
-"""- q8_0: 8.5 bits for each weight, with next to no loss.
+"""- q8_0: 8.5 bits per weight, with almost no loss of accuracy.
 
-- q4_0: 4.5 bits. It is the quickest, and loses the most.
+- q4_0: 4.5 bits per weight. This is the fastest and least accurate format.
 
-- q4_1: 5 bits.
+- q4_1: 5 bits per weight.
 
-- q5_0: 5.5 bits.
+- q5_0: 5.5 bits per weight.
 
-- q5_1: 6 bits.
+- q5_1: 6 bits per weight.
 
-- q4_k: 4.5 bits, and more accurate than Q4_0.
+- q4_k: 4.5 bits per weight, and more accurate than Q4_0.
 
-- q5_k: 5.5 bits.
+- q5_k: 5.5 bits per weight.
 
-- q6_k: 6.56 bits.
+- q6_k: 6.56 bits per weight.
 """
 
 LogicOp: TypeAlias = Literal["and", "or", "not"]
-"""- not: `1 - a` under every norm. It has no second operand, and passes relevance on."""
+"""- not: `1 - a` under every t-norm. It has no second operand, and passes relevance through
+unchanged.
+"""
 
 TNorm: TypeAlias = Literal["product", "lukasiewicz", "godel"]
-"""- product: `a b` and `a + b - a b`. The first shares relevance by the bilinear rule, and the
-second as `a (2 - b) / 2` and `b (2 - a) / 2` over the stabilized result.
+"""- product: "And" is `a b`, and distributes relevance by the bilinear rule. "Or" is `a + b - a
+b`, and its operands get the shares `a (2 - b) / 2` and `b (2 - a) / 2`, divided by the
+stabilized result.
 
-- lukasiewicz: `max(0, a + b - 1)` and `min(1, a + b)`, whose gradients are 0 where `a + b`
-is 1. Relevance is shared as `a` and `b` over their stabilized sum; a conjunction that is 0
-passes on none.
+- lukasiewicz: "And" is `max(0, a + b - 1)`, and "or" is `min(1, a + b)`. Their gradients are
+0 where `a + b` is 1. The operands get the shares `a` and `b` of the relevance, divided by
+their stabilized sum. An "and" that is 0 passes on no relevance.
 
-- godel: `min(a, b)` and `max(a, b)`. A tie halves the gradient. The winner gets all
-relevance: `a` on a tie.
+- godel: "And" is `min(a, b)`, and "or" is `max(a, b)`. In a tie, each operand gets half of
+the gradient. The selected operand gets all relevance, and in a tie that is `a`.
 """
 
 Precision: TypeAlias = Literal["full", "tf32", "bf16", "f16"]
-"""- full: In the model's own dtype.
+"""- full: Computes in the model's dtype.
 
 - tf32: Dense layers and convolutions multiply as in the math mode "tf32".
 
-- bf16: Activations are bf16, and so is a working copy of the parameters, which is renewed
-when they may have changed. Sums are f32, and custom ops get f32.
+- bf16: Mixed precision with bf16. The activations are bf16, and so is a working copy of the
+parameters, which is refreshed whenever they may have changed. Sums are accumulated in f32,
+and custom ops receive f32.
 
-- f16: The same with f16. Gradients are computed for the loss times a scale, and divided by
-it again. An update whose gradient overflowed is skipped and halves the scale, which starts
-at 65536 and doubles after 2000 good updates.
+- f16: Mixed precision as for bf16, but with f16 and dynamic loss scaling. The loss is
+multiplied by a scale, and the gradients are divided by it. If a gradient overflows, the
+update is skipped and the scale is halved. The scale starts at 65536, and doubles after 2000
+successful updates.
 """
 
 PadMode: TypeAlias = Literal["constant", "reflect", "replicate", "circular"]
-"""- constant: `value a b c value`
+"""- constant: Pads with a constant: `value a b c value`.
 
-- reflect: `b a b c b`. The padding must be less than the size.
+- reflect: Mirrors the input: `b a b c b`. The padding must be less than the size of the
+axis.
 
-- replicate: `a a b c c`
+- replicate: Repeats the edge: `a a b c c`.
 
-- circular: `c a b c a`
+- circular: Wraps around: `c a b c a`.
 """
 
 ResizeMode: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
-"""- bilinear: On (batch, channels, length) it is linear."""
+"""- bilinear: For an input of shape (batch, channels, length), this is linear interpolation."""
 
 OptimizerMethod: TypeAlias = Literal["gd", "sgd", "adam", "adamw", "lbfgs"]
-"""- gd: `v = momentum * v - rate * g; w += v`. A fit gives it all rows in each step.
+"""- gd: Full-batch gradient descent: `v = momentum * v - rate * g; w += v`. A fit uses all rows
+in each step.
 
-- sgd: `v = momentum * v + g; w -= rate * v`, as in PyTorch.
+- sgd: Stochastic gradient descent as in PyTorch: `v = momentum * v + g; w -= rate * v`.
 
-- adam: Its bias correction counts each parameter's own updates, so a layer can be unfrozen
-at any time.
+- adam: Adam. The bias correction counts the updates of each parameter separately, so a layer
+can be unfrozen at any time.
 
-- lbfgs: It finds its steps by a line search, so it ignores the rate and refuses schedules,
-clipping, decay and accumulation. A fit gives it all rows in each step.
+- lbfgs: L-BFGS. A line search finds the step size, so the learning rate is ignored, and
+schedules, clipping, weight decay and accumulation are errors. A fit uses all rows in each
+step.
 """
 
 LineSearch: TypeAlias = Literal["armijo", "strong_wolfe"]
@@ -256,14 +275,14 @@ StopReason: TypeAlias = Literal[
     "string",
     "request",
 ]
-"""- not_yet: It is still running.
+"""- not_yet: The call is still running.
 
-- iterations: It ran all its iterations or epochs, or made all its tokens.
+- iterations: The call reached its limit of iterations, epochs or tokens.
 
 - no_progress: L-BFGS found no better point, even along the gradient: usually a minimum, to
 within rounding.
 
-- end_token: It made one of the tokens that end a text.
+- end_token: The model generated an end-of-text token.
 
 - context: The model's context is full.
 
@@ -271,7 +290,7 @@ within rounding.
 
 - string: The generated text reached one of the stop strings.
 
-- request: The flag `stop` of the generation's options was set.
+- request: The `stop` flag in the generation's options was set.
 """
 
 Loss: TypeAlias = Literal[
@@ -285,44 +304,46 @@ Loss: TypeAlias = Literal[
     "huber",
     "per_output",
 ]
-"""- mse: `ops.mse_loss`: half the sum of each sample's squared errors, averaged over the batch.
-PyTorch's mse_loss averages over all elements instead. The targets have the output's shape,
-where a last axis of 1 may be left out, and any dtype.
+"""- mse: The loss of `ops.mse_loss`: half the sum of each sample's squared errors, averaged
+over the batch. PyTorch's mse_loss averages over all elements instead. The targets may have
+any dtype. They have the output's shape, but may omit a last axis of size 1.
 
-- cross_entropy: `ops.cross_entropy` on logits. The targets are integer classes, or
-`constants.IGNORE_INDEX`. The classes lie along the output's last axis, unless the output is
-images, as a convolution's is: then they are its channels, and the targets are (batch,
-height, width). Targets that are floats of the output's shape are the probabilities of the
-classes.
+- cross_entropy: The loss of `ops.cross_entropy`, on logits. The targets are integer classes
+or `constants.IGNORE_INDEX`. The classes lie along the output's last axis, unless the output
+consists of images, as a convolution's does. In that case the classes are the channels, and
+the targets have shape (batch, height, width). Float targets with the output's shape are
+class probabilities.
 
-- bce_with_logits: `ops.bce_with_logits`, with targets as for "mse".
+- bce_with_logits: The loss of `ops.bce_with_logits`, with targets as for "mse".
 
-- dqn: `ops.dqn_loss`, with two: the actions, and the targets of their values. For this loss
-and the next two, each has an element for every row of the output, and
-`Model.set_rl_loss_options` gives the options.
+- dqn: The loss of `ops.dqn_loss`. It takes two target tensors: the actions, and the targets
+for their Q-values. For this loss, "policy_gradient" and "ppo", each target tensor has one
+element per row of the output, and `Model.set_rl_loss_options` sets the options.
 
-- policy_gradient: `ops.policy_gradient_loss`, with two: the actions and the returns.
+- policy_gradient: The loss of `ops.policy_gradient_loss`. It takes two target tensors: the
+actions and the returns.
 
-- ppo: `ops.ppo_loss`, with three: the actions, the advantages and the old log-probabilities.
+- ppo: The loss of `ops.ppo_loss`. It takes three target tensors: the actions, the advantages
+and the old log-probabilities.
 
 - l1: The mean absolute error over all elements, with targets as for "mse".
 
 - huber: PyTorch's huber_loss, averaged over all elements, with targets as for "mse".
 
-- per_output: The weighted sum of the losses from `Model.set_output_loss`. It takes one
-tensor of targets for each output that has a loss, in the order of the outputs. The accuracy
-is that of the first of them.
+- per_output: The weighted sum of the losses set with `Model.set_output_loss`. It takes one
+target tensor for each output that has a loss, in the order of the outputs. The reported
+accuracy is that of the first such output.
 """
 
 Reduction: TypeAlias = Literal["default", "mean", "sum"]
 """- default: The mean, except that "mse" is half the sum of each sample's squared errors,
 averaged over the batch.
 
-- mean: The mean as PyTorch takes it, also for "mse".
+- mean: The mean as PyTorch computes it, also for "mse".
 
-- sum: The sum over the batch, as in PyTorch. An evaluation gives the sum over all its rows.
-A fit reports the mean of its batches' sums, and accumulated gradients and those of several
-ranks are averaged.
+- sum: The sum over the batch, as in PyTorch. An evaluation returns the sum over all its
+rows. A fit reports the mean of its batches' sums. Gradients are still averaged across
+accumulation steps and across ranks.
 """
 
 ExplainMethod: TypeAlias = Literal[
@@ -392,403 +413,520 @@ largest mean gain.
 """
 
 Missing: TypeAlias = Literal["refuse", "drop", "mean", "fill"]
-"""- refuse: It raises `DataError`.
+"""- refuse: Loading raises `DataError`.
 
-- drop: Its row is left out.
+- drop: The row is dropped.
 
-- mean: It gets its column's `typical` value.
+- mean: The cell gets its column's `typical` value: the mean, or the most frequent class.
 
-- fill: It gets `fill`, or among classes -1.
+- fill: The cell gets the value of the option `fill`, or -1 in a column of classes.
 """
 
 SimilarLabels: TypeAlias = Literal["refuse", "merge", "keep"]
-"""- refuse: They raise `DataError`. A label still finds the one class of a schema that is like
-it.
+"""- refuse: Loading raises `DataError`. With a schema, a label still matches the one class that
+is similar to it.
 
-- merge: They are one class, spelled as it first was.
+- merge: The labels become one class, with the spelling that occurs first.
 
-- keep: They are different classes.
+- keep: The labels are different classes.
 """
 
 Dates: TypeAlias = Literal["refuse", "detect", "day_first", "month_first"]
-"""- refuse: They raise `DataError`, unless a schema has the column as dates.
+"""- refuse: Loading raises `DataError`, unless a schema defines the column as dates.
 
-- detect: They are read. The first rows, or else the schema, must show whether 03/04/2025 has
-the day or the month first.
+- detect: Dates are read. The first rows, or else the schema, must show whether the day or
+the month comes first in a date such as 03/04/2025.
 
-- day_first: They are read, and 03/04/2025 is in April.
+- day_first: Dates are read with the day first, so 03/04/2025 is in April.
 
-- month_first: They are read, and 03/04/2025 is in March.
+- month_first: Dates are read with the month first, so 03/04/2025 is in March.
 """
 
 NameMismatch: TypeAlias = Literal["name_missing", "name_unexpected"]
+"""- name_missing: The model has the parameter, but the file does not.
+
+- name_unexpected: The file has the entry, but the model does not.
+"""
 
 
 class DeviceOptions(TypedDict, total=False):
+    """The options for opening a device."""
+
     threads: int
-    """The calling thread counts. 0, the default, means PULSATRIX_NUM_THREADS if that is set, or
-    else the cores that the process may use. At most 1024.
+    """The number of CPU threads, including the calling thread, up to 1024. A value of 0 uses
+    PULSATRIX_NUM_THREADS if that is set, and otherwise the number of cores available to the
+    process. Default: 0.
     """
     simd: SimdLevel
-    """A level that the processor lacks raises `UnsupportedError`."""
+    """The CPU's vector instruction set. Opening the device raises `UnsupportedError` if the
+    processor lacks it. Default: "auto".
+    """
     flags: int
-    """`constants.OPEN_*` flags; none by default."""
+    """A combination of `constants.OPEN_*` flags. Default: 0."""
 
 
 class BlasOptions(TypedDict, total=False):
+    """The options of a new BLAS handle."""
+
     math_mode: MathMode
-    """Default: "exact"."""
+    """The precision of matrix products. Default: "exact"."""
 
 
 class RopeOptions(TypedDict, total=False):
+    """The options of a rotary position embedding."""
+
     pairing: Pairing
-    """Default: "halves"."""
+    """Which channels are rotated together. Default: "halves"."""
     channels: int
-    """The even number `n` of a head's first channels that turn; 0, the default, for all."""
+    """The number `n` of leading channels that are rotated in each head. It must be even, and 0
+    means all channels. Default: 0.
+    """
     theta: float
-    """Pair `i` turns by `theta^(-2 i / n)` radians per position. Default: 10000."""
+    """The base of the frequencies: pair `i` rotates by `theta^(-2 i / n)` radians per position.
+    Default: 10000.
+    """
     stretch: float
-    """Divides those frequencies, for a longer context. Default: 1."""
+    """A factor by which the frequencies are divided, to extend the context. Default: 1."""
     short_wavelength: float
-    """Unless both are 0, the default: pairs whose wavelength in positions is below the short
-    one are not stretched, those above the long one are, and between them the two frequencies
-    mix linearly in the unstretched one, as in Llama 3.
+    """Llama 3's frequency scaling, which is off if both wavelengths are 0. Pairs whose
+    wavelength, in positions, is below `short_wavelength` are not stretched. Default: 0.
     """
     long_wavelength: float
+    """Pairs whose wavelength is above `long_wavelength` are fully stretched. Between the two
+    wavelengths, the stretched and the original frequency are blended, with a weight that is
+    linear in the original frequency. Default: 0.
+    """
     ramp_start: float
-    """Unless both are 0, the default: the pairs up to the start are not stretched, those from
-    the end on are, and between them the two frequencies mix linearly in the pair's number,
-    as in YaRN.
+    """YaRN's frequency scaling, which is off if both ends of the ramp are 0. Pairs with an
+    index up to `ramp_start` are not stretched. Default: 0.
     """
     ramp_end: float
+    """Pairs with an index from `ramp_end` on are fully stretched. Between the two ends, the
+    stretched and the original frequency are blended, with a weight that is linear in the
+    pair's index. Default: 0.
+    """
 
 
 class AttentionOptions(TypedDict, total=False):
+    """The options of scaled dot-product attention."""
+
     scale: float
-    """On the scores; 0, the default, for `1 / sqrt(channels)`."""
+    """The factor on the attention scores, where 0 means `1 / sqrt(channels)`. Default: 0."""
     dropout: float
-    """The rate at which weights are dropped. Default: 0."""
+    """The dropout rate of the attention weights. Default: 0."""
     seed: int
-    """The stream of the dropout. The mask is the one that `ops.dropout` draws for the tensor of
-    the weights with `first` 0. A layer takes its model's stream instead.
+    """The seed of the dropout's random stream (seed, stage, item). The mask is the one that
+    `ops.dropout` draws for the tensor of attention weights with a `first` of 0. An attention
+    layer uses its model's stream instead. Default: 0.
     """
     item: int
+    """The item of the dropout's random stream. Default: 0."""
     stage: int
+    """The stage of the dropout's random stream. Default: 0."""
     causal: bool
-    """With True, query `t` sees the keys up to `t + keys - queries`: the last query sees all.
-    False by default.
+    """Whether to apply a causal mask. Query `t` then attends to the keys up to `t + keys -
+    queries`, so the last query attends to all keys. Default: False.
     """
     window: int
-    """Unless 0, the default, a causal query sees only the last so many of those keys."""
+    """The size of a sliding window: a causal query attends only to the last `window` of the
+    keys that the causal mask allows. A value of 0 means no window. Default: 0.
+    """
 
 
 class WindowOptions(TypedDict, total=False):
-    """A window that slides over images of (batch, channels, height, width). Each field is for
-    the height and then the width. Along an axis it has `(size + 2 * padding - dilation *
-    (kernel - 1) - 1) / stride + 1` positions.
+    """A window that slides over images of shape (batch, channels, height, width). Each field
+    has an entry for the height and then one for the width. Along each axis, the output has
+    `(size + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1` positions.
     """
 
     kernel: int | tuple[int, int]
-    """0, the default, stands for the weight's where there is one."""
+    """The size of the window. In a call that takes a weight, 0 means the weight's kernel size.
+    Default: 0.
+    """
     stride: int | tuple[int, int]
-    """0, the default, stands for 1, and in pooling for the kernel."""
+    """The step between windows. A value of 0 means 1, or in pooling the kernel size. Default:
+    0.
+    """
     padding: int | tuple[int, int]
-    """On both sides. Default: 0."""
+    """The padding on each of the two sides. Default: 0."""
     dilation: int | tuple[int, int]
-    """The distance between the kernel's taps. Default: 1."""
+    """The spacing between the kernel's elements. Default: 1."""
 
 
 class ChatOptions(TypedDict, total=False):
+    """The options of `Tokenizer.encode_chat`."""
+
     add_generation_prompt: bool
-    """Whether the tokens end with the opening of the model's reply. Set it to False for a
+    """Whether to end the tokens with the start of the model's reply. Set it to False for a
     finished conversation, as in training. Default: True.
     """
     continue_final_message: bool
-    """Whether the tokens end within the last message instead, so that the model goes on with
-    it. Default: False.
+    """Whether to leave the last message open, so that the model continues it. This overrides
+    `add_generation_prompt`. Default: False.
     """
     chat_template: str
     """A Jinja template to use in place of the tokenizer's own. Default: None."""
     variables: str
-    """A JSON object of further variables for the template, such as "tools" or
-    "enable_thinking". Default: None.
+    """A JSON object with more variables for the template, such as "tools" or "enable_thinking".
+    Default: None.
     """
 
 
 class LrpOptions(TypedDict, total=False):
+    """An LRP rule and its settings."""
+
     rule: LrpRule
-    """Default: "epsilon"."""
+    """The rule to apply. Default: "epsilon"."""
     ignore_bias: bool
-    """True leaves the bias out of the sums, so that it absorbs no relevance. Default: False."""
+    """Whether to leave the bias out of the sums, so that it absorbs no relevance. Default:
+    False.
+    """
     eps: float
-    """The stabilizer. Default: 1e-6."""
+    """The stabilizer of the divisions. Default: 1e-6."""
     gamma: float
-    """At least 0. Default: 0.25."""
+    """The gamma of the gamma rule, which must be at least 0. Default: 0.25."""
     alpha: float
-    """`alpha - beta` is 1, and beta at least 0; 2 and 1."""
+    """The alpha of the alpha-beta rule. `alpha - beta` must be 1. Default: 2."""
     beta: float
+    """The beta of the alpha-beta rule, which must be at least 0. Default: 1."""
     low: float
-    """The bounds of the input. They are NaN by default, which the box rule refuses."""
+    """The lower bound of the input. The box rule rejects NaN, so it requires both bounds to be
+    set. Default: NaN.
+    """
     high: float
+    """The upper bound of the input. Default: NaN."""
     lows: Operand
-    """Where not None, they replace `low` and `high`: floats that broadcast to the input."""
+    """A float tensor of lower bounds that broadcasts to the input, and replaces `low`. Default:
+    None.
+    """
     highs: Operand
+    """A float tensor of upper bounds that broadcasts to the input, and replaces `high`.
+    Default: None.
+    """
 
 
 class RlLossOptions(TypedDict, total=False):
-    """For `ops.dqn_loss`, `ops.policy_gradient_loss` and `ops.ppo_loss`. Each checks all
-    fields, and uses its own.
+    """The options of `ops.dqn_loss`, `ops.policy_gradient_loss` and `ops.ppo_loss`. Each
+    function validates all fields, and uses only those that apply to it.
     """
 
     huber_delta: float
-    """Of DQN. With 0, the default, an error `e` costs `e^2`. Otherwise it costs `e^2 / 2` up to
-    this size, and `huber_delta * (|e| - huber_delta / 2)` beyond.
+    """The threshold of DQN's Huber loss. If it is 0, an error `e` costs `e^2`. Otherwise the
+    error costs `e^2 / 2` up to this magnitude, and `huber_delta * (|e| - huber_delta / 2)`
+    beyond it. Default: 0.
     """
     clip_lower: float
-    """The bounds of PPO's ratio: from 0 to 1, and finite from 1 up; 0.8 and 1.2."""
+    """The lower bound to which PPO clips the probability ratio, from 0 to 1. Default: 0.8."""
     clip_upper: float
+    """The upper bound to which PPO clips the probability ratio. It must be finite and at least
+    1. Default: 1.2.
+    """
     entropy_bonus: float
-    """Each row of a policy's loss is less this times the entropy of its distribution. Default:
-    0.
+    """The weight of the entropy bonus. This value times the entropy of a row's distribution is
+    subtracted from that row's policy loss. Default: 0.
     """
     normalize: bool
-    """With True, a policy's returns or advantages become `(x - mean) / (deviation + 1e-8)` over
-    the rows of the call, where the variance divides by the rows less one. A single row stays
-    as it is. Default: False.
+    """Whether to normalize a policy's returns or advantages to `(x - mean) / (deviation +
+    1e-8)` over the rows of the call. The deviation comes from the unbiased variance. A
+    single row is left unchanged. Default: False.
     """
 
 
 class ModelOptions(TypedDict, total=False):
+    """The options of a new model."""
+
     seed: int
-    """Of the initial weights, the shuffling and the dropout masks. 0 by default."""
+    """The seed for the initial weights, the shuffling and the dropout masks. Default: 0."""
     dtype: Dtype
-    """The float dtype of the parameters, and of the activations unless `precision` says
-    otherwise; f32 by default.
+    """The float dtype of the parameters. The activations have this dtype too, unless
+    `precision` says otherwise. Default: "f32".
     """
     precision: Precision
-    """Default: "full"."""
+    """The precision in which the model computes. Default: "full"."""
     flags: int
-    """0, the default, or `constants.MODEL_NO_FUSION`."""
+    """Either 0 or `constants.MODEL_NO_FUSION`. Default: 0."""
 
 
 class ResizeOptions(TypedDict, total=False):
-    """The size that `Model.resize` gives. Set at most one of `size`, `scale` and `like`; with
-    none of them, the size is doubled.
+    """The options of `Model.resize`. Set at most one of `size`, `scale` and `like`. If none is
+    set, the size is doubled.
     """
 
     size: int | tuple[int, int]
-    """The new height and width, or in the first entry the new length. Default: 0."""
+    """The new height and width. For a 1D input, the first entry is the new length. Default: 0."""
     scale: float
-    """A factor on the size, whose product is rounded down. Default: 0."""
+    """A factor by which the size is multiplied. The product is rounded down. Default: 0."""
     like: Node
-    """A node whose height and width to take, such as a U-Net's skip connection. Default: None."""
+    """A node whose height and width the result gets, such as a U-Net's skip connection.
+    Default: None.
+    """
     align_corners: bool
-    """Whether the centres of the corner pixels stay where they are, instead of their outer
-    corners. It is not for "nearest". Default: False.
+    """Whether to align the centres of the corner pixels, instead of their outer corners. It
+    cannot be used with "nearest". Default: False.
     """
 
 
 class RecurrentOptions(TypedDict, total=False):
+    """The options of `Model.recurrent`."""
+
     layers: int
-    """How many are stacked. Default: 1."""
+    """The number of stacked layers. Default: 1."""
     bidirectional: bool
-    """With True, each layer also runs backward, and gives both results side by side. Default:
-    False.
+    """Whether each layer also runs in reverse, and concatenates the results of both directions.
+    Default: False.
     """
     lengths: Node
-    """From `Model.lengths`; None, the default, if every sample has all steps."""
+    """A node from `Model.lengths`, or None if every sample has the full length. Default: None."""
     dropout: float
-    """The rate between the layers, in training. Default: 0."""
+    """The dropout rate between the layers, in training. Default: 0."""
     flags: int
-    """0, the default, or `constants.LAYER_NO_BIAS`."""
+    """Either 0 or `constants.LAYER_NO_BIAS`. Default: 0."""
 
 
 class MambaOptions(TypedDict, total=False):
+    """The options of `Model.mamba_block`."""
+
     inner_channels: int
-    """The channels of the scan; 0, the default, for twice the input's."""
+    """The number of channels in the scan, where 0 means twice the input's channels. Default: 0."""
     states: int
-    """Of each of those channels, up to 256. Default: 16."""
+    """The number of states for each channel of the scan, up to 256. Default: 16."""
     kernel: int
-    """The taps of the convolution, up to 256. Default: 4."""
+    """The kernel size of the convolution, up to 256. Default: 4."""
     step_rank: int
-    """The width from which the steps are projected; 0, the default, for a sixteenth of the
-    input's channels, rounded up.
+    """The rank of the projection that computes the step sizes, where 0 means a sixteenth of the
+    input's channels, rounded up. Default: 0.
     """
     min_step: float
-    """The channels' steps start evenly spaced in their logarithms between these two, 0.001 and
-    0.1. A channel remembers about the reciprocal of its step.
+    """The smallest initial step size. The channels' initial step sizes are spaced evenly on a
+    log scale from `min_step` to `max_step`. A channel remembers about `1 / step` positions.
+    Default: 0.001.
     """
     max_step: float
+    """The largest initial step size. Default: 0.1."""
     eps: float
-    """Of the norm. Default: 1e-5."""
+    """The epsilon of the RMS norm. Default: 1e-5."""
 
 
 class RwkvOptions(TypedDict, total=False):
+    """The options of `Model.rwkv_block`."""
+
     attention_channels: int
-    """The channels of the time mixing; 0, the default, for the input's."""
+    """The number of channels in the time mixing, where 0 means the input's channels. Default:
+    0.
+    """
     hidden_channels: int
-    """Those of the channel mixing; 0, the default, for four times the input's."""
+    """The number of channels in the channel mixing, where 0 means four times the input's
+    channels. Default: 0.
+    """
     eps: float
-    """Of the norms. Default: 1e-5."""
+    """The epsilon of the layer norms. Default: 1e-5."""
     block: int
-    """Its place in a stack, which sets how its decays and mixes start; 0 of 1."""
+    """The index of this block in its stack, which determines the initial decays and mixes.
+    Default: 0.
+    """
     blocks: int
+    """The number of blocks in the stack. Default: 1."""
 
 
 class OptimizerOptions(TypedDict, total=False):
+    """The options of a new optimizer."""
+
     line_search: LineSearch
-    """Of L-BFGS; Armijo by default."""
+    """The line search of L-BFGS. Default: "armijo"."""
     learning_rate: float
-    """0.001 for Adam and AdamW, and otherwise 0.01."""
+    """The learning rate, before any schedule. Default: 0.001 for Adam and AdamW, and 0.01
+    otherwise.
+    """
     momentum: float
-    """Of GD and SGD. Default: 0.9."""
+    """The momentum of GD and SGD. Default: 0.9."""
     beta1: float
-    """Of Adam and AdamW; 0.9, 0.999 and 1e-8."""
+    """The decay rate of the first moment in Adam and AdamW. Default: 0.9."""
     beta2: float
+    """The decay rate of the second moment in Adam and AdamW. Default: 0.999."""
     eps: float
+    """The term that Adam and AdamW add to the denominator. Default: 1e-8."""
     weight_decay: float
-    """AdamW shrinks the weights by `rate * weight_decay`, 0.01 by default. The others add
-    `weight_decay * w` to the gradient, 0 by default.
+    """The weight decay. AdamW shrinks the weights by the fraction `rate * weight_decay`, and
+    the other methods add `weight_decay * w` to the gradient. Default: 0.01 for AdamW, and 0
+    otherwise.
     """
     max_gradient_norm: float
-    """A longer gradient is scaled down to this norm. 0, the default, never clips."""
+    """A gradient with a larger norm is scaled down to this norm. A value of 0 turns clipping
+    off. Default: 0.
+    """
     accumulation_steps: int
-    """The number of gradients that are averaged for each update. Default: 1. A model's
-    gradients are weighted by their rows, or by their targets that are not ignored, so the
-    update is that of one large batch.
+    """The number of gradients that are averaged for each update. A model's gradients are
+    weighted by their number of rows, or of targets that are not ignored, so the update
+    equals that of one large batch. Default: 1.
     """
     warmup_steps: int
-    """Update `t`, from 1, has `t / warmup_steps` of the rate until that is all of it. Default:
+    """The number of updates in the linear warm-up. Update `t`, counted from 1, uses the
+    fraction `t / warmup_steps` of the learning rate, until that fraction reaches 1. Default:
     0.
     """
     cosine_steps: int
-    """After the warm-up, the rate falls along a cosine to `min_learning_rate` in so many
-    updates, and stays there. 0, the default, keeps it. Once a schedule has brought the rate
-    to 0, a further fit, minimization or step of a model raises `StateError`.
+    """The number of updates, after the warm-up, over which the learning rate falls along a
+    cosine to `min_learning_rate`, where it then stays. A value of 0 turns this schedule off.
+    Once a schedule has brought the rate to 0, any further fit, minimization or training step
+    of a model raises `StateError`. Default: 0.
     """
     min_learning_rate: float
+    """The learning rate at the end of the cosine schedule. Default: 0."""
     decay_epochs: int
-    """After every so many epochs the rate is multiplied by `decay_factor`; 0 (never) and 0.1."""
+    """The number of epochs between multiplications of the learning rate by `decay_factor`. A
+    value of 0 turns this schedule off. Default: 0.
+    """
     decay_factor: float
+    """The factor by which the learning rate is multiplied every `decay_epochs` epochs. Default:
+    0.1.
+    """
     history_size: int
-    """The pairs that L-BFGS keeps, 1 to 1024. Default: 16."""
+    """The number of correction pairs that L-BFGS keeps, from 1 to 1024. Default: 16."""
 
 
 class MinimizeOptions(TypedDict, total=False):
+    """The options of `Optimizer.minimize`."""
+
     max_iterations: int
-    """Default: 1000."""
+    """The maximum number of iterations. Default: 1000."""
     max_evaluations: int
-    """0, the default, sets no limit."""
+    """The maximum number of evaluations of the objective, where 0 means no limit. Default: 0."""
     gradient_tolerance: float
-    """Stops at a gradient whose norm is at most this. Default: 1e-7."""
+    """The minimization stops when the gradient's norm is at most this value. Default: 1e-7."""
     loss_tolerance: float
-    """Stops when an iteration changes the loss by less than this fraction of it. Default: 0."""
+    """The minimization stops when an iteration changes the loss by less than this fraction of
+    the loss. Default: 0.
+    """
 
 
 class LossOptions(TypedDict, total=False):
-    """An option that is set, but does not apply to the loss, is an error when the loss is used."""
+    """The options of a loss. Setting an option that does not apply to the loss is an error when
+    the loss is used.
+    """
 
     reduction: Reduction
+    """How the terms of the loss are reduced to one number. Default: "default"."""
     class_weights: Sequence[float]
-    """A weight for each class, as PyTorch's `weight`, or none. The mean of a cross entropy over
-    integer targets is then divided by the sum of their weights. For "bce_with_logits" they
-    weigh the labels.
+    """A weight for each class, like PyTorch's `weight`. The mean of a cross entropy with
+    integer targets is then divided by the sum of the targets' weights. For
+    "bce_with_logits", there is a weight for each label. Default: none.
     """
     label_smoothing: float
-    """The share of each target of the cross entropy that is spread evenly over all classes.
+    """The fraction of each cross entropy target that is spread evenly over all classes.
     Default: 0.
     """
     positive_weight: float
-    """The factor on the positive examples of "bce_with_logits", as PyTorch's `pos_weight`.
+    """The weight of the positive examples in "bce_with_logits", like PyTorch's `pos_weight`.
     Default: 1.
     """
     positive_weights: Sequence[float]
-    """A further such factor for each label, or none."""
+    """A weight of the positive examples for each label, which is multiplied by
+    `positive_weight`. Default: none.
+    """
     huber_delta: float
-    """The error at which "huber" turns from quadratic to linear. Default: 1."""
+    """The error at which "huber" changes from quadratic to linear. Default: 1."""
 
 
 class FitOptions(TypedDict, total=False):
+    """The options of `Model.fit` and `Model.fit_batches`."""
+
     epochs: int
-    """The number of epochs to finish. Default: 1. If an earlier fit on the same data left an
-    epoch unfinished, that epoch is resumed, and counts.
+    """The number of epochs to finish. If an earlier fit on the same data left an epoch
+    unfinished, that epoch is resumed and counts as one. Default: 1.
     """
     batch_size: int
-    """128; 0 means all rows, which GD and L-BFGS always take. The last batch may be short. If
-    it would have one row and batch norm needs two, it takes half of the batch before it.
+    """The number of rows in a batch, where 0 means all rows. GD and L-BFGS always use all rows.
+    The last batch may be smaller. If it would have one row while batch norm needs two, it
+    takes over half of the previous batch. Default: 128.
     """
     shuffle: bool
-    """True, the default, draws a new order of the rows for each epoch; False keeps theirs."""
+    """Whether to shuffle the rows before each epoch. Default: True."""
     drop_last: bool
-    """With True, an epoch of several batches leaves out a short last one. Default: False."""
+    """Whether to skip an incomplete last batch, in an epoch that has several batches. Default:
+    False.
+    """
     progress_batches: int
+    """If nonzero, `progress` also runs after every `progress_batches` batches. Default: 0."""
     progress_seconds: float
-    """Unless 0, the default, it also runs after a batch once so many seconds have passed
-    without it.
+    """If nonzero, `progress` also runs after a batch once this many seconds have passed since
+    it last ran. Default: 0.
     """
     patience: int
-    """Unless 0, the default, the fit stops once the validation loss has not improved for so
-    many epochs. Then, and after its last epoch, the model gets the weights with the lowest
-    validation loss. The optimizer keeps the count and a copy of the trained weights, so a
-    further fit with patience on the same validation data goes on as if the first had not
-    ended, from the latest weights.
+    """Early stopping: if nonzero, the fit stops once the validation loss has not improved for
+    this many epochs. When it stops early, and also after its last epoch, the fit restores
+    the weights that had the lowest validation loss. The optimizer keeps the count and a copy
+    of the latest weights. A further fit with patience on the same validation data therefore
+    continues from the latest weights, as if the first fit had not ended. Default: 0.
     """
     min_improvement: float
-    """By how much the validation loss must fall to count as an improvement. Default: 0."""
+    """The amount by which the validation loss must fall to count as an improvement. Default: 0."""
     group_by_length: bool
-    """Whether to shuffle rows of similar length into the same batch, and to cut off the padding
-    that all rows of a batch end with. A row ends with the last token of its attention mask
-    or, in a causal model without one, with its last target that is not ignored.
-    `Model.fit_batches` refuses it. Default: False.
+    """Whether to shuffle rows of similar length into the same batch, and to trim the trailing
+    padding that all rows of a batch share. A row ends at the last token of its attention
+    mask or, in a causal model without a mask, at its last target that is not ignored.
+    `Model.fit_batches` does not support this option. Default: False.
     """
     recompute_activations: bool
-    """Whether this fit saves memory as `Model.set_recomputation` describes. Default: False."""
+    """Whether this fit recomputes activations to save memory, as `Model.set_recomputation`
+    describes. Default: False.
+    """
 
 
 class CollectiveOptions(TypedDict, total=False):
+    """The options of a new collective."""
+
     rank: int
-    """This process's number, below `rank_count`; 0 of 1."""
+    """The rank of this process, which must be less than `rank_count`. Default: 0."""
     bucket_bytes: int
-    """The most of a gradient that one transfer takes, 8 to 2^30, and the same on all ranks; 16
-    MiB.
+    """The maximum number of gradient bytes in one transfer, from 8 to 2^30. It must be the same
+    on all ranks. Default: 16 MiB.
     """
     timeout_seconds: float
-    """How long NCCL's transfers wait for the other ranks. Default: 600."""
+    """How long an NCCL transfer waits for the other ranks. Default: 600."""
 
 
 class GenerateOptions(TypedDict, total=False):
+    """The options of text generation."""
+
     temperature: float
-    """Divides the logits before a token is drawn. 0, the default, takes the most likely token."""
+    """The logits are divided by this value before a token is sampled. A value of 0 always picks
+    the most likely token. Default: 0.
+    """
     top_k: int
-    """Only so many of the most likely tokens can be drawn; 0, the default, for all."""
+    """Limits sampling to this many of the most likely tokens, where 0 means no limit. Default:
+    0.
+    """
     top_p: float
-    """Of those, only the fewest most likely ones that hold this share of their probability.
-    Default: 1.
+    """After `top_k`, limits sampling to the smallest set of most likely tokens that holds this
+    fraction of the remaining probability. Default: 1.
     """
     seed: int
-    """With a token's position, it decides the draw. Default: 0."""
+    """The seed for sampling. The seed and a token's position together determine its random
+    draw. Default: 0.
+    """
     flags: int
-    """`constants.GENERATE_*` flags. Default: 0."""
+    """A combination of `constants.GENERATE_*` flags. Default: 0."""
     repetition_penalty: float
-    """Divides the positive logits, and multiplies the negative ones, of the tokens that the
-    prompt or the reply has. It is applied first. Default: 1.
+    """A penalty on the tokens that occur in the prompt or the reply. Their positive logits are
+    divided by this value, and their negative logits are multiplied by it. It is applied
+    before all other options. Default: 1.
     """
     min_p: float
-    """After `top_p`, drops the tokens that are less than this many times as likely as the best.
-    Default: 0.
+    """After `top_p`, drops the tokens whose probability is less than this fraction of the most
+    likely token's. Default: 0.
     """
     log_probabilities: bool
-    """Whether to compute log-probabilities. They are those of the distribution that the token
-    is drawn from, after all options; a greedy choice counts as a temperature of 1 without
-    any cut. Default: False.
+    """Whether to compute log-probabilities. They refer to the distribution that the token is
+    sampled from, after all options are applied. For greedy decoding, they use a temperature
+    of 1 and no filtering. Default: False.
     """
     top_log_probabilities: int
-    """For how many of the most likely tokens each event has them. Above 0 it implies the
-    former. Default: 0.
+    """The number of most likely tokens that each event reports with their log-probabilities. A
+    value above 0 implies `log_probabilities`. Default: 0.
     """
     batch_size: int
-    """The most sequences that `Model.generate_batch` runs at once, if it has no state. Default:
-    32.
+    """The maximum number of sequences that `Model.generate_batch` runs at once, if it is called
+    without a state. Default: 32.
     """
 
 
@@ -879,112 +1017,142 @@ class ReportOptions(TypedDict, total=False):
 
 
 class HeatmapOptions(TypedDict, total=False):
-    """Relevance is red, its negative blue, and 0 has no colour."""
+    """The options of a heat map. Positive relevance is red, negative relevance is blue, and 0
+    has no colour.
+    """
 
     limit: float
-    """The magnitude that has the full colour. With 0, the default, each map has its own: the
-    largest for tokens, and for pixels one that 1 in 200 exceeds.
+    """The magnitude of relevance that gets the full colour. If it is 0, each map uses its own
+    limit: the largest magnitude for tokens, and for images the magnitude that 1 pixel in 200
+    exceeds. Default: 0.
     """
     opacity: float
-    """Of the grey image under a map, from 0 to 1. Default: 0.3."""
+    """The opacity of the grey image under a map, from 0 to 1. Default: 0.3."""
     zoom: int
-    """The side of the square that an element becomes; 0, the default, enlarges small maps."""
+    """The side, in pixels, of the square that is drawn for each element. A value of 0 enlarges
+    small maps automatically. Default: 0.
+    """
     columns: int
-    """The maps in a row; 0, the default, makes about as many as there are rows."""
+    """The number of maps in each row. A value of 0 gives about as many columns as rows.
+    Default: 0.
+    """
     flags: int
+    """Either 0 or `constants.HEATMAP_SHOW_IMAGES`. Default: 0."""
     title: str
-    """Of a page of tokens. Default: None."""
+    """The title of the page of a token heat map. Default: None."""
 
 
 class TableOptions(TypedDict, total=False):
-    """A name finds the column that has just that name, or else the one that differs from it
-    only in case, spaces, brackets or the signs _ - . #.
+    """The options of `Table`. A column name in these options matches the column with exactly
+    that name, or else the column whose name differs only in letter case, spaces, brackets or
+    the characters _ - . #.
     """
 
     dtype: Dtype
-    """f32, the default, or f64."""
+    """The dtype of the numbers, which is f32 or f64. Default: "f32"."""
     missing: Missing
-    """Default: "refuse"."""
+    """How to handle missing values. Default: "refuse"."""
     fill: float
-    """NaN."""
+    """The value that "fill" puts in a missing cell. Default: NaN."""
     target: str
-    """The column for `targets`, or None."""
+    """The name of the column to load into `targets`. Default: None."""
     schema: str
-    """None, or that of an earlier table in place of all those names. It gives the same columns,
-    classes and typical values, and its target is only looked for if `targets` is wanted.
+    """The schema of an earlier table, used instead of the column names above. It gives the same
+    columns, classes and typical values as that table had. The schema's target column is
+    looked up only if `targets` is requested. Default: None.
     """
     header_line: int
-    """0 to find out; or a line from 1, or `constants.TABLE_NO_HEADER`."""
+    """The line number of the header, counted from 1, or `constants.TABLE_NO_HEADER`. A value of
+    0 detects it. Default: 0.
+    """
     similar_labels: SimilarLabels
-    """Default: "refuse"."""
+    """How to handle labels that are nearly equal. Default: "refuse"."""
     encoding: str
     """The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
-    "utf-16le". With None, the default, a byte-order mark decides, or else it is detected.
+    "utf-16le". If it is None, a byte-order mark decides, and without one the encoding is
+    detected. Default: None.
     """
     dates: Dates
-    """Default: "refuse"."""
+    """How to handle columns of dates. Default: "refuse"."""
     allow_unknown_labels: bool
-    """Whether a feature's label that the schema lacks becomes -1, and is no error. Default:
-    False.
+    """Whether a feature's label that is not in the schema becomes -1, instead of being an
+    error. Default: False.
     """
 
 
 class WeightsOptions(TypedDict, total=False):
+    """The options of `Model.load_weights`."""
+
     flags: int
-    """`constants.WEIGHTS_*` flags. Default: 0."""
+    """A combination of `constants.WEIGHTS_*` flags. Default: 0."""
     prefix: str
-    """None, or what the file has before each name, such as "module."."""
+    """A prefix that every name in the file has, such as "module.". Default: None."""
 
 
 class PretrainedOptions(TypedDict, total=False):
+    """The options of `Model.load_pretrained`."""
+
     seed: int
-    """These three are as in `ModelOptions`. The weights are cast to `dtype`, f32 by default: a
-    half type halves a model that only generates, and a half precision suits one that trains.
-    """
+    """The model's seed, as in `ModelOptions`. Default: 0."""
     dtype: Dtype
+    """The dtype to which the weights are cast, as in `ModelOptions`. A half-precision dtype
+    halves the memory of a model that only generates. Default: "f32".
+    """
     precision: Precision
+    """The precision in which the model computes, as in `ModelOptions`. For training, prefer
+    mixed precision to a half-precision dtype. Default: "full".
+    """
     flags: int
-    """`constants.PRETRAINED_*` flags. Default: 0."""
+    """A combination of `constants.PRETRAINED_*` flags. Default: 0."""
     classes: int
-    """Unless 0, the default, a text encoder or an image model gets a new random head with so
-    many outputs, for fine-tuning. It is called "classifier", or "fc" in a model from timm.
+    """If nonzero, a text encoder or an image model gets a new, randomly initialized head with
+    this many outputs, for fine-tuning. The head is named "classifier", or "fc" in a model
+    from timm. Default: 0.
     """
     quantization: Quantization
-    """Unless "none", the default, matrices of floats are quantized as they are read, with the
-    result of `Model.quantize`. A new head is left in floats, so that it can be trained.
+    """The format to which float matrices are quantized as they are read, with the same result
+    as `Model.quantize`. A new head stays in floats, so that it can be trained. Default:
+    "none".
     """
 
 
 class LoraOptions(TypedDict, total=False):
+    """The options of `Model.add_lora`."""
+
     rank: int
     """The rank of each adapter. Default: 8."""
     alpha: float
-    """The adapter's product is scaled by `alpha / rank`. Default: 8, as in peft."""
+    """The adapter's output is scaled by `alpha / rank`. Default: 8, as in peft."""
     dropout: float
-    """The rate of dropout on the adapter's input in training. Default: 0."""
+    """The dropout rate on the adapter's input, in training. Default: 0."""
 
 
 class EncodeOptions(TypedDict, total=False):
+    """The options of `Tokenizer.encode_batch`."""
+
     flags: int
-    """`constants.TOKENIZER_*` flags, as for `Tokenizer.encode`. Default: 0."""
+    """A combination of `constants.TOKENIZER_*` flags, as for `Tokenizer.encode`. Default: 0."""
     max_length: int
-    """The most tokens of a row, special ones included. The default, 0, stands for the model's
-    context as the tokenizer's folder gives it or, with `truncate`, for the length that
-    sentence-transformers cuts to.
+    """The maximum number of tokens in a row, including special tokens. A value of 0 means the
+    model's context length from the tokenizer's folder or, with `truncate`, the length to
+    which sentence-transformers truncates. Default: 0.
     """
     truncate: bool
-    """Whether to cut the end off a longer text. Of a pair, the longer text is cut first. With
-    the default, False, such a text raises `DataError`.
+    """Whether to cut off the end of a text that is too long. In a pair, the longer text is
+    truncated first. Without truncation, encoding such a text raises `DataError`. Default:
+    False.
     """
     pad_to_max_length: bool
-    """Whether to pad to `max_length`, and not to the longest row. Default: False."""
+    """Whether to pad to `max_length` instead of to the longest row. Default: False."""
     pad_left: bool
     """Whether the padding comes before the tokens. Default: False."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryStats:
-    """All that a device has allocated, workspace included; wrapped memory does not count."""
+    """Statistics on all memory that a device has allocated, including workspace. Wrapped memory
+    is not counted.
+    """
 
     bytes_in_use: int
     peak_bytes: int
@@ -994,48 +1162,59 @@ class MemoryStats:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendProperties:
+    """The state of a back end on this machine."""
+
     compiled: bool
-    """True if it is in this build."""
+    """Whether this build of the library includes the back end."""
     loads: bool
-    """True if its driver, compiler and BLAS library load."""
+    """Whether the back end's driver, compiler and BLAS library can be loaded."""
     driver_version: int
-    """In the vendor's encoding, such as 12040 for CUDA 12.4; 0 for other back ends than CUDA
-    and HIP, or unless it loads.
+    """The driver's version in the vendor's encoding, such as 12040 for CUDA 12.4. It is 0 for
+    back ends other than CUDA and HIP, and for a back end that does not load.
     """
     runtime_version: int
+    """The runtime's version, encoded like `driver_version`."""
     reason: str
-    """Unless it loads: why not, and what to install."""
+    """If the back end does not load, the reason and what to install."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceProperties:
+    """The description of a device."""
+
     kind: DeviceKind
     index: int
     id: str
-    """For `Device`, such as "cuda:0"."""
+    """The name to pass to `Device`, such as "cuda:0"."""
     name: str
     uuid: str
-    """"GPU-" and 32 hexadecimal digits in five groups; empty except on CUDA and HIP."""
+    """The device's UUID: "GPU-" and 32 hexadecimal digits in five groups. It is empty except on
+    CUDA and HIP.
+    """
     total_memory: int
-    """In bytes; 0 where the system does not say."""
+    """The total memory in bytes, or 0 if the system does not report it."""
     free_memory: int
+    """The free memory in bytes, or 0 if the system does not report it."""
     dtypes: int
-    """Bit `1 << dtype` for each dtype that it stores. `c.lib.px_op_supported` tells what it
-    computes on.
+    """A bit mask with the bit `1 << dtype` set for each dtype that the device can store.
+    `c.lib.px_op_supported` tells which dtypes an op can compute on.
     """
     threads_per_block: int
-    """0 for the CPU."""
+    """The maximum number of threads in a GPU block, or 0 for the CPU."""
     compute_major: int
+    """The major number of a CUDA or HIP GPU's compute capability, or 0 for other devices."""
     compute_minor: int
+    """The minor number of a CUDA or HIP GPU's compute capability, or 0 for other devices."""
     threads: int
-    """0 for a GPU."""
+    """The number of CPU threads, or 0 for a GPU."""
     simd: SimdLevel
+    """The CPU's vector instruction set. For a GPU it is "auto"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileRow:
-    """The sums over all calls of one op on operands of the same dtypes and shapes. The strings
-    are for people, may differ between versions.
+    """The totals over all calls of one op with the same operand dtypes and shapes. The strings
+    are meant for display, and may differ between versions.
     """
 
     op: str
@@ -1043,112 +1222,137 @@ class ProfileRow:
     calls: int
     seconds: float
     flops: float
-    """The multiplications and additions that define a product, convolution, attention or
-    recurrent layer; 0 for other ops.
+    """The nominal number of multiplications and additions of a matrix product, convolution,
+    attention or recurrent layer. It is 0 for other ops.
     """
     bytes: float
-    """Of the operands, each counted once in a call."""
+    """The size of the operands in bytes, with each operand counted once per call."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSummary:
+    """The sizes and counters of a model."""
+
     dtype: Dtype
     precision: Precision
     input_count: int
     output_count: int
     parameter_count: int
-    """The named tensors, which `Model.parameter_names` lists."""
+    """The number of named parameter tensors, which `Model.parameter_names` lists."""
     weight_count: int
-    """Their elements: the length of the flat vector."""
+    """The total number of elements in all parameters, which is the length of the flat parameter
+    vector.
+    """
     plans_compiled: int
-    """One for each new kind of pass and set of shapes, and again for one that was dropped."""
+    """The number of execution plans compiled so far. A plan is compiled for each new
+    combination of pass and shapes, and again if it was evicted from the cache.
+    """
     loss_scale: float
-    """The present scale of "f16", or else 1; and the updates that it has skipped."""
+    """The current loss scale with "f16", and 1 otherwise."""
     skipped_steps: int
+    """The number of updates that loss scaling has skipped."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSummary:
+    """The progress of an optimizer."""
+
     steps: int
-    """Updates applied."""
+    """The number of updates applied."""
     epochs: int
+    """The number of epochs finished."""
     learning_rate: float
-    """Of the next update, with the schedules applied."""
+    """The learning rate of the next update, with the schedules applied."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Iteration:
-    """One entry of a history."""
+    """One entry in the history of a minimization."""
 
     loss: float
     gradient_norm: float
     seconds: float
-    """Since the call began."""
+    """The time since the call began."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MinimizeResult:
+    """The result of `Optimizer.minimize`."""
+
     stop_reason: StopReason
     iterations: int
     evaluations: int
     history_count: int
-    """The entries of the history that were written."""
+    """The number of history entries that were written."""
     loss: float
-    """At the parameters as they are left."""
+    """The loss at the final parameters."""
     gradient_norm: float
+    """The norm of the gradient at the final parameters."""
     seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The result of `Model.evaluate`."""
+
     loss: float
     accuracy: float
-    """For the cross entropy, the share of the rows that count whose largest logit is the
-    target's; otherwise NaN.
+    """For the cross entropy, the fraction of rows whose largest logit is the target class, not
+    counting ignored rows. It is NaN for other losses.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitProgress:
-    """Where a fit stands. Counts and times are of this call."""
+    """The progress of a fit. Counts and times cover only the current call."""
 
     stop_reason: StopReason
     epochs: int
-    """Those finished."""
+    """The number of epochs finished."""
     rows_done: int
-    """Of the present epoch, which ends when this is `rows`."""
+    """The number of rows processed in the current epoch, which ends when this reaches `rows`."""
     rows: int
     evaluations: int
-    """Of loss and gradient: one for each batch, and for each trial of L-BFGS."""
+    """The number of evaluations of the loss and gradient: one for each batch, and one for each
+    trial point of L-BFGS.
+    """
     loss: float
-    """The mean over the epoch's rows so far, or over their targets that are not ignored. Each
-    batch counts with its loss before the update. For L-BFGS it is the loss now.
+    """The mean loss over the epoch's rows so far, or over their targets that are not ignored.
+    Each batch contributes its loss from before the update. For L-BFGS, this is the current
+    loss.
     """
     validation_loss: float
-    """As `Model.evaluate` gave them after the last epoch that ended; until then, NaN."""
+    """The loss from `Model.evaluate` after the last finished epoch. It is NaN until then."""
     validation_accuracy: float
+    """The accuracy from `Model.evaluate` after the last finished epoch. It is NaN until then."""
     learning_rate: float
-    """Of the last batch."""
+    """The learning rate of the last batch."""
     seconds: float
     best_validation_loss: float
-    """With `patience`: the lowest validation loss so far, and how many epochs the optimizer had
-    finished then, counting those of earlier fits. Otherwise infinity and 0.
-    """
+    """With `patience`, the lowest validation loss so far. Without it, infinity."""
     best_epoch: int
+    """With `patience`, the number of epochs that the optimizer had finished at the lowest
+    validation loss, including the epochs of earlier fits. Without it, 0.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
+    """The result of generating one reply."""
+
     stop_reason: StopReason
     token_count: int
-    """The new ones, an end token included."""
+    """The number of new tokens, including an end token."""
     prompt_seconds: float
-    """Until the first token, and in all."""
+    """The time until the first token."""
     seconds: float
+    """The total time."""
     reused_token_count: int
-    """The tokens of the prompt that did not have to be computed, because the cache had them."""
+    """The number of prompt tokens that were found in the cache, and did not have to be
+    computed.
+    """
     log_probability: float
-    """The sum over the new tokens, if the options ask for log-probabilities."""
+    """The sum of the new tokens' log-probabilities, if the options ask for log-probabilities."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5237,25 +5237,25 @@ px_status px_model_output_name(struct px_model *model,
                                size_t capacity,
                                size_t *text_bytes);
 
-// Returns the number of classes of the model's first output. That is the size of its last axis, or the
-// number of channels if the output consists of images.
+// Returns the number of classes of the model's first output that holds floats. That is the size of its last
+// axis, or the number of channels if the output consists of images.
 px_status px_model_class_count(struct px_model *model,
                                size_t *out);
 
-// Returns the name of class `index` of the model's first output. The name comes from px_model_set_labels, or
-// else from the config.json of the model's folder, and is otherwise "LABEL_" followed by the index.
-// `label_bytes` receives the length of the name, and `label` receives the name with a terminating 0. To
-// query only the length, pass NULL for `label` and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if
-// `capacity` is too small.
+// Returns the name of class `index` of the model's first output that holds floats. The name comes from
+// px_model_set_labels, or else from the config.json of the model's folder, and is otherwise "LABEL_"
+// followed by the index. `label_bytes` receives the length of the name, and `label` receives the name with a
+// terminating 0. To query only the length, pass NULL for `label` and a `capacity` of 0. Fails with
+// PX_ERROR_BOUNDS if `capacity` is too small.
 px_status px_model_label(struct px_model *model,
                          int64_t index,
                          char *label,
                          size_t capacity,
                          size_t *label_bytes);
 
-// Sets the names of the classes of the model's first output. `labels` has one UTF-8 string for each class,
-// or is empty to remove the labels that were set before. Clones, checkpoints and saved folders keep the
-// labels.
+// Sets the names of the classes of the model's first output that holds floats. `labels` has one UTF-8 string
+// for each class, or is empty to remove the labels that were set before. Clones, checkpoints and saved
+// folders keep the labels.
 px_status px_model_set_labels(struct px_model *model,
                               const char *const *labels,
                               size_t label_count);

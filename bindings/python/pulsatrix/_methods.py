@@ -1096,17 +1096,18 @@ class ModelMethods(Child):
         check(lib.px_model_save_onnx(self.c, file_path(path)))
 
     def class_count(self) -> int:
-        """Returns the number of classes of the model's first output. That is the size of its
-        last axis, or the number of channels if the output consists of images.
+        """Returns the number of classes of the model's first output that holds floats. That is
+        the size of its last axis, or the number of channels if the output consists of
+        images.
         """
         result = ffi.new("size_t *")
         check(lib.px_model_class_count(self.c, result))
         return int(result[0])
 
     def set_labels(self, labels: Sequence[str]) -> None:
-        """Sets the names of the classes of the model's first output. `labels` has one UTF-8
-        string for each class, or is empty to remove the labels that were set before. Clones,
-        checkpoints and saved folders keep the labels.
+        """Sets the names of the classes of the model's first output that holds floats. `labels`
+        has one UTF-8 string for each class, or is empty to remove the labels that were set
+        before. Clones, checkpoints and saved folders keep the labels.
         """
         call = Call(self.device)
         check(lib.px_model_set_labels(self.c, *call.texts(labels)))

@@ -38,15 +38,16 @@ pub unsafe extern "C" fn px_lora_options_init(
     })
 }
 
-/// Adds a low-rank adapter (LoRA) to each dense layer whose name ends in one of `targets`, such as "q_proj"
-/// or "attention.self.query". The target "all-linear" selects every dense layer except the last. The layers'
-/// weights may be quantized. Fails with PX_ERROR_NOT_FOUND if a target matches no layer.
+/// Adds a low-rank adapter (LoRA) to each dense layer whose name ends in one of `targets`, such as
+/// "q_proj" or "attention.self.query". The target "all-linear" selects every dense layer except the
+/// last. The layers' weights may be quantized. Fails with PX_ERROR_NOT_FOUND if a target matches no
+/// layer.
 ///
 /// Each selected layer gains the parameters "lora_A.weight" and "lora_B.weight" under its name. B is
-/// initialized to 0, so the model's outputs do not change at first. All other parameters are frozen, except
-/// for a new head from `classes` of px_pretrained_options, which is trained in full and gets no adapter. The
-/// call clears the model's gradient, and the model needs a new optimizer afterwards. If the call fails, the
-/// model is unchanged.
+/// initialized to 0, so the model's outputs do not change at first. All other parameters are frozen,
+/// except for a new head from `classes` of px_pretrained_options, which is trained in full and gets
+/// no adapter. The call clears the model's gradient, and the model needs a new optimizer afterwards.
+/// If the call fails, the model is unchanged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_add_lora(
     model: *mut px_model,
@@ -65,9 +66,9 @@ pub unsafe extern "C" fn px_model_add_lora(
 }
 
 /// Writes the model's adapter to the folder `path`, as the files adapter_config.json and
-/// adapter_model.safetensors, which peft can load. A new head, and any other parameter that is not frozen, is
-/// stored in full along with the adapter. The folder is created if necessary, and both files are replaced in
-/// one step.
+/// adapter_model.safetensors, which peft can load. A new head, and any other parameter that is not
+/// frozen, is stored in full along with the adapter. The folder is created if necessary, and both
+/// files are replaced in one step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_adapter(
     model: *mut px_model,
@@ -79,12 +80,13 @@ pub unsafe extern "C" fn px_model_save_adapter(
     })
 }
 
-/// Loads a LoRA adapter from the peft folder `path`, along with the layers that the folder stores in full,
-/// such as a head. The adapter and those layers can then be trained further, and all other parameters are
-/// frozen. If the model already has an adapter with the same layers and ranks, the new adapter replaces it.
+/// Loads a LoRA adapter from the peft folder `path`, along with the layers that the folder stores in
+/// full, such as a head. The adapter and those layers can then be trained further, and all other
+/// parameters are frozen. If the model already has an adapter with the same layers and ranks, the
+/// new adapter replaces it.
 ///
-/// Fails with PX_ERROR_STATE if the model has a different adapter, and with PX_ERROR_UNSUPPORTED for variants
-/// such as DoRA. If the call fails, the model is unchanged.
+/// Fails with PX_ERROR_STATE if the model has a different adapter, and with PX_ERROR_UNSUPPORTED for
+/// variants such as DoRA. If the call fails, the model is unchanged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_adapter(
     model: *mut px_model,
@@ -96,10 +98,11 @@ pub unsafe extern "C" fn px_model_load_adapter(
     })
 }
 
-/// Merges the adapter into the weights and removes it, so that the model runs at its original speed and can
-/// be saved as a folder. An adapted weight that was quantized is converted to floats, because rounding would
-/// lose most of the adapter's change. px_model_quantize can quantize it again. Frozen parameters stay frozen.
-/// The call clears the model's gradient, and detaches earlier views from px_model_parameters from the model.
+/// Merges the adapter into the weights and removes it, so that the model runs at its original speed
+/// and can be saved as a folder. An adapted weight that was quantized is converted to floats,
+/// because rounding would lose most of the adapter's change. px_model_quantize can quantize it
+/// again. Frozen parameters stay frozen. The call clears the model's gradient, and detaches earlier
+/// views from px_model_parameters from the model.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_merge_adapter(model: *mut px_model) -> px_status {
     guard("px_model_merge_adapter", || open_model(model)?.merge_adapter())

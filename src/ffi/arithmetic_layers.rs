@@ -15,9 +15,9 @@ use crate::base::{Dims, Dtype, MAX_RANK, Scalar, zeroed};
 use crate::graph::NodeId;
 use crate::graph::ops::*;
 
-/// Adds a constant node that holds a copy of `value`, which may be on any device. No batch axis is added.
-/// Floats are cast to the model's dtype, and other dtypes are kept. The constant is never trained, and is
-/// stored in checkpoints.
+/// Adds a constant node that holds a copy of `value`, which may be on any device. No batch axis is
+/// added. Floats are cast to the model's dtype, and other dtypes are kept. The constant is never
+/// trained, and is stored in checkpoints.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_constant(
     model: *mut px_model,
@@ -36,8 +36,8 @@ pub extern "C" fn px_model_constant(
     })
 }
 
-/// Adds a constant node of rank 0. A `value` from px_scalar_f64 gets the model's dtype, and an integer
-/// becomes i64 or u64.
+/// Adds a constant node of rank 0. A `value` from px_scalar_f64 gets the model's dtype, and an
+/// integer becomes i64 or u64.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_scalar(
     model: *mut px_model,
@@ -56,10 +56,11 @@ pub extern "C" fn px_model_scalar(
     })
 }
 
-/// Adds a layer that applies px_binary to the nodes `a` and `b`, which broadcast. Their dtypes are promoted
-/// as in PyTorch: floats take precedence over integers, and wider dtypes over narrower ones, but a scalar
-/// does not widen floats. Integer division rounds toward zero, and a power of integers has the model's dtype.
-/// If the operands of a minimum or maximum are equal, they share the gradient.
+/// Adds a layer that applies px_binary to the nodes `a` and `b`, which broadcast. Their dtypes are
+/// promoted as in PyTorch: floats take precedence over integers, and wider dtypes over narrower
+/// ones, but a scalar does not widen floats. Integer division rounds toward zero, and a power of
+/// integers has the model's dtype. If the operands of a minimum or maximum are equal, they share the
+/// gradient.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_binary(
     model: *mut px_model,
@@ -77,8 +78,8 @@ pub extern "C" fn px_model_binary(
     })
 }
 
-/// Adds a layer that applies px_compare to the nodes `a` and `b`, which broadcast and are promoted as in
-/// px_model_binary. The result is bool.
+/// Adds a layer that applies px_compare to the nodes `a` and `b`, which broadcast and are promoted
+/// as in px_model_binary. The result is bool.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_compare(
     model: *mut px_model,
@@ -92,9 +93,9 @@ pub extern "C" fn px_model_compare(
     })
 }
 
-/// Adds a layer that applies px_where: it selects from `a` where `condition` is nonzero, and from `b`
-/// elsewhere. `condition` holds bool or integers. All three nodes broadcast, and `a` and `b` are promoted as
-/// in px_model_binary.
+/// Adds a layer that applies px_where: it selects from `a` where `condition` is nonzero, and from
+/// `b` elsewhere. `condition` holds bool or integers. All three nodes broadcast, and `a` and `b` are
+/// promoted as in px_model_binary.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_where(
     model: *mut px_model,
@@ -109,9 +110,9 @@ pub extern "C" fn px_model_where(
     })
 }
 
-/// Adds a layer that computes the matrix product of the float nodes `a` and `b`, as NumPy's `matmul` does.
-/// The last two axes are the matrices, and the other axes broadcast. A vector is treated as a row on the
-/// left, and as a column on the right.
+/// Adds a layer that computes the matrix product of the float nodes `a` and `b`, as NumPy's `matmul`
+/// does. The last two axes are the matrices, and the other axes broadcast. A vector is treated as a
+/// row on the left, and as a column on the right.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_matmul(
     model: *mut px_model,
@@ -122,10 +123,10 @@ pub extern "C" fn px_model_matmul(
     guard("px_model_matmul", || add_node(model, Matmul { a: a as NodeId, b: b as NodeId }, out))
 }
 
-/// Adds a layer that applies px_reduce over `axes`. If `axes` is empty, it reduces all axes, including the
-/// batch. If `keep_axes` is 1, the reduced axes are kept with size 1. The index from argmin or argmax counts
-/// through the reduced axes in row-major order. Sums and products of integers are i64. If several elements
-/// equal the minimum or maximum, they share the gradient.
+/// Adds a layer that applies px_reduce over `axes`. If `axes` is empty, it reduces all axes,
+/// including the batch. If `keep_axes` is 1, the reduced axes are kept with size 1. The index from
+/// argmin or argmax counts through the reduced axes in row-major order. Sums and products of
+/// integers are i64. If several elements equal the minimum or maximum, they share the gradient.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_reduce(
     model: *mut px_model,

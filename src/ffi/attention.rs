@@ -16,19 +16,19 @@ pub struct px_attention_options {
     pub scale: f64,
     /// The dropout rate of the attention weights. Default: 0.
     pub dropout: f64,
-    /// The seed of the dropout's random stream (seed, stage, item). The mask is the one that px_dropout draws
-    /// for the tensor of attention weights with a `first` of 0. An attention layer uses its model's stream
-    /// instead. Default: 0.
+    /// The seed of the dropout's random stream (seed, stage, item). The mask is the one that
+    /// px_dropout draws for the tensor of attention weights with a `first` of 0. An attention layer
+    /// uses its model's stream instead. Default: 0.
     pub seed: u64,
     /// The item of the dropout's random stream. Default: 0.
     pub item: u64,
     /// The stage of the dropout's random stream. Default: 0.
     pub stage: u32,
-    /// Whether to apply a causal mask. Query `t` then attends to the keys up to `t + keys - queries`, so the
-    /// last query attends to all keys. Default: 0.
+    /// Whether to apply a causal mask. Query `t` then attends to the keys up to
+    /// `t + keys - queries`, so the last query attends to all keys. Default: 0.
     pub causal: px_bool,
-    /// The size of a sliding window: a causal query attends only to the last `window` of the keys that the
-    /// causal mask allows. A value of 0 means no window. Default: 0.
+    /// The size of a sliding window: a causal query attends only to the last `window` of the keys
+    /// that the causal mask allows. A value of 0 means no window. Default: 0.
     pub window: i64,
 }
 
@@ -57,21 +57,22 @@ pub unsafe extern "C" fn px_attention_options_init(
     })
 }
 
-/// Computes scaled dot-product attention, `out = softmax(scale * q k^T) v`, for each head. Its memory use is
-/// linear in the sequence length.
+/// Computes scaled dot-product attention, `out = softmax(scale * q k^T) v`, for each head. Its
+/// memory use is linear in the sequence length.
 ///
-/// `q` and `out` are float tensors of shape (batch, queries, heads, channels), with up to 256 channels. `k`
-/// and `v` have shape (batch, keys, key heads, channels). The number of heads is a multiple of the number of
-/// key heads, and adjacent heads share a key head. Use views for other layouts: for a packed projection,
-/// reshape it to (batch, length, heads + 2 * key heads, channels) and slice the head axis.
+/// `q` and `out` are float tensors of shape (batch, queries, heads, channels), with up to 256
+/// channels. `k` and `v` have shape (batch, keys, key heads, channels). The number of heads is a
+/// multiple of the number of key heads, and adjacent heads share a key head. Use views for other
+/// layouts: for a packed projection, reshape it to (batch, length, heads + 2 * key heads, channels)
+/// and slice the head axis.
 ///
-/// `key_mask` is NULL, or a bool or integer tensor of shape (batch, keys) in which 0 masks a key. Masked
-/// values have no effect, even if they are NaN. A query whose keys are all masked gives 0.
+/// `key_mask` is NULL, or a bool or integer tensor of shape (batch, keys) in which 0 masks a key.
+/// Masked values have no effect, even if they are NaN. A query whose keys are all masked gives 0.
 ///
-/// `lse` receives the log-sum-exp of each query's scores, which the backward pass needs. It has shape
-/// (batch, heads, queries), and is f32, or f64 for f64 inputs. `weights` receives the softmax after dropout.
-/// It has shape (batch, heads, queries, keys) and the dtype of `q`, or f32 if `q` is half precision. Each of
-/// the two may be NULL.
+/// `lse` receives the log-sum-exp of each query's scores, which the backward pass needs. It has
+/// shape (batch, heads, queries), and is f32, or f64 for f64 inputs. `weights` receives the softmax
+/// after dropout. It has shape (batch, heads, queries, keys) and the dtype of `q`, or f32 if `q` is
+/// half precision. Each of the two may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_attention(
     device: *mut px_device,
@@ -99,8 +100,9 @@ pub unsafe extern "C" fn px_attention(
     })
 }
 
-/// Computes the gradients of px_attention. Pass the inputs and options of the forward pass, its output `y`
-/// and its `lse`. Each of `dq`, `dk` and `dv` may be NULL, and they may be slices of one packed tensor.
+/// Computes the gradients of px_attention. Pass the inputs and options of the forward pass, its
+/// output `y` and its `lse`. Each of `dq`, `dk` and `dv` may be NULL, and they may be slices of one
+/// packed tensor.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_attention_backward(
     device: *mut px_device,

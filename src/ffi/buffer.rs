@@ -30,8 +30,8 @@ pub(super) struct Buffer {
 /// A flag of px_buffer_wrap: the buffer cannot be used as an output.
 pub const PX_BUFFER_READ_ONLY: u64 = 1;
 
-/// Tells the caller that the library no longer needs a resource that it was given. The callback runs once, on
-/// any thread.
+/// Tells the caller that the library no longer needs a resource that it was given. The callback runs
+/// once, on any thread.
 pub type px_release_callback = Option<unsafe extern "C" fn(user: *mut c_void)>;
 
 /// Allocates a buffer of `bytes` zeroed bytes, aligned to 64 bytes. Free it with px_buffer_free.
@@ -56,9 +56,10 @@ pub extern "C" fn px_buffer_alloc(
     })
 }
 
-/// Wraps the caller's memory at `data` in a buffer, without copying it. The memory must stay valid until
-/// `release` runs, which happens after px_buffer_free and the buffer's last use. `release` may be NULL, and
-/// never runs if this call fails. `flags` is 0 or PX_BUFFER_READ_ONLY. `data` may be NULL if `bytes` is 0.
+/// Wraps the caller's memory at `data` in a buffer, without copying it. The memory must stay valid
+/// until `release` runs, which happens after px_buffer_free and the buffer's last use. `release` may
+/// be NULL, and never runs if this call fails. `flags` is 0 or PX_BUFFER_READ_ONLY. `data` may be
+/// NULL if `bytes` is 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_buffer_wrap(
     device: *mut px_device,
@@ -108,8 +109,8 @@ pub(super) unsafe fn adopt(
     })
 }
 
-/// Returns a buffer's address in `data` and its size in `bytes`. Either output may be NULL. The address is
-/// valid as long as the buffer is.
+/// Returns a buffer's address in `data` and its size in `bytes`. Either output may be NULL. The
+/// address is valid as long as the buffer is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_buffer_data(
     buffer: *mut px_buffer,
@@ -125,8 +126,9 @@ pub extern "C" fn px_buffer_data(
     })
 }
 
-/// Frees a buffer handle, which invalidates all views of the buffer. The memory is released after its last
-/// use. Freeing a buffer that is borrowed from a model, or that was passed to a callback, is an error.
+/// Frees a buffer handle, which invalidates all views of the buffer. The memory is released after
+/// its last use. Freeing a buffer that is borrowed from a model, or that was passed to a callback,
+/// is an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_buffer_free(buffer: *mut px_buffer) -> px_status {
     guard("px_buffer_free", || handles::free("buffer", buffer))

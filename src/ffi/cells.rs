@@ -13,9 +13,10 @@ type Given<'a> = Option<&'a px_tensor>;
 /// Computes one step of an RNN: `next_h = activation(input_gates + hidden_gates)`. `activation` is
 /// PX_UNARY_TANH or PX_UNARY_RELU.
 ///
-/// In all cells, `input_gates` is `x weight_ih^T + bias_ih`, and `hidden_gates` is `h weight_hh^T + bias_hh`.
-/// Both are float tensors of shape (batch, gates * hidden). States have shape (batch, hidden). States,
-/// gradients and relevance have the dtype of the gates, or f32 if the gates are half precision.
+/// In all cells, `input_gates` is `x weight_ih^T + bias_ih`, and `hidden_gates` is
+/// `h weight_hh^T + bias_hh`. Both are float tensors of shape (batch, gates * hidden). States have
+/// shape (batch, hidden). States, gradients and relevance have the dtype of the gates, or f32 if the
+/// gates are half precision.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rnn_cell(
     device: *mut px_device,
@@ -29,7 +30,8 @@ pub extern "C" fn px_rnn_cell(
     })
 }
 
-/// Computes the gradient of px_rnn_cell. `dgates` is the gradient of both `input_gates` and `hidden_gates`.
+/// Computes the gradient of px_rnn_cell. `dgates` is the gradient of both `input_gates` and
+/// `hidden_gates`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rnn_cell_backward(
     device: *mut px_device,
@@ -48,8 +50,8 @@ pub extern "C" fn px_rnn_cell_backward(
 }
 
 /// Computes one step of an LSTM: `next_c = sigmoid(f) c + sigmoid(i) tanh(g)` and
-/// `next_h = sigmoid(o) tanh(next_c)`. The sum of `input_gates` and `hidden_gates` holds the gates i, f, g
-/// and o, in that order. `next_c` may overwrite `c`. See px_rnn_cell for shapes and dtypes.
+/// `next_h = sigmoid(o) tanh(next_c)`. The sum of `input_gates` and `hidden_gates` holds the gates
+/// i, f, g and o, in that order. `next_c` may overwrite `c`. See px_rnn_cell for shapes and dtypes.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lstm_cell(
     device: *mut px_device,
@@ -64,8 +66,8 @@ pub extern "C" fn px_lstm_cell(
     })
 }
 
-/// Computes the gradients of px_lstm_cell. `dgates` is the gradient of both `input_gates` and `hidden_gates`.
-/// `dnext_h` and `dnext_c` may be NULL, which means zeros. Each output may be NULL.
+/// Computes the gradients of px_lstm_cell. `dgates` is the gradient of both `input_gates` and
+/// `hidden_gates`. `dnext_h` and `dnext_c` may be NULL, which means zeros. Each output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lstm_cell_backward(
     device: *mut px_device,
@@ -84,10 +86,10 @@ pub extern "C" fn px_lstm_cell_backward(
     })
 }
 
-/// Propagates relevance backward through px_lstm_cell. The gates i, f and o are treated as constants, tanh
-/// passes relevance through unchanged, and each sum is split by the epsilon rule. `r_input` and `r_hidden`
-/// have shape (batch, hidden), and receive the relevance of the two terms of gate g. `r_next_h` and
-/// `r_next_c` may be NULL, which means zeros. Each output may be NULL.
+/// Propagates relevance backward through px_lstm_cell. The gates i, f and o are treated as
+/// constants, tanh passes relevance through unchanged, and each sum is split by the epsilon rule.
+/// `r_input` and `r_hidden` have shape (batch, hidden), and receive the relevance of the two terms
+/// of gate g. `r_next_h` and `r_next_c` may be NULL, which means zeros. Each output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lstm_cell_lrp(
     device: *mut px_device,
@@ -108,10 +110,10 @@ pub extern "C" fn px_lstm_cell_lrp(
     })
 }
 
-/// Computes one step of a GRU: `next_h = (1 - z) n + z h`. `input_gates` and `hidden_gates` each hold one
-/// term of the gates r, z and n, in that order. The gates r and z are the sigmoids of the sums of their two
-/// terms, and `n = tanh(input n + r * hidden n)`. `next_h` may overwrite `h`. See px_rnn_cell for shapes and
-/// dtypes.
+/// Computes one step of a GRU: `next_h = (1 - z) n + z h`. `input_gates` and `hidden_gates` each
+/// hold one term of the gates r, z and n, in that order. The gates r and z are the sigmoids of the
+/// sums of their two terms, and `n = tanh(input n + r * hidden n)`. `next_h` may overwrite `h`. See
+/// px_rnn_cell for shapes and dtypes.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_gru_cell(
     device: *mut px_device,
@@ -123,8 +125,8 @@ pub extern "C" fn px_gru_cell(
     guard("px_gru_cell", || step(device, Cell::Gru, [input_gates, hidden_gates, h], [next_h, None]))
 }
 
-/// Computes the gradients of px_gru_cell. `dh` excludes the gradient that reaches `h` through `hidden_gates`.
-/// Each output may be NULL.
+/// Computes the gradients of px_gru_cell. `dh` excludes the gradient that reaches `h` through
+/// `hidden_gates`. Each output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_gru_cell_backward(
     device: *mut px_device,
@@ -150,9 +152,9 @@ pub extern "C" fn px_gru_cell_backward(
     })
 }
 
-/// Propagates relevance backward through px_gru_cell, by the rule of px_lstm_cell_lrp. The gates r and z are
-/// treated as constants, and `r_input` and `r_hidden` receive the relevance of the two terms of gate n. Each
-/// output may be NULL.
+/// Propagates relevance backward through px_gru_cell, by the rule of px_lstm_cell_lrp. The gates r
+/// and z are treated as constants, and `r_input` and `r_hidden` receive the relevance of the two
+/// terms of gate n. Each output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_gru_cell_lrp(
     device: *mut px_device,

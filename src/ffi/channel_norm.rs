@@ -6,17 +6,18 @@ use super::{px_bool, px_device, px_status, px_tensor, px_write_mode};
 use crate::base::Result;
 use crate::ops::channel_norm::{ChannelNorm, ChannelNormBackward, Statistics};
 
-/// Applies batch normalization to each channel of `x`: `out = (x - mean) * rstd * weight + bias`, where
-/// `rstd = 1 / sqrt(variance + eps)`. `x` is a float tensor of shape (batch, channels), with up to two
-/// further axes. Supports in-place operation.
+/// Applies batch normalization to each channel of `x`: `out = (x - mean) * rstd * weight + bias`,
+/// where `rstd = 1 / sqrt(variance + eps)`. `x` is a float tensor of shape (batch, channels), with
+/// up to two further axes. Supports in-place operation.
 ///
-/// If `training` is 0, the running statistics are used. If `training` is 1, the batch's statistics are used,
-/// and `running_mean` and `running_variance`, unless they are NULL, move toward the batch's mean and unbiased
-/// variance by the fraction `momentum`. A channel whose batch statistics are not finite keeps its running
-/// statistics.
+/// If `training` is 0, the running statistics are used. If `training` is 1, the batch's statistics
+/// are used, and `running_mean` and `running_variance`, unless they are NULL, move toward the
+/// batch's mean and unbiased variance by the fraction `momentum`. A channel whose batch statistics
+/// are not finite keeps its running statistics.
 ///
-/// All operands except `x` and `out` have shape (channels), and may be f32 if `x` is half precision. `weight`
-/// and `bias` may be NULL. The outputs `mean` and `rstd`, which the backward pass needs, may also be NULL.
+/// All operands except `x` and `out` have shape (channels), and may be f32 if `x` is half precision.
+/// `weight` and `bias` may be NULL. The outputs `mean` and `rstd`, which the backward pass needs,
+/// may also be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_batch_norm(
     device: *mut px_device,
@@ -50,8 +51,9 @@ pub extern "C" fn px_batch_norm(
     })
 }
 
-/// Computes the gradients of px_batch_norm from the `mean` and `rstd` that it wrote. `training` must be the
-/// same as in the forward pass. `weight` and each output may be NULL. `dx` supports in-place operation.
+/// Computes the gradients of px_batch_norm from the `mean` and `rstd` that it wrote. `training` must
+/// be the same as in the forward pass. `weight` and each output may be NULL. `dx` supports in-place
+/// operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_batch_norm_backward(
     device: *mut px_device,
@@ -83,9 +85,9 @@ pub extern "C" fn px_batch_norm_backward(
     })
 }
 
-/// Applies group normalization. It works like px_batch_norm, but splits each sample into `groups` groups of
-/// adjacent channels, and normalizes each group with its own statistics. `mean` and `rstd` have shape
-/// (batch, groups).
+/// Applies group normalization. It works like px_batch_norm, but splits each sample into `groups`
+/// groups of adjacent channels, and normalizes each group with its own statistics. `mean` and `rstd`
+/// have shape (batch, groups).
 #[unsafe(no_mangle)]
 pub extern "C" fn px_group_norm(
     device: *mut px_device,

@@ -50,15 +50,15 @@ pub unsafe extern "C" fn px_chat_options_init(
     })
 }
 
-/// Encodes a conversation with the model's chat template. Each message has an entry in `roles`, such as
-/// "system", "user" or "assistant", and an entry in `contents`. To pass messages with more fields, such as
-/// tool calls, put them in the option `variables` as "messages", and set `message_count` to 0. `tokens`,
-/// `capacity` and `token_count` work as in px_tokenizer_encode.
+/// Encodes a conversation with the model's chat template. Each message has an entry in `roles`, such
+/// as "system", "user" or "assistant", and an entry in `contents`. To pass messages with more
+/// fields, such as tool calls, put them in the option `variables` as "messages", and set
+/// `message_count` to 0. `tokens`, `capacity` and `token_count` work as in px_tokenizer_encode.
 ///
-/// Only the template's text produces control tokens. Messages and variables are encoded as plain text, even
-/// if they spell a control token. Fails with PX_ERROR_NOT_FOUND if the tokenizer has no template, with
-/// PX_ERROR_DATA if the template rejects the conversation, and with PX_ERROR_FORMAT if the template fails or
-/// takes too much time or memory.
+/// Only the template's text produces control tokens. Messages and variables are encoded as plain
+/// text, even if they spell a control token. Fails with PX_ERROR_NOT_FOUND if the tokenizer has no
+/// template, with PX_ERROR_DATA if the template rejects the conversation, and with PX_ERROR_FORMAT
+/// if the template fails or takes too much time or memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_encode_chat(
     tokenizer: *mut px_tokenizer,
@@ -109,13 +109,13 @@ impl Handle for px_decoder {
     const KIND: usize = 10;
 }
 
-/// A flag of px_decoder_push: these are the last tokens, so no text is held back. Later tokens begin a new
-/// text.
+/// A flag of px_decoder_push: these are the last tokens, so no text is held back. Later tokens begin
+/// a new text.
 pub const PX_DECODER_END: u64 = 1;
 
 /// Creates a streaming decoder for the tokens of `tokenizer`. The decoded text ends before the first
-/// occurrence of any of `stop_strings`, which may be an empty array. `flags` is 0, or PX_TOKENIZER_NO_SPECIAL
-/// to skip special tokens. Free the decoder with px_decoder_free.
+/// occurrence of any of `stop_strings`, which may be an empty array. `flags` is 0, or
+/// PX_TOKENIZER_NO_SPECIAL to skip special tokens. Free the decoder with px_decoder_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_decoder_create(
     tokenizer: *mut px_tokenizer,
@@ -142,13 +142,13 @@ pub extern "C" fn px_decoder_free(decoder: *mut px_decoder) -> px_status {
     guard("px_decoder_free", || handles::free("decoder", decoder))
 }
 
-/// Adds `tokens` to the decoder, and returns the new text that is now final, which may be empty. The decoder
-/// holds back an incomplete character, and any text that could be the beginning of a stop string. The
-/// concatenated pieces equal the result of px_tokenizer_decode for all tokens, up to the first stop string.
-/// `flags` is 0 or PX_DECODER_END.
+/// Adds `tokens` to the decoder, and returns the new text that is now final, which may be empty. The
+/// decoder holds back an incomplete character, and any text that could be the beginning of a stop
+/// string. The concatenated pieces equal the result of px_tokenizer_decode for all tokens, up to the
+/// first stop string. `flags` is 0 or PX_DECODER_END.
 ///
-/// `text`, `capacity` and `text_bytes` work as in px_tokenizer_decode. The tokens are consumed only when
-/// their text has been written. After a call that only queries the length, or that fails with
+/// `text`, `capacity` and `text_bytes` work as in px_tokenizer_decode. The tokens are consumed only
+/// when their text has been written. After a call that only queries the length, or that fails with
 /// PX_ERROR_BOUNDS, push the same tokens again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_decoder_push(
@@ -185,7 +185,8 @@ pub unsafe extern "C" fn px_decoder_push(
     })
 }
 
-/// Returns whether the decoded text has reached a stop string. After that, the decoder produces no more text.
+/// Returns whether the decoded text has reached a stop string. After that, the decoder produces no
+/// more text.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_decoder_stopped(
     decoder: *mut px_decoder,

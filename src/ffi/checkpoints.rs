@@ -9,9 +9,9 @@ use super::optimizer::open_optimizer;
 use super::{handles, px_device, px_model, px_optimizer, px_status};
 use crate::model::{Model, load_optimizer, save_optimizer};
 
-/// Stores the UTF-8 text `value` in the model under `key`. A NULL `value` removes the entry. Clones and
-/// checkpoints keep the metadata. A model can hold up to 4096 entries, with 16 MiB in total. You may set
-/// metadata at any time, including from a fit's callback.
+/// Stores the UTF-8 text `value` in the model under `key`. A NULL `value` removes the entry. Clones
+/// and checkpoints keep the metadata. A model can hold up to 4096 entries, with 16 MiB in total. You
+/// may set metadata at any time, including from a fit's callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_metadata(
     model: *mut px_model,
@@ -25,10 +25,10 @@ pub unsafe extern "C" fn px_model_set_metadata(
     })
 }
 
-/// Returns the model's metadata under `key`. `value_bytes` receives the length of the text, and `value`
-/// receives the text with a terminating 0. To query only the length, pass NULL for `value` and a `capacity`
-/// of 0. Fails with PX_ERROR_NOT_FOUND if there is no such key, and with PX_ERROR_BOUNDS if `capacity` is too
-/// small.
+/// Returns the model's metadata under `key`. `value_bytes` receives the length of the text, and
+/// `value` receives the text with a terminating 0. To query only the length, pass NULL for `value`
+/// and a `capacity` of 0. Fails with PX_ERROR_NOT_FOUND if there is no such key, and with
+/// PX_ERROR_BOUNDS if `capacity` is too small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_get_metadata(
     model: *mut px_model,
@@ -49,9 +49,9 @@ pub unsafe extern "C" fn px_model_get_metadata(
     })
 }
 
-/// Writes a checkpoint to `path`. The checkpoint is one safetensors file with the graph, the parameters under
-/// their names, the random state, and `optimizer` unless that is NULL. The file is replaced atomically:
-/// whatever happens, `path` holds either its old content or all of the new.
+/// Writes a checkpoint to `path`. The checkpoint is one safetensors file with the graph, the
+/// parameters under their names, the random state, and `optimizer` unless that is NULL. The file is
+/// replaced atomically: whatever happens, `path` holds either its old content or all of the new.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save(
     model: *mut px_model,
@@ -65,9 +65,9 @@ pub unsafe extern "C" fn px_model_save(
     })
 }
 
-/// Loads a checkpoint onto `device`, which may be any device. `model` receives the model. Unless `optimizer`
-/// is NULL, it receives the stored optimizer, or NULL if the checkpoint has none. Free them with
-/// px_model_free and px_optimizer_free. Fails with PX_ERROR_FORMAT if the file is damaged.
+/// Loads a checkpoint onto `device`, which may be any device. `model` receives the model. Unless
+/// `optimizer` is NULL, it receives the stored optimizer, or NULL if the checkpoint has none. Free
+/// them with px_model_free and px_optimizer_free. Fails with PX_ERROR_FORMAT if the file is damaged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load(
     device: *mut px_device,
@@ -87,8 +87,8 @@ pub unsafe extern "C" fn px_model_load(
     })
 }
 
-/// Writes an optimizer, without its model, to a safetensors file. The file holds the options, parameter
-/// groups, counters and moments, and is replaced atomically.
+/// Writes an optimizer, without its model, to a safetensors file. The file holds the options,
+/// parameter groups, counters and moments, and is replaced atomically.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_save(
     optimizer: *mut px_optimizer,
@@ -100,9 +100,10 @@ pub unsafe extern "C" fn px_optimizer_save(
     })
 }
 
-/// Loads an optimizer onto `device`, which may be any device. `path` is a file from px_optimizer_save, or a
-/// checkpoint that contains an optimizer. The optimizer continues exactly where the saved one stopped. Free
-/// it with px_optimizer_free. Fails with PX_ERROR_FORMAT if the file is damaged.
+/// Loads an optimizer onto `device`, which may be any device. `path` is a file from
+/// px_optimizer_save, or a checkpoint that contains an optimizer. The optimizer continues exactly
+/// where the saved one stopped. Free it with px_optimizer_free. Fails with PX_ERROR_FORMAT if the
+/// file is damaged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_load(
     device: *mut px_device,

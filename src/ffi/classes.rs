@@ -7,15 +7,15 @@ use super::operands::{operand, ports};
 use super::{px_model, px_status, px_tensor};
 use crate::graph::Batch;
 
-/// Computes a classifier's confusion matrix and per-class scores on any number of rows. `targets` works as
-/// for PX_LOSS_CROSS_ENTROPY, and a target of PX_IGNORE_INDEX is skipped. An output with a single logit has
-/// two classes, and predicts class 1 where the logit is positive. `class_count` must equal the result of
-/// px_model_class_count, or 2 for a single logit.
+/// Computes a classifier's confusion matrix and per-class scores on any number of rows. `targets`
+/// works as for PX_LOSS_CROSS_ENTROPY, and a target of PX_IGNORE_INDEX is skipped. An output with a
+/// single logit has two classes, and predicts class 1 where the logit is positive. `class_count`
+/// must equal the result of px_model_class_count, or 2 for a single logit.
 ///
-/// `confusion` receives `class_count * class_count` counts, with a row for each true class and a column for
-/// each predicted class. `precision`, `recall` and `f1` each receive one number per class, which is 0 where
-/// it would be 0 divided by 0. Each of the four may be NULL. Fails with PX_ERROR_DATA if a target is out of
-/// range.
+/// `confusion` receives `class_count * class_count` counts, with a row for each true class and a
+/// column for each predicted class. `precision`, `recall` and `f1` each receive one number per
+/// class, which is 0 where it would be 0 divided by 0. Each of the four may be NULL. Fails with
+/// PX_ERROR_DATA if a target is out of range.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_evaluate_classes(
     model: *mut px_model,

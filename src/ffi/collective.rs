@@ -30,8 +30,8 @@ impl Handle for px_collective {
     const KIND: usize = 8;
 }
 
-/// Replaces the `count` f32 or f64 elements in the host memory `data` with their sums over all ranks. The
-/// result must be bit-identical on every rank.
+/// Replaces the `count` f32 or f64 elements in the host memory `data` with their sums over all
+/// ranks. The result must be bit-identical on every rank.
 pub type px_all_reduce_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -54,8 +54,8 @@ pub struct px_collective_options {
     pub rank: u32,
     /// The number of processes in the job. Default: 1.
     pub rank_count: u32,
-    /// The maximum number of gradient bytes in one transfer, from 8 to 2^30. It must be the same on all
-    /// ranks. Default: 16 MiB.
+    /// The maximum number of gradient bytes in one transfer, from 8 to 2^30. It must be the same on
+    /// all ranks. Default: 16 MiB.
     pub bucket_bytes: usize,
     /// How long an NCCL transfer waits for the other ranks. Default: 600.
     pub timeout_seconds: f64,
@@ -90,9 +90,10 @@ pub unsafe extern "C" fn px_collective_options_init(
     })
 }
 
-/// Creates a collective from the callbacks `all_reduce` and `broadcast`, for models on any device. The
-/// callbacks run on the thread that called the model, and must not use that model or its optimizer. `release`
-/// may be NULL, and never runs if this call fails. Free the collective with px_collective_free.
+/// Creates a collective from the callbacks `all_reduce` and `broadcast`, for models on any device.
+/// The callbacks run on the thread that called the model, and must not use that model or its
+/// optimizer. `release` may be NULL, and never runs if this call fails. Free the collective with
+/// px_collective_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_collective_create(
     all_reduce: px_all_reduce_callback,
@@ -117,8 +118,9 @@ pub unsafe extern "C" fn px_collective_create(
     })
 }
 
-/// Generates the id of an NCCL job. One rank calls this function, and sends the id to the other ranks. The
-/// call loads libnccl.so.2, and fails with PX_ERROR_UNAVAILABLE if that library is missing.
+/// Generates the id of an NCCL job. One rank calls this function, and sends the id to the other
+/// ranks. The call loads libnccl.so.2, and fails with PX_ERROR_UNAVAILABLE if that library is
+/// missing.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_nccl_unique_id(out: Option<&mut MaybeUninit<px_nccl_id>>) -> px_status {
     guard("px_nccl_unique_id", || {
@@ -126,9 +128,9 @@ pub extern "C" fn px_nccl_unique_id(out: Option<&mut MaybeUninit<px_nccl_id>>) -
     })
 }
 
-/// Creates an NCCL collective for models on the CUDA device `device`, so that their gradients stay on the
-/// GPUs. Each rank needs its own GPU. The call returns once all ranks have made it. Free the collective with
-/// px_collective_free.
+/// Creates an NCCL collective for models on the CUDA device `device`, so that their gradients stay
+/// on the GPUs. Each rank needs its own GPU. The call returns once all ranks have made it. Free the
+/// collective with px_collective_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_nccl_create(
     device: *mut px_device,
@@ -156,13 +158,15 @@ pub extern "C" fn px_collective_free(collective: *mut px_collective) -> px_statu
     guard("px_collective_free", || handles::free("collective", collective))
 }
 
-/// Makes the model one replica in a data-parallel job, and replaces its parameters with those of rank 0. If
-/// `collective` is NULL, the model trains alone again. Its clones and checkpoints also train alone.
+/// Makes the model one replica in a data-parallel job, and replaces its parameters with those of
+/// rank 0. If `collective` is NULL, the model trains alone again. Its clones and checkpoints also
+/// train alone.
 ///
 /// All ranks must make this call, and must then run the same fits, training steps, and calls of
-/// px_model_loss_and_gradient and px_model_backward. Each rank passes its own rows, and may pass none. Every
-/// rank gets the loss and the gradient over the rows of all ranks. If one rank has an error in its data or
-/// its shapes, the other ranks fail with PX_ERROR_STATE. No update is applied after any error.
+/// px_model_loss_and_gradient and px_model_backward. Each rank passes its own rows, and may pass
+/// none. Every rank gets the loss and the gradient over the rows of all ranks. If one rank has an
+/// error in its data or its shapes, the other ranks fail with PX_ERROR_STATE. No update is applied
+/// after any error.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_set_collective(
     model: *mut px_model,

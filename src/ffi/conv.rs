@@ -10,14 +10,15 @@ use crate::ops::elementwise::UnaryOp;
 use crate::ops::matmul::MathMode;
 use crate::ops::window::{Slide, Window};
 
-/// A window that slides over images of shape (batch, channels, height, width). Each field has an entry for
-/// the height and then one for the width. Along each axis, the output has `(size + 2 * padding - dilation *
-/// (kernel - 1) - 1) / stride + 1` positions.
+/// A window that slides over images of shape (batch, channels, height, width). Each field has an
+/// entry for the height and then one for the width. Along each axis, the output has `(size + 2 *
+/// padding - dilation * (kernel - 1) - 1) / stride + 1` positions.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_window_options {
     pub struct_size: usize,
-    /// The size of the window. In a call that takes a weight, 0 means the weight's kernel size. Default: 0.
+    /// The size of the window. In a call that takes a weight, 0 means the weight's kernel size.
+    /// Default: 0.
     pub kernel: [i64; 2],
     /// The step between windows. A value of 0 means 1, or in pooling the kernel size. Default: 0.
     pub stride: [i64; 2],
@@ -53,9 +54,9 @@ pub unsafe extern "C" fn px_window_options_init(
 ///
 /// `x` is a float tensor of shape (batch, channels, height, width). `weight` has shape
 /// (outputs, channels / groups, kernel height, kernel width), and `out` has shape
-/// (batch, outputs, output height, output width). `bias` has shape (outputs). It may be NULL, and may be f32
-/// if `x` is half precision. Any strides work, but channels-last images, passed as transposed views, are the
-/// fastest.
+/// (batch, outputs, output height, output width). `bias` has shape (outputs). It may be NULL, and
+/// may be f32 if `x` is half precision. Any strides work, but channels-last images, passed as
+/// transposed views, are the fastest.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_conv2d(
     device: *mut px_device,
@@ -88,9 +89,9 @@ pub unsafe extern "C" fn px_conv2d(
 }
 
 /// Computes px_conv2d and the steps that follow it in one pass:
-/// `out = activation(scale * convolution + bias + residual)`. `scale` follows the rules of `bias`. `residual`
-/// has the shape and dtype of `out`, and `out` may overwrite it. Each of `scale`, `bias` and `residual` may
-/// be NULL.
+/// `out = activation(scale * convolution + bias + residual)`. `scale` follows the rules of `bias`.
+/// `residual` has the shape and dtype of `out`, and `out` may overwrite it. Each of `scale`, `bias`
+/// and `residual` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_conv2d_fused(
     device: *mut px_device,
@@ -125,8 +126,8 @@ pub unsafe extern "C" fn px_conv2d_fused(
     })
 }
 
-/// Computes the gradients of px_conv2d. Each of `dx`, `dweight` and `dbias` may be NULL. `dweight` and
-/// `dbias` may be f32 if `x` is half precision.
+/// Computes the gradients of px_conv2d. Each of `dx`, `dweight` and `dbias` may be NULL. `dweight`
+/// and `dbias` may be f32 if `x` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_conv2d_backward(
     device: *mut px_device,
@@ -161,9 +162,9 @@ pub unsafe extern "C" fn px_conv2d_backward(
     })
 }
 
-/// Copies the patches of the float images `x` into `columns`, as PyTorch's unfold does. `columns` has shape
-/// (batch, channels * kernel height * kernel width, output height * output width). px_conv2d does not need
-/// this step.
+/// Copies the patches of the float images `x` into `columns`, as PyTorch's unfold does. `columns`
+/// has shape (batch, channels * kernel height * kernel width, output height * output width).
+/// px_conv2d does not need this step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_im2col(
     device: *mut px_device,
@@ -178,8 +179,8 @@ pub unsafe extern "C" fn px_im2col(
     })
 }
 
-/// Adds each element of `columns` to the element of `x` that px_im2col would copy it from. This is the
-/// adjoint of px_im2col.
+/// Adds each element of `columns` to the element of `x` that px_im2col would copy it from. This is
+/// the adjoint of px_im2col.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_col2im_add(
     device: *mut px_device,

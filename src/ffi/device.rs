@@ -11,8 +11,8 @@ use crate::cpu::SimdLevel;
 use crate::device::{Device, DeviceOptions};
 use crate::memory::{ALIGNMENT, Allocator, MemoryKind};
 
-/// A compute device: one ordered queue of work, with its own thread pool or GPU stream. Any thread may use a
-/// device, and concurrent calls run one at a time.
+/// A compute device: one ordered queue of work, with its own thread pool or GPU stream. Any thread
+/// may use a device, and concurrent calls run one at a time.
 pub struct px_device;
 
 impl Handle for px_device {
@@ -26,14 +26,16 @@ pub type px_device_kind = u32;
 pub const PX_DEVICE_CPU: px_device_kind = 0;
 pub const PX_DEVICE_CUDA: px_device_kind = 1;
 pub const PX_DEVICE_HIP: px_device_kind = 2;
-/// Available on Apple systems, in a build with the cargo feature `metal`. It supports only copies without a
-/// change of dtype, px_fill, px_philox_fill and px_field_solve. Its buffers have no address, and are in
-/// device or host memory.
+/// Available on Apple systems, in a build with the cargo feature `metal`. It supports only copies
+/// without a change of dtype, px_fill, px_philox_fill and px_field_solve. Its buffers have no
+/// address, and are in device or host memory.
 pub const PX_DEVICE_METAL: px_device_kind = 3;
-/// The Metal back end as it runs on systems other than Apple's, with the same cargo feature and limits.
+/// The Metal back end as it runs on systems other than Apple's, with the same cargo feature and
+/// limits.
 pub const PX_DEVICE_VULKAN: px_device_kind = 4;
 
-/// The CPU's vector instruction set: a PX_SIMD_ constant. Results may differ in the last bits between levels.
+/// The CPU's vector instruction set: a PX_SIMD_ constant. Results may differ in the last bits
+/// between levels.
 pub type px_simd_level = u32;
 
 /// The best level that the processor supports.
@@ -44,28 +46,31 @@ pub const PX_SIMD_AVX2: px_simd_level = 2;
 pub const PX_SIMD_AVX512: px_simd_level = 3;
 pub const PX_SIMD_NEON: px_simd_level = 4;
 
-/// Where a buffer's memory is: a PX_MEMORY_ constant. On a CPU device, all kinds are ordinary memory.
+/// Where a buffer's memory is: a PX_MEMORY_ constant. On a CPU device, all kinds are ordinary
+/// memory.
 pub type px_memory_kind = u32;
 
 /// Device memory. The host cannot access a GPU's device memory directly.
 pub const PX_MEMORY_DEVICE: px_memory_kind = 0;
-/// Pageable host memory. GPU ops reject it, but px_copy, px_tensor_write and px_tensor_read accept it.
+/// Pageable host memory. GPU ops reject it, but px_copy, px_tensor_write and px_tensor_read accept
+/// it.
 pub const PX_MEMORY_HOST: px_memory_kind = 1;
-/// Pinned host memory, which the GPU can also access. px_copy is asynchronous for it, so synchronize before
-/// you access it from the host.
+/// Pinned host memory, which the GPU can also access. px_copy is asynchronous for it, so synchronize
+/// before you access it from the host.
 pub const PX_MEMORY_PINNED: px_memory_kind = 2;
-/// Managed memory, which migrates between host and GPU on demand. Synchronize before you access it from the
-/// host.
+/// Managed memory, which migrates between host and GPU on demand. Synchronize before you access it
+/// from the host.
 pub const PX_MEMORY_MANAGED: px_memory_kind = 3;
 
-/// A flag of px_device_options: a GPU device runs on the caller's `stream`, and in that stream's context.
+/// A flag of px_device_options: a GPU device runs on the caller's `stream`, and in that stream's
+/// context.
 pub const PX_OPEN_ADOPT_STREAM: u64 = 1;
-/// A flag of px_device_options: a GPU device uses the built-in kernels instead of cuBLASLt, cuDNN or hipBLAS,
-/// which is slower.
+/// A flag of px_device_options: a GPU device uses the built-in kernels instead of cuBLASLt, cuDNN or
+/// hipBLAS, which is slower.
 pub const PX_OPEN_OWN_GEMM: u64 = 2;
 
-/// Allocates `bytes` bytes with the given `alignment`, and stores their address in `*out`. `bytes` is
-/// never 0.
+/// Allocates `bytes` bytes with the given `alignment`, and stores their address in `*out`. `bytes`
+/// is never 0.
 pub type px_allocate_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -76,8 +81,8 @@ pub type px_allocate_callback = Option<
     ) -> px_status,
 >;
 
-/// Frees memory that the allocate callback returned. The callback may run on any thread, and after the
-/// device's handle has been freed.
+/// Frees memory that the allocate callback returned. The callback may run on any thread, and after
+/// the device's handle has been freed.
 pub type px_deallocate_callback = Option<
     unsafe extern "C" fn(user: *mut c_void, kind: px_memory_kind, data: *mut c_void, bytes: usize),
 >;
@@ -88,14 +93,15 @@ pub type px_deallocate_callback = Option<
 pub struct px_device_options {
     pub struct_size: usize,
     /// The number of CPU threads, including the calling thread, up to 1024. A value of 0 uses
-    /// PULSATRIX_NUM_THREADS if that is set, and otherwise the number of cores available to the process.
-    /// Default: 0.
+    /// PULSATRIX_NUM_THREADS if that is set, and otherwise the number of cores available to the
+    /// process. Default: 0.
     pub threads: u32,
-    /// The CPU's vector instruction set. Opening the device fails with PX_ERROR_UNSUPPORTED if the processor
-    /// lacks it. Default: PX_SIMD_AUTO.
+    /// The CPU's vector instruction set. Opening the device fails with PX_ERROR_UNSUPPORTED if the
+    /// processor lacks it. Default: PX_SIMD_AUTO.
     pub simd: px_simd_level,
-    /// A custom allocator for buffers, parameters, optimizer state and arenas. The kernels' workspace always
-    /// comes from the system. Set both `allocate` and `deallocate`, or neither. Default: NULL.
+    /// A custom allocator for buffers, parameters, optimizer state and arenas. The kernels'
+    /// workspace always comes from the system. Set both `allocate` and `deallocate`, or neither.
+    /// Default: NULL.
     pub allocate: px_allocate_callback,
     /// Frees the memory from `allocate`. Default: NULL.
     pub deallocate: px_deallocate_callback,
@@ -103,9 +109,9 @@ pub struct px_device_options {
     pub allocator_user: *mut c_void,
     /// A combination of PX_OPEN_ flags. Default: 0.
     pub flags: u64,
-    /// The CUstream or hipStream_t to use with PX_OPEN_ADOPT_STREAM, where NULL means the default stream. The
-    /// stream must outlive the device and all objects created on it. The library never destroys it.
-    /// Default: NULL.
+    /// The CUstream or hipStream_t to use with PX_OPEN_ADOPT_STREAM, where NULL means the default
+    /// stream. The stream must outlive the device and all objects created on it. The library never
+    /// destroys it. Default: NULL.
     pub stream: *mut c_void,
 }
 
@@ -120,7 +126,8 @@ const DEFAULTS: px_device_options = px_device_options {
     stream: std::ptr::null_mut(),
 };
 
-/// Statistics on all memory that a device has allocated, including workspace. Wrapped memory is not counted.
+/// Statistics on all memory that a device has allocated, including workspace. Wrapped memory is not
+/// counted.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_memory_stats {
@@ -147,8 +154,8 @@ pub unsafe extern "C" fn px_device_options_init(
 }
 
 /// Opens a device. `name` is "cpu", "cuda:N", "hip:N", "metal:N", "vulkan:N" or "auto", and is
-/// case-insensitive. Fails with PX_ERROR_UNAVAILABLE if there is no such device. Each call returns an
-/// independent device. Free it with px_device_free.
+/// case-insensitive. Fails with PX_ERROR_UNAVAILABLE if there is no such device. Each call returns
+/// an independent device. Free it with px_device_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_open(
     name: *const c_char,
@@ -163,23 +170,24 @@ pub unsafe extern "C" fn px_device_open(
     })
 }
 
-/// Frees a device handle. The device itself stays alive while a buffer, a model or another object needs it,
-/// so handles can be freed in any order. Like every function that frees a handle, this one accepts NULL.
+/// Frees a device handle. The device itself stays alive while a buffer, a model or another object
+/// needs it, so handles can be freed in any order. Like every function that frees a handle, this one
+/// accepts NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_free(device: *mut px_device) -> px_status {
     guard("px_device_free", || handles::free("device", device))
 }
 
-/// Waits for all queued work on the device, and reports any data error that the work ran into. On the CPU,
-/// every call is already complete when it returns.
+/// Waits for all queued work on the device, and reports any data error that the work ran into. On
+/// the CPU, every call is already complete when it returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_synchronize(device: *mut px_device) -> px_status {
     guard("px_device_synchronize", || open_device(device)?.synchronize())
 }
 
-/// Returns the CUstream or hipStream_t of a GPU device, or NULL for other devices. You may queue your own
-/// work on the stream, where it runs in order with the library's work. The stream is valid as long as the
-/// device is.
+/// Returns the CUstream or hipStream_t of a GPU device, or NULL for other devices. You may queue
+/// your own work on the stream, where it runs in order with the library's work. The stream is valid
+/// as long as the device is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_stream(
     device: *mut px_device,

@@ -30,8 +30,8 @@ pub struct px_backend_properties {
     pub compiled: px_bool,
     /// Whether the back end's driver, compiler and BLAS library can be loaded.
     pub loads: px_bool,
-    /// The driver's version in the vendor's encoding, such as 12040 for CUDA 12.4. It is 0 for back ends
-    /// other than CUDA and HIP, and for a back end that does not load.
+    /// The driver's version in the vendor's encoding, such as 12040 for CUDA 12.4. It is 0 for back
+    /// ends other than CUDA and HIP, and for a back end that does not load.
     pub driver_version: u32,
     /// The runtime's version, encoded like `driver_version`.
     pub runtime_version: u32,
@@ -50,15 +50,15 @@ pub struct px_device_properties {
     /// The name to pass to px_device_open, such as "cuda:0".
     pub id: [c_char; 24],
     pub name: [c_char; 256],
-    /// The device's UUID: "GPU-" and 32 hexadecimal digits in five groups. It is empty except on CUDA and
-    /// HIP.
+    /// The device's UUID: "GPU-" and 32 hexadecimal digits in five groups. It is empty except on
+    /// CUDA and HIP.
     pub uuid: [c_char; 48],
     /// The total memory in bytes, or 0 if the system does not report it.
     pub total_memory: u64,
     /// The free memory in bytes, or 0 if the system does not report it.
     pub free_memory: u64,
-    /// A bit mask with the bit `1 << dtype` set for each dtype that the device can store. px_op_supported
-    /// tells which dtypes an op can compute on.
+    /// A bit mask with the bit `1 << dtype` set for each dtype that the device can store.
+    /// px_op_supported tells which dtypes an op can compute on.
     pub dtypes: u64,
     /// The maximum number of threads in a GPU block, or 0 for the CPU.
     pub threads_per_block: u32,
@@ -75,9 +75,9 @@ pub struct px_device_properties {
 
 growable!(px_backend_properties: 536, px_device_properties: 392);
 
-/// Adds the folder `path` to the search path for the GPU vendors' libraries, such as NVRTC, cuBLASLt, cuDNN
-/// and NCCL. The folders are tried in order, after the system loader's search. A library that has already
-/// been found stays in use, so call this function before opening a GPU.
+/// Adds the folder `path` to the search path for the GPU vendors' libraries, such as NVRTC,
+/// cuBLASLt, cuDNN and NCCL. The folders are tried in order, after the system loader's search. A
+/// library that has already been found stays in use, so call this function before opening a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_backend_add_library_folder(path: *const c_char) -> px_status {
     guard("px_backend_add_library_folder", || {
@@ -126,8 +126,8 @@ pub extern "C" fn px_device_count(
     })
 }
 
-/// Describes device `index` of the back end `kind`, whether or not it is open. Querying a GPU's free memory
-/// needs a context, which takes a moment to create.
+/// Describes device `index` of the back end `kind`, whether or not it is open. Querying a GPU's free
+/// memory needs a context, which takes a moment to create.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_info(
     kind: px_device_kind,
@@ -139,8 +139,8 @@ pub unsafe extern "C" fn px_device_info(
     guard("px_device_info", || unsafe { report(out, locate) })
 }
 
-/// Describes an open device, including the number of threads and the SIMD level that it uses. The free memory
-/// includes memory that the device has cached for reuse.
+/// Describes an open device, including the number of threads and the SIMD level that it uses. The
+/// free memory includes memory that the device has cached for reuse.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_describe(
     device: *mut px_device,
@@ -170,8 +170,8 @@ pub unsafe extern "C" fn px_device_is_available(
     })
 }
 
-/// Finds the device whose UUID equals `uuid_or_name`, or else the first device whose name contains that text.
-/// The search is case-sensitive. Fails with PX_ERROR_NOT_FOUND if no device matches.
+/// Finds the device whose UUID equals `uuid_or_name`, or else the first device whose name contains
+/// that text. The search is case-sensitive. Fails with PX_ERROR_NOT_FOUND if no device matches.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_find(
     uuid_or_name: *const c_char,
@@ -183,9 +183,9 @@ pub unsafe extern "C" fn px_device_find(
     })
 }
 
-/// Finds the available CUDA or HIP GPU with the highest peak f32 throughput or memory bandwidth, according to
-/// `criterion`. Without such a GPU, the result is the CPU. The device name "auto" opens the best device by
-/// compute.
+/// Finds the available CUDA or HIP GPU with the highest peak f32 throughput or memory bandwidth,
+/// according to `criterion`. Without such a GPU, the result is the CPU. The device name "auto" opens
+/// the best device by compute.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_best(
     criterion: px_device_criterion,
@@ -197,8 +197,8 @@ pub unsafe extern "C" fn px_device_best(
     })
 }
 
-/// Returns whether the device currently has at least `bytes` plus PX_DEVICE_MEMORY_MARGIN bytes free. The
-/// result is false if the system does not report its free memory.
+/// Returns whether the device currently has at least `bytes` plus PX_DEVICE_MEMORY_MARGIN bytes
+/// free. The result is false if the system does not report its free memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_has_free_memory(
     device: *mut px_device,
@@ -214,8 +214,8 @@ pub extern "C" fn px_device_has_free_memory(
     })
 }
 
-/// Returns the name of a back end: "cpu", "cuda", "hip", "metal", "vulkan" or "unknown". The string is
-/// static.
+/// Returns the name of a back end: "cpu", "cuda", "hip", "metal", "vulkan" or "unknown". The string
+/// is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_device_kind_name(kind: px_device_kind) -> *const c_char {
     [c"cpu", c"cuda", c"hip", c"metal", c"vulkan"]

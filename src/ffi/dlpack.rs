@@ -22,10 +22,11 @@ struct Export {
     _buffer: Arc<Buffer>,
 }
 
-/// Exports `tensor` to another library as a DLPack 1.1 struct, which dlpack.h defines. No data is copied. The
-/// memory stays valid, even after its buffer is freed, until the consumer calls the struct's deleter, which
-/// it does once and on any thread. The struct records whether the buffer is read-only. The call does not wait
-/// for queued work, so on a GPU synchronize first, or use the stream from px_device_stream.
+/// Exports `tensor` to another library as a DLPack 1.1 struct, which dlpack.h defines. No data is
+/// copied. The memory stays valid, even after its buffer is freed, until the consumer calls the
+/// struct's deleter, which it does once and on any thread. The struct records whether the buffer is
+/// read-only. The call does not wait for queued work, so on a GPU synchronize first, or use the
+/// stream from px_device_stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_tensor_to_dlpack(
     tensor: Option<&px_tensor>,
@@ -68,13 +69,14 @@ unsafe extern "C" fn delete_export(export: *mut c_void) {
     });
 }
 
-/// Imports another library's DLPack 1.x tensor without copying it. On success the library owns `source`, and
-/// calls its deleter when px_buffer_wrap would call `release`. On failure the caller still owns `source`.
-/// Free `out->buffer` with px_buffer_free.
+/// Imports another library's DLPack 1.x tensor without copying it. On success the library owns
+/// `source`, and calls its deleter when px_buffer_wrap would call `release`. On failure the caller
+/// still owns `source`. Free `out->buffer` with px_buffer_free.
 ///
-/// GPU memory must belong to `device`, and the work that writes it must be complete or queued on the stream
-/// from px_device_stream. Host memory becomes PX_MEMORY_HOST, unless it is pinned or managed memory of the
-/// device's vendor. A read-only tensor gives a read-only buffer. Negative strides are an error.
+/// GPU memory must belong to `device`, and the work that writes it must be complete or queued on the
+/// stream from px_device_stream. Host memory becomes PX_MEMORY_HOST, unless it is pinned or managed
+/// memory of the device's vendor. A read-only tensor gives a read-only buffer. Negative strides are
+/// an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_from_dlpack(
     device: *mut px_device,

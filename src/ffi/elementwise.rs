@@ -10,8 +10,8 @@ use crate::base::{Result, Scalar, ensure, error};
 use crate::ops::elementwise::*;
 use crate::ops::expect_like;
 
-/// An elementwise function of one tensor: a PX_UNARY_ constant. All of them accept floats, and those that
-/// accept other dtypes say so.
+/// An elementwise function of one tensor: a PX_UNARY_ constant. All of them accept floats, and those
+/// that accept other dtypes say so.
 pub type px_unary_op = u32;
 
 /// Accepts any dtype. As an activation, it means no activation.
@@ -45,8 +45,8 @@ pub const PX_UNARY_HARD_SWISH: px_unary_op = 18;
 pub const PX_UNARY_SIN: px_unary_op = 19;
 pub const PX_UNARY_COS: px_unary_op = 20;
 
-/// An elementwise function of two tensors: a PX_BINARY_ constant. All of them accept floats. All except the
-/// power also accept integers, which wrap around on overflow.
+/// An elementwise function of two tensors: a PX_BINARY_ constant. All of them accept floats. All
+/// except the power also accept integers, which wrap around on overflow.
 pub type px_binary_op = u32;
 
 pub const PX_BINARY_ADD: px_binary_op = 0;
@@ -71,8 +71,9 @@ pub const PX_COMPARE_LE: px_compare_op = 3;
 pub const PX_COMPARE_GT: px_compare_op = 4;
 pub const PX_COMPARE_GE: px_compare_op = 5;
 
-/// A number, created by px_scalar_f64, px_scalar_i64 or px_scalar_u64. With a float tensor, the number is
-/// rounded to the tensor's dtype. With an integer or bool tensor, that dtype must represent it exactly.
+/// A number, created by px_scalar_f64, px_scalar_i64 or px_scalar_u64. With a float tensor, the
+/// number is rounded to the tensor's dtype. With an integer or bool tensor, that dtype must
+/// represent it exactly.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct px_scalar {
@@ -120,10 +121,11 @@ impl px_scalar {
     }
 }
 
-/// Copies `src` to `dst`, casting between any two dtypes. The tensors have the same shape and may be on
-/// different devices, in which case the copy is ordered with the work on both. A cast from float to integer
-/// truncates and saturates, and turns NaN into 0. A cast to a narrower integer wraps around, and a cast to
-/// bool turns any nonzero value into true. Supports in-place operation between dtypes of the same size.
+/// Copies `src` to `dst`, casting between any two dtypes. The tensors have the same shape and may be
+/// on different devices, in which case the copy is ordered with the work on both. A cast from float
+/// to integer truncates and saturates, and turns NaN into 0. A cast to a narrower integer wraps
+/// around, and a cast to bool turns any nonzero value into true. Supports in-place operation between
+/// dtypes of the same size.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_copy(src: Option<&px_tensor>, dst: Option<&px_tensor>) -> px_status {
     guard("px_copy", || {
@@ -142,8 +144,8 @@ pub extern "C" fn px_fill(
     guard("px_fill", || run_op!(device, Fill { value: value.decode()? }, out))
 }
 
-/// Copies `x` to `out` with `first_axis` and `second_axis` swapped. `x` may have any dtype. px_view_transpose
-/// swaps axes without a copy.
+/// Copies `x` to `out` with `first_axis` and `second_axis` swapped. `x` may have any dtype.
+/// px_view_transpose swaps axes without a copy.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_transpose(
     device: *mut px_device,
@@ -173,9 +175,9 @@ pub extern "C" fn px_unary(
     guard_inline("px_unary", || run_op!(device, Unary { op: decode("op", op)? }, x, out))
 }
 
-/// Computes the gradient of px_unary, `dx = dy * op'(x)`, for floats. For sqrt, exp, relu, sigmoid and tanh,
-/// `x` may be NULL if the forward output `y` is given instead. Identity and neg need neither `x` nor `y`.
-/// Supports in-place operation.
+/// Computes the gradient of px_unary, `dx = dy * op'(x)`, for floats. For sqrt, exp, relu, sigmoid
+/// and tanh, `x` may be NULL if the forward output `y` is given instead. Identity and neg need
+/// neither `x` nor `y`. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_unary_backward(
     device: *mut px_device,
@@ -204,8 +206,8 @@ pub extern "C" fn px_unary_backward(
     })
 }
 
-/// Computes `out = a op b` elementwise. `a` and `b` broadcast to the shape of `out`, as in NumPy. Supports
-/// in-place operation.
+/// Computes `out = a op b` elementwise. `a` and `b` broadcast to the shape of `out`, as in NumPy.
+/// Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_binary(
     device: *mut px_device,
@@ -217,8 +219,8 @@ pub extern "C" fn px_binary(
     guard_inline("px_binary", || run_op!(device, Binary { op: decode("op", op)? }, a, b, out))
 }
 
-/// Computes `out = a op b` elementwise for a scalar `b`. If `a` is half precision, `b` is used as an f32.
-/// Supports in-place operation.
+/// Computes `out = a op b` elementwise for a scalar `b`. If `a` is half precision, `b` is used as an
+/// f32. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_binary_scalar(
     device: *mut px_device,
@@ -232,8 +234,8 @@ pub extern "C" fn px_binary_scalar(
     })
 }
 
-/// Compares `a` and `b` elementwise, and writes the results to the bool tensor `out`. The inputs broadcast,
-/// and may have any dtype as long as it is the same for both.
+/// Compares `a` and `b` elementwise, and writes the results to the bool tensor `out`. The inputs
+/// broadcast, and may have any dtype as long as it is the same for both.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_compare(
     device: *mut px_device,
@@ -245,9 +247,9 @@ pub extern "C" fn px_compare(
     guard("px_compare", || run_op!(device, Compare { op: decode("op", op)? }, a, b, out))
 }
 
-/// Selects each element from `a` where the bool tensor `condition` is true, and from `b` elsewhere. `a`, `b`
-/// and `out` have the same dtype, and the three inputs broadcast to the shape of `out`. Supports in-place
-/// operation.
+/// Selects each element from `a` where the bool tensor `condition` is true, and from `b` elsewhere.
+/// `a`, `b` and `out` have the same dtype, and the three inputs broadcast to the shape of `out`.
+/// Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_where(
     device: *mut px_device,

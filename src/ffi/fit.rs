@@ -23,11 +23,11 @@ pub struct px_fit_progress {
     /// The number of rows processed in the current epoch, which ends when this reaches `rows`.
     pub rows_done: u64,
     pub rows: u64,
-    /// The number of evaluations of the loss and gradient: one for each batch, and one for each trial point
-    /// of L-BFGS.
+    /// The number of evaluations of the loss and gradient: one for each batch, and one for each
+    /// trial point of L-BFGS.
     pub evaluations: u64,
-    /// The mean loss over the epoch's rows so far, or over their targets that are not ignored. Each batch
-    /// contributes its loss from before the update. For L-BFGS, this is the current loss.
+    /// The mean loss over the epoch's rows so far, or over their targets that are not ignored. Each
+    /// batch contributes its loss from before the update. For L-BFGS, this is the current loss.
     pub loss: f64,
     /// The loss from px_model_evaluate after the last finished epoch. It is NaN until then.
     pub validation_loss: f64,
@@ -38,14 +38,14 @@ pub struct px_fit_progress {
     pub seconds: f64,
     /// With `patience`, the lowest validation loss so far. Without it, infinity.
     pub best_validation_loss: f64,
-    /// With `patience`, the number of epochs that the optimizer had finished at the lowest validation loss,
-    /// including the epochs of earlier fits. Without it, 0.
+    /// With `patience`, the number of epochs that the optimizer had finished at the lowest
+    /// validation loss, including the epochs of earlier fits. Without it, 0.
     pub best_epoch: u64,
 }
 
-/// Receives the progress of a fit. The callback returns PX_OK to continue, or PX_STOP to end the fit. Any
-/// other status makes the fit fail. The callback may predict with the model, and evaluate, clone or save it.
-/// Changing the model fails with PX_ERROR_BUSY.
+/// Receives the progress of a fit. The callback returns PX_OK to continue, or PX_STOP to end the
+/// fit. Any other status makes the fit fail. The callback may predict with the model, and evaluate,
+/// clone or save it. Changing the model fails with PX_ERROR_BUSY.
 pub type px_fit_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, progress: *const px_fit_progress) -> px_status>;
 
@@ -61,15 +61,17 @@ pub struct px_batch {
     /// The indices of the requested rows in the data.
     pub rows: *const i64,
     pub row_count: usize,
-    /// For each input, contiguous host memory to fill with the requested rows, in the order of `rows`.
+    /// For each input, contiguous host memory to fill with the requested rows, in the order of
+    /// `rows`.
     pub inputs: *const *mut c_void,
-    /// For each target, contiguous host memory to fill with the requested rows, in the order of `rows`.
+    /// For each target, contiguous host memory to fill with the requested rows, in the order of
+    /// `rows`.
     pub targets: *const *mut c_void,
 }
 
-/// Fills a batch with data. The callback returns PX_OK to continue, or PX_STOP to end the fit before this
-/// batch. Any other status makes the fit fail at this batch. It may use the model in the same ways as a
-/// px_fit_callback.
+/// Fills a batch with data. The callback returns PX_OK to continue, or PX_STOP to end the fit before
+/// this batch. Any other status makes the fit fail at this batch. It may use the model in the same
+/// ways as a px_fit_callback.
 pub type px_batch_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, batch: *const px_batch) -> px_status>;
 
@@ -78,21 +80,22 @@ pub type px_batch_callback =
 #[derive(Clone, Copy)]
 pub struct px_fit_options {
     pub struct_size: usize,
-    /// The number of epochs to finish. If an earlier fit on the same data left an epoch unfinished, that
-    /// epoch is resumed and counts as one. Default: 1.
+    /// The number of epochs to finish. If an earlier fit on the same data left an epoch unfinished,
+    /// that epoch is resumed and counts as one. Default: 1.
     pub epochs: u64,
-    /// The number of rows in a batch, where 0 means all rows. GD and L-BFGS always use all rows. The last
-    /// batch may be smaller. If it would have one row while batch norm needs two, it takes over half of the
-    /// previous batch. Default: 128.
+    /// The number of rows in a batch, where 0 means all rows. GD and L-BFGS always use all rows. The
+    /// last batch may be smaller. If it would have one row while batch norm needs two, it takes over
+    /// half of the previous batch. Default: 128.
     pub batch_size: u64,
     /// Whether to shuffle the rows before each epoch. Default: 1.
     pub shuffle: px_bool,
     /// Whether to skip an incomplete last batch, in an epoch that has several batches. Default: 0.
     pub drop_last: px_bool,
-    /// The inputs of the data to evaluate after each epoch, with as many tensors as the fit has inputs. Set
-    /// both this and `validation_targets`, or neither. Default: NULL.
+    /// The inputs of the data to evaluate after each epoch, with as many tensors as the fit has
+    /// inputs. Set both this and `validation_targets`, or neither. Default: NULL.
     pub validation_inputs: *const px_tensor,
-    /// The targets of the validation data, with as many tensors as the fit has targets. Default: NULL.
+    /// The targets of the validation data, with as many tensors as the fit has targets.
+    /// Default: NULL.
     pub validation_targets: *const px_tensor,
     /// A callback that runs after each epoch. Default: NULL.
     pub progress: px_fit_callback,
@@ -100,24 +103,24 @@ pub struct px_fit_options {
     pub progress_user: *mut c_void,
     /// If nonzero, `progress` also runs after every `progress_batches` batches. Default: 0.
     pub progress_batches: u64,
-    /// If nonzero, `progress` also runs after a batch once this many seconds have passed since it last ran.
-    /// Default: 0.
+    /// If nonzero, `progress` also runs after a batch once this many seconds have passed since it
+    /// last ran. Default: 0.
     pub progress_seconds: f64,
-    /// Early stopping: if nonzero, the fit stops once the validation loss has not improved for this many
-    /// epochs. When it stops early, and also after its last epoch, the fit restores the weights that had the
-    /// lowest validation loss. The optimizer keeps the count and a copy of the latest weights. A further fit
-    /// with patience on the same validation data therefore continues from the latest weights, as if the first
-    /// fit had not ended. Default: 0.
+    /// Early stopping: if nonzero, the fit stops once the validation loss has not improved for this
+    /// many epochs. When it stops early, and also after its last epoch, the fit restores the weights
+    /// that had the lowest validation loss. The optimizer keeps the count and a copy of the latest
+    /// weights. A further fit with patience on the same validation data therefore continues from the
+    /// latest weights, as if the first fit had not ended. Default: 0.
     pub patience: u64,
     /// The amount by which the validation loss must fall to count as an improvement. Default: 0.
     pub min_improvement: f64,
-    /// Whether to shuffle rows of similar length into the same batch, and to trim the trailing padding that
-    /// all rows of a batch share. A row ends at the last token of its attention mask or, in a causal model
-    /// without a mask, at its last target that is not ignored. px_model_fit_batches does not support this
-    /// option. Default: 0.
+    /// Whether to shuffle rows of similar length into the same batch, and to trim the trailing
+    /// padding that all rows of a batch share. A row ends at the last token of its attention mask
+    /// or, in a causal model without a mask, at its last target that is not ignored.
+    /// px_model_fit_batches does not support this option. Default: 0.
     pub group_by_length: px_bool,
-    /// Whether this fit recomputes activations to save memory, as px_model_set_recomputation describes.
-    /// Default: 0.
+    /// Whether this fit recomputes activations to save memory, as px_model_set_recomputation
+    /// describes. Default: 0.
     pub recompute_activations: px_bool,
 }
 
@@ -153,15 +156,16 @@ pub unsafe extern "C" fn px_fit_options_init(
     })
 }
 
-/// Trains the model on the rows of `inputs` and `targets`, by running px_model_train_step on each batch.
-/// Other threads can use the model between steps. `result` may be NULL. On a GPU, the data may also be in
-/// PX_MEMORY_HOST, and is then transferred one batch at a time. If the data is a mapped file, the next batch
-/// is read during each step.
+/// Trains the model on the rows of `inputs` and `targets`, by running px_model_train_step on each
+/// batch. Other threads can use the model between steps. `result` may be NULL. On a GPU, the data
+/// may also be in PX_MEMORY_HOST, and is then transferred one batch at a time. If the data is a
+/// mapped file, the next batch is read during each step.
 ///
-/// The optimizer remembers its position in the epoch. A fit that is stopped, saved, loaded and resumed on the
-/// same data therefore gives bit-identical results to an uninterrupted fit. On different data, the epoch
-/// restarts. To recognize the data, the fit compares the shapes, and up to 1 MiB of evenly spaced rows of
-/// each tensor. After an error, the model and the position are those of the last successful step.
+/// The optimizer remembers its position in the epoch. A fit that is stopped, saved, loaded and
+/// resumed on the same data therefore gives bit-identical results to an uninterrupted fit. On
+/// different data, the epoch restarts. To recognize the data, the fit compares the shapes, and up to
+/// 1 MiB of evenly spaced rows of each tensor. After an error, the model and the position are those
+/// of the last successful step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_fit(
     model: *mut px_model,
@@ -191,19 +195,19 @@ pub unsafe extern "C" fn px_model_fit(
     })
 }
 
-/// Trains the model like px_model_fit, on data that the callback `read` supplies one batch at a time. The
-/// results are bit-identical to those of px_model_fit. `inputs` and `targets` give only the dtypes and shapes
-/// of the whole data set, and need no buffers. For a stream, choose how many rows make an epoch, and turn
-/// shuffling off.
+/// Trains the model like px_model_fit, on data that the callback `read` supplies one batch at a
+/// time. The results are bit-identical to those of px_model_fit. `inputs` and `targets` give only
+/// the dtypes and shapes of the whole data set, and need no buffers. For a stream, choose how many
+/// rows make an epoch, and turn shuffling off.
 ///
-/// To resume an epoch, the fit may request the last batch that it read once more. If that batch has changed,
-/// and a second request returns the same new content, the fit treats the data as different and restarts the
-/// epoch.
+/// To resume an epoch, the fit may request the last batch that it read once more. If that batch has
+/// changed, and a second request returns the same new content, the fit treats the data as different
+/// and restarts the epoch.
 ///
-/// While `read` prepares the next batch, the training step runs on another thread, so the fit may end without
-/// using the last batch that was read. If `read` calls a function on the model or the optimizer, that call
-/// waits for the step. Reading and training alternate instead of overlapping if the step also runs callbacks,
-/// through a custom op, a custom allocator or px_collective_create.
+/// While `read` prepares the next batch, the training step runs on another thread, so the fit may
+/// end without using the last batch that was read. If `read` calls a function on the model or the
+/// optimizer, that call waits for the step. Reading and training alternate instead of overlapping if
+/// the step also runs callbacks, through a custom op, a custom allocator or px_collective_create.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_fit_batches(
     model: *mut px_model,

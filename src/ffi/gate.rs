@@ -5,8 +5,8 @@ use super::operands::{Holder, run_op};
 use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::ops::gate::{Swiglu, SwigluBackward};
 
-/// Computes `out = silu(gate) * up`. `gate` and `up` are float tensors of the same shape, such as the two
-/// halves of a projection. Supports in-place operation.
+/// Computes `out = silu(gate) * up`. `gate` and `up` are float tensors of the same shape, such as
+/// the two halves of a projection. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_swiglu(
     device: *mut px_device,

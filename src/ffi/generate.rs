@@ -14,10 +14,12 @@ use crate::model::{Event, GenerateOptions, Generation, Listener, Sampling};
 
 /// A flag of px_generate_options: generation does not stop at end-of-text tokens.
 pub const PX_GENERATE_IGNORE_END: u64 = 1;
-/// A flag of px_generate_options: the prompt is appended to the tokens in the state, and may be empty.
+/// A flag of px_generate_options: the prompt is appended to the tokens in the state, and may be
+/// empty.
 pub const PX_GENERATE_APPEND: u64 = 2;
 
-/// A new token of a reply, or the end of that reply. The pointers are valid until the callback returns.
+/// A new token of a reply, or the end of that reply. The pointers are valid until the callback
+/// returns.
 #[repr(C)]
 pub struct px_generation_event {
     pub struct_size: usize,
@@ -27,8 +29,8 @@ pub struct px_generation_event {
     pub token: i32,
     /// PX_STOPPED_NOT_YET, except in the last event of a reply.
     pub stop_reason: px_stop_reason,
-    /// The text that this event adds to the reply, as whole UTF-8 characters with a terminating 0. It
-    /// excludes special tokens and stop strings, and is empty if the options have no tokenizer.
+    /// The text that this event adds to the reply, as whole UTF-8 characters with a terminating 0.
+    /// It excludes special tokens and stop strings, and is empty if the options have no tokenizer.
     pub text: *const c_char,
     pub text_bytes: usize,
     /// The token's log-probability, if the options ask for it.
@@ -40,15 +42,15 @@ pub struct px_generation_event {
     pub top_count: usize,
 }
 
-/// Receives each new token of each reply, and then one final event for that reply. The callback returns PX_OK
-/// to continue, or PX_STOP to end that reply. Any other status makes the generation fail. The callback may
-/// use the model, but not the state.
+/// Receives each new token of each reply, and then one final event for that reply. The callback
+/// returns PX_OK to continue, or PX_STOP to end that reply. Any other status makes the generation
+/// fail. The callback may use the model, but not the state.
 pub type px_event_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, event: *const px_generation_event) -> px_status>;
 
-/// Can modify `logits` before the next token of a reply is chosen. A logit of minus infinity excludes its
-/// token. `sequence` is the index of the prompt, and `tokens` holds the prompt and the reply so far. The
-/// return value has the same meaning as that of a px_event_callback.
+/// Can modify `logits` before the next token of a reply is chosen. A logit of minus infinity
+/// excludes its token. `sequence` is the index of the prompt, and `tokens` holds the prompt and the
+/// reply so far. The return value has the same meaning as that of a px_event_callback.
 pub type px_logits_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -60,8 +62,8 @@ pub type px_logits_callback = Option<
     ) -> px_status,
 >;
 
-/// Receives each new token. The callback returns PX_OK to continue, or PX_STOP to end the generation. Any
-/// other status makes the generation fail. The callback may use the model.
+/// Receives each new token. The callback returns PX_OK to continue, or PX_STOP to end the
+/// generation. Any other status makes the generation fail. The callback may use the model.
 pub type px_token_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, token: i32) -> px_status>;
 
@@ -70,66 +72,68 @@ pub type px_token_callback =
 #[derive(Clone, Copy)]
 pub struct px_generate_options {
     pub struct_size: usize,
-    /// The logits are divided by this value before a token is sampled. A value of 0 always picks the most
-    /// likely token. Default: 0.
+    /// The logits are divided by this value before a token is sampled. A value of 0 always picks the
+    /// most likely token. Default: 0.
     pub temperature: f64,
     /// Limits sampling to this many of the most likely tokens, where 0 means no limit. Default: 0.
     pub top_k: i64,
-    /// After `top_k`, limits sampling to the smallest set of most likely tokens that holds this fraction of
-    /// the remaining probability. Default: 1.
+    /// After `top_k`, limits sampling to the smallest set of most likely tokens that holds this
+    /// fraction of the remaining probability. Default: 1.
     pub top_p: f64,
-    /// The seed for sampling. The seed and a token's position together determine its random draw. Default: 0.
+    /// The seed for sampling. The seed and a token's position together determine its random draw.
+    /// Default: 0.
     pub seed: u64,
     /// A combination of PX_GENERATE_ flags. Default: 0.
     pub flags: u64,
-    /// The tokens after which generation stops. If there are none, the eos_token_id from the model's folder
-    /// is used. Default: none.
+    /// The tokens after which generation stops. If there are none, the eos_token_id from the model's
+    /// folder is used. Default: none.
     pub end_tokens: *const i32,
     pub end_token_count: usize,
     /// A callback that receives each new token. Default: NULL.
     pub on_token: px_token_callback,
     /// The `user` argument of `on_token`. Default: NULL.
     pub on_token_user: *mut c_void,
-    /// A penalty on the tokens that occur in the prompt or the reply. Their positive logits are divided by
-    /// this value, and their negative logits are multiplied by it. It is applied before all other options.
-    /// Default: 1.
+    /// A penalty on the tokens that occur in the prompt or the reply. Their positive logits are
+    /// divided by this value, and their negative logits are multiplied by it. It is applied before
+    /// all other options. Default: 1.
     pub repetition_penalty: f64,
-    /// After `top_p`, drops the tokens whose probability is less than this fraction of the most likely
-    /// token's. Default: 0.
+    /// After `top_p`, drops the tokens whose probability is less than this fraction of the most
+    /// likely token's. Default: 0.
     pub min_p: f64,
-    /// Whether to compute log-probabilities. They refer to the distribution that the token is sampled from,
-    /// after all options are applied. For greedy decoding, they use a temperature of 1 and no filtering.
-    /// Default: 0.
+    /// Whether to compute log-probabilities. They refer to the distribution that the token is
+    /// sampled from, after all options are applied. For greedy decoding, they use a temperature of 1
+    /// and no filtering. Default: 0.
     pub log_probabilities: px_bool,
     /// Reserved. Must be 0.
     pub reserved: u32,
-    /// The number of most likely tokens that each event reports with their log-probabilities. A value above 0
-    /// implies `log_probabilities`. Default: 0.
+    /// The number of most likely tokens that each event reports with their log-probabilities. A
+    /// value above 0 implies `log_probabilities`. Default: 0.
     pub top_log_probabilities: i64,
     /// The tokenizer that decodes the text of the events. Stop strings require it. Default: NULL.
     pub tokenizer: *mut px_tokenizer,
-    /// A reply ends as soon as its text contains one of these strings. The reply's text then ends before that
-    /// string, but its tokens include the string. Default: none.
+    /// A reply ends as soon as its text contains one of these strings. The reply's text then ends
+    /// before that string, but its tokens include the string. Default: none.
     pub stop_strings: *const *const c_char,
     pub stop_string_count: usize,
-    /// A callback that receives each new token with its text, and the end of each reply. Default: NULL.
+    /// A callback that receives each new token with its text, and the end of each reply.
+    /// Default: NULL.
     pub on_event: px_event_callback,
     /// The `user` argument of `on_event`. Default: NULL.
     pub on_event_user: *mut c_void,
-    /// A callback that can modify the logits, after the repetition penalty and before the temperature.
-    /// Default: NULL.
+    /// A callback that can modify the logits, after the repetition penalty and before the
+    /// temperature. Default: NULL.
     pub on_logits: px_logits_callback,
     /// The `user` argument of `on_logits`. Default: NULL.
     pub on_logits_user: *mut c_void,
-    /// A flag that another thread or a signal handler may set to 1 with an atomic store. All replies then end
-    /// with PX_STOPPED_REQUEST, even while a prompt is being processed. Default: NULL.
+    /// A flag that another thread or a signal handler may set to 1 with an atomic store. All replies
+    /// then end with PX_STOPPED_REQUEST, even while a prompt is being processed. Default: NULL.
     pub stop: *const px_bool,
-    /// One seed for each prompt, used instead of `seed`, so that equal prompts get different replies.
-    /// Default: none.
+    /// One seed for each prompt, used instead of `seed`, so that equal prompts get different
+    /// replies. Default: none.
     pub seeds: *const u64,
     pub seed_count: usize,
-    /// The maximum number of sequences that px_model_generate_batch runs at once, if it is called without a
-    /// state. Default: 32.
+    /// The maximum number of sequences that px_model_generate_batch runs at once, if it is called
+    /// without a state. Default: 32.
     pub batch_size: i64,
 }
 
@@ -198,14 +202,15 @@ pub unsafe extern "C" fn px_generate_options_init(
     })
 }
 
-/// Generates up to `max_tokens` tokens that continue `prompt`, and writes them to `tokens` unless that is
-/// NULL. Generation stops early after an end token, or when the context is full. `result` may be NULL.
+/// Generates up to `max_tokens` tokens that continue `prompt`, and writes them to `tokens` unless
+/// that is NULL. Generation stops early after an end token, or when the context is full. `result`
+/// may be NULL.
 ///
-/// The model must take only tokens, and output logits of shape (batch, length, vocabulary). Its attention
-/// must be causal and have no key mask, and it must not contain a custom op. Keys and values are cached for
-/// the duration of the call, so each new token computes only one position. An empty prompt, a prompt longer
-/// than the context, and a token id out of range are errors. Several threads may generate with one model,
-/// which is locked for one token at a time.
+/// The model must take only tokens, and output logits of shape (batch, length, vocabulary). Its
+/// attention must be causal and have no key mask, and it must not contain a custom op. Keys and
+/// values are cached for the duration of the call, so each new token computes only one position. An
+/// empty prompt, a prompt longer than the context, and a token id out of range are errors. Several
+/// threads may generate with one model, which is locked for one token at a time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_generate(
     model: *mut px_model,
@@ -226,14 +231,15 @@ pub unsafe extern "C" fn px_model_generate(
     })
 }
 
-/// Generates tokens like px_model_generate, and caches the prompt and the reply in `state` for the next call.
-/// `prompt` is the whole conversation. The prefix that it shares with the tokens in the state is not
-/// recomputed, unless the model has changed, and the state's other tokens are dropped. With
-/// PX_GENERATE_APPEND, the prompt is instead appended to all tokens in the state. If `max_tokens` is 0, the
-/// call only processes the prompt.
+/// Generates tokens like px_model_generate, and caches the prompt and the reply in `state` for the
+/// next call. `prompt` is the whole conversation. The prefix that it shares with the tokens in the
+/// state is not recomputed, unless the model has changed, and the state's other tokens are dropped.
+/// With PX_GENERATE_APPEND, the prompt is instead appended to all tokens in the state. If
+/// `max_tokens` is 0, the call only processes the prompt.
 ///
-/// Fails with PX_ERROR_SHAPE, and leaves the state unchanged, if the prompt exceeds the model's context or
-/// the state's `max_length`. A reply that reaches either limit ends with PX_STOPPED_CONTEXT.
+/// Fails with PX_ERROR_SHAPE, and leaves the state unchanged, if the prompt exceeds the model's
+/// context or the state's `max_length`. A reply that reaches either limit ends with
+/// PX_STOPPED_CONTEXT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_continue(
     model: *mut px_model,
@@ -256,9 +262,10 @@ pub unsafe extern "C" fn px_model_continue(
 }
 
 /// Generates replies to several prompts at once, which is faster than one at a time. Each reply ends
-/// independently, and equals what px_model_generate would return. `prompts` holds the concatenated tokens of
-/// all prompts, and `lengths` holds the number of tokens in each. The reply to prompt `i` is written to
-/// `tokens + i * max_tokens`, and its result to `results[i]`. Either array may be NULL.
+/// independently, and equals what px_model_generate would return. `prompts` holds the concatenated
+/// tokens of all prompts, and `lengths` holds the number of tokens in each. The reply to prompt `i`
+/// is written to `tokens + i * max_tokens`, and its result to `results[i]`. Either array may be
+/// NULL.
 ///
 /// `state` may be NULL. Otherwise it caches one sequence for each prompt, as in px_model_continue.
 #[unsafe(no_mangle)]

@@ -10,18 +10,20 @@ use crate::io::heatmap::{self, Sheet};
 /// A flag of px_heatmap_options: each original image is also shown, to the left of its heat map.
 pub const PX_HEATMAP_SHOW_IMAGES: u64 = 1;
 
-/// The options of a heat map. Positive relevance is red, negative relevance is blue, and 0 has no colour.
+/// The options of a heat map. Positive relevance is red, negative relevance is blue, and 0 has no
+/// colour.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_heatmap_options {
     pub struct_size: usize,
-    /// The magnitude of relevance that gets the full colour. If it is 0, each map uses its own limit: the
-    /// largest magnitude for tokens, and for images the magnitude that 1 pixel in 200 exceeds. Default: 0.
+    /// The magnitude of relevance that gets the full colour. If it is 0, each map uses its own
+    /// limit: the largest magnitude for tokens, and for images the magnitude that 1 pixel in 200
+    /// exceeds. Default: 0.
     pub limit: f64,
     /// The opacity of the grey image under a map, from 0 to 1. Default: 0.3.
     pub opacity: f64,
-    /// The side, in pixels, of the square that is drawn for each element. A value of 0 enlarges small maps
-    /// automatically. Default: 0.
+    /// The side, in pixels, of the square that is drawn for each element. A value of 0 enlarges
+    /// small maps automatically. Default: 0.
     pub zoom: u32,
     /// The number of maps in each row. A value of 0 gives about as many columns as rows. Default: 0.
     pub columns: u32,
@@ -56,9 +58,10 @@ pub unsafe extern "C" fn px_heatmap_options_init(
 }
 
 /// Writes a PNG file with a heat map for each sample. `relevance` holds finite floats of shape
-/// (batch, channels, height, width), (channels, height, width) or (height, width), and is summed over the
-/// channels. `images` is NULL, or has the same layout with 1 or 3 channels, in any dtype. Each image's values
-/// are rescaled to span black to white. The file is replaced atomically. The call synchronizes the device.
+/// (batch, channels, height, width), (channels, height, width) or (height, width), and is summed
+/// over the channels. `images` is NULL, or has the same layout with 1 or 3 channels, in any dtype.
+/// Each image's values are rescaled to span black to white. The file is replaced atomically. The
+/// call synchronizes the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_heatmap_write(
     relevance: Option<&px_tensor>,
@@ -83,9 +86,10 @@ pub unsafe extern "C" fn px_heatmap_write(
     })
 }
 
-/// Writes a heat map of tokens as a self-contained HTML page. `tokens` holds the UTF-8 text of each token,
-/// which is escaped so that it is always shown as plain text. `relevance` holds finite floats of shape
-/// (token_count) or (1, token_count). The file is replaced atomically. The call synchronizes the device.
+/// Writes a heat map of tokens as a self-contained HTML page. `tokens` holds the UTF-8 text of each
+/// token, which is escaped so that it is always shown as plain text. `relevance` holds finite floats
+/// of shape (token_count) or (1, token_count). The file is replaced atomically. The call
+/// synchronizes the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_token_heatmap_write(
     tokens: *const *const c_char,

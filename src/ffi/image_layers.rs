@@ -17,9 +17,9 @@ use crate::graph::ops::{Input, Pool, Reshape, Resize, Sliding};
 use crate::graph::stored::NewSize;
 use crate::nn::{activate, deviation_for};
 
-/// Adds an image input of shape (batch, channels, height, width). Unlike px_model_input, it accepts any
-/// height and width that the later layers can handle. `height` and `width` are the typical sizes, for which
-/// those layers are built.
+/// Adds an image input of shape (batch, channels, height, width). Unlike px_model_input, it accepts
+/// any height and width that the later layers can handle. `height` and `width` are the typical
+/// sizes, for which those layers are built.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_images(
     model: *mut px_model,
@@ -35,9 +35,9 @@ pub extern "C" fn px_model_images(
     })
 }
 
-/// Adds a layer that applies px_conv2d with `outputs` output channels, followed by `activation`. `window`
-/// must specify the kernel size. `name`, `flags` and the initialization work as in px_model_dense, where the
-/// number of inputs is the number of elements that one output reads.
+/// Adds a layer that applies px_conv2d with `outputs` output channels, followed by `activation`.
+/// `window` must specify the kernel size. `name`, `flags` and the initialization work as in
+/// px_model_dense, where the number of inputs is the number of elements that one output reads.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_conv2d(
     model: *mut px_model,
@@ -66,9 +66,9 @@ pub unsafe extern "C" fn px_model_conv2d(
     })
 }
 
-/// Adds a 1D convolution along the last axis of `input`, which has shape (batch, channels, length), followed
-/// by `activation`. It works like px_model_conv2d, but uses only the first entry of each of the window's
-/// fields. The weight has shape (outputs, channels / groups, kernel).
+/// Adds a 1D convolution along the last axis of `input`, which has shape (batch, channels, length),
+/// followed by `activation`. It works like px_model_conv2d, but uses only the first entry of each of
+/// the window's fields. The weight has shape (outputs, channels / groups, kernel).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_conv1d(
     model: *mut px_model,
@@ -95,10 +95,11 @@ pub unsafe extern "C" fn px_model_conv1d(
     })
 }
 
-/// Adds a transposed convolution, which upsamples images by its stride, followed by `activation`. The weight
-/// has shape (channels, outputs / groups, kernel height, kernel width). Along each axis, the result has
-/// `(size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1` pixels.
-/// `output_padding` must be less than the stride. The other arguments work as in px_model_conv2d.
+/// Adds a transposed convolution, which upsamples images by its stride, followed by `activation`.
+/// The weight has shape (channels, outputs / groups, kernel height, kernel width). Along each axis,
+/// the result has `(size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1`
+/// pixels. `output_padding` must be less than the stride. The other arguments work as in
+/// px_model_conv2d.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_conv_transpose2d(
     model: *mut px_model,
@@ -135,8 +136,8 @@ pub const PX_RESIZE_NEAREST: px_resize_mode = 0;
 pub const PX_RESIZE_BILINEAR: px_resize_mode = 1;
 pub const PX_RESIZE_BICUBIC: px_resize_mode = 2;
 
-/// The options of px_model_resize. Set at most one of `size`, `scale` and `like`. If none is set, the size is
-/// doubled.
+/// The options of px_model_resize. Set at most one of `size`, `scale` and `like`. If none is set,
+/// the size is doubled.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_resize_options {
@@ -145,10 +146,11 @@ pub struct px_resize_options {
     pub size: [i64; 2],
     /// A factor by which the size is multiplied. The product is rounded down. Default: 0.
     pub scale: f64,
-    /// A node whose height and width the result gets, such as a U-Net's skip connection. Default: PX_NO_NODE.
+    /// A node whose height and width the result gets, such as a U-Net's skip connection.
+    /// Default: PX_NO_NODE.
     pub like: px_node,
-    /// Whether to align the centres of the corner pixels, instead of their outer corners. It cannot be used
-    /// with PX_RESIZE_NEAREST. Default: 0.
+    /// Whether to align the centres of the corner pixels, instead of their outer corners. It cannot
+    /// be used with PX_RESIZE_NEAREST. Default: 0.
     pub align_corners: px_bool,
 }
 
@@ -174,8 +176,8 @@ pub unsafe extern "C" fn px_resize_options_init(
     })
 }
 
-/// Adds a layer that resizes the float node `input`, as PyTorch's `interpolate` does without antialiasing.
-/// `input` has shape (batch, channels, height, width) or (batch, channels, length).
+/// Adds a layer that resizes the float node `input`, as PyTorch's `interpolate` does without
+/// antialiasing. `input` has shape (batch, channels, height, width) or (batch, channels, length).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_resize(
     model: *mut px_model,
@@ -212,8 +214,8 @@ pub unsafe extern "C" fn px_model_resize(
     })
 }
 
-/// Adds a layer that applies px_pool2d to `input`, which has shape (batch, channels, height, width). `window`
-/// and `flags` have the same meaning as in that function.
+/// Adds a layer that applies px_pool2d to `input`, which has shape (batch, channels, height, width).
+/// `window` and `flags` have the same meaning as in that function.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_pool2d(
     model: *mut px_model,
@@ -230,13 +232,14 @@ pub unsafe extern "C" fn px_model_pool2d(
     })
 }
 
-/// Adds a layer that applies px_batch_norm, with the parameters "name.weight" and "name.bias". The running
-/// statistics "name.running_mean" and "name.running_var" also count as parameters, and are always frozen.
+/// Adds a layer that applies px_batch_norm, with the parameters "name.weight" and "name.bias". The
+/// running statistics "name.running_mean" and "name.running_var" also count as parameters, and are
+/// always frozen.
 ///
-/// A training pass normalizes with the batch's statistics, and updates the running statistics once its step
-/// has succeeded. L-BFGS sets the running statistics to those of its batch. Predictions, passes with
-/// PX_PASS_INFERENCE, and a layer whose weight is frozen normalize with the running statistics. A pass does
-/// not update them if none of its results depends on the layer.
+/// A training pass normalizes with the batch's statistics, and updates the running statistics once
+/// its step has succeeded. L-BFGS sets the running statistics to those of its batch. Predictions,
+/// passes with PX_PASS_INFERENCE, and a layer whose weight is frozen normalize with the running
+/// statistics. A pass does not update them if none of its results depends on the layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_batch_norm(
     model: *mut px_model,
@@ -253,8 +256,8 @@ pub unsafe extern "C" fn px_model_batch_norm(
     })
 }
 
-/// Adds a layer that applies px_group_norm with `groups` groups. "name.weight" is initialized to 1, and
-/// "name.bias" to 0.
+/// Adds a layer that applies px_group_norm with `groups` groups. "name.weight" is initialized to 1,
+/// and "name.bias" to 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_group_norm(
     model: *mut px_model,

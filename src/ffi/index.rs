@@ -6,9 +6,10 @@ use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::ops::WriteMode;
 use crate::ops::index::{Encoder, EncoderBackward, GatherRows, ScatterRows};
 
-/// Selects rows along the first axis of `table`: `out[i...] = table[indices[i...]]`. `table` may have any
-/// dtype, and `indices` is an integer tensor. The shape of `out` is that of `indices`, followed by the
-/// remaining axes of `table`. Fails with PX_ERROR_DATA if an index is negative or too large.
+/// Selects rows along the first axis of `table`: `out[i...] = table[indices[i...]]`. `table` may
+/// have any dtype, and `indices` is an integer tensor. The shape of `out` is that of `indices`,
+/// followed by the remaining axes of `table`. Fails with PX_ERROR_DATA if an index is negative or
+/// too large.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_gather_rows(
     device: *mut px_device,
@@ -20,8 +21,8 @@ pub extern "C" fn px_gather_rows(
 }
 
 /// Adds float rows into a table: `table[indices[i...]] += rows[i...]`. This is the gradient of
-/// px_gather_rows, and has the same shapes and errors. Rows with the same index are summed in a fixed order.
-/// `table` may be f32 if `rows` is half precision.
+/// px_gather_rows, and has the same shapes and errors. Rows with the same index are summed in a
+/// fixed order. `table` may be f32 if `rows` is half precision.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_scatter_add_rows(
     device: *mut px_device,
@@ -37,11 +38,11 @@ pub extern "C" fn px_scatter_add_rows(
 /// Looks up token and position embeddings and adds them: `out[b, t] = token_table[tokens[b, t]] +
 /// position_table[positions[b, t]]`.
 ///
-/// `tokens` is an integer tensor of shape (batch, length) or (length), and `out` has an additional last axis
-/// of channels. Both tables have shape (rows, channels) and the float dtype of `out`, or are both f32 if
-/// `out` is half precision. `positions` is an integer tensor that broadcasts to `tokens`, or NULL for 0, 1, 2
-/// and so on. `position_table` may be NULL. Fails with PX_ERROR_DATA if a token id or a position is out of
-/// range.
+/// `tokens` is an integer tensor of shape (batch, length) or (length), and `out` has an additional
+/// last axis of channels. Both tables have shape (rows, channels) and the float dtype of `out`, or
+/// are both f32 if `out` is half precision. `positions` is an integer tensor that broadcasts to
+/// `tokens`, or NULL for 0, 1, 2 and so on. `position_table` may be NULL. Fails with PX_ERROR_DATA
+/// if a token id or a position is out of range.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_encoder(
     device: *mut px_device,
@@ -63,9 +64,9 @@ pub extern "C" fn px_encoder(
     })
 }
 
-/// Computes the gradients of the two tables of px_encoder, summing in a fixed order. Each of `dtoken_table`
-/// and `dposition_table` may be NULL, and may be f32 if `dy` is half precision. With PX_OVERWRITE, unused
-/// rows are set to 0.
+/// Computes the gradients of the two tables of px_encoder, summing in a fixed order. Each of
+/// `dtoken_table` and `dposition_table` may be NULL, and may be f32 if `dy` is half precision. With
+/// PX_OVERWRITE, unused rows are set to 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_encoder_backward(
     device: *mut px_device,

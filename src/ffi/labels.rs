@@ -8,8 +8,8 @@ use super::guard::guard;
 use super::model::open_model;
 use super::{px_model, px_status};
 
-/// Returns the number of classes of the model's first output that holds floats. That is the size of its last
-/// axis, or the number of channels if the output consists of images.
+/// Returns the number of classes of the model's first output that holds floats. That is the size of
+/// its last axis, or the number of channels if the output consists of images.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_class_count(
     model: *mut px_model,
@@ -20,11 +20,11 @@ pub extern "C" fn px_model_class_count(
     })
 }
 
-/// Returns the name of class `index` of the model's first output that holds floats. The name comes from
-/// px_model_set_labels, or else from the config.json of the model's folder, and is otherwise "LABEL_"
-/// followed by the index. `label_bytes` receives the length of the name, and `label` receives the name with a
-/// terminating 0. To query only the length, pass NULL for `label` and a `capacity` of 0. Fails with
-/// PX_ERROR_BOUNDS if `capacity` is too small.
+/// Returns the name of class `index` of the model's first output that holds floats. The name comes
+/// from px_model_set_labels, or else from the config.json of the model's folder, and is otherwise
+/// "LABEL_" followed by the index. `label_bytes` receives the length of the name, and `label`
+/// receives the name with a terminating 0. To query only the length, pass NULL for `label` and a
+/// `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_label(
     model: *mut px_model,
@@ -43,9 +43,9 @@ pub unsafe extern "C" fn px_model_label(
     })
 }
 
-/// Sets the names of the classes of the model's first output that holds floats. `labels` has one UTF-8 string
-/// for each class, or is empty to remove the labels that were set before. Clones, checkpoints and saved
-/// folders keep the labels.
+/// Sets the names of the classes of the model's first output that holds floats. `labels` has one
+/// UTF-8 string for each class, or is empty to remove the labels that were set before. Clones,
+/// checkpoints and saved folders keep the labels.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_labels(
     model: *mut px_model,

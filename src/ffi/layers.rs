@@ -15,8 +15,8 @@ use crate::graph::stored::Extent;
 use crate::graph::{Graph, MAX_PORTS, NodeId, Operator};
 use crate::nn::Layer;
 
-/// A value in a model's graph. Each function that adds a layer stores the layer's result node in `out`, which
-/// may be NULL. Any number of later layers may use a node as an input.
+/// A value in a model's graph. Each function that adds a layer stores the layer's result node in
+/// `out`, which may be NULL. Any number of later layers may use a node as an input.
 pub type px_node = u32;
 
 /// Marks an optional node as absent.
@@ -27,9 +27,9 @@ pub const PX_LAYER_NO_BIAS: u64 = 1;
 
 type NodeOut<'a> = Option<&'a mut MaybeUninit<px_node>>;
 
-/// Adds an input to the model. `shape` is the shape of one sample. Calls pass the inputs in the order in
-/// which they were added, each with the batch as an additional first axis. The data may have any dtype, and
-/// is cast.
+/// Adds an input to the model. `shape` is the shape of one sample. Calls pass the inputs in the
+/// order in which they were added, each with the batch as an additional first axis. The data may
+/// have any dtype, and is cast.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_input(
     model: *mut px_model,
@@ -44,14 +44,15 @@ pub unsafe extern "C" fn px_model_input(
     })
 }
 
-/// Adds an input of any `dtype` to the model. `shape` is the full shape, including the batch axis if there is
-/// one. `name` is the input's name for px_model_find_node and for error messages, and may be NULL.
+/// Adds an input of any `dtype` to the model. `shape` is the full shape, including the batch axis if
+/// there is one. `name` is the input's name for px_model_find_node and for error messages, and may
+/// be NULL.
 ///
-/// `axis_names` is NULL or has `rank` entries, each of which is NULL or the name of a variable axis. Axes
-/// with the same name must have the same size in a call. The other functions that add inputs name their first
-/// axis "batch", and a fit requires the first axes of all inputs to have the same name. For a named axis,
-/// `shape` gives its typical size, or 0 or -1 if it has none. A layer whose parameters depend on an axis
-/// requires a typical size.
+/// `axis_names` is NULL or has `rank` entries, each of which is NULL or the name of a variable axis.
+/// Axes with the same name must have the same size in a call. The other functions that add inputs
+/// name their first axis "batch", and a fit requires the first axes of all inputs to have the same
+/// name. For a named axis, `shape` gives its typical size, or 0 or -1 if it has none. A layer whose
+/// parameters depend on an axis requires a typical size.
 ///
 /// Calls may pass a float input in any dtype. They must pass any other input as integers or bool.
 #[unsafe(no_mangle)]
@@ -93,10 +94,11 @@ pub unsafe extern "C" fn px_model_typed_input(
     })
 }
 
-/// Adds a dense layer, which applies px_linear over the last axis of `input` and has `units` outputs. Its
-/// parameters are "name.weight" and "name.bias". If `name` is NULL, the layer is named with a number. The
-/// weights are initialized from a normal distribution with standard deviation `1 / sqrt(inputs)`, times
-/// `sqrt(2)` for relu, and the biases to 0. `flags` is 0 or PX_LAYER_NO_BIAS.
+/// Adds a dense layer, which applies px_linear over the last axis of `input` and has `units`
+/// outputs. Its parameters are "name.weight" and "name.bias". If `name` is NULL, the layer is named
+/// with a number. The weights are initialized from a normal distribution with standard deviation
+/// `1 / sqrt(inputs)`, times `sqrt(2)` for relu, and the biases to 0. `flags` is 0 or
+/// PX_LAYER_NO_BIAS.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_dense(
     model: *mut px_model,
@@ -116,8 +118,8 @@ pub unsafe extern "C" fn px_model_dense(
     })
 }
 
-/// Adds a layer that applies px_layer_norm over the last axis of `input`. "name.weight" is initialized to 1,
-/// and "name.bias" to 0. `name` and `flags` work as in px_model_dense.
+/// Adds a layer that applies px_layer_norm over the last axis of `input`. "name.weight" is
+/// initialized to 1, and "name.bias" to 0. `name` and `flags` work as in px_model_dense.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_layer_norm(
     model: *mut px_model,
@@ -134,8 +136,8 @@ pub unsafe extern "C" fn px_model_layer_norm(
     })
 }
 
-/// Adds a layer like px_model_layer_norm that normalizes along any one `axis`, such as axis 1 for the
-/// channels of images.
+/// Adds a layer like px_model_layer_norm that normalizes along any one `axis`, such as axis 1 for
+/// the channels of images.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_layer_norm_along(
     model: *mut px_model,
@@ -155,7 +157,8 @@ pub unsafe extern "C" fn px_model_layer_norm_along(
     })
 }
 
-/// Adds a layer that applies px_rms_norm over the last axis of `input`. "name.weight" is initialized to 1.
+/// Adds a layer that applies px_rms_norm over the last axis of `input`. "name.weight" is initialized
+/// to 1.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_rms_norm(
     model: *mut px_model,
@@ -171,7 +174,8 @@ pub unsafe extern "C" fn px_model_rms_norm(
     })
 }
 
-/// Adds a layer that applies the px_unary function `op` to `input`. The result has the shape of `input`.
+/// Adds a layer that applies the px_unary function `op` to `input`. The result has the shape of
+/// `input`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_activation(
     model: *mut px_model,
@@ -201,7 +205,8 @@ pub extern "C" fn px_model_leaky_relu(
     })
 }
 
-/// Adds an ELU layer, which replaces each negative element `x` of `input` with `alpha * (exp(x) - 1)`.
+/// Adds an ELU layer, which replaces each negative element `x` of `input` with
+/// `alpha * (exp(x) - 1)`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_elu(
     model: *mut px_model,
@@ -214,8 +219,8 @@ pub extern "C" fn px_model_elu(
     })
 }
 
-/// Adds a layer that clamps the floats of `input` to the range from `low` to `high`, either of which may be
-/// infinite. The gradient passes through inside the range and on its bounds.
+/// Adds a layer that clamps the floats of `input` to the range from `low` to `high`, either of which
+/// may be infinite. The gradient passes through inside the range and on its bounds.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_clip(
     model: *mut px_model,
@@ -229,8 +234,8 @@ pub extern "C" fn px_model_clip(
     })
 }
 
-/// Adds a layer that sums the nodes `a` and `b`, as in a residual connection or where branches merge. The
-/// nodes must have the same shape. Use px_model_binary for broadcasting.
+/// Adds a layer that sums the nodes `a` and `b`, as in a residual connection or where branches
+/// merge. The nodes must have the same shape. Use px_model_binary for broadcasting.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_add(
     model: *mut px_model,
@@ -241,8 +246,8 @@ pub extern "C" fn px_model_add(
     guard("px_model_add", || add_node(model, Arithmetic::sum(a as NodeId, b as NodeId), out))
 }
 
-/// Adds a layer that multiplies the nodes `a` and `b` elementwise, as in a gate. The nodes must have the same
-/// shape.
+/// Adds a layer that multiplies the nodes `a` and `b` elementwise, as in a gate. The nodes must have
+/// the same shape.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_multiply(
     model: *mut px_model,
@@ -255,8 +260,8 @@ pub extern "C" fn px_model_multiply(
     })
 }
 
-/// Adds a layer that applies px_softmax over the last axis of `input`. PX_LOSS_CROSS_ENTROPY takes logits and
-/// includes the softmax, so it does not need this layer.
+/// Adds a layer that applies px_softmax over the last axis of `input`. PX_LOSS_CROSS_ENTROPY takes
+/// logits and includes the softmax, so it does not need this layer.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_softmax(
     model: *mut px_model,
@@ -276,7 +281,8 @@ pub extern "C" fn px_model_softmax(
     })
 }
 
-/// Adds a layer that applies px_softmax along any one `axis`, such as axis 1 for the channels of images.
+/// Adds a layer that applies px_softmax along any one `axis`, such as axis 1 for the channels of
+/// images.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_softmax_along(
     model: *mut px_model,
@@ -287,8 +293,8 @@ pub extern "C" fn px_model_softmax_along(
     guard("px_model_softmax_along", || add_node(model, Softmax { x: input as NodeId, axis }, out))
 }
 
-/// Adds a layer that applies px_logsumexp over the last axis of `input`. The result keeps that axis with
-/// size 1.
+/// Adds a layer that applies px_logsumexp over the last axis of `input`. The result keeps that axis
+/// with size 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_logsumexp(
     model: *mut px_model,
@@ -298,8 +304,8 @@ pub extern "C" fn px_model_logsumexp(
     guard("px_model_logsumexp", || add_node(model, LogSumExp { x: input as NodeId }, out))
 }
 
-/// Adds a layer that applies px_dropout with `rate`, with a new mask in each training pass. In predictions,
-/// in evaluations and under L-BFGS, the layer passes its input through unchanged.
+/// Adds a layer that applies px_dropout with `rate`, with a new mask in each training pass. In
+/// predictions, in evaluations and under L-BFGS, the layer passes its input through unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_dropout(
     model: *mut px_model,
@@ -310,10 +316,10 @@ pub extern "C" fn px_model_dropout(
     guard("px_model_dropout", || add_node(model, Dropout { x: input as NodeId, rate }, out))
 }
 
-/// Adds a trainable parameter of the given `shape`, initialized from a normal distribution with `mean` and
-/// the standard deviation `deviation`. The parameter has no batch axis. Its node can be an operand of any
-/// layer, such as px_model_binary, px_model_matmul or px_model_custom, and layers that use the same node
-/// share the parameter. If `name` is NULL, the node's number is the name.
+/// Adds a trainable parameter of the given `shape`, initialized from a normal distribution with
+/// `mean` and the standard deviation `deviation`. The parameter has no batch axis. Its node can be
+/// an operand of any layer, such as px_model_binary, px_model_matmul or px_model_custom, and layers
+/// that use the same node share the parameter. If `name` is NULL, the node's number is the name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_custom_parameter(
     model: *mut px_model,
@@ -334,8 +340,8 @@ pub unsafe extern "C" fn px_model_custom_parameter(
     })
 }
 
-/// Adds a layer that runs the registered custom op `op`. `inputs` may be any nodes, and include the layer's
-/// parameters. The op must also be registered in every process that loads the model.
+/// Adds a layer that runs the registered custom op `op`. `inputs` may be any nodes, and include the
+/// layer's parameters. The op must also be registered in every process that loads the model.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_custom(
     model: *mut px_model,
@@ -353,9 +359,9 @@ pub unsafe extern "C" fn px_model_custom(
     })
 }
 
-/// Sets the model's outputs to the nodes in `outputs`, of which there may be up to 64. By default, the only
-/// output is the node that was added last. A loss applies to the first output that holds floats, except for
-/// PX_LOSS_PER_OUTPUT.
+/// Sets the model's outputs to the nodes in `outputs`, of which there may be up to 64. By default,
+/// the only output is the node that was added last. A loss applies to the first output that holds
+/// floats, except for PX_LOSS_PER_OUTPUT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_outputs(
     model: *mut px_model,

@@ -17,20 +17,20 @@ pub const PX_LOGIC_NOT: px_logic_op = 2;
 /// The t-norm that defines "and" and "or" for values between 0 and 1: a PX_T_NORM_ constant.
 pub type px_t_norm = u32;
 
-/// "And" is `a b`, and distributes relevance by the bilinear rule. "Or" is `a + b - a b`, and its operands
-/// get the shares `a (2 - b) / 2` and `b (2 - a) / 2`, divided by the stabilized result.
+/// "And" is `a b`, and distributes relevance by the bilinear rule. "Or" is `a + b - a b`, and its
+/// operands get the shares `a (2 - b) / 2` and `b (2 - a) / 2`, divided by the stabilized result.
 pub const PX_T_NORM_PRODUCT: px_t_norm = 0;
-/// "And" is `max(0, a + b - 1)`, and "or" is `min(1, a + b)`. Their gradients are 0 where `a + b` is 1. The
-/// operands get the shares `a` and `b` of the relevance, divided by their stabilized sum. An "and" that is 0
-/// passes on no relevance.
+/// "And" is `max(0, a + b - 1)`, and "or" is `min(1, a + b)`. Their gradients are 0 where `a + b`
+/// is 1. The operands get the shares `a` and `b` of the relevance, divided by their stabilized sum.
+/// An "and" that is 0 passes on no relevance.
 pub const PX_T_NORM_LUKASIEWICZ: px_t_norm = 1;
-/// "And" is `min(a, b)`, and "or" is `max(a, b)`. In a tie, each operand gets half of the gradient. The
-/// selected operand gets all relevance, and in a tie that is `a`.
+/// "And" is `min(a, b)`, and "or" is `max(a, b)`. In a tie, each operand gets half of the gradient.
+/// The selected operand gets all relevance, and in a tie that is `a`.
 pub const PX_T_NORM_GODEL: px_t_norm = 2;
 
-/// Applies the fuzzy logic operation `op` elementwise, under the t-norm `norm`. The tensors have the same
-/// shape, and are f32, f16 or bf16. `b` is NULL for PX_LOGIC_NOT. Values outside the range from 0 to 1 go
-/// through the formulas unchecked. Supports in-place operation.
+/// Applies the fuzzy logic operation `op` elementwise, under the t-norm `norm`. The tensors have the
+/// same shape, and are f32, f16 or bf16. `b` is NULL for PX_LOGIC_NOT. Values outside the range from
+/// 0 to 1 go through the formulas unchecked. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logic(
     device: *mut px_device,
@@ -43,7 +43,8 @@ pub extern "C" fn px_logic(
     guard("px_logic", || logic(device, [op, norm], Way::Forward, [a, b, None, out, None]))
 }
 
-/// Computes the gradients of px_logic. Each of `da` and `db` may be NULL, and supports in-place operation.
+/// Computes the gradients of px_logic. Each of `da` and `db` may be NULL, and supports in-place
+/// operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logic_backward(
     device: *mut px_device,
@@ -61,9 +62,9 @@ pub extern "C" fn px_logic_backward(
     })
 }
 
-/// Propagates relevance backward through px_logic, using the rule of the t-norm and the stabilizer of
-/// px_lrp_stabilized_divide. Relevance may be f32 if the operands are half precision. Each of `out_a` and
-/// `out_b` may be NULL, and supports in-place operation.
+/// Propagates relevance backward through px_logic, using the rule of the t-norm and the stabilizer
+/// of px_lrp_stabilized_divide. Relevance may be f32 if the operands are half precision. Each of
+/// `out_a` and `out_b` may be NULL, and supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logic_lrp(
     device: *mut px_device,
@@ -81,11 +82,11 @@ pub extern "C" fn px_logic_lrp(
     })
 }
 
-/// Computes the power mean `mean(x^p)^(1/p)` along `axis`, which serves as a fuzzy quantifier. `x` is f32,
-/// f16 or bf16, and the axis must not be empty. `p` is any nonzero number. A large `p` approaches the maximum
-/// ("there exists"), and a very negative `p` approaches the minimum ("for all"). The intermediate powers
-/// never overflow or underflow. A negative element makes its mean NaN. `out` either omits the axis or keeps
-/// it with size 1.
+/// Computes the power mean `mean(x^p)^(1/p)` along `axis`, which serves as a fuzzy quantifier. `x`
+/// is f32, f16 or bf16, and the axis must not be empty. `p` is any nonzero number. A large `p`
+/// approaches the maximum ("there exists"), and a very negative `p` approaches the minimum ("for
+/// all"). The intermediate powers never overflow or underflow. A negative element makes its mean
+/// NaN. `out` either omits the axis or keeps it with size 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_power_mean(
     device: *mut px_device,
@@ -97,9 +98,9 @@ pub extern "C" fn px_power_mean(
     guard("px_power_mean", || power_mean(device, Way::Forward, axis, p, [x, None, out]))
 }
 
-/// Computes the gradient of px_power_mean. Where a mean is 0, the gradient is the limit as all zeros in that
-/// mean grow at the same rate. In any other mean, an element of 0 has an infinite gradient if `p` is between
-/// 0 and 1.
+/// Computes the gradient of px_power_mean. Where a mean is 0, the gradient is the limit as all zeros
+/// in that mean grow at the same rate. In any other mean, an element of 0 has an infinite gradient
+/// if `p` is between 0 and 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_power_mean_backward(
     device: *mut px_device,
@@ -115,9 +116,9 @@ pub extern "C" fn px_power_mean_backward(
     })
 }
 
-/// Distributes the relevance of each power mean among its elements, in proportion to `x^p`. The relevance of
-/// a mean of 0 is split evenly among its zero elements. The total relevance is conserved. Relevance may be
-/// f32 if `x` is half precision.
+/// Distributes the relevance of each power mean among its elements, in proportion to `x^p`. The
+/// relevance of a mean of 0 is split evenly among its zero elements. The total relevance is
+/// conserved. Relevance may be f32 if `x` is half precision.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_power_mean_lrp(
     device: *mut px_device,

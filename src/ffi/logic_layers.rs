@@ -7,9 +7,9 @@ use super::{PX_NO_NODE, px_logic_op, px_model, px_node, px_status, px_t_norm};
 use crate::graph::NodeId;
 use crate::graph::ops::{Logic, PowerMean};
 
-/// Adds a layer that applies px_logic to the nodes `a` and `b`, which have the same shape. `b` is PX_NO_NODE
-/// for PX_LOGIC_NOT. Explanations use px_logic_lrp for this layer, with the stabilizer from their options.
-/// The model's dtype must not be f64.
+/// Adds a layer that applies px_logic to the nodes `a` and `b`, which have the same shape. `b` is
+/// PX_NO_NODE for PX_LOGIC_NOT. Explanations use px_logic_lrp for this layer, with the stabilizer
+/// from their options. The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_logic(
     model: *mut px_model,
@@ -27,9 +27,9 @@ pub extern "C" fn px_model_logic(
     })
 }
 
-/// Adds a layer that applies px_power_mean along `axis`, which the result keeps with size 1. `axis` must not
-/// be 0, the batch axis. Explanations use px_power_mean_lrp for this layer. The model's dtype must not be
-/// f64.
+/// Adds a layer that applies px_power_mean along `axis`, which the result keeps with size 1. `axis`
+/// must not be 0, the batch axis. Explanations use px_power_mean_lrp for this layer. The model's
+/// dtype must not be f64.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_power_mean(
     model: *mut px_model,

@@ -9,9 +9,9 @@ use crate::ops::loss::*;
 /// The target class that a model's cross entropy ignores, as in PyTorch.
 pub const PX_IGNORE_INDEX: i64 = -100;
 
-/// Computes half the sum of `(prediction - target)^2`, divided by the size of the first axis. The loss is 0
-/// if that axis is empty. This differs from PyTorch's default, the mean over all elements: it equals that
-/// mean times half the number of elements in a sample.
+/// Computes half the sum of `(prediction - target)^2`, divided by the size of the first axis. The
+/// loss is 0 if that axis is empty. This differs from PyTorch's default, the mean over all elements:
+/// it equals that mean times half the number of elements in a sample.
 ///
 /// `loss` is a single element of any float dtype. `gradient` receives the gradient with respect to
 /// `prediction`, and may overwrite `prediction`. Either output may be NULL.
@@ -28,8 +28,8 @@ pub extern "C" fn px_mse_loss(
     })
 }
 
-/// Computes the binary cross entropy between `sigmoid(prediction)` and the probabilities in `target`,
-/// averaged over all elements. `loss` and `gradient` work as in px_mse_loss.
+/// Computes the binary cross entropy between `sigmoid(prediction)` and the probabilities in
+/// `target`, averaged over all elements. `loss` and `gradient` work as in px_mse_loss.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_bce_with_logits(
     device: *mut px_device,
@@ -60,12 +60,13 @@ fn pointwise_loss(
 }
 
 /// Computes the softmax over the last axis of `logits` and the negative log-likelihood, in one pass.
-/// `targets` holds an integer class for each row. A row whose class is `ignore_index` has a loss and a
-/// gradient of 0. Fails with PX_ERROR_DATA if any other class is out of range.
+/// `targets` holds an integer class for each row. A row whose class is `ignore_index` has a loss and
+/// a gradient of 0. Fails with PX_ERROR_DATA if any other class is out of range.
 ///
-/// Each output may be NULL. `loss` is a single element, which receives the mean over the rows that are not
-/// ignored, or 0 if all are ignored. `row_losses` has one element per row. Both may have any float dtype.
-/// `gradient` receives the gradient of `loss`. Either `probabilities` or `gradient` may overwrite `logits`.
+/// Each output may be NULL. `loss` is a single element, which receives the mean over the rows that
+/// are not ignored, or 0 if all are ignored. `row_losses` has one element per row. Both may have any
+/// float dtype. `gradient` receives the gradient of `loss`. Either `probabilities` or `gradient` may
+/// overwrite `logits`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_cross_entropy(
     device: *mut px_device,
@@ -96,9 +97,9 @@ pub extern "C" fn px_cross_entropy(
     })
 }
 
-/// Computes the gradient of `sum(row_gradients * row_losses)` with respect to `logits`, where the row losses
-/// are those of px_cross_entropy. `row_gradients` has one value per row, in any float dtype. Supports
-/// in-place operation.
+/// Computes the gradient of `sum(row_gradients * row_losses)` with respect to `logits`, where the
+/// row losses are those of px_cross_entropy. `row_gradients` has one value per row, in any float
+/// dtype. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_cross_entropy_backward(
     device: *mut px_device,

@@ -13,17 +13,18 @@ const MAX_CLASS_WEIGHTS: usize = 1 << 19;
 /// How the terms of a loss are reduced to one number: a PX_REDUCTION_ constant.
 pub type px_reduction = u32;
 
-/// The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors, averaged over the
-/// batch.
+/// The mean, except that PX_LOSS_MSE is half the sum of each sample's squared errors, averaged over
+/// the batch.
 pub const PX_REDUCTION_DEFAULT: px_reduction = 0;
 /// The mean as PyTorch computes it, also for PX_LOSS_MSE.
 pub const PX_REDUCTION_MEAN: px_reduction = 1;
-/// The sum over the batch, as in PyTorch. An evaluation returns the sum over all its rows. A fit reports the
-/// mean of its batches' sums. Gradients are still averaged across accumulation steps and across ranks.
+/// The sum over the batch, as in PyTorch. An evaluation returns the sum over all its rows. A fit
+/// reports the mean of its batches' sums. Gradients are still averaged across accumulation steps and
+/// across ranks.
 pub const PX_REDUCTION_SUM: px_reduction = 2;
 
-/// The options of a loss. Setting an option that does not apply to the loss is an error when the loss is
-/// used.
+/// The options of a loss. Setting an option that does not apply to the loss is an error when the
+/// loss is used.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_loss_options {
@@ -32,9 +33,9 @@ pub struct px_loss_options {
     pub reduction: px_reduction,
     /// Reserved. Must be 0.
     pub reserved: u32,
-    /// A weight for each class, like PyTorch's `weight`. The mean of a cross entropy with integer targets is
-    /// then divided by the sum of the targets' weights. For PX_LOSS_BCE_WITH_LOGITS, there is a weight for
-    /// each label. Default: none.
+    /// A weight for each class, like PyTorch's `weight`. The mean of a cross entropy with integer
+    /// targets is then divided by the sum of the targets' weights. For PX_LOSS_BCE_WITH_LOGITS,
+    /// there is a weight for each label. Default: none.
     pub class_weights: *const f64,
     pub class_weight_count: usize,
     /// The fraction of each cross entropy target that is spread evenly over all classes. Default: 0.
@@ -92,10 +93,10 @@ pub unsafe extern "C" fn px_model_set_loss_options(
     })
 }
 
-/// Sets the `loss`, its `weight` and its options for the output at `index`. PX_LOSS_PER_OUTPUT is the
-/// weighted sum of these losses. A `weight` of 0 removes the output's loss, so that the output takes no
-/// targets. Clones and checkpoints keep the losses. Fails with PX_ERROR_UNSUPPORTED for the reinforcement
-/// learning losses.
+/// Sets the `loss`, its `weight` and its options for the output at `index`. PX_LOSS_PER_OUTPUT is
+/// the weighted sum of these losses. A `weight` of 0 removes the output's loss, so that the output
+/// takes no targets. Clones and checkpoints keep the losses. Fails with PX_ERROR_UNSUPPORTED for the
+/// reinforcement learning losses.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_output_loss(
     model: *mut px_model,

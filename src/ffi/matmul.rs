@@ -78,13 +78,14 @@ pub extern "C" fn px_blas_free(blas: *mut px_blas) -> px_status {
     guard("px_blas_free", || handles::free("blas", blas))
 }
 
-/// Computes the matrix product `c = alpha * a b + beta * c`. `a` has shape (..., m, k), `b` has shape
-/// (..., k, n), and `c` has shape (..., m, n). The leading axes are batch axes, and broadcast. To transpose a
-/// matrix, pass a transposed view. If `beta` is 0, `c` is not read. If `alpha` is 0, `a` and `b` are not
-/// read.
+/// Computes the matrix product `c = alpha * a b + beta * c`. `a` has shape (..., m, k), `b` has
+/// shape (..., k, n), and `c` has shape (..., m, n). The leading axes are batch axes, and broadcast.
+/// To transpose a matrix, pass a transposed view. If `beta` is 0, `c` is not read. If `alpha` is 0,
+/// `a` and `b` are not read.
 ///
-/// The tensors hold floats or integers. For integers, the dtype of `c` must represent `alpha` and `beta`
-/// exactly. `c` may be f32 if `a` and `b` are half precision, and i32 if they are 8-bit integers.
+/// The tensors hold floats or integers. For integers, the dtype of `c` must represent `alpha` and
+/// `beta` exactly. `c` may be f32 if `a` and `b` are half precision, and i32 if they are 8-bit
+/// integers.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_gemm(
     blas: *mut px_blas,
@@ -112,10 +113,10 @@ pub extern "C" fn px_blas_gemm(
     })
 }
 
-/// Computes the dot product of `x` and `y`, which are float or integer tensors of the same shape. `out` is a
-/// single element of their dtype, or of a wider dtype of the same category. Floats are multiplied and summed
-/// in the precision in which the inputs' dtype is computed, whatever the dtype of `out`. The same holds for
-/// px_blas_nrm2.
+/// Computes the dot product of `x` and `y`, which are float or integer tensors of the same shape.
+/// `out` is a single element of their dtype, or of a wider dtype of the same category. Floats are
+/// multiplied and summed in the precision in which the inputs' dtype is computed, whatever the dtype
+/// of `out`. The same holds for px_blas_nrm2.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_dot(
     blas: *mut px_blas,
@@ -126,9 +127,9 @@ pub extern "C" fn px_blas_dot(
     guard("px_blas_dot", || run_op!(blas.device, Dot {}, x, y, out))
 }
 
-/// Computes the Euclidean norm of all elements of the float tensor `x`. The result is correct even if the
-/// squares overflow or underflow. `out` is a single element of the dtype of `x`, or of f32 or f64 if that is
-/// wider.
+/// Computes the Euclidean norm of all elements of the float tensor `x`. The result is correct even
+/// if the squares overflow or underflow. `out` is a single element of the dtype of `x`, or of f32 or
+/// f64 if that is wider.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_blas_nrm2(
     blas: *mut px_blas,
@@ -159,14 +160,14 @@ pub extern "C" fn px_blas_scal(blas: *mut px_blas, alpha: f64, x: Option<&px_ten
     })
 }
 
-/// Computes a dense layer in one pass: `out = activation(x weight^T + bias)`. All tensors hold floats. `x`
-/// has shape (..., inputs), `weight` (outputs, inputs), `bias` (outputs) and `out` (..., outputs). `bias` may
-/// be NULL, and may be f32 if `x` is half precision. `preactivation` receives the activation's input, and may
-/// be NULL.
+/// Computes a dense layer in one pass: `out = activation(x weight^T + bias)`. All tensors hold
+/// floats. `x` has shape (..., inputs), `weight` (outputs, inputs), `bias` (outputs) and `out` (...,
+/// outputs). `bias` may be NULL, and may be f32 if `x` is half precision. `preactivation` receives
+/// the activation's input, and may be NULL.
 ///
-/// `weight` may be f8e4m3 if `x` is f32, f16, bf16 or f8e4m3. If `x` is f8e4m3, `out` is f32, f16 or bf16.
-/// The values of an f8e4m3 `x` or `weight` are multiplied by `x_scale` or `weight_scale`, each a single f32.
-/// A scale of NULL means 1, and the scale must be NULL for every other dtype.
+/// `weight` may be f8e4m3 if `x` is f32, f16, bf16 or f8e4m3. If `x` is f8e4m3, `out` is f32, f16 or
+/// bf16. The values of an f8e4m3 `x` or `weight` are multiplied by `x_scale` or `weight_scale`, each
+/// a single f32. A scale of NULL means 1, and the scale must be NULL for every other dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_linear(
     device: *mut px_device,
@@ -196,10 +197,10 @@ pub extern "C" fn px_linear(
     })
 }
 
-/// Computes the gradients of px_linear. `preactivation` and `y` are the two outputs of the forward pass, and
-/// are required in the same cases as `x` and `y` in px_unary_backward. Each of `dx`, `dweight` and `dbias`
-/// may be NULL. `dweight` and `dbias` may be f32 if `x` is half precision. With an activation, the call needs
-/// a temporary of the size of `dy`.
+/// Computes the gradients of px_linear. `preactivation` and `y` are the two outputs of the forward
+/// pass, and are required in the same cases as `x` and `y` in px_unary_backward. Each of `dx`,
+/// `dweight` and `dbias` may be NULL. `dweight` and `dbias` may be f32 if `x` is half precision.
+/// With an activation, the call needs a temporary of the size of `dy`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_linear_backward(
     device: *mut px_device,

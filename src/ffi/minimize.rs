@@ -9,9 +9,9 @@ use super::tensor::lend;
 use super::{px_optimizer, px_status, px_stop_reason, px_tensor};
 use crate::optim::{Limits, Point, Problem};
 
-/// Evaluates an objective at `parameters`: it stores the loss in `*loss`, and overwrites `gradient`. Both
-/// tensors are borrowed for the duration of the callback. Outside its domain, an objective may store a loss
-/// that is not finite, and L-BFGS then backtracks.
+/// Evaluates an objective at `parameters`: it stores the loss in `*loss`, and overwrites `gradient`.
+/// Both tensors are borrowed for the duration of the callback. Outside its domain, an objective may
+/// store a loss that is not finite, and L-BFGS then backtracks.
 pub type px_objective_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -25,7 +25,8 @@ pub type px_objective_callback = Option<
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_iteration {
-    /// The caller sets this to the size of the struct in the first entry of an array, and it applies to all.
+    /// The caller sets this to the size of the struct in the first entry of an array, and it applies
+    /// to all.
     pub struct_size: usize,
     pub loss: f64,
     pub gradient_norm: f64,
@@ -44,11 +45,11 @@ pub struct px_minimize_options {
     pub max_evaluations: u64,
     /// The minimization stops when the gradient's norm is at most this value. Default: 1e-7.
     pub gradient_tolerance: f64,
-    /// The minimization stops when an iteration changes the loss by less than this fraction of the loss.
-    /// Default: 0.
+    /// The minimization stops when an iteration changes the loss by less than this fraction of the
+    /// loss. Default: 0.
     pub loss_tolerance: f64,
-    /// An array of `history_capacity` entries that receives the starting point and then each iteration.
-    /// Default: NULL.
+    /// An array of `history_capacity` entries that receives the starting point and then each
+    /// iteration. Default: NULL.
     pub history: *mut px_iteration,
     pub history_capacity: usize,
 }
@@ -96,13 +97,13 @@ pub unsafe extern "C" fn px_minimize_options_init(
     })
 }
 
-/// Minimizes `objective` with the optimizer, which may use any method. `parameters` is a float tensor of any
-/// shape that holds the starting point, and is updated in place. `result` may be NULL. A later call continues
-/// from the optimizer's state.
+/// Minimizes `objective` with the optimizer, which may use any method. `parameters` is a float
+/// tensor of any shape that holds the starting point, and is updated in place. `result` may be NULL.
+/// A later call continues from the optimizer's state.
 ///
-/// Fails with PX_ERROR_DATA if a loss or gradient is not finite, except at a trial point of the L-BFGS line
-/// search. L-BFGS never leaves the parameters at a worse point than the starting point, even if the callback
-/// fails.
+/// Fails with PX_ERROR_DATA if a loss or gradient is not finite, except at a trial point of the
+/// L-BFGS line search. L-BFGS never leaves the parameters at a worse point than the starting point,
+/// even if the callback fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_minimize(
     optimizer: *mut px_optimizer,

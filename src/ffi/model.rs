@@ -20,9 +20,10 @@ use crate::graph::{Graph, NodeId};
 use crate::memory::{Region, Tensor};
 use crate::model::Model;
 
-/// A graph of layers and its parameters, on one device. Each parameter is initialized by the first call that
-/// needs it. You can add layers and change the outputs even after a model has been used or loaded, and it
-/// keeps its existing parameters. Any thread may use a model, and concurrent calls run one at a time.
+/// A graph of layers and its parameters, on one device. Each parameter is initialized by the first
+/// call that needs it. You can add layers and change the outputs even after a model has been used or
+/// loaded, and it keeps its existing parameters. Any thread may use a model, and concurrent calls
+/// run one at a time.
 pub struct px_model;
 
 impl Handle for px_model {
@@ -52,20 +53,21 @@ impl std::ops::Deref for OpenModel {
     }
 }
 
-/// The precision in which a model computes: a PX_PRECISION_ constant. All but full precision require f32
-/// parameters. The parameters and their gradient then stay in f32.
+/// The precision in which a model computes: a PX_PRECISION_ constant. All but full precision require
+/// f32 parameters. The parameters and their gradient then stay in f32.
 pub type px_precision = u32;
 
 /// Computes in the model's dtype.
 pub const PX_PRECISION_FULL: px_precision = 0;
 /// Dense layers and convolutions multiply as with PX_MATH_TF32.
 pub const PX_PRECISION_TF32: px_precision = 1;
-/// Mixed precision with bf16. The activations are bf16, and so is a working copy of the parameters, which is
-/// refreshed whenever they may have changed. Sums are accumulated in f32, and custom ops receive f32.
+/// Mixed precision with bf16. The activations are bf16, and so is a working copy of the parameters,
+/// which is refreshed whenever they may have changed. Sums are accumulated in f32, and custom ops
+/// receive f32.
 pub const PX_PRECISION_BF16: px_precision = 2;
-/// Mixed precision as for bf16, but with f16 and dynamic loss scaling. The loss is multiplied by a scale, and
-/// the gradients are divided by it. If a gradient overflows, the update is skipped and the scale is halved.
-/// The scale starts at 65536, and doubles after 2000 successful updates.
+/// Mixed precision as for bf16, but with f16 and dynamic loss scaling. The loss is multiplied by a
+/// scale, and the gradients are divided by it. If a gradient overflows, the update is skipped and
+/// the scale is halved. The scale starts at 65536, and doubles after 2000 successful updates.
 pub const PX_PRECISION_F16: px_precision = 3;
 
 /// The options of a new model.
@@ -75,8 +77,8 @@ pub struct px_model_options {
     pub struct_size: usize,
     /// The seed for the initial weights, the shuffling and the dropout masks. Default: 0.
     pub seed: u64,
-    /// The float dtype of the parameters. The activations have this dtype too, unless `precision` says
-    /// otherwise. Default: PX_DTYPE_F32.
+    /// The float dtype of the parameters. The activations have this dtype too, unless `precision`
+    /// says otherwise. Default: PX_DTYPE_F32.
     pub dtype: px_dtype,
     /// The precision in which the model computes. Default: PX_PRECISION_FULL.
     pub precision: px_precision,
@@ -84,8 +86,9 @@ pub struct px_model_options {
     pub flags: u64,
 }
 
-/// A flag of px_model_options: turns off the fusion of several layers into one kernel. The model runs more
-/// slowly, but a profile then shows the ops of each layer. Clones keep the flag, but checkpoints do not.
+/// A flag of px_model_options: turns off the fusion of several layers into one kernel. The model
+/// runs more slowly, but a profile then shows the ops of each layer. Clones keep the flag, but
+/// checkpoints do not.
 pub const PX_MODEL_NO_FUSION: u64 = 1;
 
 const DEFAULTS: px_model_options = px_model_options {
@@ -108,11 +111,12 @@ pub struct px_model_summary {
     pub output_count: usize,
     /// The number of named parameter tensors, which px_model_parameter_name lists.
     pub parameter_count: usize,
-    /// The total number of elements in all parameters, which is the length of the flat parameter vector.
+    /// The total number of elements in all parameters, which is the length of the flat parameter
+    /// vector.
     pub weight_count: usize,
 
-    /// The number of execution plans compiled so far. A plan is compiled for each new combination of pass and
-    /// shapes, and again if it was evicted from the cache.
+    /// The number of execution plans compiled so far. A plan is compiled for each new combination of
+    /// pass and shapes, and again if it was evicted from the cache.
     pub plans_compiled: u64,
     /// The current loss scale with PX_PRECISION_F16, and 1 otherwise.
     pub loss_scale: f64,
@@ -155,8 +159,8 @@ pub unsafe extern "C" fn px_model_create(
     })
 }
 
-/// Sets the precision in which the model computes from now on. A forward pass that is waiting for its
-/// backward pass is discarded.
+/// Sets the precision in which the model computes from now on. A forward pass that is waiting for
+/// its backward pass is discarded.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_set_precision(
     model: *mut px_model,
@@ -173,8 +177,8 @@ pub extern "C" fn px_model_free(model: *mut px_model) -> px_status {
     guard("px_model_free", || handles::free("model", model))
 }
 
-/// Creates an independent copy of a model on `device`, which may be any device. The copy has the same
-/// parameters and random state.
+/// Creates an independent copy of a model on `device`, which may be any device. The copy has the
+/// same parameters and random state.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_clone(
     model: *mut px_model,
@@ -186,9 +190,9 @@ pub extern "C" fn px_model_clone(
     })
 }
 
-/// Copies the parameters of `source` into the model. `source` must have the same parameter shapes, but may be
-/// on any device, have any dtype, and be in the middle of a fit. The copy is atomic with respect to the
-/// predictions and training steps of both models.
+/// Copies the parameters of `source` into the model. `source` must have the same parameter shapes,
+/// but may be on any device, have any dtype, and be in the middle of a fit. The copy is atomic with
+/// respect to the predictions and training steps of both models.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_copy_parameters(
     model: *mut px_model,
@@ -199,10 +203,10 @@ pub extern "C" fn px_model_copy_parameters(
     })
 }
 
-/// Moves the parameters of the model, typically a target network, toward those of `source` by applying
-/// px_polyak_blend with `tau`. Running statistics and frozen parameters are included. `source` must have the
-/// same parameter shapes, and be on the same device. The update is atomic with respect to the predictions and
-/// training steps of both models.
+/// Moves the parameters of the model, typically a target network, toward those of `source` by
+/// applying px_polyak_blend with `tau`. Running statistics and frozen parameters are included.
+/// `source` must have the same parameter shapes, and be on the same device. The update is atomic
+/// with respect to the predictions and training steps of both models.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_polyak_blend(
     model: *mut px_model,
@@ -214,9 +218,9 @@ pub extern "C" fn px_model_polyak_blend(
     })
 }
 
-/// Sets the options of PX_LOSS_DQN, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO. Passing NULL restores the
-/// defaults. Clones and checkpoints keep the options, and changing them between steps does not compile a new
-/// plan.
+/// Sets the options of PX_LOSS_DQN, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO. Passing NULL restores
+/// the defaults. Clones and checkpoints keep the options, and changing them between steps does not
+/// compile a new plan.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_set_rl_loss_options(
     model: *mut px_model,
@@ -258,19 +262,20 @@ pub unsafe extern "C" fn px_model_summarize(
     })
 }
 
-/// Returns views of one parameter and of its gradient, in `values` and `gradient`. Either output may be NULL.
-/// `name` is a parameter's name, such as "hidden.weight", whose shape is (units, inputs). If `name` is NULL,
-/// the views are flat vectors of all parameters, concatenated in the order of their layers. You may read and
-/// write the views between other calls on the model. Their buffers belong to the model, so do not free them.
+/// Returns views of one parameter and of its gradient, in `values` and `gradient`. Either output may
+/// be NULL. `name` is a parameter's name, such as "hidden.weight", whose shape is (units, inputs).
+/// If `name` is NULL, the views are flat vectors of all parameters, concatenated in the order of
+/// their layers. You may read and write the views between other calls on the model. Their buffers
+/// belong to the model, so do not free them.
 ///
-/// If you only need to read a parameter, prefer px_model_read_parameter. Before every call, the model must
-/// assume that a viewed parameter has changed. Also, once any gradient is viewed, gradient memory is
-/// allocated for frozen parameters too.
+/// If you only need to read a parameter, prefer px_model_read_parameter. Before every call, the
+/// model must assume that a viewed parameter has changed. Also, once any gradient is viewed,
+/// gradient memory is allocated for frozen parameters too.
 ///
-/// Two events invalidate earlier views, and using such a view fails with PX_ERROR_HANDLE. Adding parameters
-/// invalidates the views of the gradient. Viewing the flat values invalidates earlier views of the values if
-/// the parameters were stored in several blocks, as they are after parameters are added to a model that has
-/// been used, and with PX_PRETRAINED_KEEP_MAPPED.
+/// Two events invalidate earlier views, and using such a view fails with PX_ERROR_HANDLE. Adding
+/// parameters invalidates the views of the gradient. Viewing the flat values invalidates earlier
+/// views of the values if the parameters were stored in several blocks, as they are after parameters
+/// are added to a model that has been used, and with PX_PRETRAINED_KEEP_MAPPED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_parameters(
     model: *mut px_model,
@@ -292,9 +297,10 @@ pub unsafe extern "C" fn px_model_parameters(
     })
 }
 
-/// Copies the parameter `name` into `out`. If `name` is NULL, it copies the flat vector of all parameters.
-/// `out` has the parameter's shape, and may have any float dtype and be on any device. px_model_find_node and
-/// px_model_node_shape give that shape. Unlike a view, a copy does not slow down later calls.
+/// Copies the parameter `name` into `out`. If `name` is NULL, it copies the flat vector of all
+/// parameters. `out` has the parameter's shape, and may have any float dtype and be on any device.
+/// px_model_find_node and px_model_node_shape give that shape. Unlike a view, a copy does not slow
+/// down later calls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_read_parameter(
     model: *mut px_model,
@@ -309,8 +315,8 @@ pub unsafe extern "C" fn px_model_read_parameter(
     })
 }
 
-/// Returns the name of the parameter at `index`, in the order of the flat parameter vector. The string is
-/// valid as long as the model is.
+/// Returns the name of the parameter at `index`, in the order of the flat parameter vector. The
+/// string is valid as long as the model is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_parameter_name(
     model: *mut px_model,
@@ -335,10 +341,10 @@ pub extern "C" fn px_model_parameter_name(
     })
 }
 
-/// Freezes or unfreezes parameters. If `frozen` is 1, training steps leave them unchanged, and if `frozen` is
-/// 0, they are trained again. `name` is the name of a parameter or of a layer, or NULL for all parameters. A
-/// frozen parameter's gradient is 0, and takes no time or memory. An optimizer keeps state only for the
-/// parameters that it has trained.
+/// Freezes or unfreezes parameters. If `frozen` is 1, training steps leave them unchanged, and if
+/// `frozen` is 0, they are trained again. `name` is the name of a parameter or of a layer, or NULL
+/// for all parameters. A frozen parameter's gradient is 0, and takes no time or memory. An optimizer
+/// keeps state only for the parameters that it has trained.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_freeze(
     model: *mut px_model,

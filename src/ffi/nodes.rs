@@ -9,10 +9,11 @@ use super::model::open_model;
 use super::{px_model, px_node, px_status, px_tensor};
 use crate::graph::NodeId;
 
-/// Finds a node by its `name`, so that you can use it as the input of further layers or in an explanation. A
-/// layer's name gives the node that was returned when the layer was added, and a parameter's name gives the
-/// parameter's node. A model that was loaded from a folder also has the names of its modules, such as
-/// "model.norm", "layer4" or "global_pool". Fails with PX_ERROR_NOT_FOUND if no node has that name.
+/// Finds a node by its `name`, so that you can use it as the input of further layers or in an
+/// explanation. A layer's name gives the node that was returned when the layer was added, and a
+/// parameter's name gives the parameter's node. A model that was loaded from a folder also has the
+/// names of its modules, such as "model.norm", "layer4" or "global_pool". Fails with
+/// PX_ERROR_NOT_FOUND if no node has that name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_find_node(
     model: *mut px_model,
@@ -28,8 +29,8 @@ pub unsafe extern "C" fn px_model_find_node(
     })
 }
 
-/// Gives `node` a `name` of 1 to 255 bytes, which must not have been given to another node. Error messages,
-/// px_model_describe and px_model_find_node then use the name, and checkpoints keep it.
+/// Gives `node` a `name` of 1 to 255 bytes, which must not have been given to another node. Error
+/// messages, px_model_describe and px_model_find_node then use the name, and checkpoints keep it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_name_node(
     model: *mut px_model,
@@ -42,8 +43,8 @@ pub unsafe extern "C" fn px_model_name_node(
     })
 }
 
-/// Returns the dtype, rank and shape of `node`, as a tensor without a buffer. A variable axis has the size
-/// -1. px_model_infer_shapes gives the sizes for specific inputs.
+/// Returns the dtype, rank and shape of `node`, as a tensor without a buffer. A variable axis has
+/// the size -1. px_model_infer_shapes gives the sizes for specific inputs.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_node_shape(
     model: *mut px_model,
@@ -64,11 +65,12 @@ pub extern "C" fn px_model_node_shape(
     })
 }
 
-/// Returns a human-readable table of the model's layers. Each row has a node's number, name, kind, input
-/// nodes, dtype, shape and number of weights.
+/// Returns a human-readable table of the model's layers. Each row has a node's number, name, kind,
+/// input nodes, dtype, shape and number of weights.
 ///
-/// `bytes` receives the length of the text, and `text` receives the text with a terminating 0. To query only
-/// the length, pass NULL and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too small.
+/// `bytes` receives the length of the text, and `text` receives the text with a terminating 0. To
+/// query only the length, pass NULL and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity`
+/// is too small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_describe(
     model: *mut px_model,

@@ -6,11 +6,12 @@ use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::ops::norm::{LayerNorm, LayerNormBackward, Residual};
 
 /// Applies layer normalization over the last axis of the float tensor `x`:
-/// `out = (x - mean) * rstd * weight + bias`, where `rstd = 1 / sqrt(variance + eps)`. Supports in-place
-/// operation.
+/// `out = (x - mean) * rstd * weight + bias`, where `rstd = 1 / sqrt(variance + eps)`. Supports
+/// in-place operation.
 ///
-/// `weight` and `bias` are vectors with the length of that axis, and may be f32 if `x` is half precision.
-/// `mean` and `rstd` receive one value per row, in any float dtype. Each of these four may be NULL.
+/// `weight` and `bias` are vectors with the length of that axis, and may be f32 if `x` is half
+/// precision. `mean` and `rstd` receive one value per row, in any float dtype. Each of these four
+/// may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_layer_norm(
     device: *mut px_device,
@@ -38,8 +39,9 @@ pub extern "C" fn px_layer_norm(
     })
 }
 
-/// Computes the gradients of px_layer_norm from the `mean` and `rstd` that it wrote. `weight` and each output
-/// may be NULL. `dweight` and `dbias` may be f32 if `x` is half precision. `dx` supports in-place operation.
+/// Computes the gradients of px_layer_norm from the `mean` and `rstd` that it wrote. `weight` and
+/// each output may be NULL. `dweight` and `dbias` may be f32 if `x` is half precision. `dx` supports
+/// in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_layer_norm_backward(
     device: *mut px_device,
@@ -129,9 +131,9 @@ pub extern "C" fn px_rms_norm_backward(
 }
 
 /// Computes `sum = x + residual` and applies px_layer_norm to `sum`, in one pass. The results are
-/// bit-identical to those of two separate calls. `sum` and `out` may each overwrite either input. For the
-/// backward pass, call px_layer_norm_backward on `sum` and accumulate into the gradient of `sum`, which is
-/// then the gradient of both inputs.
+/// bit-identical to those of two separate calls. `sum` and `out` may each overwrite either input.
+/// For the backward pass, call px_layer_norm_backward on `sum` and accumulate into the gradient of
+/// `sum`, which is then the gradient of both inputs.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_add_layer_norm(
     device: *mut px_device,
@@ -164,10 +166,10 @@ pub extern "C" fn px_add_layer_norm(
     })
 }
 
-/// Computes `sum = x + residual` and applies px_rms_norm to `sum`, in one pass. The results are bit-identical
-/// to those of two separate calls. `sum` and `out` may each overwrite either input. For the backward pass,
-/// call px_rms_norm_backward on `sum` and accumulate into the gradient of `sum`, which is then the gradient
-/// of both inputs.
+/// Computes `sum = x + residual` and applies px_rms_norm to `sum`, in one pass. The results are
+/// bit-identical to those of two separate calls. `sum` and `out` may each overwrite either input.
+/// For the backward pass, call px_rms_norm_backward on `sum` and accumulate into the gradient of
+/// `sum`, which is then the gradient of both inputs.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_add_rms_norm(
     device: *mut px_device,

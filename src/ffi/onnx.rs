@@ -8,13 +8,13 @@ use super::model::{give_model, open_model};
 use super::{px_device, px_model, px_status};
 use crate::model::Model;
 
-/// Loads an ONNX file as an ordinary model, which you can run, train, explain and save. The model's inputs
-/// and outputs keep the file's order, names, dtypes and variable axes, and the file's weights become
-/// parameters under the same names. External data must be inside the file's folder. Free the model with
-/// px_model_free.
+/// Loads an ONNX file as an ordinary model, which you can run, train, explain and save. The model's
+/// inputs and outputs keep the file's order, names, dtypes and variable axes, and the file's weights
+/// become parameters under the same names. External data must be inside the file's folder. Free the
+/// model with px_model_free.
 ///
-/// Fails with PX_ERROR_UNSUPPORTED if the file uses unsupported ops, and the message lists all of them. Fails
-/// with PX_ERROR_FORMAT if the file is damaged.
+/// Fails with PX_ERROR_UNSUPPORTED if the file uses unsupported ops, and the message lists all of
+/// them. Fails with PX_ERROR_FORMAT if the file is damaged.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_onnx(
     device: *mut px_device,
@@ -45,10 +45,11 @@ pub unsafe extern "C" fn px_model_load_onnx_bytes(
     })
 }
 
-/// Writes the model to an ONNX file of opset 20, which computes the same predictions. Variable axes stay
-/// variable. Half-precision and quantized weights are written as f32. The file is replaced atomically:
-/// whatever happens, `path` holds either its old content or all of the new. Fails with PX_ERROR_UNSUPPORTED
-/// if ONNX cannot express a layer, such as a custom op, and the message names that layer.
+/// Writes the model to an ONNX file of opset 20, which computes the same predictions. Variable axes
+/// stay variable. Half-precision and quantized weights are written as f32. The file is replaced
+/// atomically: whatever happens, `path` holds either its old content or all of the new. Fails with
+/// PX_ERROR_UNSUPPORTED if ONNX cannot express a layer, such as a custom op, and the message names
+/// that layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_onnx(
     model: *mut px_model,
@@ -60,9 +61,10 @@ pub unsafe extern "C" fn px_model_save_onnx(
     })
 }
 
-/// Returns the names of the ONNX ops that can be loaded, one per line. `text_bytes` receives the length of
-/// the text, and `text` receives the text with a terminating 0. To query only the length, pass NULL for
-/// `text` and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too small.
+/// Returns the names of the ONNX ops that can be loaded, one per line. `text_bytes` receives the
+/// length of the text, and `text` receives the text with a terminating 0. To query only the length,
+/// pass NULL for `text` and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too
+/// small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_onnx_supported_ops(
     text: *mut c_char,
@@ -75,10 +77,11 @@ pub unsafe extern "C" fn px_onnx_supported_ops(
     })
 }
 
-/// Returns the name of the input at `index`. The name comes from the ONNX file or from the call that added
-/// the input, and is otherwise `input_0`, `input_1` and so on. `text_bytes` receives the length of the name,
-/// and `text` receives the name with a terminating 0. To query only the length, pass NULL for `text` and a
-/// `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too small.
+/// Returns the name of the input at `index`. The name comes from the ONNX file or from the call that
+/// added the input, and is otherwise `input_0`, `input_1` and so on. `text_bytes` receives the
+/// length of the name, and `text` receives the name with a terminating 0. To query only the length,
+/// pass NULL for `text` and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too
+/// small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_input_name(
     model: *mut px_model,
@@ -94,8 +97,8 @@ pub unsafe extern "C" fn px_model_input_name(
     })
 }
 
-/// Returns the name of the output at `index`, as px_model_input_name does for an input. Outputs whose nodes
-/// have no name are called `output_0`, `output_1` and so on.
+/// Returns the name of the output at `index`, as px_model_input_name does for an input. Outputs
+/// whose nodes have no name are called `output_0`, `output_1` and so on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_output_name(
     model: *mut px_model,

@@ -12,8 +12,8 @@ use super::{px_device, px_status, px_tensor};
 use crate::base::Result;
 use crate::optim::{Group, Method, Optimizer, Settings};
 
-/// An optimization method and its state. An optimizer is bound to the set of parameters that it is first used
-/// with.
+/// An optimization method and its state. An optimizer is bound to the set of parameters that it is
+/// first used with.
 pub struct px_optimizer;
 
 impl Handle for px_optimizer {
@@ -24,16 +24,17 @@ impl Handle for px_optimizer {
 /// An optimization method: a PX_OPTIMIZER_ constant.
 pub type px_optimizer_method = u32;
 
-/// Full-batch gradient descent: `v = momentum * v - rate * g; w += v`. A fit uses all rows in each step.
+/// Full-batch gradient descent: `v = momentum * v - rate * g; w += v`. A fit uses all rows in each
+/// step.
 pub const PX_OPTIMIZER_GD: px_optimizer_method = 0;
 /// Stochastic gradient descent as in PyTorch: `v = momentum * v + g; w -= rate * v`.
 pub const PX_OPTIMIZER_SGD: px_optimizer_method = 1;
-/// Adam. The bias correction counts the updates of each parameter separately, so a layer can be unfrozen at
-/// any time.
+/// Adam. The bias correction counts the updates of each parameter separately, so a layer can be
+/// unfrozen at any time.
 pub const PX_OPTIMIZER_ADAM: px_optimizer_method = 2;
 pub const PX_OPTIMIZER_ADAMW: px_optimizer_method = 3;
-/// L-BFGS. A line search finds the step size, so the learning rate is ignored, and schedules, clipping,
-/// weight decay and accumulation are errors. A fit uses all rows in each step.
+/// L-BFGS. A line search finds the step size, so the learning rate is ignored, and schedules,
+/// clipping, weight decay and accumulation are errors. A fit uses all rows in each step.
 pub const PX_OPTIMIZER_LBFGS: px_optimizer_method = 4;
 
 /// The line search of L-BFGS: a PX_LINE_SEARCH_ constant.
@@ -75,7 +76,8 @@ pub struct px_optimizer_options {
     pub method: px_optimizer_method,
     /// The line search of L-BFGS. Default: PX_LINE_SEARCH_ARMIJO.
     pub line_search: px_line_search,
-    /// The learning rate, before any schedule. Default: 0.001 for Adam and AdamW, and 0.01 otherwise.
+    /// The learning rate, before any schedule. Default: 0.001 for Adam and AdamW, and 0.01
+    /// otherwise.
     pub learning_rate: f64,
     /// The momentum of GD and SGD. Default: 0.9.
     pub momentum: f64,
@@ -85,30 +87,32 @@ pub struct px_optimizer_options {
     pub beta2: f64,
     /// The term that Adam and AdamW add to the denominator. Default: 1e-8.
     pub eps: f64,
-    /// The weight decay. AdamW shrinks the weights by the fraction `rate * weight_decay`, and the other
-    /// methods add `weight_decay * w` to the gradient. Default: 0.01 for AdamW, and 0 otherwise.
+    /// The weight decay. AdamW shrinks the weights by the fraction `rate * weight_decay`, and the
+    /// other methods add `weight_decay * w` to the gradient. Default: 0.01 for AdamW, and 0
+    /// otherwise.
     pub weight_decay: f64,
     /// A gradient with a larger norm is scaled down to this norm. A value of 0 turns clipping off.
     /// Default: 0.
     pub max_gradient_norm: f64,
-    /// The number of gradients that are averaged for each update. A model's gradients are weighted by their
-    /// number of rows, or of targets that are not ignored, so the update equals that of one large batch.
-    /// Default: 1.
+    /// The number of gradients that are averaged for each update. A model's gradients are weighted
+    /// by their number of rows, or of targets that are not ignored, so the update equals that of one
+    /// large batch. Default: 1.
     pub accumulation_steps: u64,
     /// The number of updates in the linear warm-up. Update `t`, counted from 1, uses the fraction
     /// `t / warmup_steps` of the learning rate, until that fraction reaches 1. Default: 0.
     pub warmup_steps: u64,
-    /// The number of updates, after the warm-up, over which the learning rate falls along a cosine to
-    /// `min_learning_rate`, where it then stays. A value of 0 turns this schedule off. Once a schedule has
-    /// brought the rate to 0, any further fit, minimization or training step of a model fails with
-    /// PX_ERROR_STATE. Default: 0.
+    /// The number of updates, after the warm-up, over which the learning rate falls along a cosine
+    /// to `min_learning_rate`, where it then stays. A value of 0 turns this schedule off. Once a
+    /// schedule has brought the rate to 0, any further fit, minimization or training step of a model
+    /// fails with PX_ERROR_STATE. Default: 0.
     pub cosine_steps: u64,
     /// The learning rate at the end of the cosine schedule. Default: 0.
     pub min_learning_rate: f64,
-    /// The number of epochs between multiplications of the learning rate by `decay_factor`. A value of 0
-    /// turns this schedule off. Default: 0.
+    /// The number of epochs between multiplications of the learning rate by `decay_factor`. A value
+    /// of 0 turns this schedule off. Default: 0.
     pub decay_epochs: u64,
-    /// The factor by which the learning rate is multiplied every `decay_epochs` epochs. Default: 0.1.
+    /// The factor by which the learning rate is multiplied every `decay_epochs` epochs.
+    /// Default: 0.1.
     pub decay_factor: f64,
     /// The number of correction pairs that L-BFGS keeps, from 1 to 1024. Default: 16.
     pub history_size: u64,
@@ -144,8 +148,8 @@ pub unsafe extern "C" fn px_optimizer_options_init(
     })
 }
 
-/// Creates an optimizer on `device`. If `options` is NULL, the method is Adam. Free the optimizer with
-/// px_optimizer_free.
+/// Creates an optimizer on `device`. If `options` is NULL, the method is Adam. Free the optimizer
+/// with px_optimizer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_create(
     device: *mut px_device,
@@ -171,9 +175,9 @@ pub extern "C" fn px_optimizer_free(optimizer: *mut px_optimizer) -> px_status {
 }
 
 /// Updates `parameters`, a float tensor of any shape, from `gradient` in one pass. With gradient
-/// accumulation, only one call in `accumulation_steps` applies an update. Half-precision parameters get an
-/// f32 master copy, so that small updates are not lost. For a model, use px_model_update, which also respects
-/// frozen parameters.
+/// accumulation, only one call in `accumulation_steps` applies an update. Half-precision parameters
+/// get an f32 master copy, so that small updates are not lost. For a model, use px_model_update,
+/// which also respects frozen parameters.
 ///
 /// Fails with PX_ERROR_DATA, and changes nothing, if the gradient is not finite. Fails with
 /// PX_ERROR_UNSUPPORTED for L-BFGS.
@@ -193,8 +197,8 @@ pub extern "C" fn px_optimizer_step(
     })
 }
 
-/// Counts one epoch for the `decay_epochs` schedule. Call it in your own training loop. A fit counts its
-/// epochs automatically, and a minimization counts each iteration as an epoch.
+/// Counts one epoch for the `decay_epochs` schedule. Call it in your own training loop. A fit counts
+/// its epochs automatically, and a minimization counts each iteration as an epoch.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_end_epoch(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_end_epoch", || {
@@ -205,8 +209,8 @@ pub extern "C" fn px_optimizer_end_epoch(optimizer: *mut px_optimizer) -> px_sta
     })
 }
 
-/// Sets the base learning rate to `learning_rate`. The schedules still apply on top of it. A fit's callback
-/// may call this function.
+/// Sets the base learning rate to `learning_rate`. The schedules still apply on top of it. A fit's
+/// callback may call this function.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_set_learning_rate(
     optimizer: *mut px_optimizer,
@@ -217,15 +221,15 @@ pub extern "C" fn px_optimizer_set_learning_rate(
     })
 }
 
-/// Defines a parameter group: the model's parameters that match `pattern` get their own learning rate and
-/// `weight_decay`. Their learning rate is the optimizer's scheduled rate times `rate_factor`. The pattern
-/// must match whole dot-separated parts of a name, and `*` matches any text. Examples are "bias",
-/// "classifier", "encoder.layer.0" and "*norm*". If several patterns match a parameter, the one that was set
-/// last applies. An optimizer can have up to 1024 groups.
+/// Defines a parameter group: the model's parameters that match `pattern` get their own learning
+/// rate and `weight_decay`. Their learning rate is the optimizer's scheduled rate times
+/// `rate_factor`. The pattern must match whole dot-separated parts of a name, and `*` matches any
+/// text. Examples are "bias", "classifier", "encoder.layer.0" and "*norm*". If several patterns
+/// match a parameter, the one that was set last applies. An optimizer can have up to 1024 groups.
 ///
-/// If a pattern matches no parameter, the next step or fit fails with PX_ERROR_NOT_FOUND before it changes
-/// anything. Groups rely on a model's parameter names, so px_optimizer_step and px_optimizer_minimize reject
-/// them. L-BFGS rejects them too. Checkpoints keep the groups.
+/// If a pattern matches no parameter, the next step or fit fails with PX_ERROR_NOT_FOUND before it
+/// changes anything. Groups rely on a model's parameter names, so px_optimizer_step and
+/// px_optimizer_minimize reject them. L-BFGS rejects them too. Checkpoints keep the groups.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_set_group(
     optimizer: *mut px_optimizer,
@@ -241,8 +245,8 @@ pub unsafe extern "C" fn px_optimizer_set_group(
     })
 }
 
-/// Removes all parameter groups, so that every parameter uses the optimizer's learning rate and weight decay
-/// again.
+/// Removes all parameter groups, so that every parameter uses the optimizer's learning rate and
+/// weight decay again.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_clear_groups(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_clear_groups", || {
@@ -253,8 +257,8 @@ pub extern "C" fn px_optimizer_clear_groups(optimizer: *mut px_optimizer) -> px_
     })
 }
 
-/// Clears the optimizer's state and counters, so that it can be used with other parameters or objectives. Its
-/// options and parameter groups are kept.
+/// Clears the optimizer's state and counters, so that it can be used with other parameters or
+/// objectives. Its options and parameter groups are kept.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_optimizer_reset(optimizer: *mut px_optimizer) -> px_status {
     guard("px_optimizer_reset", || {
@@ -265,8 +269,8 @@ pub extern "C" fn px_optimizer_reset(optimizer: *mut px_optimizer) -> px_status 
     })
 }
 
-/// Returns the optimizer's progress. The counters cover all calls, including those made before the optimizer
-/// was saved and loaded.
+/// Returns the optimizer's progress. The counters cover all calls, including those made before the
+/// optimizer was saved and loaded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_optimizer_summarize(
     optimizer: *mut px_optimizer,

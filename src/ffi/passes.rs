@@ -13,24 +13,25 @@ use crate::graph::{Batch, Loss, MAX_PORTS, Phase};
 
 use crate::model::PassOptions;
 
-/// A loss function: a PX_LOSS_ constant. The loss applies to the model's first output that holds floats, and
-/// takes one target tensor unless its description says otherwise. px_model_set_loss_options sets its options.
+/// A loss function: a PX_LOSS_ constant. The loss applies to the model's first output that holds
+/// floats, and takes one target tensor unless its description says otherwise.
+/// px_model_set_loss_options sets its options.
 pub type px_loss = u32;
 
-/// The loss of px_mse_loss: half the sum of each sample's squared errors, averaged over the batch. PyTorch's
-/// mse_loss averages over all elements instead. The targets may have any dtype. They have the output's shape,
-/// but may omit a last axis of size 1.
+/// The loss of px_mse_loss: half the sum of each sample's squared errors, averaged over the batch.
+/// PyTorch's mse_loss averages over all elements instead. The targets may have any dtype. They have
+/// the output's shape, but may omit a last axis of size 1.
 pub const PX_LOSS_MSE: px_loss = 0;
-/// The loss of px_cross_entropy, on logits. The targets are integer classes or PX_IGNORE_INDEX. The classes
-/// lie along the output's last axis, unless the output consists of images, as a convolution's does. In that
-/// case the classes are the channels, and the targets have shape (batch, height, width). Float targets with
-/// the output's shape are class probabilities.
+/// The loss of px_cross_entropy, on logits. The targets are integer classes or PX_IGNORE_INDEX. The
+/// classes lie along the output's last axis, unless the output consists of images, as a
+/// convolution's does. In that case the classes are the channels, and the targets have shape
+/// (batch, height, width). Float targets with the output's shape are class probabilities.
 pub const PX_LOSS_CROSS_ENTROPY: px_loss = 1;
 /// The loss of px_bce_with_logits, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_BCE_WITH_LOGITS: px_loss = 2;
-/// The loss of px_dqn_loss. It takes two target tensors: the actions, and the targets for their Q-values. For
-/// this loss, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO, each target tensor has one element per row of the
-/// output, and px_model_set_rl_loss_options sets the options.
+/// The loss of px_dqn_loss. It takes two target tensors: the actions, and the targets for their
+/// Q-values. For this loss, PX_LOSS_POLICY_GRADIENT and PX_LOSS_PPO, each target tensor has one
+/// element per row of the output, and px_model_set_rl_loss_options sets the options.
 pub const PX_LOSS_DQN: px_loss = 3;
 /// The loss of px_policy_gradient_loss. It takes two target tensors: the actions and the returns.
 pub const PX_LOSS_POLICY_GRADIENT: px_loss = 4;
@@ -41,13 +42,13 @@ pub const PX_LOSS_PPO: px_loss = 5;
 pub const PX_LOSS_L1: px_loss = 6;
 /// PyTorch's huber_loss, averaged over all elements, with targets as for PX_LOSS_MSE.
 pub const PX_LOSS_HUBER: px_loss = 7;
-/// The weighted sum of the losses set with px_model_set_output_loss. It takes one target tensor for each
-/// output that has a loss, in the order of the outputs. The reported accuracy is that of the first such
-/// output.
+/// The weighted sum of the losses set with px_model_set_output_loss. It takes one target tensor for
+/// each output that has a loss, in the order of the outputs. The reported accuracy is that of the
+/// first such output.
 pub const PX_LOSS_PER_OUTPUT: px_loss = 8;
 
-/// A flag of passes that compute gradients: layers behave as in a prediction, so dropout is off and batch
-/// norm uses its running statistics.
+/// A flag of passes that compute gradients: layers behave as in a prediction, so dropout is off and
+/// batch norm uses its running statistics.
 pub const PX_PASS_INFERENCE: u64 = 1;
 
 /// The result of px_model_evaluate.
@@ -57,17 +58,17 @@ pub struct px_evaluation {
     /// The caller sets this to the size of the struct.
     pub struct_size: usize,
     pub loss: f64,
-    /// For the cross entropy, the fraction of rows whose largest logit is the target class, not counting
-    /// ignored rows. It is NaN for other losses.
+    /// For the cross entropy, the fraction of rows whose largest logit is the target class, not
+    /// counting ignored rows. It is NaN for other losses.
     pub accuracy: f64,
 }
 
 growable!(px_evaluation: 24);
 
-/// Runs the model in inference mode on a batch of any size, and writes every output. `outputs` may have any
-/// float dtype, and px_model_infer_shapes gives their shapes. All tensors are on the model's device, and have
-/// the batch as their first axis. The first call with a given shape compiles an execution plan. Later calls
-/// with that shape allocate no tensors or workspace.
+/// Runs the model in inference mode on a batch of any size, and writes every output. `outputs` may
+/// have any float dtype, and px_model_infer_shapes gives their shapes. All tensors are on the
+/// model's device, and have the batch as their first axis. The first call with a given shape
+/// compiles an execution plan. Later calls with that shape allocate no tensors or workspace.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_predict(
     model: *mut px_model,
@@ -87,9 +88,9 @@ pub unsafe extern "C" fn px_model_predict(
     })
 }
 
-/// Computes the model's loss and accuracy on `inputs` and `targets`, without changing the model. The data may
-/// have any number of rows. They are processed in batches of limited size, unless the loss normalizes
-/// advantages over all rows.
+/// Computes the model's loss and accuracy on `inputs` and `targets`, without changing the model. The
+/// data may have any number of rows. They are processed in batches of limited size, unless the loss
+/// normalizes advantages over all rows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_evaluate(
     model: *mut px_model,
@@ -118,9 +119,10 @@ pub unsafe extern "C" fn px_model_evaluate(
     })
 }
 
-/// Computes the loss on a batch, and its gradient with respect to the model's parameters. The gradient is
-/// stored in the model according to `mode`, and px_model_parameters gives access to it. `flags` is 0 or
-/// PX_PASS_INFERENCE. `loss_value` receives the loss, and may be NULL to avoid a synchronization.
+/// Computes the loss on a batch, and its gradient with respect to the model's parameters. The
+/// gradient is stored in the model according to `mode`, and px_model_parameters gives access to it.
+/// `flags` is 0 or PX_PASS_INFERENCE. `loss_value` receives the loss, and may be NULL to avoid a
+/// synchronization.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_loss_and_gradient(
     model: *mut px_model,
@@ -148,9 +150,9 @@ pub unsafe extern "C" fn px_model_loss_and_gradient(
     })
 }
 
-/// Runs a forward pass, and keeps what one call of px_model_backward needs, including copies of the inputs.
-/// `inputs` and `outputs` work as in px_model_predict. The pass runs in training mode unless `flags` is
-/// PX_PASS_INFERENCE. Any earlier forward pass is discarded.
+/// Runs a forward pass, and keeps what one call of px_model_backward needs, including copies of the
+/// inputs. `inputs` and `outputs` work as in px_model_predict. The pass runs in training mode unless
+/// `flags` is PX_PASS_INFERENCE. Any earlier forward pass is discarded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_forward(
     model: *mut px_model,
@@ -169,14 +171,14 @@ pub unsafe extern "C" fn px_model_forward(
     })
 }
 
-/// Runs the backward pass for the last call of px_model_forward. `output_gradients` holds the gradient of any
-/// loss with respect to each output. The gradient of the parameters is stored in the model according to
-/// `mode`. Unless `input_gradients` is empty, the call also overwrites its tensors with the gradient of each
-/// input. With f16 precision, a pass that overflows is repeated with a smaller loss scale, as in
-/// px_model_loss_and_gradient.
+/// Runs the backward pass for the last call of px_model_forward. `output_gradients` holds the
+/// gradient of any loss with respect to each output. The gradient of the parameters is stored in the
+/// model according to `mode`. Unless `input_gradients` is empty, the call also overwrites its
+/// tensors with the gradient of each input. With f16 precision, a pass that overflows is repeated
+/// with a smaller loss scale, as in px_model_loss_and_gradient.
 ///
-/// Fails with PX_ERROR_STATE if no forward pass is pending, or if the model has been updated or frozen since
-/// that pass.
+/// Fails with PX_ERROR_STATE if no forward pass is pending, or if the model has been updated or
+/// frozen since that pass.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_backward(
     model: *mut px_model,
@@ -198,10 +200,10 @@ pub unsafe extern "C" fn px_model_backward(
     })
 }
 
-/// Sets whether training steps recompute most activations in the backward pass instead of keeping them, which
-/// is also known as gradient checkpointing. This saves memory at the cost of one more forward pass, and the
-/// results are bit-identical. It is off by default, and does not apply to px_model_forward. Clones keep the
-/// setting, but checkpoints do not.
+/// Sets whether training steps recompute most activations in the backward pass instead of keeping
+/// them, which is also known as gradient checkpointing. This saves memory at the cost of one more
+/// forward pass, and the results are bit-identical. It is off by default, and does not apply to
+/// px_model_forward. Clones keep the setting, but checkpoints do not.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_set_recomputation(
     model: *mut px_model,
@@ -212,19 +214,19 @@ pub extern "C" fn px_model_set_recomputation(
     })
 }
 
-/// Updates the model's parameters from its stored gradient, as px_optimizer_step does with `optimizer`.
-/// Frozen parameters are left unchanged.
+/// Updates the model's parameters from its stored gradient, as px_optimizer_step does with
+/// `optimizer`. Frozen parameters are left unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_update(model: *mut px_model, optimizer: *mut px_optimizer) -> px_status {
     guard("px_model_update", || open_model(model)?.update(&*open_optimizer(optimizer)?))
 }
 
-/// Runs one training step: it computes the gradient on a batch, and updates the model with `optimizer`. With
-/// L-BFGS, the step is one iteration on that batch. `loss_value`, which may be NULL, receives the loss before
-/// the update.
+/// Runs one training step: it computes the gradient on a batch, and updates the model with
+/// `optimizer`. With L-BFGS, the step is one iteration on that batch. `loss_value`, which may be
+/// NULL, receives the loss before the update.
 ///
-/// Fails with PX_ERROR_DATA if the loss or the gradient is not finite, and then changes neither the weights
-/// nor the running statistics. Fails with PX_ERROR_STATE if all parameters are frozen.
+/// Fails with PX_ERROR_DATA if the loss or the gradient is not finite, and then changes neither the
+/// weights nor the running statistics. Fails with PX_ERROR_STATE if all parameters are frozen.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_train_step(
     model: *mut px_model,

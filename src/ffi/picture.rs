@@ -11,9 +11,9 @@ use super::{px_device, px_model, px_status, px_tensor};
 use crate::io::picture;
 
 /// Loads a PNG, JPEG, WebP or BMP image of up to 2^26 pixels, as an RGB tensor of u8 with shape
-/// (height, width, 3). A greyscale image is repeated in all three channels, and the image is rotated upright
-/// according to its EXIF orientation. Transparency and colour profiles are ignored. Free `out->buffer` with
-/// px_buffer_free.
+/// (height, width, 3). A greyscale image is repeated in all three channels, and the image is rotated
+/// upright according to its EXIF orientation. Transparency and colour profiles are ignored. Free
+/// `out->buffer` with px_buffer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_picture_load(
     device: *mut px_device,
@@ -27,10 +27,11 @@ pub unsafe extern "C" fn px_picture_load(
     })
 }
 
-/// Resizes, crops and normalizes `picture` as the model's folder specifies in preprocessor_config.json, or
-/// for a timm model in config.json. `picture` is an image as px_picture_load returns it. `out` is a float
-/// tensor with the shape from px_model_input_shape, with or without the batch axis of size 1. Both are on the
-/// model's device. The call synchronizes the device.
+/// Resizes, crops and normalizes `picture` as the model's folder specifies in
+/// preprocessor_config.json, or for a timm model in config.json. `picture` is an image as
+/// px_picture_load returns it. `out` is a float tensor with the shape from px_model_input_shape,
+/// with or without the batch axis of size 1. Both are on the model's device. The call synchronizes
+/// the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_prepare_picture(
     model: *mut px_model,

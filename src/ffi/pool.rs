@@ -10,8 +10,8 @@ use crate::ops::pool::{Pool, PoolBackward, PoolOp, Pooling};
 /// A kind of pooling: a PX_POOL_ constant.
 pub type px_pool_op = u32;
 
-/// Max pooling, which ignores the padding. NaN counts as the largest value, and ties go to the first element
-/// in row-major order.
+/// Max pooling, which ignores the padding. NaN counts as the largest value, and ties go to the first
+/// element in row-major order.
 pub const PX_POOL_MAX: px_pool_op = 0;
 /// Average pooling, in which the padding counts as zeros.
 pub const PX_POOL_AVERAGE: px_pool_op = 1;
@@ -23,9 +23,9 @@ pub const PX_POOLING_ROUND_UP: u64 = 1;
 /// A pooling flag: the padding does not count toward an average.
 pub const PX_POOLING_SKIP_PADDING: u64 = 2;
 
-/// Applies 2D pooling to each channel of `x`, a float tensor of shape (batch, channels, height, width).
-/// Windows may overlap, and the padding must be less than the kernel size. `flags` is a combination of
-/// PX_POOLING_ flags.
+/// Applies 2D pooling to each channel of `x`, a float tensor of shape
+/// (batch, channels, height, width). Windows may overlap, and the padding must be less than the
+/// kernel size. `flags` is a combination of PX_POOLING_ flags.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_pool2d(
     device: *mut px_device,
@@ -42,8 +42,8 @@ pub unsafe extern "C" fn px_pool2d(
     })
 }
 
-/// Computes the gradient of px_pool2d. Only PX_POOL_MAX needs the input `x`, in which it finds the maxima
-/// again.
+/// Computes the gradient of px_pool2d. Only PX_POOL_MAX needs the input `x`, in which it finds the
+/// maxima again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_pool2d_backward(
     device: *mut px_device,

@@ -17,21 +17,21 @@ use crate::model::{Model, PretrainedOptions};
 pub const PX_PRETRAINED_FROM_SCRATCH: u64 = 1;
 /// A flag of px_pretrained_options: all dropout rates are 0.
 pub const PX_PRETRAINED_NO_DROPOUT: u64 = 2;
-/// A flag of px_pretrained_options: a setting in config.json that transformers or timm would apply, but that
-/// this library does not implement, is ignored instead of being an error. The results may then differ from
-/// those of transformers or timm.
+/// A flag of px_pretrained_options: a setting in config.json that transformers or timm would apply,
+/// but that this library does not implement, is ignored instead of being an error. The results may
+/// then differ from those of transformers or timm.
 pub const PX_PRETRAINED_IGNORE_UNKNOWN: u64 = 4;
-/// A flag of px_pretrained_options: the weight files are memory-mapped instead of read, which saves a copy.
-/// If a file is truncated during the call, the operating system terminates the process.
+/// A flag of px_pretrained_options: the weight files are memory-mapped instead of read, which saves
+/// a copy. If a file is truncated during the call, the operating system terminates the process.
 pub const PX_PRETRAINED_MAP_WEIGHTS: u64 = 8;
-/// A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and layout stays
-/// in its memory-mapped file. Loading then copies nothing, and processes share the memory. Training never
-/// changes the file. Nothing else may rewrite the file in place while the model exists, because the operating
-/// system terminates a process whose mapped file is truncated. Replacing the file, as saving does, or
-/// deleting it is safe.
+/// A flag of px_pretrained_options: on the CPU, a weight that is stored in the model's dtype and
+/// layout stays in its memory-mapped file. Loading then copies nothing, and processes share the
+/// memory. Training never changes the file. Nothing else may rewrite the file in place while the
+/// model exists, because the operating system terminates a process whose mapped file is truncated.
+/// Replacing the file, as saving does, or deleting it is safe.
 pub const PX_PRETRAINED_KEEP_MAPPED: u64 = 16;
-/// A flag of px_pretrained_options: the new head from `classes` classifies each token instead of the whole
-/// text, as in named entity recognition.
+/// A flag of px_pretrained_options: the new head from `classes` classifies each token instead of the
+/// whole text, as in named entity recognition.
 pub const PX_PRETRAINED_CLASSIFY_TOKENS: u64 = 32;
 
 /// The options of px_model_load_pretrained.
@@ -41,16 +41,17 @@ pub struct px_pretrained_options {
     pub struct_size: usize,
     /// The model's seed, as in px_model_options. Default: 0.
     pub seed: u64,
-    /// The dtype to which the weights are cast, as in px_model_options. A half-precision dtype halves the
-    /// memory of a model that only generates. Default: PX_DTYPE_F32.
+    /// The dtype to which the weights are cast, as in px_model_options. A half-precision dtype
+    /// halves the memory of a model that only generates. Default: PX_DTYPE_F32.
     pub dtype: px_dtype,
     /// The precision in which the model computes, as in px_model_options. For training, prefer mixed
     /// precision to a half-precision dtype. Default: PX_PRECISION_FULL.
     pub precision: px_precision,
     /// A combination of PX_PRETRAINED_ flags. Default: 0.
     pub flags: u64,
-    /// If nonzero, a text encoder or an image model gets a new, randomly initialized head with this many
-    /// outputs, for fine-tuning. The head is named "classifier", or "fc" in a model from timm. Default: 0.
+    /// If nonzero, a text encoder or an image model gets a new, randomly initialized head with this
+    /// many outputs, for fine-tuning. The head is named "classifier", or "fc" in a model from timm.
+    /// Default: 0.
     pub classes: i64,
     /// The format to which float matrices are quantized as they are read, with the same result as
     /// px_model_quantize. A new head stays in floats, so that it can be trained.
@@ -85,26 +86,26 @@ pub unsafe extern "C" fn px_pretrained_options_init(
     })
 }
 
-/// Loads a pretrained model from a Hugging Face folder, which holds a config.json and the weights in one or
-/// more safetensors files. `path` may also be a GGUF file, or any part of a split one, with the architecture
-/// llama, qwen2 or qwen3. A GGUF file's quantized weights stay quantized, the file is never memory-mapped,
-/// and the parameters get the names that transformers uses.
+/// Loads a pretrained model from a Hugging Face folder, which holds a config.json and the weights in
+/// one or more safetensors files. `path` may also be a GGUF file, or any part of a split one, with
+/// the architecture llama, qwen2 or qwen3. A GGUF file's quantized weights stay quantized, the file
+/// is never memory-mapped, and the parameters get the names that transformers uses.
 ///
-/// The transformers model types gpt2, llama, mistral, qwen2, qwen3, mamba and rwkv take tokens, and output
-/// logits of shape (batch, length, vocabulary). A ResNet, ResNeXt or Wide ResNet from timm takes images of
-/// any size, and outputs logits of shape (batch, classes). Parameters keep their names, and every dense
-/// weight has shape (outputs, inputs), even in GPT-2.
+/// The transformers model types gpt2, llama, mistral, qwen2, qwen3, mamba and rwkv take tokens, and
+/// output logits of shape (batch, length, vocabulary). A ResNet, ResNeXt or Wide ResNet from timm
+/// takes images of any size, and outputs logits of shape (batch, classes). Parameters keep their
+/// names, and every dense weight has shape (outputs, inputs), even in GPT-2.
 ///
 /// The text encoders bert, distilbert, roberta and xlm-roberta take token ids and a mask, as
-/// px_tokenizer_encode_batch returns them. They also take token types if the model has more than one type.
-/// The image models vit, dinov2 and resnet take images of any size. Each of these models outputs the logits
-/// of the classifier that its folder names, or its last hidden state if there is no classifier. A
-/// sentence-transformers model outputs the pooled embedding of each text. A head for masked language
-/// modelling is not loaded.
+/// px_tokenizer_encode_batch returns them. They also take token types if the model has more than one
+/// type. The image models vit, dinov2 and resnet take images of any size. Each of these models
+/// outputs the logits of the classifier that its folder names, or its last hidden state if there is
+/// no classifier. A sentence-transformers model outputs the pooled embedding of each text. A head
+/// for masked language modelling is not loaded.
 ///
-/// A setting that is not implemented is an error, and so is a weight that is missing, unexpected or of the
-/// wrong shape. The message names the setting or the weight. A setting that the model's original library
-/// never reads is ignored and logged. Free the model with px_model_free.
+/// A setting that is not implemented is an error, and so is a weight that is missing, unexpected or
+/// of the wrong shape. The message names the setting or the weight. A setting that the model's
+/// original library never reads is ignored and logged. Free the model with px_model_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_pretrained(
     device: *mut px_device,
@@ -143,11 +144,12 @@ pub unsafe extern "C" fn px_model_load_pretrained(
     })
 }
 
-/// Writes the model to the folder `path`, in a form that transformers or timm can load. The model must come
-/// from px_model_load_pretrained, either directly or through clones and checkpoints. The folder receives
-/// model.safetensors, config.json, and any settings that the model has for generation, image preprocessing or
-/// sentence-transformers. Quantized weights are written as f32. The folder is created if necessary. All model
-/// files that it held are replaced in one step, and its other files are kept.
+/// Writes the model to the folder `path`, in a form that transformers or timm can load. The model
+/// must come from px_model_load_pretrained, either directly or through clones and checkpoints. The
+/// folder receives model.safetensors, config.json, and any settings that the model has for
+/// generation, image preprocessing or sentence-transformers. Quantized weights are written as f32.
+/// The folder is created if necessary. All model files that it held are replaced in one step, and
+/// its other files are kept.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_pretrained(
     model: *mut px_model,

@@ -25,8 +25,8 @@ pub(super) struct OpenProfile {
     names: Vec<[CString; 2]>,
 }
 
-/// The totals over all calls of one op with the same operand dtypes and shapes. The strings are meant for
-/// display, may differ between versions, and are valid as long as the profile is.
+/// The totals over all calls of one op with the same operand dtypes and shapes. The strings are
+/// meant for display, may differ between versions, and are valid as long as the profile is.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_profile_row {
@@ -36,8 +36,8 @@ pub struct px_profile_row {
     pub operands: *const c_char,
     pub calls: u64,
     pub seconds: f64,
-    /// The nominal number of multiplications and additions of a matrix product, convolution, attention or
-    /// recurrent layer. It is 0 for other ops.
+    /// The nominal number of multiplications and additions of a matrix product, convolution,
+    /// attention or recurrent layer. It is 0 for other ops.
     pub flops: f64,
     /// The size of the operands in bytes, with each operand counted once per call.
     pub bytes: f64,
@@ -45,10 +45,10 @@ pub struct px_profile_row {
 
 growable!(px_profile_row: 56);
 
-/// Starts timing every op on the device, including the ops of a model's passes and of an optimizer's steps.
-/// Profiling does not change any result. The call synchronizes the device. While it is profiled, a GPU waits
-/// for each op and does not replay captured graphs. Fails with PX_ERROR_STATE if the device is already being
-/// profiled.
+/// Starts timing every op on the device, including the ops of a model's passes and of an optimizer's
+/// steps. Profiling does not change any result. The call synchronizes the device. While it is
+/// profiled, a GPU waits for each op and does not replay captured graphs. Fails with PX_ERROR_STATE
+/// if the device is already being profiled.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_start(device: *mut px_device) -> px_status {
     guard("px_profile_start", || open_device(device)?.start_profile())
@@ -73,8 +73,8 @@ pub extern "C" fn px_profile_free(profile: *mut px_profile) -> px_status {
     guard("px_profile_free", || handles::free("profile", profile))
 }
 
-/// Returns the number of rows in a profile. Once there are 4,096 rows, all further shapes of an op share one
-/// row.
+/// Returns the number of rows in a profile. Once there are 4,096 rows, all further shapes of an op
+/// share one row.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_row_count(
     profile: *mut px_profile,
@@ -113,8 +113,8 @@ pub unsafe extern "C" fn px_profile_describe_row(
     })
 }
 
-/// Returns a profile as a printable table, with each row's share of the time, arithmetic rate and bandwidth.
-/// The text is valid as long as the profile is.
+/// Returns a profile as a printable table, with each row's share of the time, arithmetic rate and
+/// bandwidth. The text is valid as long as the profile is.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_profile_text(
     profile: *mut px_profile,
@@ -126,8 +126,8 @@ pub extern "C" fn px_profile_text(
     })
 }
 
-/// Writes the first 1,048,576 calls of a profile to `path` in the Trace Event format, a JSON format that
-/// Perfetto opens. The file is replaced atomically.
+/// Writes the first 1,048,576 calls of a profile to `path` in the Trace Event format, a JSON format
+/// that Perfetto opens. The file is replaced atomically.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_profile_write_trace(
     profile: *mut px_profile,

@@ -13,9 +13,9 @@ use crate::ops::matmul::MathMode;
 use crate::ops::quantized::*;
 use crate::ops::{Operand, bind, expect_float};
 
-/// One of the formats in which GGUF files store weights: a PX_QUANTIZATION_ constant. A format stores blocks
-/// of consecutive weights of a row. Blocks have 256 weights in the formats that end in K, and 32 in the
-/// others.
+/// One of the formats in which GGUF files store weights: a PX_QUANTIZATION_ constant. A format
+/// stores blocks of consecutive weights of a row. Blocks have 256 weights in the formats that end in
+/// K, and 32 in the others.
 pub type px_quantization = u32;
 
 pub const PX_QUANTIZATION_NONE: px_quantization = 0;
@@ -55,8 +55,8 @@ fn sizes_of(name: &str, matrix: &View) -> Result<[usize; 2]> {
     Ok([shape[0], shape[1]])
 }
 
-/// Returns the length of the u8 vector that holds a quantized matrix of `rows` by `cols` weights. `cols` must
-/// be a multiple of the format's block size.
+/// Returns the length of the u8 vector that holds a quantized matrix of `rows` by `cols` weights.
+/// `cols` must be a multiple of the format's block size.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantized_bytes(
     quantization: px_quantization,
@@ -71,9 +71,9 @@ pub extern "C" fn px_quantized_bytes(
 }
 
 /// Quantizes the float matrix `x` into `blocks`, a contiguous u8 vector with the length that
-/// px_quantized_bytes returns. The layout of `blocks` is internal to the library, so do not store it.
-/// Quantization runs on the CPU, and gives the same blocks on every device. Fails with PX_ERROR_DATA if a
-/// value is not finite, or if its scale is too large for an f16.
+/// px_quantized_bytes returns. The layout of `blocks` is internal to the library, so do not store
+/// it. Quantization runs on the CPU, and gives the same blocks on every device. Fails with
+/// PX_ERROR_DATA if a value is not finite, or if its scale is too large for an f16.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantize(
     device: *mut px_device,
@@ -92,8 +92,8 @@ pub extern "C" fn px_quantize(
     })
 }
 
-/// Converts the `blocks` from px_quantize back to floats. `out` is an f32, f16 or bf16 matrix with the shape
-/// of the original matrix.
+/// Converts the `blocks` from px_quantize back to floats. `out` is an f32, f16 or bf16 matrix with
+/// the shape of the original matrix.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_dequantize(
     device: *mut px_device,
@@ -111,13 +111,14 @@ pub extern "C" fn px_dequantize(
     })
 }
 
-/// Computes `out = x weight^T + bias` with a quantized weight. `blocks` comes from px_quantize, and holds a
-/// weight of shape (outputs, inputs). `x` has shape (rows, inputs), and is f32, f16 or bf16. `out` has shape
-/// (rows, outputs), and `bias` has shape (outputs) or is NULL. Each of those two is f32 or has the dtype of
-/// `x`.
+/// Computes `out = x weight^T + bias` with a quantized weight. `blocks` comes from px_quantize, and
+/// holds a weight of shape (outputs, inputs). `x` has shape (rows, inputs), and is f32, f16 or bf16.
+/// `out` has shape (rows, outputs), and `bias` has shape (outputs) or is NULL. Each of those two is
+/// f32 or has the dtype of `x`.
 ///
-/// The CPU rounds each group of 32 inputs, or of 16 for Q8_0 and Q6_K, to 8 bits relative to the group's
-/// largest magnitude. A GPU may round both factors to TF32, or to the half-precision dtype of `x`.
+/// The CPU rounds each group of 32 inputs, or of 16 for Q8_0 and Q6_K, to 8 bits relative to the
+/// group's largest magnitude. A GPU may round both factors to TF32, or to the half-precision dtype
+/// of `x`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantized_linear(
     device: *mut px_device,
@@ -138,8 +139,8 @@ pub extern "C" fn px_quantized_linear(
     })
 }
 
-/// Computes the gradient of px_quantized_linear with respect to its input: `dx = dy weight`. `dx` and `dy`
-/// have the same dtype, and the weight is rounded to that dtype.
+/// Computes the gradient of px_quantized_linear with respect to its input: `dx = dy weight`. `dx`
+/// and `dy` have the same dtype, and the weight is rounded to that dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_quantized_linear_backward(
     device: *mut px_device,
@@ -158,13 +159,13 @@ pub extern "C" fn px_quantized_linear_backward(
     })
 }
 
-/// Quantizes the weights of the model's dense layers and token embeddings. A language model gets the mix of
-/// formats that llama.cpp would choose, with more bits where they matter most. A matrix is left unchanged if
-/// its row length is not a multiple of 32, or if it is already quantized.
+/// Quantizes the weights of the model's dense layers and token embeddings. A language model gets the
+/// mix of formats that llama.cpp would choose, with more bits where they matter most. A matrix is
+/// left unchanged if its row length is not a multiple of 32, or if it is already quantized.
 ///
-/// Quantized weights are frozen, and px_model_read_parameter returns their values. Gradients and relevance
-/// pass through them. The call clears the model's gradient, and detaches earlier views from
-/// px_model_parameters from the model. If the call fails, the model is unchanged.
+/// Quantized weights are frozen, and px_model_read_parameter returns their values. Gradients and
+/// relevance pass through them. The call clears the model's gradient, and detaches earlier views
+/// from px_model_parameters from the model. If the call fails, the model is unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_quantize(
     model: *mut px_model,
@@ -173,10 +174,11 @@ pub extern "C" fn px_model_quantize(
     guard("px_model_quantize", || open_model(model)?.quantize(format(quantization)?))
 }
 
-/// Writes the model to a GGUF file that llama.cpp can run. The model must be a llama, mistral, qwen2 or qwen3
-/// from px_model_load_pretrained. Its matrices are written in their current format or dtype. The file
-/// includes `tokenizer` and its chat template, and has no vocabulary if `tokenizer` is NULL. llama.cpp has no
-/// sliding window for these models, so the file's context length is limited to the model's window.
+/// Writes the model to a GGUF file that llama.cpp can run. The model must be a llama, mistral, qwen2
+/// or qwen3 from px_model_load_pretrained. Its matrices are written in their current format or
+/// dtype. The file includes `tokenizer` and its chat template, and has no vocabulary if `tokenizer`
+/// is NULL. llama.cpp has no sliding window for these models, so the file's context length is
+/// limited to the model's window.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_gguf(
     model: *mut px_model,

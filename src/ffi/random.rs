@@ -6,9 +6,9 @@ use crate::base::Result;
 use crate::base::philox::Stream;
 use crate::ops::random::{Distribution, Dropout, Random};
 
-/// Fills the u64 tensor `out` with random bits from the Philox stream (seed, stage, item). The elements, in
-/// row-major order, are the draws `first`, `first + 1` and so on. The bits are the same on every device. The
-/// library uses the stages from 2^31 up for its own random numbers.
+/// Fills the u64 tensor `out` with random bits from the Philox stream (seed, stage, item). The
+/// elements, in row-major order, are the draws `first`, `first + 1` and so on. The bits are the same
+/// on every device. The library uses the stages from 2^31 up for its own random numbers.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_philox_fill(
     device: *mut px_device,
@@ -24,8 +24,8 @@ pub extern "C" fn px_philox_fill(
 }
 
 /// Fills the float tensor `out` with uniform random numbers in [0, 1). Each element uses one draw of
-/// px_philox_fill, and reads as many of its top bits as the dtype's significand holds (53, 24, 11 or 8) as a
-/// binary fraction.
+/// px_philox_fill, and reads as many of its top bits as the dtype's significand holds (53, 24, 11 or
+/// 8) as a binary fraction.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_random_uniform(
     device: *mut px_device,
@@ -41,8 +41,8 @@ pub extern "C" fn px_random_uniform(
 }
 
 /// Fills the float tensor `out` with normally distributed random numbers:
-/// `mean + deviation * sqrt(-2 ln u) * cos(2 pi v)`. Each element uses one Philox draw, and `u` and `v` are
-/// `(word + 0.5) / 2^32` for the draw's high and low 32-bit word.
+/// `mean + deviation * sqrt(-2 ln u) * cos(2 pi v)`. Each element uses one Philox draw, and `u` and
+/// `v` are `(word + 0.5) / 2^32` for the draw's high and low 32-bit word.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_random_normal(
     device: *mut px_device,
@@ -65,9 +65,9 @@ pub extern "C" fn px_random_normal(
     })
 }
 
-/// Applies dropout to the float tensor `x`. An element is multiplied by 0 if the high 32-bit word of its
-/// Philox draw is below `rate * 2^32`, and by `1 / (1 - rate)` otherwise. For the backward pass, make the
-/// same call on the gradient. Supports in-place operation.
+/// Applies dropout to the float tensor `x`. An element is multiplied by 0 if the high 32-bit word of
+/// its Philox draw is below `rate * 2^32`, and by `1 / (1 - rate)` otherwise. For the backward pass,
+/// make the same call on the gradient. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_dropout(
     device: *mut px_device,

@@ -20,23 +20,25 @@ pub const PX_CELL_LSTM: px_cell = 2;
 /// A GRU cell, which has three gates. See px_gru_cell.
 pub const PX_CELL_GRU: px_cell = 3;
 
-/// Runs a recurrent cell over a batch of sequences, like one layer and one direction of PyTorch's RNN, LSTM
-/// or GRU.
+/// Runs a recurrent cell over a batch of sequences, like one layer and one direction of PyTorch's
+/// RNN, LSTM or GRU.
 ///
-/// `x` is a float tensor of shape (batch, length, inputs). `y` has shape (batch, length, hidden), and
-/// receives the hidden state of each step. `weight_ih` has shape (gates * hidden, inputs), `weight_hh` has
-/// shape (gates * hidden, hidden), and the biases have shape (gates * hidden). `h0` and `c0` are the initial
-/// state. `hn` and `cn` receive the final state, and may overwrite the initial one. All four have shape
-/// (batch, hidden), and only an LSTM has `c0` and `cn`. Biases and states have the dtype of `x`, or f32 if
-/// `x` is half precision. For a half-precision `x`, the state is always carried between steps in f32. Every
-/// tensor except `x` and the weights may be NULL, which for an input means zeros.
+/// `x` is a float tensor of shape (batch, length, inputs). `y` has shape (batch, length, hidden),
+/// and receives the hidden state of each step. `weight_ih` has shape (gates * hidden, inputs),
+/// `weight_hh` has shape (gates * hidden, hidden), and the biases have shape (gates * hidden). `h0`
+/// and `c0` are the initial state. `hn` and `cn` receive the final state, and may overwrite the
+/// initial one. All four have shape (batch, hidden), and only an LSTM has `c0` and `cn`. Biases and
+/// states have the dtype of `x`, or f32 if `x` is half precision. For a half-precision `x`, the
+/// state is always carried between steps in f32. Every tensor except `x` and the weights may be
+/// NULL, which for an input means zeros.
 ///
-/// `lengths` is NULL or an integer tensor of shape (batch). Steps past a sample's length leave its state
-/// unchanged, and their `y` is 0. Fails with PX_ERROR_DATA if a length is negative or exceeds the length of
-/// `x`. If `reverse` is 1, each sample runs from its own last step to its first.
+/// `lengths` is NULL or an integer tensor of shape (batch). Steps past a sample's length leave its
+/// state unchanged, and their `y` is 0. Fails with PX_ERROR_DATA if a length is negative or exceeds
+/// the length of `x`. If `reverse` is 1, each sample runs from its own last step to its first.
 ///
-/// `saved` receives the values that the backward and relevance passes need. It is f32, or f64 for f64 inputs,
-/// and has shape (batch, length, n * hidden), where n is 2 for an RNN, 6 for an LSTM and 5 for a GRU.
+/// `saved` receives the values that the backward and relevance passes need. It is f32, or f64 for
+/// f64 inputs, and has shape (batch, length, n * hidden), where n is 2 for an RNN, 6 for an LSTM and
+/// 5 for a GRU.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_recurrent_forward(
     device: *mut px_device,
@@ -70,10 +72,10 @@ pub extern "C" fn px_recurrent_forward(
     })
 }
 
-/// Computes the gradients of px_recurrent_forward from the inputs of the forward pass and its output `saved`.
-/// `dy`, `dhn` and `dcn` may be NULL, which means zeros. Each output may be NULL. Each gradient has the dtype
-/// of `x`, or f32 if `x` is half precision. Past a sample's length, `dy` is not read and `dx` is 0, but `x`
-/// must be finite there if `dweight_ih` is requested.
+/// Computes the gradients of px_recurrent_forward from the inputs of the forward pass and its output
+/// `saved`. `dy`, `dhn` and `dcn` may be NULL, which means zeros. Each output may be NULL. Each
+/// gradient has the dtype of `x`, or f32 if `x` is half precision. Past a sample's length, `dy` is
+/// not read and `dx` is 0, but `x` must be finite there if `dweight_ih` is requested.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_recurrent_backward(
     device: *mut px_device,
@@ -109,9 +111,10 @@ pub extern "C" fn px_recurrent_backward(
     })
 }
 
-/// Propagates relevance backward through px_recurrent_forward (Arras et al. 2017). Gates are treated as
-/// constants, activations pass relevance through unchanged, and each sum is split by the epsilon rule, in
-/// which the biases absorb their share. The operands follow the rules of px_recurrent_backward.
+/// Propagates relevance backward through px_recurrent_forward (Arras et al. 2017). Gates are treated
+/// as constants, activations pass relevance through unchanged, and each sum is split by the epsilon
+/// rule, in which the biases absorb their share. The operands follow the rules of
+/// px_recurrent_backward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_recurrent_lrp(
     device: *mut px_device,

@@ -20,9 +20,11 @@ pub struct px_recurrent_options {
     pub struct_size: usize,
     /// The number of stacked layers. Default: 1.
     pub layers: i64,
-    /// Whether each layer also runs in reverse, and concatenates the results of both directions. Default: 0.
+    /// Whether each layer also runs in reverse, and concatenates the results of both directions.
+    /// Default: 0.
     pub bidirectional: px_bool,
-    /// A node from px_model_lengths, or PX_NO_NODE if every sample has the full length. Default: PX_NO_NODE.
+    /// A node from px_model_lengths, or PX_NO_NODE if every sample has the full length.
+    /// Default: PX_NO_NODE.
     pub lengths: px_node,
     /// The dropout rate between the layers, in training. Default: 0.
     pub dropout: f64,
@@ -53,8 +55,8 @@ pub unsafe extern "C" fn px_recurrent_options_init(
     })
 }
 
-/// Adds an input of float sequences. Calls pass it with shape (batch, length, channels), and may use any
-/// length.
+/// Adds an input of float sequences. Calls pass it with shape (batch, length, channels), and may use
+/// any length.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_sequences(
     model: *mut px_model,
@@ -67,9 +69,9 @@ pub extern "C" fn px_model_sequences(
     })
 }
 
-/// Adds an input that holds the length of each sample. Calls pass it as an integer tensor of shape (batch). A
-/// call fails with PX_ERROR_DATA if a length is negative or exceeds the length of the sequences. The input's
-/// gradient and relevance are 0.
+/// Adds an input that holds the length of each sample. Calls pass it as an integer tensor of shape
+/// (batch). A call fails with PX_ERROR_DATA if a length is negative or exceeds the length of the
+/// sequences. The input's gradient and relevance are 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_lengths(
     model: *mut px_model,
@@ -78,14 +80,15 @@ pub extern "C" fn px_model_lengths(
     guard("px_model_lengths", || add_node(model, Input::lengths(), out))
 }
 
-/// Adds an RNN, LSTM or GRU as PyTorch defines it, with an initial state of zeros. See px_recurrent_forward
-/// for the computation. `input` has shape (batch, length, channels), and the result has shape
-/// (batch, length, directions * hidden).
+/// Adds an RNN, LSTM or GRU as PyTorch defines it, with an initial state of zeros. See
+/// px_recurrent_forward for the computation. `input` has shape (batch, length, channels), and the
+/// result has shape (batch, length, directions * hidden).
 ///
-/// The parameters of the first layer are "name.weight_ih_l0", "name.weight_hh_l0", "name.bias_ih_l0" and
-/// "name.bias_hh_l0". Other layers have their own number in place of the 0, and the second direction appends
-/// "_reverse". All are initialized from a normal distribution with standard deviation `1 / sqrt(3 hidden)`.
-/// px_model_feed supports the layer unless it is bidirectional or has lengths.
+/// The parameters of the first layer are "name.weight_ih_l0", "name.weight_hh_l0", "name.bias_ih_l0"
+/// and "name.bias_hh_l0". Other layers have their own number in place of the 0, and the second
+/// direction appends "_reverse". All are initialized from a normal distribution with standard
+/// deviation `1 / sqrt(3 hidden)`. px_model_feed supports the layer unless it is bidirectional or
+/// has lengths.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_recurrent(
     model: *mut px_model,
@@ -113,10 +116,10 @@ pub unsafe extern "C" fn px_model_recurrent(
     })
 }
 
-/// Adds a layer that selects the last step of each sample. `input` has shape (batch, length, channels), and
-/// the result has shape (batch, channels). A sample of length 0 gives zeros. `lengths` is PX_NO_NODE or a
-/// node from px_model_lengths. If `bidirectional` is 1, the second half of the channels comes from the first
-/// step, where the reverse direction ends.
+/// Adds a layer that selects the last step of each sample. `input` has shape
+/// (batch, length, channels), and the result has shape (batch, channels). A sample of length 0 gives
+/// zeros. `lengths` is PX_NO_NODE or a node from px_model_lengths. If `bidirectional` is 1, the
+/// second half of the channels comes from the first step, where the reverse direction ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_last_step(
     model: *mut px_model,
@@ -160,11 +163,12 @@ pub unsafe extern "C" fn px_model_retention(
     })
 }
 
-/// Adds a RetNet block, whose input and result have shape (batch, length, channels). The block applies gated
-/// retention with rotary positions and then an MLP, each with an RMS norm before it and a residual connection
-/// around it. The number of channels per head must be even and at most 256. `decays` works as in
-/// px_retnet_forward. The parameters are named "name.PART.weight", where PART is retention_norm, q_proj,
-/// k_proj, v_proj, head_norm, g_proj, out_proj, mlp_norm, up_proj or down_proj.
+/// Adds a RetNet block, whose input and result have shape (batch, length, channels). The block
+/// applies gated retention with rotary positions and then an MLP, each with an RMS norm before it
+/// and a residual connection around it. The number of channels per head must be even and at
+/// most 256. `decays` works as in px_retnet_forward. The parameters are named "name.PART.weight",
+/// where PART is retention_norm, q_proj, k_proj, v_proj, head_norm, g_proj, out_proj, mlp_norm,
+/// up_proj or down_proj.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_retnet_block(
     model: *mut px_model,

@@ -21,13 +21,13 @@ pub const PX_REDUCE_ARGMAX: px_reduce_op = 6;
 /// An `axis` of px_reduce that reduces all axes, as if the tensor were flattened in row-major order.
 pub const PX_ALL_AXES: i32 = 2147483647;
 
-/// Reduces `x`, which may have any dtype, along `axis`. `out` either omits the axis or keeps it with size 1.
-/// With PX_ALL_AXES, `out` is any tensor with a single element.
+/// Reduces `x`, which may have any dtype, along `axis`. `out` either omits the axis or keeps it with
+/// size 1. With PX_ALL_AXES, `out` is any tensor with a single element.
 ///
-/// Argmin and argmax write i64 indices. They pick the first NaN if there is one, and otherwise the first of
-/// equal values. Sum, prod and mean are computed in the dtype of `out`, which may be an i32, i64, f32 or f64
-/// that is wider than the dtype of `x`. For a bool `x` it must be one of those four. Over an empty axis the
-/// sum is 0, the product is 1, and the other reductions are an error.
+/// Argmin and argmax write i64 indices. They pick the first NaN if there is one, and otherwise the
+/// first of equal values. Sum, prod and mean are computed in the dtype of `out`, which may be an
+/// i32, i64, f32 or f64 that is wider than the dtype of `x`. For a bool `x` it must be one of those
+/// four. Over an empty axis the sum is 0, the product is 1, and the other reductions are an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_reduce(
     device: *mut px_device,

@@ -16,9 +16,10 @@ use crate::base::{Context, Dims, Dtype, Result, ensure};
 use crate::device::Device;
 use crate::device::registry::{self, CustomOp, CustomOperands, MAX_CUSTOM_OPERANDS};
 
-/// The operands of a custom op's callback. The handles are borrowed for the duration of the callback: you may
-/// use them with any op, but must not free them. In a model, the tensors are contiguous, and the layer's
-/// parameters come after its inputs. Later versions may add fields at the end.
+/// The operands of a custom op's callback. The handles are borrowed for the duration of the
+/// callback: you may use them with any op, but must not free them. In a model, the tensors are
+/// contiguous, and the layer's parameters come after its inputs. Later versions may add fields at
+/// the end.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_op_operands {
@@ -29,15 +30,16 @@ pub struct px_op_operands {
     pub inputs: *const px_tensor,
     /// The op's outputs. The forward pass writes all of them, and the other passes read them.
     pub outputs: *const px_tensor,
-    /// The gradients of the outputs, or their relevance in a relevance pass. NULL in the forward pass.
+    /// The gradients of the outputs, or their relevance in a relevance pass. NULL in the forward
+    /// pass.
     pub output_gradients: *const px_tensor,
-    /// The gradients of the inputs, or their relevance in a relevance pass. The callback must overwrite each
-    /// one whose `buffer` is not NULL. NULL in the forward pass.
+    /// The gradients of the inputs, or their relevance in a relevance pass. The callback must
+    /// overwrite each one whose `buffer` is not NULL. NULL in the forward pass.
     pub input_gradients: *const px_tensor,
 }
 
-/// Sets `rank` and `shape` of each of `outputs` from those of `inputs`, or returns an error to reject the
-/// inputs. The tensors have no buffers. Each output starts as a copy of the first input.
+/// Sets `rank` and `shape` of each of `outputs` from those of `inputs`, or returns an error to
+/// reject the inputs. The tensors have no buffers. Each output starts as a copy of the first input.
 pub type px_op_shape_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -50,8 +52,9 @@ pub type px_op_shape_callback = Option<
 pub type px_op_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, operands: *const px_op_operands) -> px_status>;
 
-/// The definition of a custom op. Zero the struct and set `struct_size` before you fill it in. The callbacks
-/// run on the thread that calls the op or the model, so they may run concurrently if several threads do that.
+/// The definition of a custom op. Zero the struct and set `struct_size` before you fill it in. The
+/// callbacks run on the thread that calls the op or the model, so they may run concurrently if
+/// several threads do that.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_op_definition {
@@ -60,17 +63,18 @@ pub struct px_op_definition {
     pub input_count: usize,
     /// The number of outputs, from 1 to 8. An op that is used as a layer has one output.
     pub output_count: usize,
-    /// Infers the shapes of the outputs. May be NULL if every output has the shape of the first input.
+    /// Infers the shapes of the outputs. May be NULL if every output has the shape of the first
+    /// input.
     pub shape: px_op_shape_callback,
     /// Computes the outputs.
     pub forward: px_op_callback,
     /// Computes the gradients of the inputs. May be NULL if no gradient has to pass through the op.
     pub backward: px_op_callback,
-    /// Distributes the output's relevance among the inputs. May be NULL if no relevance has to pass through
-    /// the op.
+    /// Distributes the output's relevance among the inputs. May be NULL if no relevance has to pass
+    /// through the op.
     pub relevance: px_op_callback,
-    /// Runs once the op has been unregistered and no model uses it. It never runs if registration fails. May
-    /// be NULL.
+    /// Runs once the op has been unregistered and no model uses it. It never runs if registration
+    /// fails. May be NULL.
     pub release: px_release_callback,
     /// The `user` argument of all callbacks.
     pub user: *mut c_void,
@@ -90,16 +94,16 @@ const EMPTY: px_op_definition = px_op_definition {
     user: std::ptr::null_mut(),
 };
 
-/// Returns the number of op names in the registry. The number never decreases, and the built-in ops come
-/// first.
+/// Returns the number of op names in the registry. The number never decreases, and the built-in ops
+/// come first.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_op_count(out: Option<&mut MaybeUninit<usize>>) -> px_status {
     guard("px_op_count", || produce("out", out, || Ok(registry::count())))
 }
 
-/// Returns the name of the op at `index` in the registry. The string is static. A built-in op's name is the
-/// name of its function without the prefix, followed by its constant if it has one, as in "softmax" and
-/// "unary.gelu_tanh".
+/// Returns the name of the op at `index` in the registry. The string is static. A built-in op's name
+/// is the name of its function without the prefix, followed by its constant if it has one, as in
+/// "softmax" and "unary.gelu_tanh".
 #[unsafe(no_mangle)]
 pub extern "C" fn px_op_name(
     index: usize,
@@ -108,8 +112,8 @@ pub extern "C" fn px_op_name(
     guard("px_op_name", || produce("out", out, || Ok(registry::name(index)?.as_ptr())))
 }
 
-/// Returns whether `device` can run the op `name` on `dtype`. Fails with PX_ERROR_NOT_FOUND if no op has that
-/// name.
+/// Returns whether `device` can run the op `name` on `dtype`. Fails with PX_ERROR_NOT_FOUND if no op
+/// has that name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_op_supported(
     device: *mut px_device,
@@ -126,9 +130,9 @@ pub unsafe extern "C" fn px_op_supported(
     })
 }
 
-/// Registers a custom op under `name` for the whole process. The registration covers one `kind` of device and
-/// one `dtype`, which is the dtype of the op's first input and of its outputs. Register the same name again
-/// for other kinds and dtypes. `definition` is copied.
+/// Registers a custom op under `name` for the whole process. The registration covers one `kind` of
+/// device and one `dtype`, which is the dtype of the op's first input and of its outputs. Register
+/// the same name again for other kinds and dtypes. `definition` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_op_register(
     name: *const c_char,

@@ -17,22 +17,22 @@ pub const PX_LRP_GATE_NONE: px_lrp_gate = 0;
 pub const PX_LRP_GATE_POSITIVE: px_lrp_gate = 1;
 pub const PX_LRP_GATE_NEGATIVE: px_lrp_gate = 2;
 
-/// A rule of layer-wise relevance propagation (LRP): a PX_LRP_RULE_ constant. It decides how a dense layer or
-/// a convolution distributes an output's relevance among its inputs. Each input has a term, and its share is
-/// that term divided by the stabilized sum of all terms and a part of the bias.
+/// A rule of layer-wise relevance propagation (LRP): a PX_LRP_RULE_ constant. It decides how a dense
+/// layer or a convolution distributes an output's relevance among its inputs. Each input has a term,
+/// and its share is that term divided by the stabilized sum of all terms and a part of the bias.
 pub type px_lrp_rule = u32;
 
 /// Each term is the input times its weight, `x w`.
 pub const PX_LRP_RULE_EPSILON: px_lrp_rule = 0;
 /// Terms that have the sign of the output are weighted by `1 + gamma`.
 pub const PX_LRP_RULE_GAMMA: px_lrp_rule = 1;
-/// The positive terms share `alpha` times the relevance, and the negative terms share `-beta` times the
-/// relevance.
+/// The positive terms share `alpha` times the relevance, and the negative terms share `-beta` times
+/// the relevance.
 pub const PX_LRP_RULE_ALPHA_BETA: px_lrp_rule = 2;
 /// The positive terms share all of the relevance.
 pub const PX_LRP_RULE_Z_PLUS: px_lrp_rule = 3;
-/// The rule for bounded inputs, such as pixels. Each term is `(x - low) max(w, 0) + (x - high) min(w, 0)`,
-/// and the bias is ignored.
+/// The rule for bounded inputs, such as pixels. Each term is
+/// `(x - low) max(w, 0) + (x - high) min(w, 0)`, and the bias is ignored.
 pub const PX_LRP_RULE_Z_BOX: px_lrp_rule = 4;
 /// Every term is 1, and the bias is ignored.
 pub const PX_LRP_RULE_FLAT: px_lrp_rule = 5;
@@ -59,9 +59,11 @@ pub struct px_lrp_options {
     pub low: f64,
     /// The upper bound of the input. Default: NaN.
     pub high: f64,
-    /// A float tensor of lower bounds that broadcasts to the input, and replaces `low`. Default: NULL.
+    /// A float tensor of lower bounds that broadcasts to the input, and replaces `low`.
+    /// Default: NULL.
     pub lows: *const px_tensor,
-    /// A float tensor of upper bounds that broadcasts to the input, and replaces `high`. Default: NULL.
+    /// A float tensor of upper bounds that broadcasts to the input, and replaces `high`.
+    /// Default: NULL.
     pub highs: *const px_tensor,
 }
 
@@ -93,10 +95,10 @@ pub unsafe extern "C" fn px_lrp_options_init(
     })
 }
 
-/// Computes `out = relevance / stab(z)` for float tensors of the same shape. `stab(z)` is `z + eps` for
-/// `z >= 0`, and `z - eps` otherwise. Where `stab(z)` is 0, the result is 0. If `gate` selects a sign, the
-/// result is exactly 0 wherever `gating` does not have that sign. `gating` has the shape and dtype of `z`,
-/// and must be NULL without a gate. Supports in-place operation.
+/// Computes `out = relevance / stab(z)` for float tensors of the same shape. `stab(z)` is `z + eps`
+/// for `z >= 0`, and `z - eps` otherwise. Where `stab(z)` is 0, the result is 0. If `gate` selects a
+/// sign, the result is exactly 0 wherever `gating` does not have that sign. `gating` has the shape
+/// and dtype of `z`, and must be NULL without a gate. Supports in-place operation.
 ///
 /// In all px_lrp_ functions, both input and output relevance may be f32 if the activations are half
 /// precision.
@@ -121,8 +123,8 @@ pub extern "C" fn px_lrp_stabilized_divide(
     })
 }
 
-/// Propagates relevance backward through px_linear. `relevance` belongs to the layer's outputs before any
-/// activation, and `out` receives the relevance of `x`. `bias` may be NULL.
+/// Propagates relevance backward through px_linear. `relevance` belongs to the layer's outputs
+/// before any activation, and `out` receives the relevance of `x`. `bias` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_linear(
     device: *mut px_device,
@@ -150,9 +152,9 @@ pub unsafe extern "C" fn px_lrp_linear(
     })
 }
 
-/// Propagates relevance backward through px_conv2d. `relevance` belongs to the convolution's outputs, and
-/// `out` receives the relevance of `x`. `bias` may be NULL. The padding receives no relevance, and is left
-/// out of all sums.
+/// Propagates relevance backward through px_conv2d. `relevance` belongs to the convolution's
+/// outputs, and `out` receives the relevance of `x`. `bias` may be NULL. The padding receives no
+/// relevance, and is left out of all sums.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_conv2d(
     device: *mut px_device,
@@ -185,8 +187,8 @@ pub unsafe extern "C" fn px_lrp_conv2d(
     })
 }
 
-/// Computes the relevance of one term of a sum: `out = summand * relevance / stab(sum)`. Supports in-place
-/// operation.
+/// Computes the relevance of one term of a sum: `out = summand * relevance / stab(sum)`. Supports
+/// in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_residual(
     device: *mut px_device,
@@ -210,13 +212,13 @@ pub extern "C" fn px_lrp_residual(
     })
 }
 
-/// A flag of px_lrp_bilinear: the product is a matrix product. `a` has shape (..., m, k), and `b` has shape
-/// (..., k, n) with the same leading axes.
+/// A flag of px_lrp_bilinear: the product is a matrix product. `a` has shape (..., m, k), and `b`
+/// has shape (..., k, n) with the same leading axes.
 pub const PX_LRP_MATRIX_PRODUCT: u64 = 1;
 
-/// Propagates relevance backward through the product of two activations `a` and `b`, which is elementwise by
-/// default. Each factor receives its terms times `relevance / stab(2 * product)`. Either of `out_a` and
-/// `out_b` may be NULL.
+/// Propagates relevance backward through the product of two activations `a` and `b`, which is
+/// elementwise by default. Each factor receives its terms times `relevance / stab(2 * product)`.
+/// Either of `out_a` and `out_b` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_bilinear(
     device: *mut px_device,
@@ -240,9 +242,9 @@ pub extern "C" fn px_lrp_bilinear(
     })
 }
 
-/// Propagates relevance backward through px_softmax: `out = x * (relevance - y * sum(relevance))`, with the
-/// sum along `axis`. `y` is the softmax of `x`. The result is 0 wherever `y` is 0. Supports in-place
-/// operation.
+/// Propagates relevance backward through px_softmax: `out = x * (relevance - y * sum(relevance))`,
+/// with the sum along `axis`. `y` is the softmax of `x`. The result is 0 wherever `y` is 0. Supports
+/// in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_lrp_softmax(
     device: *mut px_device,
@@ -263,8 +265,8 @@ pub extern "C" fn px_lrp_softmax(
     })
 }
 
-/// Propagates relevance backward through px_pool2d, from its outputs to `x`. Max pooling gives all relevance
-/// to the largest element, and average pooling uses the epsilon rule.
+/// Propagates relevance backward through px_pool2d, from its outputs to `x`. Max pooling gives all
+/// relevance to the largest element, and average pooling uses the epsilon rule.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_lrp_pool2d(
     device: *mut px_device,

@@ -8,14 +8,16 @@ use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::retention::*;
 
-/// Computes RetNet's retention for each head: `S[t] = decay S[t-1] + k[t]^T v[t]` and `y[t] = q[t] S[t]`.
-/// Time and memory are linear in the sequence length. A step never affects earlier steps, even if it is NaN.
+/// Computes RetNet's retention for each head: `S[t] = decay S[t-1] + k[t]^T v[t]` and
+/// `y[t] = q[t] S[t]`. Time and memory are linear in the sequence length. A step never affects
+/// earlier steps, even if it is NaN.
 ///
-/// `q` and `k` are float tensors of shape (batch, length, heads, key channels), with up to 64 heads. `v` and
-/// `y` have shape (batch, length, heads, value channels). `decays` is a host array with a value from 0 to 1
-/// for each head. If it is empty, the decays are `1 - 2^(-5 - head)`. `initial_state` may be NULL, which
-/// means zeros. `final_state` may be NULL, and may overwrite `initial_state`. Both states have shape
-/// (batch, heads, key channels, value channels) and the dtype of `q`, or f32 if `q` is half precision.
+/// `q` and `k` are float tensors of shape (batch, length, heads, key channels), with up to 64 heads.
+/// `v` and `y` have shape (batch, length, heads, value channels). `decays` is a host array with a
+/// value from 0 to 1 for each head. If it is empty, the decays are `1 - 2^(-5 - head)`.
+/// `initial_state` may be NULL, which means zeros. `final_state` may be NULL, and may overwrite
+/// `initial_state`. Both states have shape (batch, heads, key channels, value channels) and the
+/// dtype of `q`, or f32 if `q` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_forward(
     device: *mut px_device,
@@ -39,9 +41,9 @@ pub unsafe extern "C" fn px_retnet_forward(
     })
 }
 
-/// Computes the gradients of px_retnet_forward from the inputs of the forward pass. `dfinal_state` may be
-/// NULL, which means zeros. Each output may be NULL. All gradients have the dtype of `q`, or f32 if `q` is
-/// half precision.
+/// Computes the gradients of px_retnet_forward from the inputs of the forward pass. `dfinal_state`
+/// may be NULL, which means zeros. Each output may be NULL. All gradients have the dtype of `q`, or
+/// f32 if `q` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_backward(
     device: *mut px_device,
@@ -74,10 +76,10 @@ pub unsafe extern "C" fn px_retnet_backward(
     })
 }
 
-/// Propagates relevance backward through px_retnet_forward, given the inputs of the forward pass and its
-/// output `y`. The readout uses the bilinear rule, `r_y / stab(2 y)`, and each score's relevance is split
-/// equally between its query and its key. The initial state is treated as a constant. Each output may be
-/// NULL. Relevance has the dtype of `q`, or f32 if `q` is half precision.
+/// Propagates relevance backward through px_retnet_forward, given the inputs of the forward pass and
+/// its output `y`. The readout uses the bilinear rule, `r_y / stab(2 y)`, and each score's relevance
+/// is split equally between its query and its key. The initial state is treated as a constant. Each
+/// output may be NULL. Relevance has the dtype of `q`, or f32 if `q` is half precision.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_lrp(
     device: *mut px_device,
@@ -110,9 +112,9 @@ pub unsafe extern "C" fn px_retnet_lrp(
 }
 
 /// Computes the retention scores for inspection. This is the first half of the parallel form of
-/// px_retnet_forward. `scores` has shape (batch, heads, length, length) and the dtype of `q`, or f32 if `q`
-/// is half precision. The entry in row t and column s is `decay^(t - s) q[t].k[s]` for s up to t, and 0
-/// otherwise.
+/// px_retnet_forward. `scores` has shape (batch, heads, length, length) and the dtype of `q`, or f32
+/// if `q` is half precision. The entry in row t and column s is `decay^(t - s) q[t].k[s]` for s up
+/// to t, and 0 otherwise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_retnet_scores(
     device: *mut px_device,
@@ -135,8 +137,8 @@ pub unsafe extern "C" fn px_retnet_scores(
     })
 }
 
-/// Computes `y = scores v` for each head, which is the second half of the parallel form of retention. All
-/// three tensors have the same dtype.
+/// Computes `y = scores v` for each head, which is the second half of the parallel form of
+/// retention. All three tensors have the same dtype.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_retnet_readout(
     device: *mut px_device,

@@ -8,26 +8,27 @@ use crate::base::philox::Stream;
 use crate::ops::WriteMode;
 use crate::ops::rl::*;
 
-/// The options of px_dqn_loss, px_policy_gradient_loss and px_ppo_loss. Each function validates all fields,
-/// and uses only those that apply to it.
+/// The options of px_dqn_loss, px_policy_gradient_loss and px_ppo_loss. Each function validates all
+/// fields, and uses only those that apply to it.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_rl_loss_options {
     pub struct_size: usize,
-    /// The threshold of DQN's Huber loss. If it is 0, an error `e` costs `e^2`. Otherwise the error costs
-    /// `e^2 / 2` up to this magnitude, and `huber_delta * (|e| - huber_delta / 2)` beyond it. Default: 0.
+    /// The threshold of DQN's Huber loss. If it is 0, an error `e` costs `e^2`. Otherwise the error
+    /// costs `e^2 / 2` up to this magnitude, and `huber_delta * (|e| - huber_delta / 2)` beyond it.
+    /// Default: 0.
     pub huber_delta: f64,
     /// The lower bound to which PPO clips the probability ratio, from 0 to 1. Default: 0.8.
     pub clip_lower: f64,
     /// The upper bound to which PPO clips the probability ratio. It must be finite and at least 1.
     /// Default: 1.2.
     pub clip_upper: f64,
-    /// The weight of the entropy bonus. This value times the entropy of a row's distribution is subtracted
-    /// from that row's policy loss. Default: 0.
+    /// The weight of the entropy bonus. This value times the entropy of a row's distribution is
+    /// subtracted from that row's policy loss. Default: 0.
     pub entropy_bonus: f64,
-    /// Whether to normalize a policy's returns or advantages to `(x - mean) / (deviation + 1e-8)` over the
-    /// rows of the call. The deviation comes from the unbiased variance. A single row is left unchanged.
-    /// Default: 0.
+    /// Whether to normalize a policy's returns or advantages to `(x - mean) / (deviation + 1e-8)`
+    /// over the rows of the call. The deviation comes from the unbiased variance. A single row is
+    /// left unchanged. Default: 0.
     pub normalize: px_bool,
     /// Reserved. Must be 0.
     pub reserved: u32,
@@ -61,14 +62,15 @@ pub unsafe extern "C" fn px_rl_loss_options_init(
     })
 }
 
-/// Computes the DQN loss: the squared or Huber error between each row's target and its Q-value for the action
-/// taken, times the row's weight. `weights` may be NULL, which means ones.
+/// Computes the DQN loss: the squared or Huber error between each row's target and its Q-value for
+/// the action taken, times the row's weight. `weights` may be NULL, which means ones.
 ///
-/// The following holds for all reinforcement learning losses. `q` or `logits` is f32, f16 or bf16, with the
-/// actions along its last axis. `actions` has an integer for each row, and the call fails with PX_ERROR_DATA
-/// if one is out of range. Other operands with one number per row may have any float dtype. Each output may
-/// be NULL. `loss` is a single element, which receives the mean of `row_losses`, or 0 if there are no rows.
-/// `gradient` receives the gradient of `loss`, and may overwrite `q` or `logits`.
+/// The following holds for all reinforcement learning losses. `q` or `logits` is f32, f16 or bf16,
+/// with the actions along its last axis. `actions` has an integer for each row, and the call fails
+/// with PX_ERROR_DATA if one is out of range. Other operands with one number per row may have any
+/// float dtype. Each output may be NULL. `loss` is a single element, which receives the mean of
+/// `row_losses`, or 0 if there are no rows. `gradient` receives the gradient of `loss`, and may
+/// overwrite `q` or `logits`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_dqn_loss(
     device: *mut px_device,
@@ -89,12 +91,14 @@ pub unsafe extern "C" fn px_dqn_loss(
 }
 
 /// Computes DQN's target for each row of the next states' Q-values:
-/// `out = rewards + gamma * q_eval[argmax q_select]`, or just the reward where `done` is nonzero. For double
-/// DQN, pass the online network's values as `q_select`, and the target network's as `q_eval`.
+/// `out = rewards + gamma * q_eval[argmax q_select]`, or just the reward where `done` is nonzero.
+/// For double DQN, pass the online network's values as `q_select`, and the target network's as
+/// `q_eval`.
 ///
-/// `q_select` has the shape and dtype of `q_eval`, or is NULL to use `q_eval` for both. `done` has any dtype,
-/// or is NULL. Set it where an episode terminated, but not where a time limit truncated it. `gamma` is from 0
-/// to 1. Shapes and dtypes follow the rules of px_dqn_loss, and `out` may overwrite `rewards`.
+/// `q_select` has the shape and dtype of `q_eval`, or is NULL to use `q_eval` for both. `done` has
+/// any dtype, or is NULL. Set it where an episode terminated, but not where a time limit truncated
+/// it. `gamma` is from 0 to 1. Shapes and dtypes follow the rules of px_dqn_loss, and `out` may
+/// overwrite `rewards`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_dqn_target(
     device: *mut px_device,
@@ -118,9 +122,9 @@ pub extern "C" fn px_dqn_target(
     })
 }
 
-/// Computes the policy gradient loss, `-log p(action) * return`, for each row, where `p` is the softmax of
-/// the row's logits. A logit of -inf masks an action that was not taken. `entropies` receives the entropy of
-/// each row. See px_dqn_loss for the other operands.
+/// Computes the policy gradient loss, `-log p(action) * return`, for each row, where `p` is the
+/// softmax of the row's logits. A logit of -inf masks an action that was not taken. `entropies`
+/// receives the entropy of each row. See px_dqn_loss for the other operands.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_policy_gradient_loss(
     device: *mut px_device,
@@ -141,10 +145,11 @@ pub unsafe extern "C" fn px_policy_gradient_loss(
     })
 }
 
-/// Computes PPO's clipped loss, `-min(ratio * advantage, clip(ratio) * advantage)`, for each row, where the
-/// ratio is `exp(log p(action) - old_log_probability)`. `clipped` is a bool tensor that is set to true where
-/// the second term is smaller, so that only the entropy has a gradient. A ratio that lies exactly on a bound
-/// gets half of its gradient, as in PyTorch 2.16. See px_policy_gradient_loss for the other operands.
+/// Computes PPO's clipped loss, `-min(ratio * advantage, clip(ratio) * advantage)`, for each row,
+/// where the ratio is `exp(log p(action) - old_log_probability)`. `clipped` is a bool tensor that is
+/// set to true where the second term is smaller, so that only the entropy has a gradient. A ratio
+/// that lies exactly on a bound gets half of its gradient, as in PyTorch 2.16. See
+/// px_policy_gradient_loss for the other operands.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_ppo_loss(
     device: *mut px_device,
@@ -170,21 +175,21 @@ pub unsafe extern "C" fn px_ppo_loss(
     })
 }
 
-/// Computes generalized advantage estimates (GAE). All tensors have the same shape, and time runs along
-/// `axis`:
+/// Computes generalized advantage estimates (GAE). All tensors have the same shape, and time runs
+/// along `axis`:
 ///
 ///     error[t] = rewards[t] + gamma * next_values[t] - values[t]
 ///     advantages[t] = error[t] + gamma * lambda * advantages[t + 1]
 ///     returns[t] = advantages[t] + values[t]
 ///
-/// `next_values[t]` is the value of the state that step `t` led to, before any reset. Where `terminated` is
-/// nonzero, the terms with `next_values[t]` and `advantages[t + 1]` are both dropped. Where `truncated` is
-/// nonzero, and at the last step, only the term with `advantages[t + 1]` is dropped. `gamma` and `lambda` are
-/// from 0 to 1.
+/// `next_values[t]` is the value of the state that step `t` led to, before any reset. Where
+/// `terminated` is nonzero, the terms with `next_values[t]` and `advantages[t + 1]` are both
+/// dropped. Where `truncated` is nonzero, and at the last step, only the term with
+/// `advantages[t + 1]` is dropped. `gamma` and `lambda` are from 0 to 1.
 ///
-/// `rewards` is f32, f16 or bf16. `terminated` and `truncated` may have any dtype, and the other tensors any
-/// float dtype. Every tensor except `rewards` may be NULL, which for an input means zeros. Without values, a
-/// `lambda` of 1 gives the discounted returns.
+/// `rewards` is f32, f16 or bf16. `terminated` and `truncated` may have any dtype, and the other
+/// tensors any float dtype. Every tensor except `rewards` may be NULL, which for an input means
+/// zeros. Without values, a `lambda` of 1 gives the discounted returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_gae(
     device: *mut px_device,
@@ -217,10 +222,10 @@ pub extern "C" fn px_gae(
     })
 }
 
-/// Computes the soft update `destination = tau * source + (1 - tau) * destination`. The tensors hold floats
-/// and have the same shape, and `tau` is from 0 to 1. Elements that are equal in both tensors stay exactly
-/// equal. If `tau` is 1, `destination` is not read. A half-precision destination loses small updates to
-/// rounding, so keep it in f32, or use px_model_polyak_blend.
+/// Computes the soft update `destination = tau * source + (1 - tau) * destination`. The tensors hold
+/// floats and have the same shape, and `tau` is from 0 to 1. Elements that are equal in both tensors
+/// stay exactly equal. If `tau` is 1, `destination` is not read. A half-precision destination loses
+/// small updates to rounding, so keep it in f32, or use px_model_polyak_blend.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_polyak_blend(
     device: *mut px_device,
@@ -242,11 +247,12 @@ pub extern "C" fn px_polyak_blend(
     })
 }
 
-/// Samples an action from the softmax of each row of `logits`, which is f32, f16 or bf16. Row `i` uses the
-/// f32 that px_random_uniform produces for draw `first + i`, and picks the first action whose cumulative
-/// probability exceeds that number. An action whose logit is -inf is never sampled. Fails with PX_ERROR_DATA
-/// if a row contains only -inf, or contains NaN or +inf. `actions` receives an integer for each row.
-/// `log_probabilities` receives the log-probabilities of those actions in any float dtype, and may be NULL.
+/// Samples an action from the softmax of each row of `logits`, which is f32, f16 or bf16. Row `i`
+/// uses the f32 that px_random_uniform produces for draw `first + i`, and picks the first action
+/// whose cumulative probability exceeds that number. An action whose logit is -inf is never sampled.
+/// Fails with PX_ERROR_DATA if a row contains only -inf, or contains NaN or +inf. `actions` receives
+/// an integer for each row. `log_probabilities` receives the log-probabilities of those actions in
+/// any float dtype, and may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_sample_categorical(
     device: *mut px_device,
@@ -270,11 +276,11 @@ pub extern "C" fn px_sample_categorical(
     })
 }
 
-/// Samples from a tanh-squashed Gaussian policy: `actions = tanh(mean + exp(log_std) * noise)`. These tensors
-/// have the same shape, and are f32, f16 or bf16. Fill `noise` with px_random_normal, or pass NULL for zeros.
-/// `log_probabilities` receives the log-density of each row of the last axis, in any float dtype. The density
-/// includes the correction for the slope of tanh, and stays finite where an action rounds to 1. Either output
-/// may be NULL.
+/// Samples from a tanh-squashed Gaussian policy: `actions = tanh(mean + exp(log_std) * noise)`.
+/// These tensors have the same shape, and are f32, f16 or bf16. Fill `noise` with px_random_normal,
+/// or pass NULL for zeros. `log_probabilities` receives the log-density of each row of the last
+/// axis, in any float dtype. The density includes the correction for the slope of tanh, and stays
+/// finite where an action rounds to 1. Either output may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_tanh_gaussian(
     device: *mut px_device,
@@ -289,9 +295,9 @@ pub extern "C" fn px_tanh_gaussian(
     })
 }
 
-/// Computes the gradients of px_tanh_gaussian for the same `noise`. `dactions` and `dlog_probabilities` are
-/// the gradients of its outputs, and either may be NULL, which means zeros. Each of `dmean` and `dlog_std`
-/// may be NULL.
+/// Computes the gradients of px_tanh_gaussian for the same `noise`. `dactions` and
+/// `dlog_probabilities` are the gradients of its outputs, and either may be NULL, which means zeros.
+/// Each of `dmean` and `dlog_std` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_tanh_gaussian_backward(
     device: *mut px_device,

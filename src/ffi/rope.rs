@@ -6,7 +6,8 @@ use super::{px_device, px_status, px_tensor};
 use crate::base::Result;
 use crate::ops::rope::{Rope, Rotation};
 
-/// Which two of the `n` rotated channels form pair `i` of a rotary embedding: a PX_PAIRING_ constant.
+/// Which two of the `n` rotated channels form pair `i` of a rotary embedding: a PX_PAIRING_
+/// constant.
 pub type px_pairing = u32;
 
 /// Channels `i` and `i + n / 2`, as in the Llama of transformers.
@@ -26,26 +27,27 @@ pub struct px_rope_options {
     pub pairing: px_pairing,
     /// Reserved. Must be 0.
     pub reserved: u32,
-    /// The number `n` of leading channels that are rotated in each head. It must be even, and 0 means all
-    /// channels. Default: 0.
+    /// The number `n` of leading channels that are rotated in each head. It must be even, and 0
+    /// means all channels. Default: 0.
     pub channels: i64,
     /// The base of the frequencies: pair `i` rotates by `theta^(-2 i / n)` radians per position.
     /// Default: 10000.
     pub theta: f64,
     /// A factor by which the frequencies are divided, to extend the context. Default: 1.
     pub stretch: f64,
-    /// Llama 3's frequency scaling, which is off if both wavelengths are 0. Pairs whose wavelength, in
-    /// positions, is below `short_wavelength` are not stretched. Default: 0.
+    /// Llama 3's frequency scaling, which is off if both wavelengths are 0. Pairs whose wavelength,
+    /// in positions, is below `short_wavelength` are not stretched. Default: 0.
     pub short_wavelength: f64,
-    /// Pairs whose wavelength is above `long_wavelength` are fully stretched. Between the two wavelengths,
-    /// the stretched and the original frequency are blended, with a weight that is linear in the original
-    /// frequency. Default: 0.
+    /// Pairs whose wavelength is above `long_wavelength` are fully stretched. Between the two
+    /// wavelengths, the stretched and the original frequency are blended, with a weight that is
+    /// linear in the original frequency. Default: 0.
     pub long_wavelength: f64,
-    /// YaRN's frequency scaling, which is off if both ends of the ramp are 0. Pairs with an index up to
-    /// `ramp_start` are not stretched. Default: 0.
+    /// YaRN's frequency scaling, which is off if both ends of the ramp are 0. Pairs with an index up
+    /// to `ramp_start` are not stretched. Default: 0.
     pub ramp_start: f64,
-    /// Pairs with an index from `ramp_end` on are fully stretched. Between the two ends, the stretched and
-    /// the original frequency are blended, with a weight that is linear in the pair's index. Default: 0.
+    /// Pairs with an index from `ramp_end` on are fully stretched. Between the two ends, the
+    /// stretched and the original frequency are blended, with a weight that is linear in the pair's
+    /// index. Default: 0.
     pub ramp_end: f64,
 }
 
@@ -79,9 +81,9 @@ pub unsafe extern "C" fn px_rope_options_init(
 /// Applies a rotary position embedding. Each pair of channels `(a, b)` becomes
 /// `(a cos - b sin, a sin + b cos)`, where the angle is the position times the pair's frequency.
 ///
-/// `x` and `out` are float tensors of shape (batch, length, heads, channels), with up to 256 channels.
-/// `positions` is an integer tensor that broadcasts to (batch, length), or NULL for 0, 1, 2 and so on.
-/// `flags` is 0 or PX_ROPE_INVERSE. Supports in-place operation.
+/// `x` and `out` are float tensors of shape (batch, length, heads, channels), with up to 256
+/// channels. `positions` is an integer tensor that broadcasts to (batch, length), or NULL for 0, 1,
+/// 2 and so on. `flags` is 0 or PX_ROPE_INVERSE. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_rope(
     device: *mut px_device,

@@ -59,15 +59,15 @@ impl Holder {
 /// Computes Mamba's selective scan. For each channel, with `delta = softplus(z)`, it computes
 /// `h[t] = exp(delta[t] a) h[t-1] + delta[t] b[t] x[t]` and `y[t] = c[t].h[t] + d x[t]`.
 ///
-/// `x`, `z` and `y` have shape (batch, length, channels). `b` and `c` have shape (batch, length, states),
-/// with 1 to 256 states. All five are f32, f16 or bf16. `a` has shape (channels, states), and `d` has shape
-/// (channels) or is NULL. `a` and `d` may be f32 if `x` is half precision. Fails with PX_ERROR_DATA if an
-/// element of `a` is positive.
+/// `x`, `z` and `y` have shape (batch, length, channels). `b` and `c` have shape
+/// (batch, length, states), with 1 to 256 states. All five are f32, f16 or bf16. `a` has shape
+/// (channels, states), and `d` has shape (channels) or is NULL. `a` and `d` may be f32 if `x` is
+/// half precision. Fails with PX_ERROR_DATA if an element of `a` is positive.
 ///
-/// `initial_state` and `final_state` are f32 tensors of shape (batch, channels, states). As in every scan,
-/// `initial_state` may be NULL, which means zeros and starts a new sequence. `final_state` may be NULL, and
-/// may overwrite `initial_state`. Processing a sequence in chunks gives bit-identical results to processing
-/// it whole.
+/// `initial_state` and `final_state` are f32 tensors of shape (batch, channels, states). As in every
+/// scan, `initial_state` may be NULL, which means zeros and starts a new sequence. `final_state` may
+/// be NULL, and may overwrite `initial_state`. Processing a sequence in chunks gives bit-identical
+/// results to processing it whole.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mamba_forward(
     device: *mut px_device,
@@ -91,9 +91,10 @@ pub extern "C" fn px_mamba_forward(
     })
 }
 
-/// Computes the gradients of px_mamba_forward. Each gradient has the shape and dtype of its operand, but `da`
-/// and `dd` may be f32 if `x` is half precision. Each output may be NULL. `dfinal_state` is NULL, or the
-/// `dinitial_state` of the following chunk. The states are recomputed, so the forward pass need not have run.
+/// Computes the gradients of px_mamba_forward. Each gradient has the shape and dtype of its operand,
+/// but `da` and `dd` may be f32 if `x` is half precision. Each output may be NULL. `dfinal_state` is
+/// NULL, or the `dinitial_state` of the following chunk. The states are recomputed, so the forward
+/// pass need not have run.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mamba_backward(
     device: *mut px_device,
@@ -133,11 +134,11 @@ pub extern "C" fn px_mamba_backward(
     })
 }
 
-/// Computes the relevance of `x` from the relevance of `y`, the output of px_mamba_forward. `delta`, `a`, `b`
-/// and `c` are treated as constants (MambaLRP, Jafari et al. 2024). `y` is then a sum of terms that are
-/// linear in `x`, and each term receives its value times `relevance / stab(y)`. The contribution of an
-/// initial state to `y` absorbs its share. `relevance` and `out` have the shape and dtype of `x`, but may be
-/// f32 if `x` is half precision. `eps` must be at least 0.
+/// Computes the relevance of `x` from the relevance of `y`, the output of px_mamba_forward. `delta`,
+/// `a`, `b` and `c` are treated as constants (MambaLRP, Jafari et al. 2024). `y` is then a sum of
+/// terms that are linear in `x`, and each term receives its value times `relevance / stab(y)`. The
+/// contribution of an initial state to `y` absorbs its share. `relevance` and `out` have the shape
+/// and dtype of `x`, but may be f32 if `x` is half precision. `eps` must be at least 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_mamba_lrp(
     device: *mut px_device,
@@ -174,9 +175,9 @@ pub extern "C" fn px_mamba_lrp(
 /// `y[t] = bias + sum(weight[j] x[t - (kernel - 1) + j])`.
 ///
 /// `x` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. `weight` has shape
-/// (channels, kernel), with a kernel size from 1 to 256, and `bias` has shape (channels) or is NULL. Both may
-/// be f32 if `x` is half precision. The states hold the latest steps of the input. They are f32 tensors of
-/// shape (batch, kernel - 1, channels), and work as in px_mamba_forward.
+/// (channels, kernel), with a kernel size from 1 to 256, and `bias` has shape (channels) or is NULL.
+/// Both may be f32 if `x` is half precision. The states hold the latest steps of the input. They are
+/// f32 tensors of shape (batch, kernel - 1, channels), and work as in px_mamba_forward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_causal_conv1d(
     device: *mut px_device,
@@ -227,13 +228,13 @@ pub extern "C" fn px_causal_conv1d_backward(
     })
 }
 
-/// Computes RWKV's token shift, `y[m, :, t] = mu[m] x[t] + (1 - mu[m]) x[t-1]`, for each mix `m`, such as the
-/// mixes for r, k and v.
+/// Computes RWKV's token shift, `y[m, :, t] = mu[m] x[t] + (1 - mu[m]) x[t-1]`, for each mix `m`,
+/// such as the mixes for r, k and v.
 ///
-/// `x` has shape (batch, length, channels), and `y` has shape (mixes, batch, length, channels). Both are f32,
-/// f16 or bf16. `mu` has shape (mixes, channels), with at least one mix, and may be f32 if `x` is half
-/// precision. The states hold the latest step of the input. They are f32 tensors of shape
-/// (batch, 1, channels), and work as in px_mamba_forward.
+/// `x` has shape (batch, length, channels), and `y` has shape (mixes, batch, length, channels). Both
+/// are f32, f16 or bf16. `mu` has shape (mixes, channels), with at least one mix, and may be f32 if
+/// `x` is half precision. The states hold the latest step of the input. They are f32 tensors of
+/// shape (batch, 1, channels), and work as in px_mamba_forward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_token_shift(
     device: *mut px_device,
@@ -253,8 +254,8 @@ pub extern "C" fn px_rwkv_token_shift(
     })
 }
 
-/// Computes the gradients of px_rwkv_token_shift. `dx` is summed over the mixes. The operands follow the
-/// rules of px_mamba_backward.
+/// Computes the gradients of px_rwkv_token_shift. `dx` is summed over the mixes. The operands follow
+/// the rules of px_mamba_backward.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_token_shift_backward(
     device: *mut px_device,
@@ -283,8 +284,8 @@ pub extern "C" fn px_rwkv_token_shift_backward(
     })
 }
 
-/// Computes the relevance of `x` from the relevance of `y`, the output of px_rwkv_token_shift. It uses the
-/// epsilon rule, and sums over the mixes. The other rules are those of px_mamba_lrp.
+/// Computes the relevance of `x` from the relevance of `y`, the output of px_rwkv_token_shift. It
+/// uses the epsilon rule, and sums over the mixes. The other rules are those of px_mamba_lrp.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_token_shift_lrp(
     device: *mut px_device,
@@ -310,16 +311,17 @@ pub extern "C" fn px_rwkv_token_shift_lrp(
     })
 }
 
-/// Computes the time mixing of RWKV-4. Each step outputs `y[t] = sigmoid(r[t]) (a + e^(u + k[t]) v[t]) / (b +
-/// e^(u + k[t]))`, and then updates `a = e^-w a + e^k[t] v[t]` and `b = e^-w b + e^k[t]`. The exponentials
-/// never overflow.
+/// Computes the time mixing of RWKV-4. Each step outputs `y[t] = sigmoid(r[t]) (a + e^(u + k[t])
+/// v[t]) / (b + e^(u + k[t]))`, and then updates `a = e^-w a + e^k[t] v[t]` and
+/// `b = e^-w b + e^k[t]`. The exponentials never overflow.
 ///
-/// `r`, `k`, `v` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. If `r` is NULL, the
-/// output is not gated. `w` and `u` have shape (channels), and may be f32 if `k` is half precision. Fails
-/// with PX_ERROR_DATA if an element of `w` is negative.
+/// `r`, `k`, `v` and `y` have shape (batch, length, channels), and are f32, f16 or bf16. If `r` is
+/// NULL, the output is not gated. `w` and `u` have shape (channels), and may be f32 if `k` is half
+/// precision. Fails with PX_ERROR_DATA if an element of `w` is negative.
 ///
-/// The states are f32 tensors of shape (batch, 3, channels), and work as in px_mamba_forward. Their three
-/// rows are `a e^-p`, `b e^-p` and a running maximum `p`. A `b` of 0 means that no step has been processed.
+/// The states are f32 tensors of shape (batch, 3, channels), and work as in px_mamba_forward. Their
+/// three rows are `a e^-p`, `b e^-p` and a running maximum `p`. A `b` of 0 means that no step has
+/// been processed.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_forward(
     device: *mut px_device,
@@ -342,9 +344,9 @@ pub extern "C" fn px_rwkv_forward(
     })
 }
 
-/// Computes the gradients of px_rwkv_forward. The operands follow the rules of px_mamba_backward, and `dr`
-/// requires `r`. The gradient of a state has shape (batch, 2, channels). It covers the state's first two
-/// rows, with `p` held constant.
+/// Computes the gradients of px_rwkv_forward. The operands follow the rules of px_mamba_backward,
+/// and `dr` requires `r`. The gradient of a state has shape (batch, 2, channels). It covers the
+/// state's first two rows, with `p` held constant.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_backward(
     device: *mut px_device,
@@ -381,8 +383,9 @@ pub extern "C" fn px_rwkv_backward(
     })
 }
 
-/// Computes the relevance of `v` from the relevance of `y`, the output of px_rwkv_forward for the same
-/// operands. `v` is the only input that receives relevance. The other rules are those of px_mamba_lrp.
+/// Computes the relevance of `v` from the relevance of `y`, the output of px_rwkv_forward for the
+/// same operands. `v` is the only input that receives relevance. The other rules are those of
+/// px_mamba_lrp.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_rwkv_lrp(
     device: *mut px_device,

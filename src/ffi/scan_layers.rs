@@ -21,11 +21,12 @@ pub struct px_mamba_options {
     pub states: i64,
     /// The kernel size of the convolution, up to 256. Default: 4.
     pub kernel: i64,
-    /// The rank of the projection that computes the step sizes, where 0 means a sixteenth of the input's
-    /// channels, rounded up. Default: 0.
+    /// The rank of the projection that computes the step sizes, where 0 means a sixteenth of the
+    /// input's channels, rounded up. Default: 0.
     pub step_rank: i64,
-    /// The smallest initial step size. The channels' initial step sizes are spaced evenly on a log scale from
-    /// `min_step` to `max_step`. A channel remembers about `1 / step` positions. Default: 0.001.
+    /// The smallest initial step size. The channels' initial step sizes are spaced evenly on a log
+    /// scale from `min_step` to `max_step`. A channel remembers about `1 / step` positions.
+    /// Default: 0.001.
     pub min_step: f64,
     /// The largest initial step size. Default: 0.1.
     pub max_step: f64,
@@ -45,7 +46,8 @@ pub struct px_rwkv_options {
     pub hidden_channels: i64,
     /// The epsilon of the layer norms. Default: 1e-5.
     pub eps: f64,
-    /// The index of this block in its stack, which determines the initial decays and mixes. Default: 0.
+    /// The index of this block in its stack, which determines the initial decays and mixes.
+    /// Default: 0.
     pub block: i64,
     /// The number of blocks in the stack. Default: 1.
     pub blocks: i64,
@@ -97,9 +99,9 @@ pub unsafe extern "C" fn px_rwkv_options_init(
     })
 }
 
-/// Adds a layer that applies px_causal_conv1d to `input`, which has shape (batch, length, channels). Its
-/// parameters are "name.weight", of shape (channels, 1, kernel), and "name.bias". `name` and `flags` work as
-/// in px_model_dense. The model's dtype must not be f64.
+/// Adds a layer that applies px_causal_conv1d to `input`, which has shape (batch, length, channels).
+/// Its parameters are "name.weight", of shape (channels, 1, kernel), and "name.bias". `name` and
+/// `flags` work as in px_model_dense. The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_causal_conv1d(
     model: *mut px_model,
@@ -116,10 +118,11 @@ pub unsafe extern "C" fn px_model_causal_conv1d(
     })
 }
 
-/// Adds a Mamba block, whose input and result have shape (batch, length, channels). The block applies an RMS
-/// norm, a projection, the causal convolution with SiLU, the selective scan, a SiLU gate and an output
-/// projection, and adds the result to its input. Its parameters are "name.norm.weight" and "name.mixer.*", as
-/// in transformers. If `name` is NULL, the block is named with a number. The model's dtype must not be f64.
+/// Adds a Mamba block, whose input and result have shape (batch, length, channels). The block
+/// applies an RMS norm, a projection, the causal convolution with SiLU, the selective scan, a SiLU
+/// gate and an output projection, and adds the result to its input. Its parameters are
+/// "name.norm.weight" and "name.mixer.*", as in transformers. If `name` is NULL, the block is named
+/// with a number. The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_mamba_block(
     model: *mut px_model,
@@ -152,10 +155,11 @@ pub unsafe extern "C" fn px_model_mamba_block(
     })
 }
 
-/// Adds an RWKV-4 block, whose input and result have shape (batch, length, channels). The block applies time
-/// mixing and then channel mixing, each with a layer norm before it and a residual connection around it. Its
-/// parameters are "name.ln1.*", "name.attention.*", "name.ln2.*" and "name.feed_forward.*", as in
-/// transformers. If `name` is NULL, the block is named with a number. The model's dtype must not be f64.
+/// Adds an RWKV-4 block, whose input and result have shape (batch, length, channels). The block
+/// applies time mixing and then channel mixing, each with a layer norm before it and a residual
+/// connection around it. Its parameters are "name.ln1.*", "name.attention.*", "name.ln2.*" and
+/// "name.feed_forward.*", as in transformers. If `name` is NULL, the block is named with a number.
+/// The model's dtype must not be f64.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_rwkv_block(
     model: *mut px_model,

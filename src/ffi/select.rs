@@ -6,9 +6,10 @@ use super::{px_device, px_status, px_tensor};
 
 use crate::ops::select::TopK;
 
-/// Finds the `k` largest elements of the float tensor `x` along `axis`, in descending order. NaN counts as
-/// the largest value, and ties go to the lowest index. `values` has the dtype of `x`, and `indices` is i64.
-/// Both have the shape of `x` with size `k` along the axis, and either may be NULL.
+/// Finds the `k` largest elements of the float tensor `x` along `axis`, in descending order. NaN
+/// counts as the largest value, and ties go to the lowest index. `values` has the dtype of `x`, and
+/// `indices` is i64. Both have the shape of `x` with size `k` along the axis, and either may be
+/// NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_top_k(
     device: *mut px_device,

@@ -12,7 +12,8 @@ use crate::graph::NodeId;
 use crate::graph::ops::*;
 use crate::graph::stored::Size;
 
-/// How px_model_pad fills the padding: a PX_PAD_ constant. Each constant shows the result for `a b c`.
+/// How px_model_pad fills the padding: a PX_PAD_ constant. Each constant shows the result for
+/// `a b c`.
 pub type px_pad_mode = u32;
 
 /// Pads with a constant: `value a b c value`.
@@ -24,14 +25,14 @@ pub const PX_PAD_REPLICATE: px_pad_mode = 2;
 /// Wraps around: `c a b c a`.
 pub const PX_PAD_CIRCULAR: px_pad_mode = 3;
 
-/// Adds a layer that gives the elements of `input` a new `shape`, in row-major order. The shape includes the
-/// batch axis. A size of 0 copies the size of the input's axis at the same position, and one size may be -1,
-/// which is inferred from the others. `axis_names` is NULL or has `rank` entries, each of which is NULL or
-/// the name of a variable axis of the model's inputs. The size of a named axis replaces the corresponding
-/// entry of `shape`.
+/// Adds a layer that gives the elements of `input` a new `shape`, in row-major order. The shape
+/// includes the batch axis. A size of 0 copies the size of the input's axis at the same position,
+/// and one size may be -1, which is inferred from the others. `axis_names` is NULL or has `rank`
+/// entries, each of which is NULL or the name of a variable axis of the model's inputs. The size of
+/// a named axis replaces the corresponding entry of `shape`.
 ///
-/// This layer and the others that rearrange elements accept any dtype. They make no copy if their result can
-/// be expressed with strides.
+/// This layer and the others that rearrange elements accept any dtype. They make no copy if their
+/// result can be expressed with strides.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_reshape(
     model: *mut px_model,
@@ -48,9 +49,9 @@ pub unsafe extern "C" fn px_model_reshape(
     })
 }
 
-/// Adds a layer that broadcasts `input` to `shape`, by repeating axes of size 1 and adding leading axes. A
-/// size of 0 or -1 keeps the input's size. `axis_names` works as in px_model_reshape, so the name "batch"
-/// repeats a parameter for every sample.
+/// Adds a layer that broadcasts `input` to `shape`, by repeating axes of size 1 and adding leading
+/// axes. A size of 0 or -1 keeps the input's size. `axis_names` works as in px_model_reshape, so the
+/// name "batch" repeats a parameter for every sample.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_expand(
     model: *mut px_model,
@@ -67,7 +68,8 @@ pub unsafe extern "C" fn px_model_expand(
     })
 }
 
-/// Adds a layer that inserts an axis of size 1 into `input`. `axis` is the new axis's position in the result.
+/// Adds a layer that inserts an axis of size 1 into `input`. `axis` is the new axis's position in
+/// the result.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_unsqueeze(
     model: *mut px_model,
@@ -95,9 +97,10 @@ pub unsafe extern "C" fn px_model_transpose(
     })
 }
 
-/// Adds a layer that selects the positions `start:end:step` along `axis`, as a Python slice does. A negative
-/// bound counts from the end, and a bound outside the axis is clamped to it. So an `end` of INT64_MAX
-/// includes the last position, and with a negative step an `end` of INT64_MIN includes the first.
+/// Adds a layer that selects the positions `start:end:step` along `axis`, as a Python slice does. A
+/// negative bound counts from the end, and a bound outside the axis is clamped to it. So an `end` of
+/// INT64_MAX includes the last position, and with a negative step an `end` of INT64_MIN includes the
+/// first.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_slice(
     model: *mut px_model,
@@ -113,8 +116,8 @@ pub extern "C" fn px_model_slice(
     })
 }
 
-/// Adds a layer that selects position `index` along `axis`, and removes that axis. A negative index counts
-/// from the end.
+/// Adds a layer that selects position `index` along `axis`, and removes that axis. A negative index
+/// counts from the end.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_select(
     model: *mut px_model,
@@ -126,8 +129,8 @@ pub extern "C" fn px_model_select(
     guard("px_model_select", || add_node(model, Select { x: input as NodeId, axis, index }, out))
 }
 
-/// Adds a layer that concatenates the 1 to 1024 nodes in `inputs` along `axis`. Their other axes must have
-/// equal sizes, and their dtypes are promoted as in px_model_binary.
+/// Adds a layer that concatenates the 1 to 1024 nodes in `inputs` along `axis`. Their other axes
+/// must have equal sizes, and their dtypes are promoted as in px_model_binary.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_concat(
     model: *mut px_model,
@@ -143,9 +146,9 @@ pub unsafe extern "C" fn px_model_concat(
     })
 }
 
-/// Adds a layer that pads the last axes of `input`. As in PyTorch, `pads` lists the amounts before and after
-/// the last axis, then those for the axis before it, and so on: left, right, top, bottom. The amounts must
-/// not be negative. `value` is the fill value of PX_PAD_CONSTANT.
+/// Adds a layer that pads the last axes of `input`. As in PyTorch, `pads` lists the amounts before
+/// and after the last axis, then those for the axis before it, and so on: left, right, top, bottom.
+/// The amounts must not be negative. `value` is the fill value of PX_PAD_CONSTANT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_pad(
     model: *mut px_model,
@@ -172,9 +175,9 @@ pub unsafe extern "C" fn px_model_pad(
     })
 }
 
-/// Adds a layer that selects positions along `axis` of `input`, as NumPy's `take` does. In the result, the
-/// axes of the integer node `indices` replace that axis. A negative index counts from the end. If an index is
-/// out of range, running the model fails with PX_ERROR_DATA.
+/// Adds a layer that selects positions along `axis` of `input`, as NumPy's `take` does. In the
+/// result, the axes of the integer node `indices` replace that axis. A negative index counts from
+/// the end. If an index is out of range, running the model fails with PX_ERROR_DATA.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_gather(
     model: *mut px_model,
@@ -188,8 +191,9 @@ pub extern "C" fn px_model_gather(
     })
 }
 
-/// Adds a layer that casts `input` to `dtype`, by the rules of px_copy. A node that has the model's dtype is
-/// computed in the model's precision. No gradient passes through a cast between floats and integers.
+/// Adds a layer that casts `input` to `dtype`, by the rules of px_copy. A node that has the model's
+/// dtype is computed in the model's precision. No gradient passes through a cast between floats and
+/// integers.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_cast(
     model: *mut px_model,

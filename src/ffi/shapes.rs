@@ -8,9 +8,9 @@ use super::{px_model, px_node, px_status, px_tensor};
 use crate::base::{Dims, Result, ensure, error};
 use crate::graph::{Batch, Graph, MAX_PORTS, NodeId};
 
-/// Returns the dtype, rank and shape of the input at `index` for a batch of one, as a tensor without a
-/// buffer. A token input is i32 and has its maximum length, which is the context length. Any other variable
-/// axis has its typical size, or 1 if it has none.
+/// Returns the dtype, rank and shape of the input at `index` for a batch of one, as a tensor without
+/// a buffer. A token input is i32 and has its maximum length, which is the context length. Any other
+/// variable axis has its typical size, or 1 if it has none.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_input_shape(
     model: *mut px_model,
@@ -22,8 +22,8 @@ pub extern "C" fn px_model_input_shape(
     })
 }
 
-/// Returns the dtype, rank and shape of the output at `index` for a batch of one, as a tensor without a
-/// buffer. The shape is that for inputs of the sizes that px_model_input_shape reports.
+/// Returns the dtype, rank and shape of the output at `index` for a batch of one, as a tensor
+/// without a buffer. The shape is that for inputs of the sizes that px_model_input_shape reports.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_output_shape(
     model: *mut px_model,
@@ -35,11 +35,11 @@ pub extern "C" fn px_model_output_shape(
     })
 }
 
-/// Computes the dtype, rank and shape that each of `nodes` has for the given `inputs`. The `count` entries of
-/// `out` receive the results, as tensors without buffers. If `nodes` is NULL, the call describes the model's
-/// outputs, which tells you what to allocate for px_model_predict. The inputs must have buffers, but nothing
-/// is compiled. No element is read unless a shape depends on an input's values, as it may in a model from
-/// ONNX.
+/// Computes the dtype, rank and shape that each of `nodes` has for the given `inputs`. The `count`
+/// entries of `out` receive the results, as tensors without buffers. If `nodes` is NULL, the call
+/// describes the model's outputs, which tells you what to allocate for px_model_predict. The inputs
+/// must have buffers, but nothing is compiled. No element is read unless a shape depends on an
+/// input's values, as it may in a model from ONNX.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_infer_shapes(
     model: *mut px_model,

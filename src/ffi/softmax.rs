@@ -5,8 +5,8 @@ use super::operands::Holder;
 use super::{px_device, px_status, px_tensor, px_write_mode};
 use crate::ops::softmax::{LogSumExp, Softmax, SoftmaxBackward};
 
-/// Computes the softmax of the float tensor `x` along `axis`. A row that contains only -inf gives zeros.
-/// Supports in-place operation.
+/// Computes the softmax of the float tensor `x` along `axis`. A row that contains only -inf gives
+/// zeros. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_softmax(
     device: *mut px_device,
@@ -22,8 +22,8 @@ pub extern "C" fn px_softmax(
     })
 }
 
-/// Computes the gradient of px_softmax from its output `y`: `dx = y * (dy - sum(y * dy))`, with the sum along
-/// `axis`. Supports in-place operation.
+/// Computes the gradient of px_softmax from its output `y`: `dx = y * (dy - sum(y * dy))`, with the
+/// sum along `axis`. Supports in-place operation.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_softmax_backward(
     device: *mut px_device,
@@ -51,9 +51,9 @@ pub extern "C" fn px_softmax_backward(
     })
 }
 
-/// Computes `ln(sum(exp(x)))` along `axis` of a float tensor, without overflow. An empty axis gives -inf.
-/// `out` either omits the axis or keeps it with size 1, and may be f32 if `x` is half precision. The gradient
-/// is px_softmax of `x`.
+/// Computes `ln(sum(exp(x)))` along `axis` of a float tensor, without overflow. An empty axis gives
+/// -inf. `out` either omits the axis or keeps it with size 1, and may be f32 if `x` is half
+/// precision. The gradient is px_softmax of `x`.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_logsumexp(
     device: *mut px_device,

@@ -14,8 +14,9 @@ use crate::base::Turn;
 
 use crate::model::Stream;
 
-/// A model's cache for a batch of sequences that it processes in chunks: the states of its recurrent layers,
-/// and the keys and values of its attention. One model can be used with any number of states.
+/// A model's cache for a batch of sequences that it processes in chunks: the states of its recurrent
+/// layers, and the keys and values of its attention. One model can be used with any number of
+/// states.
 pub struct px_state;
 
 impl Handle for px_state {
@@ -23,9 +24,9 @@ impl Handle for px_state {
     const KIND: usize = 6;
 }
 
-/// Creates an empty state on `device`. Its memory is allocated with the first chunk. If `max_length` is 0,
-/// the attention cache grows as needed. Otherwise the cache is allocated once, for `max_length` positions of
-/// each sequence, and cannot hold more. Free the state with px_state_free.
+/// Creates an empty state on `device`. Its memory is allocated with the first chunk. If `max_length`
+/// is 0, the attention cache grows as needed. Otherwise the cache is allocated once, for
+/// `max_length` positions of each sequence, and cannot hold more. Free the state with px_state_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_create(
     device: *mut px_device,
@@ -52,10 +53,10 @@ pub extern "C" fn px_state_reset(state: *mut px_state) -> px_status {
     guard("px_state_reset", || handles::get("state", state)?.take(Stream::reset))
 }
 
-/// Truncates each sequence in the state to at most its first `length` positions. In the next call, recurrent
-/// layers then recompute the tokens since the start of an earlier reply. Recurrent layers cannot be rewound
-/// into input from px_model_feed, except to position 0. In that case the call fails with
-/// PX_ERROR_UNSUPPORTED, so use px_state_clone instead.
+/// Truncates each sequence in the state to at most its first `length` positions. In the next call,
+/// recurrent layers then recompute the tokens since the start of an earlier reply. Recurrent layers
+/// cannot be rewound into input from px_model_feed, except to position 0. In that case the call
+/// fails with PX_ERROR_UNSUPPORTED, so use px_state_clone instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_rewind(state: *mut px_state, length: i64) -> px_status {
     guard("px_state_rewind", || {
@@ -64,8 +65,8 @@ pub extern "C" fn px_state_rewind(state: *mut px_state, length: i64) -> px_statu
     })
 }
 
-/// Creates an independent copy of a state, so that its sequences can be continued in a different way. Free
-/// the copy with px_state_free.
+/// Creates an independent copy of a state, so that its sequences can be continued in a different
+/// way. Free the copy with px_state_free.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_state_clone(
     state: *mut px_state,
@@ -79,8 +80,9 @@ pub extern "C" fn px_state_clone(
     })
 }
 
-/// Writes the length of each sequence in the state to `lengths`, and the number of sequences to `count`. An
-/// empty state has no sequences. To query only `count`, pass NULL for `lengths` and a `capacity` of 0.
+/// Writes the length of each sequence in the state to `lengths`, and the number of sequences to
+/// `count`. An empty state has no sequences. To query only `count`, pass NULL for `lengths` and a
+/// `capacity` of 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_state_lengths(
     state: *mut px_state,
@@ -111,14 +113,14 @@ pub extern "C" fn px_state_length(
     })
 }
 
-/// Runs px_model_predict on the next chunk of each sequence, using and updating `state`. The outputs equal
-/// those that the whole sequences would give at these positions. All chunks of a state must have the same
-/// batch size. No layer may look at later positions or use a mask, and no layer that receives a sequence may
-/// be a custom op.
+/// Runs px_model_predict on the next chunk of each sequence, using and updating `state`. The outputs
+/// equal those that the whole sequences would give at these positions. All chunks of a state must
+/// have the same batch size. No layer may look at later positions or use a mask, and no layer that
+/// receives a sequence may be a custom op.
 ///
-/// If a chunk fails partway, because a token is out of range or memory runs out, the states of recurrent
-/// layers are corrupted. Later chunks then fail with PX_ERROR_STATE until you call px_state_reset. If a GPU
-/// reported the error late, their results are unspecified instead.
+/// If a chunk fails partway, because a token is out of range or memory runs out, the states of
+/// recurrent layers are corrupted. Later chunks then fail with PX_ERROR_STATE until you call
+/// px_state_reset. If a GPU reported the error late, their results are unspecified instead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_feed(
     model: *mut px_model,

@@ -29,8 +29,9 @@ pub const PX_ERROR_OUT_OF_MEMORY: px_status = 8;
 pub const PX_ERROR_UNSUPPORTED: px_status = 9;
 /// The device or its back end is not available.
 pub const PX_ERROR_UNAVAILABLE: px_status = 10;
-/// The data is invalid: for example, an index is out of range, an integer is divided by zero, or a loss or
-/// gradient is not finite. The outputs are unspecified, no update is applied, and the device remains usable.
+/// The data is invalid: for example, an index is out of range, an integer is divided by zero, or a
+/// loss or gradient is not finite. The outputs are unspecified, no update is applied, and the device
+/// remains usable.
 pub const PX_ERROR_DATA: px_status = 11;
 /// The operating system could not read or write a file.
 pub const PX_ERROR_IO: px_status = 12;
@@ -40,9 +41,9 @@ pub const PX_ERROR_FORMAT: px_status = 13;
 pub const PX_ERROR_NOT_FOUND: px_status = 14;
 /// The call is not valid in the state that earlier calls have left.
 pub const PX_ERROR_STATE: px_status = 15;
-/// The object is in use by a fit, or by the call that invoked the current callback. This error also occurs if
-/// waiting for the object could deadlock, for example when the call that has locked it has been in a callback
-/// for 10 seconds.
+/// The object is in use by a fit, or by the call that invoked the current callback. This error also
+/// occurs if waiting for the object could deadlock, for example when the call that has locked it has
+/// been in a callback for 10 seconds.
 pub const PX_ERROR_BUSY: px_status = 16;
 /// A callback failed. The error message includes the status that it returned.
 pub const PX_ERROR_CALLBACK: px_status = 17;
@@ -52,8 +53,8 @@ pub const PX_ERROR_BACKEND: px_status = 18;
 pub const PX_ERROR_DEVICE_LOST: px_status = 19;
 /// The library has an internal bug.
 pub const PX_ERROR_INTERNAL: px_status = 20;
-/// A callback returns this status to end a fit or a generation early. It is not an error, and the library
-/// never returns it.
+/// A callback returns this status to end a fit or a generation early. It is not an error, and the
+/// library never returns it.
 pub const PX_STOP: px_status = -1;
 
 const NAMES: [&CStr; 21] = [
@@ -89,13 +90,13 @@ pub type px_log_level = u32;
 pub const PX_LOG_WARNING: px_log_level = 0;
 pub const PX_LOG_INFO: px_log_level = 1;
 
-/// Receives a log message. The callback may run on any thread, and must not call the library. `message` is
-/// valid until the callback returns.
+/// Receives a log message. The callback may run on any thread, and must not call the library.
+/// `message` is valid until the callback returns.
 pub type px_log_callback =
     Option<unsafe extern "C" fn(user: *mut c_void, level: px_log_level, message: *const c_char)>;
 
-/// Returns the UTF-8 message of the last failed call on this thread, or an empty string if no call has
-/// failed. The string is valid until the next failure on this thread.
+/// Returns the UTF-8 message of the last failed call on this thread, or an empty string if no call
+/// has failed. The string is valid until the next failure on this thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_last_error() -> *const c_char {
     last_message()
@@ -108,9 +109,9 @@ pub extern "C" fn px_status_name(status: px_status) -> *const c_char {
     NAMES.get(status as usize).copied().unwrap_or(other).as_ptr()
 }
 
-/// Sends the library's log messages to `callback`. If `callback` is NULL, messages are discarded, which is
-/// the initial setting. A message that another thread is already logging may still reach the previous
-/// callback.
+/// Sends the library's log messages to `callback`. If `callback` is NULL, messages are discarded,
+/// which is the initial setting. A message that another thread is already logging may still reach
+/// the previous callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_set_log_callback(
     callback: px_log_callback,

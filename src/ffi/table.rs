@@ -14,7 +14,8 @@ use crate::io::text::encoding_named;
 
 const MAX_NAMES: usize = 1 << 24;
 
-/// An immutable description of a file that px_table_load has read, with the names and classes of its columns.
+/// An immutable description of a file that px_table_load has read, with the names and classes of its
+/// columns.
 pub struct px_table;
 
 impl Handle for px_table {
@@ -31,8 +32,8 @@ pub(super) struct OpenTable {
     names: Vec<Vec<CString>>,
 }
 
-/// How to handle a missing value: a PX_MISSING_ constant. A cell is missing if it is empty, or says NA, NaN,
-/// null, ?, #N/A or similar. A missing target is never filled in.
+/// How to handle a missing value: a PX_MISSING_ constant. A cell is missing if it is empty, or says
+/// NA, NaN, null, ?, #N/A or similar. A missing target is never filled in.
 pub type px_missing = u32;
 
 /// Loading fails with PX_ERROR_DATA.
@@ -44,38 +45,40 @@ pub const PX_MISSING_MEAN: px_missing = 2;
 /// The cell gets the value of the option `fill`, or -1 in a column of classes.
 pub const PX_MISSING_FILL: px_missing = 3;
 
-/// How to handle labels in one column that differ only in letter case, in character width or by a final
-/// period: a PX_SIMILAR_ constant.
+/// How to handle labels in one column that differ only in letter case, in character width or by a
+/// final period: a PX_SIMILAR_ constant.
 pub type px_similar_labels = u32;
 
-/// Loading fails with PX_ERROR_DATA. With a schema, a label still matches the one class that is similar to
-/// it.
+/// Loading fails with PX_ERROR_DATA. With a schema, a label still matches the one class that is
+/// similar to it.
 pub const PX_SIMILAR_REFUSE: px_similar_labels = 0;
 /// The labels become one class, with the spelling that occurs first.
 pub const PX_SIMILAR_MERGE: px_similar_labels = 1;
 /// The labels are different classes.
 pub const PX_SIMILAR_KEEP: px_similar_labels = 2;
 
-/// How to handle a column of dates, which may include times of day: a PX_DATES_ constant. A date becomes the
-/// number of days since 1970 in its local time, so any UTC offset is ignored. Load dates as f64.
+/// How to handle a column of dates, which may include times of day: a PX_DATES_ constant. A date
+/// becomes the number of days since 1970 in its local time, so any UTC offset is ignored. Load dates
+/// as f64.
 pub type px_dates = u32;
 
 /// Loading fails with PX_ERROR_DATA, unless a schema defines the column as dates.
 pub const PX_DATES_REFUSE: px_dates = 0;
-/// Dates are read. The first rows, or else the schema, must show whether the day or the month comes first in
-/// a date such as 03/04/2025.
+/// Dates are read. The first rows, or else the schema, must show whether the day or the month comes
+/// first in a date such as 03/04/2025.
 pub const PX_DATES_DETECT: px_dates = 1;
 /// Dates are read with the day first, so 03/04/2025 is in April.
 pub const PX_DATES_DAY_FIRST: px_dates = 2;
 /// Dates are read with the month first, so 03/04/2025 is in March.
 pub const PX_DATES_MONTH_FIRST: px_dates = 3;
 
-/// A `header_line` of px_table_options for a file without a header. The columns are then named "column1",
-/// "column2" and so on.
+/// A `header_line` of px_table_options for a file without a header. The columns are then named
+/// "column1", "column2" and so on.
 pub const PX_TABLE_NO_HEADER: i64 = -1;
 
-/// The options of px_table_load. A column name in these options matches the column with exactly that name, or
-/// else the column whose name differs only in letter case, spaces, brackets or the characters _ - . #.
+/// The options of px_table_load. A column name in these options matches the column with exactly that
+/// name, or else the column whose name differs only in letter case, spaces, brackets or the
+/// characters _ - . #.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_table_options {
@@ -88,40 +91,42 @@ pub struct px_table_options {
     pub fill: f64,
     /// The name of the column to load into `targets`. Default: NULL.
     pub target: *const c_char,
-    /// The names of the columns to load into `features`, in this order. If there are none, all columns are
-    /// loaded except the target and an unnamed first column. Default: none.
+    /// The names of the columns to load into `features`, in this order. If there are none, all
+    /// columns are loaded except the target and an unnamed first column. Default: none.
     pub columns: *const *const c_char,
     pub column_count: usize,
     /// The names of the columns to skip. Default: none.
     pub ignored: *const *const c_char,
     pub ignored_count: usize,
-    /// The names of columns whose cells are always read as class labels, even numbers and "NA". Any other
-    /// column is read as labels if its first rows contain words and no number. Default: none.
+    /// The names of columns whose cells are always read as class labels, even numbers and "NA". Any
+    /// other column is read as labels if its first rows contain words and no number. Default: none.
     pub class_columns: *const *const c_char,
     pub class_column_count: usize,
-    /// The schema of an earlier table, used instead of the column names above. It gives the same columns,
-    /// classes and typical values as that table had. The schema's target column is looked up only if
-    /// `targets` is requested. Default: NULL.
+    /// The schema of an earlier table, used instead of the column names above. It gives the same
+    /// columns, classes and typical values as that table had. The schema's target column is looked
+    /// up only if `targets` is requested. Default: NULL.
     pub schema: *const c_char,
-    /// The separator between cells: ',', ';', '\t', '|', or ' ' for any number of spaces. A value of 0
-    /// detects it. Default: 0.
+    /// The separator between cells: ',', ';', '\t', '|', or ' ' for any number of spaces. A value of
+    /// 0 detects it. Default: 0.
     pub separator: u32,
-    /// The decimal mark: '.' or ','. The other of the two may appear as a thousands separator. A value of 0
-    /// detects it. Default: 0.
+    /// The decimal mark: '.' or ','. The other of the two may appear as a thousands separator. A
+    /// value of 0 detects it. Default: 0.
     pub decimal_mark: u32,
-    /// The line number of the header, counted from 1, or PX_TABLE_NO_HEADER. A value of 0 detects it.
-    /// Default: 0.
+    /// The line number of the header, counted from 1, or PX_TABLE_NO_HEADER. A value of 0 detects
+    /// it. Default: 0.
     pub header_line: i64,
     /// How to handle labels that are nearly equal. Default: PX_SIMILAR_REFUSE.
     pub similar_labels: px_similar_labels,
     /// Reserved. Must be 0.
     pub reserved: u32,
-    /// The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or "utf-16le".
-    /// If it is NULL, a byte-order mark decides, and without one the encoding is detected. Default: NULL.
+    /// The file's encoding, as a label of the WHATWG Encoding Standard such as "windows-1251" or
+    /// "utf-16le". If it is NULL, a byte-order mark decides, and without one the encoding is
+    /// detected. Default: NULL.
     pub encoding: *const c_char,
     /// How to handle columns of dates. Default: PX_DATES_REFUSE.
     pub dates: px_dates,
-    /// Whether a feature's label that is not in the schema becomes -1, instead of being an error. Default: 0.
+    /// Whether a feature's label that is not in the schema becomes -1, instead of being an error.
+    /// Default: 0.
     pub allow_unknown_labels: px_bool,
 }
 
@@ -141,11 +146,11 @@ pub struct px_table_summary {
     pub separator: u32,
     /// The header line that was used, as in px_table_options, but never 0.
     pub header_line: i64,
-    /// The table's schema as JSON, to store with a model and pass to px_table_options later. The string is
-    /// valid as long as the table is.
+    /// The table's schema as JSON, to store with a model and pass to px_table_options later. The
+    /// string is valid as long as the table is.
     pub schema: *const c_char,
-    /// The name of the encoding in which the file was read, such as "UTF-8". The string is valid as long as
-    /// the table is.
+    /// The name of the encoding in which the file was read, such as "UTF-8". The string is valid as
+    /// long as the table is.
     pub encoding: *const c_char,
 }
 
@@ -159,7 +164,8 @@ pub struct px_column {
     pub name: *const c_char,
     /// The number of classes, or 0 for a numeric column.
     pub class_count: usize,
-    /// The mean of the column's values, or its most frequent class. It is NaN if the column has neither.
+    /// The mean of the column's values, or its most frequent class. It is NaN if the column has
+    /// neither.
     pub typical: f64,
     /// The number of missing cells that were filled in.
     pub filled: u64,
@@ -207,14 +213,15 @@ pub unsafe extern "C" fn px_table_options_init(
     })
 }
 
-/// Loads a CSV or TSV file, which may be gzipped, into new tensors. It detects the encoding, the separator,
-/// the decimal mark and the header, and skips a title and empty rows. Fails with PX_ERROR_DATA if a value is
-/// missing, unreadable or ambiguous, and the message gives its line and column.
+/// Loads a CSV or TSV file, which may be gzipped, into new tensors. It detects the encoding, the
+/// separator, the decimal mark and the header, and skips a title and empty rows. Fails with
+/// PX_ERROR_DATA if a value is missing, unreadable or ambiguous, and the message gives its line and
+/// column.
 ///
-/// `features` receives a tensor of shape (rows, columns), in which each label is replaced by the index of its
-/// class in sorted order. `targets` receives a tensor of shape (rows), which is i32 if the targets are
-/// classes. Free both buffers with px_buffer_free, and `table` with px_table_free. `targets` and `table` may
-/// be NULL.
+/// `features` receives a tensor of shape (rows, columns), in which each label is replaced by the
+/// index of its class in sorted order. `targets` receives a tensor of shape (rows), which is i32 if
+/// the targets are classes. Free both buffers with px_buffer_free, and `table` with px_table_free.
+/// `targets` and `table` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_table_load(
     device: *mut px_device,
@@ -281,8 +288,8 @@ pub unsafe extern "C" fn px_table_summarize(
     })
 }
 
-/// Describes the feature column at `index`. An `index` equal to the number of feature columns selects the
-/// target column.
+/// Describes the feature column at `index`. An `index` equal to the number of feature columns
+/// selects the target column.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_table_column(
     table: *mut px_table,

@@ -27,25 +27,26 @@ pub const PX_DTYPE_I64: px_dtype = 7;
 pub const PX_DTYPE_U64: px_dtype = 8;
 /// One byte, where any nonzero value is true.
 pub const PX_DTYPE_BOOL: px_dtype = 9;
-/// An 8-bit float with 4 exponent bits and 3 significand bits. Its largest value is 448, and it has NaN but
-/// no infinity. It is a storage type, which can be copied, filled, gathered and passed to px_linear. A cast
-/// to it rounds to nearest and saturates, also for infinity.
+/// An 8-bit float with 4 exponent bits and 3 significand bits. Its largest value is 448, and it has
+/// NaN but no infinity. It is a storage type, which can be copied, filled, gathered and passed to
+/// px_linear. A cast to it rounds to nearest and saturates, also for infinity.
 pub const PX_DTYPE_F8E4M3: px_dtype = 10;
 
 /// The maximum number of axes of a tensor.
 pub const PX_MAX_RANK: u32 = 8;
 
-/// A flag of px_tensor: the field `strides` is valid. Without this flag the elements are contiguous, in
-/// row-major order.
+/// A flag of px_tensor: the field `strides` is valid. Without this flag the elements are contiguous,
+/// in row-major order.
 pub const PX_TENSOR_STRIDED: u64 = 1;
 
-/// A view of a buffer. The caller owns the struct and may fill or change it freely, because each call copies
-/// and validates it.
+/// A view of a buffer. The caller owns the struct and may fill or change it freely, because each
+/// call copies and validates it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct px_tensor {
     pub buffer: *mut px_buffer,
-    /// The position of the first element in the buffer, in bytes. The element must be aligned to its size.
+    /// The position of the first element in the buffer, in bytes. The element must be aligned to its
+    /// size.
     pub offset: u64,
     pub dtype: px_dtype,
     /// The number of axes, from 0 to PX_MAX_RANK.
@@ -65,8 +66,8 @@ pub const PX_OVERWRITE: px_write_mode = 0;
 /// The results are added to the old values.
 pub const PX_ACCUMULATE: px_write_mode = 1;
 
-/// Allocates a contiguous tensor of zeros. `shape` has `rank` entries, and may be NULL if `rank` is 0. Free
-/// `out->buffer` with px_buffer_free.
+/// Allocates a contiguous tensor of zeros. `shape` has `rank` entries, and may be NULL if `rank`
+/// is 0. Free `out->buffer` with px_buffer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_alloc(
     device: *mut px_device,
@@ -82,8 +83,8 @@ pub unsafe extern "C" fn px_tensor_alloc(
     })
 }
 
-/// Copies host memory into `tensor`. `src` holds exactly the tensor's elements in row-major order, and needs
-/// no alignment. It may be reused as soon as the call returns.
+/// Copies host memory into `tensor`. `src` holds exactly the tensor's elements in row-major order,
+/// and needs no alignment. It may be reused as soon as the call returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_write(
     tensor: Option<&px_tensor>,
@@ -100,8 +101,8 @@ pub unsafe extern "C" fn px_tensor_write(
     })
 }
 
-/// Synchronizes the device and copies the elements of `tensor` to the host memory `dst`, in row-major order.
-/// `bytes` must be exactly the size of those elements.
+/// Synchronizes the device and copies the elements of `tensor` to the host memory `dst`, in
+/// row-major order. `bytes` must be exactly the size of those elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tensor_read(
     tensor: Option<&px_tensor>,

@@ -19,12 +19,13 @@ pub struct px_encode_options {
     pub struct_size: usize,
     /// A combination of PX_TOKENIZER_ flags, as for px_tokenizer_encode. Default: 0.
     pub flags: u64,
-    /// The maximum number of tokens in a row, including special tokens. A value of 0 means the model's
-    /// context length from the tokenizer's folder or, with `truncate`, the length to which
+    /// The maximum number of tokens in a row, including special tokens. A value of 0 means the
+    /// model's context length from the tokenizer's folder or, with `truncate`, the length to which
     /// sentence-transformers truncates. Default: 0.
     pub max_length: i64,
-    /// Whether to cut off the end of a text that is too long. In a pair, the longer text is truncated first.
-    /// Without truncation, encoding such a text fails with PX_ERROR_DATA. Default: 0.
+    /// Whether to cut off the end of a text that is too long. In a pair, the longer text is
+    /// truncated first. Without truncation, encoding such a text fails with PX_ERROR_DATA.
+    /// Default: 0.
     pub truncate: px_bool,
     /// Whether to pad to `max_length` instead of to the longest row. Default: 0.
     pub pad_to_max_length: px_bool,
@@ -58,11 +59,12 @@ pub unsafe extern "C" fn px_encode_options_init(
     })
 }
 
-/// Encodes `texts` into the padded inputs of a text encoder. `ids` receives the token ids, `mask` the
-/// attention mask, which is 0 for padding, and `token_types` the token types. Each is a new i32 tensor of
-/// shape (text_count, length) on `device`. `pairs` is empty, or holds a second text for each row, as a
-/// reranker needs. Rows are padded with the tokenizer's padding token, or with its end token if it has no
-/// padding token. `mask` and `token_types` may be NULL. Free the buffer of each result with px_buffer_free.
+/// Encodes `texts` into the padded inputs of a text encoder. `ids` receives the token ids, `mask`
+/// the attention mask, which is 0 for padding, and `token_types` the token types. Each is a new i32
+/// tensor of shape (text_count, length) on `device`. `pairs` is empty, or holds a second text for
+/// each row, as a reranker needs. Rows are padded with the tokenizer's padding token, or with its
+/// end token if it has no padding token. `mask` and `token_types` may be NULL. Free the buffer of
+/// each result with px_buffer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_encode_batch(
     tokenizer: *mut px_tokenizer,

@@ -17,18 +17,19 @@ impl Handle for px_tokenizer {
     const KIND: usize = 5;
 }
 
-/// A flag of px_tokenizer_encode and px_tokenizer_decode. Encoding then adds no special tokens, such as a
-/// beginning-of-text token, and decoding skips special tokens.
+/// A flag of px_tokenizer_encode and px_tokenizer_decode. Encoding then adds no special tokens, such
+/// as a beginning-of-text token, and decoding skips special tokens.
 pub const PX_TOKENIZER_NO_SPECIAL: u64 = 1;
-/// A flag of px_tokenizer_encode: text that spells a control token, such as "<|im_end|>", is encoded as that
-/// token. Use it only for text that you wrote yourself, such as the markup around chat messages.
+/// A flag of px_tokenizer_encode: text that spells a control token, such as "<|im_end|>", is encoded
+/// as that token. Use it only for text that you wrote yourself, such as the markup around chat
+/// messages.
 pub const PX_TOKENIZER_PARSE_SPECIAL: u64 = 2;
 
-/// Loads a tokenizer. `path` is a tokenizer.json, a folder that contains one, or a GGUF file. A folder may
-/// instead contain BERT's vocab.txt, or the vocab.json and merges.txt of GPT-2 or RoBERTa. Whatever the file
-/// specifies, only px_tokenizer_encode_batch pads and truncates. For a Llama folder, the tokenizer also
-/// applies `legacy` and `add_prefix_space` from tokenizer_config.json, as transformers does. Free the
-/// tokenizer with px_tokenizer_free.
+/// Loads a tokenizer. `path` is a tokenizer.json, a folder that contains one, or a GGUF file. A
+/// folder may instead contain BERT's vocab.txt, or the vocab.json and merges.txt of GPT-2 or
+/// RoBERTa. Whatever the file specifies, only px_tokenizer_encode_batch pads and truncates. For a
+/// Llama folder, the tokenizer also applies `legacy` and `add_prefix_space` from
+/// tokenizer_config.json, as transformers does. Free the tokenizer with px_tokenizer_free.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_load(
     path: *const c_char,
@@ -47,9 +48,9 @@ pub extern "C" fn px_tokenizer_free(tokenizer: *mut px_tokenizer) -> px_status {
     guard("px_tokenizer_free", || handles::free("tokenizer", tokenizer))
 }
 
-/// Writes the tokenizer as tokenizer.json to the folder `path`, which is created if necessary. If the
-/// tokenizer was loaded from a folder or a GGUF file, the accompanying files that transformers reads are
-/// written too. All tokenizer files that the folder held are replaced in one step.
+/// Writes the tokenizer as tokenizer.json to the folder `path`, which is created if necessary. If
+/// the tokenizer was loaded from a folder or a GGUF file, the accompanying files that transformers
+/// reads are written too. All tokenizer files that the folder held are replaced in one step.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_save(
     tokenizer: *mut px_tokenizer,
@@ -61,13 +62,14 @@ pub unsafe extern "C" fn px_tokenizer_save(
     })
 }
 
-/// Encodes `text_bytes` bytes of UTF-8 `text` into token ids. `token_count` receives the number of tokens,
-/// and `tokens` receives the ids. To query only the number, pass NULL for `tokens` and a `capacity` of 0.
-/// Fails with PX_ERROR_BOUNDS if there are more than `capacity` tokens, and then sets only `token_count`.
+/// Encodes `text_bytes` bytes of UTF-8 `text` into token ids. `token_count` receives the number of
+/// tokens, and `tokens` receives the ids. To query only the number, pass NULL for `tokens` and a
+/// `capacity` of 0. Fails with PX_ERROR_BOUNDS if there are more than `capacity` tokens, and then
+/// sets only `token_count`.
 ///
-/// `flags` is a combination of PX_TOKENIZER_ flags. By default, text that spells a control token is encoded
-/// as plain text. Encoding needs up to 512 bytes of memory for each byte of text, so pass a long text in
-/// chunks.
+/// `flags` is a combination of PX_TOKENIZER_ flags. By default, text that spells a control token is
+/// encoded as plain text. Encoding needs up to 512 bytes of memory for each byte of text, so pass a
+/// long text in chunks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_encode(
     tokenizer: *mut px_tokenizer,
@@ -91,11 +93,11 @@ pub unsafe extern "C" fn px_tokenizer_encode(
     })
 }
 
-/// Decodes `tokens` into UTF-8 text. `text_bytes` receives the length of the text. `text` and `capacity` work
-/// like `tokens` and `capacity` in px_tokenizer_encode, but need one more byte for the terminating 0. An
-/// incomplete character is decoded as U+FFFD. An id beyond the vocabulary, which a model with a padded
-/// embedding table can produce, gives no text. `flags` is 0 or PX_TOKENIZER_NO_SPECIAL. Fails with
-/// PX_ERROR_DATA if an id is negative.
+/// Decodes `tokens` into UTF-8 text. `text_bytes` receives the length of the text. `text` and
+/// `capacity` work like `tokens` and `capacity` in px_tokenizer_encode, but need one more byte for
+/// the terminating 0. An incomplete character is decoded as U+FFFD. An id beyond the vocabulary,
+/// which a model with a padded embedding table can produce, gives no text. `flags` is 0 or
+/// PX_TOKENIZER_NO_SPECIAL. Fails with PX_ERROR_DATA if an id is negative.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_tokenizer_decode(
     tokenizer: *mut px_tokenizer,

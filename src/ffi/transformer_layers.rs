@@ -15,8 +15,8 @@ use super::{
 use crate::graph::NodeId;
 use crate::graph::ops::{Attention, AttentionSettings, Input, Linear, Rope, Swiglu};
 
-/// Adds an integer input, for token ids or a key mask. Calls pass it with shape (batch, length), where the
-/// length is from 1 to `max_length`. Its gradient is 0.
+/// Adds an integer input, for token ids or a key mask. Calls pass it with shape (batch, length),
+/// where the length is from 1 to `max_length`. Its gradient is 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_tokens(
     model: *mut px_model,
@@ -30,9 +30,10 @@ pub extern "C" fn px_model_tokens(
 }
 
 /// Adds an embedding layer, which applies px_encoder to `tokens` and has a result of shape
-/// (batch, length, channels). The token table is "name.weight", with shape (vocabulary, channels). Unless
-/// `position_name` is NULL, the layer also has a position table under that name, with shape
-/// (max_length, channels). Both are initialized from a normal distribution with standard deviation 0.02.
+/// (batch, length, channels). The token table is "name.weight", with shape (vocabulary, channels).
+/// Unless `position_name` is NULL, the layer also has a position table under that name, with shape
+/// (max_length, channels). Both are initialized from a normal distribution with standard deviation
+/// 0.02.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_embedding(
     model: *mut px_model,
@@ -53,8 +54,9 @@ pub unsafe extern "C" fn px_model_embedding(
     })
 }
 
-/// Adds a dense layer with tied weights, which applies px_linear without a bias. `weight` is the name of an
-/// existing parameter, such as an embedding table. The gradients from both uses of the parameter are summed.
+/// Adds a dense layer with tied weights, which applies px_linear without a bias. `weight` is the
+/// name of an existing parameter, such as an embedding table. The gradients from both uses of the
+/// parameter are summed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_tied_dense(
     model: *mut px_model,
@@ -105,9 +107,10 @@ pub unsafe extern "C" fn px_model_rope(
 }
 
 /// Adds a layer that applies px_attention, without any projections. `q` and the result have shape
-/// (batch, queries, heads * channels). `k` and `v` have shape (batch, keys, key_heads * channels). If both
-/// are PX_NO_NODE, `q` holds the queries, keys and values, concatenated along its last axis. `key_mask` is
-/// PX_NO_NODE, or an integer or bool node of shape (batch, keys). Dropout is applied only in training.
+/// (batch, queries, heads * channels). `k` and `v` have shape (batch, keys, key_heads * channels).
+/// If both are PX_NO_NODE, `q` holds the queries, keys and values, concatenated along its last axis.
+/// `key_mask` is PX_NO_NODE, or an integer or bool node of shape (batch, keys). Dropout is applied
+/// only in training.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_attention(
     model: *mut px_model,

@@ -5,8 +5,8 @@ use super::guard::guard;
 use super::{PX_OK, px_device, px_device_open, px_device_options, px_status};
 use crate::base::ensure;
 
-/// The version of this header. A library is compatible with programs that were built for the same major
-/// version and for the same or an earlier minor version.
+/// The version of this header. A library is compatible with programs that were built for the same
+/// major version and for the same or an earlier minor version.
 pub const PX_VERSION_MAJOR: u32 = 0;
 pub const PX_VERSION_MINOR: u32 = 1;
 pub const PX_VERSION_PATCH: u32 = 0;
@@ -17,9 +17,10 @@ pub extern "C" fn px_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Checks that this library is compatible with a program that was built for the version given by `major` and
-/// `minor`. Fails with PX_ERROR_UNSUPPORTED if it is not, and the message names both versions. Language
-/// bindings should call this function first, with PX_VERSION_MAJOR and PX_VERSION_MINOR.
+/// Checks that this library is compatible with a program that was built for the version given by
+/// `major` and `minor`. Fails with PX_ERROR_UNSUPPORTED if it is not, and the message names both
+/// versions. Language bindings should call this function first, with PX_VERSION_MAJOR and
+/// PX_VERSION_MINOR.
 #[unsafe(no_mangle)]
 pub extern "C" fn px_version_check(major: u32, minor: u32) -> px_status {
     guard("px_version_check", || {
@@ -34,8 +35,9 @@ pub extern "C" fn px_version_check(major: u32, minor: u32) -> px_status {
     })
 }
 
-/// Checks the version with px_version_check, and then opens a device with px_device_open. In C and C++, a
-/// macro turns each call of px_device_open into a call of this function with the header's version.
+/// Checks the version with px_version_check, and then opens a device with px_device_open. In C and
+/// C++, a macro turns each call of px_device_open into a call of this function with the header's
+/// version.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_device_open_versioned(
     major: u32,

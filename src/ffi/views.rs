@@ -8,8 +8,9 @@ use super::{px_status, px_tensor};
 use crate::base::{Result, ensure};
 use crate::memory::View;
 
-/// Returns a view of `count` positions along `axis`, beginning at `start`. Like the other view functions, it
-/// copies nothing: the result shares `tensor->buffer`, and `out` may point to `tensor`.
+/// Returns a view of `count` positions along `axis`, beginning at `start`. Like the other view
+/// functions, it copies nothing: the result shares `tensor->buffer`, and `out` may point to
+/// `tensor`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_view_slice(
     tensor: *const px_tensor,
@@ -48,7 +49,8 @@ pub unsafe extern "C" fn px_view_transpose(
     guard("px_view_transpose", || unsafe { derive_view(tensor, out, swap) })
 }
 
-/// Returns a view of a contiguous `tensor` with a new `shape`, which must have the same number of elements.
+/// Returns a view of a contiguous `tensor` with a new `shape`, which must have the same number of
+/// elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_view_reshape(
     tensor: *const px_tensor,

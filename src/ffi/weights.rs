@@ -19,8 +19,8 @@ pub const PX_NAME_MISSING: px_name_mismatch = 0;
 /// The file has the entry, but the model does not.
 pub const PX_NAME_UNEXPECTED: px_name_mismatch = 1;
 
-/// Receives a missing or unexpected name. `name` is spelled as in the file, and is valid until the callback
-/// returns. Any status other than PX_OK aborts the loading.
+/// Receives a missing or unexpected name. `name` is spelled as in the file, and is valid until the
+/// callback returns. Any status other than PX_OK aborts the loading.
 pub type px_name_callback = Option<
     unsafe extern "C" fn(
         user: *mut c_void,
@@ -38,8 +38,8 @@ pub struct px_weights_options {
     pub flags: u64,
     /// A prefix that every name in the file has, such as "module.". Default: NULL.
     pub prefix: *const c_char,
-    /// A callback that receives each missing and each unexpected name, whether or not the flags allow it.
-    /// Default: NULL.
+    /// A callback that receives each missing and each unexpected name, whether or not the flags
+    /// allow it. Default: NULL.
     pub report: px_name_callback,
     /// The `user` argument of `report`. Default: NULL.
     pub report_user: *mut c_void,
@@ -67,11 +67,11 @@ pub unsafe extern "C" fn px_weights_options_init(
     })
 }
 
-/// Loads the model's parameters, by name, from a PyTorch state dict. `path` is a safetensors file, or a
-/// folder of shards with their index. Shapes must match, and any float dtype is cast. Fails with
-/// PX_ERROR_NOT_FOUND if a name is missing or unexpected and the flags do not allow that, or if the file has
-/// none of the model's parameters. If the call fails, the model is unchanged. To guarantee that, the call
-/// holds a second copy of the parameters while it runs.
+/// Loads the model's parameters, by name, from a PyTorch state dict. `path` is a safetensors file,
+/// or a folder of shards with their index. Shapes must match, and any float dtype is cast. Fails
+/// with PX_ERROR_NOT_FOUND if a name is missing or unexpected and the flags do not allow that, or if
+/// the file has none of the model's parameters. If the call fails, the model is unchanged. To
+/// guarantee that, the call holds a second copy of the parameters while it runs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_load_weights(
     model: *mut px_model,

@@ -9,7 +9,7 @@ from bench import real_samples
 from bench.real_samples import Subject
 from pulsatrix.types import ExplainMethod
 
-RANDOM = "A random order"
+REMOVAL_STEPS = 8
 METHODS: dict[str, ExplainMethod | None] = {
     "The default": "auto",
     "Grad-CAM": "grad_cam",
@@ -17,19 +17,19 @@ METHODS: dict[str, ExplainMethod | None] = {
     "SmoothGrad": "smooth_grad",
     "Occlusion": "occlusion",
     "Input times gradient": "input_times_gradient",
-    RANDOM: None,
+    "A random order": None,
 }
 
 
 def gains(subject: Subject, method: ExplainMethod | None) -> list[float]:
-    """Of each sample, with all options at their defaults. Without a method the map is noise."""
+    """Returns each sample's gain with the method's default options. For None the map is noise."""
     model, random, found = subject.model, np.random.default_rng(0), []
     for inputs in subject.samples:
         if method is None:
             relevance = random.normal(size=inputs[0].shape)
         else:
             relevance = model.explain(inputs, method=method).relevance
-        found.append(model.score_explanation(inputs, relevance)[0].gain)
+        found.append(model.score_explanation(inputs, relevance, removal_steps=REMOVAL_STEPS)[0].gain)
     return found
 
 

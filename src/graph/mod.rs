@@ -302,6 +302,16 @@ impl Graph {
         self.inputs.iter().filter_map(|&id| self.nodes[id].operator_as())
     }
 
+    /// The position of the attention mask among the inputs.
+    pub fn attention_mask(&self) -> Option<usize> {
+        let named = self
+            .input_operators()
+            .position(|input| input.name.as_deref() == Some("attention_mask"));
+        let mut masks =
+            self.nodes.iter().filter_map(|node| node.operator_as::<ops::Attention>()?.key_mask);
+        named.or_else(|| masks.find_map(|mask| self.inputs.iter().position(|&input| input == mask)))
+    }
+
     pub fn constants(&self) -> impl Iterator<Item = (NodeId, &Constant)> {
         self.constants.iter().filter_map(|&id| Some((id, self.nodes[id].operator_as()?)))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::base::philox::{Stream, stage};
 use crate::base::{Dtype, Result, ensure, error, zeroed};
 use crate::device::Device;
-use crate::graph::ops::{Attention, IGNORE_INDEX};
+use crate::graph::ops::IGNORE_INDEX;
 use crate::graph::{Batch, Graph, Loss};
 use crate::memory::Tensor;
 use crate::ops::elementwise::Cast;
@@ -32,7 +32,7 @@ impl Lengths {
         let is_per_position = loss == Loss::CrossEntropy
             && data.targets[0].rank() == 2
             && data.targets[0].dtype().is_integer();
-        let (input, marks, padding) = match mask_of(graph) {
+        let (input, marks, padding) = match graph.attention_mask() {
             Some(input) => (input, &data.inputs[input], 0),
             None if is_per_position && matches!(graph.require_stepwise(), Ok(Some(1))) => {
                 let input = graph.input_operators().position(|input| input.is_sequence());
@@ -94,15 +94,6 @@ impl Lengths {
                 .for_each(|row| order.swap(batch * batch_size + row, other * batch_size + row));
         }
     }
-}
-
-/// The position of the attention mask among the inputs.
-fn mask_of(graph: &Graph) -> Option<usize> {
-    let named =
-        graph.input_operators().position(|input| input.name.as_deref() == Some("attention_mask"));
-    let mut masks =
-        graph.nodes().iter().filter_map(|node| node.operator_as::<Attention>()?.key_mask);
-    named.or_else(|| masks.find_map(|mask| graph.inputs().iter().position(|&input| input == mask)))
 }
 
 /// For each row, the position after its last mark that is not `padding`, rounded up.

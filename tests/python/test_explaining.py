@@ -177,6 +177,26 @@ def test_every_method_explains_every_text_encoder(device, data, name):
     assert sample.relevance == pytest.approx(sample.score, rel=0.02)
 
 
+@pytest.mark.parametrize("removal_steps", [2, 5, 16])
+@pytest.mark.parametrize("method", ["auto", "grad_cam", "integrated_gradients", "occlusion"])
+def test_padding_changes_neither_a_map_nor_its_gain(device, data, method, removal_steps):
+    model = encoder(device, data, "distilbert")
+    ids = np.array([[2, 11, 17, 3, 0, 0, 0], [2, 16, 11, 12, 17, 16, 3]])
+    batch, alone = (ids, (ids > 0).astype(int)), (ids[:1, :4], np.ones((1, 4), int))
+    largest = 0
+    for target, contrast in [(0, 1), (1, 0)]:
+        options = {"target": target, "contrast": contrast, "removal_steps": removal_steps}
+        found, expected = (
+            model.explain(inputs, method=method, steps=2, **options).relevance
+            for inputs in (batch, alone)
+        )
+        assert_allclose(found[0], np.pad(expected[0], (0, 3)), atol=1e-12)
+        gain = model.score_explanation(alone, expected, **options)[0].gain
+        assert model.score_explanation(batch, found, **options)[0].gain == pytest.approx(gain)
+        largest = max(largest, np.abs(expected).max())
+    assert largest > 1e-6
+
+
 @pytest.mark.parametrize(("patch", "steps"), [(1, 16), (3, 4), (3, 100), (7, 2)])
 def test_faithfulness_is_the_area_between_the_curves(device, images, rng, patch, steps):
     (model, _), relevance = cnn(device), rng.normal(size=images.shape)

@@ -12,7 +12,7 @@ from pulsatrix.errors import ArgumentError
 HOSTILE = '</q></title><script>alert(1)</script><img src="x" onerror=a> &amp; 鷺'
 TAGS = {
     *("meta", "style", "title", "h1", "h2", "p", "q", "b", "span", "section", "div", "img"),
-    *("table", "tr", "th", "td", "figure", "figcaption", "svg", "polyline"),
+    *("table", "tr", "th", "td", "figure", "figcaption", "svg", "polyline", "text"),
 }
 
 
@@ -64,13 +64,12 @@ def test_pictures_stand_beside_their_classes_and_maps(device, data, rng, path, t
     assert page.texts("b")[1::2] == ["occlusion"] * 2 and "(the default)" in page.texts("b")[0]
     for method in ("auto", "occlusion"):
         relevance = model.explain(x, method=method, **options).relevance
-        gains = [
-            float(text.split()[0])
-            for text in page.text.replace("The score", " ").split("Gain: ")[1:]
-        ]
+        gains = [float(text.split()[0]) for text in page.text.split("Gain: ")[1:]]
         expected = [own.gain for own in model.score_explanation(x, relevance, **options)]
         assert gains[method == "occlusion" :: 2] == pytest.approx(expected, rel=0.01)
     assert [len(points.split()) for points in page.attributes("polyline", "points")] == [4] * 8
+    scales = np.reshape(page.texts("text"), (2, 2, 2))
+    assert (scales[:, 0] == scales[:, 1]).all(), "the plots of a sample share their scale"
 
     # The last picture is the second sample's last map, as px_heatmap_write draws it.
     sources = page.attributes("img", "src")
@@ -118,6 +117,17 @@ def test_a_similarity_of_texts(device, data, path):
     page = Page(path)
     assert "similarity of the embeddings scores 1.00" in page.text and not page.texts("table")
     assert "".join(page.texts("span")) == "[CLS] the heron waits [SEP]"
+
+
+def test_padding_is_not_shown(device, data, path):
+    folder, texts = data / "encoders" / "distilbert", ["heron", "the heron waits"]
+    model, tokenizer = px.Model.load_pretrained(folder, device=device), px.Tokenizer(folder)
+    ids, mask, _ = tokenizer.encode_batch(texts)
+    model.write_report((ids, mask), path, tokenizer=tokenizer, removal_steps=2)
+    page, relevance = Page(path), model.explain((ids, mask)).relevance
+    assert "".join(page.texts("span")) == "".join(f"[CLS] {text} [SEP]" for text in texts)
+    shown = [float(own) for own in page.attributes("span", "title")]
+    assert not mask.all() and shown == pytest.approx(relevance[mask == 1])
 
 
 def test_a_report_that_fails_leaves_the_old_file(classifier, path):

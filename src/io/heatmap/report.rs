@@ -18,13 +18,16 @@ h2, td, figcaption { overflow-wrap: anywhere }
 q, td { white-space: pre-wrap }
 .row { display: flex; flex-wrap: wrap; gap: 1.2em; align-items: flex-start; margin-bottom: 1em }
 figure { margin: 0; width: 224px }
-figure.wide { width: 100%; display: flex; flex-wrap: wrap; gap: 0 1.5em }
+figure.wide { width: 100%; display: flex; flex-wrap: wrap; gap: 0.3em 1.5em; align-items: center }
 figure.wide > :first-child { flex: 1 1 24em; margin: 0 }
-figcaption { width: 224px; font-size: 0.85em }
+figure.wide figcaption { width: 11em; order: -2 }
+figure.wide svg { order: -1; margin: 0 }
+figcaption { font-size: 0.85em }
 figcaption b { display: block }
 figcaption b::first-letter { text-transform: uppercase }
-img { width: 224px; image-rendering: pixelated; outline: 1px solid #ddd }
-svg { display: block; margin-top: 0.3em; background: #f6f6f6 }
+img { display: block; width: 224px; image-rendering: pixelated; outline: 1px solid #ddd }
+svg { display: block; margin: 0.4em 0; background: #f6f6f6 }
+text { font-size: 11px; fill: #555; text-anchor: end }
 table { border-collapse: collapse }
 td, th { padding: 0.1em 1em 0.1em 0.3em; text-align: left }
 td + td, th + th { text-align: right; font-variant-numeric: tabular-nums }
@@ -142,11 +145,17 @@ impl Case {
                 }
                 Input::Features { names, values } => map.write_features(page, names, values)?,
             }
+            map.write_curves(page, self.range_of_scores())?;
             write!(page, "<figcaption><b>{}</b>Gain: {}", map.method, rounded(map.gain))?;
-            map.write_curves(page)?;
             writeln!(page, "</figcaption></figure>")?;
         }
         writeln!(page, "</div>\n</section>")
+    }
+
+    /// The least and the largest finite score in any curve. All of a sample's plots share this scale.
+    fn range_of_scores(&self) -> [f64; 2] {
+        let scores = || self.maps.iter().flat_map(Map::scores).filter(|score| score.is_finite());
+        [f64::min, f64::max].map(|pick| scores().reduce(pick).unwrap_or(0.0))
     }
 
     fn write_classes(&self, page: &mut dyn Write) -> io::Result<()> {
@@ -196,27 +205,34 @@ impl Map {
         writeln!(page, "</table></div>")
     }
 
-    fn write_curves(&self, page: &mut dyn Write) -> io::Result<()> {
+    fn scores(&self) -> impl Iterator<Item = f64> {
+        self.curves.iter().flat_map(|point| [point[1], point[2]])
+    }
+
+    fn write_curves(&self, page: &mut dyn Write, [least, most]: [f64; 2]) -> io::Result<()> {
         const WIDTH: f64 = 224.0;
         const HEIGHT: f64 = 80.0;
         const MARGIN: f64 = 5.0;
-        let scores = || self.curves.iter().flat_map(|point| [point[1], point[2]]);
-        if !scores().all(f64::is_finite) {
+        /// Where the labels of the scores end.
+        const LEFT: f64 = 36.0;
+        if !self.scores().all(f64::is_finite) {
             return Ok(());
         }
-        let [least, most] = [f64::min, f64::max].map(|pick| scores().reduce(pick).unwrap_or(0.0));
         let scale = if most > least { (HEIGHT - 2.0 * MARGIN) / (most - least) } else { 0.0 };
         write!(
             page,
             "<svg width=\"{WIDTH}\" height=\"{HEIGHT}\" fill=\"none\" stroke-width=\"2\" role=\"img\">"
         )?;
-        write!(page, "<title>The score, between {} and {}</title>", rounded(least), rounded(most))?;
+        write!(page, "<title>The score while the input is removed</title>")?;
+        for (score, y) in [(most, 13.0), (least, HEIGHT - MARGIN)] {
+            write!(page, "<text x=\"{LEFT}\" y=\"{y}\">{}</text>", rounded(score))?;
+        }
         let [red, green, blue] = tint(WHITE, 1.0);
         let solid = format!("stroke=\"rgb({red} {green} {blue})\"");
         for (curve, stroke) in [(2, "stroke=\"#555\" stroke-dasharray=\"4 3\""), (1, &solid)] {
             write!(page, "<polyline {stroke} points=\"")?;
             for point in &self.curves {
-                let x = MARGIN + point[0] * (WIDTH - 2.0 * MARGIN);
+                let x = LEFT + MARGIN + point[0] * (WIDTH - LEFT - 2.0 * MARGIN);
                 write!(page, "{x:.1},{:.1} ", MARGIN + (most - point[curve]) * scale)?;
             }
             write!(page, "\"/>")?;

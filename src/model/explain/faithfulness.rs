@@ -69,18 +69,17 @@ impl Explaining<'_> {
         expect_shape("relevance", relevance, self.inputs[input].shape())?;
         bind(&[Operand::input("relevance", relevance)], self.device.id())?;
         let parts = self.parts_of(input, request, false)?;
-        let (count, positions) = (parts.count(), parts.positions());
-        let steps = check_steps("removal_steps", request.removal_steps)?.min(count);
-        let removed_at = |step: usize| (step * count + steps / 2) / steps;
+        let steps = check_steps("removal_steps", request.removal_steps)?.min(parts.count());
+        let removed_at = |step: usize, count: usize| (step * count + steps / 2) / steps;
         let orders = self.orders(&parts, relevance)?;
 
         // The two curves share their ends. So the probes are the steps of the first curve, and then
         // all but the last step of the second.
         let mark = &mut |probe: usize, marks: &mut [u8]| {
-            let removed = removed_at(probe % steps + 1);
-            let ranks = if probe < steps { 0..removed } else { count - removed..count };
-            for (sample, order) in marks.chunks_mut(positions).zip(orders.chunks(count)) {
-                for &part in &order[ranks.clone()] {
+            for (sample, order) in marks.chunks_mut(parts.positions()).zip(&orders) {
+                let (count, removed) = (order.len(), removed_at(probe % steps + 1, order.len()));
+                let ranks = if probe < steps { 0..removed } else { count - removed..count };
+                for &part in &order[ranks] {
                     parts.visit(part, &mut |position| sample[position] = 1);
                 }
             }
@@ -88,11 +87,11 @@ impl Explaining<'_> {
         let scores = self.probe(request, (input, &parts), 2 * steps - 1, mark)?.scores;
         let mut all = Vec::new();
         reserve(&mut all, rows)?;
-        for row in 0..rows {
+        for (row, order) in orders.iter().enumerate() {
             let mut curves = zeroed(steps + 1)?;
             for (step, point) in curves.iter_mut().enumerate() {
                 let other = if step % steps == 0 { step } else { steps + step };
-                let share = removed_at(step) as f64 / count as f64;
+                let share = removed_at(step, order.len()) as f64 / order.len() as f64;
                 *point = [share, scores[step * rows + row], scores[other * rows + row]];
             }
             all.push(Faithfulness { curves });
@@ -100,17 +99,28 @@ impl Explaining<'_> {
         Ok(all)
     }
 
-    /// For each sample its parts, from the most relevant one down. Equal ones keep their order.
-    fn orders(&self, parts: &Parts, relevance: &View) -> Result<Vec<usize>> {
+    /// For each sample its parts, from the most relevant one down. Equal ones keep their order, and
+    /// those that hold only padding are left out.
+    fn orders(&self, parts: &Parts, relevance: &View) -> Result<Vec<Vec<usize>>> {
         let (sums, count) = (self.over_channels(parts, relevance)?, parts.count());
         ensure!(sums.iter().all(|sum| sum.is_finite()), Data, "the relevance is not finite");
-        let (mut orders, mut totals) = (zeroed(self.rows * count)?, zeroed::<f64>(count)?);
-        for (order, sample) in orders.chunks_mut(count).zip(sums.chunks(parts.positions())) {
-            for (part, (slot, total)) in order.iter_mut().zip(&mut totals).enumerate() {
-                (*slot, *total) = (part, 0.0);
-                parts.visit(part, &mut |position| *total += sample[position]);
+        let (padding, positions) = (self.padding(parts)?, parts.positions());
+        let (mut orders, mut totals) = (Vec::new(), zeroed::<f64>(count)?);
+        reserve(&mut orders, self.rows)?;
+        for (sample, padding) in sums.chunks(positions).zip(padding.chunks(positions)) {
+            let mut order: Vec<usize> = Vec::new();
+            reserve(&mut order, count)?;
+            for (part, total) in totals.iter_mut().enumerate() {
+                let mut is_padding = true;
+                *total = 0.0;
+                parts.visit(part, &mut |position| {
+                    *total += sample[position];
+                    is_padding &= padding[position];
+                });
+                order.extend((!is_padding).then_some(part));
             }
             order.sort_unstable_by(|&a, &b| totals[b].total_cmp(&totals[a]).then(a.cmp(&b)));
+            orders.push(order);
         }
         Ok(orders)
     }

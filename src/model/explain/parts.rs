@@ -1,8 +1,8 @@
 //! The parts of an input that occlusion and the score of faithfulness remove: windows over its
 //! positions, each with all its channels.
 
-use super::Request;
-use crate::base::{Dims, Result, ensure};
+use super::{Explaining, Request};
+use crate::base::{Dims, Result, ensure, zeroed};
 use crate::graph::{Graph, NodeId};
 
 /// Without a size of its own, an input gets at most this many windows along each of one, two or more axes.
@@ -82,5 +82,23 @@ impl Parts {
         for at in start..size.min(start.saturating_add(self.sides[axis])) {
             self.visit_from(axis + 1, part % inner, position * size + at, visit);
         }
+    }
+}
+
+impl Explaining<'_> {
+    /// For each position of each sample, whether the attention mask marks it as padding. A sample that
+    /// is masked as a whole counts as having none, so that every sample has a part.
+    pub(super) fn padding(&self, parts: &Parts) -> Result<Vec<bool>> {
+        let mut padding = zeroed(parts.mask_shape.count())?;
+        let mask = self.graph.padding_mask().map(|input| &self.inputs[input]);
+        if let Some(mask) = mask.filter(|mask| mask.shape()[1..] == parts.sizes[..]) {
+            let (marks, length) = (self.read(mask)?, parts.positions());
+            for (sample, marks) in padding.chunks_mut(length).zip(marks.chunks(length)) {
+                if marks.iter().any(|&mark| mark != 0.0) {
+                    sample.iter_mut().zip(marks).for_each(|(slot, &mark)| *slot = mark == 0.0);
+                }
+            }
+        }
+        Ok(padding)
     }
 }

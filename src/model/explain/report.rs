@@ -138,6 +138,13 @@ impl Explaining<'_> {
                 });
             }
         }
+        let padding = self.padding(&parts)?;
+        for (case, padding) in cases.iter_mut().zip(padding.chunks(parts.positions())) {
+            if let Input::Tokens(tokens) = &mut case.input {
+                drop_padding(tokens, padding);
+                case.maps.iter_mut().for_each(|map| drop_padding(&mut map.values, padding));
+            }
+        }
         Ok(cases)
     }
 
@@ -184,6 +191,11 @@ impl Explaining<'_> {
         };
         (0..self.rows).map(one).collect()
     }
+}
+
+fn drop_padding<T>(values: &mut Vec<T>, padding: &[bool]) {
+    let mut padding = padding.iter();
+    values.retain(|_| padding.next() != Some(&true));
 }
 
 /// The text that each token adds. A character of several tokens goes to the last of them.

@@ -16,10 +16,11 @@ impl Explainer<'_> {
     pub(super) fn grad_cam(
         &mut self,
         (node, features): (NodeId, ValueId),
+        mask: Option<ValueId>,
         sites: &[ValueId],
     ) -> Result<Vec<ValueId>> {
         let (graph, policy) = (self.walk.graph, self.policy);
-        let map = self.class_activations(node, features).within(graph.label(node))?;
+        let map = self.class_activations(node, features, mask).within(graph.label(node))?;
         let leads_to_map = graph.needed_for([node]);
         let shown = policy.sites.iter().position(|&site| leads_to_map[site]).ok_or_else(|| {
             error!(Argument, "{} depends on none of the nodes to explain", graph.label(node))
@@ -30,8 +31,13 @@ impl Explainer<'_> {
         Ok(maps)
     }
 
-    /// The coarse map, as (batch, 1, positions...).
-    fn class_activations(&mut self, node: NodeId, features: ValueId) -> Result<ValueId> {
+    /// The coarse map, as (batch, 1, positions...). Padding, which `mask` marks, gets zeros.
+    fn class_activations(
+        &mut self,
+        node: NodeId,
+        features: ValueId,
+        mask: Option<ValueId>,
+    ) -> Result<ValueId> {
         let (graph, shape) = (self.walk.graph, self.walk.program.shape(features));
         ensure!(
             shape.len() > 2 && graph.holds_floats(node),
@@ -46,7 +52,19 @@ impl Explainer<'_> {
             .collect();
         let positions = shape.without(axis).without(0);
         let sums = program.sum_to(gradient, per_channel);
-        let weights = program.with_number(BinaryOp::Div, sums, positions.count() as f64);
+        let weights =
+            match mask.filter(|&mask| axis == 2 && program.shape(mask) == shape.without(2)) {
+                None => program.with_number(BinaryOp::Div, sums, positions.count() as f64),
+                Some(mask) => {
+                    let layout = Layout::packed(program.shape(mask));
+                    let mask = program.converted(mask, program[sums].dtype, layout);
+                    let mask = program.reshape(mask, shape.with(2, 1));
+                    let lengths = program.sum_to(mask, per_channel.with(2, 1));
+                    let lengths = program.with_number(BinaryOp::Max, lengths, 1.0);
+                    let means = program.binary(BinaryOp::Div, sums, lengths);
+                    program.binary(BinaryOp::Mul, means, mask)
+                }
+            };
         let weighted = program.binary(BinaryOp::Mul, features, weights);
         let map = program.reduce(ReduceOp::Sum, weighted, axis, program[weighted].dtype);
         let map = program.unary(UnaryOp::Relu, map);

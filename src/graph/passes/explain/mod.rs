@@ -64,6 +64,8 @@ pub fn append(lowering: &mut Lowering, policy: &Policy) -> Result {
     let explained = lowering.explained(policy).within(lowering.graph.label(policy.output))?;
     let sites: Vec<_> = policy.sites.iter().map(|&site| lowering.value(site)).collect();
     let features = policy.feature_map.map(|node| (node, lowering.value(node)));
+    let mask = features.and(lowering.graph.padding_mask());
+    let mask = mask.map(|input| lowering.value(lowering.graph.inputs()[input]));
     let filters = policy.conditions.iter().map(|own| own.lower(lowering)).collect::<Result<_>>()?;
     let nodes = policy.sites.iter().copied().chain(policy.feature_map).chain([policy.output]);
     let values: Vec<_> = nodes.map(|node| (node, lowering.value(node))).collect();
@@ -115,7 +117,7 @@ pub fn append(lowering: &mut Lowering, policy: &Policy) -> Result {
         explainer.filter(of_input.value, 0)?;
     }
     let maps = match features {
-        Some(features) => explainer.grad_cam(features, &sites)?,
+        Some(features) => explainer.grad_cam(features, mask, &sites)?,
         None => explainer.maps(&sites)?,
     };
     explainer.walk.program.input_gradients = explainer.with_totals(maps, weighted);

@@ -90,6 +90,11 @@ impl Policy {
     ) -> Result<Self> {
         check_eps(settings.composite.eps)?;
         check_eps(settings.stabilizer).within("the stabilizer")?;
+        for (name, gamma) in ["conv_gamma", "dense_gamma"].into_iter().zip(settings.gammas) {
+            Rule { gamma, ..Rule::new(RuleKind::Gamma, settings.stabilizer) }
+                .check()
+                .within(name)?;
+        }
         let mut policy = Self {
             method,
             stabilizer: settings.stabilizer,

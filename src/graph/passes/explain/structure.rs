@@ -88,6 +88,13 @@ impl Graph {
         (input..self.nodes.len()).filter(is_lookup).collect()
     }
 
+    /// The position of the input of (batch, length) whose zeros mark padding. A mask of floats does not
+    /// count, because it may be added to the attention's scores, and then its zeros mark the tokens.
+    pub fn padding_mask(&self) -> Option<usize> {
+        let fits = |node| !self.holds_floats(node) && self.rank(node) == 2;
+        self.attention_mask().filter(|&input| fits(self.inputs[input]))
+    }
+
     pub fn holds_bytes(&self, node: NodeId) -> bool {
         self.nodes[node].result.dtype == Dtype::U8
     }

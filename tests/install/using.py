@@ -59,8 +59,8 @@ def fetching(url):
 def expect_command_works(command):
     """The README's commands, with small models in place of those that it downloads."""
     data = ROOT / "tests" / "data"
-    shutil.copy(data / "orange.jpg", "cat.jpg")
-    shutil.copy(ROOT / "data" / "tables" / "parcels.csv", ".")
+    for folder in ("docs/pictures", "data/tables"):
+        shutil.copytree(ROOT / folder, folder)
     shutil.copytree(data / "encoders" / "resnet", "resnet-50")
     shutil.copytree(data / "llama", "SmolLM2-135M-Instruct")
     lines = [

@@ -77,10 +77,7 @@ def field_in_python(header: Header, field: Variable) -> str:
     doc = in_python(header, field.doc)
     if field.type == "px_bool":
         doc = re.sub(r"(Default: |Set it to )([01])\b", _truth, doc)
-    # Some comments end with the bare default.
-    value = r'"\w+"|`constants\.\w+`|-?\d[\d.e-]*'
-    doc = re.sub(rf"^({value})\.$", r"Default: \1.", doc)
-    return re.sub(rf"; ({value})\.$", r". Default: \1.", doc)
+    return doc
 
 
 def _truth(found: re.Match[str]) -> str:

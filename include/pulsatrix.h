@@ -32,7 +32,7 @@ struct DLManagedTensorVersioned;
 // major version and for the same or an earlier minor version.
 #define PX_VERSION_MAJOR 0
 
-#define PX_VERSION_MINOR 1
+#define PX_VERSION_MINOR 2
 
 #define PX_VERSION_PATCH 0
 
@@ -102,10 +102,11 @@ struct DLManagedTensorVersioned;
 // empty.
 #define PX_GENERATE_APPEND 2
 
-// In px_explain_options, the class with the largest output; as a contrast, the largest but the target.
+// A `target` of px_explain_options that selects the class with the largest output. As a `contrast`,
+// it selects the class with the largest output other than the target.
 #define PX_CLASS_TOP -1
 
-// As a contrast, none.
+// A `contrast` of px_explain_options that means no contrast class.
 #define PX_CLASS_NONE -2
 
 // A flag of px_heatmap_options: each original image is also shown, to the left of its heat map.
@@ -1177,147 +1178,177 @@ typedef struct px_generation {
     double log_probability;
 } px_generation;
 
-// A PX_EXPLAIN_ constant. The five that begin with EPSILON are composites: dense layers take the
-// epsilon rule, activations pass relevance on, and a batch norm is folded into the layer before it.
+// An explanation method: a PX_EXPLAIN_ constant. The five whose names begin with EPSILON are
+// composites of LRP rules. In all five, dense layers use the epsilon rule, activations pass
+// relevance through unchanged, and a batch norm is folded into the layer before it.
 typedef uint32_t px_explain_method;
 
-// The score that is explained is the target's output less the contrast's, or else the sum of the
-// output times `output_seed`, or else the output's cosine with `similar_to`.
+// The options of an explanation. The score that is explained is the target class's output minus the
+// contrast class's. If `output_seed` is given, the score is instead the sum of the output times
+// `output_seed`. If `similar_to` is given, it is the cosine similarity between the output and
+// `similar_to`.
 typedef struct px_explain_options {
     size_t struct_size;
-    // PX_EXPLAIN_AUTO.
+    // The explanation method. Default: PX_EXPLAIN_AUTO.
     px_explain_method method;
-    // The node to explain; PX_NO_NODE, the default, for the first output of floats. For
-    // classes it is (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
+    // The node to explain, or PX_NO_NODE for the first output that holds floats. To explain a
+    // class, the node must have shape (batch, classes) or (batch, length, classes), or consist of
+    // images if `pixel` is set. Default: PX_NO_NODE.
     px_node output;
-    // PX_CLASS_TOP.
+    // The class to explain. Default: PX_CLASS_TOP.
     int64_t target;
-    // PX_CLASS_NONE.
+    // The class whose output is subtracted from the target's. Default: PX_CLASS_NONE.
     int64_t contrast;
-    // Where not NULL, they replace those two: an integer for each sample.
+    // An integer tensor with a class for each sample, which replaces `target`. Default: NULL.
     const struct px_tensor *targets;
+    // An integer tensor with a class for each sample, which replaces `contrast`. Default: NULL.
     const struct px_tensor *contrasts;
-    // In a sequence of outputs; -1, for the last.
+    // The position to explain in a sequence of outputs, where -1 means the last. Default: -1.
     int64_t position;
-    // Floats of the output's shape, or NULL.
+    // A float tensor of the output's shape, which weights the output in the score. Default: NULL.
     const struct px_tensor *output_seed;
-    // For each tensor of relevance, the node whose it is. NULL stands for the inputs.
+    // For each relevance tensor, the node whose relevance it receives. NULL means the model's
+    // inputs. Default: NULL.
     const px_node *nodes;
-    // Of a composite's epsilon rule; 1e-6.
+    // The stabilizer of a composite's epsilon rule. Default: 1e-6.
     double eps;
-    // The eps of every other division; 1e-6.
+    // The stabilizer of every other division. Default: 1e-6.
     double stabilizer;
-    // For a composite, as in px_lrp_options.
+    // The gamma of a composite's gamma rule, as in px_lrp_options. Default: 0.25.
     double gamma;
+    // The input's lower bound for a composite's box rule, as in px_lrp_options. Default: NaN.
     double low;
+    // The input's upper bound for a composite's box rule. Default: NaN.
     double high;
+    // A tensor of lower bounds that replaces `low`, as in px_lrp_options. Default: NULL.
     const struct px_tensor *lows;
+    // A tensor of upper bounds that replaces `high`. Default: NULL.
     const struct px_tensor *highs;
+    // Whether a composite leaves the bias out of its sums, as in px_lrp_options. Default: 0.
     px_bool ignore_bias;
-    // The intervals of integrated gradients, and the noisy copies of SmoothGrad; 32.
+    // The number of intervals for integrated gradients, and of noisy copies for SmoothGrad.
+    // Default: 32.
     uint32_t steps;
-    // Where integrated gradients start, and what replaces a part that is removed: a tensor like each
-    // input, or NULL for zeros. The embedding of a token becomes zeros, unless the token is removed and
-    // a baseline gives another, such as the mask token.
+    // The starting point of integrated gradients, and the values that replace a removed part of an
+    // input. It holds one tensor like each input, or is NULL for zeros. A token's embedding becomes
+    // zeros, unless the token is removed and a baseline gives another token, such as the mask
+    // token. Default: NULL.
     const struct px_tensor *baselines;
-    // `rules[i]` replaces the method's rule in the dense layers and convolutions that `layers[i]`
-    // selects, as px_model_freeze does; later ones win. Gradients take no rules, and AttnLRP and
-    // CP-LRP neither the box nor the flat one.
+    // `rules[i]` replaces the method's rule in the dense layers and convolutions that the name
+    // `layers[i]` selects, as in px_model_freeze. Later entries take precedence. Gradient methods
+    // accept no rules, and AttnLRP and CP-LRP accept neither the box rule nor the flat rule.
+    // Default: none.
     const char *const *layers;
     const struct px_lrp_options *const *rules;
     size_t rule_count;
     // The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA. Default: 1.
     double conv_gamma;
-    // That of dense layers. Default: 0.05.
+    // The gamma of dense layers under PX_EXPLAIN_CP_LRP_GAMMA. Default: 0.05.
     double dense_gamma;
-    // Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL keep to the methods that are not layer-wise
-    // relevance propagation. Any other method of that kind is then an error. Default: 0.
+    // Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL use only methods other than layer-wise
+    // relevance propagation. Requesting an LRP method is then an error. Default: 0.
     px_bool avoid_lrp;
-    // The node at which Grad-CAM looks. With PX_NO_NODE, the default, it is the last images that a layer
-    // with weights reads, or the sequence that the last attention reads, whichever comes later.
+    // The node that Grad-CAM uses as its feature map. PX_NO_NODE selects the last images that a
+    // layer with weights reads, or the sequence that the last attention reads, whichever comes
+    // later. Default: PX_NO_NODE.
     px_node feature_map;
-    // The row and the column whose classes are explained, in an output of images. Default: -1 for
-    // both, which is none.
+    // The row and the column whose classes are explained, in an output of images. A value of -1 for
+    // both means no pixel. Default: -1.
     int64_t pixel[2];
-    // Embeddings to compare the output with: floats of its shape, or with one row for all samples; or NULL.
+    // The embeddings to compare the output with: a float tensor of the output's shape, or with one
+    // row for all samples. Default: NULL.
     const struct px_tensor *similar_to;
-    // The deviation of SmoothGrad's noise, as a share of the range of a sample's values; 0.15.
+    // The standard deviation of SmoothGrad's noise, as a fraction of the range of a sample's
+    // values. Default: 0.15.
     double noise;
-    // Of that noise; 0. Copy `i` takes the stream (seed, 0x80000010, i), whose draws go to the inputs in turn.
+    // The seed of SmoothGrad's noise. Copy `i` uses the Philox stream (seed, 0x80000010, i), whose
+    // draws go to the inputs in order. Default: 0.
     uint64_t seed;
-    // The side of the windows that occlusion and px_model_score_explanation remove, in positions, each
-    // with all its channels. With 0, the default, an image has up to 14 windows along each side, and a
-    // row or a sequence has up to 1024.
+    // The side, in positions, of the windows that occlusion and px_model_score_explanation remove.
+    // A window includes all channels. If it is 0, an image has up to 14 windows along each side,
+    // and a row or a sequence has up to 1024. Default: 0.
     int64_t patch;
-    // The step between the windows of occlusion, at most their side. With 0, the default, it is their side.
+    // The step between the windows of occlusion, which is at most their side. A value of 0 means
+    // their side. Default: 0.
     int64_t stride;
-    // The steps in which px_model_score_explanation removes all windows; 16.
+    // The number of steps in which px_model_score_explanation removes all windows. Default: 16.
     uint64_t removal_steps;
-    // Concept relevance propagation. Entry `i` lets channel `condition_channels[i]` of the node
-    // `condition_nodes[i]` pass. Only what goes through such a channel of every node that is named
-    // reaches the layers before them, so those nodes must follow each other. The channels are axis 1 of
-    // images and the last axis of sequences. Occlusion takes no conditions.
+    // The conditions of concept relevance propagation. Entry `i` lets relevance pass through
+    // channel `condition_channels[i]` of the node `condition_nodes[i]`. Only relevance that passes
+    // through such a channel of every listed node reaches the earlier layers, so the listed nodes
+    // must follow each other. The channels are axis 1 of images, and the last axis of sequences.
+    // Occlusion accepts no conditions. Default: none.
     const px_node *condition_nodes;
     const int64_t *condition_channels;
     size_t condition_count;
 } px_explain_options;
 
-// Of one sample.
+// The summary of one sample's explanation.
 typedef struct px_explanation {
-    // Set by the caller in the first of an array, and taken for all.
+    // The caller sets this to the size of the struct in the first entry of an array, and it applies
+    // to all.
     size_t struct_size;
-    // The classes that were explained, or PX_CLASS_NONE.
+    // The class that was explained, or PX_CLASS_NONE.
     int64_t target;
+    // The contrast class, or PX_CLASS_NONE.
     int64_t contrast;
-    // For integrated gradients, less the baseline's.
+    // The score that was explained. For integrated gradients, the baseline's score is subtracted.
     double score;
-    // Summed over all tensors of relevance.
+    // The total relevance, summed over all relevance tensors.
     double relevance;
     // `relevance / score`, or 0 if the score is 0.
     double conserved;
     // The method that was used, which is never PX_EXPLAIN_AUTO or PX_EXPLAIN_MOST_FAITHFUL.
     px_explain_method method;
-    // The node at which Grad-CAM looked, or PX_NO_NODE.
+    // The node that Grad-CAM used as its feature map, or PX_NO_NODE.
     px_node feature_map;
-    // The gammas of PX_EXPLAIN_CP_LRP_GAMMA, and otherwise 0. As options, these and the method give
-    // the same map again.
+    // The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA, and 0 for other methods. Passing the
+    // method and both gammas as options reproduces the map.
     double conv_gamma;
+    // The gamma of dense layers under PX_EXPLAIN_CP_LRP_GAMMA, and 0 for other methods.
     double dense_gamma;
     // After PX_EXPLAIN_MOST_FAITHFUL, this sample's symmetric relevance gain; otherwise 0.
     double gain;
 } px_explanation;
 
-// How faithful one sample's map is. All are in the units of the score that is explained.
+// How faithful one sample's map is. All values are in the units of the score that is explained.
 typedef struct px_faithfulness {
-    // Set by the caller in the first of an array, and taken for all.
+    // The caller sets this to the size of the struct in the first entry of an array, and it applies
+    // to all.
     size_t struct_size;
-    // With nothing removed.
+    // The score with nothing removed.
     double score;
-    // With all of the input removed.
+    // The score with the whole input removed.
     double baseline_score;
-    // The area under the curve of the score over the share that is removed, if the most relevant parts
-    // are removed first. It is low for a faithful map.
+    // The area under the curve of the score against the fraction removed, when the most relevant
+    // parts are removed first. It is low for a faithful map.
     double most_relevant_first;
-    // The same if the least relevant parts are removed first. It is high for a faithful map.
+    // The area under that curve when the least relevant parts are removed first. It is high for a
+    // faithful map.
     double least_relevant_first;
-    // The second area less the first: the symmetric relevance gain. A random map has 0 on average.
+    // The symmetric relevance gain: `least_relevant_first - most_relevant_first`. A random map has
+    // a gain of 0 on average.
     double gain;
 } px_faithfulness;
 
+// The options of px_model_write_report.
 typedef struct px_report_options {
     size_t struct_size;
-    // The page's heading in UTF-8, or NULL.
+    // The page's heading in UTF-8. Default: NULL.
     const char *title;
-    // The methods whose maps stand side by side, at most 16. With none, the default, it is that of the
-    // explanation's options.
+    // Up to 16 methods whose maps are shown side by side. If there are none, the method from the
+    // explanation's options is used. Default: none.
     const px_explain_method *methods;
     size_t method_count;
-    // It gives the text of tokens, and names the classes of a language model; or NULL.
+    // The tokenizer that gives the text of tokens, and the names of a language model's classes.
+    // Default: NULL.
     struct px_tokenizer *tokenizer;
-    // A name in UTF-8 for each position of the input, such as a table's columns or a text's tokens; or none.
+    // A UTF-8 name for each position of the input, such as a table's columns or a text's tokens.
+    // Default: none.
     const char *const *names;
     size_t name_count;
-    // If it is above 0, each token after so many is explained, as in px_model_explain_reply. Default: 0.
+    // If above 0, each token after the first `prompt_length` is explained, as in
+    // px_model_explain_reply. Default: 0.
     int64_t prompt_length;
 } px_report_options;
 
@@ -2021,59 +2052,68 @@ typedef struct px_encode_options {
 // across ranks.
 #define PX_REDUCTION_SUM 2
 
-// Chosen by the layers that lead to the output: CP-LRP with gamma if there is a convolution, or else
-// AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon. Without LRP, because of
-// `avoid_lrp` or a custom op, it is Grad-CAM for images, integrated gradients for other inputs, and
-// occlusion if a custom op has no gradient. A box or flat rule among `rules` makes it a composite.
+// Chooses a method from the layers that lead to the output: CP-LRP with gamma if there is a
+// convolution, or else AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon. If
+// `avoid_lrp` or a custom op rules out LRP, it chooses Grad-CAM for images, integrated gradients
+// for other inputs, and occlusion if a custom op has no gradient. If `rules` contains a box or flat
+// rule, it chooses a composite.
 #define PX_EXPLAIN_AUTO 0
 
-// Convolutions take the epsilon rule too.
+// A composite in which convolutions also use the epsilon rule.
 #define PX_EXPLAIN_EPSILON 1
 
-// They take z-plus.
+// A composite in which convolutions use the z-plus rule.
 #define PX_EXPLAIN_EPSILON_PLUS 2
 
-// The same, but the first dense layer or convolution is flat.
+// A composite in which convolutions use the z-plus rule, and the first dense layer or convolution
+// uses the flat rule.
 #define PX_EXPLAIN_EPSILON_PLUS_FLAT 3
 
-// They take gamma, and the first of them the box.
+// A composite in which the first convolution uses the box rule, and the other convolutions use the
+// gamma rule.
 #define PX_EXPLAIN_EPSILON_GAMMA_BOX 4
 
-// They take alpha-beta with 2 and 1.
+// A composite in which convolutions use the alpha-beta rule, with an alpha of 2 and a beta of 1.
 #define PX_EXPLAIN_EPSILON_ALPHA2_BETA1 5
 
-// Input times a gradient in which an activation's derivative is `f(x) / x`, a norm's divisor is a
-// constant, a product of two activations gives each half, and attention gives the queries and the
-// keys a quarter each and the values half.
+// AttnLRP: the input times a modified gradient. An activation's derivative is replaced by
+// `f(x) / x`, a norm's divisor is treated as a constant, and a product of two activations gives
+// half of the relevance to each. Attention gives a quarter each to the queries and the keys, and
+// half to the values.
 #define PX_EXPLAIN_ATTN_LRP 6
 
-// The same, but the values get all, and so does what a product gates. The gate is the factor that
-// comes from a sigmoid, or else is broadcast, or else comes from an activation, or else is the first.
+// CP-LRP, which works like AttnLRP, except that attention gives all relevance to the values, and a
+// product gives all relevance to the factor that is gated. The gate is the factor that comes from a
+// sigmoid, or else the one that is broadcast, or else the one that comes from an activation, or
+// else the first.
 #define PX_EXPLAIN_CP_LRP 7
 
 #define PX_EXPLAIN_GRADIENT 8
 
 #define PX_EXPLAIN_INPUT_TIMES_GRADIENT 9
 
-// Along the straight line from the baselines to the inputs, by the trapezoid rule.
+// Integrates the gradient along the straight line from the baselines to the inputs, by the
+// trapezoid rule.
 #define PX_EXPLAIN_INTEGRATED_GRADIENTS 10
 
-// CP-LRP in which convolutions take the gamma rule with `conv_gamma`, and dense layers with
-// `dense_gamma`. Left out are the projections into attention and out of it, and the layers that work
-// on one vector after images or sequences have been pooled.
+// CP-LRP in which convolutions use the gamma rule with `conv_gamma`, and dense layers use it with
+// `dense_gamma`. The gamma rule is not applied to attention's input and output projections, or to
+// the layers that work on one vector after images or sequences have been pooled.
 #define PX_EXPLAIN_CP_LRP_GAMMA 11
 
-// The positive part of the sum of a feature map's channels, each weighted by its mean gradient. It is
-// enlarged bilinearly to the input's shape, and shared equally among the input's channels. Only the
-// first input that leads to the feature map gets it, and the others get zeros.
+// Grad-CAM: the positive part of the sum of a feature map's channels, each weighted by its mean
+// gradient. The map is upsampled bilinearly to the input's shape, and split equally among the
+// input's channels. Only the first input that leads to the feature map receives the map, and the
+// other inputs receive zeros.
 #define PX_EXPLAIN_GRAD_CAM 12
 
-// The mean gradient over `steps` copies of the inputs with normal noise. Tokens get the noise on their
-// embeddings, and their result is that gradient times the embedding.
+// SmoothGrad: the mean gradient over `steps` copies of the inputs with Gaussian noise. For tokens,
+// the noise is added to the embeddings, and the result is the mean gradient times the embedding.
 #define PX_EXPLAIN_SMOOTH_GRAD 13
 
-// Each element gets the mean fall of the score over the windows that cover it, when a window is
-// replaced by the baseline. It needs no gradient, and costs a prediction for each window.
+// Occlusion: each window of the input is replaced by the baseline, and each element gets the mean
+// drop in the score over the windows that cover it. The method needs no gradient, and costs one
+// prediction per window.
 #define PX_EXPLAIN_OCCLUSION 14
 
 // Explains the batch with each of up to ten methods and gammas that suit the model, scores their maps
@@ -4958,16 +4998,18 @@ px_status px_model_feed(struct px_model *model,
                         const struct px_tensor *outputs,
                         size_t output_count);
 
-// Sets the defaults. `size` is `sizeof *options`.
+// Fills `options` with the default values. `size` is `sizeof *options`.
 px_status px_explain_options_init(struct px_explain_options *options, size_t size);
 
-// Says how much each element of the inputs, or of other nodes, adds to a score. Each of `relevance`
-// is floats of its node's shape; a token's is taken at its embedding, without its position's, and
-// summed over the channels. `explanations` has an entry for each sample, or is NULL with a count of 0.
+// Computes how much each element of the inputs, or of other nodes, contributes to a score. Each
+// tensor in `relevance` holds floats and has the shape of its node. A token's relevance is taken at
+// its embedding, excluding the position embedding, and is summed over the channels. `explanations`
+// has an entry for each sample, or is NULL with a count of 0.
 //
-// Layers act as in a prediction, but in f32 or wider whatever the precision. The model and its
-// gradient stay as they are. It synchronizes. A class out of range, a rule that does not fit, and a
-// custom op without a relevance callback are errors that name the layer.
+// Layers behave as in a prediction, but compute in f32 or wider whatever the model's precision. The
+// model and its gradient are not changed. The call synchronizes the device. A class out of range, a
+// rule that does not fit its layer, and a custom op without a relevance callback are errors, and
+// the message names the layer.
 px_status px_model_explain(struct px_model *model,
                            const struct px_tensor *inputs,
                            size_t input_count,
@@ -4977,14 +5019,15 @@ px_status px_model_explain(struct px_model *model,
                            struct px_explanation *explanations,
                            size_t explanation_count);
 
-// Explains each token of a language model's reply by the tokens before it. The first input is (1,
-// length): a prompt of `prompt_length` tokens, and then the reply. Any other input with that length on
-// axis 1, such as a mask, is cut with it. `relevance` is floats of (length - prompt_length, length), and
-// its row `i` has zeros from the reply's token `i` on. `explanations` has an entry for each row, or is
-// NULL with a count of 0.
+// Explains each token of a language model's reply in terms of the tokens before it. The first input
+// has shape (1, length), and holds a prompt of `prompt_length` tokens followed by the reply. Any
+// other input with that length on axis 1, such as a mask, is truncated along with it. `relevance`
+// is a float tensor of shape (length - prompt_length, length), whose row `i` is 0 from the reply's
+// token `i` on. `explanations` has an entry for each row, or is NULL with a count of 0.
 //
-// Each row is one call of px_model_explain with that token as the target. So the options may give a
-// contrast, but no target, position, pixel, seed, similarity or nodes.
+// Each row is the result of one call of px_model_explain with that token as the target. The options
+// may therefore set a contrast, but no target, position, pixel, `output_seed`, `similar_to` or
+// nodes.
 px_status px_model_explain_reply(struct px_model *model,
                                  const struct px_tensor *inputs,
                                  size_t input_count,
@@ -4994,13 +5037,15 @@ px_status px_model_explain_reply(struct px_model *model,
                                  struct px_explanation *explanations,
                                  size_t explanation_count);
 
-// Measures how faithful a map is, whichever method or library made it. The windows of an input are
-// ranked by their summed relevance, and replaced by the baseline in steps: once from the most relevant
-// one down, and once in the opposite order. `results` has an entry for each sample.
+// Measures how faithful a relevance map is, whichever method or library produced it. The windows of
+// an input are ranked by their summed relevance, and replaced by the baseline in steps: once
+// starting with the most relevant window, and once in the opposite order. `results` has an entry
+// for each sample.
 //
-// `relevance` is finite floats of the first input's shape, or of that of the input `nodes[0]`. Give the
-// options of the explanation, since they define the score; `patch`, `removal_steps` and `baselines` say
-// what is removed. It costs twice `removal_steps` predictions, and synchronizes.
+// `relevance` holds finite floats, and has the shape of the first input, or of the input
+// `nodes[0]`. Pass the options of the explanation, because they define the score. `patch`,
+// `removal_steps` and `baselines` control what is removed. The call costs twice `removal_steps`
+// predictions, and synchronizes the device.
 px_status px_model_score_explanation(struct px_model *model,
                                      const struct px_tensor *inputs,
                                      size_t input_count,
@@ -5009,14 +5054,15 @@ px_status px_model_score_explanation(struct px_model *model,
                                      struct px_faithfulness *results,
                                      size_t result_count);
 
-// Sets the defaults. `size` is `sizeof *options`.
+// Fills `options` with the default values. `size` is `sizeof *options`.
 px_status px_report_options_init(struct px_report_options *options, size_t size);
 
-// Explains a batch of at most 1024 samples, scores the maps, and writes an HTML page that needs no
-// other file. For each sample it shows the first input, or the input `nodes[0]`; the top classes, by the
-// names of px_model_label; and each method's map with its gain and its two curves. Images appear as
-// pictures, tokens as text, and of other inputs the 20 most relevant positions are listed. All text is
-// shown as text, whatever it holds. The file is replaced atomically. It synchronizes.
+// Explains a batch of at most 1024 samples, scores the maps, and writes a self-contained HTML page
+// to `path`. For each sample, the page shows the first input or the input `nodes[0]`, the top
+// classes under their names from px_model_label, and each method's map with its gain and its two
+// curves. Images are shown as pictures and tokens as text. For other inputs, the 20 most relevant
+// positions are listed. All text is escaped, so that it is always shown as plain text. The file is
+// replaced atomically. The call synchronizes the device.
 px_status px_model_write_report(struct px_model *model,
                                 const struct px_tensor *inputs,
                                 size_t input_count,

@@ -12,68 +12,78 @@ use super::{
 use crate::base::Result;
 use crate::model::{Explanation, Faithfulness, Model, ReportOptions};
 
-/// Of one sample.
+/// The summary of one sample's explanation.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_explanation {
-    /// Set by the caller in the first of an array, and taken for all.
+    /// The caller sets this to the size of the struct in the first entry of an array, and it applies
+    /// to all.
     pub struct_size: usize,
-    /// The classes that were explained, or PX_CLASS_NONE.
+    /// The class that was explained, or PX_CLASS_NONE.
     pub target: i64,
+    /// The contrast class, or PX_CLASS_NONE.
     pub contrast: i64,
-    /// For integrated gradients, less the baseline's.
+    /// The score that was explained. For integrated gradients, the baseline's score is subtracted.
     pub score: f64,
-    /// Summed over all tensors of relevance.
+    /// The total relevance, summed over all relevance tensors.
     pub relevance: f64,
     /// `relevance / score`, or 0 if the score is 0.
     pub conserved: f64,
     /// The method that was used, which is never PX_EXPLAIN_AUTO or PX_EXPLAIN_MOST_FAITHFUL.
     pub method: px_explain_method,
-    /// The node at which Grad-CAM looked, or PX_NO_NODE.
+    /// The node that Grad-CAM used as its feature map, or PX_NO_NODE.
     pub feature_map: px_node,
-    /// The gammas of PX_EXPLAIN_CP_LRP_GAMMA, and otherwise 0. As options, these and the method give
-    /// the same map again.
+    /// The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA, and 0 for other methods. Passing the
+    /// method and both gammas as options reproduces the map.
     pub conv_gamma: f64,
+    /// The gamma of dense layers under PX_EXPLAIN_CP_LRP_GAMMA, and 0 for other methods.
     pub dense_gamma: f64,
     /// After PX_EXPLAIN_MOST_FAITHFUL, this sample's symmetric relevance gain; otherwise 0.
     pub gain: f64,
 }
 
-/// How faithful one sample's map is. All are in the units of the score that is explained.
+/// How faithful one sample's map is. All values are in the units of the score that is explained.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_faithfulness {
-    /// Set by the caller in the first of an array, and taken for all.
+    /// The caller sets this to the size of the struct in the first entry of an array, and it applies
+    /// to all.
     pub struct_size: usize,
-    /// With nothing removed.
+    /// The score with nothing removed.
     pub score: f64,
-    /// With all of the input removed.
+    /// The score with the whole input removed.
     pub baseline_score: f64,
-    /// The area under the curve of the score over the share that is removed, if the most relevant parts
-    /// are removed first. It is low for a faithful map.
+    /// The area under the curve of the score against the fraction removed, when the most relevant
+    /// parts are removed first. It is low for a faithful map.
     pub most_relevant_first: f64,
-    /// The same if the least relevant parts are removed first. It is high for a faithful map.
+    /// The area under that curve when the least relevant parts are removed first. It is high for a
+    /// faithful map.
     pub least_relevant_first: f64,
-    /// The second area less the first: the symmetric relevance gain. A random map has 0 on average.
+    /// The symmetric relevance gain: `least_relevant_first - most_relevant_first`. A random map has
+    /// a gain of 0 on average.
     pub gain: f64,
 }
 
+/// The options of px_model_write_report.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_report_options {
     pub struct_size: usize,
-    /// The page's heading in UTF-8, or NULL.
+    /// The page's heading in UTF-8. Default: NULL.
     pub title: *const c_char,
-    /// The methods whose maps stand side by side, at most 16. With none, the default, it is that of the
-    /// explanation's options.
+    /// Up to 16 methods whose maps are shown side by side. If there are none, the method from the
+    /// explanation's options is used. Default: none.
     pub methods: *const px_explain_method,
     pub method_count: usize,
-    /// It gives the text of tokens, and names the classes of a language model; or NULL.
+    /// The tokenizer that gives the text of tokens, and the names of a language model's classes.
+    /// Default: NULL.
     pub tokenizer: *mut px_tokenizer,
-    /// A name in UTF-8 for each position of the input, such as a table's columns or a text's tokens; or none.
+    /// A UTF-8 name for each position of the input, such as a table's columns or a text's tokens.
+    /// Default: none.
     pub names: *const *const c_char,
     pub name_count: usize,
-    /// If it is above 0, each token after so many is explained, as in px_model_explain_reply. Default: 0.
+    /// If above 0, each token after the first `prompt_length` is explained, as in
+    /// px_model_explain_reply. Default: 0.
     pub prompt_length: i64,
 }
 
@@ -91,13 +101,15 @@ const DEFAULTS: px_report_options = px_report_options {
     prompt_length: 0,
 };
 
-/// Says how much each element of the inputs, or of other nodes, adds to a score. Each of `relevance`
-/// is floats of its node's shape; a token's is taken at its embedding, without its position's, and
-/// summed over the channels. `explanations` has an entry for each sample, or is NULL with a count of 0.
+/// Computes how much each element of the inputs, or of other nodes, contributes to a score. Each
+/// tensor in `relevance` holds floats and has the shape of its node. A token's relevance is taken at
+/// its embedding, excluding the position embedding, and is summed over the channels. `explanations`
+/// has an entry for each sample, or is NULL with a count of 0.
 ///
-/// Layers act as in a prediction, but in f32 or wider whatever the precision. The model and its
-/// gradient stay as they are. It synchronizes. A class out of range, a rule that does not fit, and a
-/// custom op without a relevance callback are errors that name the layer.
+/// Layers behave as in a prediction, but compute in f32 or wider whatever the model's precision. The
+/// model and its gradient are not changed. The call synchronizes the device. A class out of range, a
+/// rule that does not fit its layer, and a custom op without a relevance callback are errors, and
+/// the message names the layer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_explain(
     model: *mut px_model,
@@ -122,14 +134,15 @@ pub unsafe extern "C" fn px_model_explain(
     })
 }
 
-/// Explains each token of a language model's reply by the tokens before it. The first input is (1,
-/// length): a prompt of `prompt_length` tokens, and then the reply. Any other input with that length on
-/// axis 1, such as a mask, is cut with it. `relevance` is floats of (length - prompt_length, length), and
-/// its row `i` has zeros from the reply's token `i` on. `explanations` has an entry for each row, or is
-/// NULL with a count of 0.
+/// Explains each token of a language model's reply in terms of the tokens before it. The first input
+/// has shape (1, length), and holds a prompt of `prompt_length` tokens followed by the reply. Any
+/// other input with that length on axis 1, such as a mask, is truncated along with it. `relevance`
+/// is a float tensor of shape (length - prompt_length, length), whose row `i` is 0 from the reply's
+/// token `i` on. `explanations` has an entry for each row, or is NULL with a count of 0.
 ///
-/// Each row is one call of px_model_explain with that token as the target. So the options may give a
-/// contrast, but no target, position, pixel, seed, similarity or nodes.
+/// Each row is the result of one call of px_model_explain with that token as the target. The options
+/// may therefore set a contrast, but no target, position, pixel, `output_seed`, `similar_to` or
+/// nodes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_explain_reply(
     model: *mut px_model,
@@ -189,13 +202,15 @@ unsafe fn with_explanations(
     Ok(())
 }
 
-/// Measures how faithful a map is, whichever method or library made it. The windows of an input are
-/// ranked by their summed relevance, and replaced by the baseline in steps: once from the most relevant
-/// one down, and once in the opposite order. `results` has an entry for each sample.
+/// Measures how faithful a relevance map is, whichever method or library produced it. The windows of
+/// an input are ranked by their summed relevance, and replaced by the baseline in steps: once
+/// starting with the most relevant window, and once in the opposite order. `results` has an entry
+/// for each sample.
 ///
-/// `relevance` is finite floats of the first input's shape, or of that of the input `nodes[0]`. Give the
-/// options of the explanation, since they define the score; `patch`, `removal_steps` and `baselines` say
-/// what is removed. It costs twice `removal_steps` predictions, and synchronizes.
+/// `relevance` holds finite floats, and has the shape of the first input, or of the input
+/// `nodes[0]`. Pass the options of the explanation, because they define the score. `patch`,
+/// `removal_steps` and `baselines` control what is removed. The call costs twice `removal_steps`
+/// predictions, and synchronizes the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_score_explanation(
     model: *mut px_model,
@@ -236,7 +251,7 @@ pub unsafe extern "C" fn px_model_score_explanation(
     })
 }
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_report_options_init(
     options: *mut px_report_options,
@@ -248,11 +263,12 @@ pub unsafe extern "C" fn px_report_options_init(
     })
 }
 
-/// Explains a batch of at most 1024 samples, scores the maps, and writes an HTML page that needs no
-/// other file. For each sample it shows the first input, or the input `nodes[0]`; the top classes, by the
-/// names of px_model_label; and each method's map with its gain and its two curves. Images appear as
-/// pictures, tokens as text, and of other inputs the 20 most relevant positions are listed. All text is
-/// shown as text, whatever it holds. The file is replaced atomically. It synchronizes.
+/// Explains a batch of at most 1024 samples, scores the maps, and writes a self-contained HTML page
+/// to `path`. For each sample, the page shows the first input or the input `nodes[0]`, the top
+/// classes under their names from px_model_label, and each method's map with its gain and its two
+/// curves. Images are shown as pictures and tokens as text. For other inputs, the 20 most relevant
+/// positions are listed. All text is escaped, so that it is always shown as plain text. The file is
+/// replaced atomically. The call synchronizes the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_write_report(
     model: *mut px_model,

@@ -11,137 +11,167 @@ use crate::graph::{Condition, Focus, MAX_NODES, MAX_PORTS, NodeId, RuleSettings}
 use crate::model::{Classes, Request, Target};
 use crate::ops::relevance::{Rule, RuleKind};
 
-/// A PX_EXPLAIN_ constant. The five that begin with EPSILON are composites: dense layers take the
-/// epsilon rule, activations pass relevance on, and a batch norm is folded into the layer before it.
+/// An explanation method: a PX_EXPLAIN_ constant. The five whose names begin with EPSILON are
+/// composites of LRP rules. In all five, dense layers use the epsilon rule, activations pass
+/// relevance through unchanged, and a batch norm is folded into the layer before it.
 pub type px_explain_method = u32;
 
-/// Chosen by the layers that lead to the output: CP-LRP with gamma if there is a convolution, or else
-/// AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon. Without LRP, because of
-/// `avoid_lrp` or a custom op, it is Grad-CAM for images, integrated gradients for other inputs, and
-/// occlusion if a custom op has no gradient. A box or flat rule among `rules` makes it a composite.
+/// Chooses a method from the layers that lead to the output: CP-LRP with gamma if there is a
+/// convolution, or else AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon. If
+/// `avoid_lrp` or a custom op rules out LRP, it chooses Grad-CAM for images, integrated gradients
+/// for other inputs, and occlusion if a custom op has no gradient. If `rules` contains a box or flat
+/// rule, it chooses a composite.
 pub const PX_EXPLAIN_AUTO: px_explain_method = 0;
-/// Convolutions take the epsilon rule too.
+/// A composite in which convolutions also use the epsilon rule.
 pub const PX_EXPLAIN_EPSILON: px_explain_method = 1;
-/// They take z-plus.
+/// A composite in which convolutions use the z-plus rule.
 pub const PX_EXPLAIN_EPSILON_PLUS: px_explain_method = 2;
-/// The same, but the first dense layer or convolution is flat.
+/// A composite in which convolutions use the z-plus rule, and the first dense layer or convolution
+/// uses the flat rule.
 pub const PX_EXPLAIN_EPSILON_PLUS_FLAT: px_explain_method = 3;
-/// They take gamma, and the first of them the box.
+/// A composite in which the first convolution uses the box rule, and the other convolutions use the
+/// gamma rule.
 pub const PX_EXPLAIN_EPSILON_GAMMA_BOX: px_explain_method = 4;
-/// They take alpha-beta with 2 and 1.
+/// A composite in which convolutions use the alpha-beta rule, with an alpha of 2 and a beta of 1.
 pub const PX_EXPLAIN_EPSILON_ALPHA2_BETA1: px_explain_method = 5;
-/// Input times a gradient in which an activation's derivative is `f(x) / x`, a norm's divisor is a
-/// constant, a product of two activations gives each half, and attention gives the queries and the
-/// keys a quarter each and the values half.
+/// AttnLRP: the input times a modified gradient. An activation's derivative is replaced by
+/// `f(x) / x`, a norm's divisor is treated as a constant, and a product of two activations gives
+/// half of the relevance to each. Attention gives a quarter each to the queries and the keys, and
+/// half to the values.
 pub const PX_EXPLAIN_ATTN_LRP: px_explain_method = 6;
-/// The same, but the values get all, and so does what a product gates. The gate is the factor that
-/// comes from a sigmoid, or else is broadcast, or else comes from an activation, or else is the first.
+/// CP-LRP, which works like AttnLRP, except that attention gives all relevance to the values, and a
+/// product gives all relevance to the factor that is gated. The gate is the factor that comes from a
+/// sigmoid, or else the one that is broadcast, or else the one that comes from an activation, or
+/// else the first.
 pub const PX_EXPLAIN_CP_LRP: px_explain_method = 7;
 pub const PX_EXPLAIN_GRADIENT: px_explain_method = 8;
 pub const PX_EXPLAIN_INPUT_TIMES_GRADIENT: px_explain_method = 9;
-/// Along the straight line from the baselines to the inputs, by the trapezoid rule.
+/// Integrates the gradient along the straight line from the baselines to the inputs, by the
+/// trapezoid rule.
 pub const PX_EXPLAIN_INTEGRATED_GRADIENTS: px_explain_method = 10;
-/// CP-LRP in which convolutions take the gamma rule with `conv_gamma`, and dense layers with
-/// `dense_gamma`. Left out are the projections into attention and out of it, and the layers that work
-/// on one vector after images or sequences have been pooled.
+/// CP-LRP in which convolutions use the gamma rule with `conv_gamma`, and dense layers use it with
+/// `dense_gamma`. The gamma rule is not applied to attention's input and output projections, or to
+/// the layers that work on one vector after images or sequences have been pooled.
 pub const PX_EXPLAIN_CP_LRP_GAMMA: px_explain_method = 11;
-/// The positive part of the sum of a feature map's channels, each weighted by its mean gradient. It is
-/// enlarged bilinearly to the input's shape, and shared equally among the input's channels. Only the
-/// first input that leads to the feature map gets it, and the others get zeros.
+/// Grad-CAM: the positive part of the sum of a feature map's channels, each weighted by its mean
+/// gradient. The map is upsampled bilinearly to the input's shape, and split equally among the
+/// input's channels. Only the first input that leads to the feature map receives the map, and the
+/// other inputs receive zeros.
 pub const PX_EXPLAIN_GRAD_CAM: px_explain_method = 12;
-/// The mean gradient over `steps` copies of the inputs with normal noise. Tokens get the noise on their
-/// embeddings, and their result is that gradient times the embedding.
+/// SmoothGrad: the mean gradient over `steps` copies of the inputs with Gaussian noise. For tokens,
+/// the noise is added to the embeddings, and the result is the mean gradient times the embedding.
 pub const PX_EXPLAIN_SMOOTH_GRAD: px_explain_method = 13;
-/// Each element gets the mean fall of the score over the windows that cover it, when a window is
-/// replaced by the baseline. It needs no gradient, and costs a prediction for each window.
+/// Occlusion: each window of the input is replaced by the baseline, and each element gets the mean
+/// drop in the score over the windows that cover it. The method needs no gradient, and costs one
+/// prediction per window.
 pub const PX_EXPLAIN_OCCLUSION: px_explain_method = 14;
 /// Explains the batch with each of up to ten methods and gammas that suit the model, scores their maps
 /// as px_model_score_explanation does, and returns the one with the largest mean gain.
 pub const PX_EXPLAIN_MOST_FAITHFUL: px_explain_method = 15;
 
-/// In px_explain_options, the class with the largest output; as a contrast, the largest but the target.
+/// A `target` of px_explain_options that selects the class with the largest output. As a `contrast`,
+/// it selects the class with the largest output other than the target.
 pub const PX_CLASS_TOP: i64 = -1;
-/// As a contrast, none.
+/// A `contrast` of px_explain_options that means no contrast class.
 pub const PX_CLASS_NONE: i64 = -2;
 
-/// The score that is explained is the target's output less the contrast's, or else the sum of the
-/// output times `output_seed`, or else the output's cosine with `similar_to`.
+/// The options of an explanation. The score that is explained is the target class's output minus the
+/// contrast class's. If `output_seed` is given, the score is instead the sum of the output times
+/// `output_seed`. If `similar_to` is given, it is the cosine similarity between the output and
+/// `similar_to`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct px_explain_options {
     pub struct_size: usize,
-    /// PX_EXPLAIN_AUTO.
+    /// The explanation method. Default: PX_EXPLAIN_AUTO.
     pub method: px_explain_method,
-    /// The node to explain; PX_NO_NODE, the default, for the first output of floats. For
-    /// classes it is (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
+    /// The node to explain, or PX_NO_NODE for the first output that holds floats. To explain a
+    /// class, the node must have shape (batch, classes) or (batch, length, classes), or consist of
+    /// images if `pixel` is set. Default: PX_NO_NODE.
     pub output: px_node,
-    /// PX_CLASS_TOP.
+    /// The class to explain. Default: PX_CLASS_TOP.
     pub target: i64,
-    /// PX_CLASS_NONE.
+    /// The class whose output is subtracted from the target's. Default: PX_CLASS_NONE.
     pub contrast: i64,
-    /// Where not NULL, they replace those two: an integer for each sample.
+    /// An integer tensor with a class for each sample, which replaces `target`. Default: NULL.
     pub targets: *const px_tensor,
+    /// An integer tensor with a class for each sample, which replaces `contrast`. Default: NULL.
     pub contrasts: *const px_tensor,
-    /// In a sequence of outputs; -1, for the last.
+    /// The position to explain in a sequence of outputs, where -1 means the last. Default: -1.
     pub position: i64,
-    /// Floats of the output's shape, or NULL.
+    /// A float tensor of the output's shape, which weights the output in the score. Default: NULL.
     pub output_seed: *const px_tensor,
-    /// For each tensor of relevance, the node whose it is. NULL stands for the inputs.
+    /// For each relevance tensor, the node whose relevance it receives. NULL means the model's
+    /// inputs. Default: NULL.
     pub nodes: *const px_node,
-    /// Of a composite's epsilon rule; 1e-6.
+    /// The stabilizer of a composite's epsilon rule. Default: 1e-6.
     pub eps: f64,
-    /// The eps of every other division; 1e-6.
+    /// The stabilizer of every other division. Default: 1e-6.
     pub stabilizer: f64,
-    /// For a composite, as in px_lrp_options.
+    /// The gamma of a composite's gamma rule, as in px_lrp_options. Default: 0.25.
     pub gamma: f64,
+    /// The input's lower bound for a composite's box rule, as in px_lrp_options. Default: NaN.
     pub low: f64,
+    /// The input's upper bound for a composite's box rule. Default: NaN.
     pub high: f64,
+    /// A tensor of lower bounds that replaces `low`, as in px_lrp_options. Default: NULL.
     pub lows: *const px_tensor,
+    /// A tensor of upper bounds that replaces `high`. Default: NULL.
     pub highs: *const px_tensor,
+    /// Whether a composite leaves the bias out of its sums, as in px_lrp_options. Default: 0.
     pub ignore_bias: px_bool,
-    /// The intervals of integrated gradients, and the noisy copies of SmoothGrad; 32.
+    /// The number of intervals for integrated gradients, and of noisy copies for SmoothGrad.
+    /// Default: 32.
     pub steps: u32,
-    /// Where integrated gradients start, and what replaces a part that is removed: a tensor like each
-    /// input, or NULL for zeros. The embedding of a token becomes zeros, unless the token is removed and
-    /// a baseline gives another, such as the mask token.
+    /// The starting point of integrated gradients, and the values that replace a removed part of an
+    /// input. It holds one tensor like each input, or is NULL for zeros. A token's embedding becomes
+    /// zeros, unless the token is removed and a baseline gives another token, such as the mask
+    /// token. Default: NULL.
     pub baselines: *const px_tensor,
-    /// `rules[i]` replaces the method's rule in the dense layers and convolutions that `layers[i]`
-    /// selects, as px_model_freeze does; later ones win. Gradients take no rules, and AttnLRP and
-    /// CP-LRP neither the box nor the flat one.
+    /// `rules[i]` replaces the method's rule in the dense layers and convolutions that the name
+    /// `layers[i]` selects, as in px_model_freeze. Later entries take precedence. Gradient methods
+    /// accept no rules, and AttnLRP and CP-LRP accept neither the box rule nor the flat rule.
+    /// Default: none.
     pub layers: *const *const c_char,
     pub rules: *const *const px_lrp_options,
     pub rule_count: usize,
     /// The gamma of convolutions under PX_EXPLAIN_CP_LRP_GAMMA. Default: 1.
     pub conv_gamma: f64,
-    /// That of dense layers. Default: 0.05.
+    /// The gamma of dense layers under PX_EXPLAIN_CP_LRP_GAMMA. Default: 0.05.
     pub dense_gamma: f64,
-    /// Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL keep to the methods that are not layer-wise
-    /// relevance propagation. Any other method of that kind is then an error. Default: 0.
+    /// Whether PX_EXPLAIN_AUTO and PX_EXPLAIN_MOST_FAITHFUL use only methods other than layer-wise
+    /// relevance propagation. Requesting an LRP method is then an error. Default: 0.
     pub avoid_lrp: px_bool,
-    /// The node at which Grad-CAM looks. With PX_NO_NODE, the default, it is the last images that a layer
-    /// with weights reads, or the sequence that the last attention reads, whichever comes later.
+    /// The node that Grad-CAM uses as its feature map. PX_NO_NODE selects the last images that a
+    /// layer with weights reads, or the sequence that the last attention reads, whichever comes
+    /// later. Default: PX_NO_NODE.
     pub feature_map: px_node,
-    /// The row and the column whose classes are explained, in an output of images. Default: -1 for
-    /// both, which is none.
+    /// The row and the column whose classes are explained, in an output of images. A value of -1 for
+    /// both means no pixel. Default: -1.
     pub pixel: [i64; 2],
-    /// Embeddings to compare the output with: floats of its shape, or with one row for all samples; or NULL.
+    /// The embeddings to compare the output with: a float tensor of the output's shape, or with one
+    /// row for all samples. Default: NULL.
     pub similar_to: *const px_tensor,
-    /// The deviation of SmoothGrad's noise, as a share of the range of a sample's values; 0.15.
+    /// The standard deviation of SmoothGrad's noise, as a fraction of the range of a sample's
+    /// values. Default: 0.15.
     pub noise: f64,
-    /// Of that noise; 0. Copy `i` takes the stream (seed, 0x80000010, i), whose draws go to the inputs in turn.
+    /// The seed of SmoothGrad's noise. Copy `i` uses the Philox stream (seed, 0x80000010, i), whose
+    /// draws go to the inputs in order. Default: 0.
     pub seed: u64,
-    /// The side of the windows that occlusion and px_model_score_explanation remove, in positions, each
-    /// with all its channels. With 0, the default, an image has up to 14 windows along each side, and a
-    /// row or a sequence has up to 1024.
+    /// The side, in positions, of the windows that occlusion and px_model_score_explanation remove.
+    /// A window includes all channels. If it is 0, an image has up to 14 windows along each side,
+    /// and a row or a sequence has up to 1024. Default: 0.
     pub patch: i64,
-    /// The step between the windows of occlusion, at most their side. With 0, the default, it is their side.
+    /// The step between the windows of occlusion, which is at most their side. A value of 0 means
+    /// their side. Default: 0.
     pub stride: i64,
-    /// The steps in which px_model_score_explanation removes all windows; 16.
+    /// The number of steps in which px_model_score_explanation removes all windows. Default: 16.
     pub removal_steps: u64,
-    /// Concept relevance propagation. Entry `i` lets channel `condition_channels[i]` of the node
-    /// `condition_nodes[i]` pass. Only what goes through such a channel of every node that is named
-    /// reaches the layers before them, so those nodes must follow each other. The channels are axis 1 of
-    /// images and the last axis of sequences. Occlusion takes no conditions.
+    /// The conditions of concept relevance propagation. Entry `i` lets relevance pass through
+    /// channel `condition_channels[i]` of the node `condition_nodes[i]`. Only relevance that passes
+    /// through such a channel of every listed node reaches the earlier layers, so the listed nodes
+    /// must follow each other. The channels are axis 1 of images, and the last axis of sequences.
+    /// Occlusion accepts no conditions. Default: none.
     pub condition_nodes: *const px_node,
     pub condition_channels: *const i64,
     pub condition_count: usize,
@@ -191,7 +221,7 @@ const DEFAULTS: px_explain_options = px_explain_options {
 const NO_PIXEL: [i64; 2] = [-1; 2];
 const MAX_CONDITIONS: usize = 1 << 24;
 
-/// Sets the defaults. `size` is `sizeof *options`.
+/// Fills `options` with the default values. `size` is `sizeof *options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_explain_options_init(
     options: *mut px_explain_options,

@@ -8,7 +8,7 @@ use crate::base::ensure;
 /// The version of this header. A library is compatible with programs that were built for the same
 /// major version and for the same or an earlier minor version.
 pub const PX_VERSION_MAJOR: u32 = 0;
-pub const PX_VERSION_MINOR: u32 = 1;
+pub const PX_VERSION_MINOR: u32 = 2;
 pub const PX_VERSION_PATCH: u32 = 0;
 
 /// Returns the library's version as "major.minor.patch". The string is static.

@@ -29,7 +29,9 @@ def gains(subject: Subject, method: ExplainMethod | None) -> list[float]:
             relevance = random.normal(size=inputs[0].shape)
         else:
             relevance = model.explain(inputs, method=method).relevance
-        found.append(model.score_explanation(inputs, relevance, removal_steps=REMOVAL_STEPS)[0].gain)
+        found.append(
+            model.score_explanation(inputs, relevance, removal_steps=REMOVAL_STEPS)[0].gain
+        )
     return found
 
 

@@ -91,7 +91,11 @@ def lxt_vit(settings: Settings, _: Case, way: Way) -> Trial:
 
     model, image = lxt_peer.vision_transformer(folder("vit")), torch.from_numpy(resnets.images(1))
     hooks = lxt_peer.gamma_rules(model, *GAMMAS)
-    return torch_device.trial(settings, lambda _=hooks: lxt_peer.image_relevance(model, image))
+
+    def explain(_kept: object = hooks) -> Any:
+        return lxt_peer.image_relevance(model, image)
+
+    return torch_device.trial(settings, explain)
 
 
 def peers(family: str, prepare: Any) -> tuple[Contender, ...]:

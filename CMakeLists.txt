@@ -33,14 +33,14 @@ endif()
 set(lib "${PROJECT_BINARY_DIR}/lib")
 set(libraries "${lib}/libpulsatrix.so.${PROJECT_VERSION_MAJOR}" "${lib}/libpulsatrix.a")
 add_custom_command(OUTPUT ${libraries}
-  COMMAND "${PROJECT_SOURCE_DIR}/packaging/libraries.sh" "${built}" "${lib}"
+  COMMAND "${PROJECT_SOURCE_DIR}/tools/packaging/libraries.sh" "${built}" "${lib}"
   DEPENDS "${built}/libpulsatrix.so" "${built}/libpulsatrix.a" VERBATIM)
 add_custom_target(pulsatrix_libraries ALL DEPENDS ${libraries})
 if(TARGET pulsatrix_cargo)
   add_dependencies(pulsatrix_libraries pulsatrix_cargo)
 endif()
 
-include(packaging/pulsatrix-targets.cmake)
+include(tools/packaging/pulsatrix-targets.cmake)
 _pulsatrix_add_targets("${lib}" "${PROJECT_SOURCE_DIR}/include" ${PROJECT_VERSION_MAJOR} GLOBAL)
 add_dependencies(pulsatrix::pulsatrix pulsatrix_libraries)
 add_dependencies(pulsatrix::static pulsatrix_libraries)

@@ -55,8 +55,8 @@ DIST := build/dist
 .DEFAULT_GOAL := examples
 MAKEFLAGS += --no-print-directory
 
-# Python's tools go into target/NAME, as requirements/NAME.txt lists them.
-target/%/.installed: requirements/%.txt
+# Python's tools go into target/NAME, as tools/requirements/NAME.txt lists them.
+target/%/.installed: tools/requirements/%.txt
 	$(PYTHON) -m venv target/$*
 	target/$*/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	touch $@
@@ -65,7 +65,7 @@ target/%/.installed: requirements/%.txt
 PEER_FOLDERS := target/lxt/.installed target/llama/.installed target/openvino/.installed
 
 $(PEER_FOLDERS) target/explanations/.installed: \
-	target/%/.installed: requirements/%.txt | target/peers/.installed
+	target/%/.installed: tools/requirements/%.txt | target/peers/.installed
 	target/peers/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(@D) $(PIP_FLAGS) -r $<
 	touch $@
@@ -87,7 +87,7 @@ endif
 
 library:
 	cargo build --release
-	$(PYTHON) packaging/notices.py target/release
+	$(PYTHON) tools/packaging/notices.py target/release
 
 examples: library
 	$(CMAKE_BIN)cmake -S examples-c -B build --log-level=WARNING
@@ -98,15 +98,15 @@ install archive wheel test-python test-reliability abi-baseline old-checkpoints 
 	$(if $(PULSATRIX_PREBUILT),,library)
 
 install:
-	packaging/install.sh "$(BUILT)" "$(DESTDIR)$(PREFIX)" "$(LIBDIR)"
+	tools/packaging/install.sh "$(BUILT)" "$(DESTDIR)$(PREFIX)" "$(LIBDIR)"
 
 dist: archive wheel
 
 packages: target/packaging/.installed
-	for arch in $(or $(ARCH),x86_64 aarch64); do packaging/manylinux.sh $$arch build/packages || exit; done
+	for arch in $(or $(ARCH),x86_64 aarch64); do tools/packaging/manylinux.sh $$arch build/packages || exit; done
 
 archive:
-	packaging/dist.sh "$(BUILT)" $(DIST)
+	tools/packaging/dist.sh "$(BUILT)" $(DIST)
 
 wheel:
 	PULSATRIX_PREBUILT="$(BUILT)" $(PYTHON) -m pip wheel --quiet --disable-pip-version-check \
@@ -121,12 +121,12 @@ demo: examples
 # It does not call `make test-emulated`: each `cargo build` after a `cargo test` builds the library
 # again, because the tests switch on more features of its dependencies.
 test: examples
-	scripts/timed.sh "Rust tests" cargo test --release --test '*'
-	scripts/timed.sh "unit tests" "$$(scripts/test_binary.sh --lib)"
-	scripts/timed.sh examples $(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
+	tools/timed.sh "Rust tests" cargo test --release --test '*'
+	tools/timed.sh "unit tests" "$$(tools/test_binary.sh --lib)"
+	tools/timed.sh examples $(CMAKE_BIN)ctest --test-dir build --output-on-failure --no-tests=error
 	$(MAKE) test-python
 	$(MAKE) test-kernels-nvidia test-streaming
-	scripts/test_emulated.sh
+	tools/test_emulated.sh
 
 test-python: target/python/.installed target/bench/libsampler.so
 	PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python tests/command tests/bench
@@ -136,7 +136,7 @@ WITH_PACKAGE := PULSATRIX_LIBRARY="$(BUILT)/libpulsatrix.so" PYTHONPATH=.:bindin
 test-onnx: library target/python/.installed
 	$(WITH_PACKAGE) target/python/bin/python -m pytest -qs tests/onnx_nodes
 	for device in cuda:0 hip:0; do \
-		$(WITH_PACKAGE) scripts/emulated.sh PULSATRIX_TEST_DEVICE=$$device PULSATRIX_TEST_SAMPLE=7 \
+		$(WITH_PACKAGE) tools/emulated.sh PULSATRIX_TEST_DEVICE=$$device PULSATRIX_TEST_SAMPLE=7 \
 			target/python/bin/python -m pytest -qs tests/onnx_nodes || exit; \
 	done
 
@@ -171,39 +171,39 @@ bindings/javascript/node_modules: bindings/javascript/package-lock.json
 test-kernels: test-kernels-nvidia test-kernels-amd
 
 test-kernels-nvidia: target/nvrtc/.installed
-	scripts/test_kernels.sh nvidia
+	tools/test_kernels.sh nvidia
 
 test-kernels-amd: library target/python/.installed
-	scripts/test_kernels.sh amd
+	tools/test_kernels.sh amd
 
-WITH_NVRTC := target/nvrtc/bin/python scripts/with_cuda_libraries.py
+WITH_NVRTC := target/nvrtc/bin/python tools/with_cuda_libraries.py
 
 test-streaming kernel-resources: target/python/.installed target/nvrtc/.installed target/sass/.installed
 
 test-streaming:
-	scripts/collect_programs.sh cuda:0
-	$(WITH_NVRTC) target/sass/bin/python scripts/kernel_resources.py target/programs
+	tools/collect_programs.sh cuda:0
+	$(WITH_NVRTC) target/sass/bin/python tools/kernel_resources.py target/programs
 
 kernel-resources:
-	scripts/collect_programs.sh cuda:0
+	tools/collect_programs.sh cuda:0
 	rm -rf target/images
-	$(WITH_NVRTC) "$$(scripts/test_binary.sh --lib)" --ignored write_images_for_sm_90
-	$(WITH_NVRTC) target/sass/bin/python scripts/kernel_resources.py target/programs target/images
+	$(WITH_NVRTC) "$$(tools/test_binary.sh --lib)" --ignored write_images_for_sm_90
+	$(WITH_NVRTC) target/sass/bin/python tools/kernel_resources.py target/programs target/images
 
 test-specialized:
 	for suite in conformance models; do \
-		scripts/timed.sh "$$suite on emulated cuda:0, specialized" scripts/emulated.sh \
+		tools/timed.sh "$$suite on emulated cuda:0, specialized" tools/emulated.sh \
 			PULSATRIX_TEST_DEVICE=cuda:0 EMULATOR_SPECIALIZE=1 PULSATRIX_CACHE_DIR= \
-			"$$(scripts/test_binary.sh --test $$suite)" --quiet || exit; \
+			"$$(tools/test_binary.sh --test $$suite)" --quiet || exit; \
 	done
 
 test-emulated: examples target/python/.installed
-	scripts/test_emulated.sh
+	tools/test_emulated.sh
 
 # hip:1 is AMD with warps of 32, which test-emulated leaves out.
 test-sanitized:
-	SANITIZE=1 scripts/timed.sh "conformance on emulated hip:1, under ASan" scripts/emulated.sh \
-		PULSATRIX_TEST_DEVICE=hip:1 "$$(scripts/test_binary.sh --test conformance)" --quiet
+	SANITIZE=1 tools/timed.sh "conformance on emulated hip:1, under ASan" tools/emulated.sh \
+		PULSATRIX_TEST_DEVICE=hip:1 "$$(tools/test_binary.sh --test conformance)" --quiet
 
 # `cargo check` would not evaluate the assertions on the arguments' sizes. An rlib links nothing,
 # and with DOCS_RS the crate offers its bindings without looking for ROCm.
@@ -218,19 +218,19 @@ test-twin: target/python/.installed
 		tests/python/test_convolutions.py
 
 test-cross:
-	scripts/test_cross.sh
+	tools/test_cross.sh
 
 test-systems: library target/packaging/.installed
-	packaging/manylinux.sh x86_64 build/packages
+	tools/packaging/manylinux.sh x86_64 build/packages
 	for system in $(or $(ONLY),windows aarch64 macos); do \
-		scripts/timed.sh $$system scripts/test_systems.sh $$system || exit; \
+		tools/timed.sh $$system tools/test_systems.sh $$system || exit; \
 	done
 
 gpu-check: examples
-	scripts/gpu_check.sh $(or $(DEVICE),cuda:0)
+	tools/gpu_check.sh $(or $(DEVICE),cuda:0)
 
 gpu-kit: examples target/bench/libloops.so
-	scripts/build_gpu_kit.sh
+	tools/build_gpu_kit.sh
 
 # One fit of train_mlp is slow enough here; custom_layer and minimize cover L-BFGS.
 memcheck: examples
@@ -239,31 +239,31 @@ memcheck: examples
 	$(CMAKE_BIN)ctest --test-dir build/memcheck --output-on-failure --parallel 2 -E 'gd|armijo|wolfe'
 
 sanitize: library $(if $(CMAKE_BIN),target/cmake/.installed)
-	PATH="$$PATH:$(CURDIR)/target/cmake/bin" scripts/sanitize.sh
+	PATH="$$PATH:$(CURDIR)/target/cmake/bin" tools/sanitize.sh
 
 target/cargo-fuzz/bin/cargo-fuzz:
 	cargo install --quiet --locked --debug --root target/cargo-fuzz cargo-fuzz@0.13.2
 
 fuzz: target/cargo-fuzz/bin/cargo-fuzz target/python/.installed
-	scripts/fuzz.sh $(or $(TIME),60) $(ONLY)
-	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target/fuzz -- -D warnings
+	tools/fuzz.sh $(or $(TIME),60) $(ONLY)
+	cargo clippy --manifest-path tests/fuzz/Cargo.toml --target-dir target/fuzz -- -D warnings
 
 header: library target/lint/.installed
 	PULSATRIX_WRITE_HEADER=1 cargo test --release --test header
-	target/lint/bin/python -m codegen $(RELEASE_LIBRARY)
+	target/lint/bin/python -m tools.codegen $(RELEASE_LIBRARY)
 
 lint: library target/lint/.installed lint-languages
 	cargo fmt --check
 	cargo fmt --check --manifest-path bench/crates/Cargo.toml
-	rustfmt --check --edition 2024 fuzz/src/lib.rs fuzz/targets/*.rs
+	rustfmt --check --edition 2024 tests/fuzz/src/lib.rs tests/fuzz/targets/*.rs
 	cargo clippy --release --all-targets -- -D warnings
-	PATH="$(CURDIR)/target/lint/bin:$$PATH" scripts/lint_c.sh
+	PATH="$(CURDIR)/target/lint/bin:$$PATH" tools/lint_c.sh
 	target/lint/bin/ruff check
 	target/lint/bin/ruff format --check
 	target/lint/bin/mypy
-	target/lint/bin/python -m codegen --check $(RELEASE_LIBRARY)
+	target/lint/bin/python -m tools.codegen --check $(RELEASE_LIBRARY)
 	target/lint/bin/python -m bench.publish --check
-	scripts/check_library.sh $(RELEASE_LIBRARY)
+	tools/check_library.sh $(RELEASE_LIBRARY)
 
 # `go vet` needs an installation, so `make test-install` runs it.
 lint-languages: bindings/javascript/node_modules
@@ -301,7 +301,7 @@ target/bench/files/.current: $(addprefix bench/,llm.py llama_1b.py llama_peer.py
 	touch $@
 
 BENCH := PYTHONPATH=target/llama:target/openvino \
-	target/peers/bin/python scripts/with_cuda_libraries.py target/peers/bin/python -m
+	target/peers/bin/python tools/with_cuda_libraries.py target/peers/bin/python -m
 BENCH_FLAGS = --library "$(or $(LIBRARY),$(RELEASE_LIBRARY))" --device $(or $(DEVICE),cpu) \
 	--data "$(or $(DATA),/usr/share/datasets/fashion-mnist)" $(if $(ONLY),--only $(ONLY)) \
 	$(if $(THREADS),--threads $(THREADS)) $(if $(ROUNDS),--rounds $(ROUNDS))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bench.arrays import Floats, empty
 from bench.workload import COMPILED, ROOT, BenchError, Settings, Trial
-from codegen.header import HEADER, parse
+from tools.codegen.header import HEADER, parse
 
 
 class Pulsatrix:

@@ -5,7 +5,7 @@ use std::path::Path;
 #[test]
 fn the_header_is_current() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    let config = cbindgen::Config::from_file(root.join("tools/cbindgen.toml")).unwrap();
     let bindings = cbindgen::Builder::new()
         .with_config(config)
         .with_src(root.join("src/ffi/mod.rs"))

@@ -28,7 +28,9 @@ def built_folder(crate: Path) -> Path:
     query = ["cargo", "metadata", "--no-deps", "--format-version=1"]
     target = json.loads(subprocess.check_output(query, cwd=crate))["target_directory"]
     built = Path(target) / "release"
-    subprocess.run([sys.executable, crate / "packaging" / "notices.py", built], check=True)
+    subprocess.run(
+        [sys.executable, crate / "tools" / "packaging" / "notices.py", built], check=True
+    )
     return built
 
 

@@ -138,7 +138,7 @@ impl Family {
     }
 }
 
-/// From what `build.rs` has packed.
+/// From what `tools/build.rs` has packed.
 fn text_of(file: &str) -> &'static str {
     static ALL: Lazy<String> = Lazy::new(|| {
         let packed: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.deflate"));

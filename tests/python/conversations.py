@@ -1,6 +1,6 @@
 """Chat templates in the styles of published models, tokenizers for them, and conversations.
 
-`scripts/make_chats.py` stores what transformers makes of them.
+`tools/make_chats.py` stores what transformers makes of them.
 """
 
 import json

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pulsatrix as px
-from codegen import header
+from tools.codegen import header
 
 PACKAGE = Path(px.__file__).parent
 # `c` is the way down to C, and cffi writes the declarations.

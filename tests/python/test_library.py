@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import pulsatrix as px
-from codegen.header import HEADER
 from pulsatrix import errors
 from pulsatrix.c import callback, check, ffi, lib
+from tools.codegen.header import HEADER
 
 
 def test_every_function_of_the_header_is_reachable():

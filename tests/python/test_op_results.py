@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pulsatrix as px
-from codegen.python_results import RULES
 from pulsatrix import errors, ops
+from tools.codegen.python_results import RULES
 
 # The outputs of these are also inputs, or no argument tells their shapes.
 WITHOUT_RESULT = """col2im_add copy dequantize encoder_backward fill heatmap_write op_call

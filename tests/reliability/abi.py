@@ -4,8 +4,8 @@ import re
 import sys
 from pathlib import Path
 
-from codegen import header
 from pulsatrix.c import check, ffi, lib
+from tools.codegen import header
 
 BASELINE = Path(__file__).with_name("abi.txt")
 # Each release changes them.

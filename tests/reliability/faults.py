@@ -6,7 +6,7 @@ import itertools
 from pathlib import Path
 
 import pulsatrix as px
-from codegen import header
+from tools.codegen import header
 
 _ffi = header.parse(Path(__file__).with_suffix(".h"))
 kinds = _ffi.dlopen(None)

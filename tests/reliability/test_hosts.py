@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from codegen.header import ROOT
+from tools.codegen.header import ROOT
 
 HABITS = "odd-floats german one-core crowded-core small-stack signalled fork-at-work"
 
@@ -33,7 +33,7 @@ def test_the_hosts_habits_change_no_bit(habit):
 @pytest.mark.parametrize("habit", ["exit-with-work-queued", "odd-floats"])
 def test_on_an_emulated_gpu(habit, device):
     settings = [f"PULSATRIX_TEST_DEVICE={device}", f"LD_PRELOAD={os.environ['PULSATRIX_LIBRARY']}"]
-    launcher = [ROOT / "scripts" / "emulated.sh", *settings]
+    launcher = [ROOT / "tools" / "emulated.sh", *settings]
     found, expected = (run("host", own, ROOT, launcher=launcher) for own in [habit, "plain"])
     assert found == expected != b""
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import pulsatrix as px
-from codegen import header
 from pulsatrix.c import check, ffi, lib
+from tools.codegen import header
 
 HEADER = header.read()
 DATA = header.ROOT / "tests" / "data"

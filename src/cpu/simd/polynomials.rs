@@ -1,4 +1,4 @@
-//! Near-minimax coefficients, highest power first, as `scripts/fit_polynomials.py` prints them.
+//! Near-minimax coefficients, highest power first, as `tools/fit_polynomials.py` prints them.
 
 pub struct Polynomials {
     /// `(e^r - 1 - r) / r^2` for `|r| <= ln(2) / 2`.

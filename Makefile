@@ -182,13 +182,13 @@ test-streaming kernel-resources: target/python/.installed target/nvrtc/.installe
 
 test-streaming:
 	tools/collect_programs.sh cuda:0
-	$(WITH_NVRTC) target/sass/bin/python tools/kernel_resources.py target/programs
+	$(WITH_NVRTC) target/sass/bin/python -m tools.kernel_resources target/programs
 
 kernel-resources:
 	tools/collect_programs.sh cuda:0
 	rm -rf target/images
 	$(WITH_NVRTC) "$$(tools/test_binary.sh --lib)" --ignored write_images_for_sm_90
-	$(WITH_NVRTC) target/sass/bin/python tools/kernel_resources.py target/programs target/images
+	$(WITH_NVRTC) target/sass/bin/python -m tools.kernel_resources target/programs target/images
 
 test-specialized:
 	for suite in conformance models; do \

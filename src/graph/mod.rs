@@ -46,7 +46,7 @@ use self::names::Names;
 use self::ops::{Calculation, Constant, Custom, Input, Number, Weight};
 use self::shapes::Reading;
 use self::types::{Type, Types};
-use crate::base::{Context, Dims, Dtype, Result, ensure, error, expect_room};
+use crate::base::{Context, Dims, Dtype, Result, check_free_memory, ensure, error};
 use crate::device::DeviceKind;
 
 pub const MAX_NODES: usize = 1 << 16;
@@ -151,7 +151,7 @@ impl Graph {
         ensure!(id < MAX_NODES, Unsupported, "a model has at most {MAX_NODES} nodes");
         // This is where the lists double.
         if id.is_power_of_two() {
-            expect_room(2 * self.bytes())?;
+            check_free_memory(2 * self.bytes())?;
         }
         let operands = operator.operands();
         for operand in &operands {
@@ -300,6 +300,16 @@ impl Graph {
 
     pub fn input_operators(&self) -> impl Iterator<Item = &Input> {
         self.inputs.iter().filter_map(|&id| self.nodes[id].operator_as())
+    }
+
+    /// The position of the attention mask among the inputs.
+    pub fn attention_mask(&self) -> Option<usize> {
+        let named = self
+            .input_operators()
+            .position(|input| input.name.as_deref() == Some("attention_mask"));
+        let mut masks =
+            self.nodes.iter().filter_map(|node| node.operator_as::<ops::Attention>()?.key_mask);
+        named.or_else(|| masks.find_map(|mask| self.inputs.iter().position(|&input| input == mask)))
     }
 
     pub fn constants(&self) -> impl Iterator<Item = (NodeId, &Constant)> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::parts::Parts;
 use super::{Explaining, Explanation, Recipe, Request};
-use crate::base::{Result, ensure, expect_room, zeroed};
+use crate::base::{Result, check_free_memory, ensure, zeroed};
 use crate::graph::{Focus, Method};
 use crate::io::heatmap::report::{self, Case, Class, Input, Map};
 use crate::io::tokenizer::Tokenizer;
@@ -82,7 +82,7 @@ impl Explaining<'_> {
         let (parts, shape) = (self.parts_of(input, request, false)?, *self.inputs[input].shape());
         let methods =
             if options.methods.is_empty() { &[request.method][..] } else { &options.methods };
-        expect_room(shape.count().saturating_mul(BYTES_PER_ELEMENT * (1 + methods.len())))?;
+        check_free_memory(shape.count().saturating_mul(BYTES_PER_ELEMENT * (1 + methods.len())))?;
         let shown = self.shown(input, &parts, options)?;
 
         let whole = self.probe(request, (input, &parts), 0, &mut |_, _| ())?;
@@ -138,6 +138,13 @@ impl Explaining<'_> {
                 });
             }
         }
+        let padding = self.padding(&parts)?;
+        for (case, padding) in cases.iter_mut().zip(padding.chunks(parts.positions())) {
+            if let Input::Tokens(tokens) = &mut case.input {
+                drop_padding(tokens, padding);
+                case.maps.iter_mut().for_each(|map| drop_padding(&mut map.values, padding));
+            }
+        }
         Ok(cases)
     }
 
@@ -184,6 +191,11 @@ impl Explaining<'_> {
         };
         (0..self.rows).map(one).collect()
     }
+}
+
+fn drop_padding<T>(values: &mut Vec<T>, padding: &[bool]) {
+    let mut padding = padding.iter();
+    values.retain(|_| padding.next() != Some(&true));
 }
 
 /// The text that each token adds. A character of several tokens goes to the last of them.

@@ -61,6 +61,7 @@ PRINTS = {
     "sequences.md": r"^accuracy (9\d|100)%\n",
     "training.md": r"^stopped after \d\d? more epochs: \w+\nvalidation accuracy (9\d|100)%\n",
     "fine-tuning.md": r"^recall of each class: \[[\d.]+ +[\d.]+ *\]\n",
+    "explaining.md": r"^method: cp_lrp_gamma\nfaithfulness: -?\d+\.\d\d\n",
     "deploying.md": r"^class [0-2] of 3\n",
     "conversations.md": r"(?s)^> What is .+\n> And of Japan\?\n.+(\n- .+){3}",
     "gpu.md": r"^running on .+\naccuracy 1\.0\n",
@@ -74,6 +75,7 @@ WRITES = {
     "data.md": ["predictions.csv", "reasons.csv"],
     "fine-tuning.md": ["adapter/adapter_model.safetensors"],
     "distributed.md": ["model.safetensors"],
+    "explaining.md": ["why.png", "why.html"],
 }
 
 

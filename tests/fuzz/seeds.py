@@ -111,7 +111,9 @@ def picture() -> Iterator[bytes]:
     def chunk(content: bytes) -> bytes:
         return (len(content) - 4).to_bytes(4) + content + zlib.crc32(content).to_bytes(4)
 
-    yield (DATA / "orange.jpg").read_bytes()
+    for name in ("orange.jpg", "ramp-lossless.webp", "ramp-lossy.webp"):
+        yield (DATA / name).read_bytes()
+    yield struct.pack("<2sI4xIIiiHH24x", b"BM", 70, 54, 40, 2, 2, 1, 24) + bytes(16)
     for color, samples in {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}.items():
         for depth in [2, 8] if color == 3 else [8, 16]:
             rows = b"".join(bytes([kind]) + bytes(depth * samples // 2) for kind in range(5))

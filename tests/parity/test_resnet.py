@@ -135,6 +135,8 @@ def decoded(px, path):
 @pytest.mark.parametrize(
     ("file", "mode", "options"),
     [("a.png", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "1")]
+    + [("a.bmp", mode, {}) for mode in ("RGB", "RGBA", "L", "P", "1")]
+    + [("a.webp", mode, {"lossless": own}) for mode in ("RGB", "RGBA") for own in (False, True)]
     + [("a.jpg", mode, {}) for mode in ("RGB", "L", "CMYK")]
     + [("a.jpg", "RGB", {"progressive": True}), ("a.jpg", "RGB", {"subsampling": 0})],
 )
@@ -144,10 +146,10 @@ def test_pictures_decode_as_in_pillow(px, tmp_path, file, mode, options):
     call(px, "buffer_free", view.buffer)
     difference = np.abs(found.astype(int) - np.array(Image.open(tmp_path / file).convert("RGB")))
     # JPEG leaves the rounding and the upsampling of colour to the decoder.
-    assert difference.max() == 0 if file == "a.png" else difference.mean() < 1
+    assert difference.max() == 0 if file != "a.jpg" else difference.mean() < 1
 
 
-@pytest.mark.parametrize("file", ["a.png", "a.jpg"])
+@pytest.mark.parametrize("file", ["a.png", "a.jpg", "a.webp"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_pictures_are_turned_as_in_pillow(px, tmp_path, file, orientation):
     exif = Image.Exif()

@@ -7,7 +7,7 @@ VERSION_MAJOR: Final = 0
 """The version of this header. A library is compatible with programs that were built for the
 same major version and for the same or an earlier minor version.
 """
-VERSION_MINOR: Final = 1
+VERSION_MINOR: Final = 2
 VERSION_PATCH: Final = 0
 OPEN_ADOPT_STREAM: Final = 1
 """A flag of `DeviceOptions`: a GPU device runs on the caller's `stream`, and in that stream's
@@ -71,11 +71,11 @@ GENERATE_APPEND: Final = 2
 empty.
 """
 CLASS_TOP: Final = -1
-"""In `ExplainOptions`, the class with the largest output; as a contrast, the largest but the
-target.
+"""A `target` of `ExplainOptions` that selects the class with the largest output. As a
+`contrast`, it selects the class with the largest output other than the target.
 """
 CLASS_NONE: Final = -2
-"""As a contrast, none."""
+"""A `contrast` of `ExplainOptions` that means no contrast class."""
 HEATMAP_SHOW_IMAGES: Final = 1
 """A flag of `HeatmapOptions`: each original image is also shown, to the left of its heat map."""
 TABLE_NO_HEADER: Final = -1

@@ -364,48 +364,55 @@ ExplainMethod: TypeAlias = Literal[
     "occlusion",
     "most_faithful",
 ]
-"""- auto: Chosen by the layers that lead to the output: CP-LRP with gamma if there is a
-convolution, or else AttnLRP if there is an embedding, attention or SwiGLU, or else epsilon.
-Without LRP, because of `avoid_lrp` or a custom op, it is Grad-CAM for images, integrated
-gradients for other inputs, and occlusion if a custom op has no gradient. A box or flat rule
-among `rules` makes it a composite.
+"""- auto: Chooses a method from the layers that lead to the output: CP-LRP with gamma if there
+is a convolution, or else AttnLRP if there is an embedding, attention or SwiGLU, or else
+epsilon. If `avoid_lrp` or a custom op rules out LRP, it chooses Grad-CAM for images,
+integrated gradients for other inputs, and occlusion if a custom op has no gradient. If
+`rules` contains a box or flat rule, it chooses a composite.
 
-- epsilon: Convolutions take the epsilon rule too.
+- epsilon: A composite in which convolutions also use the epsilon rule.
 
-- epsilon_plus: They take z-plus.
+- epsilon_plus: A composite in which convolutions use the z-plus rule.
 
-- epsilon_plus_flat: The same, but the first dense layer or convolution is flat.
+- epsilon_plus_flat: A composite in which convolutions use the z-plus rule, and the first
+dense layer or convolution uses the flat rule.
 
-- epsilon_gamma_box: They take gamma, and the first of them the box.
+- epsilon_gamma_box: A composite in which the first convolution uses the box rule, and the
+other convolutions use the gamma rule.
 
-- epsilon_alpha2_beta1: They take alpha-beta with 2 and 1.
+- epsilon_alpha2_beta1: A composite in which convolutions use the alpha-beta rule, with an
+alpha of 2 and a beta of 1.
 
-- attn_lrp: Input times a gradient in which an activation's derivative is `f(x) / x`, a
-norm's divisor is a constant, a product of two activations gives each half, and attention
-gives the queries and the keys a quarter each and the values half.
+- attn_lrp: AttnLRP: the input times a modified gradient. An activation's derivative is
+replaced by `f(x) / x`, a norm's divisor is treated as a constant, and a product of two
+activations gives half of the relevance to each. Attention gives a quarter each to the
+queries and the keys, and half to the values.
 
-- cp_lrp: The same, but the values get all, and so does what a product gates. The gate is the
-factor that comes from a sigmoid, or else is broadcast, or else comes from an activation, or
-else is the first.
+- cp_lrp: CP-LRP, which works like AttnLRP, except that attention gives all relevance to the
+values, and a product gives all relevance to the factor that is gated. The gate is the factor
+that comes from a sigmoid, or else the one that is broadcast, or else the one that comes from
+an activation, or else the first.
 
-- integrated_gradients: Along the straight line from the baselines to the inputs, by the
-trapezoid rule.
+- integrated_gradients: Integrates the gradient along the straight line from the baselines to
+the inputs, by the trapezoid rule.
 
-- cp_lrp_gamma: CP-LRP in which convolutions take the gamma rule with `conv_gamma`, and dense
-layers with `dense_gamma`. Left out are the projections into attention and out of it, and the
-layers that work on one vector after images or sequences have been pooled.
+- cp_lrp_gamma: CP-LRP in which convolutions use the gamma rule with `conv_gamma`, and dense
+layers use it with `dense_gamma`. The gamma rule is not applied to attention's input and
+output projections, or to the layers that work on one vector after images or sequences have
+been pooled.
 
-- grad_cam: The positive part of the sum of a feature map's channels, each weighted by its
-mean gradient. It is enlarged bilinearly to the input's shape, and shared equally among the
-input's channels. Only the first input that leads to the feature map gets it, and the others
-get zeros.
+- grad_cam: Grad-CAM: the positive part of the sum of a feature map's channels, each weighted
+by its mean gradient. The map is upsampled bilinearly to the input's shape, and split equally
+among the input's channels. Only the first input that leads to the feature map receives the
+map, and the other inputs receive zeros.
 
-- smooth_grad: The mean gradient over `steps` copies of the inputs with normal noise. Tokens
-get the noise on their embeddings, and their result is that gradient times the embedding.
+- smooth_grad: SmoothGrad: the mean gradient over `steps` copies of the inputs with Gaussian
+noise. For tokens, the noise is added to the embeddings, and the result is the mean gradient
+times the embedding.
 
-- occlusion: Each element gets the mean fall of the score over the windows that cover it,
-when a window is replaced by the baseline. It needs no gradient, and costs a prediction for
-each window.
+- occlusion: Occlusion: each window of the input is replaced by the baseline, and each
+element gets the mean drop in the score over the windows that cover it. The method needs no
+gradient, and costs one prediction per window.
 
 - most_faithful: Explains the batch with each of up to ten methods and gammas that suit the
 model, scores their maps as `Model.score_explanation` does, and returns the one with the
@@ -931,88 +938,103 @@ class GenerateOptions(TypedDict, total=False):
 
 
 class ExplainOptions(TypedDict, total=False):
-    """The score that is explained is the target's output less the contrast's, or else the sum
-    of the output times `output_seed`, or else the output's cosine with `similar_to`.
+    """The options of an explanation. The score that is explained is the target class's output
+    minus the contrast class's. If `output_seed` is given, the score is instead the sum of
+    the output times `output_seed`. If `similar_to` is given, it is the cosine similarity
+    between the output and `similar_to`.
     """
 
     method: ExplainMethod
-    """Default: "auto"."""
+    """The explanation method. Default: "auto"."""
     output: Node
-    """The node to explain; None, the default, for the first output of floats. For classes it is
-    (batch, classes) or (batch, length, classes), or with a `pixel` it is images.
+    """The node to explain, or None for the first output that holds floats. To explain a class,
+    the node must have shape (batch, classes) or (batch, length, classes), or consist of
+    images if `pixel` is set. Default: None.
     """
     target: int
-    """Default: `constants.CLASS_TOP`."""
+    """The class to explain. Default: `constants.CLASS_TOP`."""
     contrast: int
-    """Default: `constants.CLASS_NONE`."""
+    """The class whose output is subtracted from the target's. Default: `constants.CLASS_NONE`."""
     targets: Operand
-    """Where not None, they replace those two: an integer for each sample."""
+    """An integer tensor with a class for each sample, which replaces `target`. Default: None."""
     contrasts: Operand
+    """An integer tensor with a class for each sample, which replaces `contrast`. Default: None."""
     position: int
-    """In a sequence of outputs; -1, for the last."""
+    """The position to explain in a sequence of outputs, where -1 means the last. Default: -1."""
     output_seed: Operand
-    """Floats of the output's shape, or None."""
+    """A float tensor of the output's shape, which weights the output in the score. Default:
+    None.
+    """
     eps: float
-    """Of a composite's epsilon rule. Default: 1e-6."""
+    """The stabilizer of a composite's epsilon rule. Default: 1e-6."""
     stabilizer: float
-    """The eps of every other division. Default: 1e-6."""
+    """The stabilizer of every other division. Default: 1e-6."""
     gamma: float
-    """For a composite, as in `LrpOptions`."""
+    """The gamma of a composite's gamma rule, as in `LrpOptions`. Default: 0.25."""
     low: float
+    """The input's lower bound for a composite's box rule, as in `LrpOptions`. Default: NaN."""
     high: float
+    """The input's upper bound for a composite's box rule. Default: NaN."""
     lows: Operand
+    """A tensor of lower bounds that replaces `low`, as in `LrpOptions`. Default: None."""
     highs: Operand
+    """A tensor of upper bounds that replaces `high`. Default: None."""
     ignore_bias: bool
+    """Whether a composite leaves the bias out of its sums, as in `LrpOptions`. Default: False."""
     steps: int
-    """The intervals of integrated gradients, and the noisy copies of SmoothGrad. Default: 32."""
+    """The number of intervals for integrated gradients, and of noisy copies for SmoothGrad.
+    Default: 32.
+    """
     conv_gamma: float
     """The gamma of convolutions under "cp_lrp_gamma". Default: 1."""
     dense_gamma: float
-    """That of dense layers. Default: 0.05."""
+    """The gamma of dense layers under "cp_lrp_gamma". Default: 0.05."""
     avoid_lrp: bool
-    """Whether "auto" and "most_faithful" keep to the methods that are not layer-wise relevance
-    propagation. Any other method of that kind is then an error. Default: False.
+    """Whether "auto" and "most_faithful" use only methods other than layer-wise relevance
+    propagation. Requesting an LRP method is then an error. Default: False.
     """
     feature_map: Node
-    """The node at which Grad-CAM looks. With None, the default, it is the last images that a
-    layer with weights reads, or the sequence that the last attention reads, whichever comes
-    later.
+    """The node that Grad-CAM uses as its feature map. None selects the last images that a layer
+    with weights reads, or the sequence that the last attention reads, whichever comes later.
+    Default: None.
     """
     pixel: int | tuple[int, int]
-    """The row and the column whose classes are explained, in an output of images. Default: -1
-    for both, which is none.
+    """The row and the column whose classes are explained, in an output of images. A value of -1
+    for both means no pixel. Default: -1.
     """
     similar_to: Operand
-    """Embeddings to compare the output with: floats of its shape, or with one row for all
-    samples; or None.
+    """The embeddings to compare the output with: a float tensor of the output's shape, or with
+    one row for all samples. Default: None.
     """
     noise: float
-    """The deviation of SmoothGrad's noise, as a share of the range of a sample's values.
-    Default: 0.15.
+    """The standard deviation of SmoothGrad's noise, as a fraction of the range of a sample's
+    values. Default: 0.15.
     """
     seed: int
-    """Of that noise; 0. Copy `i` takes the stream (seed, 0x80000010, i), whose draws go to the
-    inputs in turn.
+    """The seed of SmoothGrad's noise. Copy `i` uses the Philox stream (seed, 0x80000010, i),
+    whose draws go to the inputs in order. Default: 0.
     """
     patch: int
-    """The side of the windows that occlusion and `Model.score_explanation` remove, in
-    positions, each with all its channels. With 0, the default, an image has up to 14 windows
-    along each side, and a row or a sequence has up to 1024.
+    """The side, in positions, of the windows that occlusion and `Model.score_explanation`
+    remove. A window includes all channels. If it is 0, an image has up to 14 windows along
+    each side, and a row or a sequence has up to 1024. Default: 0.
     """
     stride: int
-    """The step between the windows of occlusion, at most their side. With 0, the default, it is
-    their side.
+    """The step between the windows of occlusion, which is at most their side. A value of 0
+    means their side. Default: 0.
     """
     removal_steps: int
-    """The steps in which `Model.score_explanation` removes all windows. Default: 16."""
+    """The number of steps in which `Model.score_explanation` removes all windows. Default: 16."""
 
 
 class ReportOptions(TypedDict, total=False):
+    """The options of `Model.write_report`."""
+
     title: str
-    """The page's heading in UTF-8, or None."""
+    """The page's heading in UTF-8. Default: None."""
     prompt_length: int
-    """If it is above 0, each token after so many is explained, as in `Model.explain_reply`.
-    Default: 0.
+    """If above 0, each token after the first `prompt_length` is explained, as in
+    `Model.explain_reply`. Default: 0.
     """
 
 
@@ -1357,45 +1379,53 @@ class Generation:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """Of one sample."""
+    """The summary of one sample's explanation."""
 
     target: int
-    """The classes that were explained, or `constants.CLASS_NONE`."""
+    """The class that was explained, or `constants.CLASS_NONE`."""
     contrast: int
+    """The contrast class, or `constants.CLASS_NONE`."""
     score: float
-    """For integrated gradients, less the baseline's."""
+    """The score that was explained. For integrated gradients, the baseline's score is
+    subtracted.
+    """
     relevance: float
-    """Summed over all tensors of relevance."""
+    """The total relevance, summed over all relevance tensors."""
     conserved: float
     """`relevance / score`, or 0 if the score is 0."""
     method: ExplainMethod
     """The method that was used, which is never "auto" or "most_faithful"."""
     feature_map: Node | None
-    """The node at which Grad-CAM looked, or None."""
+    """The node that Grad-CAM used as its feature map, or None."""
     conv_gamma: float
-    """The gammas of "cp_lrp_gamma", and otherwise 0. As options, these and the method give the
-    same map again.
+    """The gamma of convolutions under "cp_lrp_gamma", and 0 for other methods. Passing the
+    method and both gammas as options reproduces the map.
     """
     dense_gamma: float
+    """The gamma of dense layers under "cp_lrp_gamma", and 0 for other methods."""
     gain: float
     """After "most_faithful", this sample's symmetric relevance gain; otherwise 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Faithfulness:
-    """How faithful one sample's map is. All are in the units of the score that is explained."""
+    """How faithful one sample's map is. All values are in the units of the score that is
+    explained.
+    """
 
     score: float
-    """With nothing removed."""
+    """The score with nothing removed."""
     baseline_score: float
-    """With all of the input removed."""
+    """The score with the whole input removed."""
     most_relevant_first: float
-    """The area under the curve of the score over the share that is removed, if the most
+    """The area under the curve of the score against the fraction removed, when the most
     relevant parts are removed first. It is low for a faithful map.
     """
     least_relevant_first: float
-    """The same if the least relevant parts are removed first. It is high for a faithful map."""
+    """The area under that curve when the least relevant parts are removed first. It is high for
+    a faithful map.
+    """
     gain: float
-    """The second area less the first: the symmetric relevance gain. A random map has 0 on
-    average.
+    """The symmetric relevance gain: `least_relevant_first - most_relevant_first`. A random map
+    has a gain of 0 on average.
     """

@@ -40,7 +40,15 @@ pub fn load(device: &Device, path: &Path) -> Result<Tensor> {
         let decoded = match file[..] {
             [0x89, b'P', b'N', b'G', ..] => decode_png(&file)?,
             [0xFF, 0xD8, ..] => jpeg::tidy(&mut file).and_then(|()| decode_jpeg(&file))?,
-            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
+            [b'R', b'I', b'F', b'F', a, b, c, d, b'W', b'E', b'B', b'P', ..] => {
+                // The decoder would take zeros for the last bytes. The very last may be padding.
+                let stated = u32::from_le_bytes([a, b, c, d]) as usize + 8;
+                ensure!(
+                    file.len() + 1 >= stated,
+                    Format,
+                    "the WebP is truncated: it has {} of {stated} bytes",
+                    file.len()
+                );
                 decode_other("WebP", &file, WebPDecoder::new(Cursor::new(&file)))?
             }
             [b'B', b'M', _, _, _, _, _, _, _, _, _, _, _, _, _, 0, 0, 0, ..] => {

@@ -113,7 +113,7 @@ def test_a_training_step_in_f64(px, load, resnet18):
 
 
 # For about half of all batches, rounding to f32 puts the input of some ReLU on the other side of 0,
-# in PyTorch as here. That moves the gradients by up to 2%, whereas a fault would show in every batch.
+# in PyTorch as here. That moves the gradients by up to 2%. A fault would show in every batch.
 def test_a_training_step_in_f32(px, load, resnet18):
     steps = (
         error_of_a_step(px, load(resnet18), theirs(resnet18).double().train()) for _ in range(8)

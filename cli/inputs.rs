@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use pulsatrix::{px_encode_options, px_encode_options_init};
 
@@ -92,7 +92,10 @@ pub fn encode_texts(
     let takes_tokens =
         ports.first().is_some_and(|port| !is_float(port.dtype) && port.shape.len() == 2);
     ensure!(takes_tokens, "the model takes no text; `pulsatrix info` shows its inputs");
-    let [ids, mask, types] = loaded.tokenizer()?.encode_batch(device, texts, options)?;
+    let encoded = loaded.tokenizer()?.encode_batch(device, texts, options);
+    // The library's advice names an option that the command does not have.
+    let [ids, mask, types] =
+        encoded.map_err(|error| anyhow!(error.to_string().replace("set truncate, or ", "")))?;
     let shape = ids.shape();
     ensure!(shape[1] > 0, "the text is empty");
     let positions: Vec<i32> = (0..shape[0]).flat_map(|_| 0..shape[1] as i32).collect();

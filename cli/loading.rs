@@ -11,10 +11,12 @@ use pulsatrix::*;
 
 use crate::files::{extension, folder_of};
 use crate::library::{Device, Model, Tokenizer, defaults, is_float, load_text};
-use crate::terminal::spinner;
+use crate::terminal::{note, spinner};
 
 /// peft's files have no place for the names of the classes, so this file beside them has them.
 pub const ADAPTER_LABELS: &str = "labels.txt";
+/// The names that transformers and timm give to a classifier's last layer.
+const HEADS: [&str; 3] = ["classifier", "classifier.out_proj", "fc"];
 
 #[derive(Args)]
 pub struct ModelArguments {
@@ -216,9 +218,17 @@ impl Loaded<'_> {
         (takes_tokens && self.tokenizer_path().is_some()).then(|| self.tokenizer()).transpose()
     }
 
-    /// Whether it is a model of sentence-transformers, whose output is no logits.
-    pub fn gives_embeddings(&self) -> bool {
-        self.arguments.path.join("modules.json").exists()
+    /// Whether it has a head that scores classes, as far as its labels and layers tell.
+    pub fn has_classes(&self) -> Result<bool> {
+        let has_head = HEADS.iter().any(|name| self.model.find_node(name).is_ok());
+        Ok(has_head || self.model.label(0)?.is_some())
+    }
+
+    /// Whether an output is no logits. Outside a folder of sentence-transformers, only its length of 1 shows that.
+    pub fn is_embedding(&self, output: &[f32]) -> Result<bool> {
+        let square: f64 = output.iter().map(|&own| f64::from(own).powi(2)).sum();
+        let is_unit = (square - 1.0).abs() < 1e-4 && output.iter().any(|&own| own < 0.0);
+        Ok((is_unit || self.arguments.path.join("modules.json").exists()) && !self.has_classes()?)
     }
 
     /// The name of a class, which for a language model is its token.
@@ -246,6 +256,15 @@ impl Loaded<'_> {
 
     /// Writes the format that the path names.
     pub fn save(&self, path: &Path) -> Result<()> {
+        if Format::named_by(path) == Format::Onnx && self.model.label(0)?.is_some() {
+            let count = self.model.class_count()?;
+            let labels: Vec<_> =
+                (0..count.min(10)).map(|own| self.label(own)).collect::<Result<_>>()?;
+            let rest = if count > labels.len() { " and more" } else { "" };
+            note!(
+                "an ONNX file does not keep the names of the classes, which are {labels:?}{rest}"
+            );
+        }
         let _spinner = spinner("saving");
         match Format::named_by(path) {
             Format::Checkpoint => self.model.save_checkpoint(None, path),
@@ -264,10 +283,7 @@ impl Loaded<'_> {
 fn head_size(device: &Device, adapter: &Path) -> Option<usize> {
     let file = adapter.join("adapter_model.safetensors");
     let find = |head| device.load_entry(&file, &format!("base_model.model.{head}.weight")).ok();
-    ["classifier", "classifier.out_proj", "fc"]
-        .into_iter()
-        .find_map(find)
-        .map(|weight| weight.rows())
+    HEADS.into_iter().find_map(find).map(|weight| weight.rows())
 }
 
 fn has_tokenizer(folder: &Path) -> bool {

@@ -14,6 +14,7 @@ use crate::loading::{Format, Loaded, ModelArguments};
 use crate::terminal::{megabytes, say, spinner};
 
 const LEAST_RUNS: usize = 3;
+const USUAL_SIDE: usize = 224;
 const SHOWN_PROFILE_LINES: usize = 16;
 
 /// Time a model, and show which ops take the time
@@ -162,6 +163,10 @@ impl Arguments {
             *rows = batch as usize;
         }
         if is_float(port.dtype) {
+            // A model that takes pictures of any size gives their sides as 1.
+            if let [_, 3, height @ 1, width @ 1] | [_, height @ 1, width @ 1, 3] = &mut shape[..] {
+                (*height, *width) = (USUAL_SIDE, USUAL_SIDE);
+            }
             return device.normal(&shape);
         }
         // The model gives its context as the length, or 1 if it knows none.

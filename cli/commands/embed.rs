@@ -10,9 +10,9 @@ use crate::Context;
 use crate::files::check_output;
 use crate::inputs::encode_texts;
 use crate::library::{Device, Tensor, defaults, load_text};
-use crate::loading::{Loaded, ModelArguments};
+use crate::loading::{Format, Loaded, ModelArguments};
 use crate::pictures::PictureArguments;
-use crate::terminal::{progress_bar, say};
+use crate::terminal::{note, progress_bar, say};
 
 const BATCH_SIZE: usize = 32;
 
@@ -114,6 +114,11 @@ impl Arguments {
             )?,
             false => self.embed_pictures(device, &loaded)?,
         };
+        if loaded.has_classes()? || loaded.format != Format::Onnx && loaded.predicts_tokens()? {
+            note!(
+                "the model predicts classes or tokens, so these vectors are logits and not embeddings"
+            );
+        }
         if let Some(path) = &self.output {
             device.tensor(&vectors.concat(), &[vectors.len(), vectors[0].len()])?.save(path)?;
         }

@@ -9,7 +9,7 @@ use super::run::ranked;
 use crate::Context;
 use crate::files::{check_output, extension};
 use crate::inputs::{InputArguments, Sample, encode_texts};
-use crate::library::{Explainer, Page, State, Tensor, defaults};
+use crate::library::{Device, Explainer, Page, State, Tensor, defaults};
 use crate::loading::{Loaded, ModelArguments};
 use crate::terminal::{note, say, significant, spinner};
 
@@ -37,6 +37,9 @@ pub struct Arguments {
     /// The class to explain, by its name or number [default: the most likely one]
     #[arg(long, value_name = "CLASS")]
     target: Option<String>,
+    /// In an output for each token, the token to explain; the first row that `run` prints is 0
+    #[arg(long, value_name = "N")]
+    position: Option<u32>,
     /// In an output of images, the pixel whose class is explained
     #[arg(long, num_args = 2, value_names = ["ROW", "COLUMN"])]
     pixel: Option<Vec<u32>>,
@@ -44,7 +47,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "target")]
     similar_to: Option<String>,
     /// With a language model, continue the text by so many tokens, and explain each
-    #[arg(long, value_name = "N", requires = "texts", conflicts_with_all = ["target", "similar_to", "pixel"])]
+    #[arg(long, value_name = "N", requires = "texts", conflicts_with_all = ["target", "similar_to", "pixel", "position"])]
     reply: Option<usize>,
 }
 
@@ -114,6 +117,7 @@ impl Arguments {
         if let Some(target) = &self.target {
             options.target = find_class(&loaded, target)? as i64;
         }
+        options.position = self.position.map_or(options.position, i64::from);
         if let Some(pixel) = &self.pixel {
             options.pixel = [pixel[0].into(), pixel[1].into()];
         }
@@ -121,6 +125,25 @@ impl Arguments {
             Some(most) => self.explain_reply(context, &loaded, sample, most, options),
             None => self.explain_output(context, &loaded, &sample, options),
         }
+    }
+
+    /// The default is the largest output at the last position, which for some models means nothing.
+    fn check_subject(&self, device: &Device, loaded: &Loaded, sample: &Sample) -> Result<()> {
+        if self.similar_to.is_some() || self.position.is_some() || !self.inputs.arrays.is_empty() {
+            return Ok(());
+        }
+        let output = &device.predict(&loaded.model, &sample.tensors)?[0];
+        let is_sequence = output.shape().len() == 3 && !loaded.predicts_tokens()?;
+        ensure!(
+            !is_sequence || !loaded.has_classes()?,
+            "the model gives a class for each token; choose one with --position"
+        );
+        ensure!(
+            self.target.is_some()
+                || !(is_sequence || loaded.is_embedding(&device.read(output)?)?),
+            "the model gives embeddings and no classes; name another text with --similar-to, or one output with --target"
+        );
+        Ok(())
     }
 
     fn explain_output(
@@ -131,12 +154,7 @@ impl Arguments {
         options: px_explain_options,
     ) -> Result<()> {
         let (device, input, working) = (&context.device, &sample.tensors[0], spinner("explaining"));
-        let is_comparable =
-            self.similar_to.is_some() || self.target.is_some() || !loaded.gives_embeddings();
-        ensure!(
-            is_comparable,
-            "the model gives embeddings and no classes; name another text with --similar-to"
-        );
+        self.check_subject(device, loaded, sample)?;
         let embed = |text: &String| -> Result<Tensor> {
             let inputs = encode_texts(device, loaded, &[text], &defaults(px_encode_options_init)?)?;
             Ok(device.predict(&loaded.model, &inputs)?.swap_remove(0))

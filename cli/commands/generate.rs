@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::Context;
 use crate::interrupts::{Interrupted, catch_interrupts, is_interrupted, release_interrupts};
 use crate::library::{Message, State, defaults};
-use crate::loading::{Loaded, ModelArguments};
+use crate::loading::{Format, Loaded, ModelArguments};
 use crate::terminal::{escaped, note, say};
 
 const NO_TEMPLATE: &str = "the model has no chat template, so it can only continue a text";
@@ -83,6 +83,15 @@ impl Shared {
             loaded.predicts_tokens()?,
             "{shown} is not a language model that takes only tokens and gives logits for each"
         );
+        if loaded.format == Format::Onnx {
+            let (state, options) =
+                (State::new(&context.device)?, defaults(px_generate_options_init)?);
+            state
+                .generate((&loaded.model, None), &[0], 1, (options, &[]), &mut |_| Ok(()))
+                .with_context(|| {
+                    format!("{shown} cannot generate; use the model's folder or a GGUF file")
+                })?;
+        }
         Ok(loaded)
     }
 

@@ -93,10 +93,13 @@ impl Arguments {
         sample: &Sample,
         output: &Tensor,
     ) -> Result<Vec<Value>> {
-        if self.top == 0 || !is_float(output.dtype()) || loaded.gives_embeddings() {
+        if self.top == 0 || !is_float(output.dtype()) {
             return Ok(Vec::new());
         }
         let values: Vec<f32> = context.device.read(output)?;
+        if loaded.is_embedding(&values)? {
+            return Ok(Vec::new());
+        }
         let best = |row: &[f32], count| -> Result<Vec<Value>> {
             let shares = probabilities(row);
             let describe = |class| {

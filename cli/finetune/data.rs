@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use pulsatrix::*;
 
 use super::Arguments;
@@ -11,6 +11,7 @@ use crate::files::extension;
 use crate::inputs::{encode_texts, load_arrays};
 use crate::library::{Device, Examples, Selection, Table, Tensor, defaults, is_float, load_text};
 use crate::loading::Loaded;
+use crate::terminal::note;
 use crate::training::deal;
 
 const MOST_CLASSES: usize = 4096;
@@ -49,6 +50,7 @@ impl Data {
         let data = match &*extension(path) {
             _ if path.is_dir() => read_pictures(path)?,
             "csv" | "tsv" | "gz" => read_texts(device, given)?,
+            "json" | "jsonl" => bail!("{} is JSON; give a .csv file or plain text", path.display()),
             _ => return Ok(unlabelled(Source::Corpus(load_text(path, encoding)?))),
         };
         let count = data.labels.len();
@@ -157,9 +159,18 @@ fn read_texts(device: &Device, given: &Arguments) -> Result<Data> {
         encoding: given.model.encoding.clone(),
         ..Selection::default()
     };
-    let options =
-        px_table_options { similar_labels: PX_SIMILAR_KEEP, ..defaults(px_table_options_init)? };
-    let table = Table::load(device, &given.data[0], options, &names)?;
+    let options = px_table_options {
+        similar_labels: PX_SIMILAR_KEEP,
+        missing: PX_MISSING_DROP,
+        ..defaults(px_table_options_init)?
+    };
+    let table = Table::load(device, &given.data[0], options, &names).map_err(|error| {
+        let message = error.to_string().replace("a label has", "a text may have");
+        anyhow!(message.replace("have the column ignored", "shorten it"))
+    })?;
+    if table.dropped_rows > 0 {
+        note!("dropped {} rows that lack a text or a label", table.dropped_rows);
+    }
     let texts = (0..table.rows)
         .map(|row| table.columns[0].labels[table.cell(row, 0) as usize].clone())
         .collect();

@@ -11,6 +11,8 @@ const MOST_LABELS: usize = 1000;
 const FEW_LABELS: usize = 10;
 /// In fewer rows, a count that never repeats is no sign of an id.
 const LEAST_NUMBERED_ROWS: usize = 20;
+/// A column with such a name may count the rows and still say something about new ones.
+const TIMES: [&str; 7] = ["year", "month", "week", "day", "hour", "time", "age"];
 
 enum Use {
     AsRead,
@@ -60,7 +62,9 @@ fn judge(table: &Table, column: usize, is_kept: bool) -> Use {
     let is_unique = values.len() == table.rows && table.rows >= LEAST_NUMBERED_ROWS;
     let counts_rows =
         values[values.len() - 1] - values[0] < 1.25 * table.rows as f64 && table.columns.len() > 1;
+    let is_time = words.iter().any(|own| TIMES.contains(&&**own));
     let is_numbering = is_unique
+        && !is_time
         && (counts_rows || ["no", "nr", "number", "key", "code", "index"].contains(&last));
     match is_named_id {
         true if !are_too_many(values.len(), table.rows) => Use::AsLabels,

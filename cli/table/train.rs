@@ -35,7 +35,7 @@ pub struct Arguments {
     /// The column to predict
     #[arg(long, value_name = "COLUMN")]
     pub target: String,
-    /// The checkpoint to write
+    /// The checkpoint to write; it replaces an earlier one of `table train`, but no other file
     #[arg(long, value_name = "MODEL")]
     save: PathBuf,
     /// The default classifies if the target holds words, or up to 10 whole numbers
@@ -84,6 +84,12 @@ struct Trained {
     epochs: u64,
 }
 
+/// Training again replaces its own checkpoint, but no other file that has any content.
+fn is_replaceable(device: &Device, path: &Path) -> bool {
+    let schema = || device.load_checkpoint(path)?.metadata(SCHEMA_KEY);
+    !path.metadata().is_ok_and(|own| own.len() > 0) || schema().is_ok_and(|own| own.is_some())
+}
+
 impl Arguments {
     pub(super) fn missing(&self) -> Missing {
         self.reading.missing.unwrap_or(Missing::Refuse)
@@ -94,6 +100,11 @@ impl Arguments {
         ensure!(
             !self.save.is_dir(),
             "{} is a folder; --save takes the name of a file",
+            self.save.display()
+        );
+        ensure!(
+            is_replaceable(&context.device, &self.save),
+            "{} exists and is not a checkpoint of `table train`; choose another name",
             self.save.display()
         );
         let (device, table) = (&context.device, &columns::load(&context.device, self)?);

@@ -43,8 +43,9 @@ def name(line):
 
 @pytest.fixture(autouse=True)
 def earlier_results(in_an_empty_folder):
-    for ending in ("npy", "json", "html", "safetensors"):
+    for ending in ("npy", "json", "html"):
         Path(f"kept.{ending}").write_text("earlier")
+    shutil.copy(PRICE, "kept.safetensors")
 
 
 @pytest.mark.parametrize("line", OF_MODELS + OF_DATA, ids=name)

@@ -94,3 +94,26 @@ def test_a_run_that_ctrl_c_stopped_resumes_to_the_same_bits(reviews):
         Path("tuned/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
     )
     assert not Path("tuned.interrupted.safetensors").exists()
+
+
+def test_an_adapter_makes_a_classifier_of_a_model_of_embeddings(reviews):
+    run("finetune", ENCODERS / "sentences", *reviews, "--save-adapter", "adapter", "--epochs", "1")
+    flags = ENCODERS / "sentences", "--adapter", "adapter", "--text", "cat"
+    assert best_label(*flags) in ("cats", "dogs")
+    assert results("explain", *flags)[0]["label"] == best_label(*flags)
+
+
+def test_rows_without_a_text_are_dropped_and_onnx_is_said_to_lose_the_labels(reviews):
+    with Path("reviews.csv").open("a") as file:
+        file.write(",cats\nthe dog,\n")
+    notes = run("finetune", BERT, *reviews, "--save", "tuned.onnx", "--epochs", "1").stderr
+    assert "dropped 2 rows" in notes and '["cats", "dogs"]' in notes
+
+
+def test_data_that_cannot_be_learned_from(reviews):
+    with Path("reviews.csv").open("a") as file:
+        file.write("cat " * 2000 + ",cats\n")
+    message = refusal("finetune", BERT, *reviews, "--save", "tuned")
+    assert "line 62" in message and "a text may have at most 4096 bytes; shorten it" in message
+    Path("chats.jsonl").write_text('{"text": "the cat sat"}\n' * 99)
+    assert "is JSON" in refusal("finetune", DATA / "llama", "--data", "chats.jsonl", "--save", "m")

@@ -214,3 +214,43 @@ def test_a_label_cannot_command_the_terminal():
 def test_wrong_usage(line):
     done = attempt(*line)
     assert done.returncode == 2 and "Usage: pulsatrix" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.safetensors"])
+def test_converted_embeddings_are_not_taken_for_classes(name):
+    run("convert", ENCODERS / "sentences", name)
+    flags = name, "--tokenizer", ENCODERS / "sentences", "--text", TEXT
+    assert results("run", *flags)[0]["classes"] == []
+    assert "--similar-to" in refusal("explain", *flags)
+
+
+def test_embed_says_when_its_vectors_are_logits():
+    for model in (ENCODERS / "distilbert", DATA / "llama"):
+        assert "logits" in run("embed", model, "--text", TEXT).stderr
+    assert run("embed", ENCODERS / "sentences", "--text", TEXT).stderr == ""
+
+
+def test_an_output_for_each_token_needs_a_position_to_explain():
+    flags = ENCODERS / "bert", "--text", TEXT
+    assert "--position" in refusal("explain", *flags)
+    tags = [own["label"] for own in results("run", *flags)[0]["classes"]]
+    found = [results("explain", *flags, "--position", at)[0] for at in range(len(tags))]
+    assert [own["label"] for own in found] == tags
+    assert len({own["score"] for own in found}) == len(tags)
+    assert "no classes" in refusal("explain", ENCODERS / "dinov2", "--image", PICTURE)
+
+
+def test_an_onnx_file_that_cannot_generate_says_what_can():
+    run("convert", DATA / "llama", "m.onnx")
+    flags = "--tokenizer", DATA / "llama", "--prompt", TEXT
+    assert "folder or a GGUF file" in refusal("generate", "m.onnx", *flags)
+
+
+def test_bench_gives_a_model_of_any_size_a_usual_picture():
+    run("convert", ENCODERS / "resnet", "m.onnx")
+    assert results("bench", "m.onnx", "--seconds", "0")[0]["shape"] == [1, 3, 224, 224]
+
+
+def test_a_text_that_is_too_long():
+    message = refusal("run", ENCODERS / "distilbert", "--text", "cat " * 999)
+    assert message.endswith(": shorten it")

@@ -174,12 +174,31 @@ def test_refusals(flags, cause):
 def test_ctrl_c_saves_the_best_model_beside_an_older_one():
     x = np.random.default_rng(0).normal(size=200_000).round(3)
     write("table", "x,y", zip(x, (x > 1.5).astype(int), strict=True))
-    Path("model").write_text("older")
+    train(PARCELS, "price", "--epochs", "1")
+    older = Path("model").read_bytes()
     line = [COMMAND, "table", "train", "table", "--target", "y", "--save", "model"]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as child:
         assert "rare classes" in child.stderr.readline()
         child.send_signal(signal.SIGINT)
         assert "model.interrupted.safetensors" in child.stderr.read()
-    assert child.returncode == 130 and Path("model").read_text() == "older"
+    assert child.returncode == 130 and Path("model").read_bytes() == older
     write("new", "x,z", [(3, 0)])
     assert len(answers("predict", "new", model="model.interrupted.safetensors")) == 1
+
+
+def test_training_replaces_only_its_own_checkpoints():
+    flags = "table", "train", PARCELS, "--target", "price", "--epochs", "1", "--save"
+    run("convert", DATA / "llama", "llama.safetensors")
+    for name in ("asked", "llama.safetensors"):
+        assert "choose another name" in refusal(*flags, name)
+    Path("model").touch()
+    run(*flags, "model")
+    first = Path("model").read_bytes()
+    run(*flags, "model", "--seed", "1")
+    assert Path("model").read_bytes() != first
+
+
+def test_a_year_that_counts_the_rows_is_no_id():
+    write("table", "Year,x,y", [(1950 + i, i % 3, 2.5 * i) for i in range(70)])
+    flags = "--target", "y", "--save", "model"
+    assert results("table", "train", "table", *flags)[0]["score"] > 0.8

@@ -231,6 +231,13 @@ impl Loaded<'_> {
         Ok((is_unit || self.arguments.path.join("modules.json").exists()) && !self.has_classes()?)
     }
 
+    /// Whether its folder says that each class is judged by itself.
+    pub fn is_multi_label(&self) -> bool {
+        let text = load_text(&self.arguments.path.join("config.json"), None).unwrap_or_default();
+        let config: serde_json::Value = serde_json::from_str(&text).unwrap_or_default();
+        config["problem_type"] == "multi_label_classification" && self.arguments.adapter.is_none()
+    }
+
     /// The name of a class, which for a language model is its token.
     pub fn label(&self, class: usize) -> Result<String> {
         Ok(match (self.model.label(class)?, self.tokenizer.get()) {

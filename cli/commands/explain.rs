@@ -78,16 +78,14 @@ fn method_name(method: px_explain_method) -> String {
         .map_or_else(|| method.to_string(), |own| own.get_name().into())
 }
 
+/// By its name, its number, or one of its names, as in ImageNet's "tabby, tabby cat".
 fn find_class(loaded: &Loaded, wanted: &str) -> Result<usize> {
-    for class in 0..loaded.model.class_count()? {
-        if loaded.label(class)? == wanted {
-            return Ok(class);
-        }
-    }
-    wanted
-        .parse::<u32>()
-        .map(|class| class as usize)
-        .ok()
+    let labels: Vec<String> =
+        (0..loaded.model.class_count()?).map(|class| loaded.label(class)).collect::<Result<_>>()?;
+    let named = |matches: &dyn Fn(&str) -> bool| labels.iter().position(|label| matches(label));
+    named(&|label| label == wanted)
+        .or(wanted.parse::<u32>().ok().map(|class| class as usize))
+        .or(named(&|label| label.split(", ").any(|name| name == wanted)))
         .with_context(|| format!("the model has no class {wanted:?}"))
 }
 

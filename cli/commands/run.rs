@@ -100,8 +100,11 @@ impl Arguments {
         if loaded.is_embedding(&values)? {
             return Ok(Vec::new());
         }
+        let (is_multi_label, sigmoid) =
+            (loaded.is_multi_label(), |&own: &f32| 1.0 / (1.0 + f64::from(-own).exp()));
         let best = |row: &[f32], count| -> Result<Vec<Value>> {
-            let shares = probabilities(row);
+            let shares =
+                if is_multi_label { row.iter().map(sigmoid).collect() } else { probabilities(row) };
             let describe = |class| {
                 Ok(
                     json!({"class": class, "label": loaded.label(class)?, "probability": shares[class]}),

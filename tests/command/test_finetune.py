@@ -112,8 +112,8 @@ def test_rows_without_a_text_are_dropped_and_onnx_is_said_to_lose_the_labels(rev
 
 def test_data_that_cannot_be_learned_from(reviews):
     with Path("reviews.csv").open("a") as file:
-        file.write("cat " * 2000 + ",cats\n")
+        file.write("cat " * 300_000 + ",cats\n")
     message = refusal("finetune", BERT, *reviews, "--save", "tuned")
-    assert "line 62" in message and "a text may have at most 4096 bytes; shorten it" in message
+    assert "line 62" in message and "a text may have at most 1048576 bytes; shorten it" in message
     Path("chats.jsonl").write_text('{"text": "the cat sat"}\n' * 99)
     assert "is JSON" in refusal("finetune", DATA / "llama", "--data", "chats.jsonl", "--save", "m")

@@ -120,6 +120,21 @@ def test_texts_through_a_folder_and_through_its_onnx_file():
         assert second["input"] == "a dog"
 
 
+def test_each_class_of_a_multi_label_model_has_its_own_probability():
+    config = Path(shutil.copytree(ENCODERS / "distilbert", "m"), "config.json")
+    options = json.loads(config.read_text()) | {"problem_type": "multi_label_classification"}
+    config.write_text(json.dumps(options))
+    (found,) = results("run", "m", "--text", TEXT)
+    expected = 1 / (1 + np.exp(-np.sort(found["outputs"][0]["values"])[::-1]))
+    assert [own["probability"] for own in found["classes"]] == pytest.approx(expected)
+
+
+def test_a_target_may_be_one_of_the_names_of_a_class():
+    Path("labels").write_text("dog\ntabby, tabby cat\nfox\n")
+    flags = "--text", TEXT, "--labels", "labels", "--target", "tabby"
+    assert results("explain", ENCODERS / "distilbert", *flags)[0]["class"] == 1
+
+
 def test_embeddings_and_search():
     texts = ["a dog ran far away from the house", TEXT, "a dog"]
     model, inputs = with_texts("sentences", texts)

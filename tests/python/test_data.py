@@ -90,6 +90,12 @@ def test_a_date_that_is_unclear_or_impossible_is_refused(cells, cause, tmp_path)
         px.Table(path, dates="detect")
 
 
+def test_long_labels_are_read_whole(tmp_path):
+    texts = tuple("café " * 50_000 + ending for ending in "ab")
+    (path := tmp_path / "table").write_text("text,x\n" + "".join(f'"{own}",1\n' for own in texts))
+    assert px.Table(path, class_columns=["text"]).columns[0].classes == texts
+
+
 def test_a_label_that_the_schema_lacks(tmp_path):
     (path := tmp_path / "table").write_text("kind,x\na,1\nb,2\n")
     schema = px.Table(path).schema

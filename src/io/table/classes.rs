@@ -4,10 +4,15 @@ use std::collections::HashMap;
 
 use super::SimilarLabels;
 use super::numbers::Readings;
-use super::words::{MAX_BYTES, clean, label_key, quote};
+use super::words::{clean_whole, label_key, quote};
 use crate::base::{Context, Result, check_free_memory, ensure, error};
 
 const MAX_CLASSES: usize = 1 << 20;
+/// A label may be a whole document, as when a table holds the texts for a classifier.
+const MAX_BYTES: usize = 1 << 20;
+/// Normalizing a label takes up to so many times its size, which is only checked for a long one.
+const NORMALIZING_COPIES: usize = 256;
+const LONG_BYTES: usize = 256;
 /// More than a class takes, here and in the table's description.
 const CLASS_BYTES: usize = 512;
 const NAME_COPIES: usize = 12;
@@ -47,7 +52,10 @@ impl Classes {
             Data,
             "a label has at most {MAX_BYTES} bytes; have the column ignored"
         );
-        let name = without_zero_fraction(clean(cell));
+        if cell.len() > LONG_BYTES {
+            check_free_memory(NORMALIZING_COPIES * cell.len()).within("the label")?;
+        }
+        let name = without_zero_fraction(clean_whole(cell));
         if let Some(&class) = self.exact.get(&name) {
             return Ok(Some(class));
         }

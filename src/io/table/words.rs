@@ -2,8 +2,8 @@
 
 use tokenizers::NormalizedString;
 
-/// Of a name or a label.
-pub const MAX_BYTES: usize = 4096;
+/// So much of a cell is looked at, unless it is a label.
+const MAX_BYTES: usize = 4096;
 
 const NO_VALUE: &[&str] = &[
     "na", "n/a", "n.a.", "nan", "-nan", "null", "<na>", "\\n", "?", "#n/a", "#nv", "#div/0!",
@@ -42,9 +42,13 @@ fn decode_start(cell: &[u8]) -> &str {
     cell[..cell.len().min(MAX_BYTES)].utf8_chunks().next().map_or("", |chunk| chunk.valid())
 }
 
-/// Composed, and with single spaces between its words.
 pub fn clean(cell: &[u8]) -> String {
-    let text = decode_start(cell).replace("\"\"", "\"");
+    clean_whole(&cell[..cell.len().min(MAX_BYTES)])
+}
+
+/// Composed, and with single spaces between its words.
+pub fn clean_whole(cell: &[u8]) -> String {
+    let text = cell.utf8_chunks().next().map_or("", |chunk| chunk.valid()).replace("\"\"", "\"");
     let is_gap = |own: char| own.is_whitespace() || own.is_control() || own == '\u{feff}';
     let text = text.split(is_gap).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
     if text.is_ascii() { text } else { NormalizedString::from(text).nfc().get().to_owned() }

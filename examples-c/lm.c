@@ -27,12 +27,18 @@ typedef struct story {
 static px_status on_event(void *user, const px_generation_event *event) {
     story *reply = user;
     if (event->token >= 0) append_token(&reply->tokens, event->token);
-    char *longer = realloc(reply->text, reply->bytes + event->text_bytes + 1);
+    // A reply that is cut off within a character ends with U+FFFD, which is not printed.
+    size_t bytes = event->text_bytes;
+    while (event->token < 0 && bytes >= 3 &&
+           memcmp(event->text + bytes - 3, "\xEF\xBF\xBD", 3) == 0) {
+        bytes -= 3;
+    }
+    char *longer = realloc(reply->text, reply->bytes + bytes + 1);
     EXPECT(longer);
-    memcpy(longer + reply->bytes, event->text, event->text_bytes);
+    memcpy(longer + reply->bytes, event->text, bytes);
     reply->text = longer;
-    reply->bytes += event->text_bytes;
-    fwrite(event->text, 1, event->text_bytes, stdout);
+    reply->bytes += bytes;
+    fwrite(event->text, 1, bytes, stdout);
     fflush(stdout);
     return PX_OK;
 }

@@ -102,7 +102,11 @@ unsafe extern "C" fn on_event(user: *mut c_void, event: *const px_generation_eve
     };
     own.tokens.extend((token >= 0).then_some(token));
     if own.outcome.is_ok() {
-        own.outcome = (own.receive)(&String::from_utf8_lossy(text));
+        // A reply that is cut off within a character ends with U+FFFD, which is not passed on.
+        let text = String::from_utf8_lossy(text);
+        own.outcome = (own.receive)(
+            text.trim_end_matches(|last| token < 0 && last == char::REPLACEMENT_CHARACTER),
+        );
     }
     if own.outcome.is_ok() { PX_OK } else { PX_STOP }
 }

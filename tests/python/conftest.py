@@ -9,6 +9,9 @@ import pytest
 
 import pulsatrix as px
 
+# For the tests that start another Python.
+os.environ["PYTHONPATH"] = str(Path(px.__file__).parent.parent)
+
 
 @pytest.fixture
 def device():

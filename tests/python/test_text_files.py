@@ -87,7 +87,7 @@ def test_a_stray_byte_in_utf8_is_an_error_and_no_other_encoding(device, path):
         (b"PK\x03\x04" + bytes(26) + b"model/data.pkl", "torch.save"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html>", "web page"),
-        (b"RIFF\0\0\0\0WEBP", "WebP"),
+        (b"GIF89a", "GIF"),
     ],
 )
 def test_every_reader_names_a_file_of_another_kind(device, path, start, kind):

@@ -6,4 +6,4 @@ cd "$(dirname "$0")/.."
 # The library's own tests are a second build of it, and need no speed.
 [[ $1 == --lib ]] && set -- --config profile.release.package.pulsatrix.opt-level=0 "$@"
 cargo test --quiet --release --no-run --message-format=json-render-diagnostics "$@" |
-    grep -oP '"executable":"\K[^"]+'
+    grep -oP '"executable":"\K[^"]+/deps/[^"]+'

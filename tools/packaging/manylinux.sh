@@ -20,7 +20,7 @@ tools/packaging/dist.sh "$built" "$2"
 PULSATRIX_PREBUILT=$built PULSATRIX_PLATFORM=$platform python -m pip wheel --quiet \
     --disable-pip-version-check --no-deps --wheel-dir "$2" ./bindings/python
 
-# It fails if the library or the command needs anything that the platform does not promise.
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-auditwheel repair --plat "$platform" --only-plat --wheel-dir "$scratch" "$2"/*-"$platform".whl
+# auditwheel names the oldest platform that has all that the library and the command need.
+report=$(auditwheel show "$2"/*-"$platform".whl | tr '\n' ' ')
+echo "$report"
+[[ $report =~ tag:\ \"manylinux_2_([0-9]+)_$ARCH ]] && ((BASH_REMATCH[1] <= 28))

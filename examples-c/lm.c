@@ -19,27 +19,50 @@
 enum { DEFAULT_LENGTH = 64, DEFAULT_BATCH_SIZE = 4 };
 
 typedef struct story {
+    px_tokenizer *tokenizer;
     token_list tokens;
     char *text;
     size_t bytes;
 } story;
 
+static const char REPLACEMENT[] = "\xEF\xBF\xBD"; // U+FFFD
+
+static void tell(story *reply, const char *text, size_t bytes) {
+    char *longer = realloc(reply->text, reply->bytes + bytes + 1);
+    EXPECT(longer);
+    memcpy(longer + reply->bytes, text, bytes);
+    reply->text = longer;
+    reply->bytes += bytes;
+    fwrite(text, 1, bytes, stdout);
+    fflush(stdout);
+}
+
+// When a reply is cut off within a character, some tokenizers give U+FFFD for every token of the
+// last run of bytes. This tells the whole characters among so many tokens.
+static void tell_whole_characters(story *reply, size_t count) {
+    const int32_t *run = reply->tokens.ids + reply->tokens.count - count;
+    char *text = malloc(3 * count + 1);
+    EXPECT(text);
+    for (size_t dropped = 1, bytes; dropped < count && dropped <= 3; dropped++) {
+        const px_status status = px_tokenizer_decode(reply->tokenizer, run, count - dropped, 0,
+                                                     text, 3 * count + 1, &bytes);
+        if (status != PX_OK || strstr(text, REPLACEMENT)) continue;
+        tell(reply, text, bytes);
+        break;
+    }
+    free(text);
+}
+
 static px_status on_event(void *user, const px_generation_event *event) {
     story *reply = user;
     if (event->token >= 0) append_token(&reply->tokens, event->token);
-    // A reply that is cut off within a character ends with U+FFFD, which is not printed.
-    size_t bytes = event->text_bytes;
-    while (event->token < 0 && bytes >= 3 &&
-           memcmp(event->text + bytes - 3, "\xEF\xBF\xBD", 3) == 0) {
+    size_t bytes = event->text_bytes, broken = 0;
+    while (event->token < 0 && bytes >= 3 && !memcmp(event->text + bytes - 3, REPLACEMENT, 3)) {
         bytes -= 3;
+        broken++;
     }
-    char *longer = realloc(reply->text, reply->bytes + bytes + 1);
-    EXPECT(longer);
-    memcpy(longer + reply->bytes, event->text, bytes);
-    reply->text = longer;
-    reply->bytes += bytes;
-    fwrite(event->text, 1, bytes, stdout);
-    fflush(stdout);
+    tell(reply, event->text, bytes);
+    if (broken > 1 && broken <= reply->tokens.count) tell_whole_characters(reply, broken);
     return PX_OK;
 }
 
@@ -58,7 +81,7 @@ static void generate(px_model *model, px_tokenizer *tokenizer, const lm_settings
     append_text(&prompt, tokenizer, settings->prompt, strlen(settings->prompt),
                 settings->text_flags);
 
-    story reply = {.text = NULL};
+    story reply = {.tokenizer = tokenizer};
     px_generate_options options = settings->generating;
     options.tokenizer = tokenizer;
     options.on_event = on_event;

@@ -42,6 +42,17 @@ impl Tokenizer {
         })
     }
 
+    /// Some tokenizers give U+FFFD for every token of a run of bytes that ends within a character.
+    fn whole_characters(&self, run: &[i32]) -> Result<String> {
+        for end in (1..run.len()).rev().take(3) {
+            let text = self.decode(&run[..end])?;
+            if !text.contains(char::REPLACEMENT_CHARACTER) {
+                return Ok(text);
+            }
+        }
+        Ok(String::new())
+    }
+
     /// `None` if the tokenizer has no chat template.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Option<Vec<i32>>> {
         let roles = Strings::new(messages.iter().map(|own| own.0))?;
@@ -91,6 +102,8 @@ impl Tokenizer {
 struct Listener<'a> {
     receive: &'a mut dyn FnMut(&str) -> Result<()>,
     tokens: Vec<i32>,
+    /// The number of U+FFFD that the reply ended with.
+    broken: usize,
     outcome: Result<()>,
 }
 
@@ -104,9 +117,9 @@ unsafe extern "C" fn on_event(user: *mut c_void, event: *const px_generation_eve
     if own.outcome.is_ok() {
         // A reply that is cut off within a character ends with U+FFFD, which is not passed on.
         let text = String::from_utf8_lossy(text);
-        own.outcome = (own.receive)(
-            text.trim_end_matches(|last| token < 0 && last == char::REPLACEMENT_CHARACTER),
-        );
+        let whole = text.trim_end_matches(|last| token < 0 && last == char::REPLACEMENT_CHARACTER);
+        own.broken = text[whole.len()..].chars().count();
+        own.outcome = (own.receive)(whole);
     }
     if own.outcome.is_ok() { PX_OK } else { PX_STOP }
 }
@@ -126,7 +139,7 @@ impl State {
         (options, stop_strings): (px_generate_options, &[String]),
         receive: &mut dyn FnMut(&str) -> Result<()>,
     ) -> Result<(Vec<i32>, px_generation)> {
-        let mut listener = Listener { receive, tokens: Vec::new(), outcome: Ok(()) };
+        let mut listener = Listener { receive, tokens: Vec::new(), broken: 0, outcome: Ok(()) };
         let strings = Strings::new(stop_strings)?;
         let options = px_generate_options {
             tokenizer: tokenizer.map_or(null_mut(), |own| own.0),
@@ -148,6 +161,12 @@ impl State {
             null_mut(),
             &mut result
         ))?;
-        listener.outcome.map(|()| (listener.tokens, result))
+        listener.outcome?;
+        if let Some((tokenizer, start)) =
+            tokenizer.zip(listener.tokens.len().checked_sub(listener.broken))
+        {
+            (listener.receive)(&tokenizer.whole_characters(&listener.tokens[start..])?)?;
+        }
+        Ok((listener.tokens, result))
     }
 }

@@ -1,6 +1,7 @@
 """The examples in C, on files that CTest cannot easily make."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -44,6 +45,13 @@ def test_lm_prints_whole_characters_only(reciting):
         shown, results = run("lm", "generate", *arguments).splitlines()
         owls = tokens // 4 * "🦉"
         assert (shown, json.loads(results)["text"]) == ("a🦉" + owls, owls)
+
+
+def test_the_command_prints_whole_characters_only(reciting):
+    command = Path(os.environ["PULSATRIX_LIBRARY"]).with_name("pulsatrix")
+    for tokens in range(3, 11):
+        line = [command, "generate", reciting, "--prompt", "a🦉", "--tokens", str(tokens)]
+        assert subprocess.check_output(line, encoding="utf-8") == tokens // 4 * "🦉" + "\n"
 
 
 @pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16", "cp1251"])

@@ -256,7 +256,7 @@ fn after_band<V: Vector>(block: &RightBlock<V::Lane>, end: usize, panels: usize)
     let (&[from, .., to], &[first, second, ..]) = (block.steps, &block.rows[end..]) else {
         return Lookahead::default();
     };
-    if to.wrapping_sub(from) + 1 != block.steps.len() || second <= first {
+    if to.wrapping_sub(from).wrapping_add(1) != block.steps.len() || second <= first {
         return Lookahead::default();
     }
     let (size, rows) = (size_of::<V::Lane>(), TILE_ROWS.min(block.rows.len() - end));

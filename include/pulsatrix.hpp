@@ -86,7 +86,7 @@ inline std::vector<const char *> c_strings(const std::vector<std::string> &texts
     pointers.reserve(texts.size());
     for (const std::string &text : texts) {
         if (text.find('\0') != std::string::npos)
-            throw Error(PX_ERROR_ARGUMENT, "a text holds a NUL, at which C would end it");
+            throw Error(PX_ERROR_ARGUMENT, "a string contains a NUL character");
         pointers.push_back(text.c_str());
     }
     return pointers;

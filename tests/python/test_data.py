@@ -81,7 +81,7 @@ def test_dates_become_days_since_1970(cell, moment, tmp_path):
     [
         (["03/04/2025"], "the day or the month first"),
         (["13/04/2025", "04/13/2025"], "line 3"),
-        (["2023-02-27", "2023-02-28", "2023-02-29"], "is no date"),
+        (["2023-02-27", "2023-02-28", "2023-02-29"], "is not a date"),
     ],
 )
 def test_a_date_that_is_unclear_or_impossible_is_refused(cells, cause, tmp_path):
@@ -133,7 +133,7 @@ def test_a_batch_that_does_not_fit_is_refused(classifier, quadrants, device):
     with pytest.raises(errors.ShapeError, match=r"inputs have shape \(1, 2\), expected \(64, 2\)"):
         fit((points[:1], labels))
     for unfit in (labels + 0.5, labels + 256):
-        with pytest.raises(errors.DtypeError, match="that u8 lacks"):
+        with pytest.raises(errors.DtypeError, match="that u8 cannot hold"):
             fit((points, unfit))
     with pytest.raises(errors.ArgumentError, match="2 inputs, expected 1"):
         fit(((points, points), labels))
@@ -171,7 +171,7 @@ def test_a_mapped_file_trains(classifier, quadrants, device, tmp_path):
 
 def test_a_profile_covers_its_block(device, tmp_path):
     x = px.Tensor.zeros([4], device=device)
-    with pytest.raises(errors.StateError, match="after its"), px.Profile(device) as early:
+    with pytest.raises(errors.StateError, match="until its"), px.Profile(device) as early:
         early.rows()
     with px.Profile(device) as profile:
         px.ops.softmax(x, -1, out=x)

@@ -88,7 +88,7 @@ def test_read_only_stays_so():
     copy = np.from_dlpack(tensor, copy=True)
     assert copy.flags.writeable
     assert not np.shares_memory(copy, array)
-    with pytest.raises(BufferError, match="cannot go to"):
+    with pytest.raises(BufferError, match="cannot export from"):
         tensor.__dlpack__(dl_device=(2, 0))
 
 

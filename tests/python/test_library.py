@@ -133,7 +133,8 @@ def test_python_exits_cleanly_in_the_middle_of_a_fit_and_with_memory_shared():
 def test_a_library_that_does_not_fit_is_an_import_error(tmp_path):
     package = shutil.copytree(Path(px.__file__).parent, tmp_path / "pulsatrix")
     assert complaints(package) == ""
-    assert "ImportError: libm.so.6 is not" in complaints(package, PULSATRIX_LIBRARY="libm.so.6")
+    message = complaints(package, PULSATRIX_LIBRARY="libm.so.6")
+    assert "ImportError: cannot load libm.so.6" in message
     with (package / "constants.py").open("a") as constants:
         constants.write("VERSION_MINOR = 999\n")
     assert re.search(

@@ -76,7 +76,7 @@ def test_in_place_operators_write_through_views_that_may_overlap(device):
         square = each[0, :, :4]
         square @= square.T
     assert_allclose(tensor.numpy(), expected, 1e-6)
-    with pytest.raises(errors.ShapeError, match="cannot replace"):
+    with pytest.raises(errors.ShapeError, match="to store in place"):
         tensor[0] += tensor
     with pytest.raises(errors.DtypeError, match="in place in i64"):
         operator.itruediv(px.Tensor([1], device=device), 2)

@@ -41,7 +41,7 @@ def test_options_are_keywords():
     assert out[0, 0, 0, 0] == 5.5
     for options, error, words in [
         ({"kernal": 2}, TypeError, "'kernal' is not one of the options kernel, stride"),
-        ({"kernel": (2,)}, ValueError, "a number or two"),
+        ({"kernel": (2,)}, ValueError, "one or two numbers"),
         ({"kernel": (2, 1.5)}, TypeError, "kernel is"),
     ]:
         with pytest.raises(error, match=words):

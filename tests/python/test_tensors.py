@@ -32,7 +32,7 @@ def test_arrays_that_cannot_be_viewed_are_copied(device):
 def test_dtypes_that_numpy_lacks_are_read_as_f32(device):
     assert px.Tensor([1 + 2**-9, 3], "bf16", device=device).numpy().tolist() == [1, 3]
     assert px.Tensor([1000.0], "f8e4m3", device=device).numpy().tolist() == [448]
-    with pytest.raises(ValueError, match="'float32' is no px_dtype, expected one of f32, f64"):
+    with pytest.raises(ValueError, match="'float32' is not a px_dtype, expected one of f32, f64"):
         px.Tensor.zeros([1], "float32")
 
 

@@ -106,7 +106,7 @@ def _apply(name: str, a: Term, b: Term, into: _tensor.Tensor | None = None) -> _
 
 def _check_shape(shape: tuple[int, ...], into: _tensor.Tensor) -> None:
     if shape != into.shape:
-        raise ShapeError(f"the result has shape {shape}, and cannot replace one of {into.shape}")
+        raise ShapeError(f"the result has shape {shape}, expected {into.shape} to store in place")
 
 
 def _compute(
@@ -147,7 +147,7 @@ def _with_numpy(name: str, x: _tensor.Tensor, y: _tensor.Tensor) -> _tensor.Tens
 
 def _matmul(a: _tensor.Tensor, b: _tensor.Tensor) -> _tensor.Tensor:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ShapeError(f"the shapes {a.shape} and {b.shape} have no matrix product")
+        raise ShapeError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     if a.dtype == "bool":
         return _with_numpy("matmul", a, b)
     # A vector is a row on the left and a column on the right, and the result lacks that axis.

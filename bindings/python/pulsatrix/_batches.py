@@ -44,7 +44,7 @@ def declare(specs: Specs) -> tuple[Any, int]:
     tensors = ffi.new("px_tensor[]", len(several(specs)))
     for tensor, spec in zip(tensors, several(specs), strict=True):
         if spec.dtype not in NUMPY_DTYPES:
-            raise DtypeError(f"a batch cannot be of {spec.dtype!r}, which NumPy lacks")
+            raise DtypeError(f"a batch cannot have dtype {spec.dtype!r}, which NumPy lacks")
         if len(spec.shape) > lib.PX_MAX_RANK:
             raise ShapeError(f"shape {spec.shape} has more than {lib.PX_MAX_RANK} axes")
         tensor.dtype, tensor.rank = constant("px_dtype", spec.dtype), len(spec.shape)
@@ -89,5 +89,5 @@ def _fitting(name: str, value: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):
         cast = value.astype(NUMPY_DTYPES[dtype], copy=False)
     if cast is not value and cast.dtype.kind != "f" and not np.array_equal(cast, value):
-        raise DtypeError(f"the batch's {name} have values of {value.dtype} that {dtype} lacks")
+        raise DtypeError(f"the batch's {name} have {value.dtype} values that {dtype} cannot hold")
     return cast

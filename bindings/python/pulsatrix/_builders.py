@@ -114,7 +114,7 @@ class Builders(ModelMethods):
         for node in nodes:
             if node._model is not None and node._model() is not self:
                 raise ArgumentError(
-                    f"{node!r} is of another model; use find_node to get this one's"
+                    f"{node!r} belongs to another model; look it up here with find_node"
                 )
         has_floats = any(self.node_dtype(node) in FLOATS for node in nodes)
 

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 def constant(c_type: str, name: str) -> int:
     known = ENUMS[c_type]
     if name not in known:
-        raise ArgumentError(f"{name!r} is no {c_type}, expected one of {', '.join(known)}")
+        raise ArgumentError(f"{name!r} is not a {c_type}, expected one of {', '.join(known)}")
     return known[name]
 
 
@@ -63,7 +63,7 @@ def file_path(path: FilePath) -> Any:
 
 def _terminated(value: bytes) -> Any:
     if b"\0" in value:
-        raise ArgumentError(f"{value!r} holds a NUL, at which C would end it")
+        raise ArgumentError(f"{value!r} contains a NUL character")
     return ffi.new("char[]", value)
 
 
@@ -87,7 +87,7 @@ def new_options(
         elif c_type == "int64_t[2]":
             value = [value] * 2 if isinstance(value, numbers.Integral) else list(value)
             if len(value) != 2:
-                raise ArgumentError(f"{name} is {value}, expected a number or two")
+                raise ArgumentError(f"{name} is {value}, expected one or two numbers")
         elif c_type.endswith("*") and point_to:
             if c_type == "const double *":
                 setattr(options, f"{name.removesuffix('s')}_count", len(value))

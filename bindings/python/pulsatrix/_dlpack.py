@@ -65,7 +65,7 @@ class Export:
         lost in a destructor written in Python.
         """
         if not versioned and self.managed.flags & READ_ONLY:
-            raise BufferError("the tensor is read-only, which only DLPack 1.0 and later can say")
+            raise BufferError("the tensor is read-only, which needs DLPack 1.0 or later")
         capsule = np.asarray(self).__dlpack__(max_version=VERSION if versioned else None)
         if versioned:
             theirs = _Managed.from_address(_content(capsule, _NAME))

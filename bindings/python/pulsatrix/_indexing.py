@@ -88,7 +88,7 @@ def _view(tensor: _tensor.Tensor, indices: tuple[Any, ...]) -> _tensor.Tensor:
     if used > tensor.ndim:
         raise IndexError(f"{used} indices are too many for shape {tensor.shape}")
     if indices.count(...) > 1:
-        raise IndexError("an index has at most one ...")
+        raise IndexError("an index may have at most one ellipsis (...)")
     start, axis, axes = tensor, 0, []
     whole = list(zip(tensor.shape, tensor._strides, strict=True))
     for index in indices:
@@ -125,4 +125,4 @@ def _rows(table: _tensor.Tensor, positions: Any) -> _tensor.Tensor:
 
 def _check_position(position: int, extent: int) -> None:
     if not -extent <= position < extent:
-        raise IndexError(f"the index {position} is outside an axis of {extent}")
+        raise IndexError(f"index {position} is out of range for an axis of size {extent}")

@@ -137,7 +137,7 @@ class Node:
         ellipses = [at for at, index in enumerate(indices) if index is ...]
         used = sum(index is not None for index in indices) - len(ellipses)
         if len(ellipses) > 1 or sum(map(_is_gather, indices)) > 1:
-            raise ArgumentError("an index has at most one ..., and one node or list of positions")
+            raise ArgumentError("an index may have at most one ellipsis and one node or list")
         rank = len(self.shape)
         if used > rank:
             raise ShapeError(f"there are {used} indices, but the node has shape {self.shape}")
@@ -173,5 +173,5 @@ def _is_gather(index: Any) -> bool:
 
 def _bound(value: SupportsIndex | None, default: int) -> int:
     if isinstance(value, Node):
-        raise TypeError("the bounds of a slice are numbers, not nodes")
+        raise TypeError("the bounds of a slice must be numbers, not nodes")
     return default if value is None else max(-_FAR, min(operator.index(value), _FAR))

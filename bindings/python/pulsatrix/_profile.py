@@ -31,7 +31,7 @@ class Profile(Unpicklable):
     def c(self) -> Any:
         """The handle, for `pulsatrix.c`."""
         if self._handle is None:
-            raise StateError("a profile has its results after its `with` block")
+            raise StateError("a profile has no results until its `with` block ends")
         return self._handle
 
     def rows(self) -> list[ProfileRow]:

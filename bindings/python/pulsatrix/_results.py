@@ -139,7 +139,7 @@ def quantized(quantization: Quantization, x: Tensor) -> Like:
 def block_rows(bias: Tensor | None) -> int:
     """The blocks are padded to whole groups of rows."""
     if bias is None:
-        raise ArgumentError("the blocks do not tell the number of outputs: give `bias` or `out`")
+        raise ArgumentError("cannot infer the number of outputs: give `bias` or `out`")
     return bias.size
 
 

@@ -228,7 +228,7 @@ class Tensor:
         source = self
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if copy is False or dl_device[0] != _dlpack.CPU:
-                raise BufferError(f"a tensor on {self.device.name} cannot go to {dl_device}")
+                raise BufferError(f"cannot export from {self.device.name} to {dl_device}")
             source = Tensor(self, device=default_device())
         elif copy:
             source = Tensor(self)

@@ -38,7 +38,7 @@ def _load() -> Any:
         library = ffi.dlopen(path)
         status = library.px_version_check(VERSION_MAJOR, VERSION_MINOR)
     except (OSError, ffi.error) as error:
-        raise ImportError(f"{path} is not a library of Pulsatrix that loads: {error}") from None
+        raise ImportError(f"cannot load {path} as the Pulsatrix library: {error}") from None
     if status != library.PX_OK:
         raise ImportError(f"{path}: {ffi.string(library.px_last_error()).decode()}")
     for folder in _nvidia_folders():

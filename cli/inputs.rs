@@ -108,7 +108,9 @@ pub fn encode_texts(
             name if name.contains("position") => &positions,
             _ if index == 0 => &ids,
             name => {
-                bail!("a text gives nothing for the model's input {name}; give arrays with --input")
+                bail!(
+                    "the model's input {name} cannot be made from a text; give arrays with --input"
+                )
             }
         };
         inputs.push(device.cast(source, port.dtype)?);

@@ -82,7 +82,8 @@ impl PictureArguments {
             } else {
                 let out = device.zeros(PX_DTYPE_F32, &shape)?;
                 unless(PX_ERROR_STATE, model.prepare_picture(&picture, &out))?.context(
-                    "the model does not say how it wants its pixels; give --normalize imagenet, unit, signed or bytes",
+                    "the model does not specify how to normalize pixels; give --normalize \
+                     imagenet, unit, signed or bytes",
                 )?;
                 out
             };

@@ -76,7 +76,7 @@ fn pool(
     let (values, shape): (Vec<f32>, _) = (device.read(output)?, output.shape());
     ensure!(
         (2..=4).contains(&shape.len()) && !values.is_empty(),
-        "the model's output of {shape:?} holds no vectors"
+        "the model's output has shape {shape:?}, expected 2 to 4 non-empty axes of embeddings"
     );
     let mean =
         |values: &mut dyn Iterator<Item = &f32>, count: usize| values.sum::<f32>() / count as f32;

@@ -134,12 +134,13 @@ impl Arguments {
         let is_sequence = output.shape().len() == 3 && !loaded.predicts_tokens()?;
         ensure!(
             !is_sequence || !loaded.has_classes()?,
-            "the model gives a class for each token; choose one with --position"
+            "the model predicts a class for each token; choose a token with --position"
         );
         ensure!(
             self.target.is_some()
                 || !(is_sequence || loaded.is_embedding(&device.read(output)?)?),
-            "the model gives embeddings and no classes; name another text with --similar-to, or one output with --target"
+            "the model outputs embeddings, not classes; name another text with --similar-to, \
+             or one output with --target"
         );
         Ok(())
     }

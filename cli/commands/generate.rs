@@ -81,7 +81,7 @@ impl Shared {
         let shown = self.model.path.display();
         ensure!(
             loaded.predicts_tokens()?,
-            "{shown} is not a language model that takes only tokens and gives logits for each"
+            "{shown} is not a language model that takes only tokens and returns logits for each token"
         );
         if loaded.format == Format::Onnx {
             let (state, options) =

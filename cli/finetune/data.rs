@@ -45,7 +45,7 @@ impl Data {
         }
         ensure!(
             given.data.len() == 1 && extension(path) != "npy",
-            "arrays need --targets, and other data is a single --data"
+            "arrays need --targets; for any other data, give --data only once"
         );
         let data = match &*extension(path) {
             _ if path.is_dir() => read_pictures(path)?,
@@ -136,7 +136,7 @@ impl Data {
             let chosen: Vec<usize> = chosen.map(|own| own.0).collect();
             ensure!(
                 !chosen.is_empty(),
-                "{} has {rows} examples, too few to hold some out; a class needs 5",
+                "{} has {rows} examples, too few to hold out a validation set; a class needs at least 5",
                 given.data[0].display()
             );
             let inputs = all

@@ -117,7 +117,7 @@ impl Arguments {
         let is_new = self.resume || self.force || !is_taken(&checkpoint);
         ensure!(
             is_new,
-            "{} holds an interrupted run; --resume goes on with it, and --force starts again",
+            "{} holds an interrupted run; continue it with --resume, or start again with --force",
             checkpoint.display()
         );
         self.outputs().try_for_each(|output| check_unused(output, self.force))?;
@@ -306,7 +306,7 @@ fn name_classes(loaded: &Loaded, data: &mut Data) -> Result<()> {
     let (model, count) = (&loaded.model, loaded.model.class_count()?);
     ensure!(
         model.output(0)?.shape.len() == 2,
-        "the model gives no single class for a whole text or picture"
+        "the model does not predict one class for a whole text or picture"
     );
     let known: Vec<String> =
         (0..count).filter_map(|class| model.label(class).transpose()).collect::<Result<_>>()?;
@@ -317,7 +317,8 @@ fn name_classes(loaded: &Loaded, data: &mut Data) -> Result<()> {
     let wanted = data.labels.len();
     ensure!(
         count == wanted,
-        "the model has {count} classes and the data {wanted}; only a model from a folder can get a new head"
+        "the model has {count} classes, but the data has {wanted}; only a model loaded from \
+         a folder can get a new head"
     );
     model.set_labels(&data.labels)
 }

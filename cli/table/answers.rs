@@ -63,7 +63,7 @@ impl Question {
     fn load(&self, device: &Device) -> Result<(Model, Table, Coding)> {
         ensure!(
             self.reading.missing != Some(Missing::Drop),
-            "every row gets an answer, so none is dropped"
+            "--missing drop is only for training, because every row gets a prediction"
         );
         let model = device.load_checkpoint(&self.model)?;
         let (Some(schema), Some(scaling)) =
@@ -94,7 +94,7 @@ impl Question {
         }
         let coding = Coding::from_text(&table, &scaling)?;
         let fits = model.output(0)?.shape == [1, table.target.labels.len().max(1)];
-        ensure!(fits, "the checkpoint's output does not fit its target");
+        ensure!(fits, "the checkpoint's output does not match its target column");
         Ok((model, table, coding))
     }
 

@@ -119,7 +119,7 @@ impl Coding {
             own.len() == 2 * coding.mean.len() && own.chunks(2).all(|pair| pair[1] > 0.0)
         };
         let numbers =
-            numbers.filter(fits).context("the checkpoint's scaling does not fit its columns")?;
+            numbers.filter(fits).context("the checkpoint's scaling does not match its columns")?;
         let (mean, deviation) = numbers.chunks(2).map(|pair| (pair[0], pair[1])).unzip();
         Ok(Self { mean, deviation, ..coding })
     }

@@ -132,7 +132,7 @@ impl Arguments {
         }
         ensure!(
             parts.iter().all(|part| !part.is_empty()),
-            "{} rows are too few to hold some out",
+            "{} rows are too few to hold out a validation set",
             table.rows
         );
         catch_interrupts();

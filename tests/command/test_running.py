@@ -252,7 +252,7 @@ def test_an_output_for_each_token_needs_a_position_to_explain():
     found = [results("explain", *flags, "--position", at)[0] for at in range(len(tags))]
     assert [own["label"] for own in found] == tags
     assert len({own["score"] for own in found}) == len(tags)
-    assert "no classes" in refusal("explain", ENCODERS / "dinov2", "--image", PICTURE)
+    assert "not classes" in refusal("explain", ENCODERS / "dinov2", "--image", PICTURE)
 
 
 def test_an_onnx_file_that_cannot_generate_says_what_can():

@@ -100,7 +100,11 @@ impl Dims {
     /// Resolves an axis that may count from the end.
     pub fn axis(&self, axis: i32) -> Result<usize> {
         let rank = self.rank as i32;
-        ensure!((-rank..rank).contains(&axis), Shape, "axis {axis} is not in the shape {self}");
+        ensure!(
+            (-rank..rank).contains(&axis),
+            Shape,
+            "axis {axis} is out of range for shape {self}"
+        );
         Ok(axis.rem_euclid(rank) as usize)
     }
 }

@@ -23,7 +23,7 @@ impl<T> Lock<T> {
         self.lock(|state| {
             let mut state = state.try_borrow_mut().map_err(|_| {
                 let owner = self.owner;
-                error!(Busy, "the {owner} is in use by the call that this callback came from")
+                error!(Busy, "the {owner} is in use by the call that invoked this callback")
             })?;
             work(&mut state)
         })

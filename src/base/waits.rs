@@ -83,7 +83,7 @@ fn review(owner: &str, holder: &Holder, waits: &[(Thread, Holder)]) -> Result {
         ensure!(
             thread != this_thread(),
             Busy,
-            "the {owner} is in use by another thread, which waits for something that this one has"
+            "the {owner} is in use by another thread that is waiting for this one, so waiting would deadlock"
         );
     }
     Ok(())

@@ -64,7 +64,7 @@ impl Collective {
     fn transfer(&self, work: &mut dyn FnMut(&mut dyn Transport) -> Result) -> Result {
         self.channel.take(|Channel { transport, failure }| {
             if let Some(cause) = failure {
-                return Err(error!(State, "the collective is out of step since {cause}"));
+                return Err(error!(State, "the collective is out of sync since {cause}"));
             }
             let outcome = work(&mut **transport).and_then(|()| transport.wait());
             outcome.inspect_err(|error| *failure = Some(error.to_string()))
@@ -212,8 +212,16 @@ impl Link {
         own.and(exchanged)?;
 
         let [failures, failed_rank, topics, squares, theirs @ ..] = sums;
-        ensure!(failures != 1.0, State, "rank {failed_rank} failed, and has the cause");
-        ensure!(failures == 0.0, State, "{failures} other ranks failed, and have the cause");
+        ensure!(
+            failures != 1.0,
+            State,
+            "rank {failed_rank} failed; see that rank's error for the cause"
+        );
+        ensure!(
+            failures == 0.0,
+            State,
+            "{failures} other ranks failed; see their errors for the cause"
+        );
         // The squares' mean is that of the topic only if no rank deviates.
         let ranks = self.ranks() as f64;
         ensure!(

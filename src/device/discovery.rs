@@ -78,7 +78,11 @@ impl Location {
         }
         let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
         let kind = DeviceKind::parse(kind).ok_or_else(|| {
-            error!(Argument, "the device name is {name:?}, expected cpu, auto, or cuda, hip, metal or vulkan and :N")
+            error!(
+                Argument,
+                "the device name is {name:?}, expected cpu, auto, or cuda, hip, metal or vulkan \
+             with an optional :N"
+            )
         })?;
         let index = index.parse().map_err(|_| {
             error!(Argument, "the index in {name:?} is not a whole number of at least 0")

@@ -45,7 +45,11 @@ impl Device {
         options: &DeviceOptions,
     ) -> Result<Self> {
         let is_plain = options.stream.is_none() && options.allocator.is_none();
-        ensure!(is_plain, Unsupported, "it takes neither a stream nor an allocator");
+        ensure!(
+            is_plain,
+            Unsupported,
+            "this device does not support a caller's stream or allocator"
+        );
         let backend = Box::new(Metal::open(adapter, &ledger)?);
         let (heap, host) = (backend.buffers(), Some(Arc::new(host)));
         log(Level::Info, format_args!("opened {location}: {}", adapter.name()));

@@ -96,7 +96,11 @@ impl Device {
 
     pub fn require_addresses(&self) -> Result {
         let kind = self.kind();
-        ensure!(!kind.is_portable(), Unsupported, "the memory of a {kind} device has no address");
+        ensure!(
+            !kind.is_portable(),
+            Unsupported,
+            "the memory of a {kind} device cannot be accessed by pointer"
+        );
         Ok(())
     }
 

@@ -39,8 +39,8 @@ impl DeviceKind {
             Self::Hip => Ok(Some(Vendor::Amd)),
             Self::Metal | Self::Vulkan => Err(error!(
                 Unavailable,
-                "this build has no {self} back end; the cargo feature `metal` gives metal on Apple \
-                 systems and vulkan on others"
+                "this build has no {self} back end; the cargo feature `metal` adds metal on \
+                 Apple systems and vulkan on others"
             )),
         }
     }
@@ -63,7 +63,7 @@ impl Device {
         ensure!(
             options.stream.is_none(),
             Argument,
-            "a stream needs the name of its device, not auto"
+            "adopting a stream needs an explicit device name, not auto"
         );
         let gpus = Location::ranked(Criterion::Compute, options.vendor_blas)
             .into_iter()

@@ -44,7 +44,9 @@ impl Queue {
 
     pub fn stop_profile(&mut self) -> Result<Profile> {
         let profile = self.profile.take();
-        profile.map(|own| own.ended()).ok_or_else(|| error!(State, "no profile was started"))
+        profile
+            .map(|own| own.ended())
+            .ok_or_else(|| error!(State, "profiling has not been started"))
     }
 
     #[inline]

@@ -127,7 +127,7 @@ pub fn find(name: &str, kind: DeviceKind, dtype: Dtype) -> Result<Arc<dyn Custom
     ensure!(
         entry.built_in.is_empty(),
         Argument,
-        "{name:?} is a built-in op, which has a function of its own"
+        "{name:?} is a built-in op; call its px_ function instead"
     );
     Ok(Arc::clone(&entry.custom[entry.custom_position(kind, dtype)?].2))
 }

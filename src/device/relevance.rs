@@ -42,7 +42,7 @@ impl Bound {
             }
         }
         if let [Self::Number(low), Self::Number(high)] = bounds {
-            ensure!(low <= high, Argument, "low is {low}, above the {high} of high");
+            ensure!(low <= high, Argument, "low is {low}, expected at most high ({high})");
         }
         Ok(())
     }
@@ -134,7 +134,10 @@ impl Device {
                 conv_shape(x.shape(), weight.shape(), &window, groups)?
             }
             LinearMap::ConvTransposed { .. } => {
-                return Err(error!(Unsupported, "only a model explains a transposed convolution"));
+                return Err(error!(
+                    Unsupported,
+                    "the relevance of a transposed convolution can only be computed in a model"
+                ));
             }
         };
         let outputs = Dims::from([weight.shape()[0]]);

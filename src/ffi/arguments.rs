@@ -125,7 +125,7 @@ fn check_size(name: &str, size: usize) -> Result {
     ensure!(
         (size_of::<usize>()..=MAX_STRUCT_BYTES).contains(&size) && size.is_multiple_of(8),
         Argument,
-        "the struct_size of {name} is {size}, which is not the size of such a struct"
+        "the struct_size of {name} is {size}, expected the struct's sizeof"
     );
     Ok(())
 }
@@ -149,7 +149,7 @@ pub(super) unsafe fn read_struct<S: Growable>(
     ensure!(
         newer.iter().all(|&byte| byte == 0),
         Unsupported,
-        "{name} sets a field that only a later version has"
+        "{name} sets a field that needs a later version of the library"
     );
     // SAFETY: `known` is no longer than `S`, for which any bits are valid.
     unsafe { known.as_ptr().copy_to_nonoverlapping((&raw mut defaults).cast(), known.len()) };

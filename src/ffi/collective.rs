@@ -185,7 +185,7 @@ impl px_collective_options {
         ensure!(
             rank < rank_count && rank_count <= MAX_RANKS,
             Argument,
-            "rank is {rank} and rank_count {rank_count}, expected a lower rank and at most {MAX_RANKS}"
+            "rank is {rank} and rank_count is {rank_count}, expected rank < rank_count <= {MAX_RANKS}"
         );
         ensure!(
             (8..=MAX_BUCKET_BYTES).contains(&bucket_bytes),

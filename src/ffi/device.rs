@@ -235,7 +235,7 @@ impl px_device_options {
         ensure!(
             self.allocate.is_some() == self.deallocate.is_some(),
             Argument,
-            "only one of allocate and deallocate is NULL"
+            "only one of allocate and deallocate is NULL, expected both or neither"
         );
         let allocator = CallerAllocator {
             allocate: self.allocate,
@@ -280,14 +280,14 @@ impl Allocator for CallerAllocator {
         ensure!(
             !data.is_null(),
             OutOfMemory,
-            "cannot allocate {bytes} bytes: the allocate callback gave NULL"
+            "cannot allocate {bytes} bytes: the allocate callback returned NULL"
         );
         if !(data as usize).is_multiple_of(ALIGNMENT) {
             // SAFETY: the block is the one just given, and nothing has used it.
             unsafe { self.release(data as usize, bytes, kind) };
             return Err(error!(
                 Callback,
-                "the allocate callback gave {data:?}, which is not aligned to {ALIGNMENT} bytes"
+                "the allocate callback returned {data:?}, which is not aligned to {ALIGNMENT} bytes"
             ));
         }
         Ok(data as usize)

@@ -84,7 +84,7 @@ pub unsafe extern "C" fn px_backend_add_library_folder(path: *const c_char) -> p
         // SAFETY: a terminated string, as documented.
         let folder = unsafe { file_path(path) }?;
         let folder = std::path::absolute(folder)
-            .map_err(|cause| error!(Argument, "path is not a folder's name: {cause}"))?;
+            .map_err(|cause| error!(Argument, "path is not a valid folder name: {cause}"))?;
         add_folder(folder);
         Ok(())
     })

@@ -91,7 +91,7 @@ pub unsafe extern "C" fn px_tensor_from_dlpack(
         ensure!(
             major == VERSION[0],
             Unsupported,
-            "source is of DLPack {major}.{minor}, expected 1.x"
+            "source has DLPack version {major}.{minor}, expected 1.x"
         );
         // SAFETY: the struct is of this version, and its arrays have its rank.
         let (managed, view) = unsafe { (*source, read_view(&*source).within("source")?) };
@@ -109,7 +109,7 @@ pub unsafe extern "C" fn px_tensor_from_dlpack(
 /// Checks the elements as any view's are checked. The result belongs to no device.
 unsafe fn read_view(managed: &DLManagedTensorVersioned) -> Result<View> {
     let (rank, dtype) = (managed.rank, managed.element.dtype()?);
-    ensure!(rank >= 0, Shape, "the rank is {rank}");
+    ensure!(rank >= 0, Shape, "the rank is {rank}, expected at least 0");
     // SAFETY: the caller passes a struct whose arrays have its rank.
     let mut layout = Layout::packed(unsafe { read_shape(rank as u32, managed.shape) }?);
     let is_empty = layout.shape.contains(&0);

@@ -306,8 +306,16 @@ unsafe fn read_target(options: &px_explain_options) -> Result<Target> {
         [options.output_seed, options.similar_to, options.targets, options.contrasts]
             .map(|tensor| unsafe { tensor.as_ref() });
     let (has_pixel, has_position) = (options.pixel != NO_PIXEL, options.position != -1);
-    ensure!(!(has_pixel && has_position), Argument, "both a pixel and a position are given");
-    ensure!(seed.and(other).is_none(), Argument, "both output_seed and similar_to are given");
+    ensure!(
+        !(has_pixel && has_position),
+        Argument,
+        "both pixel and position are set, expected at most one"
+    );
+    ensure!(
+        seed.and(other).is_none(),
+        Argument,
+        "both output_seed and similar_to are set, expected at most one"
+    );
     if let Some(tensor) = seed.or(other) {
         let name = if seed.is_some() { "output_seed" } else { "similar_to" };
         let has_classes = targets.or(contrasts).is_some()
@@ -315,7 +323,7 @@ unsafe fn read_target(options: &px_explain_options) -> Result<Target> {
         ensure!(
             !(has_classes || has_pixel || has_position),
             Argument,
-            "{name} is given beside a target, a contrast, a position or a pixel"
+            "{name} cannot be combined with a target, contrast, position or pixel"
         );
         let tensor = operand(name, Some(tensor))?.tensor();
         return Ok(if seed.is_some() { Target::Seed(tensor) } else { Target::Similarity(tensor) });

@@ -303,7 +303,7 @@ pub unsafe extern "C" fn px_model_generate_batch(
         ensure!(
             tokens.is_null() || max_tokens.saturating_mul(prompt_count) <= MAX_TOKENS,
             Argument,
-            "max_tokens is {max_tokens}, which no array has room for"
+            "max_tokens is {max_tokens}, which is too large for the tokens array"
         );
         let state = Some(state).filter(|own| !own.is_null());
         // SAFETY: the arguments are as documented.
@@ -345,7 +345,7 @@ unsafe fn generate(
     ensure!(
         has_text || stop_strings.is_empty(),
         Argument,
-        "stop strings need the option tokenizer"
+        "stop_strings needs the option tokenizer"
     );
     let decoder =
         || Decoder::new(handles::get("tokenizer", given.tokenizer)?, &stop_strings, false);

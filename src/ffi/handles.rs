@@ -70,7 +70,7 @@ fn occupy<H: Handle>(make: impl FnOnce() -> Arc<H::Object>, lent: bool) -> Resul
     let index = table.vacant.pop().unwrap_or(table.slots.len());
     if index == table.slots.len() {
         let has_room = index < 1 << SLOT_BITS && table.slots.try_reserve(1).is_ok();
-        ensure!(has_room, OutOfMemory, "cannot make a handle beyond the {index} that are open");
+        ensure!(has_room, OutOfMemory, "cannot create another handle: {index} are already open");
         table.slots.push(Slot::default());
     }
     let slot = &mut table.slots[index];
@@ -163,7 +163,11 @@ pub(super) fn free<H: Handle>(name: &str, handle: *mut H) -> Result {
     }
     let mut table = TABLE.write();
     let index = table.find(handle).ok_or_else(|| invalid(name, handle as usize, H::KIND))?;
-    ensure!(!table.slots[index].lent, Handle, "{name} is only lent by the library, which frees it");
+    ensure!(
+        !table.slots[index].lent,
+        Handle,
+        "{name} is owned by the library and must not be freed"
+    );
     let object = table.vacate(index);
     drop(table);
     drop(object);

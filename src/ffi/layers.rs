@@ -74,7 +74,7 @@ pub unsafe extern "C" fn px_model_typed_input(
             ensure!(
                 size >= least,
                 Argument,
-                "shape has a size of {size}, expected at least 1 or an axis with a name"
+                "shape has a size of {size}, expected at least 1, or -1 for a named axis"
             );
             Ok(Extent { size: size.max(0) as usize, name: name.map(str::to_owned) })
         };
@@ -274,7 +274,7 @@ pub extern "C" fn px_model_softmax(
             ensure!(
                 shape.len() >= 2,
                 Shape,
-                "the input has shape {shape}, expected an axis of features after the batch"
+                "the input has shape {shape}, expected [batch, ..., features]"
             );
             graph.add(Softmax { x: input as NodeId, axis: -1 })
         })

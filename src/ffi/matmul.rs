@@ -102,7 +102,7 @@ pub extern "C" fn px_blas_gemm(
         ensure!(
             b.dtype() != Dtype::F8E4m3,
             Dtype,
-            "b has dtype f8e4m3, which only px_linear multiplies"
+            "b has dtype f8e4m3, which only px_linear supports"
         );
         blas.device.run(Gemm {
             alpha,

@@ -79,7 +79,7 @@ pub(super) unsafe fn read_pooling(
     ensure!(
         op != PoolOp::GlobalAverage || window.is_null(),
         Argument,
-        "window is given, but a global average takes the whole image"
+        "window must be NULL for global average pooling"
     );
     // SAFETY: the caller passes a struct or NULL.
     let window = unsafe { read_window(window, true) }?;

@@ -157,7 +157,11 @@ pub(super) unsafe fn read_decays(
     if count == 0 {
         return Ok(Decays::standard());
     }
-    ensure!(count == heads, Argument, "decay_count is {count}, expected 0 or the {heads} heads");
+    ensure!(
+        count == heads,
+        Argument,
+        "decay_count is {count}, expected 0 or the number of heads ({heads})"
+    );
     // SAFETY: the caller passes an array with its count.
     Decays::new(unsafe { array("decays", first, count, MAX_HEADS) }?)
 }

@@ -408,7 +408,12 @@ impl px_table_options {
                 0 => Header::Found,
                 PX_TABLE_NO_HEADER => Header::Absent,
                 line @ 1.. => Header::Line(line as u64),
-                line => return Err(error!(Argument, "header_line is {line}, which is no line")),
+                line => {
+                    return Err(error!(
+                        Argument,
+                        "header_line is {line}, expected a line number, 0 or PX_TABLE_NO_HEADER"
+                    ));
+                }
             },
         })
     }

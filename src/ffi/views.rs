@@ -26,7 +26,7 @@ pub unsafe extern "C" fn px_view_slice(
         ensure!(
             within,
             Bounds,
-            "{count} positions from {start} are out of the bounds of an axis of {extent}"
+            "{count} elements starting at {start} are out of bounds for an axis of size {extent}"
         );
         Ok(view.narrowed(axis, start as usize..(start + count) as usize))
     };
@@ -64,13 +64,13 @@ pub unsafe extern "C" fn px_view_reshape(
         ensure!(
             shape.bytes(view.dtype().size())? == view.bytes(),
             Shape,
-            "shape {shape} does not have the elements of {}",
+            "shape {shape} does not have the same number of elements as {}",
             view.shape()
         );
         ensure!(
             view.is_packed(),
             Shape,
-            "the tensor has strides {}, expected it contiguous",
+            "the tensor has strides {}, expected a contiguous tensor",
             view.strides()
         );
         Ok(view.reshaped(shape))

@@ -56,7 +56,7 @@ impl Kernels for Gpu {
         ensure!(
             tiles <= i32::MAX as usize,
             OutOfMemory,
-            "a grid of {shape} does not fit the device"
+            "a grid of shape {shape} is too large for the device"
         );
         let [costs, state] =
             self.temporaries([(Dtype::I32, *shape), (Dtype::I32, [4 + 3 * tiles].into())])?;

@@ -149,7 +149,12 @@ impl Graph {
         let fits = *a.shape == [rank, inputs]
             && *b.shape == [outputs, rank]
             && a.quantized.or(b.quantized).is_none();
-        ensure!(fits, Shape, "the adapter of {:?} does not fit its weight", weight.layer());
+        ensure!(
+            fits,
+            Shape,
+            "the adapter of {:?} does not match the shape of its weight",
+            weight.layer()
+        );
         self.parameters[index].adapter = Some(Adapter { factors, rank, is_transposed, settings });
         factors.into_iter().for_each(|factor| self.parameters[factor].is_factor = true);
         Ok(())
@@ -173,7 +178,9 @@ impl Graph {
         {
             return Err(error!(
                 State,
-                "{:?} cannot be removed, because the model reads it", factor.name
+                "the adapter parameter {:?} cannot be removed, because it is an output or \
+                 another layer's input",
+                factor.name
             ));
         }
         check_free_memory(self.bytes())?;

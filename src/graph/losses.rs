@@ -129,7 +129,7 @@ impl Losses {
             ensure!(
                 *output < MAX_PORTS,
                 Argument,
-                "the output is {output}, but a model has at most {MAX_PORTS}"
+                "the output index is {output}, but a model has at most {MAX_PORTS} outputs"
             );
             ensure!(
                 loss.objective().is_none() && *loss != Loss::PerOutput,
@@ -171,7 +171,7 @@ impl Graph {
         ensure!(
             !losses.is_empty(),
             State,
-            "no output has a loss yet: give them one with px_model_set_output_loss"
+            "no output has a loss yet: set one with px_model_set_output_loss"
         );
         let node = |&OutputLoss { output, .. }: &OutputLoss| {
             ensure!(

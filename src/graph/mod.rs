@@ -159,7 +159,8 @@ impl Graph {
             ensure!(
                 weight.is_some_and(Weight::is_statistic) == operand.is_statistic,
                 Argument,
-                "node {} does not fit: running statistics are for batch norm alone",
+                "node {} cannot be used here: running statistics are only valid as batch \
+                 norm's running mean and variance",
                 operand.node
             );
         }
@@ -264,7 +265,7 @@ impl Graph {
 
     pub fn node(&self, id: NodeId) -> Result<&Node> {
         self.nodes.get(id).ok_or_else(|| {
-            error!(Argument, "node {id} does not exist; the model has {}", self.nodes.len())
+            error!(Argument, "node {id} does not exist; the model has {} nodes", self.nodes.len())
         })
     }
 

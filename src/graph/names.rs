@@ -52,7 +52,11 @@ impl Graph {
         let aliased =
             self.parameters.binary_search_by_key(&node, |own| own.node).ok().filter(is_alias);
         let is_adapted = aliased.is_some_and(|index| self.parameters[index].adapter.is_some());
-        ensure!(!is_adapted, State, "the weight has an adapter, which is named after it");
+        ensure!(
+            !is_adapted,
+            State,
+            "the weight cannot be renamed while it has an adapter, whose parameters are named after the weight"
+        );
         self.names.claim(name, node)?;
         if let Some(index) = aliased {
             self.names.parameters.insert(name.to_owned(), index);

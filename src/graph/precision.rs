@@ -11,7 +11,7 @@ impl Precision {
         ensure!(
             self == Self::Full || dtype == Dtype::F32,
             Dtype,
-            "the precision {self} is for parameters of f32, but these are {dtype}"
+            "the precision {self} needs f32 parameters, but the model's are {dtype}"
         );
         Ok(())
     }

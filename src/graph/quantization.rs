@@ -25,13 +25,17 @@ impl Graph {
     /// Marks a matrix as quantized, which also freezes it. The store must not hold it yet.
     pub fn mark_quantized(&mut self, index: usize, format: Format) -> Result {
         let parameter @ &mut Parameter { shape, .. } = &mut self.parameters[index];
-        ensure!(self.dtype != Dtype::F64, Dtype, "a model of f64 cannot have quantized weights");
+        ensure!(self.dtype != Dtype::F64, Dtype, "an f64 model cannot have quantized weights");
         let name = &parameter.name;
-        ensure!(!parameter.is_factor, State, "{name:?} is part of an adapter, and so stays floats");
+        ensure!(
+            !parameter.is_factor,
+            State,
+            "{name:?} is part of an adapter, so it cannot be quantized"
+        );
         ensure!(
             shape.len() == 2,
             Shape,
-            "{name:?} has shape {shape}, but only a matrix is quantized"
+            "{name:?} has shape {shape}, but only a matrix can be quantized"
         );
         format.bytes([shape[0], shape[1]]).within(format_args!("{name:?}"))?;
         (parameter.quantized, parameter.frozen, self.has_quantized) = (Some(format), true, true);

@@ -39,11 +39,12 @@ impl Graph {
         if let Rule::InputElement(element) = calculation.rule {
             let input = calculation.inputs[0];
             let position = self.inputs.iter().position(|&own| own == input);
-            let position = position.ok_or_else(|| error!(Argument, "node {input} is no input"))?;
+            let position =
+                position.ok_or_else(|| error!(Argument, "node {input} is not an input"))?;
             ensure!(
                 self.shape(input)?.count() <= MAX_DECIDING_ELEMENTS,
                 Unsupported,
-                "an input that decides a shape has at most {MAX_DECIDING_ELEMENTS} elements"
+                "an input that determines a shape may have at most {MAX_DECIDING_ELEMENTS} elements"
             );
             self.readings.push(Reading { node, position, element });
         }

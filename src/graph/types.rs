@@ -40,7 +40,11 @@ impl Shape {
     /// Resolves an axis that may count from the end.
     pub fn axis(&self, axis: i32) -> Result<usize> {
         let rank = self.len() as i32;
-        ensure!((-rank..rank).contains(&axis), Shape, "axis {axis} is not in the shape {self}");
+        ensure!(
+            (-rank..rank).contains(&axis),
+            Shape,
+            "axis {axis} is out of range for shape {self}"
+        );
         Ok(axis.rem_euclid(rank) as usize)
     }
 
@@ -78,7 +82,7 @@ impl Shape {
         self.get(axis).map_or(Some(1), Dim::given).ok_or_else(|| {
             error!(
                 Shape,
-                "{name} has shape {self}, but the layer needs to know the size of axis {axis}"
+                "{name} has shape {self}, but the layer needs a fixed size for axis {axis}"
             )
         })
     }
@@ -166,7 +170,10 @@ impl Type {
         let (a, b) = (&self.shape, &other.shape);
         let shape = a.broadcast(b).ok_or_else(|| {
             let [first, second] = names;
-            error!(Shape, "{first} has shape {a} and {second} {b}, which do not broadcast")
+            error!(
+                Shape,
+                "{first} has shape {a} and {second} has shape {b}, which do not broadcast"
+            )
         })?;
         let dtype = match (self.dtype.is_float() && other.dtype.is_float(), a.len(), b.len()) {
             (true, 0, 1..) => other.dtype,
@@ -215,7 +222,7 @@ impl Types<'_> {
 
     pub fn require_number(&self, node: NodeId) -> Result {
         let is_number = self.numbers.contains_key(&node);
-        ensure!(is_number, Argument, "node {node} is no calculation on sizes");
+        ensure!(is_number, Argument, "node {node} is not a size or a value calculated from sizes");
         Ok(())
     }
 
@@ -226,7 +233,12 @@ impl Types<'_> {
 
     pub fn floats(&self, name: &str, node: NodeId) -> Result<Type> {
         let own = self.of(node);
-        ensure!(own.dtype.is_float(), Dtype, "{name} holds {}, expected floats", own.dtype);
+        ensure!(
+            own.dtype.is_float(),
+            Dtype,
+            "{name} has dtype {}, expected a floating-point dtype",
+            own.dtype
+        );
         Ok(own)
     }
 
@@ -249,7 +261,12 @@ impl Types<'_> {
 
     pub fn integers(&self, name: &str, node: NodeId) -> Result<Type> {
         let own = self.of(node);
-        ensure!(own.dtype.is_integer(), Dtype, "{name} holds {}, expected integers", own.dtype);
+        ensure!(
+            own.dtype.is_integer(),
+            Dtype,
+            "{name} has dtype {}, expected an integer dtype",
+            own.dtype
+        );
         Ok(own)
     }
 

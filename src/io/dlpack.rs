@@ -97,7 +97,12 @@ impl Place {
             CUDA_MANAGED => (DeviceKind::Cuda, MemoryKind::Managed),
             ROCM => (DeviceKind::Hip, MemoryKind::Device),
             ROCM_PINNED => (DeviceKind::Hip, MemoryKind::Pinned),
-            _ => return Err(error!(Unsupported, "no back end has the device type {device_type}")),
+            _ => {
+                return Err(error!(
+                    Unsupported,
+                    "DLPack's device type {device_type} is not supported"
+                ));
+            }
         };
         if kind != MemoryKind::Device {
             return Ok(if vendor == location.kind { kind } else { MemoryKind::Host });

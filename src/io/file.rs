@@ -157,7 +157,7 @@ pub fn read_all(path: &Path, most: u64) -> Result<Vec<u8>> {
     ensure!(
         input.len <= most,
         Unsupported,
-        "the file has {} bytes, more than the {most} that are read",
+        "the file has {} bytes, more than the limit of {most}",
         input.len
     );
     input.read_at(0, input.len as usize, &mut bytes)?;

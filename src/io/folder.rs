@@ -130,7 +130,7 @@ impl Weights {
                 ensure!(
                     !weights.places.contains_key(&name),
                     Format,
-                    "{}: another shard has the weight {name:?} too",
+                    "{}: the weight {name:?} is also in another shard",
                     path.display()
                 );
                 weights.places.insert(name, weights.files.len());

@@ -47,7 +47,8 @@ fn read(device: &Device, source: &mut dyn Read, most_bytes: u64) -> Result<Tenso
     ensure!(
         fits,
         Format,
-        "the file is truncated, or packed too tightly: it is too short for the shape {shape} in its header"
+        "the file is truncated, or its compression ratio is too high: it is too short for \
+         the shape {shape} in its header"
     );
 
     let tensor = device.tensor(dtype, shape)?;
@@ -68,7 +69,7 @@ fn read(device: &Device, source: &mut dyn Read, most_bytes: u64) -> Result<Tenso
     ensure!(
         source.read(&mut [0]).map_err(failure)? == 0,
         Format,
-        "the file goes on after the shape {shape} in its header"
+        "the file has more data than the shape {shape} in its header needs"
     );
     Ok(tensor)
 }

@@ -73,9 +73,10 @@ pub fn map_tensor(device: &Device, path: &Path, name: Option<&str>) -> Result<Te
     let map = || match open(path, name)? {
         (mut input, Format::Npy) => npy::locate(&mut input)?.map(&input, device),
         (input, Format::Safetensors) => safetensors::Reader::new(input)?.map(device, name),
-        (_, Format::Idx) => {
-            Err(error!(Unsupported, "IDX is not mapped: load it, and save it as NPY"))
-        }
+        (_, Format::Idx) => Err(error!(
+            Unsupported,
+            "an IDX file cannot be memory-mapped: load it, and save it as NPY"
+        )),
     };
     map().within(path.display())
 }

@@ -53,7 +53,9 @@ impl Header {
         let len_bytes = match start[6] {
             1 => 2,
             2 | 3 => 4,
-            version => return Err(error!(Unsupported, "the NPY version is {version}, not 1 to 3")),
+            version => {
+                return Err(error!(Unsupported, "the NPY version is {version}, expected 1 to 3"));
+            }
         };
         input.file.read_exact(&mut len[..len_bytes]).map_err(failure)?;
         let len = usize::from_le_bytes(len);
@@ -72,7 +74,7 @@ impl Header {
         ensure!(
             found == expected,
             Format,
-            "the file goes on after the shape {shape} in its header"
+            "the file has more data than the shape {shape} in its header needs"
         );
         Ok(header)
     }

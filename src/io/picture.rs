@@ -96,7 +96,7 @@ fn check_size([height, width]: [usize; 2]) -> Result {
     ensure!(
         height.saturating_mul(width) <= MAX_PIXELS,
         Unsupported,
-        "the picture has {width} x {height} pixels, more than the {MAX_PIXELS} that are decoded"
+        "the picture has {width} x {height} pixels, more than the limit of {MAX_PIXELS}"
     );
     Ok(())
 }

@@ -165,7 +165,7 @@ impl Reader {
         let info = self.info(name)?;
         let dtype = Dtype::ALL.iter().find(|&&dtype| stored(dtype) == info.dtype);
         let dtype = dtype.copied().or(widened(info.dtype)).ok_or_else(|| {
-            error!(Unsupported, "{name:?} has dtype {}, which no tensor can have", info.dtype)
+            error!(Unsupported, "{name:?} has dtype {}, which is not supported", info.dtype)
         })?;
         Ok((dtype, Dims::new(&info.shape)?))
     }

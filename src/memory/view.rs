@@ -79,7 +79,7 @@ impl View {
         ensure!(
             end <= available,
             Bounds,
-            "the view of shape {} ends at byte {end}, out of the bounds of a buffer of {available}",
+            "the view of shape {} ends at byte {end}, out of bounds for a buffer of {available} bytes",
             layout.shape
         );
         let address = region.address() + offset;

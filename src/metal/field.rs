@@ -34,7 +34,7 @@ impl Metal {
         ensure!(
             shape.count().max(state_len) <= most,
             OutOfMemory,
-            "a grid of {shape} does not fit the device, which takes about {most} cells"
+            "a grid of shape {shape} is too large for the device, whose limit is about {most} cells"
         );
         let flags = self.temporary(Dtype::U8, [2 * layers + 1, height, width])?;
         let costs = self.temporary(Dtype::I32, shape)?;

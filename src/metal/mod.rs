@@ -60,7 +60,10 @@ impl Metal {
         } else if let Some(op) = op.downcast_ref() {
             self.field(op)
         } else {
-            Err(error!(Unsupported, "this device has only copies, fill, Philox and the field"))
+            Err(error!(
+                Unsupported,
+                "this device supports only copy, fill, Philox random bits and the field op"
+            ))
         }
     }
 

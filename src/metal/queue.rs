@@ -44,7 +44,9 @@ impl Queue {
         let (for_errors, for_loss) = (Arc::clone(&faults), Arc::clone(&faults));
         device.on_uncaptured_error(Arc::new(move |error| {
             for_errors.lock().unreported.get_or_insert_with(|| match error {
-                wgpu::Error::OutOfMemory { .. } => error!(OutOfMemory, "the device is full"),
+                wgpu::Error::OutOfMemory { .. } => {
+                    error!(OutOfMemory, "the device is out of memory")
+                }
                 _ => error!(Backend, "{error}"),
             });
         }));
@@ -71,7 +73,11 @@ impl Queue {
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<Buffer> {
         let size = (bytes as u64).next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT);
         let most = self.device.limits().max_buffer_size;
-        ensure!(size <= most, OutOfMemory, "{bytes} bytes exceed the largest buffer, of {most}");
+        ensure!(
+            size <= most,
+            OutOfMemory,
+            "{bytes} bytes exceed the device's largest buffer size of {most}"
+        );
         let scope = self.device.push_error_scope(ErrorFilter::OutOfMemory);
         let description = BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         let buffer = self.device.create_buffer(&description);

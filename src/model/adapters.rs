@@ -21,7 +21,7 @@ impl Model {
         ensure!(
             !targets.is_empty(),
             Argument,
-            "there is no target, expected the names of dense layers"
+            "no target is given, expected the names of dense layers"
         );
         self.change(|state| {
             let mut graph = state.graph_for_adapters()?;

@@ -94,7 +94,7 @@ impl Model {
         ensure!(
             serves(extent, graph),
             State,
-            "the optimizer has state for other parameters than this model's"
+            "the optimizer's state does not match this model's parameters"
         );
         let description = Description {
             format: FORMAT,
@@ -288,7 +288,7 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
     ensure!(
         is_plausible,
         Format,
-        "the checkpoint is damaged: its description does not fit its data"
+        "the checkpoint is damaged: its description does not match its data"
     );
 
     let read = |index: usize, out: &View| {
@@ -331,7 +331,7 @@ fn read_optimizer(
     ensure!(
         serves(stored.extent, graph),
         Format,
-        "the checkpoint is damaged: its optimizer is for other parameters"
+        "the checkpoint is damaged: its optimizer state does not match its parameters"
     );
     stored.held.take_if(|_| format == 1);
     let optimizer = Optimizer::new(Arc::clone(device), stored.settings).map_err(as_damage)?;

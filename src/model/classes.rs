@@ -39,7 +39,7 @@ impl Model {
             ensure!(
                 graph.holds_floats(output),
                 Dtype,
-                "the first output does not hold floats, expected logits"
+                "the first output is not floating-point, expected logits"
             );
             ensure!(
                 classes == width.max(2),

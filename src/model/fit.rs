@@ -445,7 +445,8 @@ fn check<'a>(
     ensure!(
         graph.is_batched(),
         Unsupported,
-        "a fit cuts its data along the first axis, which needs the same name in all of the model's inputs"
+        "fitting splits the data along the first axis, so that axis must have the same name \
+         in all of the model's inputs"
     );
     let rows = source.check(graph, device)?;
     ensure!(rows > 0 || !is_alone, Shape, "the inputs have no rows");
@@ -464,7 +465,7 @@ fn check<'a>(
         (true, Source::Callback { .. }) => {
             return Err(error!(
                 Unsupported,
-                "group_by_length needs all rows, which a batch callback does not give"
+                "group_by_length needs the whole data set, so it cannot be used with a batch callback"
             ));
         }
     };

@@ -58,7 +58,7 @@ pub(super) fn read(
         ensure!(
             found == expected,
             Format,
-            "the tensor {name:?} has shape {found}, but the metadata makes it {expected}"
+            "the tensor {name:?} has shape {found}, but the metadata implies {expected}"
         );
         if let Encoding::Blocks(format) = entry.encoding {
             graph.mark_quantized(index, format)?;
@@ -68,7 +68,7 @@ pub(super) fn read(
     if let Some(name) = tensors.names().find(|name| !known.contains(name)) {
         return Err(error!(
             Format,
-            "the tensor {name:?} has no place in the model that the metadata describes"
+            "the tensor {name:?} is not part of the model that the metadata describes"
         ));
     }
     options.quantization.iter().try_for_each(|&format| graph.mark_all_quantized(format))?;
@@ -88,7 +88,7 @@ fn read_divisors(tensors: &Tensors) -> Result<Vec<f32>> {
     let Some(entry) = tensors.find(DIVISORS) else { return Ok(Vec::new()) };
     let is_usual =
         entry.encoding == Encoding::Floats(Dtype::F32) && entry.shape.count() <= MAX_HEAD_SIZE;
-    ensure!(is_usual, Format, "{DIVISORS} is not a short vector of F32");
+    ensure!(is_usual, Format, "{DIVISORS} must be an F32 vector of at most {MAX_HEAD_SIZE} values");
     let mut divisors = vec![0.0; entry.shape.count()];
     entry.read_at(0, bytemuck::cast_slice_mut(&mut divisors)).map(|()| divisors)
 }
@@ -99,7 +99,7 @@ fn llama_options(origin: &Origin) -> Result<Options> {
     let family = family.ok_or_else(|| {
         error!(
             Unsupported,
-            "the model is a {name}, but only llama, mistral, qwen2 and qwen3 are written to GGUF"
+            "the model is a {name}, but only llama, mistral, qwen2 and qwen3 can be written to GGUF"
         )
     })?;
     config.ignores_unknown = true;

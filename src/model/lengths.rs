@@ -41,7 +41,8 @@ impl Lengths {
             None => {
                 return Err(error!(
                     Unsupported,
-                    "group_by_length needs a model with an attention mask among its inputs, or a causal one with a class for each position"
+                    "group_by_length needs a model with an attention mask input, or a causal \
+                     model that predicts a class at each position"
                 ));
             }
         };
@@ -50,7 +51,7 @@ impl Lengths {
         let positions = positions.filter(|_| marks.rank() == 2).ok_or_else(|| {
             error!(
                 Unsupported,
-                "group_by_length needs inputs of (batch, length) whose length may vary"
+                "group_by_length needs inputs of shape [batch, length] with a variable length"
             )
         })?;
         let has_positions =

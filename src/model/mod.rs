@@ -287,7 +287,7 @@ impl State {
         ensure!(
             self.fit.strong_count() == 0,
             Busy,
-            "the model is in a fit, during which it can be read but not changed"
+            "the model is in use by a running fit, so it can be read but not changed"
         );
         Ok(())
     }

@@ -188,7 +188,7 @@ impl Origin {
         let read = |id: &Value| {
             id.as_i64()
                 .and_then(|id| id.try_into().ok())
-                .ok_or_else(|| error!(Format, "eos_token_id has {id}, expected a token's id"))
+                .ok_or_else(|| error!(Format, "eos_token_id contains {id}, expected a token id"))
         };
         ids.iter().map(read).collect()
     }

@@ -142,7 +142,7 @@ impl Model {
             {
                 return Err(error!(
                     Dtype,
-                    "{:?} is not quantized alike in both models", parameter.name
+                    "{:?} is quantized differently in the two models", parameter.name
                 ));
             }
             let (graph, from) = theirs.ready(&source.device, Needs::Parameters)?;

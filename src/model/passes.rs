@@ -147,7 +147,8 @@ impl Model {
             ensure!(
                 is_awaited,
                 State,
-                "no forward pass awaits this: there was none, it had its backward pass, or the model has changed since"
+                "no forward pass is pending: px_model_forward was not called, its backward \
+                 pass already ran, or the model has changed since"
             );
             let (graph, memory) = state.ready(&self.device, Needs::Gradient)?;
             let runner = memory.split_runner.as_mut().expect("the forward pass made it");

@@ -39,7 +39,7 @@ impl Model {
         ensure!(
             validation.is_some() || state.link.is_some(),
             Argument,
-            "patience is set, but there are no validation data"
+            "patience is set, but there is no validation data"
         );
         let graph = &state.graph;
         let changing = Packing::compact(graph.trained_ranges()).united(graph.statistic_ranges());

@@ -143,7 +143,7 @@ fn match_entries(
         })?;
         factors.entry(weight).or_default()[which] = Some(stored);
     }
-    ensure!(!factors.is_empty(), Format, "the file has no weights of LoRA");
+    ensure!(!factors.is_empty(), Format, "the file contains no LoRA weights (lora_A and lora_B)");
 
     let present = graph.adapters().count();
     let other = || {
@@ -294,7 +294,11 @@ impl Naming {
             Shape,
             "{name:?} has shape {shape}, but the model needs {expected}"
         );
-        ensure!(dtype.is_float(), Dtype, "{name:?} has dtype {dtype}, expected floats");
+        ensure!(
+            dtype.is_float(),
+            Dtype,
+            "{name:?} has dtype {dtype}, expected a floating-point dtype"
+        );
         let Some((format, matrix)) = parameter.quantized_matrix() else {
             let draft = device.tensor(graph.dtype(), parameter.shape)?;
             let out = self.as_stored(parameter, &draft);

@@ -23,7 +23,8 @@ impl Model {
         let origin = origin.ok_or_else(|| {
             error!(
                 State,
-                "the model did not come from a timm folder or from one with a {PREPROCESSOR_CONFIG}, which say how to prepare pictures"
+                "the model has no preprocessing settings: it was not loaded from a timm \
+                 folder or a folder with a {PREPROCESSOR_CONFIG}"
             )
         })?;
         let pictures = origin.pictures()?;
@@ -31,7 +32,7 @@ impl Model {
         ensure!(
             shape.len() == 3 && shape[2] == 3 && picture.count() > 0,
             Shape,
-            "picture has shape {shape}, expected [height, width, 3] with some pixels"
+            "picture has shape {shape}, expected [height, width, 3] with at least one pixel"
         );
         expect_dtype("picture", picture, Dtype::U8)?;
         expect_float("out", out)?;

@@ -79,7 +79,8 @@ impl State {
         match origin.parameters.and_then(|count| self.graph.parameters().get(count)) {
             Some(added) => Err(error!(
                 State,
-                "the model has gained the parameter {:?}, which no config.json describes: save a checkpoint instead",
+                "the parameter {:?} was added after loading, so no config.json describes it: \
+                 save a checkpoint instead",
                 added.name
             )),
             None => Ok(origin),
@@ -212,7 +213,7 @@ fn read_weights(
     if let Some(name) = weights.names().find(|name| !is_expected(name)) {
         return Err(error!(
             Format,
-            "the weight {name:?} has no place in the model that {CONFIG} describes"
+            "the weight {name:?} is not part of the model that {CONFIG} describes"
         ));
     }
 
@@ -283,7 +284,7 @@ fn find_entry<'a>(
     ensure!(
         shape == expected,
         Format,
-        "the weight {name:?} has shape {shape}, but {CONFIG} makes it {expected}"
+        "the weight {name:?} has shape {shape}, but {CONFIG} implies {expected}"
     );
     ensure!(
         dtype.is_float(),

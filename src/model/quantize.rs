@@ -21,7 +21,7 @@ impl Model {
             ensure!(
                 graph.first_quantized().is_some(),
                 Unsupported,
-                "the model has no dense layer or embedding whose rows are a multiple of 32 weights"
+                "the model has no dense layer or embedding whose row length is a multiple of 32"
             );
             memory.requantize(&self.device, [before, &graph])?;
             state.graph = graph;

@@ -90,7 +90,7 @@ impl Model {
         ensure!(
             !state.graph.precision().scales_loss(),
             Unsupported,
-            "L-BFGS cannot skip a step, so it does not take the precision f16"
+            "L-BFGS cannot skip a step after an overflow, so it does not support the precision f16"
         );
         let (link, pass) = (state.link.clone(), state.gradient_pass(loss, Phase::Search));
         let topic = Topic::new("search").with(&[loss as u64]).with_optimizer(optimizer);

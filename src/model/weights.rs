@@ -38,14 +38,22 @@ impl Model {
 
         let load = |state: &mut super::State| {
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
-            ensure!(names(graph) == expected, State, "the model got more layers meanwhile");
+            ensure!(
+                names(graph) == expected,
+                State,
+                "layers were added to the model while its weights were being loaded"
+            );
             // Drafts, so that a file which fails halfway changes nothing.
             let mut drafts = Vec::new();
             for (index, (parameter, name)) in graph.parameters().iter().zip(&expected).enumerate() {
                 let Some(file) = weights.file_of(name) else { continue };
                 let ((dtype, shape), own) = (file.describe(name)?, parameter.shape);
                 ensure!(shape == own, Shape, "{name:?} has shape {shape}, expected {own}");
-                ensure!(dtype.is_float(), Dtype, "{name:?} has dtype {dtype}, expected floats");
+                ensure!(
+                    dtype.is_float(),
+                    Dtype,
+                    "{name:?} has dtype {dtype}, expected a floating-point dtype"
+                );
                 let values = memory.storage.weights.values(index).view();
                 let draft = self.device.tensor(values.dtype(), *values.shape())?;
                 read_floats(&self.device, (file, name), parameter, &draft, false)?;

@@ -99,7 +99,7 @@ impl Options {
         let heads =
             config.size(either("num_attention_heads", "n_heads num_attention_heads"), 12)?;
         expect_multiple(("hidden_size", width), ("num_attention_heads", heads))?;
-        check_head_size(width / heads).within("hidden_size over num_attention_heads")?;
+        check_head_size(width / heads).within("hidden_size / num_attention_heads")?;
         let blocks = either("num_hidden_layers", "n_layers num_hidden_layers");
         let has_padding = !config.is_null("pad_token_id");
         let padding = config.index("pad_token_id", vocabulary)?;
@@ -174,7 +174,7 @@ impl Options {
         let Self { padding, attention: SelfAttention { width, deviation, .. }, .. } = *self;
         let counts_after = (self.family == Family::Roberta).then(|| padding.unwrap_or(1));
         let context = self.positions.saturating_sub(counts_after.map_or(0, |token| token + 1));
-        ensure!(context > 0, Format, "max_position_embeddings leaves no position for a token");
+        ensure!(context > 0, Format, "max_position_embeddings is too small for even one token");
         let shape = Input::tokens(graph, context).shape;
         let mut input = |name: &str| {
             let (name, shape) = (Some(name.to_owned()), shape.clone());

@@ -9,7 +9,10 @@ impl Architecture {
             (Some(name), _) => ("model_type", name),
             (None, Some(name)) => ("architecture", name),
             (None, None) => {
-                return Err(error!(Format, "model_type is missing, and so is timm's architecture"));
+                return Err(error!(
+                    Format,
+                    "the config has neither model_type nor timm's architecture"
+                ));
             }
         };
         let all = [&gpt2::GPT2]
@@ -26,7 +29,7 @@ impl Architecture {
         let found = found.ok_or_else(|| {
             config
                 .not_implemented(key, format_args!("{name:?}"))
-                .advising(format_args!("there are {names}"))
+                .advising(format_args!("supported: {names}"))
         })?;
         let classes = config.texts("architectures")?;
         let head_of = |class: &str| found.encoder.as_ref()?.head_of(class);

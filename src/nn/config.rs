@@ -63,7 +63,7 @@ impl Config {
         if let Some((other, _)) = present.iter().find(|(_, other)| other != value) {
             return Err(error!(
                 Format,
-                "{path}{name} and {path}{other} name one option, but differ"
+                "{path}{name} and {path}{other} are aliases, but their values differ"
             ));
         }
         read(value)
@@ -75,7 +75,7 @@ impl Config {
     pub fn index(&mut self, names: &str, count: usize) -> Result<Option<usize>> {
         let count = count as i64;
         let read = |value: &Value| value.as_i64().filter(|index| (-count..count).contains(index));
-        let index = self.take(names, &format!("an index among {count}"), read)?;
+        let index = self.take(names, &format!("an index into a list of {count}"), read)?;
         Ok(index.map(|index| index.rem_euclid(count) as usize))
     }
 
@@ -274,7 +274,7 @@ pub fn expect_multiple((name, value): (&str, usize), (of_name, of): (&str, usize
     ensure!(
         value.is_multiple_of(of),
         Format,
-        "{name} is {value}, expected a multiple of {of_name}, {of}"
+        "{name} is {value}, expected a multiple of {of_name} ({of})"
     );
     Ok(())
 }

@@ -78,7 +78,12 @@ pub fn config(metadata: &Metadata, tensors: &Tensors, divisors: &[f32]) -> Resul
     for (option, own) in SIZES {
         let value =
             metadata.value(&key(own)).ok_or_else(|| error!(Format, "{} is missing", key(own)))?;
-        ensure!(value.is_number(), Unsupported, "{} is not one number for all blocks", key(own));
+        ensure!(
+            value.is_number(),
+            Unsupported,
+            "{} must be a single number for all blocks",
+            key(own)
+        );
         config.insert(option.into(), value.clone());
     }
     let size = |rest: &str| metadata.count(&key(rest)).map(|size| size.filter(|&size| size > 0));
@@ -136,7 +141,7 @@ pub fn architecture_of(metadata: &Metadata) -> Result<&str> {
     ensure!(
         ["llama", "qwen2", "qwen3"].contains(&name),
         Unsupported,
-        "general.architecture is {name:?}, which is not implemented; there are llama, qwen2 and qwen3"
+        "general.architecture is {name:?}, which is not implemented; expected llama, qwen2 or qwen3"
     );
     let kind = metadata.text("general.type")?.unwrap_or("model");
     ensure!(kind != "adapter", Unsupported, "the file is an adapter, expected a model");
@@ -179,12 +184,15 @@ fn stretch_of_divisors(
     context: u64,
 ) -> Result<Value> {
     let unlike = || {
-        error!(Unsupported, "{DIVISORS} stretches the rotation in another way than Llama 3 does")
+        error!(
+            Unsupported,
+            "{DIVISORS} holds a RoPE scaling other than Llama 3's, which is not implemented"
+        )
     };
     ensure!(
         2 * divisors.len() == head_size,
         Format,
-        "{DIVISORS} has {} values for heads of {head_size}",
+        "{DIVISORS} has {} values, expected half of the head size of {head_size}",
         divisors.len()
     );
     let stretch = f64::from(divisors.iter().copied().fold(1.0, f32::max));
@@ -231,7 +239,7 @@ pub fn metadata(options: &Options) -> Result<(Fields, Vec<f32>)> {
     let (name, has_wavelengths) = (architecture(family), rotation.long_wavelength > 0.0);
     let usual_ramp = yarn_ramp(rotation.theta, head_size, original, YARN_TURNS, true);
     for (is_expressible, what) in [
-        (options.activation == UnaryOp::Silu, "another activation than silu"),
+        (options.activation == UnaryOp::Silu, "an activation other than silu"),
         (family != Family::Qwen3 || !options.attention_bias, "biases in Qwen3's attention"),
         (name == "llama" || !has_wavelengths, "the rope type llama3 in a Qwen"),
         (

@@ -34,7 +34,7 @@ fn add_layers(graph: &mut Graph, config: &mut Config) -> Result<NodeId> {
     let (blocks, inner) =
         (config.blocks("n_layer num_hidden_layers", 12)?, config.size("n_inner", 4 * width)?);
     expect_multiple(("n_embd", width), ("n_head", heads))?;
-    check_head_size(width / heads).within("n_embd over n_head")?;
+    check_head_size(width / heads).within("n_embd / n_head")?;
     let activation = config.activation("activation_function", "gelu_new")?;
     let norm = NormSettings::layer(config.real("layer_norm_epsilon", 1e-5)?);
     let residual_dropout = config.dropout("resid_pdrop", 0.1)?;

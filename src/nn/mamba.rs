@@ -74,7 +74,7 @@ impl MambaBlock {
         ensure!(
             1e-30 <= least && least <= most && most <= 1e30,
             Argument,
-            "the steps start from {least} to {most}, expected 1e-30 to 1e30 in that order"
+            "min_step is {least} and max_step is {most}, expected 1e-30 <= min_step <= max_step <= 1e30"
         );
         let own = |part: &str| format!("{name}.mixer.{part}");
         let over_root = |gain: f64, inputs: usize| gain / (inputs as f64).sqrt();

@@ -122,7 +122,10 @@ impl Pictures {
             (Sides::Shortest(side), _) => ([side; 2], false, None),
         };
         let [height, width] = crop.or(kept).ok_or_else(|| {
-            error!(Unsupported, "pictures are not cropped, so they have no common size")
+            error!(
+                Unsupported,
+                "the preprocessor does not crop, so pictures would have no common size"
+            )
         })?;
         ensure!(
             height <= resized[0] && width <= resized[1],

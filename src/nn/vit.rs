@@ -85,7 +85,7 @@ impl Options {
         let (width, heads) =
             (config.size("hidden_size", 768)?, config.size("num_attention_heads", 12)?);
         expect_multiple(("hidden_size", width), ("num_attention_heads", heads))?;
-        check_head_size(width / heads).within("hidden_size over num_attention_heads")?;
+        check_head_size(width / heads).within("hidden_size / num_attention_heads")?;
         let (image, patch) = (
             config.sides("image_size", 224)?,
             config.sides("patch_size", if is_dino { 14 } else { 16 })?,
@@ -93,7 +93,7 @@ impl Options {
         ensure!(
             image[0] >= patch[0] && image[1] >= patch[1],
             Format,
-            "image_size is {image:?}, which does not hold one patch of {patch:?}"
+            "image_size is {image:?}, which is smaller than one patch of {patch:?}"
         );
         let is_gated = is_dino && config.flag("use_swiglu_ffn", false)?;
         let inner = match is_dino {

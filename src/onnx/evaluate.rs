@@ -45,7 +45,8 @@ impl Builder {
         self.known(node, MAX_DEPTH)?.map(|known| known.to_vec()).ok_or_else(|| {
             error!(
                 Unsupported,
-                "the result's shape depends on {name}, which is computed from data; only constants, sizes and inputs of up to {MAX_DECIDING_ELEMENTS} elements can decide a shape"
+                "the result's shape depends on {name}, which is computed from data; only \
+                 constants, sizes and inputs of up to {MAX_DECIDING_ELEMENTS} elements can determine a shape"
             )
         })
     }

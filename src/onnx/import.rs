@@ -46,7 +46,7 @@ pub fn import_bytes(file: &[u8], device: DeviceKind) -> Result<Imported> {
     ensure!(
         len as u64 <= MAX_FILE_BYTES,
         Unsupported,
-        "there are more than {MAX_FILE_BYTES} bytes"
+        "the model has more than {MAX_FILE_BYTES} bytes"
     );
     reserve(&mut copy, len)?;
     copy.extend_from_slice(file);

@@ -148,7 +148,7 @@ impl Builder {
         ensure!(
             named == given && named <= rank,
             Format,
-            "{given} values meet {named} axes of {rank}"
+            "there are {given} values for {named} axes, expected one per axis and at most {rank} axes"
         );
         let (mut all, mut seen) = (vec![Count::Fixed(default); rank], Vec::new());
         for (&axis, &value) in axes.iter().zip(values) {

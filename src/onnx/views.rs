@@ -102,7 +102,12 @@ impl Builder {
 
     pub fn swap_last_axes(&self, x: NodeId) -> Result<NodeId> {
         let rank = self.rank(x);
-        ensure!(rank >= 2, Format, "the shape {} is not that of matrices", self.shape(x));
+        ensure!(
+            rank >= 2,
+            Format,
+            "the input has shape {}, expected at least 2 axes",
+            self.shape(x)
+        );
         self.move_axis(x, rank - 2, rank - 1)
     }
 

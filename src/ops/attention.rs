@@ -112,7 +112,7 @@ pub fn check_settings(heads: usize, key_heads: usize, scale: f64, dropout: f64) 
     ensure!(
         heads > 0 && key_heads > 0 && heads.is_multiple_of(key_heads),
         Shape,
-        "there are {heads} query heads and {key_heads} key heads, expected a positive multiple of them"
+        "there are {heads} query heads, expected a positive multiple of the {key_heads} key heads"
     );
     ensure!(
         scale.is_finite() && scale >= 0.0,
@@ -126,7 +126,7 @@ pub fn check_window(window: usize, causal: bool) -> Result {
     ensure!(
         window == 0 || causal,
         Argument,
-        "window is {window}, but only causal attention has one"
+        "window is {window}, but only causal attention supports a window"
     );
     Ok(())
 }

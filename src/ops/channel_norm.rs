@@ -96,7 +96,7 @@ impl Op for ChannelNorm {
             ensure!(
                 running.is_some() || self.statistics != Statistics::Running,
                 Argument,
-                "{name} is NULL, but only training does without it"
+                "{name} is NULL, which is only allowed in training"
             );
             expect_per_channel(name, running, &self.x)?;
         }

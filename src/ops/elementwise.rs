@@ -310,7 +310,7 @@ impl Op for Where {
         let shape = a.broadcast(b).and_then(|both| both.broadcast(condition)).ok_or_else(|| {
             error!(
                 Shape,
-                "condition has shape {condition}, a {a} and b {b}, which do not broadcast"
+                "condition, a and b have shapes {condition}, {a} and {b}, which do not broadcast"
             )
         })?;
         expect_shape("out", out, &shape)
@@ -363,8 +363,9 @@ fn check_broadcast(a: &View, b: &View, out: &View) -> Result {
         return expect_shape("out", out, a);
     }
     let shape = a.broadcast(b);
-    let shape =
-        shape.ok_or_else(|| error!(Shape, "a has shape {a} and b {b}, which do not broadcast"))?;
+    let shape = shape.ok_or_else(|| {
+        error!(Shape, "a has shape {a} and b has shape {b}, which do not broadcast")
+    })?;
     expect_shape("out", out, &shape)
 }
 

@@ -53,7 +53,7 @@ pub fn expect_accepted(
     op: impl std::fmt::Display,
     accepted: bool,
 ) -> Result {
-    ensure!(accepted, Dtype, "{name} has dtype {}, which {op} does not take", view.dtype());
+    ensure!(accepted, Dtype, "{name} has dtype {}, which {op} does not support", view.dtype());
     Ok(())
 }
 

@@ -178,7 +178,7 @@ fn check_encoder(
         ensure!(
             length <= rows,
             Shape,
-            "there are {length} tokens in a row, but {table_name} has {rows} positions"
+            "there are {length} tokens per sequence, but {table_name} has {rows} positions"
         );
     }
     Ok(())

@@ -117,12 +117,12 @@ impl Op for Gemm {
         ensure!(
             a.width() == depth,
             Shape,
-            "a has shape {a} and b {b}: {} columns meet {depth} rows",
+            "a has shape {a} and b has shape {b}: the inner sizes {} and {depth} differ",
             a.width()
         );
         let batch = a.without_last(2).broadcast(&b.without_last(2));
         let mut shape = batch.ok_or_else(|| {
-            error!(Shape, "a has shape {a} and b {b}, whose batches do not broadcast")
+            error!(Shape, "a has shape {a} and b has shape {b}, whose batch axes do not broadcast")
         })?;
         shape.push(a[a.len() - 2]);
         shape.push(b.width());
@@ -273,7 +273,7 @@ fn check_scales(factors: [(&str, &View); 2], scales: &[Option<View>; 2]) -> Resu
         ensure!(
             scale.is_none() || dtype == Dtype::F8E4m3,
             Argument,
-            "{name} is given for a factor of {dtype}, but only f8e4m3 is scaled"
+            "{name} is given for an operand of dtype {dtype}, but only f8e4m3 takes a scale"
         );
         expect_dtype(name, scale, Dtype::F32)?;
         expect_single(name, scale)?;

@@ -38,14 +38,18 @@ impl Pooling {
     /// Checks the geometry.
     pub fn output_shape(&self, x: &Dims) -> Result<Dims> {
         expect_images("x", x)?;
-        ensure!(x[2] > 0 && x[3] > 0, Shape, "x has shape {x}, expected some height and width");
+        ensure!(
+            x[2] > 0 && x[3] > 0,
+            Shape,
+            "x has shape {x}, expected a height and width of at least 1"
+        );
         let window = self.window_on(x);
         let shape = slid_shape("x", x, &window, self.rounds_up)?;
         for Slide { kernel, padding, .. } in window {
             ensure!(
                 padding < kernel,
                 Argument,
-                "the padding is {padding}, expected less than the kernel's {kernel}"
+                "the padding is {padding}, expected less than the kernel size of {kernel}"
             );
         }
         Ok(shape)
@@ -94,7 +98,7 @@ impl Op for PoolBackward {
         ensure!(
             self.x.is_some() || self.pooling.op != PoolOp::Max,
             Argument,
-            "x is NULL, but a maximum's gradient needs it"
+            "x is NULL, but the gradient of max pooling needs it"
         );
         expect_like("x", &self.x, &self.dx)?;
         expect_dtype("dy", &self.dy, self.dx.dtype())?;

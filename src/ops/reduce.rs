@@ -63,7 +63,11 @@ impl Op for Reduce {
             x.shape()
         );
         let adds = *op == ReduceOp::Sum && out.dtype().is_float();
-        ensure!(self.mode == WriteMode::Overwrite || adds, Argument, "{op} cannot accumulate");
+        ensure!(
+            self.mode == WriteMode::Overwrite || adds,
+            Argument,
+            "{op} cannot accumulate into out; only a floating-point sum can"
+        );
         Ok(())
     }
 
@@ -82,7 +86,11 @@ fn expect_total(out: &View, x: &View) -> Result {
         Dtype::I32 => terms.computed() == Dtype::I32,
         _ => total == terms && terms.is_number(),
     };
-    ensure!(allowed, Dtype, "out has dtype {total}, expected a number as wide as the {terms} of x");
+    ensure!(
+        allowed,
+        Dtype,
+        "out has dtype {total}, expected a numeric dtype at least as wide as x's {terms}"
+    );
     Ok(())
 }
 

@@ -115,7 +115,7 @@ pub fn expect_steps(name: &str, view: &View) -> Result {
     ensure!(
         shape.len() == 4 && shape[3] > 0,
         Shape,
-        "{name} has shape {shape}, expected [batch, length, heads, channels] with some channels"
+        "{name} has shape {shape}, expected [batch, length, heads, channels] with at least one channel"
     );
     check_heads(shape[2])
 }

@@ -317,7 +317,7 @@ impl Op for SampleCategorical {
         ensure!(
             dtype.integer_range().is_some_and(|(_, most)| count as i128 <= most + 1),
             Dtype,
-            "actions has dtype {dtype}, which cannot number {count} actions"
+            "actions has dtype {dtype}, which is too narrow for {count} actions"
         );
         expect_per_row("log_probabilities", &self.log_probabilities, x)
     }

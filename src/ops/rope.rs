@@ -43,19 +43,22 @@ impl Rotation {
         ensure!(
             short == 0.0 && long == 0.0 || 0.0 < short && short < long && long.is_finite(),
             Argument,
-            "short_wavelength is {short} and long_wavelength {long}, expected both 0, or both positive and in that order"
+            "short_wavelength is {short} and long_wavelength is {long}, expected both 0, or \
+             0 < short_wavelength < long_wavelength"
         );
         let [start, end] = self.ramp;
         ensure!(
             self.ramp == [0.0; 2] || 0.0 <= start && start < end && end.is_finite() && long == 0.0,
             Argument,
-            "ramp_start is {start} and ramp_end {end}, expected both 0, or without wavelengths two pairs in that order"
+            "ramp_start is {start} and ramp_end is {end}, expected both 0, or 0 <= \
+             ramp_start < ramp_end with no wavelengths set"
         );
         let channels = self.turned(head_size);
         ensure!(
             channels.is_multiple_of(2) && channels <= head_size,
             Shape,
-            "{channels} channels are to turn, expected an even number up to the head's {head_size}"
+            "{channels} channels are to be rotated, expected an even number up to the head \
+             size of {head_size}"
         );
         Ok(())
     }

@@ -321,7 +321,8 @@ impl State {
         ensure!(
             self.settings.method != Method::Lbfgs,
             Unsupported,
-            "L-BFGS needs an objective to search along, not one gradient"
+            "L-BFGS must evaluate the loss for its line search, so it cannot step from one \
+             gradient; use px_optimizer_minimize"
         );
         if gradient.scaled.is_none() {
             self.settle()?;
@@ -345,7 +346,8 @@ impl State {
                     .trained(progress.steps)
                     .all(|(range, _)| range.len() == values.count()),
             State,
-            "the optimizer has state for a model, so the parameters must be its flat vector"
+            "the optimizer has state for a model, so the parameters must be that model's \
+             flat parameter vector"
         );
         let (gradient_norm, position) = (moments.gradient_norm.view(), moments.position.view());
         let given = |range: Range<usize>| {

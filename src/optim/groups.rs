@@ -109,7 +109,7 @@ impl State {
         ensure!(
             self.settings.method != Method::Lbfgs,
             Unsupported,
-            "L-BFGS finds its steps by a line search, so it takes no groups"
+            "L-BFGS uses a line search, so it does not support parameter groups"
         );
         let Groups { list, spans } = &mut self.groups;
         list.retain(|own| own.pattern != group.pattern);

@@ -126,7 +126,11 @@ impl Optimizer {
     /// For calls that a fit must not be interrupted by.
     pub fn change<R>(&self, work: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         self.state.take(|state| {
-            ensure!(state.fit.strong_count() == 0, Busy, "the optimizer is in a fit");
+            ensure!(
+                state.fit.strong_count() == 0,
+                Busy,
+                "the optimizer is in use by a running fit"
+            );
             work(state)
         })
     }
@@ -248,12 +252,12 @@ impl State {
         ensure!(
             fits && progress.history.fits(self.settings.history_size),
             Format,
-            "the optimizer's progress does not fit its settings"
+            "the optimizer's saved progress does not match its settings"
         );
         ensure!(
             extent.is_none_or(|extent| extent.dtype.is_float()),
             Format,
-            "the optimizer's state is not for floats"
+            "the optimizer's saved state is not floating-point"
         );
         let set = groups.into_iter().try_for_each(|group| self.set_group(group));
         set.map_err(|error| error.with_kind(ErrorKind::Format))?;

@@ -92,7 +92,7 @@ impl Settings {
             ensure!(
                 !is_set || self.method != Method::Lbfgs,
                 Argument,
-                "{name} is set, but L-BFGS finds its steps by a line search"
+                "{name} is set, but does not apply to L-BFGS, which uses a line search"
             );
         }
         Ok(())

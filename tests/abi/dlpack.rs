@@ -98,7 +98,7 @@ fn a_refused_import_stays_with_the_caller() {
     let (device, deletions) = (Device::open(), AtomicUsize::new(0));
     let (good, out) = (offered(&deletions), &mut MaybeUninit::uninit());
     for (mut source, status, word) in [
-        (Managed { version: [2, 0], ..good }, PX_ERROR_UNSUPPORTED, "DLPack 2.0"),
+        (Managed { version: [2, 0], ..good }, PX_ERROR_UNSUPPORTED, "DLPack version 2.0"),
         (Managed { place: [8, 0], ..good }, PX_ERROR_UNSUPPORTED, "device type 8"),
         (Managed { place: [2, 99], ..good }, PX_ERROR_WRONG_DEVICE, "cuda:99"),
         (Managed { place: [10, -1], ..good }, PX_ERROR_WRONG_DEVICE, "hip:-1"),

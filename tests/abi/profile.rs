@@ -76,7 +76,7 @@ fn calls_of_one_op_and_shape_share_a_row_and_each_is_an_event() {
 fn a_device_has_one_profile_at_a_time() {
     let device = Device::open();
     let stop = || px_profile_stop(device.handle, Some(&mut MaybeUninit::uninit()));
-    refused(stop(), PX_ERROR_STATE, &["no profile"]);
+    refused(stop(), PX_ERROR_STATE, &["profiling has not been started"]);
     let profile = profiled(&device, || {
         refused(px_profile_start(device.handle), PX_ERROR_STATE, &["already"]);
         refused(px_profile_stop(device.handle, None), PX_ERROR_ARGUMENT, &["out"]);

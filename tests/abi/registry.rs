@@ -231,7 +231,7 @@ fn a_callback_borrows_its_handles_and_passes_failures_on() {
         // The op lives on until this call is over.
         ok(unregister(c"test.misbehave"));
         assert_eq!(RELEASES.load(SeqCst), 0);
-        refused(px_device_free(device), PX_ERROR_HANDLE, &["lent"]);
+        refused(px_device_free(device), PX_ERROR_HANDLE, &["owned by the library"]);
         px_buffer_free(input.buffer)
     }
     let device = Device::cpu();
@@ -240,7 +240,7 @@ fn a_callback_borrows_its_handles_and_passes_failures_on() {
     refused(
         call(&device, c"test.misbehave", &[x.raw], &out),
         PX_ERROR_CALLBACK,
-        &["forward callback", "px_buffer_free", "lent"],
+        &["forward callback", "px_buffer_free", "owned by the library"],
     );
     refused(px_buffer_data(KEPT.load(SeqCst) as _, None, None), PX_ERROR_HANDLE, &["freed"]);
     assert_eq!((x.reals(), RELEASES.load(SeqCst)), (vec![1.0], 1));

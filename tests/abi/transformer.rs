@@ -40,7 +40,12 @@ fn attention() {
             (0, (F16, &[2, 3, 32]), PX_ERROR_SHAPE, "expected [batch, length, heads, channels]"),
             (0, (F16, &[2, 3, 4, 257]), PX_ERROR_SHAPE, "257 channels"),
             (0, (F16, &[2, 3, 4, 0]), PX_ERROR_SHAPE, "0 channels"),
-            (0, (F16, &[2, 3, 3, 8]), PX_ERROR_SHAPE, "3 query heads and 2 key heads"),
+            (
+                0,
+                (F16, &[2, 3, 3, 8]),
+                PX_ERROR_SHAPE,
+                "3 query heads, expected a positive multiple of the 2",
+            ),
             (0, (F16, &[2, 3, 0, 8]), PX_ERROR_SHAPE, "0 query heads"),
             (1, (F16, &[1, 5, 2, 8]), PX_ERROR_SHAPE, "k has shape [1, 5, 2, 8]"),
             (1, (F16, &[2, 5, 2, 4]), PX_ERROR_SHAPE, "k has shape [2, 5, 2, 4]"),
@@ -157,8 +162,13 @@ fn linear_with_scales() {
             px_linear(device, x, weight, None, x_scale, weight_scale, 0, out, None)
         },
         &[
-            (0, (F16, x), PX_ERROR_ARGUMENT, "x_scale is given for a factor of f16"),
-            (1, (F16, weight), PX_ERROR_ARGUMENT, "weight_scale is given for a factor of f16"),
+            (0, (F16, x), PX_ERROR_ARGUMENT, "x_scale is given for an operand of dtype f16"),
+            (
+                1,
+                (F16, weight),
+                PX_ERROR_ARGUMENT,
+                "weight_scale is given for an operand of dtype f16",
+            ),
             (2, (F64, &[]), PX_ERROR_DTYPE, "x_scale has dtype f64"),
             (3, (F32, &[3]), PX_ERROR_SHAPE, "weight_scale has shape [3]"),
             (4, (F8, out), PX_ERROR_DTYPE, "out has dtype f8e4m3"),

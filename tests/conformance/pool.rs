@@ -152,7 +152,7 @@ fn padding_never_wins_and_is_less_than_the_kernel() {
         ok(padded(1).forward(case, &x, &out));
         assert_eq!(out.reals(), [-1.0; 3]);
         let status = padded(3).forward(case, &x, &case.output_of(case.dtype, &[1, 1, 1, 7]));
-        refused(status, PX_ERROR_ARGUMENT, &["padding is 3", "kernel's 3"]);
+        refused(status, PX_ERROR_ARGUMENT, &["padding is 3", "kernel size of 3"]);
     });
 }
 

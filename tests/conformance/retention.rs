@@ -309,7 +309,7 @@ fn bad_decays_and_states() {
         refused(run(&problem, None), PX_ERROR_ARGUMENT, &[&format!("decay of head 1 is {decay}")]);
     }
     problem.reference.decays = vec![0.5];
-    refused(run(&problem, None), PX_ERROR_ARGUMENT, &["decay_count is 1", "2 heads"]);
+    refused(run(&problem, None), PX_ERROR_ARGUMENT, &["decay_count is 1", "heads (2)"]);
     let many = case.random(F32, &[1, 1, 65, 1], Packed);
     let operands = [many.arg(), many.arg(), many.arg(), None, y.arg(), None];
     refused(problem.forward(operands), PX_ERROR_SHAPE, &["65 heads"]);

@@ -156,7 +156,7 @@ void nodes_take_operators_and_indices(const px::Device &device) {
            model.describe().find("[batch, 5]") != std::string::npos);
     EXPECT(model.read_parameter("head.weight").read<float>() ==
            model.parameters("head.weight").read<float>());
-    EXPECT(is_refused(PX_ERROR_SHAPE, "[batch, 3] and b [batch, 2]", [&] { row + odd; }));
+    EXPECT(is_refused(PX_ERROR_SHAPE, "[batch, 3] and b has shape [batch, 2]", [&] { row + odd; }));
     px::Model other(device);
     EXPECT(is_refused(PX_ERROR_ARGUMENT, "same model", [&] { row + other.input({3}); }));
 }

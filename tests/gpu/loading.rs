@@ -75,10 +75,10 @@ fn blas_library_of_another_version(gpu: &Vendor) {
         inject("older-blas");
         expect_advice_to_install(gpu, "cuBLAS is for CUDA 11", 2);
         inject("newer-blas");
-        expect_advice_to_install(gpu, "cuBLAS is for CUDA 13 and the driver for 12", 2);
+        expect_advice_to_install(gpu, "cuBLAS is for CUDA 13, but the driver is for CUDA 12", 2);
     } else {
         install_from(gpu.blas, "libother_rocm.so");
-        expect_advice_to_install(gpu, "ROCm 7 and the runtime of 6", 2);
+        expect_advice_to_install(gpu, "ROCm 7, but the runtime is from ROCm 6", 2);
     }
 }
 
@@ -87,7 +87,7 @@ fn blas_library_of_another_version(gpu: &Vendor) {
 fn nvrtc_newer_than_the_driver() {
     run_alone(&crate::vendor::CUDA, |gpu| {
         inject("newer-compiler");
-        expect_advice_to_install(gpu, "NVRTC is for CUDA 13 and the driver for 12", 2);
+        expect_advice_to_install(gpu, "NVRTC is for CUDA 13, but the driver is for CUDA 12", 2);
     });
 }
 

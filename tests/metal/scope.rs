@@ -50,7 +50,7 @@ fn a_grid_that_does_not_fit_leaves_its_output() {
     let (cells, start) = (Some(&cells), view(out.buffer, I32, &[4]));
     ok(px_fill(device.handle, px_scalar_i64(9), Some(&start)));
     let status = px_field_solve(device.handle, cells, None, cells, 1, 1, 1, Some(&out), None);
-    refused(status, PX_ERROR_OUT_OF_MEMORY, &["does not fit"]);
+    refused(status, PX_ERROR_OUT_OF_MEMORY, &["too large for the device"]);
     assert_eq!(read_reals(&start), [9.0; 4]);
     ok(px_buffer_free(out.buffer));
 }
@@ -60,9 +60,12 @@ fn the_rest_is_unsupported() {
     let device = open();
     let unsupported = |status, word| refused(status, PX_ERROR_UNSUPPORTED, &[word]);
     let (x, wide) = (device.random(F32, &[4], Packed), device.poisoned(F64, &[4], Packed));
-    unsupported(px_unary(device.handle, PX_UNARY_EXP, x.arg(), x.arg()), "only copies");
+    unsupported(px_unary(device.handle, PX_UNARY_EXP, x.arg(), x.arg()), "supports only copy");
     unsupported(px_copy(x.arg(), wide.arg()), "cast");
-    unsupported(px_buffer_data(x.raw.buffer, Some(&mut MaybeUninit::uninit()), None), "no address");
+    unsupported(
+        px_buffer_data(x.raw.buffer, Some(&mut MaybeUninit::uninit()), None),
+        "cannot be accessed by pointer",
+    );
     let (data, mut out) = ([0u8; 64], MaybeUninit::uninit());
     unsupported(px_buffer_alloc(device.handle, PX_MEMORY_PINNED, 64, Some(&mut out)), "pinned");
     let (kind, data) = (PX_MEMORY_DEVICE, data.as_ptr().cast());
@@ -70,5 +73,5 @@ fn the_rest_is_unsupported() {
     let status = unsafe {
         px_buffer_wrap(device.handle, kind, data, 64, 0, None, null_mut(), Some(&mut out))
     };
-    unsupported(status, "no address");
+    unsupported(status, "cannot be accessed by pointer");
 }

@@ -94,7 +94,7 @@ fn what_is_not_an_array_of_numbers() {
     }
     let file = npy("'<f4'", false, "(2,)", &[0; 8]);
     (0..file.len()).for_each(|len| expect_damage(&device, &file[..len], &["truncated"]));
-    expect_damage(&device, &[&file[..], &[0]].concat(), &["goes on"]);
+    expect_damage(&device, &[&file[..], &[0]].concat(), &["has more data"]);
     expect_damage(&device, &npy("'<f4'", false, "(-1,)", &[]), &["damaged"]);
     expect_damage(&device, &npy("'<f8'", false, "(4294967296, 4294967296)", &[]), &["truncated"]);
     expect_damage(&device, b"PK\x03\x04.....", &["NPZ"]);

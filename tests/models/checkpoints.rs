@@ -216,7 +216,11 @@ fn a_failed_save_keeps_the_old_file() {
     let old = saved_bytes(&device, PX_OPTIMIZER_ADAM, &path);
     let (model, (_, unrelated)) =
         (Network::varied().build(&device, F32, 0), trained(&device, F32, PX_OPTIMIZER_ADAM));
-    refused(model.save(Some(&unrelated), &path), PX_ERROR_STATE, &["other parameters"]);
+    refused(
+        model.save(Some(&unrelated), &path),
+        PX_ERROR_STATE,
+        &["does not match this model's parameters"],
+    );
     refused(
         model.save(Some(&Optimizer::new(&other, PX_OPTIMIZER_ADAM)), &path),
         PX_ERROR_WRONG_DEVICE,

@@ -80,7 +80,7 @@ fn what_cannot_be_fed_is_refused() {
             &device.poisoned(F32, &[rows, 5, 4], Packed),
         )
     };
-    refused(feed(&sequences(Some(0)), 1), PX_ERROR_UNSUPPORTED, &["node 5", "later positions"]);
+    refused(feed(&sequences(Some(0)), 1), PX_ERROR_UNSUPPORTED, &["node 5", "not causal"]);
     ok(feed(&model, 2));
     refused(feed(&model, 3), PX_ERROR_STATE, &["batch size"]);
     assert_eq!(produced(|out| px_state_length(state.0, out)), 5);
@@ -89,7 +89,7 @@ fn what_cannot_be_fed_is_refused() {
     refused(
         state.try_feed(&dense, &x, &dense.outputs(&device, 1)[0]),
         PX_ERROR_UNSUPPORTED,
-        &["no input of tokens or sequences"],
+        &["no token or sequence input"],
     );
     refused(
         px_state_create(device.handle, -1, Some(&mut MaybeUninit::uninit())),

@@ -96,7 +96,7 @@ fn damaged_idx_is_refused() {
     }
     (0..packed.len()).for_each(|len| expect_damage(&device, &packed[..len], &["truncated"]));
     for (bytes, word) in [
-        ([&file[..], &[0]].concat(), "goes on"),
+        ([&file[..], &[0]].concat(), "has more data"),
         (idx(0x0A, &[1], &[1]), "0x0a"),
         (idx(8, &[1; 9], &[1]), "rank"),
         (idx(8, &[u32::MAX], &[1]), "too short"),

@@ -258,7 +258,7 @@ fn a_callback_can_read_the_model_but_not_change_it() {
                 &|| px_optimizer_reset(optimizer.0),
                 &|| px_optimizer_end_epoch(optimizer.0),
             ];
-            changes.iter().for_each(|change| refused(change(), PX_ERROR_BUSY, &["in a fit"]));
+            changes.iter().for_each(|change| refused(change(), PX_ERROR_BUSY, &["a running fit"]));
             PX_OK
         });
         quiet.fit(&idle, &data, options);

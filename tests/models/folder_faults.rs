@@ -48,7 +48,12 @@ fn missing_misshapen_and_left_over_weights() {
         (up, zeros(Stored::F32, &[96]), PX_ERROR_FORMAT, "[12, 8]"),
         (up, zeros(Stored::I8, &[12, 8]), PX_ERROR_UNSUPPORTED, "quantized"),
         (up, zeros(Stored::F8_E4M3, &[12, 8]), PX_ERROR_UNSUPPORTED, "quantized"),
-        ("model.layers.1.mlp.up_proj.bias", zeros(Stored::F32, &[12]), PX_ERROR_FORMAT, "no place"),
+        (
+            "model.layers.1.mlp.up_proj.bias",
+            zeros(Stored::F32, &[12]),
+            PX_ERROR_FORMAT,
+            "not part of",
+        ),
     ] {
         let folder =
             with_weights("llama-linear", |entries| drop(entries.insert(name.into(), tensor)));

@@ -240,6 +240,6 @@ fn models_that_cannot_generate() {
         let x = model.embedding(None, tokens, [2, 2]);
         let mask = if is_masked { tokens } else { PX_NO_NODE };
         model.attention([x, x, x, mask], [1, 1], attending(causal));
-        bad(&model, "is masked, or looks at later positions");
+        bad(&model, "is masked, or is not causal");
     }
 }

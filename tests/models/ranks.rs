@@ -290,7 +290,7 @@ fn a_failed_transfer_applies_nothing_and_is_final() {
             refused(
                 model.try_step(&optimizer, &data, None),
                 PX_ERROR_STATE,
-                &["out of step", "PX_ERROR_IO"],
+                &["out of sync", "PX_ERROR_IO"],
             );
             let (saved, its_optimizer) = Model::load(device, file.path());
             assert_eq!(saved.weights(), model.weights());

@@ -344,7 +344,7 @@ fn bad_inputs_are_refused() {
     let (state, inputs) = (State::new(&device, 0), views(&inputs));
     // SAFETY: arrays with their counts.
     let fed = unsafe { px_model_feed(model.0, state.0, inputs.as_ptr(), 2, &out.raw, 1) };
-    refused(fed, PX_ERROR_UNSUPPORTED, &["rnn", "in pieces"]);
+    refused(fed, PX_ERROR_UNSUPPORTED, &["rnn", "incrementally"]);
 }
 
 #[test]
@@ -359,7 +359,7 @@ fn bad_layers_are_refused() {
     refused(lstm(x, 0, stacked(1)), PX_ERROR_ARGUMENT, &["hidden is 0"]);
     refused(lstm(x, i64::MAX, stacked(1)), PX_ERROR_SHAPE, &["overflows"]);
     refused(lstm(x, 2, stacked(0)), PX_ERROR_ARGUMENT, &["layers is 0"]);
-    refused(lstm(x, 2, ragged(flat)), PX_ERROR_DTYPE, &["lengths holds f32"]);
+    refused(lstm(x, 2, ragged(flat)), PX_ERROR_DTYPE, &["lengths has dtype f32"]);
     refused(lstm(x, 2, ragged(tokens)), PX_ERROR_SHAPE, &["lengths has shape"]);
     refused(
         lstm(x, 2, px_recurrent_options { dropout: 1.5, ..stacked(1) }),

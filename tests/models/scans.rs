@@ -302,12 +302,12 @@ fn a_refused_block_leaves_the_model_as_it_was() {
     let (mamba, rwkv) = (defaults(px_mamba_options_init), defaults(px_rwkv_options_init));
     for (options, status, word) in [
         (px_mamba_options { states: 0, ..mamba }, PX_ERROR_ARGUMENT, "states is 0"),
-        (px_mamba_options { states: 257, ..mamba }, PX_ERROR_SHAPE, "257 states"),
-        (px_mamba_options { kernel: 257, ..mamba }, PX_ERROR_SHAPE, "257 taps"),
+        (px_mamba_options { states: 257, ..mamba }, PX_ERROR_SHAPE, "state size is 257"),
+        (px_mamba_options { kernel: 257, ..mamba }, PX_ERROR_SHAPE, "kernel size is 257"),
         (px_mamba_options { step_rank: -1, ..mamba }, PX_ERROR_ARGUMENT, "step_rank is -1"),
         (px_mamba_options { inner_channels: i64::MAX, ..mamba }, PX_ERROR_SHAPE, "overflow"),
-        (px_mamba_options { min_step: 0.0, ..mamba }, PX_ERROR_ARGUMENT, "steps"),
-        (px_mamba_options { max_step: f64::NAN, ..mamba }, PX_ERROR_ARGUMENT, "steps"),
+        (px_mamba_options { min_step: 0.0, ..mamba }, PX_ERROR_ARGUMENT, "min_step is 0"),
+        (px_mamba_options { max_step: f64::NAN, ..mamba }, PX_ERROR_ARGUMENT, "max_step is NaN"),
         (px_mamba_options { eps: -1.0, ..mamba }, PX_ERROR_ARGUMENT, "eps"),
     ] {
         refused(try_mamba(&model, x, options, None), status, &[word]);

@@ -95,7 +95,7 @@ fn another_thread_predicts_and_saves_during_a_fit() {
             let inputs = network.inputs(&device, F32, 13);
             for _ in 0..5 {
                 assert!(model.predict(&device, &inputs).iter().all(|value| value.is_finite()));
-                refused(model.freeze(None, 1), PX_ERROR_BUSY, &["in a fit"]);
+                refused(model.freeze(None, 1), PX_ERROR_BUSY, &["a running fit"]);
                 ok(model.save(Some(&optimizer), &path));
             }
         });

@@ -256,12 +256,20 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     let attend = |inputs, heads| model.try_attention(inputs, heads, attending(0), None);
     let rope = |heads| model.try_rope(x, heads, defaults(px_rope_options_init), None);
     refused(px_model_tokens(model.0, 0, None), PX_ERROR_ARGUMENT, &["max_length is 0"]);
-    refused(model.try_embedding(None, x, [3, 2], None), PX_ERROR_DTYPE, &["expected integers"]);
+    refused(
+        model.try_embedding(None, x, [3, 2], None),
+        PX_ERROR_DTYPE,
+        &["expected an integer dtype"],
+    );
     refused(model.try_embedding(None, tokens, [-1, 2], None), PX_ERROR_ARGUMENT, &["vocabulary"]);
     let same_name = model.try_embedding(Some(c"table"), tokens, [3, 2], None);
     refused(same_name, PX_ERROR_ARGUMENT, &["table.weight"]);
     refused(model.try_tied(x, c"table.weight", None), PX_ERROR_NOT_FOUND, &["table.weight"]);
-    refused(px_model_logsumexp(model.0, tokens, None), PX_ERROR_DTYPE, &["expected floats"]);
+    refused(
+        px_model_logsumexp(model.0, tokens, None),
+        PX_ERROR_DTYPE,
+        &["expected a floating-point dtype"],
+    );
     refused(px_model_swiglu(model.0, x, y, None), PX_ERROR_SHAPE, &["[batch, 5, 4]"]);
     refused(rope(4), PX_ERROR_SHAPE, &["4 heads"]);
     refused(rope(2), PX_ERROR_SHAPE, &["3 channels"]);
@@ -269,7 +277,7 @@ fn a_refused_layer_leaves_the_model_as_it_was() {
     refused(attend([x, y, y, NONE], [1, 1]), PX_ERROR_SHAPE, &["k has shape"]);
     refused(attend([x, x, NONE, NONE], [1, 1]), PX_ERROR_ARGUMENT, &["does not exist"]);
     refused(attend([x, x, x, deep], [1, 1]), PX_ERROR_SHAPE, &["key_mask"]);
-    refused(attend([x, x, x, y], [1, 1]), PX_ERROR_DTYPE, &["expected integers"]);
+    refused(attend([x, x, x, y], [1, 1]), PX_ERROR_DTYPE, &["expected an integer dtype"]);
     assert_eq!(model.embedding(None, tokens, [3, 2]), y + 2);
     refused(model.try_tied(x, c"table.weight", None), PX_ERROR_SHAPE, &["[3, 2]"]);
     assert_eq!(model.names(), ["table.weight"]);

@@ -95,7 +95,7 @@ def test_fused_layers_are_found(exported):
 def test_every_method_explains_it(exported, method):
     name, _, _, model, inputs = exported
     if method == "grad_cam" and name.startswith(("lstm", "gru")):
-        with pytest.raises(px.errors.UnsupportedError, match="give a feature_map"):
+        with pytest.raises(px.errors.UnsupportedError, match="set feature_map"):
             model.explain(inputs, method=method)
         return
     options = {"steps": 1, "removal_steps": 1, "patch": -(-max(inputs[0].shape[1:]) // 2)}

@@ -138,7 +138,7 @@ def test_every_resnet_has_the_parameters_that_timm_gives_it(tmp_path):
 
     with pytest.raises(NotImplementedError) as refusal:
         load("unknown")
-    for name in str(refusal.value).partition("there are ")[2].split(", "):
+    for name in str(refusal.value).partition("supported: ")[2].split(", "):
         with torch.device("meta"):
             state = timm.create_model(name).state_dict()
         expected = {key: own.shape for key, own in state.items() if own.is_floating_point()}

@@ -156,9 +156,9 @@ def test_a_full_context_loses_nothing(llama, device):
     state, prompt = px.State(10, device=device), tokens(7, 0)
     reply = llama.generate(prompt, 99, state=state, **PLAIN)
     assert (len(reply.tokens), reply.stop_reason, state.length()) == (4, "context", 11)
-    with pytest.raises(errors.ShapeError, match="11 tokens, past the state's max_length of 10"):
+    with pytest.raises(errors.ShapeError, match="11 tokens, more .* state's max_length of 10"):
         llama.generate(prompt + reply.tokens, 1, state=state)
-    with pytest.raises(errors.ShapeError, match="past the model's context of 320"):
+    with pytest.raises(errors.ShapeError, match="more than the model's context of 320"):
         llama.generate(tokens(321, 1), 1, state=state)
     assert state.length() == 11
     assert expect_fresh(llama, state, prompt).reused_token_count == 6
@@ -308,7 +308,7 @@ def test_the_text_of_a_reply(device, tmp_path, style):
         )
         assert (begun + reply.text, reply.stop_reason) == (text.split("\n")[0], "string")
         assert tokenizer.decode(ids[:cut] + reply.tokens).endswith("\nUser:")
-    with pytest.raises(errors.ArgumentError, match="need the option tokenizer"):
+    with pytest.raises(errors.ArgumentError, match="needs the option tokenizer"):
         model.generate(ids, 1, stop_strings=["a"])
 
 

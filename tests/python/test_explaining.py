@@ -309,12 +309,12 @@ def test_conditions_split_what_passes_through_a_layer(device, images, method):
     at_layer = through({}, nodes=[first]) * np.array([1, 0, 1])[:, None, None]
     assert_allclose(through({first: [2, 0]}, nodes=[first]), at_layer, atol=1e-12)
     for conditions, words in [
-        ({first: [3]}, "channel 3 of 3"),
-        ({first: [-1]}, "channel -1"),
+        ({first: [3]}, "channel is 3, out of range for 3"),
+        ({first: [-1]}, "channel is -1"),
         ({first: []}, "no channel"),
         ({first: [0], beside: [0]}, "lies on no path"),
         ({px.Node(999): [0]}, "node 999"),
-        ({px.Node(1): [0]}, "depend on the inputs"),
+        ({px.Node(1): [0]}, "depends on the inputs"),
     ]:
         with pytest.raises(ArgumentError, match=words):
             through(conditions)
@@ -402,23 +402,23 @@ def test_what_does_not_fit_is_refused(device, images, classifier):
         (ArgumentError, "steps is 0", {"method": "smooth_grad", "steps": 0}),
         (ArgumentError, "patch is -1", {"patch": -1}),
         (ArgumentError, "leave gaps", {"method": "occlusion", "patch": 2, "stride": 3}),
-        (ArgumentError, "is no input", {"method": "occlusion", "nodes": [features]}),
+        (ArgumentError, "is not an input", {"method": "occlusion", "nodes": [features]}),
         (ArgumentError, "no conditions", {"method": "occlusion", "conditions": {features: [0]}}),
         (ArgumentError, "removal_steps is 0", {"method": "most_faithful", "removal_steps": 0}),
         (ArgumentError, "gamma is -1", {"dense_gamma": -1}),
-        (ArgumentError, "beside a target", {"similar_to": np.ones((1, 3)), "target": 0}),
+        (ArgumentError, "combined with a target", {"similar_to": np.ones((1, 3)), "target": 0}),
         (ShapeError, "1 or 2 embeddings", {"similar_to": np.ones((3, 3))}),
         (ShapeError, r"samples of shape \[4\]", {"similar_to": np.ones((1, 4))}),
-        (ShapeError, "a pixel is given", {"pixel": (0, 0)}),
+        (ShapeError, "pixel is set", {"pixel": (0, 0)}),
         (ShapeError, "a baseline", {"method": "occlusion", "baselines": images[:1]}),
     ]:
         with pytest.raises(error, match=words):
             model.explain(images, **options)
-    with pytest.raises(UnsupportedError, match="give a feature_map"):
+    with pytest.raises(UnsupportedError, match="set feature_map"):
         classifier.explain([[1.0, 2.0]], method="grad_cam")
     with pytest.raises(DataError, match="not finite"):
         model.score_explanation(images, images * np.nan)
     with pytest.raises(ShapeError, match="relevance"):
         model.score_explanation(images, images[:1])
-    with pytest.raises(ArgumentError, match="is no input"):
+    with pytest.raises(ArgumentError, match="is not an input"):
         model.score_explanation(images, images, nodes=[features])

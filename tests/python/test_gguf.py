@@ -78,7 +78,7 @@ def test_the_options_of_llama_3_are_found_from_its_divisors(rng, tmp_path):
         "original_max_position_embeddings": 8192,
     }
     divisors[3] = 2
-    with pytest.raises(errors.UnsupportedError, match="in another way than Llama 3"):
+    with pytest.raises(errors.UnsupportedError, match="scaling other than Llama 3"):
         load()
 
 
@@ -115,8 +115,8 @@ UP = "blk.0.ffn_up.weight"
         ({UP: (np.zeros((512, 110), np.uint8), TYPES.Q3_K)}, {}, "Unsupported", "type is Q3_K"),
         ({UP: None}, {}, "NotFound", "ffn_up.weight.* is missing"),
         ({UP: (np.zeros((3, 256), np.float32), TYPES.F32)}, {}, "Format", r"shape \[3, 256\]"),
-        ({"extra": (np.zeros(3, np.float32), TYPES.F32)}, {}, "Format", "extra.* has no place"),
-        ({}, {"architecture": "gemma3"}, "Unsupported", "gemma3.*there are llama, qwen2"),
+        ({"extra": (np.zeros(3, np.float32), TYPES.F32)}, {}, "Format", "extra.* is not part of"),
+        ({}, {"architecture": "gemma3"}, "Unsupported", "gemma3.*expected llama, qwen2"),
         ({}, {"edit": lambda own: own.add_expert_count(8)}, "Unsupported", "expert_count is 8"),
         (
             {},
@@ -151,10 +151,10 @@ def test_a_file_that_is_cut_or_claims_huge_sizes_takes_no_memory(rng, tmp_path):
 
 
 def test_a_model_that_the_format_cannot_describe_leaves_no_file(data, tmp_path):
-    for name, message in [("gpt2", "only llama, mistral"), ("llama-linear", "another activation")]:
+    for name, message in [("gpt2", "only llama, mistral"), ("llama-linear", "other than silu")]:
         with pytest.raises(errors.UnsupportedError, match=message):
             px.Model.load_pretrained(data / name).save_gguf(tmp_path / "out.gguf")
-    with pytest.raises(errors.ArgumentError, match="300 ids, but the model only 23"):
+    with pytest.raises(errors.ArgumentError, match="300 ids, but .* vocabulary has only 23"):
         px.Model.load_pretrained(data / "qwen3").save_gguf(
             tmp_path / "out.gguf", px.Tokenizer(data / "llama")
         )
@@ -215,5 +215,5 @@ def test_a_tokenizer_that_is_absent_or_unknown_is_named(rng, tmp_path):
 
     with pytest.raises(errors.NotFoundError, match="has no tokenizer"):
         px.Tokenizer(write(tmp_path / "a.gguf", tensors(rng, "Q8_0")))
-    with pytest.raises(errors.UnsupportedError, match=r"heron.*there are gpt-2"):
+    with pytest.raises(errors.UnsupportedError, match=r"heron.*expected one of gpt-2"):
         px.Tokenizer(write(tmp_path / "b.gguf", {}, edit=edit))

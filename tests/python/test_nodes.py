@@ -80,7 +80,7 @@ def test_misuse_is_refused(model, device):
         (lambda: x[0, 0, 0, 0], errors.ShapeError, "4 indices"),
         (lambda: x[:, 3], errors.ShapeError, "index 3 is out of range"),
         (lambda: x[[0], [0]], errors.ArgumentError, "at most one"),
-        (lambda: x[x > 0], errors.DtypeError, "bool, expected integers"),
+        (lambda: x[x > 0], errors.DtypeError, "bool, expected an integer dtype"),
         (lambda: x[::0], errors.ArgumentError, "step is 0"),
         (lambda: x + foreign, errors.ArgumentError, "another model"),
     ]:
@@ -97,16 +97,17 @@ def test_misuse_is_refused(model, device):
     [
         (
             lambda m, x, y: x + y,
-            "node 2 (add): a has shape [batch, length, 8] and b [batch, 5], which do not broadcast",
+            "node 2 (add): a has shape [batch, length, 8] and b has shape [batch, 5], "
+            "which do not broadcast",
         ),
         (
             lambda m, x, y: m.concat([x, x[:, 1:]], 2),
-            "input 1 has shape [batch, length - 1, 8] and input 0 [batch, length, 8]",
+            "input 1 has shape [batch, length - 1, 8] and input 0 has shape [batch, length, 8]",
         ),
-        (lambda m, x, y: x @ m.constant(np.ones((5, 2))), "8 columns meet 5 rows"),
+        (lambda m, x, y: x @ m.constant(np.ones((5, 2))), "inner sizes 8 and 5 differ"),
         (
             lambda m, x, y: m.reshape(y, [0, 2, -1]),
-            "[batch, 5], which cannot become [batch, 2, -1]",
+            "[batch, 5], which cannot be reshaped to [batch, 2, -1]",
         ),
         (
             lambda m, x, y: m.reshape(y, ["width", -1]),
@@ -133,7 +134,8 @@ def test_sizes_that_only_a_call_decides_are_checked_then(model):
     model.name_node(a + b, "total")
     assert model.predict((np.ones((2, 3)), np.ones((2, 1)))).shape == (2, 3)
     message = (
-        'the layer "total" (node 2): a has shape [2, 3] and b [2, 4], which do not broadcast; '
+        'the layer "total" (node 2): a has shape [2, 3] and b has shape [2, 4], '
+        "which do not broadcast; "
         "in the model, a is [batch, left], b is [batch, right]"
     )
     with pytest.raises(errors.ShapeError, match=re.escape(message)):

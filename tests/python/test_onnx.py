@@ -118,7 +118,7 @@ def test_an_input_that_decides_a_shape_is_part_of_the_plan(device):
     for shape in [(2, 3), (-1, 2), (2, 3)]:
         np.testing.assert_array_equal(model.predict((x, np.array(shape))), x.reshape(shape))
     assert model.summarize().plans_compiled == 2
-    with pytest.raises(ShapeError, match=r"cannot become \[4, 2\]"):
+    with pytest.raises(ShapeError, match=r"cannot be reshaped to \[4, 2\]"):
         model.predict((x, np.array([4, 2])))
 
 
@@ -166,7 +166,7 @@ def test_a_weight_that_is_kept_packed_follows_its_changes(device, rng):
         ("s = Cast <to = 7> (x) y = Reshape(x, s)", UnsupportedError, "Reshape.*from data"),
         ("y = Cast <to = 8> (x)", UnsupportedError, "string"),
         ("y = Add(x, nothing)", FormatError, '"nothing"'),
-        ("y = Transpose <perm = [0, 0, 1]> (x)", FormatError, "each axis"),
+        ("y = Transpose <perm = [0, 0, 1]> (x)", FormatError, "a permutation"),
         ("y = DequantizeLinear <axis = 2, block_size = 2> (x, [1, 2])", FormatError, "axis 2"),
         ("y = local.Again(x)", UnsupportedError, "nest more than 16"),
     ],

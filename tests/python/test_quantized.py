@@ -150,7 +150,7 @@ def test_what_would_change_its_values_is_refused(device):
     ]:
         with pytest.raises(errors.StateError, match="is quantized"):
             refused()
-    with pytest.raises(errors.DtypeError, match="not quantized alike"):
+    with pytest.raises(errors.DtypeError, match="quantized differently"):
         floats.copy_parameters(model)
     model.freeze(frozen=False)
     assert model.parameters("odd.weight").shape == (3, 33)

@@ -162,7 +162,7 @@ SITES = {
 
 
 # Their callbacks can add layers, which the call then cannot go on with.
-LEAVE_THE_MODEL_FREE = {in_weights_report: "more layers meanwhile", in_token: "has 2 inputs"}
+LEAVE_THE_MODEL_FREE = {in_weights_report: "layers were added", in_token: "has 2 inputs"}
 
 
 def changes_graph(function):

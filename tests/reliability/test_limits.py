@@ -86,8 +86,8 @@ GIANT = {"kind": "parameter", "name": "x", "shape": [2**40], "mean": 0, "deviati
 
 # The words of the refusal, and the most memory in MiB that was asked for on the way to it.
 CASES = {
-    "idx bomb": (lambda: tensor(bomb(b"\0\0\x08\1\xff\xff\xff\xff", b"\0")), "too tightly", 1),
-    "idx that goes on": (lambda: tensor(bomb(b"\0\0\x08\1\0\0\0\1", b"\0")), "goes on", 1),
+    "idx bomb": (lambda: tensor(bomb(b"\0\0\x08\1\xff\xff\xff\xff", b"\0")), "compression", 1),
+    "idx that goes on": (lambda: tensor(bomb(b"\0\0\x08\1\0\0\0\1", b"\0")), "more data", 1),
     "table bomb": (lambda: table(bomb(b"a\n", b"1234567\n")), "200 times", 64),
     "bomb of blank lines": (lambda: table(bomb(b"a\n1\n", b" " * 63 + b"\n")), "200 times", 16),
     "long line": (lambda: table(b"x" * 70 * MIB), "a line has more than", 80),
@@ -108,14 +108,14 @@ CASES = {
     "long header": (lambda: header(LONG), "more than 2097152 values", 8),
     "deep config": (lambda: config(DEEP), "nested more than 64", 1),
     "long config": (lambda: config(LONG), "more than 2097152 values", 16),
-    "huge config": (lambda: huge("folder/config.json", config()), "more than the 16777216", 1),
+    "huge config": (lambda: huge("folder/config.json", config()), "limit of 16777216", 1),
     "many layers": (lambda: config(n_layer=2**31 - 1), "at most 65536 nodes", 64),
     "wide layers": (lambda: config(vocab_size=2**31 - 1), "has shape", 2),
     "huge tokenizer": (lambda: huge("file", lambda _: px.Tokenizer("file")), "134217728", 1),
-    "huge picture": (lambda: huge("file", picture), "more than the 268435456", 1),
+    "huge picture": (lambda: huge("file", picture), "limit of 268435456", 1),
     "many pixels": (lambda: png(100_000), "pixels, more than", 1),
     "deep description": (lambda: checkpoint(lambda _: DEEP), "nested more than 64", 4),
-    "giant parameter": (lambda: checkpoint(with_nodes(GIANT)), "does not fit its data", 1),
+    "giant parameter": (lambda: checkpoint(with_nodes(GIANT)), "does not match its data", 1),
     "many nodes": (
         lambda: checkpoint(with_nodes(*[{"kind": "softmax", "inputs": [0]}] * 70_000)),
         "at most 65536 nodes",

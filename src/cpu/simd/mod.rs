@@ -40,7 +40,7 @@ impl Simd {
         ensure!(
             Self::runs(level),
             Unsupported,
-            "this processor does not run the SIMD level {level}"
+            "this processor does not support the SIMD level {level}"
         );
         Ok(Self::at(level))
     }

@@ -319,9 +319,9 @@ impl Blas for CublasLt {
 
     fn multiply(&mut self, call: &GemmCall, stream: Handle) -> Result {
         let (handle, workspace) = (self.handle, self.workspace as *mut c_void);
-        let plan = self
-            .plan(&call.shape)?
-            .ok_or_else(|| error!(Backend, "cuBLASLt has withdrawn an algorithm"))?;
+        let plan = self.plan(&call.shape)?.ok_or_else(|| {
+            error!(Backend, "cuBLASLt no longer accepts an algorithm that it offered")
+        })?;
         let [a, b, c] = call.matrices.map(|address| address as *mut c_void);
         plan.point_to(call.extras)?;
         let (alpha, beta) = (call.scalar(0), call.scalar(1));

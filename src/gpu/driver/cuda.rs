@@ -153,7 +153,8 @@ pub fn require_driver_for(library: &str, major: u32) -> Result {
     ensure!(
         major <= supported,
         Unavailable,
-        "{library} is for CUDA {major} and the driver for {supported}: install a newer driver, or {library} {supported}. {order}"
+        "{library} is for CUDA {major}, but the driver is for CUDA {supported}: install a \
+         newer driver, or {library} {supported}. {order}"
     );
     Ok(())
 }

@@ -166,7 +166,7 @@ fn runtime() -> Result<&'static Hip> {
         ensure!(
             version >= 50_700_000,
             Unavailable,
-            "the runtime is of version {version}: {ADVICE}"
+            "the HIP runtime has version {version}: {ADVICE}"
         );
         Ok(hip)
     };

@@ -68,7 +68,8 @@ fn require_same_runtime(library: &'static libloading::Library) -> Result {
     ensure!(
         ours == theirs,
         Unavailable,
-        "libhipblas.so is of ROCm {theirs} and the runtime of {ours}: install both from one version"
+        "libhipblas.so is from ROCm {theirs}, but the runtime is from ROCm {ours}: install \
+         both from one version"
     );
     Ok(())
 }
@@ -180,7 +181,7 @@ impl Blas for Hipblas {
             )
         };
         ensure!(status != ROCBLAS_MEMORY_ERROR, OutOfMemory, "rocBLAS is out of memory");
-        ensure!(status == 0, Backend, "a product failed with rocBLAS status {status}");
+        ensure!(status == 0, Backend, "a matrix product failed with rocBLAS status {status}");
         Ok(())
     }
 }

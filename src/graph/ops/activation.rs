@@ -63,14 +63,14 @@ impl Operator for Activation {
                 ensure!(
                     factor.is_finite(),
                     Argument,
-                    "the factor below 0 is {factor}, expected a finite one"
+                    "the negative slope or alpha is {factor}, expected a finite value"
                 )
             }
             Function::Clip(low, high) => {
                 ensure!(
                     low <= high,
                     Argument,
-                    "low is {low} and high {high}, expected them in that order"
+                    "low is {low} and high is {high}, expected low <= high"
                 )
             }
         }

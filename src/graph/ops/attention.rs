@@ -41,7 +41,8 @@ pub(super) fn head_size(name: &str, shape: &Shape, heads: usize) -> Result<usize
     ensure!(
         shape.len() == 3 && heads > 0 && channels.is_multiple_of(heads),
         Shape,
-        "{name} has shape {shape}, expected [batch, length, channels] with {heads} heads in the channels"
+        "{name} has shape {shape}, expected [batch, length, channels] with channels \
+         divisible by {heads} heads"
     );
     check_head_size(channels / heads).map(|()| channels / heads)
 }
@@ -85,7 +86,11 @@ impl Operator for Attention {
             }
         };
         if let Some(Type { dtype, shape, .. }) = self.key_mask.map(|mask| types.of(mask)) {
-            ensure!(!dtype.is_float(), Dtype, "key_mask holds {dtype}, expected integers or bool");
+            ensure!(
+                !dtype.is_float(),
+                Dtype,
+                "key_mask has dtype {dtype}, expected an integer dtype or bool"
+            );
             shape.expect("key_mask", keys.without(2))?;
         }
         Ok(Type::new(types.dtype, q.with_last(heads * size)))

@@ -152,7 +152,7 @@ impl Operator for Calculation {
         match self.rule {
             Rule::AxisSize(axis) => {
                 let shape = types.of(self.inputs[0]).shape;
-                ensure!(axis < shape.len(), Shape, "axis {axis} is not in the shape {shape}");
+                ensure!(axis < shape.len(), Shape, "axis {axis} is out of range for shape {shape}");
             }
             Rule::InputElement(index) => {
                 let shape = types.of(self.inputs[0]).shape;
@@ -160,7 +160,7 @@ impl Operator for Calculation {
                 ensure!(
                     count.is_some_and(|count| index < count),
                     Shape,
-                    "element {index} is not in every input of the shape {shape}"
+                    "element {index} may be out of range for an input of shape {shape}"
                 );
             }
             _ => self.inputs.iter().try_for_each(|&input| types.require_number(input))?,

@@ -70,7 +70,11 @@ impl Operator for Choice {
     fn infer(&self, types: &Types) -> Result<Type> {
         let condition = types.of(self.condition);
         let given = condition.dtype;
-        ensure!(!given.is_float(), Dtype, "the condition holds {given}, expected bool or integers");
+        ensure!(
+            !given.is_float(),
+            Dtype,
+            "the condition has dtype {given}, expected bool or an integer dtype"
+        );
         let both = types.of(self.a).combined(["a", "b"], &types.of(self.b))?;
         Ok(condition.combined(["the condition", "the choices"], &both)?.with_dtype(both.dtype))
     }

@@ -40,7 +40,8 @@ impl Operator for Concat {
             ensure!(
                 others.is_some_and(|others| others.may_equal(&all.shape.without(axis))),
                 Shape,
-                "input {position} has shape {} and input 0 {}, which may differ only in axis {axis}",
+                "input {position} has shape {} and input 0 has shape {}, but they may differ \
+                 only in axis {axis}",
                 next.shape,
                 first.shape
             );

@@ -98,7 +98,8 @@ impl Operator for Conv {
         ensure!(
             weight.len() == x.shape.len() && weight.iter().all(|dim| dim.fixed().is_some()),
             Shape,
-            "the weight has shape {weight}, expected [outputs, channels / groups] and the kernel"
+            "the weight has shape {weight}, expected a fixed shape [outputs, channels / \
+             groups, kernel sizes...]"
         );
         let as_plane = |mut dims: Vec<usize>| {
             dims.splice(2..2, (slides.len() == 1).then_some(1));

@@ -49,7 +49,7 @@ impl Operator for ConvTransposed {
             ensure!(
                 !x.shape[axis].is(0) && shape[axis].given() != Some(0),
                 Shape,
-                "the input has shape {}, of whose {name} a padding of {} leaves nothing",
+                "the input has shape {}, so the output's {name} would be empty with a padding of {}",
                 x.shape,
                 slide.padding
             );

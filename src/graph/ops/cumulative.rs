@@ -26,7 +26,12 @@ impl Operator for CumulativeSum {
 
     fn infer(&self, types: &Types) -> Result<Type> {
         let x = types.of(self.x);
-        ensure!(x.dtype.is_number(), Dtype, "the input holds {}, expected numbers", x.dtype);
+        ensure!(
+            x.dtype.is_number(),
+            Dtype,
+            "the input has dtype {}, expected a numeric dtype",
+            x.dtype
+        );
         x.shape.axis(self.axis).map(|_| x)
     }
 

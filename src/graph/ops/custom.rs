@@ -58,7 +58,11 @@ impl Operator for Custom {
             .collect::<Result<Vec<_>>>()?;
         let (given, expected, outputs) = (inputs.len(), op.input_count(), op.output_count());
         ensure!(given == expected, Argument, "{name:?} takes {expected} inputs, but got {given}");
-        ensure!(outputs == 1, Unsupported, "{name:?} has {outputs} outputs, but a layer has one");
+        ensure!(
+            outputs == 1,
+            Unsupported,
+            "{name:?} has {outputs} outputs, but a layer must have exactly one"
+        );
         let usual: Vec<_> = inputs.iter().map(|input| (types.dtype, input.shape.usual())).collect();
         usual.iter().try_for_each(|(dtype, shape)| shape.bytes(dtype.size()).map(drop))?;
         let sizes = op.output_shapes(&usual)?[0];

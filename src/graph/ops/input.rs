@@ -117,18 +117,18 @@ impl Input {
         ensure!(
             !(self.channels_first && shape[1..].contains(&0)),
             Shape,
-            "{label} has shape {shape}, expected images with some height and width"
+            "{label} has shape {shape}, expected a height and width of at least 1"
         );
         let Some(most) = self.max_length else { return Ok(()) };
         ensure!(
             shape[1] > 0,
             Shape,
-            "{label} has shape {shape}, expected [batch, length] with some tokens"
+            "{label} has shape {shape}, expected [batch, length] with at least one token"
         );
         ensure!(
             shape[1] <= most,
             Shape,
-            "{label} has {} tokens in a row, past the model's context of {most}",
+            "{label} has {} tokens per sequence, more than the model's context of {most}",
             shape[1]
         );
         Ok(())
@@ -155,7 +155,7 @@ impl Operator for Input {
 
     fn infer(&self, _: &Types) -> Result<Type> {
         let Self { dtype, max_length, channels_first, .. } = *self;
-        ensure!(dtype.is_ordered(), Dtype, "the dtype is {dtype}, in which nothing is computed");
+        ensure!(dtype.is_ordered(), Dtype, "the dtype is {dtype}, which is only for storage");
         for name in self.shape.iter().filter_map(|extent| extent.name.as_ref()) {
             ensure!(
                 (1..=MAX_AXIS_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
@@ -171,7 +171,7 @@ impl Operator for Input {
         ensure!(
             (max_length.is_none() || shape.len() == 2) && (!channels_first || shape.len() == 4),
             Shape,
-            "the shape {shape} is not that of tokens or images"
+            "the shape is {shape}, expected 2 axes for tokens or 4 for images"
         );
         Ok(Type { dtype, shape, channels_first })
     }

@@ -28,7 +28,7 @@ pub(super) fn features(types: &Types, x: NodeId) -> Result<Type> {
     ensure!(
         x.shape.len() >= 2,
         Shape,
-        "the input has shape {}, expected an axis of features after the batch",
+        "the input has shape {}, expected [batch, ..., features]",
         x.shape
     );
     Ok(x)

@@ -80,7 +80,7 @@ impl Operator for PowerMean {
         ensure!(
             (1..x.shape.len()).contains(&axis),
             Shape,
-            "axis {axis} of the shape {} is not one of a sample's",
+            "axis is {axis}, expected an axis of the shape {} other than the batch axis",
             x.shape
         );
         Ok(x.resized(x.shape.with(axis, 1)))

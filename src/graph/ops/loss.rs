@@ -27,7 +27,11 @@ impl Prediction {
         let (graph, mut value) = (lowering.graph, lowering.value(node));
         let (own, shape) = (lowering.program[value].dtype, lowering.program.shape(value));
         let which = if node == graph.first_output() { "the first output" } else { "the output" };
-        ensure!(own.is_float(), Dtype, "{which} holds {own}, but {loss} takes floats");
+        ensure!(
+            own.is_float(),
+            Dtype,
+            "{which} has dtype {own}, but {loss} needs a floating-point dtype"
+        );
         ensure!(
             loss.objective().is_none() || graph.dtype != Dtype::F64,
             Dtype,

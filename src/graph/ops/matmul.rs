@@ -29,19 +29,19 @@ impl Operator for Matmul {
         ensure!(
             !a.is_empty() && !b.is_empty(),
             Shape,
-            "a has shape {a} and b {b}, expected no scalar"
+            "a has shape {a} and b has shape {b}, expected at least one axis in each"
         );
         let [a_batch, b_batch] = [a, b].map(|own| own.len().saturating_sub(2));
         let (columns, rows) = (a.width(), &b[b_batch]);
         ensure!(
             !columns.differs(rows),
             Shape,
-            "a has shape {a} and b {b}: {columns} columns meet {rows} rows"
+            "a has shape {a} and b has shape {b}: the inner sizes {columns} and {rows} differ"
         );
         let batches =
             [&a[..a_batch], &b[..b_batch]].map(|own| own.iter().cloned().collect::<Shape>());
         let mut shape = batches[0].broadcast(&batches[1]).ok_or_else(|| {
-            error!(Shape, "a has shape {a} and b {b}, whose batches do not broadcast")
+            error!(Shape, "a has shape {a} and b has shape {b}, whose batch axes do not broadcast")
         })?;
         shape.extend(a[a_batch..a.len() - 1].iter().chain(&b[b_batch + 1..]).cloned());
         Ok(Type::new(promoted(left.dtype, right.dtype), shape))

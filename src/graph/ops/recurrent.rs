@@ -261,7 +261,7 @@ impl Operator for LastStep {
             !self.bidirectional
                 || x.shape[2].fixed().is_none_or(|channels| channels.is_multiple_of(2)),
             Shape,
-            "the input has shape {}, expected as many channels for each direction",
+            "the input has shape {}, expected an even number of channels for two directions",
             x.shape
         );
         Ok(x.resized(x.shape.without(1)))

@@ -20,12 +20,7 @@ impl Reduction {
         let mut is_reduced = vec![self.axes.is_empty(); x.len()];
         for &axis in &self.axes {
             let is_repeated = std::mem::replace(&mut is_reduced[x.axis(axis)?], true);
-            ensure!(
-                !is_repeated,
-                Argument,
-                "the axes are {:?}, of which one comes twice",
-                self.axes
-            );
+            ensure!(!is_repeated, Argument, "the axes are {:?}, expected no duplicates", self.axes);
         }
         Ok(is_reduced)
     }

@@ -51,7 +51,8 @@ impl Operator for Resize {
                 (NewSize::Like, Some(like)) => {
                     return Err(error!(
                         Shape,
-                        "like has shape {like}, expected the rank of the input's {}", x.shape
+                        "like has shape {like}, expected the same rank as the input's shape {}",
+                        x.shape
                     ));
                 }
                 (NewSize::Fixed(sizes), None) => sizes[axis - 2].into(),
@@ -59,7 +60,7 @@ impl Operator for Resize {
                 _ => {
                     return Err(error!(
                         Argument,
-                        "the new size must come from either a node or numbers"
+                        "the new size must be given either by a node or by numbers"
                     ));
                 }
             };

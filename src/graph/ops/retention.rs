@@ -39,7 +39,8 @@ impl Operator for Retention {
         ensure!(
             heads > 0 && channels.iter().all(|channels| channels.is_multiple_of(heads)),
             Shape,
-            "q has shape {q} and v {v}, expected {heads} heads in the channels of each"
+            "q has shape {q} and v has shape {v}, expected the channels of each to be \
+             divisible by {heads} heads"
         );
         Ok(Type::new(
             types.dtype,

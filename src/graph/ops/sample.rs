@@ -28,7 +28,7 @@ impl Operator for Sample {
 
     fn infer(&self, types: &Types) -> Result<Type> {
         let (x, axis) = (types.floats("the input", self.x)?, self.axis);
-        ensure!(axis < x.shape.len(), Shape, "axis {axis} is not in the shape {}", x.shape);
+        ensure!(axis < x.shape.len(), Shape, "axis {axis} is out of range for shape {}", x.shape);
         types.require_number(self.scale)?;
         let (size, scale) = (types.size(self.size)?, types.number(self.scale).exact());
         if let Some(scale) = scale.filter(|_| !size.is(0)) {
@@ -77,7 +77,11 @@ impl Sampling {
     fn taps(&self, from: usize, to: usize, scale: f64) -> Result<Taps> {
         // A filter that is to remove aliases widens as the image shrinks.
         let stretch = if self.antialiases { (1.0 / scale).max(1.0) } else { 1.0 };
-        ensure!(stretch <= 2.0 * from as f64, Argument, "the scale {scale} leaves no pixel");
+        ensure!(
+            stretch <= 2.0 * from as f64,
+            Argument,
+            "the scale {scale} shrinks the image to less than one pixel"
+        );
         let reach = match self.interpolation {
             Interpolation::Nearest => 0.5,
             Interpolation::Bilinear => stretch,

@@ -98,7 +98,7 @@ impl Operator for Extend {
 
     fn infer(&self, types: &Types) -> Result<Type> {
         let (x, axis) = (types.of(self.x), self.axis);
-        ensure!(axis < x.shape.len(), Shape, "axis {axis} is not in the shape {}", x.shape);
+        ensure!(axis < x.shape.len(), Shape, "axis {axis} is out of range for shape {}", x.shape);
         let (before, after) = (types.size(self.amounts[0])?, types.size(self.amounts[1])?);
         match before.fixed().zip(after.fixed()) {
             Some(amounts) => self.pad(x.shape.len(), amounts.into()).infer(types),
@@ -193,7 +193,7 @@ impl Operator for Branch {
         ensure!(
             a.dtype == b.dtype && a.shape.len() == b.shape.len(),
             Unsupported,
-            "one branch gives {} {} and the other {} {}, expected one dtype and one rank",
+            "one branch returns {} {} and the other {} {}, expected the same dtype and rank",
             a.dtype,
             a.shape,
             b.dtype,

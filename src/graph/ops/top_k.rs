@@ -27,7 +27,7 @@ impl Operator for TopIndices {
         let (shape, k) = (types.floats("the input", self.x)?.shape, types.size(self.k)?);
         let axis = shape.axis(self.axis)?;
         let fits = k.fixed().zip(shape[axis].fixed()).is_none_or(|(k, size)| k <= size);
-        ensure!(fits, Shape, "k is {k}, more than axis {axis} of the shape {shape} has");
+        ensure!(fits, Shape, "k is {k}, more than the size of axis {axis} in shape {shape}");
         Ok(Type::new(Dtype::I64, shape.with(axis, k)))
     }
 

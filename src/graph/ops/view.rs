@@ -35,7 +35,10 @@ fn resolve(types: &Types, size: &Size, same: Option<&Dim>) -> Result<Option<Dim>
             })?)
         }
         Size::Same => Some(same.cloned().ok_or_else(|| {
-            error!(Shape, "a size is to stay as it is, but the input has no axis at its position")
+            error!(
+                Shape,
+                "the shape copies a size from the input, but the input has no axis at that position"
+            )
         })?),
         Size::Rest => None,
         &Size::Calculated(node) if types.number(node).exact() == Some(-1.0) => None,
@@ -91,7 +94,7 @@ impl Operator for Reshape {
             let shown = shown.collect::<Vec<_>>().join(", ");
             return Err(error!(
                 Shape,
-                "the input has shape {}, which cannot become [{shown}]", x.shape
+                "the input has shape {}, which cannot be reshaped to [{shown}]", x.shape
             ));
         }
         let shape: Shape = sizes.into_iter().map(|size| size.unwrap_or(rest.clone())).collect();
@@ -144,8 +147,9 @@ impl Operator for Expand {
         let x = types.of(self.x);
         let dim = |(axis, size): (usize, &Size)| {
             let own = (axis + x.shape.len()).checked_sub(self.shape.len()).map(|own| &x.shape[own]);
-            resolve(types, size, own)?
-                .ok_or_else(|| error!(Argument, "no size can be inferred here"))
+            resolve(types, size, own)?.ok_or_else(|| {
+                error!(Argument, "a size of -1 cannot be inferred when broadcasting")
+            })
         };
         let shape = self.shape.iter().enumerate().map(dim).collect::<Result<Shape>>()?;
         let fits = x.shape.broadcast(&shape).is_some_and(|both| both.may_equal(&shape));
@@ -230,7 +234,7 @@ impl Transpose {
         ensure!(
             order.len() == x.len() && (0..x.len()).all(|axis| order.contains(&axis)),
             Shape,
-            "the axes are {:?}, expected each axis of the shape {x} once",
+            "the axes are {:?}, expected a permutation of the axes of shape {x}",
             self.axes
         );
         Dims::new(&order)
@@ -343,7 +347,7 @@ impl Operator for Slice {
     }
 
     fn infer(&self, types: &Types) -> Result<Type> {
-        ensure!(self.step != 0, Argument, "step is 0, expected any other number");
+        ensure!(self.step != 0, Argument, "step is 0, expected a nonzero value");
         let x = types.of(self.x);
         let axis = x.shape.axis(self.axis)?;
         Ok(x.resized(x.shape.with(axis, self.count(&x.shape[axis]))))
@@ -443,7 +447,7 @@ impl Operator for Convert {
 
     fn infer(&self, types: &Types) -> Result<Type> {
         let dtype = self.dtype;
-        ensure!(dtype.is_ordered(), Dtype, "the dtype is {dtype}, in which nothing is computed");
+        ensure!(dtype.is_ordered(), Dtype, "the dtype is {dtype}, which is only for storage");
         Ok(types.of(self.x).with_dtype(dtype))
     }
 

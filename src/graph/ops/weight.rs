@@ -62,7 +62,11 @@ impl Operator for Weight {
         match self.start {
             Start::Normal(mean, deviation) => Distribution::Normal { mean, deviation }.check()?,
             Start::Statistic(start) => {
-                ensure!(start.is_finite(), Argument, "a statistic cannot start at {start}")
+                ensure!(
+                    start.is_finite(),
+                    Argument,
+                    "a running statistic's initial value is {start}, expected a finite value"
+                )
             }
             Start::Ramp(_) => {}
         }

@@ -275,7 +275,7 @@ impl<'a> Lowering<'a> {
         ensure!(
             rows == sequences,
             Unsupported,
-            "its batch has {rows} rows, so it cannot keep {sequences} sequences apart"
+            "the layer's batch has {rows} rows, expected one for each of the {sequences} sequences"
         );
         Ok(())
     }

@@ -42,7 +42,8 @@ impl Graph {
         let mixes = || {
             error!(
                 Unsupported,
-                "{label} is a custom op, is masked, or looks at later positions, so it cannot take a sequence in pieces"
+                "{label} is a custom op, is masked, or is not causal, so it cannot process a \
+                 sequence incrementally"
             )
         };
         let (mut result, mut whole_axes) = (Time::Not, Vec::new());
@@ -69,7 +70,7 @@ impl Graph {
         ensure!(
             whole_axes.iter().all(|axis| axis.is_some_and(|axis| result != Time::Along(axis))),
             Unsupported,
-            "{label} runs along an input of fixed shape, which does not come in pieces"
+            "{label} runs along an input of fixed shape, which cannot be fed incrementally"
         );
         Ok(result)
     }

@@ -47,7 +47,7 @@ impl Tensor {
         ensure!(
             is_whole && shape.bytes(size_of::<f32>()).is_ok() && shape.count() > 0,
             Format,
-            "its shape is {shape}, which is empty, too large, or not of whole blocks"
+            "its shape is {shape}, which is empty, too large, or not a whole number of quantization blocks"
         );
         Ok((shape.count() / shape.width() * encoding.row_bytes(shape.width())) as u64)
     }

@@ -55,7 +55,8 @@ impl Encoding {
             let name = LATER_TYPES.split_whitespace().nth((number as usize).wrapping_sub(9));
             error!(
                 Unsupported,
-                "its type is {}, which is not implemented; there are F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K",
+                "its type is {}, which is not implemented; the supported types are F32, F16, \
+                 BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K",
                 name.map_or_else(|| format!("number {number}"), str::to_owned)
             )
         })
@@ -133,7 +134,8 @@ impl Metadata {
     /// Empty if the key is absent.
     pub fn list<'a, T>(&'a self, key: &str, item: fn(&'a Value) -> Option<T>) -> Result<Vec<T>> {
         let read = |value: &'a Value| value.as_array()?.iter().map(item).collect();
-        self.typed(key, "a list of the usual type", read).map(Option::unwrap_or_default)
+        self.typed(key, "a list with the expected element type", read)
+            .map(Option::unwrap_or_default)
     }
 }
 

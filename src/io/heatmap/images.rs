@@ -42,7 +42,8 @@ impl Stack<'_> {
         ensure!(
             (2..=4).contains(&own.len()) && own.count() > 0,
             Shape,
-            "{name} has shape {own}, expected [batch, channels, height, width] or its last two or three axes, with some pixels"
+            "{name} has shape {own}, expected [batch, channels, height, width] or its last \
+             two or three axes, with at least one pixel"
         );
         let mut shape = [1; 4];
         shape[4 - own.len()..].copy_from_slice(own);
@@ -118,7 +119,7 @@ pub fn write_images(
     ensure!(
         images.is_some() || !sheet.shows_images,
         Argument,
-        "images is NULL, but is to be shown"
+        "images is NULL, but the options ask to show the images"
     );
     expect_float("relevance", relevance.1)?;
     let maps = Stack::read("relevance", relevance.0, relevance.1)?;
@@ -183,6 +184,6 @@ fn encode(file: &mut dyn Write, [width, height]: [usize; 2], pixels: &[u8]) -> R
     });
     written.map_err(|cause| match cause {
         png::EncodingError::IoError(cause) => failure(cause),
-        cause => error!(Internal, "the PNG was refused: {cause}"),
+        cause => error!(Internal, "cannot encode the PNG: {cause}"),
     })
 }

@@ -26,7 +26,7 @@ pub fn write_tokens(
     ensure!(
         shape[..] == [count] || shape[..] == [1, count],
         Shape,
-        "relevance has shape {shape}, expected [{count}] for as many tokens"
+        "relevance has shape {shape}, expected [{count}], one value per token"
     );
     let values = read_finite("relevance", device, relevance)?;
     let limit = page::limit_for(limit, &values);

@@ -64,7 +64,7 @@ impl Classes {
             (Some(&Some(class)), SimilarLabels::Refuse) if self.is_fixed => Ok(Some(class)),
             (Some(&Some(class)), SimilarLabels::Refuse) => Err(error!(
                 Data,
-                "{} is nearly the {} of line {}; spell them alike, or set similar_labels",
+                "{} is nearly the same as {} on line {}; spell them alike, or set similar_labels",
                 quote(cell),
                 quote(self.names[class].as_bytes()),
                 self.first_lines[class]

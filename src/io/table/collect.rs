@@ -117,7 +117,12 @@ impl<'a> Collector<'a> {
         }
         match (self.rows, self.dropped) {
             (0, 0) => return Err(error!(Data, "the table has no rows")),
-            (0, dropped) => return Err(error!(Data, "each of the {dropped} rows lacks a value")),
+            (0, dropped) => {
+                return Err(error!(
+                    Data,
+                    "all {dropped} rows were dropped, because each lacks a value"
+                ));
+            }
             _ => {}
         }
         check_free_memory(self.classes.iter().flatten().map(Classes::bytes).sum())
@@ -153,9 +158,9 @@ impl<'a> Collector<'a> {
         }
         (column.filled, column.unknown) = (gaps, self.unknown[index]);
         let fill = match self.options.missing {
-            Missing::Mean if gaps > 0 => column
-                .typical
-                .ok_or_else(|| error!(Data, "it has no mean to fill it with; have it ignored"))?,
+            Missing::Mean if gaps > 0 => column.typical.ok_or_else(|| {
+                error!(Data, "the column has no mean to fill its gaps with; have it ignored")
+            })?,
             _ if column.is_numbers() => self.options.fill,
             _ => -1.0,
         };

@@ -78,7 +78,7 @@ impl Options<'_> {
         ensure!(
             self.names().next().is_none(),
             Argument,
-            "a schema chooses the columns, so the options must name none"
+            "schema already selects the columns, so the other options must not name any"
         );
         let schema: Schema =
             json::parse("the schema", text.as_bytes()).map_err(|error| match error.kind() {
@@ -89,7 +89,11 @@ impl Options<'_> {
             (Some(names), Some(class)) => (0.0..names.len() as f64).contains(&class),
             _ => true,
         };
-        ensure!(schema.all().all(is_sound), Argument, "the schema names a class that it lacks");
+        ensure!(
+            schema.all().all(is_sound),
+            Argument,
+            "the schema refers to a class that is not in its column's classes"
+        );
         ensure!(
             !schema.columns.is_empty() || self.wants_targets,
             Argument,
@@ -163,7 +167,7 @@ pub fn load(device: &Arc<Device>, path: &Path, options: &Options) -> Result<Load
     ensure!(
         has_target || !options.wants_targets,
         Argument,
-        "targets is given, but no target named"
+        "targets is given, but no target column is named"
     );
     let load = || {
         let mut input = Input::open(path)?;

@@ -132,7 +132,8 @@ impl Fault {
     }
 
     fn of_quote(field: usize, quote: BadQuote) -> Self {
-        let error = error!(Format, "a quote opens here that does not close at the end of a field");
+        let error =
+            error!(Format, "the quote that opens here does not close at the end of a field");
         Self { field: Some(field), error, is_unclosed: quote == BadQuote::Unclosed }
     }
 }
@@ -267,7 +268,7 @@ impl<'a> Parser<'a> {
             Flaw::Unreadable(mark) => unreadable(cell, mark),
             Flaw::NoDate => match dates::readings(cell) {
                 [None, None] => {
-                    error!(Data, "{shown} is no date; correct it, or have the column ignored")
+                    error!(Data, "{shown} is not a date; correct it, or have the column ignored")
                 }
                 _ => error!(
                     Data,
@@ -304,5 +305,5 @@ pub fn begins_with_totals(text: &[u8], row: usize, layout: &Layout) -> bool {
 }
 
 pub fn totals_fault() -> Error {
-    error!(Data, "the row holds totals and is no sample; delete it")
+    error!(Data, "the row holds totals, not a sample; delete it")
 }

@@ -104,7 +104,7 @@ impl Tokenizer {
         ensure!(
             limit.is_some() || !(options.truncates || options.pads_to_max_length),
             Argument,
-            "max_length is 0, and the tokenizer's folder does not give the model's context"
+            "max_length is 0, and the tokenizer's folder does not give the model's context length"
         );
         let mut rows = Vec::new();
         reserve(&mut rows, texts.len())?;
@@ -192,5 +192,5 @@ fn opening(text: &str) -> String {
 }
 
 fn narrow(id: u32) -> Result<i32> {
-    i32::try_from(id).map_err(|_| error!(Unsupported, "the token id {id} does not fit 31 bits"))
+    i32::try_from(id).map_err(|_| error!(Unsupported, "the token id {id} does not fit in 31 bits"))
 }

@@ -51,7 +51,7 @@ impl StandIns {
 
     fn unused(&mut self) -> Result<char> {
         (FIRST_PRIVATE..=char::MAX).find(|&own| self.taken.insert(own)).ok_or_else(|| {
-            error!(Data, "the conversation has all of Unicode's characters for private use")
+            error!(Data, "the conversation contains every Unicode private-use character, but one must be unused")
         })
     }
 
@@ -189,7 +189,7 @@ fn variables_of(messages: &[[&str; 2]], options: &ChatOptions) -> Result<(Variab
         ensure!(
             earlier.is_none(),
             Argument,
-            "there are messages both in the arrays and in variables"
+            "messages are given both in the arrays and in variables, expected only one of the two"
         );
     }
     let list = variables.get("messages").filter(|own| own.kind() == ValueKind::Seq);

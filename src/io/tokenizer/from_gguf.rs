@@ -86,7 +86,7 @@ pub fn files(metadata: &Metadata) -> Result<[String; 2]> {
         other => {
             return Err(error!(
                 Unsupported,
-                "{} is {other:?}, which is not implemented; there are gpt2 and llama",
+                "{} is {other:?}, which is not implemented; expected gpt2 or llama",
                 key("model")
             ));
         }
@@ -130,7 +130,7 @@ fn byte_level(
         let known: Vec<_> = SPLITTERS.iter().flat_map(|own| own.names).copied().collect();
         error!(
             Unsupported,
-            "{} is {name:?}, which is not implemented; there are {}",
+            "{} is {name:?}, which is not implemented; expected one of {}",
             key("pre"),
             known.join(", ")
         )

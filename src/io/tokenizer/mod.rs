@@ -178,7 +178,7 @@ fn narrow_ids(encoding: &Encoding) -> Result<Vec<i32>> {
     let mut ids = zeroed(encoding.len())?;
     for (narrow, &id) in ids.iter_mut().zip(encoding.get_ids()) {
         *narrow = i32::try_from(id)
-            .map_err(|_| error!(Unsupported, "the token id {id} does not fit 31 bits"))?;
+            .map_err(|_| error!(Unsupported, "the token id {id} does not fit in 31 bits"))?;
     }
     Ok(ids)
 }
@@ -239,6 +239,6 @@ fn attempt<R>(
     check_free_memory(items.saturating_mul(WORKING_BYTES)).within("the tokenizer")?;
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(outcome) => outcome.map_err(|cause| error!(Data, "{cause}").with_kind(kind)),
-        Err(_) => Err(error!(Format, "the parts of {FILE} do not fit together")),
+        Err(_) => Err(error!(Format, "the parts of {FILE} are inconsistent")),
     }
 }

@@ -48,15 +48,14 @@ impl Tokenizer {
     /// For a model with so many ids, of which those in `end_tokens` stop its generation.
     pub fn gguf_metadata(&self, vocabulary: usize, end_tokens: &[i32]) -> Result<Fields> {
         check_free_memory(self.files.text.len() * TEXT_COPIES + vocabulary * WORKING_BYTES)?;
-        let description: Description = serde_json::from_str(&self.files.text).map_err(|_| {
-            error!(Unsupported, "only a tokenizer of the type BPE can be written to GGUF")
-        })?;
+        let description: Description = serde_json::from_str(&self.files.text)
+            .map_err(|_| error!(Unsupported, "only a BPE tokenizer can be written to GGUF"))?;
         let count =
             self.inner.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
         ensure!(
             count <= vocabulary,
             Argument,
-            "the tokenizer has {count} ids, but the model only {vocabulary}"
+            "the tokenizer has {count} ids, but the model's vocabulary has only {vocabulary}"
         );
 
         let mut fields = match description.model.byte_fallback {
@@ -159,7 +158,7 @@ fn byte_level(description: &Description) -> Result<Vec<(&'static str, Field)>> {
     let found = found.ok_or_else(|| {
         error!(
             Unsupported,
-            "the tokenizer splits or normalizes text in a way that has no name in GGUF here"
+            "the tokenizer splits or normalizes text in a way that cannot be written to GGUF"
         )
     })?;
     let merges = model.merges.iter().map(|merge| Field::Text(merge.joined(" ")));

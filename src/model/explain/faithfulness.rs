@@ -50,7 +50,7 @@ impl Model {
             ensure!(
                 graph.inputs().contains(&site),
                 Argument,
-                "{} is no input, so no parts can be removed from it",
+                "{} is not an input, so faithfulness cannot be measured on it",
                 graph.label(site)
             );
             explaining.score(request, relevance)

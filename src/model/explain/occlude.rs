@@ -11,7 +11,7 @@ impl Explaining<'_> {
         let (graph, request, rows) = (self.graph, task.request, self.rows);
         let position_of = |&site| {
             graph.inputs().iter().position(|&input| input == site).ok_or_else(|| {
-                error!(Argument, "{} is no input, so it cannot be occluded", graph.label(site))
+                error!(Argument, "{} is not an input, so it cannot be occluded", graph.label(site))
             })
         };
         let sites = task.policy.sites.iter().map(position_of).collect::<Result<Vec<_>>>()?;

@@ -55,7 +55,7 @@ impl Explaining<'_> {
         ensure!(
             !fades || self.has_parts(input),
             Unsupported,
-            "{} is integers that no embedding takes, so removing them needs baselines",
+            "{} holds integers that do not feed an embedding, so removing them needs baselines",
             graph.label(node)
         );
         let is_tokens = !graph.holds_floats(node) && !graph.holds_bytes(node);

@@ -52,7 +52,8 @@ impl Explaining<'_> {
         ensure!(
             request.target.is_top_at_end() && request.sites.is_none(),
             Argument,
-            "the tokens of a reply are the targets, so no target, position, pixel, seed, similarity or nodes may be given"
+            "a reply's tokens are the targets, so target, position, pixel, output_seed, \
+             similar_to and nodes must not be set"
         );
         Ok(shape[1])
     }

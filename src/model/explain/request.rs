@@ -56,7 +56,11 @@ impl Request<'_> {
     pub(super) fn output_in(&self, graph: &Graph) -> Result<NodeId> {
         let output = self.output.unwrap_or_else(|| graph.first_output());
         let dtype = graph.node(output)?.result.dtype;
-        ensure!(dtype.is_float(), Dtype, "node {output} holds {dtype}, expected floats");
+        ensure!(
+            dtype.is_float(),
+            Dtype,
+            "node {output} has dtype {dtype}, expected a floating-point dtype"
+        );
         Ok(output)
     }
 
@@ -109,14 +113,14 @@ impl Request<'_> {
             policy.feature_map = Some(found.ok_or_else(|| {
                 error!(
                     Unsupported,
-                    "Grad-CAM finds neither convolutions nor attention; give a feature_map"
+                    "Grad-CAM found no convolution or attention layer; set feature_map"
                 )
             })?);
         }
         ensure!(
             self.conditions.is_empty() || method != Method::Occlusion,
             Argument,
-            "occlusion follows no path through the layers, so it takes no conditions"
+            "occlusion does not propagate through the layers, so it takes no conditions"
         );
         policy.conditions = self.conditions.clone();
         policy.watched().try_for_each(|node| graph.node(node).map(drop))?;

@@ -51,12 +51,12 @@ impl Language {
         ensure!(
             len <= *context,
             Shape,
-            "{whole} {len} tokens, past the model's context of {context}"
+            "{whole} {len} tokens, more than the model's context of {context}"
         );
         ensure!(
             len <= limit,
             Shape,
-            "{whole} {len} tokens, past the state's max_length of {limit}"
+            "{whole} {len} tokens, more than the state's max_length of {limit}"
         );
         for (position, &id) in prompt.iter().enumerate() {
             ensure!(

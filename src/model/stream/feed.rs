@@ -99,7 +99,7 @@ impl Model {
             ensure!(
                 end <= limit,
                 Shape,
-                "attention would see {end} positions, past the state's max_length of {limit}"
+                "attention would see {end} positions, more than the state's max_length of {limit}"
             );
             stream.arrange(memory.runner.cache_parts(), graph.cache_dtype(), rows)?;
             for slot in 0..rows {
@@ -172,7 +172,7 @@ fn decode(
         (&slots.parts, slots.keys_and_values.dtype())
             == (memory.runner.cache_parts(), graph.cache_dtype()),
         State,
-        "the model's layers or precision are not those that the state was begun with"
+        "the model's layers or precision have changed since the state was first used"
     );
     // A recurrent state could not take back half a piece.
     let (may_stop, has_stopped) = (!stream.has_recurrence(), Cell::new(false));
@@ -195,15 +195,18 @@ fn piece_length(graph: &Graph, inputs: &[Tensor], used: usize) -> Result<usize> 
     {
         let most = own.max_length.unwrap_or(usize::MAX);
         let (len, first) = (input.shape()[1], *length.get_or_insert(input.shape()[1]));
-        ensure!(len == first, Shape, "one input has the length {first}, and another {len}");
+        ensure!(len == first, Shape, "the inputs have different lengths, {first} and {len}");
         ensure!(
             used + len <= most,
             Shape,
-            "the sequence would have {} tokens, past the model's context of {most}",
+            "the sequence would have {} tokens, more than the model's context of {most}",
             used + len
         );
     }
     length.ok_or_else(|| {
-        error!(Unsupported, "the model has no input of tokens or sequences to feed in pieces")
+        error!(
+            Unsupported,
+            "the model has no token or sequence input that can be fed incrementally"
+        )
     })
 }

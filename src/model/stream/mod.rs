@@ -227,10 +227,11 @@ impl Stream {
         let start = positions.filter(|&position| position <= length).max().unwrap_or(0);
         match (start >= unknown.min(length), is_spoilt) {
             (true, _) => Ok(start),
-            (_, true) => Err(error!(State, "a piece has failed, so the state must be reset")),
+            (_, true) => Err(error!(State, "an earlier call failed, so the state must be reset")),
             _ => Err(error!(
                 Unsupported,
-                "recurrent layers cannot go back within what px_model_feed gave them, so clone the state beforehand"
+                "recurrent layers cannot be rewound into the input of px_model_feed; clone \
+                 the state beforehand instead"
             )),
         }
     }

@@ -246,7 +246,7 @@ impl Layer<'_> {
     fn refusal(&self) -> crate::base::Error {
         crate::base::error!(
             Unsupported,
-            "ONNX has no form for this {} layer",
+            "this {} layer cannot be exported to ONNX",
             self.graph.nodes()[self.id].operator.name()
         )
     }

@@ -37,7 +37,7 @@ fn labels_of(term: &str, ellipsis: impl FnOnce(usize) -> usize) -> Result<Vec<u8
     ensure!(
         letters.clone().all(|own| own.is_ascii_alphabetic()),
         Format,
-        "the equation has the term {term:?}"
+        "the equation's term {term:?} is not valid, expected letters"
     );
     let hidden = if term.contains("...") { ellipsis(letters.count()) } else { 0 };
     Ok(before.bytes().chain((0..hidden as u8).rev()).chain(after.bytes()).collect())
@@ -117,7 +117,7 @@ fn einsum(b: &Builder, call: &Call) -> Result<NodeId> {
         ensure!(
             labels.len() == b.rank(node),
             Format,
-            "the term {term:?} does not fit the shape {}",
+            "the term {term:?} does not match the rank of shape {}",
             b.shape(node)
         );
         operands.push(Labelled { node, labels });

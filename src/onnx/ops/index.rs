@@ -84,7 +84,7 @@ impl Builder {
         let axes = axes.ok_or_else(|| {
             error!(
                 Unsupported,
-                "indices of shape {} do not name axes of {}",
+                "the indices have shape {}, which is not valid for data of shape {}",
                 self.shape(indices),
                 self.shape(x)
             )
@@ -174,7 +174,7 @@ fn one_hot(b: &Builder, call: &Call) -> Result<NodeId> {
 /// Compares each column's number with its row's number plus an offset.
 fn diagonals(b: &Builder, x: NodeId, op: CompareOp, offset: NodeId) -> Result<NodeId> {
     let [.., rows, columns] = b.sizes(x)?[..] else {
-        return Err(error!(Format, "the shape {} is not that of matrices", b.shape(x)));
+        return Err(error!(Format, "the input has shape {}, expected at least 2 axes", b.shape(x)));
     };
     b.compare(op, b.ramp(columns, 1, 2)?, b.plus(b.ramp(rows, 0, 2)?, offset)?)
 }

@@ -66,7 +66,12 @@ fn affine(b: &Builder, call: &Call, y: NodeId) -> Result<NodeId> {
 
 fn in_groups(b: &Builder, x: NodeId, groups: Count, eps: f64) -> Result<NodeId> {
     let sizes = b.sizes(x)?;
-    ensure!(sizes.len() >= 2, Format, "the shape {} has no channels", b.shape(x));
+    ensure!(
+        sizes.len() >= 2,
+        Format,
+        "the input has shape {}, expected a channel axis",
+        b.shape(x)
+    );
     if let (Some(channels), Some(groups), ..=4) =
         (b.shape(x)[1].fixed(), groups.fixed(), sizes.len())
     {

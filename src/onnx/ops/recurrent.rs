@@ -42,7 +42,7 @@ fn recurrent(b: &Builder, call: &Call, cell: Cell) -> Result<Vec<NodeId>> {
         .shape(call.input(2)?)
         .width()
         .fixed()
-        .ok_or_else(|| error!(Unsupported, "the hidden size is variable"))?;
+        .ok_or_else(|| error!(Unsupported, "a variable hidden size is not supported"))?;
     call.require_int("hidden_size", hidden as i64, hidden as i64)?;
     let is_batch_first = call.flag("layout", false)?;
     // It is its own inverse.

@@ -42,7 +42,8 @@ fn constant(call: &Call) -> Result<Stored> {
     } else if let Some(numbers) = call.floats("value_floats")? {
         return Ok(list(Dtype::F32, numbers.len(), bytemuck::cast_slice(numbers)));
     }
-    call.tensor("value")?.ok_or_else(|| error!(Unsupported, "only dense numbers are supported"))
+    call.tensor("value")?
+        .ok_or_else(|| error!(Unsupported, "only dense numeric constants are supported"))
 }
 
 fn constant_of_shape(b: &Builder, call: &Call) -> Result<NodeId> {
@@ -213,10 +214,9 @@ fn pad(b: &Builder, call: &Call) -> Result<NodeId> {
 
 /// The sizes of an image, the side of a block, and whether a block's position comes before the channel.
 fn blocks(b: &Builder, call: &Call) -> Result<([Count; 4], Count, bool)> {
-    let sizes = b
-        .sizes(call.input(0)?)?
-        .try_into()
-        .map_err(|_| error!(Format, "the input is not of images"))?;
+    let sizes = b.sizes(call.input(0)?)?.try_into().map_err(|_| {
+        error!(Format, "the input does not have the 4 axes [batch, channels, height, width]")
+    })?;
     Ok((
         sizes,
         call.positive("blocksize", 0)?.into(),

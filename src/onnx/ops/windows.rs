@@ -51,9 +51,13 @@ impl Geometry {
         if let Some(weight) = weight {
             ensure!(axes <= 2, Unsupported, "convolution over {axes} axes is not supported");
             let own = b.fixed_shape(weight).filter(|own| own.len() == axes + 2);
-            kernel = own
-                .ok_or_else(|| error!(Format, "the weight has the shape {}", b.shape(weight)))?
-                [2..]
+            kernel = own.ok_or_else(|| {
+                error!(
+                    Format,
+                    "the weight has shape {}, expected a fixed shape with the input's rank",
+                    b.shape(weight)
+                )
+            })?[2..]
                 .to_vec();
         }
         let (strides, dilations) =

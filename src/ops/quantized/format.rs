@@ -80,7 +80,8 @@ impl Format {
         ensure!(
             cols > 0 && cols.is_multiple_of(self.block_len()),
             Shape,
-            "the weight has shape [{rows}, {cols}], but {self} needs rows of a positive multiple of {}",
+            "the weight has shape [{rows}, {cols}], but {self} needs a row length that is a \
+             positive multiple of {}",
             self.block_len()
         );
         Dims::from([rows, cols]).bytes(size_of::<f32>())?;

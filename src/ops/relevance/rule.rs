@@ -74,7 +74,7 @@ impl Rule {
         ensure!(
             kind != RuleKind::AlphaBeta || beta >= 0.0 && (alpha - beta - 1.0).abs() < 1e-6,
             Argument,
-            "alpha is {alpha} and beta {beta}, expected a beta of at least 0 and an alpha 1 larger"
+            "alpha is {alpha} and beta is {beta}, expected beta >= 0 and alpha = beta + 1"
         );
         Ok(())
     }

@@ -7,7 +7,7 @@ pub fn check_kernel_size(size: usize) -> Result {
     ensure!(
         (1..=MAX_KERNEL_SIZE).contains(&size),
         Shape,
-        "the kernel has {size} taps, expected 1 to {MAX_KERNEL_SIZE}"
+        "the kernel size is {size}, expected 1 to {MAX_KERNEL_SIZE}"
     );
     Ok(())
 }

@@ -7,7 +7,7 @@ pub fn check_state_size(size: usize) -> Result {
     ensure!(
         (1..=MAX_STATE_SIZE).contains(&size),
         Shape,
-        "a channel has {size} states, expected 1 to {MAX_STATE_SIZE}"
+        "the state size is {size}, expected 1 to {MAX_STATE_SIZE}"
     );
     Ok(())
 }

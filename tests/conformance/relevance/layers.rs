@@ -190,8 +190,8 @@ fn bad_rules_are_refused_and_write_nothing() {
         (px_lrp_options { lows: &misfit.raw, ..plain }, PX_ERROR_SHAPE, "lows has shape [3]"),
         (px_lrp_options { highs: &out.raw, ..plain }, PX_ERROR_OVERLAP, "highs"),
         (options_of(Rule::Gamma(-0.5)), PX_ERROR_ARGUMENT, "gamma is -0.5"),
-        (options_of(Rule::AlphaBeta(2.0, 2.0)), PX_ERROR_ARGUMENT, "alpha is 2 and beta 2"),
-        (options_of(Rule::AlphaBeta(0.5, -0.5)), PX_ERROR_ARGUMENT, "beta -0.5"),
+        (options_of(Rule::AlphaBeta(2.0, 2.0)), PX_ERROR_ARGUMENT, "alpha is 2 and beta is 2"),
+        (options_of(Rule::AlphaBeta(0.5, -0.5)), PX_ERROR_ARGUMENT, "beta is -0.5"),
     ] {
         refused(
             linear(&device, &options, [x.arg(), x.arg(), None, x.arg(), out.arg()]),

@@ -207,9 +207,9 @@ fn states_of_the_wrong_shape_or_dtype_and_bad_parameters_are_refused() {
 fn sizes_past_the_limits_are_refused() {
     let device = Device::open();
     for (scan, inner, words) in [
-        (&MAMBA, 0, "0 states"),
-        (&MAMBA, 257, "257 states"),
-        (&CONV, 257, "257 taps"),
+        (&MAMBA, 0, "state size is 0"),
+        (&MAMBA, 257, "state size is 257"),
+        (&CONV, 257, "kernel size is 257"),
         (&SHIFT, 0, "mu"),
     ] {
         let shape = [1, 1, 1, inner];

@@ -18,7 +18,7 @@ fn faults_name_their_layer_and_write_nothing() {
     expect(px_explain_options { contrast: -3, ..plain }, bad, &["\"fc\"", "contrast is -3"]);
     expect(px_explain_options { targets: &classes.raw, ..plain }, bad, &["target is 7"]);
     expect(px_explain_options { targets: &floats.raw, ..plain }, PX_ERROR_DTYPE, &["targets"]);
-    expect(px_explain_options { position: 0, ..plain }, bad, &["\"fc\"", "no sequence"]);
+    expect(px_explain_options { position: 0, ..plain }, bad, &["\"fc\"", "not a sequence"]);
     expect(
         px_explain_options { output_seed: &floats.raw, ..plain },
         PX_ERROR_SHAPE,
@@ -27,18 +27,18 @@ fn faults_name_their_layer_and_write_nothing() {
     expect(
         px_explain_options { output_seed: &floats.raw, target: 0, ..plain },
         bad,
-        &["beside a target"],
+        &["combined with a target"],
     );
     expect(
         px_explain_options { output: 3, ..plain },
         PX_ERROR_SHAPE,
-        &["\"conv1\"", "give a pixel or an output_seed"],
+        &["\"conv1\"", "set pixel or output_seed"],
     );
     expect(px_explain_options { nodes: &absent, ..plain }, bad, &["node 999"]);
     expect(
         px_explain_options { nodes: &parameter, ..plain },
         bad,
-        &["node 1 has no value for each sample"],
+        &["node 1 is a parameter or has no batch axis"],
     );
     expect(px_explain_options { method: 16, ..plain }, bad, &["method is 16"]);
     expect(px_explain_options { stabilizer: -1.0, ..plain }, bad, &["stabilizer"]);
@@ -58,7 +58,7 @@ fn faults_name_their_layer_and_write_nothing() {
         &["baseline"],
     );
     for (method, layer, rule, status, words) in [
-        (PX_EXPLAIN_EPSILON, c"bn1", PX_LRP_RULE_GAMMA, bad, ["gamma does not fit", "\"bn1\""]),
+        (PX_EXPLAIN_EPSILON, c"bn1", PX_LRP_RULE_GAMMA, bad, ["gamma does not apply", "\"bn1\""]),
         (
             PX_EXPLAIN_EPSILON,
             c"conv",
@@ -66,8 +66,20 @@ fn faults_name_their_layer_and_write_nothing() {
             PX_ERROR_NOT_FOUND,
             ["no layer", "\"conv\""],
         ),
-        (PX_EXPLAIN_ATTN_LRP, c"conv1", PX_LRP_RULE_FLAT, bad, ["flat does not fit", "\"conv1\""]),
-        (PX_EXPLAIN_GRADIENT, c"fc", PX_LRP_RULE_EPSILON, bad, ["epsilon does not fit", "\"fc\""]),
+        (
+            PX_EXPLAIN_ATTN_LRP,
+            c"conv1",
+            PX_LRP_RULE_FLAT,
+            bad,
+            ["flat cannot be used", "\"conv1\""],
+        ),
+        (
+            PX_EXPLAIN_GRADIENT,
+            c"fc",
+            PX_LRP_RULE_EPSILON,
+            bad,
+            ["epsilon cannot be used", "\"fc\""],
+        ),
     ] {
         with_rule(by_method(method), Some(layer), by_rule(rule), |options| {
             expect(options, status, &words)

@@ -69,7 +69,7 @@ fn missing_values_are_filled_or_dropped_on_request() {
         "a,b\n1,\n",
         with(PX_MISSING_DROP, options()),
         PX_ERROR_DATA,
-        &["each of the 1 rows"],
+        &["all 1 rows were dropped"],
     );
     expect_fault("a\n1\nmuch\n", with(PX_MISSING_FILL, options()), PX_ERROR_DATA, &["\"much\""]);
 }
@@ -77,7 +77,8 @@ fn missing_values_are_filled_or_dropped_on_request() {
 #[test]
 fn labels_that_are_nearly_the_same() {
     let text = "n,c\n1,Red\n2,red\n3,RED.\n4,Ｒｅｄ\n5,None\n";
-    let words = ["line 3, column 2", "\"red\" is nearly the \"Red\" of line 2", "similar_labels"];
+    let words =
+        ["line 3, column 2", "\"red\" is nearly the same as \"Red\" on line 2", "similar_labels"];
     expect_fault(text, options(), PX_ERROR_DATA, &words);
     let classes = |similar_labels| {
         load(text, px_table_options { similar_labels, ..options() }).table.classes.remove(1)
@@ -107,7 +108,7 @@ fn a_schema_reads_another_file_to_the_same_numbers() {
     expect_fault("x,colour\n1,red\n2,pink\n", like, PX_ERROR_DATA, &words);
     expect_fault("x\n1\n", like, PX_ERROR_NOT_FOUND, &["\"colour\""]);
     let named = px_table_options { target: c"y".as_ptr(), ..like };
-    expect_fault("x\n1\n", named, PX_ERROR_ARGUMENT, &["a schema chooses the columns"]);
+    expect_fault("x\n1\n", named, PX_ERROR_ARGUMENT, &["schema already selects the columns"]);
     let cut = px_table_options { schema: c"{\"columns\": [".as_ptr(), ..like };
     expect_fault("x\n1\n", cut, PX_ERROR_ARGUMENT, &["the schema is damaged"]);
 }

@@ -78,7 +78,11 @@ impl Cudnn {
         let create = || {
             // It aborts too if it does not find the cuBLASLt of its own toolkit.
             let (own, wanted) = (api::load(library)?, cublas::require()?);
-            ensure!(own == wanted, Unavailable, "it is for CUDA {own}, and cuBLAS for {wanted}");
+            ensure!(
+                own == wanted,
+                Unavailable,
+                "cuDNN is for CUDA {own}, but cuBLAS is for CUDA {wanted}"
+            );
             let _no_capture = WHOLE_CARD.read();
             CudnnHandle::new()
         };

@@ -32,13 +32,17 @@ impl Condition {
             ensure!(
                 own.varies && own.dtype.is_float() && shape.len() >= 2,
                 Argument,
-                "a condition needs floats with channels that depend on the inputs"
+                "a condition needs a floating-point node that has a channel axis and depends on the inputs"
             );
             let mut passes = zeroed::<u8>(shape[axis])?;
             for &channel in &self.channels {
                 let slot = usize::try_from(channel).ok().and_then(|own| passes.get_mut(own));
                 *slot.ok_or_else(|| {
-                    error!(Argument, "a condition names channel {channel} of {}", shape[axis])
+                    error!(
+                        Argument,
+                        "a condition's channel is {channel}, out of range for {} channels",
+                        shape[axis]
+                    )
                 })? = 1;
             }
             let along_axis = shape.iter().map(|_| 1).collect::<Dims>().with(axis, shape[axis]);

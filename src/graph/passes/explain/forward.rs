@@ -58,20 +58,21 @@ impl Lowering<'_> {
             (Focus::All, _) | (Focus::Position(-1), 2) => Ok(value),
             (Focus::Similarity, _) => self.cosine(value),
             (Focus::Pixel(pixel), 4) => self.pixel(node, value, pixel),
-            (Focus::Pixel(_), _) => {
-                Err(error!(Shape, "a pixel is given, but the output has shape {shape}"))
-            }
+            (Focus::Pixel(_), _) => Err(error!(
+                Shape,
+                "pixel is set, but the output has shape {shape}, which is not a batch of images"
+            )),
             (Focus::Position(_), 3) if self.narrowing.ends_at(node) => Ok(value),
             (Focus::Position(position), 3) => self.position(value, position),
             (Focus::Position(position), 2) => {
-                Err(error!(Argument, "position is {position}, but the output is no sequence"))
+                Err(error!(Argument, "position is {position}, but the output is not a sequence"))
             }
             (Focus::Position(-1), 4) if shape[2..] == [1, 1] => {
                 Ok(self.reshape(value, shape.without_last(2)))
             }
             _ => Err(error!(
                 Shape,
-                "the output has shape {shape}, which is not of classes; give a pixel or an output_seed"
+                "the output has shape {shape}, expected class scores; set pixel or output_seed"
             )),
         }
     }

@@ -42,7 +42,8 @@ impl Explainer<'_> {
         ensure!(
             shape.len() > 2 && graph.holds_floats(node),
             Shape,
-            "Grad-CAM needs floats with channels and positions, but the feature map has shape {shape}"
+            "Grad-CAM needs a floating-point feature map with channels and positions, but it \
+             has shape {shape}"
         );
         let gradient = self.walk.gradients[features.0]
             .ok_or_else(|| error!(Argument, "the output does not depend on the feature map"))?;
@@ -87,7 +88,7 @@ impl Explainer<'_> {
         ensure!(
             program.shape(map).len() == 2 + positions.len() && !positions.contains(&0),
             Shape,
-            "the feature map has the positions {}, which cannot be enlarged to {positions}",
+            "the feature map has the spatial shape {}, which cannot be upsampled to {positions}",
             coarse.without(0).without(0)
         );
         for (axis, &size) in (2..).zip(positions.iter()) {
@@ -107,6 +108,6 @@ fn grid_of(tokens: usize, image: [usize; 2]) -> Result<[usize; 2]> {
     let mut fitting = grids.filter(|[rows, columns]| rows * columns <= tokens);
     fitting.next().filter(|[rows, columns]| tokens - rows * columns <= MAX_EXTRA_TOKENS).ok_or_else(|| {
         let [height, width] = image;
-        error!(Shape, "the feature map's {tokens} positions are no grid of patches on {height} x {width} pixels")
+        error!(Shape, "the feature map's {tokens} positions do not form a grid of patches on {height} x {width} pixels")
     })
 }

@@ -77,7 +77,7 @@ pub fn append(lowering: &mut Lowering, policy: &Policy) -> Result {
         ensure!(
             !is_parameter && batch.is_some() && program.shape(value).first().copied() == batch,
             Argument,
-            "node {node} has no value for each sample, so it has no relevance"
+            "node {node} is a parameter or has no batch axis, so it has no relevance"
         );
     }
     program.outputs = vec![explained];
@@ -164,7 +164,7 @@ impl Explainer<'_> {
             ensure!(
                 !self.policy.perturbed.is_empty(),
                 Unsupported,
-                "integrated gradients can only move integers that an embedding takes straight from an input"
+                "integrated gradients supports integer inputs only if they feed an embedding directly"
             );
             return Ok(());
         }
@@ -189,7 +189,7 @@ impl Explainer<'_> {
                     ensure!(
                         method != Method::Gradient,
                         Argument,
-                        "{}: tokens have no gradient; ask for that of their embedding's node",
+                        "{}: tokens have no gradient; explain the node of their embedding instead",
                         self.walk.graph.label(node)
                     );
                     flow

@@ -154,12 +154,12 @@ impl Policy {
         ensure!(
             !layers.is_empty() || name.is_none(),
             Argument,
-            "the rule {kind} does not fit {layer}, which is neither dense nor a convolution"
+            "the rule {kind} does not apply to {layer}, which is neither dense nor a convolution"
         );
         ensure!(
             method.is_composite() || method.is_lrp() && own.rule.is_proportional(),
             Argument,
-            "the rule {kind} does not fit {layer} under {method}; it needs a composite"
+            "the rule {kind} cannot be used for {layer} with the method {method}; choose a composite method"
         );
         layers.into_iter().for_each(|id| self.rules[id] = Some(own));
         Ok(())

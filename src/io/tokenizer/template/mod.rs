@@ -69,7 +69,7 @@ fn explain(cause: Error) -> crate::base::Error {
         ErrorKind::OutOfFuel => {
             error!(
                 Format,
-                "the chat template takes more time or memory than a conversation of this size may"
+                "the chat template exceeds the time or memory limit for a conversation of this size"
             )
         }
         _ => error!(Format, "the chat template fails: {cause}"),
@@ -90,7 +90,9 @@ fn environment<'a>() -> std::result::Result<Environment<'a>, Error> {
     environment.add_function("strftime_now", |format: &str| {
         let mut text = String::new();
         let written = write!(text, "{}", chrono::Local::now().format(format));
-        written.map(|()| text).map_err(|_| invalid(format!("{format:?} is no format of a date")))
+        written
+            .map(|()| text)
+            .map_err(|_| invalid(format!("{format:?} is not a valid date format")))
     });
     Ok(environment)
 }

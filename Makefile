@@ -208,7 +208,7 @@ test-sanitized:
 # `cargo check` would not evaluate the assertions on the arguments' sizes. An rlib links nothing,
 # and with DOCS_RS the crate offers its bindings without looking for ROCm.
 test-hip-sys:
-	DOCS_RS=1 cargo rustc --release --lib --crate-type rlib --features hip-sys -- \
+	DOCS_RS=1 cargo rustc --release --package pulsatrix-core --features hip-sys -- \
 		-C opt-level=0 -D warnings
 
 # Its own folder spares the usual library a rebuild.
@@ -253,10 +253,10 @@ header: library target/lint/.installed
 	target/lint/bin/python -m tools.codegen $(RELEASE_LIBRARY)
 
 lint: library target/lint/.installed lint-languages
-	cargo fmt --check
+	cargo fmt --all --check
 	cargo fmt --check --manifest-path bench/crates/Cargo.toml
 	rustfmt --check --edition 2024 tests/fuzz/src/lib.rs tests/fuzz/targets/*.rs
-	cargo clippy --release --all-targets -- -D warnings
+	cargo clippy --release --workspace --all-targets -- -D warnings
 	PATH="$(CURDIR)/target/lint/bin:$$PATH" tools/lint_c.sh
 	target/lint/bin/ruff check
 	target/lint/bin/ruff format --check

@@ -1,10 +1,9 @@
+use std::env;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=tools/build.rs");
-    pack_kernels().expect("kernels/ can be read, and the build folder written");
     match env::var("CARGO_CFG_TARGET_OS").as_deref() {
         Ok("linux") => {}
         // Otherwise programs would look for the library in this build folder.
@@ -28,22 +27,6 @@ fn main() {
     if packs_relocations() {
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,pack-relative-relocs");
     }
-}
-
-/// Deflates the GPU's source files: each name and each text, with a NUL after it.
-fn pack_kernels() -> std::io::Result<()> {
-    println!("cargo::rerun-if-changed=kernels");
-    let mut files = fs::read_dir("kernels")?.collect::<Result<Vec<_>, _>>()?;
-    files.retain(|file| file.path().extension().is_some_and(|kind| kind == "cu" || kind == "cuh"));
-    files.sort_by_key(fs::DirEntry::file_name);
-    let mut all = Vec::new();
-    for file in files {
-        for part in [file.file_name().into_encoded_bytes(), fs::read(file.path())?] {
-            all.extend(part.into_iter().chain([0]));
-        }
-    }
-    let packed = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("kernels.deflate");
-    fs::write(packed, miniz_oxide::deflate::compress_to_vec(&all, 9))
 }
 
 /// That saves 6% of the file, but the library then needs glibc 2.36, as this system has.

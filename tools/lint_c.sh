@@ -18,7 +18,7 @@ fi
 emulator_flags=(-std=gnu++17 -Wall -Wextra -Wshadow -Wconversion -Werror)
 
 clang-format --dry-run --Werror "${c_files[@]}" "${cpp_files[@]}" "${headers[@]}" \
-    include/pulsatrix{.hpp,_mpi.h} tests/emulator/*.{cpp,h} kernels/*.{cu,cuh}
+    include/pulsatrix{.hpp,_mpi.h} tests/emulator/*.{cpp,h} core/kernels/*.{cu,cuh}
 
 # each COMMAND...: runs it on all cores for each line of the input, which stands in for {}.
 each() { xargs --max-procs="$(nproc)" -I{} "$@"; }

@@ -1,4 +1,4 @@
-// The twins of the instructions in kernels/ptx.cuh, which only NVIDIA's cards have.
+// The twins of the instructions in core/kernels/ptx.cuh, which only NVIDIA's cards have.
 #pragma once
 
 #include "threads.h"

@@ -6,7 +6,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 #[test]
 fn every_shader_translates_to_msl() {
-    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/core/kernels")).unwrap();
     let paths = files.map(|file| file.unwrap().path());
     let mut kernels = 0;
     for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "wgsl")) {

@@ -8,7 +8,7 @@ from typing import Any
 from tools.codegen.header import HEADER, ROOT, Header, parse
 from tools.codegen.pytorch_names import pytorch_name
 
-REGISTRY = ROOT / "src" / "device" / "built_in.rs"
+REGISTRY = ROOT / "core" / "src" / "device" / "built_in.rs"
 INTRODUCTION = """\
 # Ops
 

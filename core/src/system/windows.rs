@@ -70,6 +70,6 @@ pub unsafe fn open_library(_: &Path, _: bool) -> Option<Library> {
     None
 }
 
-pub fn folder_of(_: *const c_void) -> Option<PathBuf> {
+pub(crate) fn folder_of(_: *const c_void) -> Option<PathBuf> {
     None
 }

@@ -6,7 +6,6 @@ use libloading::Library;
 use parking_lot::Mutex;
 
 use crate::base::{Result, error};
-pub use crate::system::folder_of;
 use crate::system::open_library;
 
 static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());

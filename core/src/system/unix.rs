@@ -91,7 +91,7 @@ pub unsafe fn open_library(path: &Path, must_be_loaded: bool) -> Option<Library>
 }
 
 /// The folder of the shared library that has the function.
-pub fn folder_of(function: *const c_void) -> Option<PathBuf> {
+pub(crate) fn folder_of(function: *const c_void) -> Option<PathBuf> {
     // SAFETY: the struct is plain data, which dladdr fills. The name lasts while the library is loaded.
     let name = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();

@@ -98,7 +98,7 @@ targets! {
 fn write_images_for_sm_90() {
     let option = Some("--gpu-architecture=sm_90".to_owned());
     let target = Target { vendor: Vendor::Nvidia, capability: (9, 0), warp: 32, option };
-    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("target/images");
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/images");
     std::fs::create_dir_all(&folder).unwrap();
     for family in FAMILIES.iter().filter(|family| !family.is_streaming) {
         let (source, options) = family.program(&target, family.variants[0], None);

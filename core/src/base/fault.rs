@@ -77,12 +77,14 @@ impl<T> Context for Result<T> {
     }
 }
 
+#[macro_export]
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
         $crate::base::Error::new($crate::base::ErrorKind::$kind, format_args!($($message)+))
     };
 }
 
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $kind:ident, $($message:tt)+) => {
         match $condition {
@@ -91,5 +93,3 @@ macro_rules! ensure {
         }
     };
 }
-
-pub(crate) use {ensure, error};

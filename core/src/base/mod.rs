@@ -19,13 +19,15 @@ pub use axes::{Axes, Axis};
 pub use dims::{Dims, MAX_RANK};
 pub use dtype::Dtype;
 pub use fault::{Context, Error, ErrorKind, Result};
-pub(crate) use fault::{ensure, error};
 pub use global::Global;
 pub use layout::Layout;
 pub use lock::Lock;
 pub use scalar::Scalar;
 
+pub use crate::{ensure, error, named_enum};
+
 /// Declares a fieldless enum with its names, listed in the order of the ABI's constants.
+#[macro_export]
 macro_rules! named_enum {
     ($(#[$meta:meta])* pub enum $name:ident { $($variant:ident = $text:literal),+ $(,)? }) => {
         $(#[$meta])*
@@ -47,7 +49,6 @@ macro_rules! named_enum {
         }
     };
 }
-pub(crate) use named_enum;
 
 pub trait Named: Copy + 'static {
     const ALL: &[Self];

@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 
-use super::loader::folder_of;
+use crate::system::folder_of;
 
 /// `function` is any function of rocBLAS, and `architecture` is such as `gfx90a:sramecc+:xnack-`.
 pub fn has_kernels(function: *const c_void, architecture: &str) -> bool {

@@ -5,9 +5,10 @@ use cudarc::nvrtc::sys::{self, nvrtcProgram};
 use once_cell::sync::OnceCell;
 
 use super::cuda::{open_toolkit_library, require_driver_for};
-use super::loader::{fetch, folder_of, open, status_table};
+use super::loader::{fetch, open, status_table};
 use super::{Compiler, terminated_text};
 use crate::base::{Result, ensure, error};
+use crate::system::folder_of;
 
 status_table!(Nvrtc {
     nvrtcVersion(*mut c_int, *mut c_int);

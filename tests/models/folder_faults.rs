@@ -129,7 +129,7 @@ fn options_that_make_no_sense() {
         ("mamba", json!({"state_size": 257}), "state_size"),
         ("mamba", json!({"conv_kernel": 257}), "conv_kernel"),
         ("mamba", json!({"time_step_rank": "some"}), "time_step_rank"),
-        ("mamba", json!({"time_step_min": 0.5}), "steps"),
+        ("mamba", json!({"time_step_min": 0.5}), "min_step is 0.5"),
         ("rwkv", json!({"attention_hidden_size": 0}), "attention_hidden_size"),
     ] {
         let folder = Folder::configured(name, options);

@@ -98,7 +98,7 @@ fn builders_refuse_what_does_not_fit() {
         &["node"],
     );
     refused(px_model_logic(model.0, a, a, PX_LOGIC_NOT, 0, None), PX_ERROR_ARGUMENT, &["negation"]);
-    refused(px_model_power_mean(model.0, a, 0, P, None), PX_ERROR_SHAPE, &["axis 0"]);
+    refused(px_model_power_mean(model.0, a, 0, P, None), PX_ERROR_SHAPE, &["axis is 0"]);
     refused(px_model_power_mean(model.0, a, 1, 0.0, None), PX_ERROR_ARGUMENT, &["p is 0"]);
     refused(px_model_power_mean(wide.0, wide.input(&[3]), 1, P, None), PX_ERROR_DTYPE, &["f64"]);
 }

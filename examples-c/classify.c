@@ -68,7 +68,7 @@ static int64_t classify(px_device *device, px_model *model, const char *path, in
 }
 
 // Prints the name that the model's folder gives a class, if it has one.
-static void print_label(px_model *model, int64_t index) {
+static void print_label(px_model *model, size_t index) {
     size_t bytes;
     CHECK(px_model_label(model, index, NULL, 0, &bytes));
     char *label = malloc(bytes + 1);
@@ -112,7 +112,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < count; i++) {
         printf("%5.1f%%  class %" PRId64, 100 * probabilities[i], classes[i]);
         if (labels) printf(": %s", labels[classes[i]]);
-        if (!labels) print_label(model, classes[i]);
+        if (!labels) print_label(model, (size_t)classes[i]);
         printf("\n");
     }
     if (json) {

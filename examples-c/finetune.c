@@ -197,7 +197,7 @@ static px_fit_progress train(px_device *device, px_model *model, const settings 
     options.batch_size = given->batch_size;
     options.patience = given->patience;
     options.group_by_length = 1;
-    options.recompute_activations = given->recomputes;
+    options.recompute = given->recomputes;
     options.validation_inputs = validation->texts.inputs;
     options.validation_targets = &validation->targets;
     monitor_attach(&monitor, &options);

@@ -996,9 +996,9 @@ typedef struct px_fit_options {
     // or, in a causal model without a mask, at its last target that is not ignored.
     // px_model_fit_batches does not support this option. Default: 0.
     px_bool group_by_length;
-    // Whether this fit recomputes activations to save memory, as px_model_set_recomputation
+    // Whether this fit recomputes activations to save memory, as px_model_set_recompute
     // describes. Default: 0.
-    px_bool recompute_activations;
+    px_bool recompute;
 } px_fit_options;
 
 // A request to a batch callback. The struct and its pointers are valid until the callback returns.
@@ -3578,6 +3578,7 @@ px_status px_quantized_linear_backward(struct px_device *device,
                                        px_quantization quantization,
                                        const struct px_tensor *blocks,
                                        const struct px_tensor *dy,
+                                       px_write_mode mode,
                                        const struct px_tensor *dx);
 
 // Quantizes the weights of the model's dense layers and token embeddings. A language model gets the
@@ -3595,8 +3596,8 @@ px_status px_model_quantize(struct px_model *model, px_quantization quantization
 // is NULL. llama.cpp has no sliding window for these models, so the file's context length is
 // limited to the model's window.
 px_status px_model_save_gguf(struct px_model *model,
-                             const char *path,
-                             struct px_tokenizer *tokenizer);
+                             struct px_tokenizer *tokenizer,
+                             const char *path);
 
 // Fills the u64 tensor `out` with random bits from the Philox stream (seed, stage, item). The
 // elements, in row-major order, are the draws `first`, `first + 1` and so on. The bits are the same
@@ -4255,17 +4256,17 @@ px_status px_model_scalar(struct px_model *model, struct px_scalar value, px_nod
 // integers has the model's dtype. If the operands of a minimum or maximum are equal, they share the
 // gradient.
 px_status px_model_binary(struct px_model *model,
-                          px_binary_op op,
                           px_node a,
                           px_node b,
+                          px_binary_op op,
                           px_node *out);
 
 // Adds a layer that applies px_compare to the nodes `a` and `b`, which broadcast and are promoted
 // as in px_model_binary. The result is bool.
 px_status px_model_compare(struct px_model *model,
-                           px_compare_op op,
                            px_node a,
                            px_node b,
+                           px_compare_op op,
                            px_node *out);
 
 // Adds a layer that applies px_where: it selects from `a` where `condition` is nonzero, and from
@@ -4287,8 +4288,8 @@ px_status px_model_matmul(struct px_model *model, px_node a, px_node b, px_node 
 // argmin or argmax counts through the reduced axes in row-major order. Sums and products of
 // integers are i64. If several elements equal the minimum or maximum, they share the gradient.
 px_status px_model_reduce(struct px_model *model,
-                          px_reduce_op op,
                           px_node input,
+                          px_reduce_op op,
                           const int32_t *axes,
                           size_t axis_count,
                           px_bool keep_axes,
@@ -4658,10 +4659,13 @@ px_status px_model_node_shape(struct px_model *model, px_node node, struct px_te
 // Returns a human-readable table of the model's layers. Each row has a node's number, name, kind,
 // input nodes, dtype, shape and number of weights.
 //
-// `bytes` receives the length of the text, and `text` receives the text with a terminating 0. To
-// query only the length, pass NULL and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity`
-// is too small.
-px_status px_model_describe(struct px_model *model, char *text, size_t capacity, size_t *bytes);
+// `text_bytes` receives the length of the text, and `text` receives the text with a terminating 0.
+// To query only the length, pass NULL and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if
+// `capacity` is too small.
+px_status px_model_describe(struct px_model *model,
+                            char *text,
+                            size_t capacity,
+                            size_t *text_bytes);
 
 // Returns the dtype, rank and shape of the input at `index` for a batch of one, as a tensor without
 // a buffer. A token input is i32 and has its maximum length, which is the context length. Any other
@@ -4748,7 +4752,7 @@ px_status px_model_backward(struct px_model *model,
 // them, which is also known as gradient checkpointing. This saves memory at the cost of one more
 // forward pass, and the results are bit-identical. It is off by default, and does not apply to
 // px_model_forward. Clones keep the setting, but checkpoints do not.
-px_status px_model_set_recomputation(struct px_model *model, px_bool recomputes);
+px_status px_model_set_recompute(struct px_model *model, px_bool recompute);
 
 // Updates the model's parameters from its stored gradient, as px_optimizer_step does with
 // `optimizer`. Frozen parameters are left unchanged.
@@ -4934,10 +4938,10 @@ px_status px_model_continue(struct px_model *model,
                             struct px_generation *result);
 
 // Generates replies to several prompts at once, which is faster than one at a time. Each reply ends
-// independently, and equals what px_model_generate would return. `prompts` holds the concatenated
-// tokens of all prompts, and `lengths` holds the number of tokens in each. The reply to prompt `i`
-// is written to `tokens + i * max_tokens`, and its result to `results[i]`. Either array may be
-// NULL.
+// independently, and equals what px_model_generate would return. `prompts` holds the
+// `token_count` concatenated tokens of all prompts, and `lengths` holds the number of tokens in each
+// of the `sequence_count` prompts. The reply to prompt `i` is written to `tokens + i * max_tokens`,
+// and its result to `results[i]`. Either array may be NULL.
 //
 // `state` may be NULL. Otherwise it caches one sequence for each prompt, as in px_model_continue.
 px_status px_model_generate_batch(struct px_model *model,
@@ -4945,7 +4949,7 @@ px_status px_model_generate_batch(struct px_model *model,
                                   const int32_t *prompts,
                                   size_t token_count,
                                   const int64_t *lengths,
-                                  size_t prompt_count,
+                                  size_t sequence_count,
                                   size_t max_tokens,
                                   const struct px_generate_options *options,
                                   int32_t *tokens,
@@ -4973,12 +4977,12 @@ px_status px_state_rewind(struct px_state *state, int64_t length);
 px_status px_state_clone(struct px_state *state, struct px_state **out);
 
 // Writes the length of each sequence in the state to `lengths`, and the number of sequences to
-// `count`. An empty state has no sequences. To query only `count`, pass NULL for `lengths` and a
-// `capacity` of 0.
+// `sequence_count`. An empty state has no sequences. To query only their number, pass NULL for
+// `lengths` and a `capacity` of 0.
 px_status px_state_lengths(struct px_state *state,
                            int64_t *lengths,
                            size_t capacity,
-                           size_t *count);
+                           size_t *sequence_count);
 
 // Returns the length of the longest sequence in the state, including generated tokens.
 px_status px_state_length(struct px_state *state, int64_t *out);
@@ -5260,14 +5264,14 @@ px_status px_model_save_pretrained(struct px_model *model, const char *path);
 //
 // Fails with PX_ERROR_UNSUPPORTED if the file uses unsupported ops, and the message lists all of
 // them. Fails with PX_ERROR_FORMAT if the file is damaged.
-px_status px_model_load_onnx(struct px_device *device, const char *path, struct px_model **model);
+px_status px_model_load_onnx(struct px_device *device, const char *path, struct px_model **out);
 
 // Loads an ONNX model from the `bytes` bytes at `data`, as px_model_load_onnx does from a file. The
 // memory is not used after the call. Such a model cannot have external data.
 px_status px_model_load_onnx_bytes(struct px_device *device,
                                    const void *data,
                                    size_t bytes,
-                                   struct px_model **model);
+                                   struct px_model **out);
 
 // Writes the model to an ONNX file of opset 20, which computes the same predictions. Variable axes
 // stay variable. Half-precision and quantized weights are written as f32. The file is replaced
@@ -5311,7 +5315,7 @@ px_status px_model_class_count(struct px_model *model, size_t *out);
 // receives the name with a terminating 0. To query only the length, pass NULL for `label` and a
 // `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity` is too small.
 px_status px_model_label(struct px_model *model,
-                         int64_t index,
+                         size_t index,
                          char *label,
                          size_t capacity,
                          size_t *label_bytes);

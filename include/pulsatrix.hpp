@@ -724,12 +724,12 @@ inline void expect_one_model(const Node &a, const Node &b) {
 template <class Builder, class A, class B>
 Node combine(Builder builder, uint32_t op, const A &a, const B &b) {
     if constexpr (std::is_arithmetic_v<A>) {
-        return b.layer(builder, op, b.scalar(a), b);
+        return b.layer(builder, b.scalar(a), b, op);
     } else if constexpr (std::is_arithmetic_v<B>) {
-        return a.layer(builder, op, a, a.scalar(b));
+        return a.layer(builder, a, a.scalar(b), op);
     } else {
         expect_one_model(a, b);
-        return a.layer(builder, op, a, b);
+        return a.layer(builder, a, b, op);
     }
 }
 
@@ -864,7 +864,7 @@ class Model : public Handle<px_model, px_model_free> {
     }
 
     void save_gguf(const std::string &path, px_tokenizer *tokenizer = nullptr) const {
-        check(px_model_save_gguf(get(), path.c_str(), tokenizer));
+        check(px_model_save_gguf(get(), tokenizer, path.c_str()));
     }
 
     void quantize(px_quantization quantization) { check(px_model_quantize(get(), quantization)); }
@@ -882,7 +882,7 @@ class Model : public Handle<px_model, px_model_free> {
     }
     void merge_adapter() { check(px_model_merge_adapter(get())); }
 
-    std::string label(int64_t index) const {
+    std::string label(size_t index) const {
         return detail::fetch_text(px_model_label, get(), index);
     }
     void set_labels(const std::vector<std::string> &labels) {
@@ -948,9 +948,9 @@ class Model : public Handle<px_model, px_model_free> {
         return layer(px_model_concat, nodes.data(), nodes.size(), axis);
     }
 
-    Node reduce(px_reduce_op op, px_node from, const std::vector<int32_t> &axes,
+    Node reduce(px_node from, px_reduce_op op, const std::vector<int32_t> &axes,
                 bool keep_axes = false) {
-        return layer(px_model_reduce, op, from, axes.data(), axes.size(), keep_axes);
+        return layer(px_model_reduce, from, op, axes.data(), axes.size(), keep_axes);
     }
 
     Node find_node(const std::string &name) { return layer(px_model_find_node, name.c_str()); }

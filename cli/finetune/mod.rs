@@ -251,7 +251,7 @@ impl Arguments {
                 && run.loaded.format == Format::Folder
                 && !data.is_corpus())
             .into(),
-            recompute_activations: self.recompute.into(),
+            recompute: self.recompute.into(),
             ..defaults(px_fit_options_init)?
         };
         let mut monitor = Monitor::new("training");

@@ -137,7 +137,7 @@ impl Model {
     /// `None` for a class that was never named.
     pub fn label(&self, class: usize) -> Result<Option<String>> {
         let label = sized_text(|text, capacity| {
-            produce!(px_model_label(self.0, class as i64, text, capacity))
+            produce!(px_model_label(self.0, class, text, capacity))
         })?;
         Ok((label != format!("LABEL_{class}")).then_some(label))
     }
@@ -200,8 +200,8 @@ impl Model {
     pub fn save_gguf(&self, tokenizer: Option<&Tokenizer>, path: &Path) -> Result<()> {
         call!(px_model_save_gguf(
             self.0,
-            c_string(path)?.as_ptr(),
-            tokenizer.map_or(null_mut(), |own| own.0)
+            tokenizer.map_or(null_mut(), |own| own.0),
+            c_string(path)?.as_ptr()
         ))
     }
 }

@@ -64,9 +64,9 @@ pub extern "C" fn px_model_scalar(
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_binary(
     model: *mut px_model,
-    op: px_binary_op,
     a: px_node,
     b: px_node,
+    op: px_binary_op,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_binary", || {
@@ -83,9 +83,9 @@ pub extern "C" fn px_model_binary(
 #[unsafe(no_mangle)]
 pub extern "C" fn px_model_compare(
     model: *mut px_model,
-    op: px_compare_op,
     a: px_node,
     b: px_node,
+    op: px_compare_op,
     out: Option<&mut MaybeUninit<px_node>>,
 ) -> px_status {
     guard("px_model_compare", || {
@@ -130,8 +130,8 @@ pub extern "C" fn px_model_matmul(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_reduce(
     model: *mut px_model,
-    op: px_reduce_op,
     input: px_node,
+    op: px_reduce_op,
     axes: *const i32,
     axis_count: usize,
     keep_axes: px_bool,

@@ -119,9 +119,9 @@ pub struct px_fit_options {
     /// or, in a causal model without a mask, at its last target that is not ignored.
     /// px_model_fit_batches does not support this option. Default: 0.
     pub group_by_length: px_bool,
-    /// Whether this fit recomputes activations to save memory, as px_model_set_recomputation
+    /// Whether this fit recomputes activations to save memory, as px_model_set_recompute
     /// describes. Default: 0.
-    pub recompute_activations: px_bool,
+    pub recompute: px_bool,
 }
 
 const DEFAULTS: px_fit_options = px_fit_options {
@@ -139,7 +139,7 @@ const DEFAULTS: px_fit_options = px_fit_options {
     patience: 0,
     min_improvement: 0.0,
     group_by_length: 0,
-    recompute_activations: 0,
+    recompute: 0,
 };
 
 growable!(px_fit_progress: 104, px_fit_options: 104);
@@ -298,7 +298,7 @@ unsafe fn fit(
         shuffle: boolean("shuffle", options.shuffle)?,
         drops_last: boolean("drop_last", options.drop_last)?,
         groups_by_length: boolean("group_by_length", options.group_by_length)?,
-        recomputes: boolean("recompute_activations", options.recompute_activations)?,
+        recomputes: boolean("recompute", options.recompute)?,
         patience: (patience > 0).then_some(Patience { epochs: patience, min_improvement }),
         validation: validation.as_ref().map(Labelled::batch),
         report_batches: options.progress_batches,

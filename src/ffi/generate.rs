@@ -262,10 +262,10 @@ pub unsafe extern "C" fn px_model_continue(
 }
 
 /// Generates replies to several prompts at once, which is faster than one at a time. Each reply ends
-/// independently, and equals what px_model_generate would return. `prompts` holds the concatenated
-/// tokens of all prompts, and `lengths` holds the number of tokens in each. The reply to prompt `i`
-/// is written to `tokens + i * max_tokens`, and its result to `results[i]`. Either array may be
-/// NULL.
+/// independently, and equals what px_model_generate would return. `prompts` holds the
+/// `token_count` concatenated tokens of all prompts, and `lengths` holds the number of tokens in each
+/// of the `sequence_count` prompts. The reply to prompt `i` is written to `tokens + i * max_tokens`,
+/// and its result to `results[i]`. Either array may be NULL.
 ///
 /// `state` may be NULL. Otherwise it caches one sequence for each prompt, as in px_model_continue.
 #[unsafe(no_mangle)]
@@ -275,7 +275,7 @@ pub unsafe extern "C" fn px_model_generate_batch(
     prompts: *const i32,
     token_count: usize,
     lengths: *const i64,
-    prompt_count: usize,
+    sequence_count: usize,
     max_tokens: usize,
     options: *const px_generate_options,
     tokens: *mut i32,
@@ -286,22 +286,22 @@ pub unsafe extern "C" fn px_model_generate_batch(
         let (mut rest, lengths, results) = unsafe {
             (
                 array("prompts", prompts, token_count, MAX_TOKENS)?,
-                array("lengths", lengths, prompt_count, MAX_TOKENS / 2)?,
-                if prompt_count > 0 { StructOut::optional("results", results)? } else { None },
+                array("lengths", lengths, sequence_count, MAX_TOKENS / 2)?,
+                if sequence_count > 0 { StructOut::optional("results", results)? } else { None },
             )
         };
         let mut prompts = Vec::new();
-        reserve(&mut prompts, prompt_count)?;
+        reserve(&mut prompts, sequence_count)?;
         for &length in lengths {
             prompts.extend(rest.split_off(..extent("a length", length)?));
         }
         ensure!(
-            prompts.len() == prompt_count && rest.is_empty(),
+            prompts.len() == sequence_count && rest.is_empty(),
             Argument,
             "the lengths do not add up to the token_count of {token_count}"
         );
         ensure!(
-            tokens.is_null() || max_tokens.saturating_mul(prompt_count) <= MAX_TOKENS,
+            tokens.is_null() || max_tokens.saturating_mul(sequence_count) <= MAX_TOKENS,
             Argument,
             "max_tokens is {max_tokens}, which is too large for the tokens array"
         );

@@ -28,7 +28,7 @@ pub extern "C" fn px_model_class_count(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_label(
     model: *mut px_model,
-    index: i64,
+    index: usize,
     label: *mut c_char,
     capacity: usize,
     label_bytes: Option<&mut MaybeUninit<usize>>,

@@ -68,21 +68,21 @@ pub extern "C" fn px_model_node_shape(
 /// Returns a human-readable table of the model's layers. Each row has a node's number, name, kind,
 /// input nodes, dtype, shape and number of weights.
 ///
-/// `bytes` receives the length of the text, and `text` receives the text with a terminating 0. To
-/// query only the length, pass NULL and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if `capacity`
-/// is too small.
+/// `text_bytes` receives the length of the text, and `text` receives the text with a terminating 0.
+/// To query only the length, pass NULL and a `capacity` of 0. Fails with PX_ERROR_BOUNDS if
+/// `capacity` is too small.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_describe(
     model: *mut px_model,
     text: *mut c_char,
     capacity: usize,
-    bytes: Option<&mut MaybeUninit<usize>>,
+    text_bytes: Option<&mut MaybeUninit<usize>>,
 ) -> px_status {
     guard("px_model_describe", || {
-        let (model, bytes) = (open_model(model)?, required("bytes", bytes)?);
+        let (model, text_bytes) = (open_model(model)?, required("text_bytes", text_bytes)?);
         check_buffer("text", text, capacity)?;
         let description = model.inspect(|graph| graph.describe())?;
-        bytes.write(description.len());
+        text_bytes.write(description.len());
         // SAFETY: `text` is NULL or has room for `capacity`, as documented.
         unsafe { fill_text(description, text, capacity) }
     })

@@ -19,12 +19,12 @@ use crate::model::Model;
 pub unsafe extern "C" fn px_model_load_onnx(
     device: *mut px_device,
     path: *const c_char,
-    model: Option<&mut MaybeUninit<*mut px_model>>,
+    out: Option<&mut MaybeUninit<*mut px_model>>,
 ) -> px_status {
     guard("px_model_load_onnx", || {
         // SAFETY: a string, as documented.
         let (device, path) = (open_device(device)?, unsafe { file_path(path) }?);
-        produce("model", model, || give_model(Model::load_onnx(&device, path)?))
+        produce("out", out, || give_model(Model::load_onnx(&device, path)?))
     })
 }
 
@@ -35,13 +35,13 @@ pub unsafe extern "C" fn px_model_load_onnx_bytes(
     device: *mut px_device,
     data: *const c_void,
     bytes: usize,
-    model: Option<&mut MaybeUninit<*mut px_model>>,
+    out: Option<&mut MaybeUninit<*mut px_model>>,
 ) -> px_status {
     guard("px_model_load_onnx_bytes", || {
         // SAFETY: an array with its count, as documented.
         let data = unsafe { array("data", data.cast::<u8>(), bytes, i32::MAX as usize) }?;
         let device = open_device(device)?;
-        produce("model", model, || give_model(Model::load_onnx_bytes(&device, data)?))
+        produce("out", out, || give_model(Model::load_onnx_bytes(&device, data)?))
     })
 }
 

@@ -6,7 +6,7 @@ use super::device::open_device;
 use super::guard::guard;
 use super::model::open_model;
 use super::operands::Holder;
-use super::{handles, px_device, px_model, px_status, px_tensor, px_tokenizer};
+use super::{handles, px_device, px_model, px_status, px_tensor, px_tokenizer, px_write_mode};
 use crate::base::{Named, Result, ensure, error};
 use crate::memory::View;
 use crate::ops::matmul::MathMode;
@@ -147,6 +147,7 @@ pub extern "C" fn px_quantized_linear_backward(
     quantization: px_quantization,
     blocks: Option<&px_tensor>,
     dy: Option<&px_tensor>,
+    mode: px_write_mode,
     dx: Option<&px_tensor>,
 ) -> px_status {
     guard("px_quantized_linear_backward", || {
@@ -155,7 +156,8 @@ pub extern "C" fn px_quantized_linear_backward(
         let (dy, dx) = (held.operand("dy", dy)?, held.operand("dx", dx)?);
         let shape = [sizes_of("dy", &dy)?[1], sizes_of("dx", &dx)?[1]];
         let weight = Quantized { format: format(quantization)?, shape, blocks };
-        device.run(QuantizedLinearBackward { dy, weight, math: MathMode::Exact, dx })
+        let mode = decode("mode", mode)?;
+        device.run(QuantizedLinearBackward { dy, weight, math: MathMode::Exact, mode, dx })
     })
 }
 
@@ -182,8 +184,8 @@ pub extern "C" fn px_model_quantize(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_gguf(
     model: *mut px_model,
-    path: *const c_char,
     tokenizer: *mut px_tokenizer,
+    path: *const c_char,
 ) -> px_status {
     guard("px_model_save_gguf", || {
         // SAFETY: a string, as documented.

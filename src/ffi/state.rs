@@ -81,20 +81,20 @@ pub extern "C" fn px_state_clone(
 }
 
 /// Writes the length of each sequence in the state to `lengths`, and the number of sequences to
-/// `count`. An empty state has no sequences. To query only `count`, pass NULL for `lengths` and a
-/// `capacity` of 0.
+/// `sequence_count`. An empty state has no sequences. To query only their number, pass NULL for
+/// `lengths` and a `capacity` of 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_state_lengths(
     state: *mut px_state,
     lengths: *mut i64,
     capacity: usize,
-    count: Option<&mut MaybeUninit<usize>>,
+    sequence_count: Option<&mut MaybeUninit<usize>>,
 ) -> px_status {
     guard("px_state_lengths", || {
-        let count = required("count", count)?;
+        let sequence_count = required("sequence_count", sequence_count)?;
         check_buffer("lengths", lengths, capacity)?;
         let own = handles::get("state", state)?.take(|stream| stream.lengths())?;
-        count.write(own.len());
+        sequence_count.write(own.len());
         // SAFETY: NULL, or room for `capacity`, as documented.
         unsafe { fill(&own, lengths, capacity) }
     })

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Model, State};
-use crate::base::{Result, check_free_memory, ensure, error};
+use crate::base::{Result, check_free_memory, ensure};
 use crate::graph::Graph;
 use crate::nn::Json;
 
@@ -13,13 +13,14 @@ const LABEL_BYTES: usize = 64;
 
 impl Model {
     /// As in transformers, a class without a name is called after its number.
-    pub fn label(&self, class: i64) -> Result<String> {
+    pub fn label(&self, index: usize) -> Result<String> {
         self.take(|state| {
             let classes = state.graph.classes()?;
-            let index = usize::try_from(class).ok().filter(|&index| index < classes);
-            let index = index.ok_or_else(|| {
-                error!(Argument, "the class is {class}, but the model has {classes} classes")
-            })?;
+            ensure!(
+                index < classes,
+                Argument,
+                "the class is {index}, but the model has {classes} classes"
+            );
             check_free_memory(state.label_bytes())?;
             let own = state.labels.get(index).filter(|_| state.labels.len() == classes);
             let stored = || stored_label(&state.origin.as_ref()?.config, index, classes);

@@ -140,7 +140,7 @@ pub fn calls() -> Vec<Call> {
     });
     let (dy, dx) = (of(Input, &[1, 16]), of(Output, &[1, 32]));
     add!("quantized_linear_backward", [blocks, dy, dx], |d, t| {
-        px_quantized_linear_backward(d.handle, Q8, t[0], t[1], t[2])
+        px_quantized_linear_backward(d.handle, Q8, t[0], t[1], PX_OVERWRITE, t[2])
     });
     add!("blas_gemm", [x, x, out], |d, t| px_blas_gemm(d.blas, 1.0, t[0], t[1], 0.0, t[2]));
     add!("blas_dot", [x, x, single], |d, t| px_blas_dot(d.blas, t[0], t[1], t[2]));

@@ -198,6 +198,7 @@ fn products_equal_those_of_the_dequantized_weights() {
                 format,
                 weight.blocks.arg(),
                 dy.arg(),
+                PX_OVERWRITE,
                 dx.arg(),
             ));
             let values = values.reals();
@@ -210,6 +211,28 @@ fn products_equal_those_of_the_dequantized_weights() {
                 &[],
                 1e-6 + 2.0 * dtype.roundoff(),
             );
+        }
+    }
+}
+
+#[test]
+fn the_backward_pass_adds_to_a_gradient_if_asked() {
+    // The larger weight has several tiles, whose products are summed in f32.
+    for (device, outputs) in devices().iter().flat_map(|own| [(own, 16), (own, 40_000)]) {
+        let (format, shape) = (PX_QUANTIZATION_Q8_0, [outputs, 128]);
+        let weight = Weight::of(device, format, &device.random(F32, &shape, Packed));
+        let mut last_row = vec![0.0; outputs];
+        last_row[outputs - 1] = 1.0;
+        for dtype in NARROW_FLOATS {
+            let dy = device.reals(dtype, &[1, outputs], Packed, &last_row);
+            let dx = device.poisoned(dtype, &[1, 128], Packed);
+            let [once, twice] = [PX_OVERWRITE, PX_ACCUMULATE].map(|mode| {
+                let (blocks, dy) = (weight.blocks.arg(), dy.arg());
+                ok(px_quantized_linear_backward(device.handle, format, blocks, dy, mode, dx.arg()));
+                dx.reals()
+            });
+            assert!(once.iter().any(|&value| value != 0.0));
+            assert_eq!(twice, once.iter().map(|value| 2.0 * value).collect::<Vec<_>>());
         }
     }
 }

@@ -148,7 +148,7 @@ void nodes_take_operators_and_indices(const px::Device &device) {
             Floats{4, 6, 6, 4}));
     EXPECT((value_of(matmul(x, model.transpose(row, {1, 0}))).read<float>() == Floats{14, 32}));
     EXPECT((
-        value_of(model.reduce(PX_REDUCE_SUM, model.reshape(x > 2, {0, -1}), {1})).read<int64_t>() ==
+        value_of(model.reduce(model.reshape(x > 2, {0, -1}), PX_REDUCE_SUM, {1})).read<int64_t>() ==
         std::vector<int64_t>{4}));
 
     const px::Node head = model.dense("head", row, 5);

@@ -97,7 +97,7 @@ def test_groups_with_two_outputs_and_recomputation(method):
     ours.set_outputs([ours.find_node("2"), ours.find_node("0")])
     ours.set_output_loss(0, "cross_entropy", 1, class_weights=WEIGHTS.tolist())
     ours.set_output_loss(1, "mse", 0.3, reduction="mean")
-    ours.set_recomputation(True)
+    ours.set_recompute(True)
     optimizer = px.Optimizer(method.lower(), learning_rate=0.01, weight_decay=0.1, momentum=0)
     optimizer.set_group("2", 5, 0.3)
     optimizer.set_group("*.bias", 0.5, 0)

@@ -295,7 +295,7 @@ def reduce(g):
     axes = tuple(g.draw.sample(range(len(x.shape)), g.draw.randint(1, min(2, len(x.shape)))))
     op = g.draw.choice(["sum", "mean", "max", "min", "prod"])
     compute = partial(getattr(np, op), axis=axes, keepdims=keep)
-    g.add(lambda a: g.model.reduce(op, a, axes, keep_axes=keep), compute, x)
+    g.add(lambda a: g.model.reduce(a, op, axes, keep_axes=keep), compute, x)
 
 
 def activation(g):

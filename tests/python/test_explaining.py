@@ -101,7 +101,7 @@ def test_smooth_grad_is_the_mean_gradient_at_noisy_copies(device, images):
 def test_smooth_grad_of_tokens_adds_the_noise_to_their_embeddings(device):
     model, tokens = px.Model(device=device, dtype="f64"), np.array([[1, 2, 0], [2, 2, 1]])
     embedded = model.embedding(model.tokens(3), 3, 4, name="table")
-    model.reduce("sum", embedded * embedded, [1])
+    model.reduce(embedded * embedded, "sum", [1])
     own, noise = model.read_parameter("table.weight")[tokens], np.zeros((2, 3, 4))
     px.ops.random_normal(0, 0x80000010, 0, 0, 0.0, 0.15, out=noise)
     gradient = 2 * (own + noise * np.ptp(own, axis=(1, 2), keepdims=True))

@@ -109,7 +109,7 @@ def test_recomputing_changes_no_bit(device, name):
         model = px.Model.load_pretrained(FOLDER / name, device=device)
         data = inputs_of(name, model), expected_of(name)["targets"]
         model.fit(
-            px.Optimizer(device=device), "cross_entropy", *data, recompute_activations=recomputes
+            px.Optimizer(device=device), "cross_entropy", *data, recompute=recomputes
         )
         results.append(model.read_parameter())
     assert np.array_equal(*results)
@@ -122,7 +122,7 @@ def test_recomputing_saves_memory(device):
         x = model.input([4])
         for _ in range(36):
             x = model.dense(x, 4, activation="tanh")
-        model.set_recomputation(recomputes)
+        model.set_recompute(recomputes)
         data, before = px.Tensor.zeros([512, 4], device=device), device.memory_stats().bytes_in_use
         model.loss_and_gradient("mse", data, data)
         taken.append(device.memory_stats().bytes_in_use - before)
@@ -142,7 +142,7 @@ def test_batches_by_length_take_every_row_with_little_padding(device, rng):
     mask = model.typed_input(["batch", "length"], "f32", name="attention_mask")
     # The loss is the mean length of the padded rows, plus the mean of the rows' marks.
     marks = model.typed_input(["batch", 1], "f32") + model.custom_parameter([1], 0, 0)
-    model.name_node(model.reduce("sum", mask * 0 + 1, 1, keep_axes=True) + marks, "length")
+    model.name_node(model.reduce(mask * 0 + 1, "sum", 1, keep_axes=True) + marks, "length")
     inputs = padded_rows(rng, rows)[0][1], np.arange(rows)[:, None] / 8
 
     def padded_length(**options):

@@ -44,12 +44,12 @@ def test_expressions_equal_those_of_numpy(model, expression):
 
 def test_a_number_beside_a_node_is_no_node(model):
     x = model.input([3, 4])
-    chosen = model.where(x > 0, model.binary("max", x, 3), 0)
+    chosen = model.where(x > 0, model.binary(x, 3, "max"), 0)
     np.testing.assert_equal(value_of(chosen, X), np.where(X > 0, np.maximum(X, 3), 0))
 
 
 def test_integers_come_out_as_integers(model):
-    best = model.reduce("argmax", model.input([3, 4]), [1, 2])
+    best = model.reduce(model.input([3, 4]), "argmax", [1, 2])
     assert best.dtype == "i64"
     np.testing.assert_equal(value_of(best, -X), [0, 0])
     large = model.typed_input(["batch"], "i64")
@@ -179,8 +179,8 @@ def test_two_towers_of_different_lengths_share_a_weight(device, rng):
     model = px.Model(device=device)
     left, right = (model.typed_input(["batch", name, 3]) for name in ("left", "right"))
     weight = model.custom_parameter([3, 3], 0, 0.1, name="shared")
-    a, b = (model.reduce("mean", own @ weight, 1) for own in (left, right))
-    model.reduce("sum", a * b, 1, keep_axes=True)
+    a, b = (model.reduce(own @ weight, "mean", 1) for own in (left, right))
+    model.reduce(a * b, "sum", 1, keep_axes=True)
     inputs = rng.normal(size=(32, 2, 3)), rng.normal(size=(32, 5, 3))
     targets = (inputs[0].mean(1) * inputs[1].mean(1)).sum(1, keepdims=True)
     optimizer = px.Optimizer("lbfgs", device=device)
@@ -191,7 +191,7 @@ def test_general_layers_take_a_sequence_in_pieces_unless_they_mix_its_positions(
     model, whole = px.Model(device=device), rng.normal(size=(2, 6, 4))
     x = model.recurrent(model.sequences(4), "gru", 4)
     pairs = model.transpose(model.reshape(x, [0, 0, 2, 2]), [0, 2, 1, 3])
-    model.concat([model.reduce("max", pairs, 1), x[..., ::2] * 2], -1)
+    model.concat([model.reduce(pairs, "max", 1), x[..., ::2] * 2], -1)
     state = px.State(device=device)
     pieces = [model.feed(state, piece) for piece in np.split(whole, [1, 4], 1)]
     np.testing.assert_allclose(np.concatenate(pieces, 1), model.predict(whole), 0, 1e-6)

@@ -35,11 +35,11 @@ def arithmetic(device):
     model = px.Model(device=device, seed=2, dtype="f64")
     x = model.dense(model.input([3]), 3)
     y = model.where(x > 0.1, x / (2 + x**2), 1 - x * np.array([1.0, 2, 3]))
-    y = model.binary("min", y, x) + model.binary("max", y, -x) @ model.find_node("1.weight")
+    y = model.binary(y, x, "min") + model.binary(y, -x, "max") @ model.find_node("1.weight")
     for op in ["eq", "ne", "lt", "le", "ge"]:
-        y = y + model.cast(model.compare(op, x, 0.3), "f64") * 0.1
+        y = y + model.cast(model.compare(x, 0.3, op), "f64") * 0.1
     for op in ["sum", "mean", "prod", "min", "max", "argmin", "argmax"]:
-        y = y + model.reduce(op, x, 1, keep_axes=True)
+        y = y + model.reduce(x, op, 1, keep_axes=True)
     for op in ["leaky_relu", "elu", "hard_sigmoid", "hard_swish", "sin", "cos"]:
         y = y + model.activation(x, op)
     model.clip(model.elu(model.leaky_relu(y, 0.2), 0.5), -np.inf, 9)

@@ -57,13 +57,13 @@ class Builders(ModelMethods):
         """Picks positions of an axis, as NumPy's `take` does."""
         return self._add(lib.px_model_gather, *self._terms(input), *self._terms(indices), axis)
 
-    def binary(self, op: BinaryOp, a: Term, b: Term) -> Node:
+    def binary(self, a: Term, b: Term, op: BinaryOp) -> Node:
         """Adds `a op b`. The operands broadcast, and their dtypes are promoted as in PyTorch."""
-        return self._add(lib.px_model_binary, constant("px_binary_op", op), *self._terms(a, b))
+        return self._add(lib.px_model_binary, *self._terms(a, b), constant("px_binary_op", op))
 
-    def compare(self, op: CompareOp, a: Term, b: Term) -> Node:
+    def compare(self, a: Term, b: Term, op: CompareOp) -> Node:
         """Adds a comparison, whose operands broadcast. The result is bool."""
-        return self._add(lib.px_model_compare, constant("px_compare_op", op), *self._terms(a, b))
+        return self._add(lib.px_model_compare, *self._terms(a, b), constant("px_compare_op", op))
 
     def where(self, condition: Term, a: Term, b: Term) -> Node:
         """`a` where the condition holds, and `b` elsewhere. All three broadcast."""
@@ -75,8 +75,8 @@ class Builders(ModelMethods):
 
     def reduce(
         self,
-        op: ReduceOp,
         input: Node,
+        op: ReduceOp,
         axes: int | Sequence[int] = (),
         *,
         keep_axes: bool = False,
@@ -84,7 +84,7 @@ class Builders(ModelMethods):
         """Reduces some axes, or by default all, the batch included."""
         listed = list(axes) if isinstance(axes, Sequence) else [axes]
         code = constant("px_reduce_op", op)
-        return self._add(lib.px_model_reduce, code, input, listed, len(listed), keep_axes)
+        return self._add(lib.px_model_reduce, input, code, listed, len(listed), keep_axes)
 
     def node_shape(self, node: Node) -> tuple[int | None, ...]:
         """With the batch. A variable axis is None."""

@@ -153,7 +153,7 @@ class Model(Picklable, Explaining, Generating):
     def save_gguf(self, path: FilePath, tokenizer: Tokenizer | None = None) -> None:
         """Writes a file that llama.cpp runs. Without a tokenizer it has no vocabulary."""
         words = tokenizer.c if tokenizer else ffi.NULL
-        check(lib.px_model_save_gguf(self.c, file_path(path), words))
+        check(lib.px_model_save_gguf(self.c, words, file_path(path)))
 
     def load_weights(self, path: FilePath, **options: Unpack[WeightsOptions]) -> Mismatches:
         """Sets the parameters, by name, from a PyTorch state dict in safetensors.

@@ -75,34 +75,34 @@ class Node:
         raise TypeError("a node has no value yet, so it is neither true nor false; use Model.where")
 
     def __add__(self, other: Term) -> Node:
-        return self.model.binary("add", self, other)
+        return self.model.binary(self, other, "add")
 
     def __radd__(self, other: Term) -> Node:
-        return self.model.binary("add", other, self)
+        return self.model.binary(other, self, "add")
 
     def __sub__(self, other: Term) -> Node:
-        return self.model.binary("sub", self, other)
+        return self.model.binary(self, other, "sub")
 
     def __rsub__(self, other: Term) -> Node:
-        return self.model.binary("sub", other, self)
+        return self.model.binary(other, self, "sub")
 
     def __mul__(self, other: Term) -> Node:
-        return self.model.binary("mul", self, other)
+        return self.model.binary(self, other, "mul")
 
     def __rmul__(self, other: Term) -> Node:
-        return self.model.binary("mul", other, self)
+        return self.model.binary(other, self, "mul")
 
     def __truediv__(self, other: Term) -> Node:
-        return self.model.binary("div", self._as_floats(), other)
+        return self.model.binary(self._as_floats(), other, "div")
 
     def __rtruediv__(self, other: Term) -> Node:
-        return self.model.binary("div", other, self._as_floats())
+        return self.model.binary(other, self._as_floats(), "div")
 
     def __pow__(self, other: Term) -> Node:
-        return self.model.binary("pow", self, other)
+        return self.model.binary(self, other, "pow")
 
     def __rpow__(self, other: Term) -> Node:
-        return self.model.binary("pow", other, self)
+        return self.model.binary(other, self, "pow")
 
     def __matmul__(self, other: Term) -> Node:
         return self.model.matmul(self, other)
@@ -117,16 +117,16 @@ class Node:
         return self.model.activation(self, "abs")
 
     def __lt__(self, other: Term) -> Node:
-        return self.model.compare("lt", self, other)
+        return self.model.compare(self, other, "lt")
 
     def __le__(self, other: Term) -> Node:
-        return self.model.compare("le", self, other)
+        return self.model.compare(self, other, "le")
 
     def __gt__(self, other: Term) -> Node:
-        return self.model.compare("gt", self, other)
+        return self.model.compare(self, other, "gt")
 
     def __ge__(self, other: Term) -> Node:
-        return self.model.compare("ge", self, other)
+        return self.model.compare(self, other, "ge")
 
     def _as_floats(self) -> Node:
         return self if self.dtype in FLOATS else self.model.cast(self, self.model.summarize().dtype)

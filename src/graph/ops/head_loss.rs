@@ -132,7 +132,8 @@ impl<'a> ChunkedHead<'a> {
                     })?;
                     match blocks {
                         Some(weight) => {
-                            ops.push(QuantizedLinearBackward { dy: logits, weight, math, dx })
+                            let mode = WriteMode::Overwrite;
+                            ops.push(QuantizedLinearBackward { dy: logits, weight, math, mode, dx })
                         }
                         None => ops.push(product(logits, weight, dx)),
                     }

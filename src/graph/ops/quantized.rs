@@ -91,8 +91,8 @@ impl Computation for QuantizedDense {
         self.bias.iter().for_each(|&bias| Dense::bias_gradient(walk, bias, dy));
         walk.derive(self.x, |dx| {
             let product = instruction!(reads(dy, blocks), writes(dx), |ops| {
-                let (weight, math) = (weight.bound(blocks), ops.math);
-                ops.push(QuantizedLinearBackward { dy: rows(dy), weight, math, dx: rows(dx) })
+                let (weight, math, mode) = (weight.bound(blocks), ops.math, ops.mode);
+                ops.push(QuantizedLinearBackward { dy: rows(dy), weight, math, mode, dx: rows(dx) })
             });
             product.with_pitch(Pitch::Aligned)
         });

@@ -60,7 +60,7 @@ impl Model {
             Ok((output == graph.first_output(), graph.shape(output)?.len()))
         })?;
         for class in cases.iter_mut().flat_map(|case: &mut Case| &mut case.classes) {
-            let label = is_first_output.then(|| self.label(class.number as i64).ok()).flatten();
+            let label = is_first_output.then(|| self.label(class.number).ok()).flatten();
             // A sequence of outputs without names of its own is one of next tokens.
             let unnamed = format!("LABEL_{}", class.number);
             class.name = match (label.filter(|own| *own != unnamed), options.tokenizer) {

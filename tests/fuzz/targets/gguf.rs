@@ -17,7 +17,7 @@ fuzz_target!(|data: &[u8]| host::run(|host| {
         })?;
         let model = Owned(model, px_model_free);
         let tokenizer = tokenizer.as_ref().map_or(std::ptr::null_mut(), |own| own.0);
-        if accepted(px_model_save_gguf(model.0, saved.as_ptr(), tokenizer)).is_some() {
+        if accepted(px_model_save_gguf(model.0, tokenizer, saved.as_ptr())).is_some() {
             let mut again = std::mem::MaybeUninit::uninit();
             required(px_model_load_pretrained(
                 host.device,

@@ -161,6 +161,7 @@ pub struct QuantizedLinearBackward {
     pub dy: View,
     pub weight: Quantized,
     pub math: MathMode,
+    pub mode: WriteMode,
     pub dx: View,
 }
 
@@ -192,7 +193,7 @@ impl Op for QuantizedLinearBackward {
 impl QuantizedLinearBackward {
     /// As ordinary products with dequantized tiles of the weight, whose results add up in f32.
     pub fn run_by_tiles(&self, kernels: &mut dyn super::Kernels) -> Result {
-        let Self { dy, weight, math, dx } = *self;
+        let Self { dy, weight, math, mode, dx } = *self;
         let mut composer = Composer { kernels, device: dy.device() };
         let largest = weight.tiles().next().expect("the weight has rows").len();
         let tile = Some((dy.dtype(), [largest, weight.shape[1]].into()));
@@ -203,10 +204,13 @@ impl QuantizedLinearBackward {
             None,
             None,
         ])?;
+        if let (Some(dst), WriteMode::Accumulate) = (sums, mode) {
+            composer.run(Cast { src: dx, dst })?;
+        }
         for rows in weight.tiles() {
             let out = tile.expect("it was asked for").slice(0..rows.len());
             composer.run(Dequantize { weight: weight.rows(rows.clone()), indices: None, out })?;
-            let mode = if rows.start == 0 { WriteMode::Overwrite } else { WriteMode::Accumulate };
+            let mode = if rows.start == 0 { mode } else { WriteMode::Accumulate };
             let product = Gemm::product(dy.narrowed(1, rows), out, mode, sums.unwrap_or(dx));
             composer.run(Gemm { math, ..product })?;
         }

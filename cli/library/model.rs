@@ -136,9 +136,8 @@ impl Model {
 
     /// `None` for a class that was never named.
     pub fn label(&self, class: usize) -> Result<Option<String>> {
-        let label = sized_text(|text, capacity| {
-            produce!(px_model_label(self.0, class, text, capacity))
-        })?;
+        let label =
+            sized_text(|text, capacity| produce!(px_model_label(self.0, class, text, capacity)))?;
         Ok((label != format!("LABEL_{class}")).then_some(label))
     }
 

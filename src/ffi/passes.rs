@@ -205,10 +205,7 @@ pub unsafe extern "C" fn px_model_backward(
 /// forward pass, and the results are bit-identical. It is off by default, and does not apply to
 /// px_model_forward. Clones keep the setting, but checkpoints do not.
 #[unsafe(no_mangle)]
-pub extern "C" fn px_model_set_recompute(
-    model: *mut px_model,
-    recompute: px_bool,
-) -> px_status {
+pub extern "C" fn px_model_set_recompute(model: *mut px_model, recompute: px_bool) -> px_status {
     guard("px_model_set_recompute", || {
         open_model(model)?.set_recomputation(boolean("recompute", recompute)?)
     })

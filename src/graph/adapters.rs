@@ -6,39 +6,14 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
+use super::operator::Operator;
 use super::ops::{Constant, Linear, Start, Transpose, Weight};
-use super::{Graph, NodeId, Operator, Parameter};
+use super::parameters::{Adapter, AdapterSettings, Parameter};
+use super::{Graph, NodeId};
 use crate::base::{Dims, Dtype, Result, check_free_memory, ensure, error};
 
 /// How peft's names for A and B end.
 pub const FACTOR_ENDINGS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
-
-/// Checkpoints store it.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct AdapterSettings {
-    /// The scale is this over the rank.
-    pub alpha: f64,
-    /// The rate of dropout on the adapter's input.
-    pub dropout: f64,
-}
-
-#[derive(Clone, Copy)]
-pub struct Adapter {
-    /// The indices of the parameters A, of (rank, inputs), and B, of (outputs, rank).
-    pub factors: [usize; 2],
-    pub rank: usize,
-    /// Whether the weight is stored as (inputs, outputs).
-    pub is_transposed: bool,
-    pub settings: AdapterSettings,
-}
-
-impl Adapter {
-    pub fn scale(&self) -> f64 {
-        self.settings.alpha / self.rank as f64
-    }
-}
 
 impl Parameter {
     /// The name of the layer whose weight it is.

@@ -1,9 +1,59 @@
-//! The options of a model's losses, which its plans are compiled for.
+//! The losses and their options, which plans are compiled for.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Graph, Loss, MAX_PORTS, NodeId};
-use crate::base::{Context, Result, ensure, named_enum};
+use super::{Graph, MAX_PORTS, NodeId};
+use crate::base::{Context, Dims, Result, ensure, named_enum};
+use crate::ops::rl::Objective;
+
+named_enum! {
+    pub enum Loss {
+        SquaredError = "squared_error",
+        CrossEntropy = "cross_entropy",
+        BceWithLogits = "bce_with_logits",
+        Dqn = "dqn_loss",
+        PolicyGradient = "policy_gradient_loss",
+        Ppo = "ppo_loss",
+        L1 = "l1",
+        Huber = "huber",
+        PerOutput = "per_output",
+    }
+}
+
+impl Loss {
+    /// Of each tensor that it takes beside the model's output.
+    pub fn target_names(self) -> &'static [&'static str] {
+        match self {
+            Self::Dqn => &["actions", "targets"],
+            Self::PolicyGradient => &["actions", "returns"],
+            Self::Ppo => &["actions", "advantages", "old_log_probabilities"],
+            _ => &["targets"],
+        }
+    }
+
+    /// Whether it takes the last axis for classes or actions, and has one term for each row of those.
+    pub fn is_per_row(self) -> bool {
+        self == Self::CrossEntropy || self.objective().is_some()
+    }
+
+    /// The number of terms that it is the mean of, for an output of that shape and no ignored target.
+    pub fn terms(self, output: &Dims) -> usize {
+        match self {
+            Self::SquaredError => output.first().copied().unwrap_or(1),
+            Self::BceWithLogits => output.count(),
+            _ => output.without_last(output.len().min(1)).count(),
+        }
+    }
+
+    pub fn objective(self) -> Option<Objective> {
+        match self {
+            Self::Dqn => Some(Objective::Dqn),
+            Self::PolicyGradient => Some(Objective::PolicyGradient),
+            Self::Ppo => Some(Objective::Ppo),
+            _ => None,
+        }
+    }
+}
 
 named_enum! {
     pub enum Reduction { Default = "default", Mean = "mean", Sum = "sum" }

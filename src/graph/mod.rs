@@ -1,20 +1,31 @@
-//! A model's graph, and the plans that it is compiled into. `ops` has a file for each family of
-//! layers, and `passes` turns them into a program, which the runner replays.
+//! A model's graph, and the plans that it is compiled into.
+//!
+//! Any module here may use [`Graph`] and its methods. Otherwise, each imports only from those before it:
+//!
+//! 1. `dim`, `types`, `stored`, `precision`, `parameters`, `losses`, `cache`, `policy` and `signature`
+//!    describe a model and a pass.
+//! 2. `store` holds the weights.
+//! 3. `program` has values and instructions.
+//! 4. `operator` has the traits of a layer, and the builders that they are handed.
+//! 5. `ops` has a file for each family of layers.
+//! 6. `names`, `shapes`, `adapters`, `quantization` and `restore` inspect or change particular layers.
+//! 7. `passes` compiles a graph into a program.
+//! 8. `runner` replays programs.
 
 mod adapters;
-mod bindings;
 mod cache;
 mod dim;
-mod instruction;
 mod losses;
 mod names;
 mod operator;
 pub mod ops;
 mod parameters;
 mod passes;
+mod policy;
 mod precision;
 mod program;
 mod quantization;
+mod restore;
 mod runner;
 mod shapes;
 mod signature;
@@ -27,23 +38,24 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use adapters::{AdapterSettings, FACTOR_ENDINGS};
-pub use bindings::{LossScale, Storage};
+pub use adapters::FACTOR_ENDINGS;
 pub use cache::{Cache, CacheParts};
 pub use dim::Dim;
-pub use losses::{LossOptions, Losses, OutputLoss, Reduction};
+pub use losses::{Loss, LossOptions, Losses, OutputLoss, Reduction};
 pub use operator::Operator;
-pub use parameters::Parameter;
-pub use passes::{Condition, Focus, Method, Milestone, Policy, RuleSettings, Traits};
+pub use parameters::{AdapterSettings, Parameter};
+pub use passes::{Milestone, RuleSettings, Traits};
+pub use policy::{Condition, Focus, Method, Policy};
 pub use precision::Precision;
+pub use program::{LossScale, Storage};
 pub use runner::{Runner, Watcher};
 pub use shapes::MAX_DECIDING_ELEMENTS;
-pub use signature::{Batch, Loss, Pass, Phase};
+pub use signature::{Batch, Pass, Phase};
 pub use store::{Gradient, Source, Weights};
-pub use types::Shape;
+pub use types::{Number, Shape};
 
 use self::names::Names;
-use self::ops::{Calculation, Constant, Custom, Input, Number, Weight};
+use self::ops::{Calculation, Constant, Custom, Input, Weight};
 use self::shapes::Reading;
 use self::types::{Type, Types};
 use crate::base::{Context, Dims, Dtype, Result, check_free_memory, ensure, error};
@@ -174,7 +186,7 @@ impl Graph {
         if let Some(input) = node.operator_as::<Input>() {
             self.add_input(id, input)?;
         } else if let Some(weight) = node.operator_as::<Weight>() {
-            self.add_parameter(id, weight)?;
+            self.add_parameter(id, &weight.name, weight.shape, weight.is_statistic())?;
         } else if node.operator_as::<Constant>().is_some() {
             self.constants.push(id);
         } else if let Some(calculation) = node.operator_as::<Calculation>() {

@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use super::adapters::Adapter;
-use super::ops::Weight;
+use serde::{Deserialize, Serialize};
+
 use super::{Graph, NodeId};
 use crate::base::{Context, Dims, Result, ensure, error};
-use crate::device::Device;
-use crate::memory::View;
 use crate::ops::quantized::Format;
 
 /// A named part of the flat vector.
@@ -30,9 +28,39 @@ pub struct Parameter {
     pub is_factor: bool,
 }
 
+/// Checkpoints store it.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct AdapterSettings {
+    /// The scale is this over the rank.
+    pub alpha: f64,
+    /// The rate of dropout on the adapter's input.
+    pub dropout: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Adapter {
+    /// The indices of the parameters A, of (rank, inputs), and B, of (outputs, rank).
+    pub factors: [usize; 2],
+    pub rank: usize,
+    /// Whether the weight is stored as (inputs, outputs).
+    pub is_transposed: bool,
+    pub settings: AdapterSettings,
+}
+
+impl Adapter {
+    pub fn scale(&self) -> f64 {
+        self.settings.alpha / self.rank as f64
+    }
+}
+
 impl Graph {
-    pub(super) fn add_parameter(&mut self, node: NodeId, weight: &Weight) -> Result {
-        let (Weight { name, shape, .. }, is_statistic) = (weight, weight.is_statistic());
+    pub(super) fn add_parameter(
+        &mut self,
+        node: NodeId,
+        name: &str,
+        shape: Dims,
+        is_statistic: bool,
+    ) -> Result {
         // A checkpoint keeps its other entries under such names.
         let is_free = (1..=255).contains(&name.len())
             && !name.contains(['/', '\0'])
@@ -47,12 +75,12 @@ impl Graph {
         Dims::from([start + shape.count()])
             .bytes(self.dtype.computed().size())
             .within("the parameters")?;
-        self.names.parameters.insert(name.clone(), self.parameters.len());
+        self.names.parameters.insert(name.to_owned(), self.parameters.len());
         self.parameters.push(Parameter {
-            name: name.clone(),
+            name: name.to_owned(),
             alias: None,
             node,
-            shape: *shape,
+            shape,
             range: start..start + shape.count(),
             frozen: is_statistic,
             is_statistic,
@@ -65,12 +93,6 @@ impl Graph {
 
     pub fn parameters(&self) -> &[Parameter] {
         &self.parameters
-    }
-
-    /// Gives a parameter the values that it starts with.
-    pub fn initialize(&self, device: &Device, seed: u64, index: usize, out: &View) -> Result {
-        let weight = self.nodes[self.parameters[index].node].operator_as::<Weight>();
-        weight.expect("a parameter is such a node").initialize(device, seed, index, out)
     }
 
     /// The length of the flat vector.

@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use smallvec::SmallVec;
-
-use super::dim::Dim;
-use super::ops::{Branch, Calculation, Number};
+use super::ops::{Branch, Calculation};
+use super::signature::Deciding;
 use super::stored::Rule;
-use super::types::{Type, Types};
+use super::types::{Actual, Number, Type, Types};
 use super::{Graph, NodeId};
 use crate::base::{Dims, Error, Result, ensure, error};
 use crate::device::Device;
@@ -16,22 +14,12 @@ use crate::memory::Tensor;
 /// The most elements of an input that decides a shape.
 pub const MAX_DECIDING_ELEMENTS: usize = 64;
 
-/// The elements of a batch that decide shapes, as the bits of f64, in the order of their calculations.
-pub type Deciding = SmallVec<[u64; 8]>;
-
 /// A calculation that reads an element of an input.
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
     node: NodeId,
     position: usize,
     element: usize,
-}
-
-/// What one batch makes of a graph's variable sizes.
-#[derive(Default)]
-pub(super) struct Actual {
-    sizes: HashMap<String, Dim>,
-    pub numbers: HashMap<NodeId, Number>,
 }
 
 impl Graph {

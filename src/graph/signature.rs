@@ -2,61 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::shapes::Deciding;
-use super::{Graph, Policy};
-use crate::base::{Dims, Dtype, Result, ensure, named_enum};
+use super::Graph;
+use super::losses::Loss;
+use super::policy::Policy;
+use crate::base::{Dims, Dtype, Result, ensure};
 use crate::memory::{DeviceId, Tensor, View};
-use crate::ops::rl::Objective;
 use crate::ops::{Operand, bind};
-
-named_enum! {
-    pub enum Loss {
-        SquaredError = "squared_error",
-        CrossEntropy = "cross_entropy",
-        BceWithLogits = "bce_with_logits",
-        Dqn = "dqn_loss",
-        PolicyGradient = "policy_gradient_loss",
-        Ppo = "ppo_loss",
-        L1 = "l1",
-        Huber = "huber",
-        PerOutput = "per_output",
-    }
-}
-
-impl Loss {
-    /// Of each tensor that it takes beside the model's output.
-    pub fn target_names(self) -> &'static [&'static str] {
-        match self {
-            Self::Dqn => &["actions", "targets"],
-            Self::PolicyGradient => &["actions", "returns"],
-            Self::Ppo => &["actions", "advantages", "old_log_probabilities"],
-            _ => &["targets"],
-        }
-    }
-
-    /// Whether it takes the last axis for classes or actions, and has one term for each row of those.
-    pub fn is_per_row(self) -> bool {
-        self == Self::CrossEntropy || self.objective().is_some()
-    }
-
-    /// The number of terms that it is the mean of, for an output of that shape and no ignored target.
-    pub fn terms(self, output: &Dims) -> usize {
-        match self {
-            Self::SquaredError => output.first().copied().unwrap_or(1),
-            Self::BceWithLogits => output.count(),
-            _ => output.without_last(output.len().min(1)).count(),
-        }
-    }
-
-    pub fn objective(self) -> Option<Objective> {
-        match self {
-            Self::Dqn => Some(Objective::Dqn),
-            Self::PolicyGradient => Some(Objective::PolicyGradient),
-            Self::Ppo => Some(Objective::Ppo),
-            _ => None,
-        }
-    }
-}
 
 /// How the layers behave that differ between training and inference.
 #[derive(Clone, Copy, PartialEq)]
@@ -173,6 +124,9 @@ impl Port {
         Self { dtype: view.dtype(), shape: *view.shape(), packed: view.is_packed() }
     }
 }
+
+/// The elements of a batch that decide shapes, as the bits of f64, in the order of their calculations.
+pub type Deciding = SmallVec<[u64; 8]>;
 
 pub struct Signature {
     pub pass: Pass,

@@ -6,7 +6,6 @@ use std::ops::{Deref, DerefMut};
 
 use super::NodeId;
 use super::dim::Dim;
-use super::ops::Number;
 use crate::base::{Dims, Dtype, MAX_RANK, Result, ensure, error};
 
 #[derive(Clone, Default)]
@@ -197,6 +196,49 @@ pub fn promoted(a: Dtype, b: Dtype) -> Dtype {
         _ if a.size().max(b.size()) == 8 => Dtype::I64,
         _ => Dtype::I32,
     }
+}
+
+/// What is known of a calculation's result. In a plan it is always exact.
+#[derive(Clone)]
+pub enum Number {
+    Exact(f64),
+    /// An integer that follows from the variable axes.
+    Size(Dim),
+    Unknown,
+}
+
+impl Number {
+    pub fn of(dim: Dim) -> Self {
+        dim.fixed().map_or(Self::Size(dim), |size| Self::Exact(size as f64))
+    }
+
+    pub fn exact(&self) -> Option<f64> {
+        if let Self::Exact(number) = *self { Some(number) } else { None }
+    }
+
+    /// The number as the size of an axis.
+    pub fn dim(&self) -> Result<Dim> {
+        Ok(match self {
+            &Self::Exact(size) => {
+                let is_size = size >= 0.0 && size.fract() == 0.0 && size < i64::MAX as f64;
+                ensure!(is_size, Shape, "a size is {size}, expected an integer of at least 0");
+                (size as usize).into()
+            }
+            Self::Size(dim) => dim.clone(),
+            Self::Unknown => Dim::unknown(),
+        })
+    }
+
+    pub fn known_dim(&self) -> Option<Dim> {
+        self.dim().ok().filter(|_| !matches!(self, Self::Unknown))
+    }
+}
+
+/// What one batch makes of a graph's variable sizes.
+#[derive(Default)]
+pub struct Actual {
+    pub sizes: HashMap<String, Dim>,
+    pub numbers: HashMap<NodeId, Number>,
 }
 
 /// What an operator infers its type from. Sizes are symbolic while a graph is built, and actual

@@ -5,6 +5,7 @@ use super::layer::parameter;
 use super::{Architecture, Config, Layer, activate};
 use crate::base::{Context, Result, ensure};
 use crate::graph::ops::*;
+use crate::graph::stored::{Curve, Ramp};
 use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
 use crate::ops::scan::{check_kernel_size, check_state_size};

@@ -5,6 +5,7 @@ use super::layer::parameter;
 use super::{Architecture, Config, Layer, activate};
 use crate::base::{Result, ensure};
 use crate::graph::ops::*;
+use crate::graph::stored::{Curve, Ramp};
 use crate::graph::{Graph, NodeId};
 use crate::ops::elementwise::UnaryOp;
 

@@ -27,6 +27,7 @@ mod prelude {
     pub use super::sizes::Count;
     pub use crate::base::{Dims, Dtype, Result};
     pub(crate) use crate::base::{ensure, error};
+    pub use crate::graph::Number;
     pub use crate::graph::ops::*;
     pub use crate::graph::stored::{PadMode, Rounding, Rule};
     pub use crate::graph::{Dim, NodeId, Shape};

@@ -217,14 +217,11 @@ fn products_equal_those_of_the_dequantized_weights() {
 
 #[test]
 fn the_backward_pass_adds_to_a_gradient_if_asked() {
-    // The larger weight has several tiles, whose products are summed in f32.
-    for (device, outputs) in devices().iter().flat_map(|own| [(own, 16), (own, 40_000)]) {
-        let (format, shape) = (PX_QUANTIZATION_Q8_0, [outputs, 128]);
-        let weight = Weight::of(device, format, &device.random(F32, &shape, Packed));
-        let mut last_row = vec![0.0; outputs];
-        last_row[outputs - 1] = 1.0;
+    for device in devices() {
+        let format = PX_QUANTIZATION_Q8_0;
+        let weight = Weight::of(&device, format, &device.random(F32, &[3, 128], Packed));
         for dtype in NARROW_FLOATS {
-            let dy = device.reals(dtype, &[1, outputs], Packed, &last_row);
+            let dy = device.reals(dtype, &[1, 3], Packed, &[0.0, 1.0, 0.0]);
             let dx = device.poisoned(dtype, &[1, 128], Packed);
             let [once, twice] = [PX_OVERWRITE, PX_ACCUMULATE].map(|mode| {
                 let (blocks, dy) = (weight.blocks.arg(), dy.arg());

@@ -2,7 +2,6 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::Share;
 use super::prelude::*;
 use crate::base::{Named, Scalar};
 use crate::graph::stored::Real;

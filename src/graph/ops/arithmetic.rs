@@ -1,9 +1,11 @@
 //! Arithmetic on two operands, which broadcast.
 
+use std::cmp::Reverse;
+
+use super::Activated;
 use super::prelude::*;
 use crate::base::{Named, Scalar};
 use crate::ops::elementwise::{Binary, BinaryScalar};
-use crate::ops::relevance::Apportion;
 
 pub struct Arithmetic {
     pub op: BinaryOp,
@@ -95,20 +97,6 @@ impl Lowering<'_> {
 }
 
 impl Program {
-    /// Row-major, unless an operand of the whole shape lies in another order, as images do.
-    fn elementwise_layout(&self, operands: &[ValueId]) -> Layout {
-        let layouts = operands.iter().map(|&operand| self[operand].layout);
-        let shape = layouts.clone().try_fold(Dims::SCALAR, |all, own| all.broadcast(&own.shape));
-        let packed = Layout::packed(shape.expect("the operands broadcast"));
-        let mut others = layouts.filter(|own| own.shape == packed.shape && *own != packed);
-        others.find(Layout::is_dense).unwrap_or(packed)
-    }
-
-    /// A new value for the result of an elementwise op.
-    pub fn elementwise(&mut self, dtype: Dtype, operands: &[ValueId]) -> ValueId {
-        self.dense(dtype, self.elementwise_layout(operands))
-    }
-
     pub fn binary(&mut self, op: BinaryOp, a: ValueId, b: ValueId) -> ValueId {
         let combined = Combined::new(self, op, a, b);
         self.push(combined.forward());
@@ -118,57 +106,6 @@ impl Program {
     pub fn with_number(&mut self, op: BinaryOp, a: ValueId, b: f64) -> ValueId {
         let b = self.number(b, self[a].dtype);
         self.binary(op, a, b)
-    }
-
-    pub fn share(&mut self, share: Share) -> ValueId {
-        let Share { x, scale, divisor, eps, at_zero, times } = share;
-        let operands: Vec<_> = [Some(x), divisor, times].into_iter().flatten().collect();
-        let out = self.elementwise(self[x].dtype, &operands);
-        self.push(instruction!(reads(x, divisor, times), writes(out), |ops| {
-            ops.push(Apportion {
-                slopes: [scale; 2],
-                divisor,
-                eps,
-                at_zero,
-                times,
-                ..Apportion::of(x, out)
-            })
-        }));
-        out
-    }
-}
-
-/// `scale * x / stabilized(divisor) * times`, of which most rules of relevance are made.
-#[derive(Clone, Copy)]
-pub struct Share {
-    x: ValueId,
-    scale: f64,
-    divisor: Option<ValueId>,
-    eps: f64,
-    at_zero: f64,
-    times: Option<ValueId>,
-}
-
-impl Share {
-    pub fn of(x: ValueId) -> Self {
-        Self { x, scale: 1.0, divisor: None, eps: 0.0, at_zero: 0.0, times: None }
-    }
-
-    pub fn scaled(self, scale: f64) -> Self {
-        Self { scale, ..self }
-    }
-
-    pub fn over(self, divisor: ValueId, eps: f64) -> Self {
-        Self { divisor: Some(divisor), eps, ..self }
-    }
-
-    /// Without a stabilizer, and with that quotient where the divisor is 0.
-    pub fn over_or(self, divisor: ValueId, at_zero: f64) -> Self {
-        Self { at_zero, ..self.over(divisor, 0.0) }
-    }
-
-    pub fn times(self, times: ValueId) -> Self {
-        Self { times: Some(times), ..self }
     }
 }
 
@@ -302,7 +239,7 @@ impl Computation for Combined {
                 }
             }
             (BinaryOp::Mul, [true, true]) => {
-                explainer.gated_product(explainer.gate_first([a, b]), flow, y)
+                explainer.gated_product(gate_first(explainer, [a, b]), flow, y)
             }
             // A divisor counts as a constant, as that of a norm does.
             (BinaryOp::Div, [true, true]) => {
@@ -326,4 +263,15 @@ impl Computation for Combined {
             self.op == BinaryOp::Sub || self.number.is_some_and(|number| number < 0.0);
         if is_negative { Sign::Any } else { Sign::AsOperands }
     }
+}
+
+/// The two factors of a product with its gate first. That is the one that a sigmoid made, or else
+/// the one that is broadcast, as in squeeze and excitation, or else the one that an activation made.
+fn gate_first(explainer: &Explainer, [a, b]: [ValueId; 2]) -> [ValueId; 2] {
+    let [first, second] = [a, b].map(|factor| {
+        let op = explainer.survey.origin::<Activated>(factor).map(|own| own.op);
+        let is_sigmoid = matches!(op, Some(UnaryOp::Sigmoid | UnaryOp::HardSigmoid));
+        (is_sigmoid, Reverse(explainer.walk.program.shape(factor).count()), op.is_some())
+    });
+    if second > first { [b, a] } else { [a, b] }
 }

@@ -3,7 +3,7 @@
 use super::prelude::*;
 use crate::base::Scalar;
 use crate::graph::Phase;
-use crate::graph::instruction::Emitter;
+use crate::graph::program::Emitter;
 use crate::graph::stored::Heads;
 use crate::ops::attention::{
     self as kernels, Attended, AttentionBackward, check_head_size, check_settings, check_window,

@@ -4,42 +4,6 @@
 use super::prelude::*;
 use crate::graph::stored::{Real, Rule};
 
-/// What is known of a calculation's result. In a plan it is always exact.
-#[derive(Clone)]
-pub enum Number {
-    Exact(f64),
-    /// An integer that follows from the variable axes.
-    Size(Dim),
-    Unknown,
-}
-
-impl Number {
-    fn of(dim: Dim) -> Self {
-        dim.fixed().map_or(Self::Size(dim), |size| Self::Exact(size as f64))
-    }
-
-    pub fn exact(&self) -> Option<f64> {
-        if let Self::Exact(number) = *self { Some(number) } else { None }
-    }
-
-    /// The number as the size of an axis.
-    pub fn dim(&self) -> Result<Dim> {
-        Ok(match self {
-            &Self::Exact(size) => {
-                let is_size = size >= 0.0 && size.fract() == 0.0 && size < i64::MAX as f64;
-                ensure!(is_size, Shape, "a size is {size}, expected an integer of at least 0");
-                (size as usize).into()
-            }
-            Self::Size(dim) => dim.clone(),
-            Self::Unknown => Dim::unknown(),
-        })
-    }
-
-    fn known_dim(&self) -> Option<Dim> {
-        self.dim().ok().filter(|_| !matches!(self, Self::Unknown))
-    }
-}
-
 /// One number, whose node is a scalar of f64.
 pub struct Calculation {
     pub rule: Rule,

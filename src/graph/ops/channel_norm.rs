@@ -4,8 +4,8 @@ use super::prelude::*;
 use super::{Convolved, Dense};
 use crate::base::Scalar;
 use crate::graph::Phase;
-use crate::graph::instruction::Emitter;
-use crate::graph::program::Measured;
+use crate::graph::operator::Survey;
+use crate::graph::program::{Emitter, Measured};
 use crate::ops::channel_norm::{self as kernels, ChannelNormBackward, Statistics, check_momentum};
 use crate::ops::elementwise::{Binary, BinaryScalar, Cast, Unary};
 use crate::ops::norm::check_eps;
@@ -202,6 +202,11 @@ impl Folding {
 }
 
 impl NormalizedChannels {
+    /// The value's only reader, if that is a batch norm with running statistics.
+    pub(super) fn after<'a>(survey: &Survey<'a>, value: ValueId) -> Option<&'a Self> {
+        survey.only_reader::<Self>(value).filter(|norm| norm.is_constant())
+    }
+
     /// Whether its statistics are constants, so that it can be folded into the layer before it.
     pub fn is_constant(&self) -> bool {
         self.statistics == Statistics::Running
@@ -248,7 +253,7 @@ impl NormalizedChannels {
             || layer.computation_as::<Dense>().is_some()
                 && explainer.walk.program.shape(self.x).len() == 2;
         has_its_channels
-            && explainer.survey.norm_after(self.x).is_some()
+            && Self::after(&explainer.survey, self.x).is_some()
             && explainer.policy.rules[layer.node].is_some()
     }
 }

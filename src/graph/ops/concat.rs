@@ -1,6 +1,5 @@
 //! Joins values along an axis.
 
-use super::Span;
 use super::prelude::*;
 use crate::graph::types::promoted;
 use crate::ops::elementwise::Cast;

@@ -1,8 +1,8 @@
 //! Convolution over images, and over sequences as images of one row.
 
+use super::layer_rules::Layer;
 use super::prelude::*;
 use super::{Activated, Folding, NormalizedChannels, Sum};
-use crate::graph::passes::{Layer, SteadyWeight};
 use crate::ops::conv::{self as kernels, ConvBackward, conv_shape};
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::{Slide, Window};

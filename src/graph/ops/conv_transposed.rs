@@ -1,8 +1,8 @@
 //! The transposed convolution. Its forward pass is a convolution's backward pass, and the other way round.
 
 use super::conv::images;
+use super::layer_rules::Layer;
 use super::prelude::*;
-use crate::graph::passes::{Layer, SteadyWeight};
 use crate::ops::conv::{self as kernels, ConvBackward};
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::Window;

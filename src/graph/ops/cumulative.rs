@@ -1,6 +1,5 @@
 //! Running sums along an axis.
 
-use super::Span;
 use super::prelude::*;
 use crate::ops::elementwise::{Binary, Cast};
 

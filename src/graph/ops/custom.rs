@@ -8,7 +8,7 @@ use super::prelude::*;
 use crate::base::Context;
 use crate::device::Device;
 use crate::device::registry::{self, CustomOp, CustomOperands};
-use crate::graph::instruction::{HostCall, Work};
+use crate::graph::program::{HostCall, Work};
 use crate::graph::{Graph, Pass};
 use crate::memory::Tensor;
 

@@ -3,7 +3,7 @@
 use super::prelude::*;
 use super::quantized::QuantizedWeight;
 use crate::graph::Pass;
-use crate::graph::instruction::Emitter;
+use crate::graph::program::Emitter;
 use crate::ops::Op;
 use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::index::{Encoder, EncoderBackward};

@@ -2,13 +2,13 @@
 //! logits would be the largest value of a step, although only the gradient of the head's input is needed.
 
 use super::Linear;
-use super::linear::rows;
-use super::loss::{IGNORE_INDEX, Prediction, open_targets};
+use super::loss_operands::{IGNORE_INDEX, Prediction, open_targets};
 use super::loss_terms::{check_classes, indicator, sum_all, with_loss_scale};
 use super::prelude::*;
 use super::quantized::QuantizedWeight;
+use super::rows::rows;
 use crate::device::DeviceKind;
-use crate::graph::bindings::slot;
+use crate::graph::program::slot;
 use crate::graph::{Loss, Pass};
 use crate::ops::loss::{Classified, CrossEntropy};
 use crate::ops::matmul::Gemm;

@@ -2,16 +2,16 @@
 
 use std::ops::RangeInclusive;
 
+use super::layer_rules::Layer;
 use super::prelude::*;
 use super::quantized::{QuantizedDense, QuantizedWeight};
+use super::rows::{bias_gradient, rows};
 use super::{Activated, Derived};
 use crate::device::DeviceKind;
 use crate::graph::Pass;
-use crate::graph::passes::{Layer, SteadyWeight};
 use crate::ops::conv::Conv;
 use crate::ops::elementwise::Derivative;
 use crate::ops::matmul::{self, Epilogue, Gemm};
-use crate::ops::reduce::{Reduce, ReduceOp};
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::Slide;
 
@@ -121,26 +121,7 @@ pub(super) struct Dense {
     y: ValueId,
 }
 
-pub(super) fn rows(view: View) -> View {
-    view.as_rows().expect("the rows of a value are evenly spaced")
-}
-
 impl Dense {
-    pub(super) fn bias_gradient(walk: &mut Walk, bias: ValueId, dy: ValueId) {
-        walk.derive(bias, |out| {
-            let sum = instruction!(reads(dy), writes(out), |ops| {
-                ops.push(Reduce {
-                    op: ReduceOp::Sum,
-                    x: rows(dy),
-                    axis: Some(0),
-                    mode: ops.mode,
-                    out,
-                })
-            });
-            sum.with_pitch(Pitch::Any).accumulating()
-        });
-    }
-
     fn with_activation(&self, activation: UnaryOp, out: ValueId) -> Instruction {
         let Self { x, weight, packed, bias, y } = *self;
         let preactivation = Some(y).filter(|_| y != out);
@@ -181,7 +162,7 @@ impl Computation for Dense {
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
         let Self { x, weight, .. } = *self;
-        self.bias.iter().for_each(|&bias| Self::bias_gradient(walk, bias, dy));
+        self.bias.iter().for_each(|&bias| bias_gradient(walk, bias, dy));
         walk.derive(weight, |dweight| {
             let product = instruction!(reads(dy, x), writes(dweight), |ops| {
                 let product = Gemm::product(rows(dy).transposed(), rows(x), ops.mode, dweight);

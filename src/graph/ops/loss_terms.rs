@@ -1,10 +1,10 @@
 //! The losses with options, composed of elementwise ops and sums in f32 or wider. Their formulas are
 //! PyTorch's.
 
-use super::loss::{IGNORE_INDEX, Prediction, open_targets};
+use super::loss_operands::{IGNORE_INDEX, Prediction, open_targets};
 use super::prelude::*;
 use crate::base::zeroed;
-use crate::graph::bindings::slot;
+use crate::graph::program::slot;
 use crate::graph::{Loss, LossOptions, Pass, Reduction};
 use crate::ops::elementwise::{Binary, Cast};
 use crate::ops::loss::{Classified, CrossEntropy};

@@ -1,8 +1,8 @@
 //! What an adapter adds to its dense layer. See `graph/adapters.rs`.
 
-use super::linear::rows;
 use super::prelude::*;
-use crate::graph::adapters::Adapter;
+use super::rows::rows;
+use crate::graph::parameters::Adapter;
 use crate::ops::elementwise::Cast;
 use crate::ops::matmul::Gemm;
 

@@ -1,7 +1,7 @@
 //! The product of two values, by the rules of NumPy's `matmul`.
 
+use super::Softmaxed;
 use super::prelude::*;
-use super::{Share, Softmaxed};
 use crate::graph::types::promoted;
 use crate::ops::matmul::Gemm;
 

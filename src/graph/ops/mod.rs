@@ -18,14 +18,15 @@ mod gate;
 mod gather;
 mod head_loss;
 mod input;
+mod layer_rules;
 mod linear;
 mod log_softmax;
 mod logic;
 mod loss;
+mod loss_operands;
 mod loss_terms;
 mod low_rank;
 mod matmul;
-mod moved;
 mod norm;
 mod pad;
 mod pool;
@@ -37,6 +38,7 @@ mod resize;
 mod retention;
 mod rope;
 mod round;
+mod rows;
 mod sample;
 mod scan;
 mod scatter;
@@ -49,18 +51,17 @@ mod weight;
 pub use self::{
     activation::*, arithmetic::*, attention::*, channel_norm::*, choice::*, concat::*, conv::*,
     conv_transposed::*, custom::*, dropout::*, embedding::*, gate::*, gather::*, input::*,
-    linear::*, logic::*, matmul::*, moved::*, norm::*, pad::*, pool::*, ramp::*, recurrent::*,
-    reduce::*, resize::*, retention::*, rope::*, scan::*, softmax::*, view::*, weight::*,
+    linear::*, logic::*, matmul::*, norm::*, pad::*, pool::*, recurrent::*, reduce::*, resize::*,
+    retention::*, rope::*, scan::*, softmax::*, view::*, weight::*,
 };
 pub use self::{
     calculation::*, cumulative::*, log_softmax::*, round::*, sample::*, scatter::*, sized::*,
     top_k::*,
 };
 
-pub use self::loss::IGNORE_INDEX;
 pub(super) use self::loss::append_losses;
-use super::instruction::Instruction;
-use super::passes::Pair;
+pub use self::loss_operands::IGNORE_INDEX;
+use super::program::{Instruction, Pair};
 
 pub(super) const FUSIONS: [fn(&Pair) -> Option<Instruction>; 5] = [
     linear::fuse_activation,
@@ -76,14 +77,16 @@ mod prelude {
     pub(crate) use crate::base::{ensure, error};
     pub use crate::graph::NodeId;
     pub use crate::graph::dim::Dim;
-    pub(in crate::graph) use crate::graph::instruction::instruction;
-    pub use crate::graph::instruction::{Instruction, Pitch};
     pub(in crate::graph) use crate::graph::operator::operands;
-    pub use crate::graph::operator::{Axis, Computation, Operand, Operator, Role, Sign};
-    pub use crate::graph::passes::{Explainer, Lowering, Pair, Walk};
-    pub use crate::graph::program::{Place, Program, ValueId};
+    pub use crate::graph::operator::{
+        Axis, Computation, Explainer, Lowering, Operand, Operator, Role, Sign, Span, Walk,
+    };
+    pub(in crate::graph) use crate::graph::program::instruction;
+    pub use crate::graph::program::{
+        Instruction, Pair, Pitch, Place, Program, Share, SteadyWeight, ValueId,
+    };
     pub use crate::graph::stored::Kind;
-    pub use crate::graph::types::{Shape, Type, Types};
+    pub use crate::graph::types::{Number, Shape, Type, Types};
     pub use crate::memory::View;
     pub use crate::ops::WriteMode;
     pub use crate::ops::elementwise::{BinaryOp, CompareOp, UnaryOp};

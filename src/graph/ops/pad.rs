@@ -1,6 +1,5 @@
 //! Padding, with a constant or with the input's own elements.
 
-use super::Span;
 use super::prelude::*;
 use crate::base::Scalar;
 use crate::graph::stored::{PadMode, Real};

@@ -1,11 +1,10 @@
 //! What dense layers and embeddings become when their weight is quantized. Any other reader of such
 //! a weight gets its values from the parameter's own node.
 
-use super::linear::{Dense, rows};
+use super::layer_rules::Layer;
 use super::prelude::*;
+use super::rows::{bias_gradient, rows};
 use crate::base::reserve;
-use crate::graph::passes::Layer;
-use crate::graph::program::Program;
 use crate::ops::quantized::{
     Dequantize, Format, Quantized, QuantizedLinear, QuantizedLinearBackward,
 };
@@ -88,7 +87,7 @@ impl Computation for QuantizedDense {
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
         let (weight, blocks) = (self.weight, self.weight.blocks);
-        self.bias.iter().for_each(|&bias| Dense::bias_gradient(walk, bias, dy));
+        self.bias.iter().for_each(|&bias| bias_gradient(walk, bias, dy));
         walk.derive(self.x, |dx| {
             let product = instruction!(reads(dy, blocks), writes(dx), |ops| {
                 let (weight, math, mode) = (weight.bound(blocks), ops.math, ops.mode);

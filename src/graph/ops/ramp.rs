@@ -1,25 +1,10 @@
 //! Starting values that are not random, but differ from channel to channel.
 
-use serde::{Deserialize, Serialize};
-
-use crate::base::{Dtype, Result, named_enum};
+use crate::base::{Dtype, Result};
 use crate::device::Device;
+use crate::graph::stored::{Curve, Ramp};
 use crate::memory::View;
 use crate::ops::elementwise::Cast;
-
-named_enum! {
-    /// What a parameter holds of a ramp's value `v`: itself, `ln v`, or what has the softplus `e^v`.
-    pub enum Curve { Plain = "plain", Log = "log", Step = "step" }
-}
-
-/// Rises along the last axis, as `from + (to - from) x^power` for `x` from 0 to 1.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Ramp {
-    pub from: f64,
-    pub to: f64,
-    pub power: f64,
-    pub curve: Curve,
-}
 
 impl Ramp {
     pub fn fill(&self, device: &Device, out: &View) -> Result {

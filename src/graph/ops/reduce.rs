@@ -1,6 +1,5 @@
 //! Sums, extremes and the like over some axes.
 
-use super::Share;
 use super::prelude::*;
 use crate::base::Named;
 use crate::ops::reduce::{Reduce, ReduceOp};

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::Share;
 use super::attention::in_heads;
 use super::prelude::*;
 use crate::graph::stored::Recurrence;

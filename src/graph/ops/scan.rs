@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::base::Named;
-use crate::graph::instruction::Emitter;
+use crate::graph::program::Emitter;
 use crate::graph::stored::ScanKind;
 use crate::ops::scan::*;
 

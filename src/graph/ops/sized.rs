@@ -2,7 +2,7 @@
 //! are the layer with fixed settings.
 
 use super::prelude::*;
-use super::{Number, Pad, Slice};
+use super::{Pad, Slice};
 use crate::base::reserve;
 use crate::graph::stored::{PadMode, Real};
 

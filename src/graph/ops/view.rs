@@ -1,7 +1,6 @@
 //! The layers that only change how elements are arranged or stored. Their results are views wherever
 //! strides can say it, and `moved` has their gradients and relevance.
 
-use super::Span;
 use super::prelude::*;
 use crate::graph::stored::Size;
 

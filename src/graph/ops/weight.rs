@@ -1,10 +1,11 @@
 //! The nodes whose values lie in the weight store: parameters, running statistics and constants.
 
-use super::Ramp;
 use super::prelude::*;
 use super::quantized::QuantizedWeight;
 use crate::base::philox::{Stream, stage};
 use crate::device::Device;
+use crate::graph::Graph;
+use crate::graph::stored::Ramp;
 use crate::ops::random::{Distribution, Random};
 
 pub struct Weight {
@@ -159,5 +160,13 @@ impl Operator for Constant {
 
     fn stored(&self) -> Kind {
         Kind::Constant { dtype: self.dtype, shape: self.shape }
+    }
+}
+
+impl Graph {
+    /// Gives a parameter the values that it starts with.
+    pub fn initialize(&self, device: &Device, seed: u64, index: usize, out: &View) -> Result {
+        let weight = self.nodes[self.parameters[index].node].operator_as::<Weight>();
+        weight.expect("a parameter is such a node").initialize(device, seed, index, out)
     }
 }

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::base::{Error, Result, error};
-use crate::graph::instruction::Instruction;
-use crate::graph::program::{Place, Program, ValueId};
+use crate::graph::program::{Instruction, Place, Program, ValueId};
 use crate::memory::ALIGNMENT;
 
 /// With `notes_spent` it also fills in [`Instruction::spent`].

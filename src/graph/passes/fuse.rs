@@ -1,19 +1,8 @@
 //! Merges instructions that one kernel can do. The rules stand with their families in `ops`.
 
-use super::Store;
-use crate::graph::instruction::Instruction;
+use crate::graph::operator::Store;
 use crate::graph::ops::FUSIONS;
-use crate::graph::program::{Program, ValueId};
-
-/// An instruction, and a later one that reads its result and needs nothing else that is made after
-/// it. A rule returns one instruction that takes the place of the first and does the work of both.
-pub struct Pair<'a> {
-    pub producer: &'a Instruction,
-    pub reader: &'a Instruction,
-    pub value: ValueId,
-    /// Whether nothing else reads the value, so that it need not be written.
-    pub is_only_reader: bool,
-}
+use crate::graph::program::{Instruction, Pair, Program, ValueId};
 
 pub fn run(program: &mut Program) {
     let mut readers = vec![0; program.values.len()];

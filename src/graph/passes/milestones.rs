@@ -1,8 +1,7 @@
 //! The points in a training pass at which its loss, and then more and more of its gradient, are
 //! final. Other ranks can be sent those while the pass goes on.
 
-use crate::graph::bindings::slot;
-use crate::graph::program::{Place, Program};
+use crate::graph::program::{Place, Program, slot};
 use crate::graph::store::Gradient;
 
 /// Each milestone splits the pass's graph on a GPU.

@@ -4,21 +4,16 @@
 mod arena;
 mod explain;
 mod fuse;
-mod halves;
 mod lower;
 mod milestones;
-mod narrow;
 mod pitch;
 mod prune;
 mod recompute;
 mod reverse;
 mod stepwise;
 
-pub use explain::{Condition, Explainer, Focus, Layer, Method, Policy, RuleSettings, Traits};
-pub use fuse::Pair;
-pub use lower::{Lowering, Recorded, SteadyWeight};
+pub use explain::{RuleSettings, Traits};
 pub use milestones::{Milestone, milestones};
-pub use reverse::{Store, Walk};
 
 use super::program::Program;
 use super::signature::Signature;
@@ -27,7 +22,7 @@ use crate::base::Result;
 use crate::device::DeviceKind;
 
 pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
-    let mut program = Lowering::of_graph(graph, signature)?.finish()?;
+    let mut program = lower::run(graph, signature)?;
     prune::run(&mut program);
     if graph.fuses {
         fuse::run(&mut program);

@@ -2,8 +2,7 @@
 //! rows that start at multiples of 16 bytes, which a vocabulary of 50,257 does not give.
 
 use crate::base::Layout;
-use crate::graph::instruction::Pitch;
-use crate::graph::program::{Place, Program};
+use crate::graph::program::{Pitch, Place, Program};
 
 const ALIGNMENT_BYTES: usize = 16;
 

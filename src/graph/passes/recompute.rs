@@ -4,9 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::graph::bindings::slot;
-use crate::graph::instruction::{Instruction, Work};
-use crate::graph::program::{Place, Program, ValueId};
+use crate::graph::program::{Instruction, Place, Program, ValueId, Work, slot};
 
 /// What is known of a value that the forward pass writes to the arena.
 #[derive(Clone, Copy)]

@@ -8,10 +8,8 @@ use smallvec::SmallVec;
 use super::{Plan, Runner};
 use crate::base::{Context, Result, check_free_memory};
 use crate::device::Device;
-use crate::graph::bindings::{Bindings, Storage};
-use crate::graph::instruction::Instruction;
 use crate::graph::passes::{Milestone, milestones};
-use crate::graph::program::{Place, Program, ValueId};
+use crate::graph::program::{Bindings, Instruction, Place, Program, Storage, ValueId};
 use crate::graph::{Cache, Pass};
 use crate::memory::Tensor;
 use crate::ops::elementwise::{Binary, BinaryOp, Cast};
@@ -117,7 +115,7 @@ impl Runner {
             }
             emitted.ops.resize_with(instructions.len(), Vec::new);
             for (instruction, ops) in instructions.iter().zip(&mut emitted.ops) {
-                instruction.emit(program, &bindings, ops)?;
+                instruction.emit(&program.values, &bindings, ops)?;
             }
             emitted.key = Some(key);
         }
@@ -144,7 +142,8 @@ impl Runner {
 
         for (&value, source) in entries.iter().zip(sources).filter(|(value, _)| is_copied(**value))
         {
-            device.run(Cast { src: source.view(), dst: *bindings.tensor(program, value) })?;
+            device
+                .run(Cast { src: source.view(), dst: *bindings.tensor(&program.values, value) })?;
         }
         let skips = matches!(extent, Extent::WithoutInputGradients);
         let ends = if let Extent::Until(ends) = extent { Some(ends) } else { None };
@@ -185,10 +184,11 @@ fn replay<'a>(
         device.replay(built_in.flat_map(|(_, ops)| ops))?;
         let Some((instruction, _)) = steps.next() else { break };
         let tensor = |id: ValueId| match instruction.reads.contains(&id) {
-            true => Some(bindings.tensor(program, id).map(|view| view.read_only())),
-            false => {
-                instruction.written().any(|own| own == id).then(|| bindings.tensor(program, id))
-            }
+            true => Some(bindings.tensor(&program.values, id).map(|view| view.read_only())),
+            false => instruction
+                .written()
+                .any(|own| own == id)
+                .then(|| bindings.tensor(&program.values, id)),
         };
         instruction.host_call().map_or(Ok(()), |host| host.call(device, &tensor))?;
     }

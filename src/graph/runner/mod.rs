@@ -8,10 +8,8 @@ pub use execute::Watcher;
 use smallvec::SmallVec;
 
 use self::execute::{Emitted, Extent, Half};
-use super::bindings::{Bindings, Storage, slot};
-use super::instruction::Instruction;
 use super::passes::compile;
-use super::program::{Measured, Program, ValueId};
+use super::program::{Bindings, Instruction, Measured, Program, Storage, ValueId, slot};
 use super::signature::Signature;
 use super::{Batch, Cache, CacheParts, Graph, Pass, Phase, Policy};
 use crate::base::{Context, Dims, Dtype, Result, check_free_memory, ensure};
@@ -114,7 +112,7 @@ impl Runner {
             let moves_fully = signature.pass.phase() == Phase::Search && momentum > 0.0;
             storage.weights.note_change(running);
             self.device.run(PolyakBlend {
-                source: *self.bindings(storage, &[]).tensor(program, value),
+                source: *self.bindings(storage, &[]).tensor(&program.values, value),
                 tau: if moves_fully { 1.0 } else { momentum },
                 destination: storage.weights.values(running).view(),
                 master: storage.weights.master(running).map(Tensor::view),
@@ -279,7 +277,7 @@ impl Runner {
     pub fn input_gradients_are_finite(&self, storage: &Storage) -> Result<bool> {
         let (program, bindings) = (&self.plans[0].program, self.bindings(storage, &[]));
         program.input_gradients.iter().try_fold(true, |are_finite, &value| {
-            Ok(are_finite && self.read_norm(*bindings.tensor(program, value))?.is_finite())
+            Ok(are_finite && self.read_norm(*bindings.tensor(&program.values, value))?.is_finite())
         })
     }
 
@@ -375,7 +373,8 @@ impl Runner {
         let (program, bindings) = (&self.plans[0].program, self.bindings(storage, ports));
         let exits = if half == Half::Forward { &program.outputs } else { &program.input_gradients };
         exits.iter().zip(results).try_for_each(|(&value, result)| {
-            self.device.run(Cast { src: *bindings.tensor(program, value), dst: result.view() })
+            self.device
+                .run(Cast { src: *bindings.tensor(&program.values, value), dst: result.view() })
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::Layer;
 use super::writer::{Value, float, int, text};
 use crate::base::{Dtype, Result};
-use crate::graph::ops::Number;
+use crate::graph::Number;
 use crate::graph::stored::{Fuzzy, Kind, PadMode, Rounding, Rule, Size};
 use crate::ops::elementwise::{BinaryOp, CompareOp, UnaryOp};
 use crate::ops::logic::{Connective, Formula, TNorm};

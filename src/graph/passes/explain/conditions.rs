@@ -1,18 +1,11 @@
 //! Concept relevance propagation (Achtibat et al. 2023): only what passes through given channels of
 //! given layers reaches the layers before them.
 
-use super::Explainer;
 use crate::base::{Context, Dims, Dtype, Result, ensure, error, zeroed};
 use crate::graph::NodeId;
-use crate::graph::passes::Lowering;
+use crate::graph::operator::{Explainer, Lowering};
+use crate::graph::policy::Condition;
 use crate::graph::program::ValueId;
-
-/// A node, and its channels that pass.
-#[derive(Clone, PartialEq)]
-pub struct Condition {
-    pub node: NodeId,
-    pub channels: Vec<i64>,
-}
 
 /// A condition on a value. The mask broadcasts to the value.
 #[derive(Clone, Copy)]
@@ -55,9 +48,14 @@ impl Condition {
 impl Explainer<'_> {
     /// Applies the conditions on a value, once the walk has come back to that position of the tape.
     /// What has flowed around the value waits at earlier ones, and is dropped.
-    pub(super) fn filter(&mut self, value: ValueId, position: usize) -> Result {
-        while let Some(index) = self.filters.iter().position(|own| own.value == value) {
-            let Filter { node, mask, .. } = self.filters.swap_remove(index);
+    pub(super) fn filter(
+        &mut self,
+        filters: &mut Vec<Filter>,
+        value: ValueId,
+        position: usize,
+    ) -> Result {
+        while let Some(index) = filters.iter().position(|own| own.value == value) {
+            let Filter { node, mask, .. } = filters.swap_remove(index);
             let flow = self.walk.gradients[value.0].ok_or_else(|| {
                 error!(
                     Argument,

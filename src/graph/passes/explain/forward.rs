@@ -1,12 +1,11 @@
 //! What an explanation adds to the forward pass: changes to the embeddings of tokens, and the step
 //! from a node to the scores that can be explained.
 
-use super::{Focus, Method, Policy};
 use crate::base::{Dims, Layout, Result, ensure, error};
 use crate::graph::NodeId;
-use crate::graph::ops::{Share, Span};
-use crate::graph::passes::Lowering;
-use crate::graph::program::ValueId;
+use crate::graph::operator::{Lowering, Span};
+use crate::graph::policy::{Focus, Method, Policy};
+use crate::graph::program::{Share, ValueId};
 use crate::ops::elementwise::{BinaryOp, UnaryOp};
 use crate::ops::reduce::ReduceOp;
 

@@ -1,9 +1,8 @@
 //! Grad-CAM (Selvaraju et al. 2017): a feature map's channels, weighted by their mean gradients.
 
-use super::Explainer;
 use crate::base::{Context, Dims, Layout, Result, ensure, error};
 use crate::graph::NodeId;
-use crate::graph::ops::Span;
+use crate::graph::operator::{Explainer, Span};
 use crate::graph::program::ValueId;
 use crate::ops::elementwise::{BinaryOp, UnaryOp};
 use crate::ops::reduce::ReduceOp;

@@ -1,59 +1,9 @@
-//! The methods of explaining, and the choice among them.
+//! Chooses the default method from the layers of a model.
 
-use crate::base::named_enum;
 use crate::graph::operator::Role;
 use crate::graph::ops::Custom;
+use crate::graph::policy::Method;
 use crate::graph::{Graph, NodeId};
-
-named_enum! {
-    pub enum Method {
-        Auto = "auto",
-        Epsilon = "epsilon",
-        EpsilonPlus = "epsilon-plus",
-        EpsilonPlusFlat = "epsilon-plus-flat",
-        EpsilonGammaBox = "epsilon-gamma-box",
-        EpsilonAlpha2Beta1 = "epsilon-alpha2-beta1",
-        AttnLrp = "AttnLRP",
-        CpLrp = "CP-LRP",
-        Gradient = "the gradient",
-        InputTimesGradient = "input times gradient",
-        IntegratedGradients = "integrated gradients",
-        CpLrpGamma = "CP-LRP with gamma",
-        GradCam = "Grad-CAM",
-        SmoothGrad = "SmoothGrad",
-        Occlusion = "occlusion",
-        MostFaithful = "the most faithful",
-    }
-}
-
-impl Method {
-    /// Whether it propagates relevance by rules. The others follow the true gradient, or need none.
-    pub fn is_lrp(self) -> bool {
-        self.is_composite() || self == Self::AttnLrp || self.holds_gates()
-    }
-
-    /// Whether relevance flows between the layers; if not, a gradient does, which a value multiplies.
-    pub fn is_composite(self) -> bool {
-        matches!(
-            self,
-            Self::Epsilon
-                | Self::EpsilonPlus
-                | Self::EpsilonPlusFlat
-                | Self::EpsilonGammaBox
-                | Self::EpsilonAlpha2Beta1
-        )
-    }
-
-    /// Whether the plan's result is the gradient itself.
-    pub(super) fn gives_gradient(self) -> bool {
-        matches!(self, Self::Gradient | Self::SmoothGrad | Self::IntegratedGradients)
-    }
-
-    /// Whether gates and the weights of attention count as constants.
-    pub fn holds_gates(self) -> bool {
-        matches!(self, Self::CpLrp | Self::CpLrpGamma)
-    }
-}
 
 /// What the layers that lead to an output have, as far as it decides which methods suit them.
 #[derive(Clone, Copy)]

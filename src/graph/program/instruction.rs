@@ -7,8 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::bindings::Bindings;
-use super::passes::SteadyWeight;
-use super::program::{Place, Program, ValueId};
+use super::value::{Place, Value, ValueId};
 use crate::base::Result;
 use crate::base::philox::Stream;
 use crate::device::Device;
@@ -77,7 +76,7 @@ macro_rules! instruction {
         $(may_write($($optional:ident),* $(,)?),)?
         |$ops:ident| $body:expr $(,)?
     ) => {{
-        use $crate::graph::instruction::{Emitter, Instruction, Values, Work};
+        use $crate::graph::program::{Emitter, Instruction, Values, Work};
         let mut instruction = Instruction::default();
         $(Values::list(&$read, &mut instruction.reads);)*
         $(Values::list(&$written, &mut instruction.writes);)*
@@ -91,7 +90,7 @@ macro_rules! instruction {
         instruction
     }};
 }
-pub(super) use instruction;
+pub(in crate::graph) use instruction;
 
 impl Instruction {
     pub fn with_pitch(self, pitch: Pitch) -> Self {
@@ -149,24 +148,38 @@ impl Instruction {
 
     /// Replaces `ops`. A batch at a new address is emitted again, so this allocates nothing once
     /// `ops` has room.
-    pub fn emit(&self, program: &Program, bindings: &Bindings, ops: &mut Vec<Prepared>) -> Result {
+    pub fn emit(&self, values: &[Value], bindings: &Bindings, ops: &mut Vec<Prepared>) -> Result {
         ops.clear();
         let Work::Ops(work) = &self.work else { return Ok(()) };
         // Most instructions are one op, and an op is large.
         ops.reserve_exact(1);
-        let mode = match self.writes.first().map(|&id| program[id].place) {
+        let mode = match self.writes.first().map(|&id| values[id.0].place) {
             Some(Place::Gradient { adds: true, .. }) => WriteMode::Accumulate,
             Some(Place::Gradient { .. }) => bindings.mode,
             _ => WriteMode::Overwrite,
         };
         let (math, wanted) = (bindings.math, &self.optional);
-        work(&mut Emitter { bindings, mode, math, program, wanted, renamed: &self.renamed, ops })?;
+        work(&mut Emitter { bindings, mode, math, values, wanted, renamed: &self.renamed, ops })?;
         if let [op] = &mut ops[..] {
-            self.spent.iter().for_each(|&id| op.spend(&bindings.tensor(program, id)));
+            self.spent.iter().for_each(|&id| op.spend(&bindings.tensor(values, id)));
         }
         Ok(())
     }
 }
+
+/// An instruction, and a later one that reads its result and needs nothing else that is made after
+/// it. A rule returns one instruction that takes the place of the first and does the work of both.
+pub struct Pair<'a> {
+    pub producer: &'a Instruction,
+    pub reader: &'a Instruction,
+    pub value: ValueId,
+    /// Whether nothing else reads the value, so that it need not be written.
+    pub is_only_reader: bool,
+}
+
+/// The index of the parameter that an operand is a view of, if that is likely to be the same in the next
+/// run. Kernels then keep their packed forms of it.
+pub type SteadyWeight = Option<usize>;
 
 /// Collects the checked ops of one instruction.
 pub struct Emitter<'a> {
@@ -174,7 +187,7 @@ pub struct Emitter<'a> {
     /// How the first result is to be written.
     pub mode: WriteMode,
     pub math: MathMode,
-    program: &'a Program,
+    values: &'a [Value],
     wanted: &'a [ValueId],
     renamed: &'a [(ValueId, ValueId)],
     ops: &'a mut Vec<Prepared>,
@@ -209,7 +222,7 @@ impl Emitter<'_> {
 
     #[inline(never)]
     fn view(&self, id: ValueId) -> View {
-        self.bindings.tensor(self.program, self.current(id)).view()
+        self.bindings.tensor(self.values, self.current(id)).view()
     }
 }
 

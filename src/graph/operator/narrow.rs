@@ -1,8 +1,9 @@
 //! Finds the layers that need to compute only one position of a sequence.
 
-use crate::graph::operator::{Axis, Role};
-use crate::graph::signature::Signature;
-use crate::graph::{Focus, Graph, NodeId, Pass, Policy};
+use super::{Axis, Role};
+use crate::graph::policy::{Focus, Policy};
+use crate::graph::signature::{Pass, Signature};
+use crate::graph::{Graph, NodeId};
 
 /// Where a pass reads one position of a dense output layer, the layers that lead to it without mixing
 /// positions leave out the others. In a transformer those are the head and the last block's MLP.

@@ -1,7 +1,9 @@
 //! Views and copies, which change no element. Every family gets its operands through these.
 
-use super::prelude::*;
-use crate::base::Scalar;
+use super::{Computation, Explainer, Lowering, Sign, Walk};
+use crate::base::{Dims, Dtype, Layout, Result, Scalar, ensure};
+use crate::graph::program::{Instruction, Place, Program, ValueId, instruction};
+use crate::memory::View;
 use crate::ops::elementwise::{Cast, Fill};
 
 /// `y` is a view of `x`, or a copy in another dtype or layout.

@@ -1,8 +1,8 @@
 //! The memory that a plan runs on.
 
-use super::cache::Cache;
-use super::program::{Place, Program, ValueId};
-use super::store::{Gradient, Weights};
+use super::value::{Place, Value, ValueId};
+use crate::graph::cache::Cache;
+use crate::graph::store::{Gradient, Weights};
 use crate::memory::{DeviceId, Tensor, View};
 use crate::ops::WriteMode;
 use crate::ops::matmul::MathMode;
@@ -68,8 +68,8 @@ pub struct Bindings<'a> {
 }
 
 impl Bindings<'_> {
-    pub fn tensor(&self, program: &Program, id: ValueId) -> Tensor {
-        let (value, storage) = (&program[id], self.storage);
+    pub fn tensor(&self, values: &[Value], id: ValueId) -> Tensor {
+        let (value, storage) = (&values[id.0], self.storage);
         let part = |whole: &Tensor, start: usize| whole.map(|own| own.part(start, value.layout));
         match value.place {
             Place::Arena(offset) => {
@@ -77,7 +77,7 @@ impl Bindings<'_> {
                 let view = View::new(region, offset, value.dtype, value.layout);
                 Tensor::new(region.clone(), view.expect("the arena has room for the plan"))
             }
-            Place::View { base, offset } => part(&self.tensor(program, base), offset),
+            Place::View { base, offset } => part(&self.tensor(values, base), offset),
             Place::Weight(index) => storage.weights.values(index).clone(),
             Place::HalfWeight(index) => storage.weights.half_values(index),
             Place::Gradient { start, .. } => {

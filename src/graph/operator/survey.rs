@@ -1,8 +1,7 @@
 //! What the rules need to know of the forward pass.
 
-use crate::graph::operator::Computation;
-use crate::graph::ops::{Moved, NormalizedChannels};
-use crate::graph::passes::Recorded;
+use super::moved::Moved;
+use super::{Computation, Recorded};
 use crate::graph::program::{Program, ValueId};
 
 pub struct Survey<'a> {
@@ -60,9 +59,9 @@ impl<'a> Survey<'a> {
         self.producer(value)?.computation_as()
     }
 
-    /// The value's only reader, if that is a batch norm with running statistics.
-    pub fn norm_after(&self, value: ValueId) -> Option<&'a NormalizedChannels> {
+    /// The value's only reader, if it is that kind of computation.
+    pub fn only_reader<C: Computation>(&self, value: ValueId) -> Option<&'a C> {
         let Readers::One(index) = self.readers[value.0] else { return None };
-        self.tape[index].computation_as::<NormalizedChannels>().filter(|norm| norm.is_constant())
+        self.tape[index].computation_as()
     }
 }

@@ -1,12 +1,26 @@
 //! What every layer implements. Neither trait has a default method, so a layer that lacks a part
 //! does not compile.
+//!
+//! The traits are handed builders, which in turn record and call computations, so they share this
+//! folder: a [`Lowering`] for the forward pass, a [`Walk`] for gradients, and an [`Explainer`] for
+//! relevance. The families in `ops` add methods of their own to these.
+
+mod explainer;
+mod lowering;
+mod moved;
+mod narrow;
+mod survey;
+mod walk;
 
 use std::any::Any;
 
+pub use self::explainer::Explainer;
+pub use self::lowering::{Lowering, Recorded};
+pub use self::moved::Span;
+pub use self::survey::Survey;
+pub use self::walk::{Store, Walk};
 use super::NodeId;
-use super::instruction::Instruction;
-use super::passes::{Explainer, Lowering, Walk};
-use super::program::ValueId;
+use super::program::{Instruction, ValueId};
 use super::stored::Kind;
 use super::types::{Type, Types};
 use crate::base::Result;

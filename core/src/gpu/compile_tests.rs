@@ -113,7 +113,7 @@ fn every_kernel_file_belongs_to_a_family() {
         let name = entry.unwrap().file_name();
         assert!(
             name.to_string_lossy().ends_with(".wgsl")
-                || FAMILIES.iter().flat_map(|family| family.files).any(|file| name == *file),
+                || FAMILIES.iter().flat_map(|family| family.files).any(|(file, _)| name == *file),
             "{name:?} is never compiled"
         );
     }

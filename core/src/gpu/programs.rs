@@ -4,9 +4,6 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use flate2::bufread::DeflateDecoder;
-use once_cell::sync::Lazy;
-
 use super::arguments::PACK;
 use super::cache::Entry;
 use super::constants::Constants;
@@ -17,8 +14,8 @@ use crate::base::{Context as _, Dtype, ErrorKind, Result};
 /// One file of `kernels/`, with the headers that it needs.
 pub struct Family {
     pub name: &'static str,
-    /// Their names, in order.
-    pub files: &'static [&'static str],
+    /// The name and the text of each, in order.
+    pub files: &'static [(&'static str, &'static str)],
     /// Each kernel's name, and the size of its arguments.
     pub kernels: &'static [(&'static str, usize)],
     pub variants: &'static [Variant],
@@ -63,10 +60,13 @@ pub const NUMBERS: &[Variant] = &[
 
 /// Declares `FAMILY`. The sizes go to the compiler, which checks them against the kernels' structs.
 macro_rules! family {
+    (@files $($file:expr),+) => {
+        &[$(($file, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file)))),+]
+    };
     ($name:literal, variants: $variants:expr, $(f8: $f8:literal,)? $(streaming: $streaming:literal,)? headers: [$($header:literal),*], $($arguments:ty: $($kernel:ident)+),+ $(,)?) => {
         pub const FAMILY: $crate::gpu::programs::Family = $crate::gpu::programs::Family {
             name: $name,
-            files: &["prelude.cuh", "dtypes.cuh", "strips.cuh", "groups.cuh", $($header,)* concat!($name, ".cu")],
+            files: $crate::gpu::programs::family!(@files "prelude.cuh", "dtypes.cuh", "strips.cuh", "groups.cuh", $($header,)* concat!($name, ".cu")),
             kernels: &[$($((stringify!($kernel), size_of::<$arguments>())),+),+],
             variants: $variants,
             takes_f8: false $(|| $f8)?,
@@ -102,8 +102,8 @@ impl Family {
             let number = self.kernels.iter().position(|(name, _)| name == kernel);
             constants.definitions(number.expect("the kernel is of this family"))
         });
-        let source = self.files.iter().fold(definitions, |source, name| {
-            source + &format!("#line 1 \"kernels/{name}\"\n{}", text_of(name))
+        let source = self.files.iter().fold(definitions, |source, (name, text)| {
+            source + &format!("#line 1 \"kernels/{name}\"\n{text}")
         });
         let dtype = variant.dtype.computed();
         let mut options = vec![
@@ -136,16 +136,6 @@ impl Family {
         options.extend(target.option.clone());
         (source, options)
     }
-}
-
-/// From what `tools/build.rs` has packed.
-fn text_of(file: &str) -> &'static str {
-    static ALL: Lazy<String> = Lazy::new(|| {
-        let packed: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.deflate"));
-        std::io::read_to_string(DeflateDecoder::new(packed)).expect("the build packed text")
-    });
-    let mut parts = ALL.split('\0').skip_while(|&part| part != file);
-    parts.nth(1).expect("a family's files are in kernels/")
 }
 
 pub fn compile(compiler: &dyn Compiler, source: &str, options: &[String]) -> Result<Vec<u8>> {

@@ -1001,14 +1001,14 @@ class ModelMethods(Child):
             )
         )
 
-    def set_recomputation(self, recomputes: bool) -> None:
+    def set_recompute(self, recompute: bool) -> None:
         """Sets whether training steps recompute most activations in the backward pass instead
         of keeping them, which is also known as gradient checkpointing. This saves memory at
         the cost of one more forward pass, and the results are bit-identical. It is off by
         default, and does not apply to `Model.forward`. Clones keep the setting, but
         checkpoints do not.
         """
-        check(lib.px_model_set_recomputation(self.c, recomputes))
+        check(lib.px_model_set_recompute(self.c, recompute))
 
     def update(self, optimizer: Optimizer) -> None:
         """Updates the model's parameters from its stored gradient, as `Optimizer.step` does

@@ -250,7 +250,7 @@ FIELDS: dict[str, dict[str, str]] = {
         "patience": "uint64_t",
         "min_improvement": "double",
         "group_by_length": "px_bool",
-        "recompute_activations": "px_bool",
+        "recompute": "px_bool",
     },
     "px_collective_options": {
         "rank": "uint32_t",

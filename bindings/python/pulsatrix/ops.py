@@ -3498,6 +3498,7 @@ def quantized_linear_backward(
     dy: Operand | None = None,
     dx: Operand | None = None,
     *,
+    mode: WriteMode = "overwrite",
     device: Device | None = None,
 ) -> Tensor:
     """Computes the gradient of `ops.quantized_linear` with respect to its input: `dx = dy
@@ -3521,6 +3522,7 @@ def quantized_linear_backward(
             constant("px_quantization", quantization),
             call.tensor(blocks),
             call.tensor(dy),
+            constant("px_write_mode", mode),
             call.tensor(dx),
         )
     )

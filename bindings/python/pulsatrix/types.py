@@ -873,8 +873,8 @@ class FitOptions(TypedDict, total=False):
     mask or, in a causal model without a mask, at its last target that is not ignored.
     `Model.fit_batches` does not support this option. Default: False.
     """
-    recompute_activations: bool
-    """Whether this fit recomputes activations to save memory, as `Model.set_recomputation`
+    recompute: bool
+    """Whether this fit recomputes activations to save memory, as `Model.set_recompute`
     describes. Default: False.
     """
 

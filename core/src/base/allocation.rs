@@ -19,8 +19,9 @@ pub fn zeroed<T: Default + Clone>(len: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-/// Before work that cannot report a lack of memory, such as another crate's: sees that so much is
-/// to be had, and a little for the bookkeeping around it, without touching it.
+/// Checks that this much memory, and a little more for bookkeeping, can be allocated, without touching
+/// it. Call it before code that would abort the host if an allocation failed, such as another crate's
+/// parser: stable Rust has no way to catch that.
 pub fn check_free_memory(bytes: usize) -> Result {
     let mut trial = Vec::<u8>::new();
     reserve(&mut trial, bytes.saturating_add(bytes / 16))?;

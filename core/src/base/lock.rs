@@ -44,15 +44,12 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     fn lock<R>(&self, work: impl FnOnce(&RefCell<T>) -> Result<R>) -> Result<R> {
-        let mut guard = self.state.try_lock();
-        if guard.is_none() {
-            waits::for_lock(self.owner, &self.holder, &mut |time| {
-                guard = self.state.try_lock_for(time);
-                guard.is_some()
-            })?;
-        }
+        let guard = match self.state.try_lock() {
+            Some(guard) => guard,
+            None => waits::for_lock(self.owner, &self.holder, || self.state.lock())?,
+        };
         let _claim = self.holder.claim();
-        work(guard.as_ref().expect("the wait has ended"))
+        work(&guard)
     }
 
     /// Takes two distinct locks, always in the same order, so that opposite calls cannot deadlock.

@@ -1,15 +1,11 @@
-//! The lock that each thread waits for. Callbacks take locks in any order, so only this can tell a
-//! deadlock from a queue. A wait that is merely long is never given up.
+//! Records the lock that each thread waits for. Callbacks take locks in any order, so no lock order can
+//! prevent a deadlock, and a timeout could not tell one from a long wait.
 
 use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 use super::{Global, Result, ensure};
-
-/// How often a waiting thread looks for a deadlock.
-const REVIEW: Duration = Duration::from_millis(50);
 
 type Thread = usize;
 
@@ -54,31 +50,13 @@ impl Drop for Claim<'_> {
     }
 }
 
-/// Tries for a lock again and again, each time for so long, unless it can never come.
+/// Runs `lock`, which blocks, unless the holder is waiting for this thread, directly or through others.
+/// The last thread to join such a cycle always sees it, so no cycle is ever recorded.
 #[cold]
-pub fn for_lock(owner: &str, holder: &Holder, attempt: &mut dyn FnMut(Duration) -> bool) -> Result {
-    // Nearly every wait is over by then.
-    if attempt(REVIEW) {
-        return Ok(());
-    }
-    WAITS.write().push((this_thread(), holder.clone()));
-    loop {
-        let has_lock = attempt(REVIEW);
-        // Under one lock, so that only one thread of a ring gives up.
-        let mut waits = WAITS.write();
-        let outlook = if has_lock { Ok(()) } else { review(owner, holder, &waits) };
-        if has_lock || outlook.is_err() {
-            waits.retain(|(thread, _)| *thread != this_thread());
-            return outlook;
-        }
-    }
-}
-
-fn review(owner: &str, holder: &Holder, waits: &[(Thread, Holder)]) -> Result {
+pub fn for_lock<G>(owner: &str, holder: &Holder, lock: impl FnOnce() -> G) -> Result<G> {
+    let mut waits = WAITS.write();
     let mut thread = holder.thread();
-    // The chain may lead into a ring of other threads.
-    for _ in waits {
-        let Some((_, next)) = waits.iter().find(|(own, _)| *own == thread) else { break };
+    while let Some((_, next)) = waits.iter().find(|(own, _)| *own == thread) {
         thread = next.thread();
         ensure!(
             thread != this_thread(),
@@ -86,7 +64,11 @@ fn review(owner: &str, holder: &Holder, waits: &[(Thread, Holder)]) -> Result {
             "the {owner} is in use by another thread that is waiting for this one, so waiting would deadlock"
         );
     }
-    Ok(())
+    waits.push((this_thread(), holder.clone()));
+    drop(waits);
+    let guard = lock();
+    WAITS.write().retain(|(thread, _)| *thread != this_thread());
+    Ok(guard)
 }
 
 pub fn lock_for_fork() -> impl Any {

@@ -1,5 +1,6 @@
 //! NumPy's NPY: a magic string, a Python dict of dtype, order and shape, and the elements. The
-//! `npyz` crate would bring a parser generator and big integers for that dict.
+//! `npyz` crate cannot serve: it rejects the dicts that Python 2 wrote, and its parser takes exponential
+//! time on nested braces, so a damaged header would hang the host.
 
 use std::io::Read;
 use std::path::Path;

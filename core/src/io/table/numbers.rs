@@ -2,11 +2,8 @@
 
 use smallvec::SmallVec;
 
-/// Each is exact.
-const POWERS_OF_TEN: [f64; 23] = [
-    1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16,
-    1e17, 1e18, 1e19, 1e20, 1e21, 1e22,
-];
+/// One for each number of decimals that [`read_short`] can meet.
+const POWERS_OF_TEN: [f64; 11] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10];
 /// No number is longer, not even the largest without an exponent.
 const MAX_BYTES: usize = 1024;
 
@@ -34,49 +31,61 @@ impl Mark {
     }
 }
 
-/// A number of digits, `mark` and an exponent that begins at `start`, and where it ends.
+/// The finite number without groups that `text` begins with, and its length. It only counts if the
+/// cell ends there.
 #[inline(always)]
-pub fn read_plain(text: &[u8], start: usize, mark: u8) -> Option<(f64, usize)> {
-    let is_negative = text.get(start) == Some(&b'-');
-    let (mut at, mut mantissa, mut exponent) = (start + usize::from(is_negative), 0, 0);
-    let mut digits = take_digits(text, &mut at, &mut mantissa);
-    if text.get(at) == Some(&mark) {
-        at += 1;
-        let decimals = take_digits(text, &mut at, &mut mantissa);
-        (digits, exponent) = (digits + decimals, -(decimals as i64));
-    }
-    if let Some(b'e' | b'E') = text.get(at) {
-        let (sign, mut power) = (text.get(at + 1), 0);
-        at += 1 + usize::from(matches!(sign, Some(b'-' | b'+')));
-        if !(1..=4).contains(&take_digits(text, &mut at, &mut power)) {
-            return None;
-        }
-        exponent += if sign == Some(&b'-') { -(power as i64) } else { power as i64 };
-    }
-    // With two exact operands, one operation rounds correctly (Clinger 1990).
-    match POWERS_OF_TEN.get(exponent.unsigned_abs() as usize) {
-        Some(power) if (1..=19).contains(&digits) && mantissa <= 1 << 53 => {
-            let whole = mantissa as i64 as f64;
-            let size = if exponent > 0 { whole * power } else { whole / power };
-            Some((f64::from_bits(size.to_bits() | u64::from(is_negative) << 63), at))
-        }
-        _ if digits == 0 => None,
-        _ => Some((parse(&text[start..at])?, at)),
-    }
+pub fn read_plain(text: &[u8], mark: u8) -> Option<(f64, usize)> {
+    let long = || if mark == b'.' { read_with_point(text) } else { read_respelled(text, mark) };
+    read_short(text, mark).or_else(long)
 }
 
 #[inline(always)]
-fn take_digits(text: &[u8], at: &mut usize, value: &mut u64) -> usize {
+fn read_with_point(text: &[u8]) -> Option<(f64, usize)> {
+    fast_float2::parse_partial(text).ok().filter(|&(value, _)| f64::is_finite(value))
+}
+
+/// `fast_float2` knows only the decimal point, so it gets a copy in which that is the only mark.
+fn read_respelled(text: &[u8], mark: u8) -> Option<(f64, usize)> {
+    let mut copy = [0; 32];
+    for (own, &byte) in copy.iter_mut().zip(text) {
+        *own = match byte {
+            b',' if mark == b',' => b'.',
+            b'.' => 0,
+            _ => byte,
+        };
+    }
+    read_with_point(&copy)
+}
+
+/// A few digits without an exponent, as spreadsheets write them. For those, this is 1.6 times as fast
+/// as `fast_float2`. Both operands of the division are exact, so it rounds correctly (Clinger 1990).
+#[inline(always)]
+fn read_short(text: &[u8], mark: u8) -> Option<(f64, usize)> {
+    let is_negative = text.first() == Some(&b'-');
+    let unsigned = &text[usize::from(is_negative)..];
+    let short = &unsigned[..unsigned.len().min(POWERS_OF_TEN.len())];
+    let (mut len, mut mantissa, mut decimals) = (0, 0, 0);
+    let whole = take_digits(short, &mut len, &mut mantissa);
+    if short.get(len) == Some(&mark) {
+        len += 1;
+        decimals = take_digits(short, &mut len, &mut mantissa);
+    }
+    if whole == 0 || len == POWERS_OF_TEN.len() || matches!(short.get(len), Some(b'e' | b'E')) {
+        return None;
+    }
+    let size = mantissa as f64 / POWERS_OF_TEN[decimals];
+    let value = f64::from_bits(size.to_bits() | u64::from(is_negative) << 63);
+    Some((value, usize::from(is_negative) + len))
+}
+
+#[inline(always)]
+fn take_digits(text: &[u8], at: &mut usize, value: &mut i64) -> usize {
     let start = *at;
     while let Some(&digit @ b'0'..=b'9') = text.get(*at) {
-        *value = value.wrapping_mul(10).wrapping_add((digit - b'0').into());
+        *value = *value * 10 + i64::from(digit - b'0');
         *at += 1;
     }
     *at - start
-}
-
-fn parse(ascii: &[u8]) -> Option<f64> {
-    str::from_utf8(ascii).ok()?.parse().ok()
 }
 
 /// What a cell means with a decimal point, and with a decimal comma.
@@ -145,5 +154,5 @@ fn read_unsigned(text: &[u8], mark: u8, grouper: u8) -> Option<f64> {
         return None;
     }
     plain.extend(rest.iter().map(|&byte| if byte == mark { b'.' } else { byte }));
-    parse(&plain)
+    fast_float2::parse(&plain).ok()
 }

@@ -148,11 +148,11 @@ impl<'a> Parser<'a> {
             let (field, cell_start) = (fields, self.cursor.at);
             fields += 1;
             if let Some(&Role::Number { column, mark }) = roles.get(field)
-                && let Some((value, end)) = read_plain(text, cell_start, mark.byte())
+                && let Some((value, len)) = read_plain(&text[cell_start..], mark.byte())
                 && value.abs() <= self.largest
                 && mark.byte() != self.cursor.separator
             {
-                self.cursor.at = end;
+                self.cursor.at += len;
                 if let Some(more) = self.cursor.end_field() {
                     (row[column], has_more) = (value, more);
                     continue;
@@ -214,7 +214,7 @@ impl<'a> Parser<'a> {
     }
 
     fn number(&self, cell: &[u8], mark: Mark) -> Result<f64, Flaw> {
-        let plain = read_plain(cell, 0, mark.byte()).filter(|&(_, end)| end == cell.len());
+        let plain = read_plain(cell, mark.byte()).filter(|&(_, len)| len == cell.len());
         match plain.map(|(value, _)| value).or_else(|| Readings::of(cell).under(mark, cell)) {
             Some(value) if value.abs() <= self.largest => Ok(value),
             Some(_) => Err(Flaw::TooLarge),

@@ -255,3 +255,19 @@ pub(super) unsafe fn fill_text(text: String, first: *mut c_char, capacity: usize
     // SAFETY: the caller has room for `capacity`.
     unsafe { fill(&bytes, first.cast(), capacity) }
 }
+
+/// Returns the text that `make` computes in the caller's buffer, and its length. Each output comes
+/// with its name. The buffer must be NULL, or have room for `capacity` bytes.
+pub(super) unsafe fn give_text(
+    (name, first): (&str, *mut c_char),
+    capacity: usize,
+    (length_name, length): (&str, Option<&mut MaybeUninit<usize>>),
+    make: impl FnOnce() -> Result<String>,
+) -> Result {
+    let length = required(length_name, length)?;
+    check_buffer(name, first, capacity)?;
+    let text = make()?;
+    length.write(text.len());
+    // SAFETY: the caller's promise.
+    unsafe { fill_text(text, first, capacity) }
+}

@@ -39,13 +39,10 @@ pub unsafe extern "C" fn px_model_get_metadata(
 ) -> px_status {
     guard("px_model_get_metadata", || {
         // SAFETY: a string, as documented.
-        let (key, value_bytes) =
-            (unsafe { text("key", key) }?, required("value_bytes", value_bytes)?);
-        check_buffer("value", value, capacity)?;
-        let stored = open_model(model)?.metadata(key)?;
-        value_bytes.write(stored.len());
+        let key = unsafe { text("key", key) }?;
+        let stored = || open_model(model)?.metadata(key);
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { fill_text(stored, value, capacity) }
+        unsafe { give_text(("value", value), capacity, ("value_bytes", value_bytes), stored) }
     })
 }
 

@@ -84,11 +84,8 @@ pub unsafe extern "C" fn px_text_load(
     guard("px_text_load", || {
         // SAFETY: a string, and a string or NULL, as documented.
         let (path, encoding) = unsafe { (file_path(path)?, optional_text("encoding", encoding)?) };
-        let text_bytes = required("text_bytes", text_bytes)?;
-        check_buffer("text", text, capacity)?;
-        let loaded = text::load(path, encoding.map(encoding_named).transpose()?)?;
-        text_bytes.write(loaded.len());
+        let load = || text::load(path, encoding.map(encoding_named).transpose()?);
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { fill_text(loaded, text, capacity) }
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), load) }
     })
 }

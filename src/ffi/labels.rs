@@ -34,12 +34,9 @@ pub unsafe extern "C" fn px_model_label(
     label_bytes: Option<&mut MaybeUninit<usize>>,
 ) -> px_status {
     guard("px_model_label", || {
-        let label_bytes = required("label_bytes", label_bytes)?;
-        check_buffer("label", label, capacity)?;
-        let name = open_model(model)?.label(index)?;
-        label_bytes.write(name.len());
+        let name = || open_model(model)?.label(index);
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { fill_text(name, label, capacity) }
+        unsafe { give_text(("label", label), capacity, ("label_bytes", label_bytes), name) }
     })
 }
 

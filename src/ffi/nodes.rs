@@ -79,11 +79,8 @@ pub unsafe extern "C" fn px_model_describe(
     text_bytes: Option<&mut MaybeUninit<usize>>,
 ) -> px_status {
     guard("px_model_describe", || {
-        let (model, text_bytes) = (open_model(model)?, required("text_bytes", text_bytes)?);
-        check_buffer("text", text, capacity)?;
-        let description = model.inspect(|graph| graph.describe())?;
-        text_bytes.write(description.len());
-        // SAFETY: `text` is NULL or has room for `capacity`, as documented.
-        unsafe { fill_text(description, text, capacity) }
+        let describe = || open_model(model)?.inspect(|graph| graph.describe());
+        // SAFETY: NULL, or room for `capacity`, as documented.
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), describe) }
     })
 }

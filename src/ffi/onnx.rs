@@ -73,7 +73,11 @@ pub unsafe extern "C" fn px_onnx_supported_ops(
 ) -> px_status {
     guard("px_onnx_supported_ops", || {
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { give_text(text, capacity, text_bytes, || Ok(crate::onnx::op_names().join("\n"))) }
+        unsafe {
+            give_text(("text", text), capacity, ("text_bytes", text_bytes), || {
+                Ok(crate::onnx::op_names().join("\n"))
+            })
+        }
     })
 }
 
@@ -93,7 +97,7 @@ pub unsafe extern "C" fn px_model_input_name(
     guard("px_model_input_name", || {
         let name = || open_model(model)?.inspect(|graph| graph.input_name(index));
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { give_text(text, capacity, text_bytes, name) }
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), name) }
     })
 }
 
@@ -110,21 +114,6 @@ pub unsafe extern "C" fn px_model_output_name(
     guard("px_model_output_name", || {
         let name = || open_model(model)?.inspect(|graph| graph.output_name(index));
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { give_text(text, capacity, text_bytes, name) }
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), name) }
     })
-}
-
-/// `text` must be NULL, or have room for `capacity` bytes.
-unsafe fn give_text(
-    text: *mut c_char,
-    capacity: usize,
-    text_bytes: Option<&mut MaybeUninit<usize>>,
-    make: impl FnOnce() -> crate::base::Result<String>,
-) -> crate::base::Result {
-    let text_bytes = required("text_bytes", text_bytes)?;
-    check_buffer("text", text, capacity)?;
-    let made = make()?;
-    text_bytes.write(made.len());
-    // SAFETY: the caller's promise.
-    unsafe { fill_text(made, text, capacity) }
 }

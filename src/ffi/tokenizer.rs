@@ -113,13 +113,10 @@ pub unsafe extern "C" fn px_tokenizer_decode(
         let ids = unsafe {
             array("tokens", tokens, token_count, isize::MAX as usize / size_of::<i32>())
         }?;
-        let text_bytes = required("text_bytes", text_bytes)?;
-        check_buffer("text", text, capacity)?;
         known_flags("flags", flags, PX_TOKENIZER_NO_SPECIAL)?;
-        let decoded = handles::get("tokenizer", tokenizer)?.decode(ids, flags == 0)?;
-        text_bytes.write(decoded.len());
+        let decode = || handles::get("tokenizer", tokenizer)?.decode(ids, flags == 0);
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { fill_text(decoded, text, capacity) }
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), decode) }
     })
 }
 

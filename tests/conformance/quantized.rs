@@ -220,7 +220,7 @@ fn the_backward_pass_adds_to_a_gradient_if_asked() {
     for device in devices() {
         let format = PX_QUANTIZATION_Q8_0;
         let weight = Weight::of(&device, format, &device.random(F32, &[3, 128], Packed));
-        for dtype in NARROW_FLOATS {
+        for &dtype in NARROW_FLOATS {
             let dy = device.reals(dtype, &[1, 3], Packed, &[0.0, 1.0, 0.0]);
             let dx = device.poisoned(dtype, &[1, 128], Packed);
             let [once, twice] = [PX_OVERWRITE, PX_ACCUMULATE].map(|mode| {

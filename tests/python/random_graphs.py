@@ -271,7 +271,7 @@ def choice(g):
         raise UnfitError from error
     name, compute = g.draw.choice([("min", np.minimum), ("max", np.maximum)])
     if g.draw.random() < 0.5:
-        g.add(partial(g.model.binary, name), compute, a, b)
+        g.add(partial(g.model.binary, op=name), compute, a, b)
     else:
         op = g.draw.choice([operator.lt, operator.ge])
         g.add(g.model.where, np.where, g.add(op, op, a, b), g.pick(), a)

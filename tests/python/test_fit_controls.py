@@ -108,9 +108,7 @@ def test_recomputing_changes_no_bit(device, name):
     for recomputes in (False, True):
         model = px.Model.load_pretrained(FOLDER / name, device=device)
         data = inputs_of(name, model), expected_of(name)["targets"]
-        model.fit(
-            px.Optimizer(device=device), "cross_entropy", *data, recompute=recomputes
-        )
+        model.fit(px.Optimizer(device=device), "cross_entropy", *data, recompute=recomputes)
         results.append(model.read_parameter())
     assert np.array_equal(*results)
 

@@ -19,12 +19,12 @@ use crate::model::Model;
 pub unsafe extern "C" fn px_model_load_onnx(
     device: *mut px_device,
     path: *const c_char,
-    model: Option<&mut MaybeUninit<*mut px_model>>,
+    out: Option<&mut MaybeUninit<*mut px_model>>,
 ) -> px_status {
     guard("px_model_load_onnx", || {
         // SAFETY: a string, as documented.
         let (device, path) = (open_device(device)?, unsafe { file_path(path) }?);
-        produce("model", model, || give_model(Model::load_onnx(&device, path)?))
+        produce("out", out, || give_model(Model::load_onnx(&device, path)?))
     })
 }
 
@@ -35,13 +35,13 @@ pub unsafe extern "C" fn px_model_load_onnx_bytes(
     device: *mut px_device,
     data: *const c_void,
     bytes: usize,
-    model: Option<&mut MaybeUninit<*mut px_model>>,
+    out: Option<&mut MaybeUninit<*mut px_model>>,
 ) -> px_status {
     guard("px_model_load_onnx_bytes", || {
         // SAFETY: an array with its count, as documented.
         let data = unsafe { array("data", data.cast::<u8>(), bytes, i32::MAX as usize) }?;
         let device = open_device(device)?;
-        produce("model", model, || give_model(Model::load_onnx_bytes(&device, data)?))
+        produce("out", out, || give_model(Model::load_onnx_bytes(&device, data)?))
     })
 }
 
@@ -73,7 +73,11 @@ pub unsafe extern "C" fn px_onnx_supported_ops(
 ) -> px_status {
     guard("px_onnx_supported_ops", || {
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { give_text(text, capacity, text_bytes, || Ok(crate::onnx::op_names().join("\n"))) }
+        unsafe {
+            give_text(("text", text), capacity, ("text_bytes", text_bytes), || {
+                Ok(crate::onnx::op_names().join("\n"))
+            })
+        }
     })
 }
 
@@ -93,7 +97,7 @@ pub unsafe extern "C" fn px_model_input_name(
     guard("px_model_input_name", || {
         let name = || open_model(model)?.inspect(|graph| graph.input_name(index));
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { give_text(text, capacity, text_bytes, name) }
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), name) }
     })
 }
 
@@ -110,21 +114,6 @@ pub unsafe extern "C" fn px_model_output_name(
     guard("px_model_output_name", || {
         let name = || open_model(model)?.inspect(|graph| graph.output_name(index));
         // SAFETY: NULL, or room for `capacity`, as documented.
-        unsafe { give_text(text, capacity, text_bytes, name) }
+        unsafe { give_text(("text", text), capacity, ("text_bytes", text_bytes), name) }
     })
-}
-
-/// `text` must be NULL, or have room for `capacity` bytes.
-unsafe fn give_text(
-    text: *mut c_char,
-    capacity: usize,
-    text_bytes: Option<&mut MaybeUninit<usize>>,
-    make: impl FnOnce() -> crate::base::Result<String>,
-) -> crate::base::Result {
-    let text_bytes = required("text_bytes", text_bytes)?;
-    check_buffer("text", text, capacity)?;
-    let made = make()?;
-    text_bytes.write(made.len());
-    // SAFETY: the caller's promise.
-    unsafe { fill_text(made, text, capacity) }
 }

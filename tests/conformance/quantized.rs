@@ -198,6 +198,7 @@ fn products_equal_those_of_the_dequantized_weights() {
                 format,
                 weight.blocks.arg(),
                 dy.arg(),
+                PX_OVERWRITE,
                 dx.arg(),
             ));
             let values = values.reals();
@@ -210,6 +211,25 @@ fn products_equal_those_of_the_dequantized_weights() {
                 &[],
                 1e-6 + 2.0 * dtype.roundoff(),
             );
+        }
+    }
+}
+
+#[test]
+fn the_backward_pass_adds_to_a_gradient_if_asked() {
+    for device in devices() {
+        let format = PX_QUANTIZATION_Q8_0;
+        let weight = Weight::of(&device, format, &device.random(F32, &[3, 128], Packed));
+        for &dtype in NARROW_FLOATS {
+            let dy = device.reals(dtype, &[1, 3], Packed, &[0.0, 1.0, 0.0]);
+            let dx = device.poisoned(dtype, &[1, 128], Packed);
+            let [once, twice] = [PX_OVERWRITE, PX_ACCUMULATE].map(|mode| {
+                let (blocks, dy) = (weight.blocks.arg(), dy.arg());
+                ok(px_quantized_linear_backward(device.handle, format, blocks, dy, mode, dx.arg()));
+                dx.reals()
+            });
+            assert!(once.iter().any(|&value| value != 0.0));
+            assert_eq!(twice, once.iter().map(|value| 2.0 * value).collect::<Vec<_>>());
         }
     }
 }

@@ -271,7 +271,7 @@ def choice(g):
         raise UnfitError from error
     name, compute = g.draw.choice([("min", np.minimum), ("max", np.maximum)])
     if g.draw.random() < 0.5:
-        g.add(partial(g.model.binary, name), compute, a, b)
+        g.add(partial(g.model.binary, op=name), compute, a, b)
     else:
         op = g.draw.choice([operator.lt, operator.ge])
         g.add(g.model.where, np.where, g.add(op, op, a, b), g.pick(), a)
@@ -295,7 +295,7 @@ def reduce(g):
     axes = tuple(g.draw.sample(range(len(x.shape)), g.draw.randint(1, min(2, len(x.shape)))))
     op = g.draw.choice(["sum", "mean", "max", "min", "prod"])
     compute = partial(getattr(np, op), axis=axes, keepdims=keep)
-    g.add(lambda a: g.model.reduce(op, a, axes, keep_axes=keep), compute, x)
+    g.add(lambda a: g.model.reduce(a, op, axes, keep_axes=keep), compute, x)
 
 
 def activation(g):

@@ -37,7 +37,7 @@ def on_sequences(body, opset=20, functions="", **shapes):
     return parse(f"{signature} {{ {body} }} {functions}", opset, **arrays)
 
 
-def transformer(mask):
+def transformer(mask, scores="product = MatMul(q, k)  scores = Div(product, 1.4142135f)"):
     """A block of BERT, with the lines that make `mask` of `length` and `keep`."""
     heads = "".join(
         f"""{name}0 = MatMul(n, w{name})  {name}1 = Add(b, {name}0)
@@ -52,7 +52,7 @@ def transformer(mask):
         variance = ReduceMean(squares, [-1])  raised = Add(variance, 1e-5f)  root = Sqrt(raised)
         unit = Div(centred, root)  scaled = Mul(unit, gain)  n = Add(scaled, shift)
         {heads}
-        product = MatMul(q, k)  scores = Div(product, 1.4142135f)  masked = Add(scores, mask)
+        {scores}  masked = Add(scores, mask)
         weights = Softmax(masked)  mixed = MatMul(weights, v)
         turned = Transpose <perm = [0, 2, 1, 3]> (mixed)  h = Reshape(turned, shape)
         a = Div(h, 1.4142135f)  curve = Erf(a)  gate = Add(curve, 1f)  g = Mul(h, gate)
@@ -69,7 +69,57 @@ NEXT_KEY_TOO = f"""{_POSITIONS} later = Add(queries, 1i)  seen = LessOrEqual(key
     mask = Where(seen, 0f, -3e38f)"""
 SOFT = f"{_POSITIONS} seen = LessOrEqual(keys, queries)  mask = Where(seen, 0f, -2f)"
 
+FACTORS = "less = Mul(q, 0.8f)  more = Mul(k, 1.7f)  scores = MatMul(less, more)"
+
+# Each formula with the layer that it becomes, and edits after which it is another function.
+FORMULAS = {
+    "layer_norm": (
+        """mean = ReduceMean(x, [-1])  centred = Sub(x, mean)  squares = Pow(centred, 2f)
+        variance = ReduceMean(squares, [2])  raised = Add(variance, 1e-2f)  root = Sqrt(raised)
+        unit = Div(centred, root)  y = Mul(unit, gain)""",
+        [
+            ("(x, [-1])", "(x, [1])"),
+            ("(squares, [2])", "(squares, [1])"),
+            ("Pow(centred, 2f)", "Pow(x, 2f)"),
+            ("Pow(centred, 2f)", "Pow(centred, 4f)"),
+            ("Sub(x, mean)", "Sub(mean, x)"),
+            ("Div(centred, root)", "Div(x, root)"),
+            ("ReduceMean(squares", "ReduceSum(squares"),
+        ],
+    ),
+    "rms_norm": (
+        """squares = Mul(x, x)  mean = ReduceMean(squares, [-1])  raised = Add(mean, 1e-2f)
+        root = Sqrt(raised)  factor = Div(1f, root)  unit = Mul(x, factor)  y = Mul(gain, unit)""",
+        [
+            ("Div(1f, root)", "Div(2f, root)"),
+            ("Div(1f, root)", "Pow(raised, -0.25f)"),
+            ("[-1]", "[1, 2]"),
+            ("Add(mean, 1e-2f)", "Mul(mean, 1e-2f)"),
+        ],
+    ),
+    "gelu": (
+        """h = Add(x, gain)  a = Div(h, 1.4142135f)  curve = Erf(a)  gate = Add(curve, 1f)
+        g = Mul(h, gate)  y = Mul(g, 0.5f)""",
+        [("1.4142135f", "1.4f"), ("1f)", "1.1f)"), ("0.5f", "0.51f"), ("(h, gate)", "(x, gate)")],
+    ),
+    "gelu_tanh": (
+        """h = Add(x, gain)  cube = Pow(h, 3f)  small = Mul(cube, 0.044715f)  sum = Add(h, small)
+        a = Mul(sum, 0.7978846f)  curve = Tanh(a)  gate = Add(curve, 1f)  half = Mul(h, 0.5f)
+        y = Mul(half, gate)""",
+        [
+            ("3f", "2f"),
+            ("0.044715f", "0.05f"),
+            ("0.7978846f", "0.79f"),
+            ("Add(h, small)", "Add(x, small)"),
+            ("Pow(h", "Pow(x"),
+        ],
+    ),
+}
+
 SAMPLES = {
+    "factor on the keys": lambda: transformer(CAUSAL, FACTORS),
+    "rms norm": lambda: on_sequences(FORMULAS["rms_norm"][0], gain=(4,)),
+    "tanh gelu": lambda: on_sequences(FORMULAS["gelu_tanh"][0], gain=(4,)),
     "padding": lambda: transformer(PADDING),
     "causal": lambda: transformer(CAUSAL),
     "next key too": lambda: transformer(NEXT_KEY_TOO),

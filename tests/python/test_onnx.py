@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.inliner import inline_local_functions
 from onnx.reference import ReferenceEvaluator
-from onnx_samples import SAMPLES, on_sequences, parse
+from onnx_samples import FORMULAS, SAMPLES, on_sequences, parse
 
 import pulsatrix as px
 from pulsatrix.constants import PASS_INFERENCE
@@ -14,6 +14,7 @@ from pulsatrix.errors import DataError, FormatError, ShapeError, UnsupportedErro
 FUSED = {
     "padding": ["layer_norm", "dense", "attention", "gelu"],
     "causal": ["attention"],
+    "factor on the keys": ["attention"],
     "next key too": ["softmax"],
     "soft mask": ["softmax"],
     "images": ["batch_norm", "silu"],
@@ -60,6 +61,83 @@ def test_a_sample_has_its_gradient_and_an_explanation(name, device, rng):
     assert (gradient.numpy() * step).sum() == pytest.approx((above - below) / 2, 1e-2)
     relevance = model.explain(x).relevance
     assert np.isfinite(relevance).all() and relevance.any()
+
+
+@pytest.mark.parametrize(
+    ("layer", "edit"),
+    [(layer, edit) for layer, (_, edits) in FORMULAS.items() for edit in [None, *edits]],
+    ids=str,
+)
+def test_a_formula_is_fused_and_a_near_miss_keeps_its_values(layer, edit, device, rng):
+    body, x = FORMULAS[layer][0], sequences(rng, 2, 5)
+    model = load(file := on_sequences(body.replace(*edit) if edit else body, gain=(4,)), device)
+    assert (f" {layer} " in model.describe()) == (edit is None)
+    np.testing.assert_allclose(model.predict(x), reference(file, x), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("op", ["ScatterND", "ScatterElements"])
+@pytest.mark.parametrize("kind", ["float", "int64"])
+def test_the_last_update_of_a_position_wins(device, rng, tmp_path, op, kind):
+    shape = "n, 1" if op == "ScatterND" else "n"
+    text = f"""model ({kind}[m] x, int64[{shape}] at, {kind}[n] new) => ({kind}[] y) {{
+        y = {op}(x, at, new) }}"""
+    model, dtype = load(parse(text), device), np.float32 if kind == "float" else np.int64
+    model.save_onnx(tmp_path / "again.onnx")
+    for count in (0, 1, 9, 3000):
+        x, at = np.arange(50, dtype=dtype), rng.integers(-9, 9, count)
+        new, expected = rng.integers(1 << 60, size=count).astype(dtype), x.copy()
+        for position, value in zip(at, new, strict=True):
+            expected[position] = value
+        inputs = x, at[:, None] if op == "ScatterND" else at, new
+        for each in (model, px.Model.load_onnx(tmp_path / "again.onnx", device=device)):
+            np.testing.assert_array_equal(each.predict(inputs), expected)
+
+
+def test_an_update_that_is_overwritten_gets_no_gradient(device):
+    text = "model (float[4] x, float[3] new) => (float[] y) { y = ScatterND(x, at, new) }"
+    model = load(parse(text, at=[[1], [1], [2]]), device)
+    model.forward((np.zeros(4), np.ones(3)), flags=PASS_INFERENCE)
+    gradients = tuple(px.Tensor.zeros([size], device=device) for size in (4, 3))
+    model.backward(np.arange(1.0, 5), gradients)
+    assert [own.numpy().tolist() for own in gradients] == [[1, 0, 0, 4], [0, 2, 3]]
+
+
+def test_a_scale_that_changes_no_size_copies_the_input(device, rng, tmp_path):
+    body = 'y = Resize <mode = "linear"> (x, , scales)'
+    model = load(file := on_sequences(body, scales=np.float32([1, 1.125, 1.125])), device)
+    short, long = sequences(rng, 1, 7), sequences(rng, 1, 16)
+    np.testing.assert_array_equal(model.predict(short), short)
+    np.testing.assert_allclose(model.predict(long), reference(file, long), 1e-4, 1e-5)
+
+    model = load(file := on_sequences(body, scales=np.float32([1, 1.25, 1])), device)
+    model.save_onnx(tmp_path / "again.onnx")
+    again = px.Model.load_onnx(tmp_path / "again.onnx", device=device)
+    np.testing.assert_allclose(again.predict(short), reference(file, short), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("channels", [2, 400, 1000])
+def test_the_sums_of_an_integer_convolution_are_exact(device, rng, channels):
+    text = f"""model (uint8[1, {channels}, 8, 8] x) => (int32[] y) {{
+        y = ConvInteger(x, w, , zero) }}"""
+    x = rng.integers(200, 256, (1, channels, 8, 8), np.uint8)
+    w = rng.integers(-128, 0, (16, channels, 3, 3), np.int8)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.int64), (3, 3), (2, 3))
+    expected = np.einsum("bcyxij,ocij->boyx", windows, w.astype(np.int64) - 100)
+    found = load(parse(text, w=w, zero=np.int8(100)), device).predict(x)
+    np.testing.assert_array_equal(found, expected)
+    floats = text.replace("int32[] y", "float[] z").replace("zero)", "zero) z = Cast <to = 1> (y)")
+    assert load(parse(floats, w=w, zero=np.int8(100)), device).describe().count(" conv2d ") == 1
+
+
+def test_top_k_of_an_early_opset_has_k_as_an_attribute(device, rng):
+    model, x = load(on_sequences("y, at = TopK <k = 2> (x)", 9), device), sequences(rng, 2, 3)
+    np.testing.assert_array_equal(model.predict(x), np.sort(x)[..., :1:-1])
+
+
+@pytest.mark.parametrize("repeats", [[0, 2], [2, 0]])
+def test_a_tile_may_repeat_an_axis_zero_times(device, repeats):
+    text, x = "model (float[2, 3] x) => (float[] y) { y = Tile(x, repeats) }", np.ones((2, 3))
+    assert load(parse(text, repeats=repeats), device).predict(x).shape == np.tile(x, repeats).shape
 
 
 def test_the_last_layer_is_fine_tuned_under_the_files_names(device, quadrants, rng):

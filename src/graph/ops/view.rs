@@ -77,10 +77,10 @@ impl Operator for Reshape {
         let sizes = sizes.collect::<Result<Vec<_>>>()?;
         let open = sizes.iter().filter(|size| size.is_none()).count();
         ensure!(open <= 1, Argument, "{open} sizes are -1, expected at most one");
-        // Axes that both shapes have cancel first, so that the others fit even if one of those is empty.
+        // Axes that both shapes have cancel first, so that -1 is found even if one of those is empty.
         let (mut elements, mut taken) = (x.shape.to_vec(), Vec::new());
         for dim in sizes.iter().flatten() {
-            match elements.iter().position(|own| own.equals(dim)) {
+            match elements.iter().position(|own| own.equals(dim) && (open == 1 || !dim.is(0))) {
                 Some(position) => drop(elements.remove(position)),
                 None => taken.push(dim),
             }

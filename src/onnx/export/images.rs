@@ -3,8 +3,10 @@
 use super::Layer;
 use super::writer::{Value, float, int, ints, text};
 use crate::base::{Dtype, Named, Result};
-use crate::graph::ops::PYTORCH_CUBIC;
-use crate::graph::stored::{Coordinates, Interpolation, Kind, NearestPixel, NewSize, Sampling};
+use crate::graph::ops::{Calculation, PYTORCH_CUBIC};
+use crate::graph::stored::{
+    Coordinates, Interpolation, Kind, NearestPixel, NewSize, Rule, Sampling,
+};
 use crate::onnx::proto::Attribute;
 use crate::ops::pool::{PoolOp, Pooling};
 use crate::ops::window::Slide;
@@ -100,6 +102,10 @@ impl Layer<'_> {
                 self.resize(sampling, 2..rank, scales, sizes)
             }
             Kind::Sample { axis, sampling } => {
+                // Any other calculated scale is the ratio of the two sizes.
+                let rule = self.graph.nodes()[self.node(2)].operator_as::<Calculation>();
+                let is_given = rule
+                    .is_some_and(|own| matches!(own.rule, Rule::Choose | Rule::InputElement(_)));
                 match self.graph.number(self.node(2)).and_then(|own| own.exact()) {
                     Some(scale) if f64::from(scale as f32) == scale => self.resize(
                         sampling,
@@ -107,6 +113,10 @@ impl Layer<'_> {
                         Some(w.numbers(Dtype::F32, [1], [scale])),
                         None,
                     ),
+                    None if is_given => {
+                        let scales = w.listed("Reshape", self.raw(2).cast(w, Dtype::F32), &[1]);
+                        self.resize(sampling, axis..axis + 1, Some(scales), None)
+                    }
                     _ => self.resize(sampling, axis..axis + 1, None, Some(self.entry(1))),
                 }
             }

@@ -117,21 +117,29 @@ fn gather_slices(b: &Builder, call: &Call) -> Result<NodeId> {
     Ok(y)
 }
 
-/// `positions` count the slices after the first `axes` axes. Where one comes twice, its updates are averaged.
+/// `positions` count the slices after the first `axes` axes. Where one comes twice, its last update wins.
 fn scatter(b: &Builder, call: &Call, positions: NodeId, axes: usize) -> Result<NodeId> {
     let (x, adds) = (call.input(0)?, call.choice("reduction", &[("none", false), ("add", true)])?);
     let (sizes, dtype, indices) = (b.sizes(x)?, b.dtype(x), b.flat(positions)?);
     let (count, width) = (b.product_of(&sizes[..axes])?, b.product_of(&sizes[axes..])?);
-    let wide = if dtype.is_float() { dtype } else { Dtype::F64 };
-    let sum = |rows| b.add(ScatterSum { rows, indices, count: b.calculation(count)? });
-    let updates = sum(b.reshape(b.cast(call.input(2)?, wide)?, &[b.size(indices, 0)?, width])?)?;
-    let table = b.reshape(x, &[count, width])?;
+    let sum = |rows, indices| b.add(ScatterSum { rows, indices, count: b.calculation(count)? });
+    let (table, length) = (b.reshape(x, &[count, width])?, b.size(indices, 0)?);
+    let updates = b.reshape(call.input(2)?, &[length, width])?;
     let y = if adds {
-        b.plus(table, b.cast(updates, dtype)?)?
+        let wide = if dtype.is_float() { dtype } else { Dtype::F64 };
+        b.plus(table, b.cast(sum(b.cast(updates, wide)?, indices)?, dtype)?)?
     } else {
-        let hits = sum(b.expand(b.scalar(b.floats, 1.0)?, &[b.size(indices, 0)?, 1.0.into()])?)?;
-        let mean = b.cast(b.over(updates, b.most(hits, 1.0)?)?, dtype)?;
-        b.choose(b.compare(CompareOp::Gt, hits, 0.0)?, mean, table)?
+        // The sort is stable, so the last update of a position ends a run of equal positions.
+        let (keys, k) = (b.cast(indices, Dtype::F64)?, b.calculation(length)?);
+        let order = b.add(TopIndices { x: keys, k, axis: 0 })?;
+        let sorted = b.gather(indices, order, 0)?;
+        let next = b.pad(sorted, 0, [(-1.0).into(), 1.0.into()], (PadMode::Constant, -1.0))?;
+        // Each slice of the result is the table's own, or lies so far after it among the updates.
+        let distance = b.minus(b.plus(order, b.value(count, Dtype::I64)?)?, sorted)?;
+        let distance = b.choose(b.compare(CompareOp::Ne, sorted, next)?, distance, 0.0)?;
+        let distances = sum(b.unsqueeze(b.cast(distance, Dtype::F64)?, 1)?, sorted)?;
+        let sources = b.plus(b.cast(b.flat(distances)?, Dtype::I64)?, b.ramp(count, 0, 1)?)?;
+        b.gather(b.concat(vec![table, updates], 0)?, sources, 0)?
     };
     b.reshape(y, &sizes)
 }
@@ -149,7 +157,8 @@ fn scatter_slices(b: &Builder, call: &Call) -> Result<NodeId> {
 fn top_k(b: &Builder, call: &Call) -> Result<Vec<NodeId>> {
     // Sorted results also serve where any order would.
     call.allow(&["sorted"]);
-    let (x, k) = (call.input(0)?, b.calculation(call.number(b, "K", 1)?)?);
+    let k = if call.opset < 10 { call.positive("k", 0)?.into() } else { call.number(b, "K", 1)? };
+    let (x, k) = (call.input(0)?, b.calculation(k)?);
     let axis = call.axis(-1, b.rank(x))?;
     let mut ranked = if b.dtype(x).is_float() { x } else { b.cast(x, Dtype::F64)? };
     if !call.flag("largest", true)? {

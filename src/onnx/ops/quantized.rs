@@ -251,11 +251,8 @@ fn quantize_dynamically(b: &Builder, x: NodeId) -> Result<Vec<NodeId>> {
     Ok(vec![integers, scale, zero])
 }
 
-/// The sums as integers, through which gradients pass.
-fn as_sums(b: &Builder, sums: NodeId) -> Result<NodeId> {
-    let integers = b.cast(b.round(sums, Rounding::Nearest)?, Dtype::I32)?;
-    b.state.borrow_mut().notes.twins.insert(integers, sums);
-    Ok(integers)
+fn as_integers(b: &Builder, sums: NodeId) -> Result<NodeId> {
+    b.cast(b.round(sums, Rounding::Nearest)?, Dtype::I32)
 }
 
 fn integer_product(b: &Builder, call: &Call) -> Result<NodeId> {
@@ -269,7 +266,8 @@ fn integer_product(b: &Builder, call: &Call) -> Result<NodeId> {
     let fits = |own: &[NodeId; 3]| {
         Some(own[2]) == call.optional(2) && b.rank(weight) == 2 && b.rank(x) >= 2
     };
-    let integers = as_sums(b, sums)?;
+    let integers = as_integers(b, sums)?;
+    b.state.borrow_mut().notes.twins.insert(integers, sums);
     if let Some([x, scale, _]) = dynamic.filter(fits) {
         let floats = b.cast(integers, b.floats)?;
         b.state.borrow_mut().notes.products.insert(floats, Product { x, scale, weight, zero });
@@ -280,5 +278,20 @@ fn integer_product(b: &Builder, call: &Call) -> Result<NodeId> {
 fn integer_conv(b: &Builder, call: &Call) -> Result<NodeId> {
     let (x, weight) = (b.without_zero(call.input(0)?, call.optional(2), b.floats)?, call.input(1)?);
     let zero = call.optional(3).map(|zero| b.along(zero, 0, b.rank(weight))).transpose()?;
-    as_sums(b, conv(b, call, x, b.without_zero(weight, zero, b.floats)?, None)?)
+    let mut rest = b.without_zero(weight, zero, b.floats)?;
+    let sums = conv(b, call, x, rest, None)?;
+    // f32 holds integers up to 2^24, so large kernels are applied digit by digit. A file that casts the
+    // result to floats uses only the sums above, and these layers are then dropped.
+    let terms = b.fixed_shape(rest).map_or(1, |shape| shape.iter().skip(1).product::<usize>());
+    let base = 1 << ((1usize << 16) / terms.max(1)).clamp(2, 256).ilog2();
+    let (mut place, mut integers) = (1, b.scalar(Dtype::I32, 0.0)?);
+    while place < 256 {
+        let higher = b.round(b.over(rest, f64::from(base))?, Rounding::TowardZero)?;
+        let digit = b.minus(rest, b.times(higher, f64::from(base))?)?;
+        let part = as_integers(b, conv(b, call, x, digit, None)?)?;
+        integers = b.plus(integers, b.times(part, f64::from(place))?)?;
+        (rest, place) = (higher, place * base);
+    }
+    b.state.borrow_mut().notes.twins.insert(integers, sums);
+    Ok(integers)
 }

@@ -72,6 +72,17 @@ fn resize(b: &Builder, call: &Call) -> Result<NodeId> {
                 Rounding::Down,
             )?;
         }
+        // Runtimes copy the input if the scales are too close to 1 to change any size.
+        let may_keep = |own: &Count| own.fixed().is_none_or(|scale| (1.0..2.0).contains(&scale));
+        if scales.iter().all(may_keep) && sampling.coordinates != Coordinates::AlignCorners {
+            let changing: Vec<_> = resized.iter().filter(|&&axis| !scales[axis].is(1.0)).collect();
+            let is_copy = changing.iter().try_fold(Count::Fixed(1.0), |all, &&axis| {
+                b.product(all, b.are_equal(to[axis], from[axis])?)
+            })?;
+            for &axis in changing {
+                scales[axis] = b.either(is_copy, 1.0, scales[axis])?;
+            }
+        }
     }
 
     // The pass over the rows moves long runs, so it is the one that gets the larger image.

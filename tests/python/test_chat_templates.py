@@ -3,10 +3,12 @@
 import datetime
 import json
 import random
+import shutil
 import subprocess
 import sys
 
 import conversations
+import gguf
 import pytest
 from conversations import AGAIN, CASES, QUESTION, STYLES, write_folder
 
@@ -126,6 +128,22 @@ def test_the_template_is_found_wherever_transformers_keeps_it(tmp_path):
         b"\xef\xbb\xbfa\r\n{% if 1 %}\r\nb{% endif %}\r\n"
     )
     assert rendered(px.Tokenizer(tmp_path), None) == "a\nb"
+
+
+def test_the_template_for_tools_survives_a_folder_and_a_gguf_file(data, tmp_path):
+    folder, file = shutil.copytree(data / "llama", tmp_path / "llama"), tmp_path / "model.gguf"
+    (folder / "chat_template.jinja").write_text("plain")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("with tools")
+    px.Tokenizer(folder).save(tmp_path / "saved")
+    px.Model.load_pretrained(folder).save_gguf(file, px.Tokenizer(folder))
+    field = gguf.GGUFReader(file).fields[gguf.Keys.Tokenizer.CHAT_TEMPLATES]
+    assert field.contents() == ["tool_use"]
+    for tokenizer in map(px.Tokenizer, [folder, tmp_path / "saved", file]):
+        assert rendered(tokenizer, None) == "plain"
+        assert rendered(tokenizer, None, tools=[{}]) == "with tools"
+    px.Tokenizer(data / "gpt2").save(folder)
+    assert not list(folder.glob("**/*.jinja"))
 
 
 def test_the_template_of_a_gguf_file(data, tmp_path):

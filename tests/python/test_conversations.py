@@ -156,7 +156,7 @@ def test_a_full_context_loses_nothing(llama, device):
     state, prompt = px.State(10, device=device), tokens(7, 0)
     reply = llama.generate(prompt, 99, state=state, **PLAIN)
     assert (len(reply.tokens), reply.stop_reason, state.length()) == (4, "context", 11)
-    with pytest.raises(errors.ShapeError, match="11 tokens, more .* state's max_length of 10"):
+    with pytest.raises(errors.ShapeError, match=r"11 tokens, more .* state's max_length of 10"):
         llama.generate(prompt + reply.tokens, 1, state=state)
     with pytest.raises(errors.ShapeError, match="more than the model's context of 320"):
         llama.generate(tokens(321, 1), 1, state=state)

@@ -92,6 +92,8 @@ def test_an_index_names_the_shards(hub, gpt2):
 def test_the_modules_of_sentence_transformers_name_the_pooling(hub, data):
     source = next((data / "encoders").glob("*/modules.json")).parent
     hub.publish("birds/sentences", source)
+    batch = px.Tokenizer("birds/sentences").encode_batch(["the heron " * 30], truncate=True)
+    assert batch.ids.shape == (1, 24)
     expect_model_of("birds/sentences", source)
     assert "1_Pooling/config.json" in files_in(hub.cache / "birds/sentences")
 

@@ -16,14 +16,14 @@ Part: TypeAlias = Literal["config", "weights", "tokenizer"]
 _WORD = r"\w[\w.-]*"
 _FILE_ENDINGS = (".gguf", ".json", ".safetensors", ".onnx", ".txt")
 _INDEX = "model.safetensors.index.json"
+_SENTENCE_CONFIGS = ["sentence_bert_config.json", "config_sentence_transformers.json"]
 _FILES: dict[Part, list[str]] = {
     "config": [
         "config.json",
         "generation_config.json",
         "preprocessor_config.json",
         "modules.json",
-        "sentence_bert_config.json",
-        "config_sentence_transformers.json",
+        *_SENTENCE_CONFIGS,
     ],
     "weights": ["model.safetensors", _INDEX],
     "tokenizer": [
@@ -33,6 +33,8 @@ _FILES: dict[Part, list[str]] = {
         "added_tokens.json",
         "chat_template.jinja",
         "chat_template.json",
+        "additional_chat_templates/tool_use.jinja",
+        *_SENTENCE_CONFIGS,
     ],
 }
 _VOCABULARIES = ["vocab.json", "merges.txt", "vocab.txt"]

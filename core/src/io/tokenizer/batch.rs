@@ -10,7 +10,8 @@ use super::{EncodeOptions, Tokenizer, attempt};
 use crate::base::{Context, ErrorKind, Result, ensure, error, reserve, zeroed};
 use crate::io::folder;
 
-const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
+pub const SENTENCE_CONFIGS: [&str; 2] =
+    ["sentence_bert_config.json", "config_sentence_transformers.json"];
 /// transformers writes a huge number for a model without a limit.
 const NO_LIMIT: u64 = 1 << 31;
 
@@ -36,18 +37,30 @@ pub struct Defaults {
     context: Option<usize>,
     /// The length to which sentence-transformers truncates.
     sentence_length: Option<usize>,
+    /// Where a text that is too long is cut.
+    side: TruncationDirection,
+    /// What sentence-transformers puts before every text.
+    pub prompt: String,
+}
+
+/// The id that tokenizer.json pads with, and the side on which it truncates.
+#[derive(Default)]
+pub struct Batching {
+    pub padding: Option<u32>,
+    pub side: Option<TruncationDirection>,
 }
 
 impl Defaults {
-    /// `padding` is the id that tokenizer.json pads with.
+    /// The last argument has the contents of [`SENTENCE_CONFIGS`].
     pub fn read(
         path: &Path,
         files: &Files,
         inner: &tokenizers::Tokenizer,
-        padding: Option<u32>,
+        Batching { padding, side }: Batching,
+        [transformer, general]: &[Value; 2],
     ) -> Result<Self> {
-        let limit = |file: &Option<Value>, name: &str| {
-            file.as_ref()?[name]
+        let limit = |file: &Value, name: &str| {
+            file[name]
                 .as_u64()
                 .filter(|length| (1..NO_LIMIT).contains(length))
                 .map(|length| length as usize)
@@ -56,15 +69,20 @@ impl Defaults {
             Result::Ok(files.special_token(role)?.and_then(|token| inner.token_to_id(&token)))
         };
         let usual = ["[PAD]", "<pad>"].into_iter().find_map(|token| inner.token_to_id(token));
-        let sentences =
-            path.join(SENTENCE_CONFIG).is_file().then(|| folder::read_json(path, SENTENCE_CONFIG));
-        let options = files.options()?;
+        let options: Value = files.options()?.unwrap_or_default();
+        let prompt = general["default_prompt_name"].as_str().map(|name| &general["prompts"][name]);
         Ok(Self {
             padding: id_of("pad_token")?.or(padding).or(usual).or(id_of("eos_token")?).unwrap_or(0),
             context: limit(&options, "model_max_length")
                 .or(limit(&options, "max_len"))
                 .or_else(|| positions_in(path)),
-            sentence_length: limit(&sentences.transpose()?, "max_seq_length"),
+            sentence_length: limit(transformer, "max_seq_length"),
+            side: match options["truncation_side"].as_str() {
+                Some("left") => TruncationDirection::Left,
+                Some(_) => TruncationDirection::Right,
+                None => side.unwrap_or_default(),
+            },
+            prompt: prompt.and_then(Value::as_str).unwrap_or_default().to_owned(),
         })
     }
 }
@@ -98,7 +116,7 @@ impl Tokenizer {
             texts.len(),
             pairs.len()
         );
-        let Defaults { padding, context, sentence_length } = self.defaults;
+        let Defaults { padding, context, sentence_length, .. } = self.defaults;
         let limit =
             options.max_length.or(sentence_length.filter(|_| options.truncates)).or(context);
         ensure!(
@@ -139,10 +157,11 @@ impl Tokenizer {
         limit: Option<usize>,
         &BatchOptions { encode, truncates, .. }: &BatchOptions,
     ) -> Result<Vec<[u32; 2]>> {
-        let bytes = text.len() + pair.map_or(0, str::len) + 1;
+        let Defaults { prompt, side, .. } = &self.defaults;
+        let bytes = prompt.len() + text.len() + pair.map_or(0, str::len) + 1;
         let (mut first, mut second) = attempt(ErrorKind::Data, bytes, || {
             Ok((
-                self.split(text, 0, encode)?,
+                self.split(&[prompt, text].concat(), 0, encode)?,
                 pair.map(|pair| self.split(pair, 1, encode)).transpose()?,
             ))
         })?;
@@ -164,7 +183,7 @@ impl Tokenizer {
             );
             let kept = longest_first(lengths, limit - special);
             for (encoding, len) in [&mut first].into_iter().chain(&mut second).zip(kept) {
-                encoding.truncate(len, 0, TruncationDirection::Right);
+                encoding.truncate(len, 0, *side);
                 encoding.take_overflowing();
             }
         }

@@ -19,6 +19,8 @@ pub const FILE: &str = "tokenizer.json";
 const OPTIONS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE: &str = "chat_template.jinja";
+/// transformers keeps named templates in a folder of their own. This is the one that is used here.
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// transformers reads these along with the file.
 const COMPANIONS: [&str; 5] =
     [OPTIONS, SPECIAL_TOKENS, "added_tokens.json", TEMPLATE, "chat_template.json"];
@@ -62,6 +64,7 @@ impl Files {
             let names = COMPANIONS
                 .into_iter()
                 .chain(VOCABULARIES)
+                .chain([TOOL_TEMPLATE])
                 .filter(|name| given.join(name).is_file());
             names
                 .map(|name| Ok((name, read(&folder::file_in(given, name)?)?)))
@@ -113,8 +116,10 @@ impl Files {
     /// As in transformers, a file of its own replaces the option, which may name several templates.
     /// The default stands in for one of that name.
     pub fn chat_template(&self, name: &str) -> Result<Option<String>> {
-        if let Some((_, bytes)) = self.others.iter().flatten().find(|(name, _)| *name == TEMPLATE) {
-            return text::decode_json(bytes).map(Some).within(TEMPLATE);
+        let has_own = name == "tool_use" && self.bytes(TOOL_TEMPLATE).is_some();
+        let file = if has_own { TOOL_TEMPLATE } else { TEMPLATE };
+        if let Some(bytes) = self.bytes(file) {
+            return text::decode_json(bytes).map(Some).within(file);
         }
         let options: Value = self.options()?.unwrap_or_default();
         let listed = options["chat_template"].as_array().into_iter().flatten();
@@ -127,12 +132,24 @@ impl Files {
     pub fn save(&self, folder: &Path) -> Result {
         let write = |staging: &Path| {
             let others = self.others.iter().flatten().map(|(name, bytes)| (*name, &bytes[..]));
+            let others = others.filter(|(name, _)| *name != TOOL_TEMPLATE);
             others.chain([(FILE, self.text.as_bytes())]).try_for_each(|(name, bytes)| {
                 replace(&staging.join(name), |out| out.write_all(bytes).map_err(failure))
                     .within(name)
             })
         };
-        replace_together(folder, FILE, write, || self.files_of_another(folder))
+        // Only files directly in the folder are replaced together, so this one follows them.
+        let path = folder.join(TOOL_TEMPLATE);
+        let is_stale = path.is_file() && !self.files_of_another(folder)?.is_empty();
+        replace_together(folder, FILE, write, || self.files_of_another(folder))?;
+        match self.bytes(TOOL_TEMPLATE) {
+            Some(bytes) => std::fs::create_dir_all(path.parent().unwrap_or(folder))
+                .map_err(failure)
+                .and_then(|()| replace(&path, |out| out.write_all(bytes).map_err(failure))),
+            None if is_stale => std::fs::remove_file(&path).map_err(failure),
+            None => Ok(()),
+        }
+        .within(path.display())
     }
 
     fn files_of_another(&self, folder: &Path) -> Result<Vec<OsString>> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::vocabulary::{Kind, SPACE, SPLITTERS, key};
+use super::vocabulary::{Kind, SPACE, SPLITTERS, TEMPLATE_KEY, TEMPLATE_NAMES_KEY, key};
 use crate::base::{Result, check_free_memory, ensure, error};
 use crate::io::gguf::Metadata;
 
@@ -15,8 +15,10 @@ const TEXT_COPIES: usize = 16;
 const MAX_PIECE_BYTES: usize = 256;
 
 /// Tokens that end a reply, also in files that do not list them.
-const END_TEXTS: [&str; 7] = [
+const END_TEXTS: [&str; 9] = [
     "</s>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
@@ -38,7 +40,9 @@ impl<'a> Tokens<'a> {
         kinds.resize(texts.len(), Kind::Normal as i64);
         // Some files have the token that ends a reply as ordinary text, with which a user could forge it.
         for (kind, text) in kinds.iter_mut().zip(&texts) {
-            if *kind == Kind::UserDefined as i64 && END_TEXTS.contains(text) {
+            // As a normal token, "</s>" is the HTML tag that Qwen's vocabulary has.
+            let is_normal = *kind == Kind::Normal as i64 && *text != "</s>";
+            if (is_normal || *kind == Kind::UserDefined as i64) && END_TEXTS.contains(text) {
                 *kind = Kind::Control as i64;
             }
         }
@@ -114,8 +118,18 @@ pub fn files(metadata: &Metadata) -> Result<[String; 2]> {
             tokens.with_role(role)?.map(|(_, text)| (format!("{name}_token"), text.into())),
         );
     }
-    let template = metadata.text("tokenizer.chat_template")?;
-    options.extend(template.map(|text| ("chat_template".into(), text.into())));
+    let mut template = metadata.text(TEMPLATE_KEY)?.map(Value::from);
+    let mut named = Vec::new();
+    for name in metadata.list(TEMPLATE_NAMES_KEY, Value::as_str)? {
+        let text = metadata.text(&format!("{TEMPLATE_KEY}.{name}"))?;
+        check_free_memory(ITEM_BYTES + TEXT_COPIES * text.map_or(0, str::len))?;
+        named.extend(text.map(|text| json!({"name": name, "template": text})));
+    }
+    if !named.is_empty() {
+        named.extend(template.map(|text| json!({"name": "default", "template": text})));
+        template = Some(named.into());
+    }
+    options.extend(template.map(|own| ("chat_template".into(), own)));
     Ok([whole.to_string(), Value::from(options).to_string()])
 }
 

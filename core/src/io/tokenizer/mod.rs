@@ -7,6 +7,7 @@ mod files;
 mod from_gguf;
 mod from_vocabulary;
 mod llama;
+mod overrides;
 mod template;
 mod to_gguf;
 mod vocabulary;
@@ -15,18 +16,20 @@ use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use serde_json::Value;
 use tokenizers::{
     AddedVocabulary, Encoding, Model, ModelWrapper, OffsetReferential, OffsetType,
     PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Token,
 };
 
-use self::batch::Defaults;
 pub use self::batch::{BatchOptions, Padded};
+use self::batch::{Batching, Defaults, SENTENCE_CONFIGS};
 pub use self::chat::{ChatOptions, Ending};
 pub use self::decoder::Decoder;
 use self::files::{FILE, Files};
 pub use self::from_gguf::end_tokens;
 use crate::base::{Context, ErrorKind, Result, check_free_memory, ensure, error, zeroed};
+use crate::io::folder;
 
 /// More than the crate takes for each byte of text, or each token.
 const WORKING_BYTES: usize = 512;
@@ -56,15 +59,25 @@ impl Tokenizer {
     pub fn load(path: &Path) -> Result<Self> {
         let files = Files::read(path)?;
         let llama_options = files.options()?.filter(llama::Options::is_llama);
-        let mut padding = None;
+        let options: Value = files.options()?.unwrap_or_default();
+        let [transformer, general] = SENTENCE_CONFIGS.map(|name| match path.join(name).is_file() {
+            true => folder::read_json(path, name),
+            false => Ok(Value::Null),
+        });
+        let (sentences, mut batching) = ([transformer?, general?], Batching::default());
         let parse = || {
             // Unlike `from_bytes`, this is compiled in the crate, which is built for size.
             let mut inner: tokenizers::Tokenizer = files.text.parse()?;
-            padding = inner.get_padding().map(|own| own.pad_id);
+            batching.padding = inner.get_padding().map(|own| own.pad_id);
+            batching.side = inner.get_truncation().map(|own| own.direction);
             // They are for batches; text that is cut without a word would be lost.
             inner.with_padding(None).with_truncation(None)?;
             keep_from_caching(&mut inner);
             llama_options.map_or(Ok(()), |options| options.apply(&mut inner))?;
+            overrides::apply(&options, &mut inner)?;
+            if sentences[0]["do_lower_case"] == true {
+                overrides::lower_case(&mut inner)?;
+            }
             Ok(inner)
         };
         let inner = attempt(ErrorKind::Format, files.text.len() / 16, parse)
@@ -74,7 +87,7 @@ impl Tokenizer {
         plain_vocabulary.set_encode_special_tokens(true);
         let added = plain_vocabulary.get_added_tokens_decoder().iter();
         let control_tokens = added.filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        let defaults = Defaults::read(path, &files, &inner, padding)?;
+        let defaults = Defaults::read(path, &files, &inner, batching, &sentences)?;
         Ok(Self { inner, plain_vocabulary, control_tokens, defaults, files })
     }
 

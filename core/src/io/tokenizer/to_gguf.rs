@@ -2,8 +2,12 @@
 
 use serde::Deserialize;
 use serde_json::Value;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
+use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 
-use super::vocabulary::{DIGIT, GPT2_WORD, Kind, SPACE, SPLITTERS, key};
+use super::vocabulary::{
+    DIGIT, GPT2_WORD, Kind, SPACE, SPLITTERS, TEMPLATE_KEY, TEMPLATE_NAMES_KEY, key,
+};
 use super::{EncodeOptions, Tokenizer, WORKING_BYTES};
 use crate::base::{Result, check_free_memory, ensure, error};
 use crate::io::gguf::{Field, Fields};
@@ -11,8 +15,6 @@ use crate::io::gguf::{Field, Fields};
 /// The parts of `tokenizer.json` that the crate does not show.
 #[derive(Deserialize)]
 struct Description {
-    #[serde(default)]
-    normalizer: Value,
     #[serde(default)]
     pre_tokenizer: Value,
     model: Bpe,
@@ -58,6 +60,7 @@ impl Tokenizer {
             "the tokenizer has {count} ids, but the model's vocabulary has only {vocabulary}"
         );
 
+        self.require_gguf_equivalent(description.model.byte_fallback)?;
         let mut fields = match description.model.byte_fallback {
             true => self.sentence_piece(&description, vocabulary)?,
             false => byte_level(&description)?,
@@ -97,11 +100,49 @@ impl Tokenizer {
         ];
         fields.extend(roles.into_iter().filter_map(|(name, id)| Some((name, Field::Count(id?)))));
 
-        let template = self
-            .files
-            .chat_template("default")?
-            .map(|text| ("tokenizer.chat_template".into(), Field::Text(text)));
-        Ok(fields.into_iter().map(|(name, field)| (key(name), field)).chain(template).collect())
+        let mut fields: Fields =
+            fields.into_iter().map(|(name, field)| (key(name), field)).collect();
+        let (default, mut names) = (self.files.chat_template("default")?, Vec::new());
+        let listed = options["chat_template"].as_array().into_iter().flatten();
+        let listed = listed.filter_map(|own| own["name"].as_str()).filter(|&own| own != "tool_use");
+        for name in listed.chain(["tool_use"]) {
+            let own = self.files.chat_template(name)?;
+            if let Some(text) = own.filter(|text| Some(text) != default.as_ref()) {
+                fields.push((format!("{TEMPLATE_KEY}.{name}"), Field::Text(text)));
+                names.push(Field::Text(name.into()));
+            }
+        }
+        fields.extend((!names.is_empty()).then(|| (TEMPLATE_NAMES_KEY.into(), Field::List(names))));
+        fields.extend(default.map(|text| (TEMPLATE_KEY.into(), Field::Text(text))));
+        Ok(fields)
+    }
+
+    /// Refuses the steps that GGUF has no key for, since the written tokenizer would give other ids.
+    fn require_gguf_equivalent(&self, is_sentence_piece: bool) -> Result {
+        let mut added = self.plain_vocabulary.get_added_tokens_decoder().values();
+        let normalizer = self.inner.get_normalizer();
+        let cause = match self.inner.get_pre_tokenizer() {
+            _ if !normalizer.is_none_or(|own| is_implied(own, is_sentence_piece)) => {
+                "normalizes text"
+            }
+            _ if added.any(|own| own.lstrip || own.rstrip || own.single_word) => {
+                "has an added token with lstrip, rstrip or single_word"
+            }
+            _ if !self.defaults.prompt.is_empty() => "has a default prompt",
+            Some(PreTokenizerWrapper::ByteLevel(own)) if own.add_prefix_space => {
+                "has add_prefix_space"
+            }
+            Some(PreTokenizerWrapper::Metaspace(own)) if !own.get_split() => {
+                if own.get_prepend_scheme() != PrependScheme::First {
+                    return Ok(());
+                }
+                "lacks the space that llama.cpp puts after a special token; to accept that space, \
+                 set \"legacy\" to true in the tokenizer_config.json of a LlamaTokenizer"
+            }
+            Some(_) if is_sentence_piece => "splits text into words before SentencePiece's merges",
+            _ => return Ok(()),
+        };
+        Err(error!(Unsupported, "the tokenizer cannot be written to GGUF, because it {cause}"))
     }
 
     /// A token's text and kind.
@@ -147,19 +188,28 @@ impl Tokenizer {
 /// More than the parts of the description take, for each byte of its text.
 const TEXT_COPIES: usize = 32;
 
-/// llama.cpp does not normalize text. It reads Qwen's files all the same, whose tokenizers ask for NFC.
+/// llama.cpp only marks the spaces for SentencePiece. It reads Qwen's files all the same, whose tokenizers
+/// ask for NFC.
+fn is_implied(normalizer: &NormalizerWrapper, is_sentence_piece: bool) -> bool {
+    match normalizer {
+        NormalizerWrapper::Sequence(steps) => {
+            steps.as_ref().iter().all(|step| is_implied(step, is_sentence_piece))
+        }
+        NormalizerWrapper::Prepend(own) => is_sentence_piece && own.prepend == SPACE,
+        NormalizerWrapper::Replace(own) => is_sentence_piece && own.content == SPACE,
+        NormalizerWrapper::NFC(_) => !is_sentence_piece,
+        _ => false,
+    }
+}
+
 fn byte_level(description: &Description) -> Result<Vec<(&'static str, Field)>> {
-    let Description { normalizer, pre_tokenizer, model } = description;
-    let patterns =
-        patterns_of(pre_tokenizer).filter(|_| normalizer.is_null() || normalizer["type"] == "NFC");
+    let Description { pre_tokenizer, model } = description;
+    let patterns = patterns_of(pre_tokenizer);
     let found = SPLITTERS.iter().find(|own| {
         patterns.as_deref() == Some(own.patterns) && own.takes_whole_words == model.ignore_merges
     });
     let found = found.ok_or_else(|| {
-        error!(
-            Unsupported,
-            "the tokenizer splits or normalizes text in a way that cannot be written to GGUF"
-        )
+        error!(Unsupported, "the tokenizer splits text in a way that cannot be written to GGUF")
     })?;
     let merges = model.merges.iter().map(|merge| Field::Text(merge.joined(" ")));
     Ok(vec![

@@ -79,3 +79,7 @@ pub const SPLITTERS: [Splitter; 6] = [
         takes_whole_words: true,
     },
 ];
+
+/// The key of the default chat template. That of a named one has a dot and the name after it.
+pub const TEMPLATE_KEY: &str = "tokenizer.chat_template";
+pub const TEMPLATE_NAMES_KEY: &str = "tokenizer.chat_templates";

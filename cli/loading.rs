@@ -124,6 +124,11 @@ impl ModelArguments {
             .flatten()
     }
 
+    /// A model's folder may contain an adapter too, which is then loaded with it.
+    pub fn has_adapter(&self) -> bool {
+        self.adapter.is_some() || self.path.join("adapter_config.json").is_file()
+    }
+
     pub fn load(&self, device: &Device) -> Result<Loaded<'_>> {
         self.load_with(device, defaults(px_pretrained_options_init)?)
     }
@@ -134,17 +139,16 @@ impl ModelArguments {
         mut options: px_pretrained_options,
     ) -> Result<Loaded<'_>> {
         let (format, _spinner) = (Format::of(&self.path)?, spinner("loading"));
-        let mut model = self.load_base(device, format, options)?;
-        if let Some(adapter) = &self.adapter {
-            // An adapter that was trained with a new head needs a model with such a head.
-            if let Err(error) = model.load_adapter(adapter) {
-                options.classes = head_size(device, adapter)
-                    .filter(|_| options.classes == 0)
-                    .ok_or(error)? as i64;
-                model = self.load_base(device, format, options)?;
-                model.load_adapter(adapter)?;
-            }
-        }
+        let load = |options| {
+            let model = self.load_base(device, format, options)?;
+            self.adapter.iter().try_for_each(|adapter| model.load_adapter(adapter)).map(|()| model)
+        };
+        // An adapter that was trained with a new head needs a model with such a head.
+        let model = load(options).or_else(|error| {
+            let classes = head_size(device, self.adapter.as_ref().unwrap_or(&self.path));
+            options.classes = classes.filter(|_| options.classes == 0).ok_or(error)? as i64;
+            load(options)
+        })?;
         let adapted = self.adapter.as_ref().map(|folder| folder.join(ADAPTER_LABELS));
         if let Some(path) = self.labels.clone().or(adapted.filter(|path| path.exists())) {
             let text =

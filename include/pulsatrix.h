@@ -1546,9 +1546,9 @@ typedef struct px_encode_options {
     // model's context length from the tokenizer's folder or, with `truncate`, the length to which
     // sentence-transformers truncates. Default: 0.
     int64_t max_length;
-    // Whether to cut off the end of a text that is too long. In a pair, the longer text is
-    // truncated first. Without truncation, encoding such a text fails with PX_ERROR_DATA.
-    // Default: 0.
+    // Whether to cut off the end of a text that is too long, or its start if the folder sets
+    // `truncation_side` to "left". In a pair, the longer text is truncated first. Without
+    // truncation, encoding such a text fails with PX_ERROR_DATA. Default: 0.
     px_bool truncate;
     // Whether to pad to `max_length` instead of to the longest row. Default: 0.
     px_bool pad_to_max_length;
@@ -5235,7 +5235,9 @@ px_status px_pretrained_options_init(struct px_pretrained_options *options, size
 // type. The image models vit, dinov2 and resnet take images of any size. Each of these models
 // outputs the logits of the classifier that its folder names, or its last hidden state if there is
 // no classifier. A sentence-transformers model outputs the pooled embedding of each text. A head
-// for masked language modelling is not loaded.
+// for masked language modelling is not loaded. A llama, mistral, qwen2 or qwen3 model whose folder
+// or GGUF file names a pooling also takes token ids and a mask, and outputs embeddings. If the
+// folder contains an adapter too, it is loaded as by px_model_load_adapter.
 //
 // A setting that is not implemented is an error, and so is a weight that is missing, unexpected or
 // of the wrong shape. The message names the setting or the weight. A setting that the model's
@@ -5250,7 +5252,7 @@ px_status px_model_load_pretrained(struct px_device *device,
 // folder receives model.safetensors, config.json, and any settings that the model has for
 // generation, image preprocessing or sentence-transformers. Quantized weights are written as f32.
 // The folder is created if necessary. All model files that it held are replaced in one step, and
-// its other files are kept.
+// its other files are kept. Fails with PX_ERROR_STATE if the folder contains an adapter.
 px_status px_model_save_pretrained(struct px_model *model, const char *path);
 
 // Loads an ONNX file as an ordinary model, which you can run, train, explain and save. The model's
@@ -5350,7 +5352,7 @@ px_status px_model_save_adapter(struct px_model *model, const char *path);
 // Loads a LoRA adapter from the peft folder `path`, along with the layers that the folder stores in
 // full, such as a head. The adapter and those layers can then be trained further, and all other
 // parameters are frozen. If the model already has an adapter with the same layers and ranks, the
-// new adapter replaces it.
+// new adapter replaces it, and the layers that only the old one stored get their base values back.
 //
 // Fails with PX_ERROR_STATE if the model has a different adapter, and with PX_ERROR_UNSUPPORTED for
 // variants such as DoRA. If the call fails, the model is unchanged.

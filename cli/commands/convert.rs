@@ -27,7 +27,7 @@ impl Arguments {
         check_output(&self.output, self.model.paths())?;
         let loaded = self.model.load(&context.device)?;
         check_unused(&self.output, self.force)?;
-        if self.model.adapter.is_some() {
+        if self.model.has_adapter() {
             loaded.merge_adapter()?;
         }
         loaded.save(&self.output)?;

@@ -205,7 +205,7 @@ impl Arguments {
 
         let model = &loaded.model;
         let has_adapter = match self.rank {
-            _ if self.model.adapter.is_some() => true,
+            _ if self.model.has_adapter() => true,
             _ if !self.layers.is_empty() => model.train_only(&self.layers).map(|()| false)?,
             Some(0) => false,
             Some(rank) => model.add_adapter(rank).map(|()| true)?,

@@ -83,7 +83,7 @@ pub unsafe extern "C" fn px_model_save_adapter(
 /// Loads a LoRA adapter from the peft folder `path`, along with the layers that the folder stores in
 /// full, such as a head. The adapter and those layers can then be trained further, and all other
 /// parameters are frozen. If the model already has an adapter with the same layers and ranks, the
-/// new adapter replaces it.
+/// new adapter replaces it, and the layers that only the old one stored get their base values back.
 ///
 /// Fails with PX_ERROR_STATE if the model has a different adapter, and with PX_ERROR_UNSUPPORTED for
 /// variants such as DoRA. If the call fails, the model is unchanged.

@@ -101,7 +101,9 @@ pub unsafe extern "C" fn px_pretrained_options_init(
 /// type. The image models vit, dinov2 and resnet take images of any size. Each of these models
 /// outputs the logits of the classifier that its folder names, or its last hidden state if there is
 /// no classifier. A sentence-transformers model outputs the pooled embedding of each text. A head
-/// for masked language modelling is not loaded.
+/// for masked language modelling is not loaded. A llama, mistral, qwen2 or qwen3 model whose folder
+/// or GGUF file names a pooling also takes token ids and a mask, and outputs embeddings. If the
+/// folder contains an adapter too, it is loaded as by px_model_load_adapter.
 ///
 /// A setting that is not implemented is an error, and so is a weight that is missing, unexpected or
 /// of the wrong shape. The message names the setting or the weight. A setting that the model's
@@ -149,7 +151,7 @@ pub unsafe extern "C" fn px_model_load_pretrained(
 /// folder receives model.safetensors, config.json, and any settings that the model has for
 /// generation, image preprocessing or sentence-transformers. Quantized weights are written as f32.
 /// The folder is created if necessary. All model files that it held are replaced in one step, and
-/// its other files are kept.
+/// its other files are kept. Fails with PX_ERROR_STATE if the folder contains an adapter.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn px_model_save_pretrained(
     model: *mut px_model,

@@ -23,9 +23,9 @@ pub struct px_encode_options {
     /// model's context length from the tokenizer's folder or, with `truncate`, the length to which
     /// sentence-transformers truncates. Default: 0.
     pub max_length: i64,
-    /// Whether to cut off the end of a text that is too long. In a pair, the longer text is
-    /// truncated first. Without truncation, encoding such a text fails with PX_ERROR_DATA.
-    /// Default: 0.
+    /// Whether to cut off the end of a text that is too long, or its start if the folder sets
+    /// `truncation_side` to "left". In a pair, the longer text is truncated first. Without
+    /// truncation, encoding such a text fails with PX_ERROR_DATA. Default: 0.
     pub truncate: px_bool,
     /// Whether to pad to `max_length` instead of to the longest row. Default: 0.
     pub pad_to_max_length: px_bool,

@@ -28,7 +28,7 @@ impl Model {
             for index in state.select_layers(targets)? {
                 graph.add_adapter(index, rank, settings)?;
             }
-            graph.train_only_adapters(state.new_head())?;
+            graph.train_only_adapters(&state.adapter_layers())?;
             // Drawn now, so that a rank for which there is no memory leaves the model as it was.
             let (seed, device) = (state.seed, &*self.device);
             let fill = &|index: usize, out: &View| graph.initialize(device, seed, index, out);
@@ -69,6 +69,7 @@ impl Model {
             device.synchronize()?;
             memory.storage.weights = new;
             state.replace_graph(merged);
+            state.base_values.clear();
             Ok(())
         })
     }
@@ -89,6 +90,11 @@ impl State {
     /// The parameters of a head that the model's folder did not have. An adapter trains and stores them.
     pub(super) fn new_head(&self) -> &[String] {
         self.origin.as_ref().map_or(&[], |origin| &origin.replaced)
+    }
+
+    /// The parameters that belong to the adapter in full: a new head, and those that its file has set.
+    pub(super) fn adapter_layers(&self) -> Vec<String> {
+        self.new_head().iter().chain(self.base_values.keys()).cloned().collect()
     }
 
     pub(super) fn require_adapter(&self) -> Result {
@@ -128,7 +134,8 @@ impl State {
     fn select_layers(&self, targets: &[&str]) -> Result<BTreeSet<usize>> {
         let (graph, mut selected) = (&self.graph, BTreeSet::new());
         let (naming, mut weights) = (Naming::of(self)?, graph.dense_weights());
-        weights.retain(|&index| !self.new_head().contains(&graph.parameters()[index].name));
+        let whole = self.adapter_layers();
+        weights.retain(|&index| !whole.contains(&graph.parameters()[index].name));
         let last = graph.nodes()[graph.first_output()].operator_as::<Linear>();
         let head = last.and_then(|own| graph.matrix_at(own.weight)).map(|(index, _)| index);
         for target in targets {

@@ -57,6 +57,9 @@ struct Description {
     /// By the name of the adapted weight.
     #[serde(default)]
     adapters: BTreeMap<String, AdapterSettings>,
+    /// The parameters that a loaded adapter has overwritten.
+    #[serde(default)]
+    overwritten: Vec<String>,
     #[serde(default)]
     losses: Losses,
     seed: u64,
@@ -89,6 +92,7 @@ impl Model {
         check_free_memory(TEXT_COPIES * state.metadata_bytes() + 4 * state.description_bytes())?;
         let (origin, metadata) = (state.origin.as_deref().cloned(), state.metadata.clone());
         let labels = state.labels.clone();
+        let overwritten = state.base_values.keys().cloned().collect();
         let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
         let extent = optimizer.and_then(optim::State::extent);
         ensure!(
@@ -103,6 +107,7 @@ impl Model {
             loss_scale,
             loss_settings,
             origin,
+            overwritten,
             metadata,
             labels,
             nodes: graph.stored_nodes(),
@@ -310,6 +315,7 @@ fn read_model(device: &Arc<Device>, file: &Reader, description: Description) -> 
         loss_scale,
         loss_settings,
         origin,
+        base_values: description.overwritten.into_iter().map(|name| (name, None)).collect(),
         metadata: description.metadata,
         labels: description.labels,
         link: None,

@@ -15,8 +15,9 @@ use crate::io::gguf::{self, Encoding, Entry, Field, Source, Tensors};
 use crate::io::tokenizer::{self, Tokenizer};
 use crate::io::{failure, replace};
 use crate::memory::View;
-use crate::nn::Surroundings;
-use crate::nn::gguf::{DIVISORS, architecture_of, config, metadata, reordered_rows, tensor_name};
+use crate::nn::gguf::{
+    DIVISORS, architecture_of, config, metadata, pooling, reordered_rows, tensor_name,
+};
 use crate::nn::llama::Options;
 use crate::nn::{Architecture, Config};
 use crate::ops::attention::MAX_HEAD_SIZE;
@@ -43,10 +44,13 @@ pub(super) fn read(
     architecture_of(&metadata)?;
     let mut config = config(&metadata, &tensors, &read_divisors(&tensors)?)?;
     config.insert("eos_token_id".into(), tokenizer::end_tokens(&metadata)?.into());
+    let mut origin = Origin::new(config);
+    if let Some((mode, normalizes)) = pooling(&metadata)? {
+        origin.set_pooling(mode, normalizes);
+    }
     drop(metadata);
-    let origin = Origin::new(config);
     origin.end_tokens()?;
-    let (mut graph, _) = build(empty, &origin.config, Surroundings::default(), options)?;
+    let (mut graph, _) = build(empty, &origin.config, origin.surroundings(false)?, options)?;
     if !options.has_weights {
         return Ok((graph, origin, None));
     }
@@ -64,8 +68,16 @@ pub(super) fn read(
             graph.mark_quantized(index, format)?;
         }
     }
-    let known: HashSet<_> = names.iter().map(String::as_str).chain([DIVISORS]).collect();
+    // An embedding model does not use its head.
+    let known = names.iter().map(String::as_str).chain([DIVISORS, "output.weight"]);
+    let known: HashSet<_> = known.collect();
     if let Some(name) = tensors.names().find(|name| !known.contains(name)) {
+        ensure!(
+            !name.ends_with(".bias"),
+            Unsupported,
+            "the file has the bias {name:?}, but this combination of layers with and without \
+             biases is not implemented"
+        );
         return Err(error!(
             Format,
             "the tensor {name:?} is not part of the model that the metadata describes"
@@ -102,7 +114,7 @@ fn llama_options(origin: &Origin) -> Result<Options> {
             "the model is a {name}, but only llama, mistral, qwen2 and qwen3 can be written to GGUF"
         )
     })?;
-    config.ignores_unknown = true;
+    (config.ignores_unknown, config.surroundings) = (true, origin.surroundings(false)?);
     Options::read(family, &mut config)
 }
 

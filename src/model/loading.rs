@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::pretrained::{PretrainedOptions, read_folder};
-use super::{Model, Needs, State};
+use super::{Model, Needs, State, peft};
 use crate::base::{Context, Result};
 use crate::device::Device;
 use crate::graph::Graph;
@@ -27,6 +27,10 @@ impl Model {
             State { origin: Some(Arc::new(origin)), memory, ..State::new(graph, options.seed) };
         state.ready(device, Needs::Parameters)?;
         let model = Self::with_state(Arc::clone(device), state);
+        // transformers also applies an adapter that lies beside the weights.
+        if options.has_weights && path.join(peft::CONFIG).is_file() {
+            model.load_adapter(path)?;
+        }
         // Stored weights were quantized as they were read.
         let pending = options.quantization.filter(|_| !options.has_weights);
         pending.map_or(Ok(()), |format| model.quantize(format)).map(|()| model)

@@ -46,6 +46,7 @@ pub use weights::WeightsOptions;
 
 use self::loss_scale::StoredScale;
 use self::origin::Origin;
+use self::peft::{BaseValues, copy_to};
 
 use crate::base::{Dtype, Lock, Result, check_free_memory, ensure};
 use crate::device::{Device, Link, Marks};
@@ -72,6 +73,7 @@ struct State {
     loss_settings: LossSettings,
     /// For a model that a folder described.
     origin: Option<Arc<Origin>>,
+    base_values: BaseValues,
     /// The host's own texts, by key.
     metadata: Json,
     /// The names of the classes, if the host has given them.
@@ -234,11 +236,16 @@ impl Model {
             };
             let memory = Memory::filled(device, graph, source.storage.seed, &copy)?;
             check_free_memory(state.description_bytes())?;
+            let mut base_values = state.base_values.clone();
+            for values in base_values.values_mut().flatten() {
+                *values = copy_to(device, &self.device, values)?;
+            }
             Ok(Self::with_state(
                 Arc::clone(device),
                 State {
                     graph: state.graph.for_device(device.kind())?,
                     origin: state.origin.clone(),
+                    base_values,
                     metadata: state.metadata.clone(),
                     labels: state.labels.clone(),
                     link: None,
@@ -273,6 +280,7 @@ impl State {
             loss_scale: StoredScale::default(),
             loss_settings: LossSettings::default(),
             origin: None,
+            base_values: BaseValues::new(),
             metadata: Json::new(),
             labels: Vec::new(),
             link: None,

@@ -31,8 +31,7 @@ pub struct Origin {
     preprocessor_config: Option<Json>,
     #[serde(default)]
     sentences: Option<Sentences>,
-    /// The parameters that an adapter trains and stores whole: those of a new head, and any that a loaded
-    /// adapter has replaced.
+    /// The parameters of a new head, which an adapter trains and stores in full.
     #[serde(default)]
     pub replaced: Vec<String>,
 }
@@ -63,6 +62,19 @@ impl Origin {
         Self { config, ..Self::default() }
     }
 
+    /// For an embedding model that has no folder. `mode` is a `pooling_mode` of sentence-transformers.
+    pub fn set_pooling(&mut self, mode: &str, normalizes: bool) {
+        let pooling = Json::from_iter([
+            ("word_embedding_dimension".into(), self.config["hidden_size"].clone()),
+            ("pooling_mode".into(), mode.into()),
+        ]);
+        self.sentences = Some(Sentences { pooling, normalizes, configs: [None, None] });
+    }
+
+    pub fn embeds_texts(&self) -> bool {
+        self.sentences.is_some()
+    }
+
     /// Unless `classes` is 0, the options are rewritten for a new head.
     pub fn read(folder: &Path, classes: usize, for_tokens: bool) -> Result<Self> {
         let mut origin = Self::new(folder::read_json(folder, CONFIG)?);
@@ -72,12 +84,23 @@ impl Origin {
             origin.replace_head(classes, for_tokens).within(path.display())?;
         }
         origin.end_tokens().within(folder.display())?;
-        match &origin.architecture().within(path.display())?.encoder {
+        let architecture = origin.architecture().within(path.display())?;
+        match &architecture.encoder {
             Some(encoder) if encoder.takes_images => {
                 origin.preprocessor_config = read_if_present(folder, PREPROCESSOR_CONFIG)?;
             }
             Some(encoder) if encoder.head_in(&origin.config) == Head::None => {
-                origin.sentences = Sentences::read(folder)?;
+                origin.sentences = Sentences::read(folder, false)?;
+            }
+            None if architecture.transformers.is_some() => {
+                origin.sentences = Sentences::read(folder, true)?;
+                ensure!(
+                    origin.sentences.is_none() || architecture.family.is_some(),
+                    Unsupported,
+                    "{}: the pooling of sentence-transformers is not implemented for {}",
+                    folder.join(MODULES).display(),
+                    architecture.name
+                );
             }
             _ => {}
         }
@@ -115,7 +138,8 @@ impl Origin {
     pub fn surroundings(&self, has_pooler: bool) -> Result<Surroundings> {
         let pictures = self.preprocessor_config.as_ref().and_then(|_| self.pictures().ok());
         let sentences = self.sentences.as_ref().map(|own| {
-            SentencePooling::read(Config::new(own.pooling.clone()), own.normalizes)
+            let general = Config::new(own.configs[1].clone().unwrap_or_default());
+            SentencePooling::read(Config::new(own.pooling.clone()), general, own.normalizes)
                 .within("the pooling of sentence-transformers")
         });
         Ok(Surroundings {
@@ -150,7 +174,7 @@ impl Origin {
     pub fn write(&self, dtype: Dtype, labels: &[String], [staging, folder]: [&Path; 2]) -> Result {
         let (architecture, mut config) = (self.architecture()?, self.config.clone());
         let class = match (&architecture.transformers, &architecture.encoder) {
-            (Some(own), _) => Some(own.classes[0].to_owned()),
+            (Some(own), _) => Some(own.classes[usize::from(self.embeds_texts())].to_owned()),
             (_, encoder) => encoder.as_ref().map(|own| own.class_with(own.head_in(&config))),
         };
         labels::store(labels, &mut config, class.is_some());
@@ -160,7 +184,7 @@ impl Origin {
             config
                 .extend(["dtype", "torch_dtype"].map(|key| (key.into(), torch_name(dtype).into())));
         }
-        if architecture.transformers.is_some() {
+        if architecture.transformers.is_some() && !self.embeds_texts() {
             folder::write_json(&staging.join(GENERATION_CONFIG), &self.generation_options())?;
         }
         if let Some(options) = &self.preprocessor_config {
@@ -171,10 +195,12 @@ impl Origin {
     }
 
     /// The files of an earlier model that would change what this one computes.
-    pub fn replaced_files(&self) -> Vec<OsString> {
-        let is_encoder = self.architecture().is_ok_and(|own| own.encoder.is_some());
-        let sentence_files = [MODULES, SENTENCE_CONFIGS[0]].into_iter().filter(|_| is_encoder);
-        sentence_files.chain([GENERATION_CONFIG]).map(OsString::from).collect()
+    pub fn replaced_files() -> Vec<OsString> {
+        [MODULES, GENERATION_CONFIG]
+            .into_iter()
+            .chain(SENTENCE_CONFIGS)
+            .map(OsString::from)
+            .collect()
     }
 
     /// As in transformers, the generation's options replace the model's.
@@ -195,7 +221,8 @@ impl Origin {
 }
 
 impl Sentences {
-    fn read(folder: &Path) -> Result<Option<Self>> {
+    /// A language model without a Pooling module, such as a reranker, keeps its logits.
+    fn read(folder: &Path, has_logits: bool) -> Result<Option<Self>> {
         if !folder.join(MODULES).exists() {
             return Ok(None);
         }
@@ -204,6 +231,7 @@ impl Sentences {
             modules.iter().filter_map(|own| own.class.rsplit('.').next()).collect();
         let normalizes = match classes[..] {
             ["Transformer"] => return Ok(None),
+            _ if has_logits && !classes.contains(&"Pooling") => return Ok(None),
             ["Transformer", "Pooling"] => false,
             ["Transformer", "Pooling", "Normalize"] => true,
             _ => {
@@ -215,8 +243,16 @@ impl Sentences {
             }
         };
         let [first, second] = SENTENCE_CONFIGS.map(|name| read_if_present(folder, name));
+        let configs = [first?, second?];
+        let modalities = configs[0].as_ref().and_then(|own| own.get("modality_config"));
+        ensure!(
+            modalities.is_none_or(|own| own.get("message").is_none()),
+            Unsupported,
+            "{}: modality_config passes each text through the chat template, which is not implemented",
+            folder.join(SENTENCE_CONFIGS[0]).display()
+        );
         let pooling = folder::read_json(folder, &format!("{}/{CONFIG}", modules[1].path))?;
-        Ok(Some(Self { pooling, normalizes, configs: [first?, second?] }))
+        Ok(Some(Self { pooling, normalizes, configs }))
     }
 
     fn write(&self, staging: &Path, folder: &Path) -> Result {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::weights::read_floats;
 use super::{Model, Needs, State};
 use crate::base::{Context, Dims, Dtype, ErrorKind, Result, ensure, error};
 use crate::device::Device;
@@ -18,13 +17,20 @@ use crate::memory::{Tensor, View};
 use crate::nn::{Architecture, Config, Head, Json};
 use crate::ops::elementwise::Cast;
 
-const CONFIG: &str = "adapter_config.json";
+pub(super) const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 /// What peft puts before the name of every parameter.
 const PREFIX: &str = "base_model.model.";
 /// The options with which an adapter computes something else than plain LoRA.
 const VARIANTS: &str = "use_dora use_qalora lora_bias layer_replication target_parameters \
-    trainable_token_indices alora_invocation_tokens arrow_config use_bdlora";
+    trainable_token_indices alora_invocation_tokens arrow_config use_bdlora kasa_config \
+    velora_config monteclora_config";
+/// The initializations that leave the base weights alone. The others subtract the adapter's start from them.
+const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+
+/// The base model's values of the parameters that a loaded adapter has overwritten, by name. They come
+/// back when another adapter is loaded. A checkpoint keeps only the names.
+pub(super) type BaseValues = BTreeMap<String, Option<Tensor>>;
 
 impl Model {
     pub fn save_adapter(&self, folder: &Path) -> Result {
@@ -32,24 +38,28 @@ impl Model {
         self.take(|state| {
             state.require_adapter()?;
             let (naming, device) = (Naming::of(state)?, &*self.device);
-            let (whole, modules) = state.saved_whole();
-            let config = state.adapter_config(naming, &modules);
+            let (whole, mut modules) = state.saved_whole();
+            // peft keeps a head of its own, so a tied table is stored under both names.
+            let tied = naming.tied_head(&state.graph);
+            let tied = tied.filter(|(_, table)| whole.contains(table));
+            modules.extend(tied.and_then(|(head, _)| module_of(head)).map(str::to_owned));
+            let mut config = state.adapter_config(naming, &modules);
+            if tied.is_some() {
+                config["ensure_weight_tying"] = true.into();
+            }
             let (graph, memory) = state.ready(&self.device, Needs::Parameters)?;
             let weights = &memory.storage.weights;
             let parameters = graph.parameters().iter().enumerate();
             let saved = parameters.filter(|(index, own)| own.is_factor || whole.contains(index));
-            let entries = saved.map(|(index, parameter)| {
+            let saved = saved.map(|(index, own)| (naming.module(&stored_name(graph, own)), index));
+            let head = tied.map(|(head, table)| ([PREFIX, head].concat(), table));
+            let entries = saved.chain(head).map(|(name, index)| {
+                let parameter = &graph.parameters()[index];
                 let dtype = parameter.quantized.map_or(graph.dtype(), |_| Dtype::F32);
-                let kind = (dtype, naming.stored_shape(parameter));
-                Entry::made_by(
-                    device,
-                    naming.module(&stored_name(graph, parameter)),
-                    kind,
-                    move || {
-                        let values = weights.floats(device, graph, index)?;
-                        Ok(values.map(|view| naming.as_stored(parameter, view)))
-                    },
-                )
+                Entry::made_by(device, name, (dtype, naming.stored_shape(parameter)), move || {
+                    let values = weights.floats(device, graph, index)?;
+                    Ok(values.map(|view| naming.as_stored(parameter, view)))
+                })
             });
             let write = |staging: &Path| {
                 let metadata = ("format", "pt".to_owned());
@@ -84,20 +94,44 @@ impl Model {
     /// Everything is read into drafts first, so that a file which fails halfway changes nothing.
     fn read_adapter(&self, state: &mut State, file: &Reader, options: &Options) -> Result {
         let (naming, mut graph) = (Naming::of(state)?, state.graph_for_adapters()?);
-        let entries = match_entries(&mut graph, naming, file, options)?;
+        let entries = match_entries(&self.device, &mut graph, naming, file, options)?;
         let read = |(&index, name): (&usize, &String)| {
             let parameter = &graph.parameters()[index];
             naming.read(&self.device, &graph, parameter, (file, name)).map(|draft| (index, draft))
         };
-        let drafts = entries.iter().map(read).collect::<Result<BTreeMap<_, _>>>()?;
-        let whole =
-            entries.keys().map(|&index| &graph.parameters()[index]).filter(|own| !own.is_factor);
-        let whole = whole.map(|own| &own.name).chain(state.new_head());
-        let whole = Vec::from_iter(BTreeSet::from_iter(whole.cloned()));
-        graph.train_only_adapters(&whole)?;
-
+        let mut drafts = entries.iter().map(read).collect::<Result<BTreeMap<_, _>>>()?;
         let known = state.graph.parameters().len();
+        let (earlier, mut whole) = (state.base_values.clone(), state.new_head().to_vec());
         let memory = state.ready(&self.device, Needs::Parameters)?.1;
+
+        let mut base_values = BaseValues::new();
+        for (index, parameter @ Parameter { name, is_factor, .. }) in
+            graph.parameters().iter().enumerate()
+        {
+            let base = match (drafts.contains_key(&index) && !is_factor, earlier.get(name)) {
+                (true, Some(base)) => base.clone(),
+                (true, None) => {
+                    Some(copy_to(&self.device, &self.device, memory.storage.weights.values(index))?)
+                }
+                (false, Some(base)) => {
+                    let lost = || {
+                        error!(
+                            State,
+                            "the previous adapter has overwritten {name:?}, which this one does not \
+                             set, and the base model's values are lost: load the model again"
+                        )
+                    };
+                    // The model may have been quantized since.
+                    let base = base.clone().ok_or_else(lost)?;
+                    drafts.insert(index, in_stored_form(&self.device, parameter, base)?);
+                    continue;
+                }
+                (false, None) => continue,
+            };
+            whole.push(name.clone());
+            base_values.insert(name.clone(), base);
+        }
+        graph.train_only_adapters(&whole)?;
         let fill =
             &|index: usize, &dst: &View| self.device.run(Cast { src: drafts[&index].view(), dst });
         if !memory.storage.weights.covers(&graph) {
@@ -108,15 +142,19 @@ impl Model {
         let copied =
             drafts.range(..known).try_for_each(|(&index, _)| fill(index, weights.values(index)));
         state.replace_graph(graph);
-        if let Some(origin) = &mut state.origin {
-            Arc::make_mut(origin).replaced = whole;
-        }
+        state.base_values = base_values;
         copied
     }
 }
 
+pub(super) fn copy_to(device: &Device, source: &Device, values: &Tensor) -> Result<Tensor> {
+    let copy = device.tensor(values.dtype(), *values.shape())?;
+    device.copy_from(source, values, &copy).map(|()| copy)
+}
+
 /// Gives the graph the file's adapters, and returns the entry for each parameter that the file sets.
 fn match_entries(
+    device: &Arc<Device>,
     graph: &mut Graph,
     naming: Naming,
     file: &Reader,
@@ -125,17 +163,36 @@ fn match_entries(
     let (dense, mut entries) = (graph.dense_weights(), BTreeMap::new());
     // The stored names of A and B, by the index of the weight that they adapt.
     let mut factors = BTreeMap::<usize, [Option<String>; 2]>::new();
+    let (tied, mut stored_head) = (naming.tied_head(graph), None);
     for stored in file.names() {
-        let name = stored.strip_prefix(PREFIX).unwrap_or(&stored).replace(".base_layer.", ".");
+        let name = without_prefix(&stored).replace(".base_layer.", ".");
+        ensure!(
+            !name.contains(".lora_embedding_"),
+            Unsupported,
+            "{stored:?} adapts an embedding, but LoRA is only implemented for dense layers"
+        );
         let factor =
             (0..2).find_map(|which| Some((which, name.strip_suffix(FACTOR_ENDINGS[which])?)));
+        if tied.is_some_and(|(head, _)| head == name) {
+            stored_head = Some(stored);
+            continue;
+        }
         let Some((which, layer)) = factor else {
             let index = naming.find(graph, &name).ok_or_else(|| {
-                error!(NotFound, "the model has no parameter for {stored:?}; if it is part of a head, load the model with that many classes")
+                let advice = match naming.0.is_some_and(|own| own.transformers.is_none()) {
+                    true => "; if it is part of a head, load the model with that many classes",
+                    false => "",
+                };
+                error!(NotFound, "the model has no parameter for {stored:?}{advice}")
             })?;
             entries.insert(index, stored);
             continue;
         };
+        ensure!(
+            tied.is_none_or(|(head, _)| module_of(head) != Some(layer)),
+            Unsupported,
+            "{layer:?} cannot be adapted, because the head is tied to the token embeddings"
+        );
         let weight =
             naming.find(graph, &format!("{layer}.weight")).or_else(|| naming.find(graph, layer));
         let weight = weight.filter(|index| dense.contains(index)).ok_or_else(|| {
@@ -144,6 +201,18 @@ fn match_entries(
         factors.entry(weight).or_default()[which] = Some(stored);
     }
     ensure!(!factors.is_empty(), Format, "the file contains no LoRA weights (lora_A and lora_B)");
+    let stays_tied = match (stored_head, tied.and_then(|(_, table)| entries.get(&table))) {
+        (Some(head), Some(table)) => {
+            file.equals_as(device.host(), graph.dtype(), &head, (file, table))?
+        }
+        (head, table) => head.is_none() && table.is_none(),
+    };
+    ensure!(
+        stays_tied,
+        Unsupported,
+        "the model's head is tied to the token embeddings, but the adapter gives the two different \
+         values; train it with ensure_weight_tying, or merge it with peft"
+    );
 
     let present = graph.adapters().count();
     let other = || {
@@ -167,8 +236,8 @@ fn match_entries(
             Shape,
             "{a:?} has shape {shape}, expected a matrix"
         );
-        let (rank, settings) =
-            (shape[0], options.settings([layer, &naming.module(layer)], shape[0]));
+        let stored_layer = without_prefix(&a).trim_end_matches(FACTOR_ENDINGS[0]);
+        let (rank, settings) = (shape[0], options.settings(stored_layer, shape[0]));
         match parameter.adapter {
             Some(own) if own.rank == rank => graph.attach_adapter(weight, settings),
             None if present == 0 => graph.add_adapter(weight, rank, settings),
@@ -184,10 +253,15 @@ fn match_entries(
     Ok(entries)
 }
 
+fn without_prefix(stored: &str) -> &str {
+    stored.strip_prefix(PREFIX).unwrap_or(stored)
+}
+
 /// What adapter_config.json says beyond the names and shapes of the weights.
 struct Options {
     alpha: f64,
-    /// The endings of names whose layers have another alpha. The first that matches counts.
+    /// The endings of names whose layers have another alpha, or whole names after a `^`. The first that
+    /// matches counts.
     alphas: Vec<(String, f64)>,
     dropout: f64,
     /// Whether the scale is alpha over the square root of the rank.
@@ -201,19 +275,18 @@ impl Options {
             return Err(config.not_implemented("peft_type", format_args!("{kind:?}")));
         }
         config.refuse(|name| VARIANTS.split_whitespace().any(|variant| variant == name))?;
-        // These take the adapter's start out of the base weights, which peft does again when it loads.
         let start = config.peek("init_lora_weights").and_then(Value::as_str);
-        let changes_base = |start: &&str| {
-            ["pissa", "olora", "corda", "loftq"].iter().any(|own| start.starts_with(own))
-        };
+        let changes_base =
+            |start: &&str| !PLAIN_STARTS.iter().any(|own| start.eq_ignore_ascii_case(own));
         if let Some(start) = start.filter(changes_base) {
             return Err(config.not_implemented("init_lora_weights", format_args!("{start:?}")));
         }
         let patterns =
             config.peek("alpha_pattern").and_then(Value::as_object).into_iter().flatten();
         let alphas = patterns.map(|(pattern, alpha)| {
-            let ending = pattern.trim_start_matches('^').replace("\\.", ".");
-            let is_plain = ending.chars().all(|own| own.is_alphanumeric() || "._-".contains(own));
+            let ending = pattern.replace("\\.", ".");
+            let is_letter = |own: char| own.is_alphanumeric() || "._-".contains(own);
+            let is_plain = ending.strip_prefix('^').unwrap_or(&ending).chars().all(is_letter);
             let unsupported =
                 || config.not_implemented("alpha_pattern", format_args!("{pattern:?}: {alpha}"));
             alpha.as_f64().filter(|_| is_plain).map(|alpha| (ending, alpha)).ok_or_else(unsupported)
@@ -226,12 +299,11 @@ impl Options {
         })
     }
 
-    /// `names` are those that the layer may go by.
-    fn settings(&self, names: [&str; 2], rank: usize) -> AdapterSettings {
-        let own = self
-            .alphas
-            .iter()
-            .find(|(ending, _)| names.iter().any(|name| ends_with_parts(name, ending)));
+    /// `layer` is the name in the file, which is the one that peft has matched the patterns against.
+    fn settings(&self, layer: &str, rank: usize) -> AdapterSettings {
+        let own = self.alphas.iter().find(|(ending, _)| {
+            ending.strip_prefix('^') == Some(layer) || ends_with_parts(layer, ending)
+        });
         let factor = if self.is_rank_stabilized { (rank as f64).sqrt() } else { 1.0 };
         AdapterSettings {
             alpha: own.map_or(self.alpha, |own| own.1) * factor,
@@ -255,16 +327,19 @@ impl Naming {
 
     /// An adapter also fits the same model with another head, whose names have another prefix.
     fn find(self, graph: &Graph, name: &str) -> Option<usize> {
-        let other = self.0.and_then(|own| match &own.transformers {
-            Some(naming) => Some([naming.prefix, name].concat()),
-            None => own.other_name(name),
-        });
+        let other = self.0.and_then(|own| own.other_name(name));
         let is_named = |own: &str| own == name || Some(own) == other.as_deref();
         let matches = |own: &Parameter| {
             own.alias.iter().chain([&own.name]).any(|own| is_named(own))
                 || is_named(&self.module(&own.name))
         };
         graph.parameters().iter().position(|own| !own.is_factor && matches(own))
+    }
+
+    /// The name of the head's weight and the index of the token embeddings, if the two are tied.
+    fn tied_head(self, graph: &Graph) -> Option<(&'static str, usize)> {
+        let [head, table] = self.0?.tied_head(graph)?;
+        Some((head, graph.parameter_index(table).ok()?))
     }
 
     fn is_transposed(self, parameter: &Parameter) -> bool {
@@ -299,17 +374,22 @@ impl Naming {
             Dtype,
             "{name:?} has dtype {dtype}, expected a floating-point dtype"
         );
-        let Some((format, matrix)) = parameter.quantized_matrix() else {
-            let draft = device.tensor(graph.dtype(), parameter.shape)?;
-            let out = self.as_stored(parameter, &draft);
-            return read_floats(device, (file, name), parameter, &out, false).map(|()| draft);
-        };
-        let floats = device.tensor(Dtype::F32, parameter.shape)?;
+        let dtype = parameter.quantized.map_or(graph.dtype(), |_| Dtype::F32);
+        let floats = device.tensor(dtype, parameter.shape)?;
         file.convert(device, name, &self.as_stored(parameter, &floats), false).within(name)?;
-        let draft = device.tensor(Dtype::U8, [format.bytes(matrix)?])?;
-        let blocks = parameter.quantized_in(&draft).expect("the parameter is quantized");
-        device.quantize_matrix(&floats, &blocks).within(name).map(|()| draft)
+        in_stored_form(device, parameter, floats).within(name)
     }
+}
+
+/// Quantizes floats for a parameter that is quantized.
+fn in_stored_form(device: &Arc<Device>, parameter: &Parameter, values: Tensor) -> Result<Tensor> {
+    let Some((format, matrix)) = parameter.quantized_matrix().filter(|_| values.dtype().is_float())
+    else {
+        return Ok(values);
+    };
+    let draft = device.tensor(Dtype::U8, [format.bytes(matrix)?])?;
+    let blocks = parameter.quantized_in(&draft).expect("the parameter is quantized");
+    device.quantize_matrix(&values, &blocks).map(|()| draft)
 }
 
 fn module_of(name: &str) -> Option<&str> {
@@ -334,8 +414,8 @@ impl State {
     /// The parameters that are stored whole beside the adapters, and peft's `modules_to_save` for them.
     fn saved_whole(&self) -> (BTreeSet<usize>, BTreeSet<String>) {
         let all = || self.graph.parameters().iter().enumerate().filter(|(_, own)| !own.is_factor);
-        let changed =
-            || all().filter(|(_, own)| !own.frozen || self.new_head().contains(&own.name));
+        let own_layers = self.adapter_layers();
+        let changed = || all().filter(|(_, own)| !own.frozen || own_layers.contains(&own.name));
         let has_adapter = |module: &&str| {
             self.graph.adapters().any(|(weight, _)| weight.name.contains(&format!("{module}.")))
         };
@@ -375,6 +455,12 @@ impl State {
             if is_ambiguous { adapters().map(|(layer, _)| layer).collect() } else { endings };
         let ranks = adapters().filter(|(_, own)| own.rank != first.rank);
         let alphas = adapters().filter(|(_, own)| own.settings.alpha != first.settings.alpha);
+        // A pattern also matches the longer names that end in it.
+        let pattern = |layer: &str| {
+            let is_ending =
+                adapters().any(|(other, _)| other != layer && ends_with_parts(other, layer));
+            [if is_ending { "^" } else { "" }, layer].concat()
+        };
         let task =
             self.origin.as_ref().zip(naming.0).and_then(|(origin, own)| match &own.encoder {
                 Some(encoder) if !encoder.takes_images && modules.contains("classifier") => {
@@ -384,7 +470,7 @@ impl State {
                         "SEQ_CLS"
                     })
                 }
-                _ => own.transformers.as_ref().map(|_| "CAUSAL_LM"),
+                _ => (own.transformers.is_some() && !origin.embeds_texts()).then_some("CAUSAL_LM"),
             });
         json!({
             "peft_type": "LORA",
@@ -393,9 +479,9 @@ impl State {
             "r": first.rank,
             "lora_alpha": number(first.settings.alpha),
             "lora_dropout": first.settings.dropout,
-            "rank_pattern": Json::from_iter(ranks.map(|(layer, own)| (layer.to_owned(), own.rank.into()))),
+            "rank_pattern": Json::from_iter(ranks.map(|(layer, own)| (pattern(layer), own.rank.into()))),
             "alpha_pattern":
-                Json::from_iter(alphas.map(|(layer, own)| (layer.to_owned(), number(own.settings.alpha)))),
+                Json::from_iter(alphas.map(|(layer, own)| (pattern(layer), number(own.settings.alpha)))),
             "modules_to_save": Some(modules).filter(|own| !own.is_empty()),
             "fan_in_fan_out": self.graph.adapters().any(|(weight, _)| naming.is_transposed(weight)),
             "bias": "none",

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::origin::{CONFIG, Origin};
 use super::weights::read_floats;
-use super::{Memory, Model, Needs, State};
+use super::{Memory, Model, Needs, State, peft};
 use crate::base::log::{Level, log};
 use crate::base::{Context, Dims, Dtype, ErrorKind, Result, check_free_memory, ensure, error};
 use crate::device::{Device, DeviceKind};
@@ -41,6 +41,14 @@ impl Model {
         self.device.synchronize()?;
         self.take(|state| {
             let (origin, device) = (state.described_origin()?, &*self.device);
+            ensure!(
+                !folder.join(peft::CONFIG).is_file(),
+                State,
+                "{}: the folder has an {}, and that adapter would be applied to the saved model \
+                 when it is loaded: save the model into another folder",
+                folder.display(),
+                peft::CONFIG
+            );
             let architecture = origin.architecture()?;
             check_free_memory(16 * state.label_bytes())?;
             let labels = state.labels.clone();
@@ -61,7 +69,7 @@ impl Model {
             };
             // Without a model around it, a file such as pytorch_model.bin is the user's own.
             let old_files = || match folder.join(CONFIG).is_file() {
-                true => Ok([folder::weight_files(folder)?, origin.replaced_files()].concat()),
+                true => Ok([folder::weight_files(folder)?, Origin::replaced_files()].concat()),
                 false => Ok(Vec::new()),
             };
             replace_together(folder, CONFIG, write, old_files)
@@ -95,6 +103,13 @@ pub(super) fn read_folder(
     options: &PretrainedOptions,
 ) -> Result<(Graph, Origin, Option<Memory>)> {
     folder::require_folder(folder)?;
+    ensure!(
+        folder.join(CONFIG).exists() || !folder.join(peft::CONFIG).exists(),
+        Format,
+        "{}: the folder has an adapter but no model: load the base model, and then the adapter \
+         with px_model_load_adapter",
+        folder.display()
+    );
     let mut origin = Origin::read(folder, options.classes, options.classifies_tokens)?;
     let mut surroundings = origin.surroundings(true).within(folder.display())?;
     let build = |config: &Json, surroundings| {
@@ -202,13 +217,14 @@ fn read_weights(
     let entries = entries.collect::<Result<Vec<_>>>()?;
 
     let used: HashSet<_> = entries.iter().flatten().map(|&(_, name)| name).collect();
-    let is_repeated = |name: &str| tied_head.is_some_and(|[head, _]| name == head);
+    // A tied head only repeats the table, and an embedding model does not use its head.
+    let head = architecture.transformers.as_ref().map(|own| own.head_weight);
     let is_expected = |name: &str| {
         let is_dropped = match &architecture.encoder {
             Some(encoder) => encoder.may_drop(name, options.classes > 0),
             None => is_new(name),
         };
-        used.contains(name) || architecture.is_buffer(name) || is_dropped || is_repeated(name)
+        used.contains(name) || architecture.is_buffer(name) || is_dropped || head == Some(name)
     };
     if let Some(name) = weights.names().find(|name| !is_expected(name)) {
         return Err(error!(
@@ -278,7 +294,11 @@ fn find_entry<'a>(
     let own = parameter.name.as_str();
     let head = tied_head.filter(|[_, table]| own == *table).map(|[head, _]| head);
     let found = stored_entry(architecture, weights, own).or_else(|| weights.entry(head?));
-    let (file, name) = found.ok_or_else(|| error!(NotFound, "the weight {own:?} is missing"))?;
+    let (file, name) = found.ok_or_else(|| {
+        let is_head = architecture.transformers.as_ref().is_some_and(|it| it.head_weight == own);
+        let cause = ": the folder has no head to predict tokens, and no pooling to embed texts";
+        error!(NotFound, "the weight {own:?} is missing{}", if is_head { cause } else { "" })
+    })?;
     let (dtype, shape) = file.describe(name)?;
     let expected = stored_shape(architecture, parameter);
     ensure!(

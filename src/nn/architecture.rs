@@ -51,10 +51,11 @@ pub struct Transformers {
 impl Architecture {
     /// The name of a parameter in a folder or an adapter that is of the model with another head.
     pub fn other_name(&self, name: &str) -> Option<String> {
-        match (&self.transformers, &self.encoder) {
-            (Some(own), _) => name.strip_prefix(own.prefix).map(str::to_owned),
-            (_, encoder) => encoder.as_ref().map(|own| own.other_name(name)),
-        }
+        let prefix = match &self.transformers {
+            Some(own) => own.prefix,
+            None => self.encoder.as_ref()?.prefix,
+        };
+        Some(name.strip_prefix(prefix).map_or_else(|| [prefix, name].concat(), str::to_owned))
     }
 
     /// The name that a parameter or a layer has within transformers, which is the one that peft uses.
@@ -83,9 +84,8 @@ impl Architecture {
 
     /// The names of the head's weight and of the table, if the graph has only the second.
     pub fn tied_head(&self, graph: &Graph) -> Option<[&'static str; 2]> {
-        let own =
-            self.transformers.as_ref().filter(|own| graph.parameter(own.head_weight).is_err());
-        own.map(|own| [own.head_weight, own.embedding])
+        let names = self.transformers.as_ref().map(|own| [own.head_weight, own.embedding]);
+        names.filter(|names| names.map(|name| graph.parameter(name).is_ok()) == [false, true])
     }
 }
 

@@ -78,11 +78,6 @@ impl Encoder {
         Ok(())
     }
 
-    /// The name that the parameter has in a folder with another head, or without one.
-    pub fn other_name(&self, name: &str) -> String {
-        name.strip_prefix(self.prefix).map_or_else(|| [self.prefix, name].concat(), str::to_owned)
-    }
-
     /// Whether the parameter belongs to a head that is trained along with an adapter, as in peft.
     pub fn is_task_head(&self, name: &str) -> bool {
         self.is_among(name, &TASK_HEADS)

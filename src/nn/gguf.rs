@@ -16,10 +16,15 @@ use crate::ops::rope::Rotation;
 /// The tensor with the divisor of each pair's frequency, which is how GGUF has Llama 3's stretch.
 pub const DIVISORS: &str = "rope_freqs.weight";
 
+/// The pooling modes of sentence-transformers that `pooling_type` numbers, from 1 on.
+const POOLING_MODES: [&str; 3] = ["mean", "cls", "lasttoken"];
+/// llama.cpp leaves it to the caller to normalize an embedding, so it has no key for this.
+const NORMALIZES: &str = "pulsatrix.normalize_embeddings";
+
 /// The layers' names in transformers and in GGUF. The first three are outside the blocks.
 const LAYERS: [(&str, &str); 14] = [
-    ("model.embed_tokens", "token_embd"),
-    ("model.norm", "output_norm"),
+    ("embed_tokens", "token_embd"),
+    ("norm", "output_norm"),
     ("lm_head", "output"),
     ("input_layernorm", "attn_norm"),
     ("self_attn.q_proj", "attn_q"),
@@ -47,7 +52,8 @@ const SIZES: [(&str, &str); 6] = [
 /// The tensor that holds one of the model's parameters.
 pub fn tensor_name(parameter: &str) -> String {
     let (layer, kind) = parameter.rsplit_once('.').unwrap_or_default();
-    let in_block = layer.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'));
+    let layer = layer.trim_start_matches("model.");
+    let in_block = layer.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
     let (prefix, layer) =
         in_block.map_or((String::new(), layer), |(block, own)| (format!("blk.{block}."), own));
     let found =
@@ -113,6 +119,11 @@ pub fn config(metadata: &Metadata, tensors: &Tensors, divisors: &[f32]) -> Resul
 
     let window = size("attention.sliding_window")?.filter(|_| name == "llama");
     let has = |tensor: &str| tensors.find(tensor).is_some();
+    ensure!(
+        !has("rope_factors_long.weight"),
+        Unsupported,
+        "the file has the factors of LongRoPE, which is not implemented"
+    );
     let others = [
         ("model_type", if window.is_some() { "mistral" } else { name }.into()),
         ("vocab_size", tensors.get("token_embd.weight")?.shape[0].into()),
@@ -127,12 +138,33 @@ pub fn config(metadata: &Metadata, tensors: &Tensors, divisors: &[f32]) -> Resul
     config.extend(others.map(|(option, value): (_, Value)| (option.into(), value)));
     let theta = metadata.real(&key("rope.freq_base"))?.unwrap_or(10_000.0);
     let context = size("context_length")?.unwrap_or(0);
-    let scaling = match divisors {
-        [] => stretch_of_metadata(metadata, name, context)?,
-        _ => stretch_of_divisors(divisors, theta, head_size as usize, context)?,
-    };
+    let mut scaling = stretch_of_metadata(metadata, name, context)?;
+    if !divisors.is_empty() {
+        let own = stretch_of_divisors(divisors, theta, head_size as usize, context)?;
+        ensure!(
+            own.is_null() || scaling.is_null(),
+            Unsupported,
+            "both {DIVISORS} and {} scale the positions, which is not implemented",
+            key("rope.scaling")
+        );
+        scaling = if own.is_null() { scaling } else { own };
+    }
     config.extend([("rope_theta".into(), theta.into()), ("rope_scaling".into(), scaling)]);
     Ok(config)
+}
+
+/// The pooling mode of an embedding model, and whether its embeddings are normalized.
+pub fn pooling(metadata: &Metadata) -> Result<Option<(&'static str, bool)>> {
+    let key = format!("{}.pooling_type", architecture_of(metadata)?);
+    let Some(number @ 1..) = metadata.count(&key)? else { return Ok(None) };
+    let mode = POOLING_MODES.get(number as usize - 1).ok_or_else(|| {
+        error!(
+            Unsupported,
+            "{key} is {number}, but only pooling by the mean, the first token or the last token is \
+             implemented"
+        )
+    })?;
+    Ok(Some((mode, metadata.flag(NORMALIZES)?.unwrap_or(false))))
 }
 
 pub fn architecture_of(metadata: &Metadata) -> Result<&str> {
@@ -238,7 +270,10 @@ pub fn metadata(options: &Options) -> Result<(Fields, Vec<f32>)> {
     } = options;
     let (name, has_wavelengths) = (architecture(family), rotation.long_wavelength > 0.0);
     let usual_ramp = yarn_ramp(rotation.theta, head_size, original, YARN_TURNS, true);
+    let mode = options.pooling.and_then(|own| own.only_mode());
+    let mode = POOLING_MODES.iter().position(|&own| Some(own) == mode);
     for (is_expressible, what) in [
+        (mode.is_some() || options.pooling.is_none(), "this pooling mode or truncate_dim"),
         (options.activation == UnaryOp::Silu, "an activation other than silu"),
         (family != Family::Qwen3 || !options.attention_bias, "biases in Qwen3's attention"),
         (name == "llama" || !has_wavelengths, "the rope type llama3 in a Qwen"),
@@ -267,6 +302,7 @@ pub fn metadata(options: &Options) -> Result<(Fields, Vec<f32>)> {
         ("rope.dimension_count", count(head_size)),
         ("rope.freq_base", Field::Real(rotation.theta as f32)),
     ];
+    fields.extend(mode.map(|index| ("pooling_type", count(index + 1))));
     let is_yarn = rotation.ramp != [0.0; 2];
     if is_yarn || rotation.stretch != 1.0 && !has_wavelengths {
         fields.push((
@@ -283,5 +319,7 @@ pub fn metadata(options: &Options) -> Result<(Fields, Vec<f32>)> {
     let divisors = (0..head_size / 2).filter(|_| has_wavelengths).map(divisor).collect();
     let fields = fields.into_iter().map(|(rest, field)| (format!("{name}.{rest}"), field));
     let general = ("general.architecture".to_owned(), Field::Text(name.into()));
-    Ok(([general].into_iter().chain(fields).collect(), divisors))
+    let normalizes =
+        options.pooling.map(|own| (NORMALIZES.to_owned(), Field::Flag(own.normalizes)));
+    Ok(([general].into_iter().chain(fields).chain(normalizes).collect(), divisors))
 }

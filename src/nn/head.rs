@@ -23,13 +23,16 @@ pub struct Surroundings {
 #[derive(Clone, Copy)]
 pub struct SentencePooling {
     /// Their results lie side by side.
-    pub(super) modes: [Option<Mode>; 4],
-    pub(super) normalizes: bool,
+    pub(super) modes: [Option<Mode>; 5],
+    pub normalizes: bool,
+    /// The values of an embedding that are kept, or 0 for all.
+    pub(super) kept: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mode {
     First,
+    Last,
     Max,
     Mean,
     /// The sum over the square root of the length.

@@ -4,7 +4,7 @@ use super::architecture::Family;
 use super::architecture::{Transformers, head};
 use super::config::expect_multiple;
 use super::positions::Positions;
-use super::{Architecture, Config, Layer};
+use super::{Architecture, Config, Layer, SentencePooling};
 use crate::base::{Context, Result, ensure};
 use crate::graph::ops::*;
 use crate::graph::stored::Size;
@@ -61,6 +61,8 @@ pub struct Options {
     deviation: f64,
     padding: Option<usize>,
     is_tied: bool,
+    /// An embedding model has it in place of the head.
+    pub pooling: Option<SentencePooling>,
 }
 
 impl Options {
@@ -109,37 +111,59 @@ impl Options {
             deviation: config.real("initializer_range", 0.02)?,
             padding: config.index("pad_token_id", vocabulary)?,
             is_tied: config.flag("tie_word_embeddings", false)?,
+            pooling: config.surroundings.sentences,
         })
     }
 
     fn add_layers(&self, graph: &mut Graph) -> Result<NodeId> {
         let Self { vocabulary, width, deviation, padding, .. } = *self;
-        let tokens = graph.add(Input::tokens(graph, self.positions.context))?;
-        let table = Layer::named("model.embed_tokens", tokens, false).table(
+        let context = self.positions.context;
+        // An embedding model has the names and the inputs that transformers gives a model without a head.
+        let (prefix, tokens, mask) = if self.pooling.is_some() {
+            let shape = Input::tokens(graph, context).shape;
+            let mut input = |name: &str| {
+                let (name, shape) = (Some(name.to_owned()), shape.clone());
+                graph.add(Input { name, shape, ..Input::tokens(graph, context) })
+            };
+            ("", input("input_ids")?, Some(input("attention_mask")?))
+        } else {
+            ("model.", graph.add(Input::tokens(graph, context))?, None)
+        };
+        let table = Layer::named(&format!("{prefix}embed_tokens"), tokens, false).table(
             graph,
             [vocabulary, width],
             deviation,
         )?;
         let mut stream = graph.add(Embedding { tokens, table, positions: None, padding })?;
         for (block, &window) in self.windows.iter().enumerate() {
-            let name = format!("model.layers.{block}");
+            let name = format!("{prefix}layers.{block}");
             let x = self.norm(graph, &format!("{name}.input_layernorm"), stream)?;
-            let x = self.attention(graph, &format!("{name}.self_attn"), x, window)?;
+            let x = self.attention(graph, &format!("{name}.self_attn"), x, window, mask)?;
             stream = graph.add(Arithmetic::sum(stream, x))?;
             let x = self.norm(graph, &format!("{name}.post_attention_layernorm"), stream)?;
             let x = self.feed_forward(graph, &format!("{name}.mlp"), x)?;
             stream = graph.add(Arithmetic::sum(stream, x))?;
             graph.name_node(stream, &name)?;
         }
-        let x = self.norm(graph, "model.norm", stream)?;
-        head(graph, "lm_head", x, table, self.is_tied, deviation)
+        let x = self.norm(graph, &format!("{prefix}norm"), stream)?;
+        match self.pooling.zip(mask) {
+            Some((pooling, mask)) => pooling.add(graph, x, mask),
+            None => head(graph, "lm_head", x, table, self.is_tied, deviation),
+        }
     }
 
     fn norm(&self, graph: &mut Graph, name: &str, x: NodeId) -> Result<NodeId> {
         Layer::named(name, x, false).norm(graph, NormSettings::rms(self.eps))
     }
 
-    fn attention(&self, graph: &mut Graph, name: &str, x: NodeId, window: usize) -> Result<NodeId> {
+    fn attention(
+        &self,
+        graph: &mut Graph,
+        name: &str,
+        x: NodeId,
+        window: usize,
+        key_mask: Option<NodeId>,
+    ) -> Result<NodeId> {
         let Self { heads, key_heads, head_size, dropout, deviation, .. } = *self;
         let Positions { rotation, magnitude, .. } = self.positions;
         let has_bias = self.attention_bias || self.family == Family::Qwen2;
@@ -166,7 +190,7 @@ impl Options {
         let scale =
             if magnitude == 1.0 { 0.0 } else { magnitude.powi(2) / (head_size as f64).sqrt() };
         let settings = AttentionSettings { heads, key_heads, causal: true, window, scale, dropout };
-        let x = graph.add(Attention { q, keys_and_values, key_mask: None, settings })?;
+        let x = graph.add(Attention { q, keys_and_values, key_mask, settings })?;
         Layer::named(&format!("{name}.o_proj"), x, self.attention_bias)
             .linear(graph, self.width, deviation)
     }

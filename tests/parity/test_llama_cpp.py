@@ -2,6 +2,7 @@
 
 import ctypes
 import pydoc_data.topics
+import shutil
 import sys
 
 import numpy as np
@@ -10,6 +11,9 @@ from huggingface_hub import snapshot_download
 
 import pulsatrix as px
 from bench.workload import ROOT
+
+sys.path.append(str(ROOT / "tests" / "python"))
+from folders import add_pooling
 
 sys.path.append(str(ROOT / "target" / "llama"))
 llama_cpp = pytest.importorskip("llama_cpp", reason="`make parity` builds llama.cpp")
@@ -153,3 +157,15 @@ def test_an_explanation_in_8_bits_is_that_in_floats(folder, ids):
         cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
         print("cosine", cosine)
         assert cosine >= 0.98
+
+
+@pytest.mark.parametrize("mode", ["mean", "cls", "lasttoken"])
+def test_llama_cpp_pools_a_written_embedding_model_alike(mode, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "data" / "llama", tmp_path / "llama")
+    model = px.Model.load_pretrained(add_pooling(folder, pooling_mode=mode))
+    tokenizer, path, text = px.Tokenizer(folder), tmp_path / "model.gguf", "The heron stands"
+    model.save_gguf(path, tokenizer)
+    expected = llama_cpp.Llama(str(path), embedding=True, n_threads=1, verbose=False).embed(text)
+    found = model.predict(tuple(tokenizer.encode_batch([text])[:2]))[0]
+    # llama.cpp keeps its keys and values in f16.
+    np.testing.assert_allclose(found, expected, 0, 5e-3 * np.abs(found).max())

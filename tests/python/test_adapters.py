@@ -6,10 +6,15 @@ import shutil
 import numpy as np
 import pytest
 from encoders import FOLDER, expected_of, inputs_of, load, train
+from folders import change, write_safetensors
 from onnx_samples import on_sequences
 
 import pulsatrix as px
 from pulsatrix import errors
+
+IDS = [[3, 1, 4, 1, 5]]
+QUERIES = "model.layers.0.self_attn.q_proj"
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def network(device, **options):
@@ -26,6 +31,22 @@ def adapted(device, rng, quantization=None, **options):
     model.add_lora(["first", "block.second"], rank=2, alpha=3)
     for layer, outputs in [("first", 32), ("second", 6)]:
         model.parameters(f"block.{layer}.lora_B.weight")[:] = rng.normal(0, 0.3, (outputs, 2))
+    return model
+
+
+def write_adapter(folder, whole=None, layer=QUERIES, width=8, **options):
+    """As peft writes one of rank 2 for a square layer, with the entries of `whole` beside it."""
+    a, b = np.random.default_rng(1).normal(size=(2, 2, width))
+    entries = {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b.T} | (whole or {})
+    change(folder / "adapter_config.json", peft_type="LORA", r=2, **options)
+    entries = {f"base_model.model.{name}": own for name, own in entries.items()}
+    write_safetensors(folder / "adapter_model.safetensors", entries)
+    return folder
+
+
+def with_adapter(base, adapter, device):
+    model = px.Model.load_pretrained(base, device=device)
+    model.load_adapter(adapter)
     return model
 
 
@@ -232,3 +253,110 @@ def test_an_imported_weight_may_lie_transposed(device, rng, tmp_path):
     model.merge_adapter()
     np.testing.assert_allclose(model.predict(x), expected, 0, 1e-5)
     np.testing.assert_allclose(model.explain(x).relevance, relevance, 0, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+def test_a_tied_table_is_saved_and_loaded_under_both_names(data, device, tmp_path, name):
+    model = px.Model.load_pretrained(data / name, device=device)
+    table = model.parameter_names()[0]
+    model.add_lora(["all-linear"], rank=2)
+    model.freeze(table, frozen=False)
+    train(model, IDS, IDS)
+    model.save_adapter(tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert config["ensure_weight_tying"] and "lm_head" in config["modules_to_save"]
+    head = px.ops.tensor_load(tmp_path / "adapter_model.safetensors", f"base_model.model.{HEAD}")
+    np.testing.assert_array_equal(head.numpy(), model.read_parameter(table))
+    again = with_adapter(data / name, tmp_path, device)
+    np.testing.assert_array_equal(again.predict(IDS), model.predict(IDS))
+
+
+@pytest.mark.parametrize(
+    ("entries", "options", "message"),
+    [
+        ([TABLE], {}, "gives the two different values"),
+        ([HEAD], {}, "gives the two different values"),
+        ([TABLE, HEAD], {}, "gives the two different values"),
+        (["lm_head.base_layer.weight", "lm_head.lora_A.weight"], {}, "the head is tied"),
+        (["model.embed_tokens.lora_embedding_A"], {}, "adapts an embedding"),
+        (["score.weight"], {}, r'no parameter for ".*score.weight"$'),
+        *(([], {"init_lora_weights": own}, own) for own in ["OLoRA", "astra", "lora_ga", "pissa"]),
+        *(([], {f"{own}_config": {"any": 1}}, own) for own in ["kasa", "velora", "monteclora"]),
+    ],
+)
+def test_an_adapter_that_would_compute_something_else_is_refused(
+    data, device, rng, tmp_path, entries, options, message
+):
+    write_adapter(tmp_path, {name: rng.normal(size=(23, 8)) for name in entries}, **options)
+    with pytest.raises((errors.UnsupportedError, errors.NotFoundError), match=message):
+        with_adapter(data / "qwen2", tmp_path, device)
+
+
+@pytest.mark.parametrize("quantization", [None, "before", "between"])
+def test_switching_adapters_restores_the_layers_that_the_first_has_set(
+    device, rng, tmp_path, quantization
+):
+    whole = {"head.bias": rng.normal(size=3), "block.second.weight": rng.normal(size=(6, 32))}
+    first = write_adapter(tmp_path / "first", whole, "block.first", 32)
+    second = write_adapter(tmp_path / "second", None, "block.first", 32, lora_alpha=3)
+    model, fresh, x = network(device), network(device), rng.normal(size=(2, 32))
+    if quantization == "before":
+        model.quantize("q8_0")
+    model.load_adapter(first)
+    model.load_adapter(first)
+    if quantization == "between":
+        model.quantize("q8_0")
+    if quantization:
+        fresh.quantize("q8_0")
+    model.save(tmp_path / "checkpoint")
+    fresh.load_adapter(second)
+    for each in (model.clone(), model):
+        each.load_adapter(second)
+        np.testing.assert_array_equal(each.predict(x), fresh.predict(x))
+    model.save_adapter(tmp_path / "saved")
+    assert b"head" not in (tmp_path / "saved" / "adapter_model.safetensors").read_bytes()
+
+    resumed = px.Model.load(tmp_path / "checkpoint", device=device)
+    resumed.load_adapter(first)
+    with pytest.raises(errors.StateError, match=r"overwritten .* load the model again"):
+        resumed.load_adapter(second)
+
+
+def test_an_adapter_in_a_models_folder_is_applied_once(data, device, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", init_lora_weights="Gaussian")
+    expected = with_adapter(data / "qwen2", adapter, device).predict(IDS)
+    folder = write_adapter(shutil.copytree(data / "qwen2", tmp_path / "both"))
+    model = px.Model.load_pretrained(folder, device=device)
+    np.testing.assert_array_equal(model.predict(IDS), expected)
+    model.load_adapter(folder)
+    np.testing.assert_array_equal(model.predict(IDS), expected)
+    model.merge_adapter()
+    for own in (folder, adapter):
+        with pytest.raises(errors.StateError, match="into another folder"):
+            model.save_pretrained(own)
+    with pytest.raises(errors.FormatError, match="an adapter but no model"):
+        px.Model.load_pretrained(adapter)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "alpha"),
+    [("query", 64), ("^query", 8), ("uery", 8), ("bert.{}", 64), ("^bert.{}", 64), ("^{}", 8)],
+)
+def test_an_alpha_pattern_is_matched_against_the_files_names(device, tmp_path, pattern, alpha):
+    layer = "encoder.layer.0.attention.self.query"
+    patterns = {pattern.format(layer): 64}
+    found = write_adapter(tmp_path / "found", None, f"bert.{layer}", alpha_pattern=patterns)
+    expected = write_adapter(tmp_path / "expected", None, layer, lora_alpha=alpha)
+    models = [with_adapter(FOLDER / "sentences", own, device) for own in (found, expected)]
+    inputs = inputs_of("sentences", models[0])
+    np.testing.assert_array_equal(*(own.predict(inputs) for own in models))
+
+
+def test_a_saved_alpha_does_not_reach_a_layer_with_a_longer_name(device, rng, tmp_path):
+    model, x = px.Model(device=device), rng.normal(size=(2, 4))
+    model.dense(model.dense(model.input([4]), 4, name="a.b"), 4, name="b")
+    fresh, factors = model.clone(), {"a.b.lora_A.weight": x, "a.b.lora_B.weight": x.T}
+    model.load_adapter(write_adapter(tmp_path, factors, "b", 4, alpha_pattern={"^b": 1}))
+    model.save_adapter(tmp_path)
+    fresh.load_adapter(tmp_path)
+    np.testing.assert_array_equal(fresh.predict(x), model.predict(x))

@@ -5,10 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
+from folders import change
 
 import pulsatrix as px
 from pulsatrix.c import ffi, lib
-from pulsatrix.errors import DataError, ShapeError, UnsupportedError
+from pulsatrix.errors import DataError, NotFoundError, ShapeError, UnsupportedError
 
 
 @pytest.fixture
@@ -28,10 +29,6 @@ def logged():
     lib.px_set_log_callback(sink, ffi.NULL)
     yield messages
     lib.px_set_log_callback(ffi.NULL, ffi.NULL)
-
-
-def change(path, **options):
-    path.write_text(json.dumps(json.loads(path.read_text()) | options))
 
 
 def names(path):
@@ -67,6 +64,39 @@ def test_linear_rope_stretches_the_context(device, folder, spelling):
     np.testing.assert_array_equal(logits(path, device, 24), expected)
     with pytest.raises(ShapeError, match="context of 32"):
         logits(path, device, 33)
+
+
+@pytest.mark.parametrize(
+    ("weights", "magnitude"),
+    [
+        ({"mscale": 3, "mscale_all_dim": 0.5}, (1 + 0.3 * np.log(2)) / (1 + 0.05 * np.log(2))),
+        ({"mscale": 3}, 1 + 0.1 * np.log(2)),
+    ],
+)
+def test_yarns_mscale_multiplies_queries_and_keys(data, device, folder, weights, magnitude):
+    rope = json.loads((data / "qwen3" / "config.json").read_text())["rope_parameters"]
+    plain = folder("qwen3", rope_parameters=rope | {"attention_factor": 1})
+    model = px.Model.load_pretrained(plain, device=device)
+    for name in model.parameter_names():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            model.parameters(name)[:] = model.read_parameter(name) * magnitude
+    found = logits(folder("qwen3", rope_parameters=rope | weights), device)
+    np.testing.assert_allclose(found, model.predict([np.arange(5)]), 1e-5, 1e-5)
+
+
+def test_max_window_layers_stands_for_layer_types(device, folder):
+    found = []
+    for first in range(3):
+        kinds = ["full_attention"] * first + ["sliding_attention"] * (2 - first)
+        expected = logits(folder("qwen2", layer_types=kinds), device, 9)
+        found.append(logits(folder("qwen2", layer_types=None, max_window_layers=first), device, 9))
+        np.testing.assert_array_equal(found[-1], expected)
+    assert not np.allclose(found[0], found[1]) and not np.allclose(found[1], found[2])
+
+
+def test_a_folder_without_a_head_says_so(device, folder):
+    with pytest.raises(NotFoundError, match="the folder has no head"):
+        logits(folder("qwen2", tie_word_embeddings=False, architectures=["Qwen2Model"]), device)
 
 
 def test_a_stored_head_with_other_values_is_not_tied(data, device, folder, tmp_path):
@@ -165,6 +195,38 @@ def test_a_control_token_among_the_ordinary_pieces_stays_text_too(tmp_path):
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
     assert px.Tokenizer(tmp_path).encode("a</s>") == [5, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("bert", {"do_lower_case": False}),
+        ("bert", {"strip_accents": False}),
+        ("bert", {"tokenize_chinese_chars": False}),
+        ("roberta", {"add_prefix_space": True}),
+    ],
+)
+def test_a_tokenizers_options_override_its_file(folder, tmp_path, name, options):
+    """Without tokenizer.json, the tokenizer is built from the options alone."""
+    path, text, saved = folder(f"encoders/{name}"), "The héron 鷺川", tmp_path / "saved"
+    px.Tokenizer(path).save(saved)
+    before = px.Tokenizer(saved).encode(text)
+    for own in (path, saved):
+        change(own / "tokenizer_config.json", **options)
+    assert px.Tokenizer(saved).encode(text) == px.Tokenizer(path).encode(text) != before
+    change(saved / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert px.Tokenizer(saved).encode(text) == before
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "tokenizer.json"])
+def test_a_text_may_be_truncated_on_the_left(data, tmp_path, file):
+    px.Tokenizer(data / "encoders" / "bert").save(tmp_path)
+    rule = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    options = {"truncation": rule} if file == "tokenizer.json" else {"truncation_side": "left"}
+    change(tmp_path / file, **options)
+    tokenizer, text = px.Tokenizer(tmp_path), "the heron stands in the river"
+    ids, batch = tokenizer.encode(text), tokenizer.encode_batch([text], max_length=5, truncate=True)
+    assert batch.ids.tolist() == [ids[:1] + ids[-4:]] and len(ids) > 5
 
 
 def test_an_id_past_the_vocabulary_has_no_text(data):

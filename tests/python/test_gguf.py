@@ -6,6 +6,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+from folders import change
 from gguf_files import HEADS, QUANTIZED, TYPES, WIDTH, tensors, write
 
 import pulsatrix as px
@@ -105,6 +106,24 @@ def test_floats_in_a_file_are_quantized_on_request(rng, tmp_path):
     np.testing.assert_array_equal(found.read_parameter(), model.read_parameter())
 
 
+def stretch(writer):
+    writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+    writer.add_rope_scaling_factor(4)
+
+
+def test_divisors_of_1_leave_the_scaling_of_the_metadata(rng, tmp_path):
+    entries = tensors(rng, "F32")
+    found, expected = (
+        px.Model.load_pretrained(write(tmp_path / "in.gguf", own, edit=stretch)).predict(IDS)
+        for own in (entries | {"rope_freqs.weight": filled(32, 1)}, entries)
+    )
+    np.testing.assert_array_equal(found, expected)
+
+
+def filled(size, value):
+    return np.full(size, value, np.float32), TYPES.F32
+
+
 UP = "blk.0.ffn_up.weight"
 
 
@@ -116,6 +135,15 @@ UP = "blk.0.ffn_up.weight"
         ({UP: None}, {}, "NotFound", "ffn_up.weight.* is missing"),
         ({UP: (np.zeros((3, 256), np.float32), TYPES.F32)}, {}, "Format", r"shape \[3, 256\]"),
         ({"extra": (np.zeros(3, np.float32), TYPES.F32)}, {}, "Format", "extra.* is not part of"),
+        ({"blk.0.attn_q.bias": filled(WIDTH, 1)}, {}, "Unsupported", "the bias .*attn_q"),
+        ({"rope_factors_long.weight": filled(32, 2)}, {}, "Unsupported", "LongRoPE"),
+        ({"rope_freqs.weight": filled(32, 2)}, {"edit": stretch}, "Unsupported", "both rope_freqs"),
+        (
+            {},
+            {"edit": lambda own: own.add_pooling_type(gguf.PoolingType.RANK)},
+            "Unsupported",
+            "pooling_type is 4",
+        ),
         ({}, {"architecture": "gemma3"}, "Unsupported", "gemma3.*expected llama, qwen2"),
         ({}, {"edit": lambda own: own.add_expert_count(8)}, "Unsupported", "expert_count is 8"),
         (
@@ -154,7 +182,7 @@ def test_a_model_that_the_format_cannot_describe_leaves_no_file(data, tmp_path):
     for name, message in [("gpt2", "only llama, mistral"), ("llama-linear", "other than silu")]:
         with pytest.raises(errors.UnsupportedError, match=message):
             px.Model.load_pretrained(data / name).save_gguf(tmp_path / "out.gguf")
-    with pytest.raises(errors.ArgumentError, match="300 ids, but .* vocabulary has only 23"):
+    with pytest.raises(errors.ArgumentError, match=r"300 ids, but .* vocabulary has only 23"):
         px.Model.load_pretrained(data / "qwen3").save_gguf(
             tmp_path / "out.gguf", px.Tokenizer(data / "llama")
         )
@@ -205,6 +233,47 @@ def test_sentence_piece_merges_by_score_and_falls_back_to_bytes(rng, tmp_path):
         assert tokenizer.decode(ids[1:]) == "abc  ab é"
         assert tokenizer.encode("</s>a", parse_special=True) == [1, 2, texts.index("▁a")]
         assert 2 not in tokenizer.encode("</s>a")
+
+
+def test_an_end_token_of_the_normal_type_is_a_control_token(rng, tmp_path):
+    def edit(writer):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("qwen2")
+        writer.add_token_list(["a", "<|im_end|>", "</s>"])
+        writer.add_token_types([1, 1, 1])
+
+    path = write(tmp_path / "in.gguf", tensors(rng, "Q8_0"), edit=edit)
+    assert px.Tokenizer(path).encode("a<|im_end|>", parse_special=True) == [0, 1]
+    px.Model.load_pretrained(path).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["eos_token_id"] == [1]
+
+
+FLAGS = {"special": True, "single_word": False, "lstrip": False, "normalized": False}
+
+
+@pytest.mark.parametrize(
+    ("parts", "options", "message"),
+    [
+        ({"normalizer": {"type": "Lowercase"}}, {}, "normalizes text"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, {}, "splits text into words"),
+        ({"added_tokens": [{"id": 0, "content": "</s>", "rstrip": True} | FLAGS]}, {}, "rstrip"),
+        ({}, {"tokenizer_class": "LlamaTokenizer", "legacy": False}, 'set "legacy" to true'),
+    ],
+)
+def test_a_tokenizer_that_would_give_other_ids_is_not_written(
+    data, tmp_path, parts, options, message
+):
+    vocabulary = {"</s>": 0, "▁": 1, "a": 2, "▁a": 3}
+    pieces = {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a"], "byte_fallback": True}
+    model, path = px.Model.load_pretrained(data / "qwen3"), tmp_path / "out.gguf"
+    change(tmp_path / "tokenizer.json", model=pieces)
+    change(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=True)
+    model.save_gguf(path, px.Tokenizer(tmp_path))
+    assert px.Tokenizer(path).encode("a a") == [3, 3]
+    change(tmp_path / "tokenizer.json", **parts)
+    change(tmp_path / "tokenizer_config.json", **{"tokenizer_class": None} | options)
+    with pytest.raises(errors.UnsupportedError, match=message):
+        model.save_gguf(path, px.Tokenizer(tmp_path))
 
 
 def test_a_tokenizer_that_is_absent_or_unknown_is_named(rng, tmp_path):

@@ -1082,7 +1082,8 @@ class ModelMethods(Child):
         and checkpoints. The folder receives model.safetensors, config.json, and any settings
         that the model has for generation, image preprocessing or sentence-transformers.
         Quantized weights are written as f32. The folder is created if necessary. All model
-        files that it held are replaced in one step, and its other files are kept.
+        files that it held are replaced in one step, and its other files are kept. Raises
+        `StateError` if the folder contains an adapter.
         """
         check(lib.px_model_save_pretrained(self.c, file_path(path)))
 
@@ -1144,7 +1145,8 @@ class ModelMethods(Child):
         """Loads a LoRA adapter from the peft folder `path`, along with the layers that the
         folder stores in full, such as a head. The adapter and those layers can then be
         trained further, and all other parameters are frozen. If the model already has an
-        adapter with the same layers and ranks, the new adapter replaces it.
+        adapter with the same layers and ranks, the new adapter replaces it, and the layers
+        that only the old one stored get their base values back.
 
         Raises `StateError` if the model has a different adapter, and `UnsupportedError` for
         variants such as DoRA. If the call fails, the model is unchanged.

@@ -1160,9 +1160,9 @@ class EncodeOptions(TypedDict, total=False):
     which sentence-transformers truncates. Default: 0.
     """
     truncate: bool
-    """Whether to cut off the end of a text that is too long. In a pair, the longer text is
-    truncated first. Without truncation, encoding such a text raises `DataError`. Default:
-    False.
+    """Whether to cut off the end of a text that is too long, or its start if the folder sets
+    `truncation_side` to "left". In a pair, the longer text is truncated first. Without
+    truncation, encoding such a text raises `DataError`. Default: False.
     """
     pad_to_max_length: bool
     """Whether to pad to `max_length` instead of to the longest row. Default: False."""

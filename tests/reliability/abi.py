@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+import nullable
+
 from pulsatrix.c import check, ffi, lib
 from tools.codegen import header
 
@@ -94,3 +96,4 @@ if __name__ == "__main__":
     if "--break" not in sys.argv and (found := breaks(baseline(), facts)):
         sys.exit("\n".join([*found, "That breaks compiled programs. BREAK=1 accepts it."]))
     BASELINE.write_text("".join(f"{name}: {value}\n" for name, value in sorted(facts.items())))
+    nullable.renew()

@@ -3,6 +3,7 @@
 #define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier)
 #include "faults.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +15,7 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)
@@ -167,15 +169,27 @@ int munmap(void *address, size_t bytes) {
 PASS(read, ssize_t, -1, (int file, void *to, size_t bytes), (file, to, bytes))
 PASS(pread64, ssize_t, -1, (int file, void *to, size_t bytes, off64_t at), (file, to, bytes, at))
 PASS(write, ssize_t, -1, (int file, const void *from, size_t bytes), (file, from, bytes))
-PASS(fsync, int, -1, (int file), (file))
+PASS(writev, ssize_t, -1, (int file, const struct iovec *from, int count), (file, from, count))
 PASS(fchmod, int, -1, (int file, mode_t mode), (file, mode))
+PASS(chmod, int, -1, (const char *path, mode_t mode), (path, mode))
+PASS(opendir, DIR *, NULL, (const char *path), (path))
+PASS(readlink, ssize_t, -1, (const char *path, char *to, size_t bytes), (path, to, bytes))
 PASS(mkdir, int, -1, (const char *path, mode_t mode), (path, mode))
 PASS(rename, int, -1, (const char *from, const char *to), (from, to))
 PASS(unlink, int, -1, (const char *path), (path))
+PASS(unlinkat, int, -1, (int folder, const char *path, int flags), (folder, path, flags))
+PASS(linkat, int, -1, (int old_folder, const char *from, int folder, const char *to, int flags),
+     (old_folder, from, folder, to, flags))
 PASS(pthread_create, int, EAGAIN,
      (pthread_t *out, const pthread_attr_t *options, void *(*run)(void *), void *user),
      (out, options, run, user))
 // clang-format on
+
+// What a killed process wrote stays in the page cache, so the tests need not wait for the disk.
+int fsync(int file) {
+    if (IS_LIBRARY) return fails("fsync") ? -1 : 0;
+    return (int)syscall(SYS_fsync, file);
+}
 
 int symlink(const char *target, const char *path) {
     if (IS_LIBRARY && faults.lacks_links) errno = EPERM;

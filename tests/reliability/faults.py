@@ -43,10 +43,11 @@ def resources():
 
 def fail_in_turn(kind, prepare, error, path="", inspect=lambda has_failed: None):
     """`prepare` gives an action. Under the first fault, the second and so on, that raises `error`
-    and then works again, or else gives its usual result. It leaks nothing either way."""
+    and then works again, or else gives its usual result. It leaks nothing either way. Returns
+    the names of the calls that were struck."""
     watch()
     gc.freeze()
-    expected, failures = prepare()(), 0
+    expected, failures, calls = prepare()(), 0, set()
     # The table of handles grows, and never shrinks.
     spare = [px.Blas(device=device) for device in [px.Device("cpu")] for _ in range(100)]
     del spare
@@ -59,11 +60,17 @@ def fail_in_turn(kind, prepare, error, path="", inspect=lambda has_failed: None)
         except error:
             assert struck()
             has_failed, failures = True, failures + 1
-        inspect(has_failed)
+        try:
+            inspect(has_failed)
+        except AssertionError as failure:
+            failure.add_note(f"after fault {countdown}, of {struck()}")
+            raise
         if has_failed and not path:
             action()
         del action
         assert (now := resources()) == before, f"fault {countdown}, of {struck()}: {now}, {before}"
         if not struck():
             break
+        calls.add(struck())
     assert failures > 0
+    return calls

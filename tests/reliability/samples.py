@@ -71,6 +71,36 @@ def folder(name, to="folder", **config):
     return path.parent
 
 
+def adapted(model, rank=1):
+    """Gives a Llama an adapter whose weights all differ."""
+    model.add_lora(["q_proj", "up_proj"], rank=rank)
+    model.parameters()[:] = ramp(*model.parameters().shape)
+    return model
+
+
+def changing(model, change):
+    """Gives a function that changes a copy of the model, which a failure must leave as it was."""
+
+    def state(own):
+        values = np.empty(own.summarize().weight_count, np.float32)
+        out = px.from_dlpack(values, device=own.device)
+        check(lib.px_model_read_parameter(own.c, ffi.NULL, out.c))
+        return own.describe(), digest(values)
+
+    before = state(model)
+
+    def change_copy():
+        copy = model.clone()
+        try:
+            change(copy)
+        except px.Error:
+            assert state(copy) == before
+            raise
+        return state(copy)
+
+    return change_copy
+
+
 def load_table(device, path, **fields):
     """Gives a digest of its features."""
     options = new_options("px_table_options", fields)

@@ -3,10 +3,13 @@ it: one of some statuses, or with ANY whatever is not a crash or an internal err
 
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 import re
 
+import nullable
+from option_groups import groups_of
 from valid_calls import CHANGE_THE_DEVICE, HANDLES, HEADER, TENSOR, Call, callback, pointee
 
 import pulsatrix as px
@@ -15,7 +18,8 @@ from pulsatrix.c import check, ffi, lib
 ARGUMENT, HANDLE = {lib.PX_ERROR_ARGUMENT}, {lib.PX_ERROR_HANDLE}
 SHAPE, BOUNDS = {lib.PX_ERROR_SHAPE}, {lib.PX_ERROR_BOUNDS}
 ERROR = set(range(1, lib.PX_ERROR_INTERNAL))
-ANY = ERROR | {lib.PX_OK}
+OK = {lib.PX_OK}
+ANY = ERROR | OK
 
 REALS = [math.nan, math.inf, -math.inf, -1.0, 0.0, 5e-324, 1e308]
 INTEGERS = {
@@ -36,6 +40,8 @@ CROSSING = re.compile(
 )
 # They only stand in for an operand that is there.
 UNREAD = re.compile(r"(unary|linear)_backward\.y")
+# An axis may have no name, and no name selects all layers.
+OF_OPTIONAL_NAMES = {"axis_names", "layers"}
 ON_A_DEVICE = {TENSOR} | {
     f"px_{kind} *" for kind in ["device", "blas", "model", "optimizer", "state"]
 }
@@ -52,8 +58,9 @@ def of_argument(call, parameter, foreign):
         expected = ANY if is_free else {lib.PX_ERROR_WRONG_DEVICE}
         if call.name not in CHANGE_THE_DEVICE:
             yield "of another device", foreign.arguments[parameter.name], expected
-    if c_type.endswith(("*", "_callback")):
-        yield "NULL", ffi.NULL, ANY if may_be_null(call.function, parameter) else ERROR
+    if nullable.is_pointer(parameter):
+        is_optional = parameter.name in nullable.recorded().get(call.function.name, ())
+        yield "NULL", ffi.NULL, OK if is_optional else ERROR
 
     if target in HANDLES:
         for label, handle in bad_handles(target):
@@ -73,12 +80,10 @@ def of_argument(call, parameter, foreign):
             if size <= value or expected == ARGUMENT:
                 yield size, size, expected
     else:
-        for label, spoiled, expected in of_plain(parameter):
-            is_nodes = c_type == "const px_node *"
-            yield label, ffi.new("px_node[8]", [spoiled] * 8) if is_nodes else spoiled, expected
+        yield from of_plain(parameter)
 
 
-def may_be_null(function, parameter):
+def is_documented_as_nullable(function, parameter):
     """Only if a comment speaks of NULL: its own, or that of a function that it leads to."""
     if parameter.type.endswith("_options *") or parameter.name == "user":
         return True
@@ -106,13 +111,25 @@ def of_plain(variable):
         yield from [(0, 0, ANY), (1, 1, ANY), (2, 2, ARGUMENT), (2**32 - 1, 2**32 - 1, ARGUMENT)]
     elif c_type == "double":
         yield from ((value, value, ANY) for value in REALS)
-    elif integers := INTEGERS.get(c_type.replace("const px_node *", "px_node")):
+    elif integers := INTEGERS.get(c_type):
         yield from ((value, value, ANY) for value in integers)
     elif c_type == "int64_t[2]":
         yield from ((value, [value] * 2, ANY) for value in INTEGERS["int64_t"])
-    elif element := re.fullmatch(r"const (int\d+_t|double) \*", c_type):
+    elif element := re.fullmatch(r"const (u?int\d+_t|double|px_node) \*", c_type):
         for value in INTEGERS.get(element[1], REALS):
             yield f"all {value}", ffi.new(f"{element[1]}[256]", [value] * 256), ANY
+    elif element := re.fullmatch(r"const (px_explain_method) \*", c_type):
+        yield "all unknown", ffi.new(f"{element[1]}[256]", [2**31] * 256), ARGUMENT
+    elif c_type == "const char *const *":
+        yield (
+            "all NULL",
+            ffi.new("char *[256]"),
+            OK if variable.name in OF_OPTIONAL_NAMES else ARGUMENT,
+        )
+        for text in TEXTS:
+            # The loop keeps the string alive.
+            string = ffi.new("char[]", text)
+            yield f"all {text[:9]}", ffi.new("char *[256]", [string] * 256), ANY
     elif c_type == "const char *":
         # Some calls are told a length, and read that much.
         yield from ((text[:9], ffi.new("char[]", text + bytes(16)), ANY) for text in TEXTS)
@@ -155,7 +172,7 @@ def of_tensor(valid):
 def struct_sizes(own):
     yield from ((size, ARGUMENT) for size in [0, 4, 12, 2**20, 2**64 - 8])
     yield from ((size, ANY) for size in range(8, own, 8))
-    yield own + 64, {lib.PX_OK}
+    yield own + 64, OK
 
 
 def of_struct(call, name, valid, is_input):
@@ -174,15 +191,44 @@ def of_struct(call, name, valid, is_input):
     newer = before_a_wall(name, content + b"\1" * 8)
     newer.struct_size += 8
     yield "with a newer field", newer, {lib.PX_ERROR_UNSUPPORTED}
+    groups = groups_of(call, name)
     for field in fields[1:]:
-        # A field may go unread, where another makes it so.
+        is_grouped = any(field.name in group for group in groups)
+        if not (is_grouped and nullable.is_pointer(field)):
+            yield from of_field(call, valid, field, {})
+    for group in groups:
+        complete = changed(valid, group)
+        yield f"with {', '.join(group)}", complete, OK
+        for field in fields:
+            if field.name in group:
+                yield from of_field(call, complete, field, group)
+
+
+def of_field(call, valid, field, group):
+    """Outside of its group, an array, a tensor or a handle may go unread."""
+    target = pointee(field.type)
+    if field.type == TENSOR:
+        spoils = of_tensor(group[field.name]) if group else []
+    elif target in HANDLES:
+        spoils = [(label, handle, HANDLE) for label, handle in bad_handles(target)]
+    elif field.type == "const px_lrp_options *const *":
+        spoils = of_rules(call, group[field.name][0]) if group else []
+    else:
         spoils = of_plain(field)
-        if field.type == TENSOR:
-            spoils = ((label, tensor, ANY) for label, tensor, _ in of_tensor(some_tensor()))
-        for label, value, expected in spoils:
-            if field.type == "const px_node *":
-                value = ffi.new("px_node[8]", [value] * 8)
-            yield f"with {field.name} {label}", changed(valid, {field.name: value}), expected
+    if group and nullable.is_pointer(field):
+        is_counted = any(name.endswith(("_count", "_capacity")) for name in group)
+        spoils = itertools.chain([("NULL", ffi.NULL, ERROR if is_counted else ANY)], spoils)
+    for label, value, expected in spoils:
+        yield f"with {field.name} {label}", changed(valid, {field.name: value}), expected
+
+
+def of_rules(call, valid):
+    def array(rule):
+        return ffi.new("px_lrp_options *[256]", [rule] * 256)
+
+    yield "all NULL", array(ffi.NULL), ANY
+    for label, rule, expected in of_struct(call, "px_lrp_options", valid, is_input=True):
+        yield label, array(rule), expected
 
 
 def changed(struct, fields):

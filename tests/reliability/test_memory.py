@@ -3,12 +3,15 @@
 import gzip
 import itertools
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 from faults import armed, fail_in_turn, kinds, resources, struck, watch
 from samples import (
+    adapted,
+    changing,
     cpu,
     digest,
     folder,
@@ -28,11 +31,11 @@ from pulsatrix.errors import OutOfMemoryError
 MANY = 20_000
 
 
-def fit(method, precision="full", rows=MANY, hidden=4):
+def fit(method, precision="full", rows=MANY, hidden=4, **more):
     def prepare(device):
         model = network(device, hidden=hidden, precision=precision)
         optimizer, data = px.Optimizer(method, device=device), (ramp(rows, 4), ramp(rows, 2))
-        options = {"batch_size": rows // 2 + 1, "validation": data}
+        options = {"batch_size": rows // 2 + 1, "validation": data} | more
         return lambda: model.fit(optimizer, "mse", *data, **options).validation_loss
 
     return prepare
@@ -159,7 +162,115 @@ def token_heat_map(device):
     return lambda: px.ops.token_heatmap_write(["a"] * MANY, relevance, "page")
 
 
+def wide_llama(device, **config):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "head_dim": 8, "intermediate_size": 2048}
+    path = folder("llama", **sizes | config)
+    return px.Model.load_pretrained(path, device=device, flags=lib.PX_PRETRAINED_FROM_SCRATCH)
+
+
+def quantize(device):
+    return changing(wide_llama(device), lambda own: own.quantize("q8_0"))
+
+
+def quantized_products(device):
+    model, x = px.Model(device=device), ramp(80, 1024)
+    model.dense(model.dense(model.input([1024]), 128, name="wide"), 256)
+    model.quantize("q4_0")
+    model.add_lora(["wide"], rank=1)
+    return lambda: (digest(model.predict(x)), model.loss_and_gradient("mse", x, ramp(80, 256)))
+
+
+def add_adapter(device):
+    return changing(wide_llama(device), lambda own: own.add_lora(["up_proj"], rank=16))
+
+
+def merge_adapter(device):
+    model = wide_llama(device)
+    model.quantize("q8_0")
+    model.add_lora(["up_proj"], rank=16)
+    return changing(model, px.Model.merge_adapter)
+
+
+def evaluate_classes(device):
+    model, classes = px.Model(device=device), np.arange(200)
+    model.dense(model.input([4]), 200)
+    return lambda: digest(model.evaluate_classes(ramp(200, 4), classes).confusion)
+
+
+def explain_reply(device):
+    model, tokens = wide_llama(device), np.arange(12)[None]
+    return lambda: digest(model.explain_reply(tokens, 10).relevance)
+
+
+def fit_by_length(device):
+    model, optimizer = px.Model(device=device), px.Optimizer(device=device)
+    model.dense(model.embedding(model.tokens(2), 2, 1), 2)
+    tokens = np.ones((MANY // 2, 2), np.int64)
+    targets = np.where(np.arange(MANY).reshape(-1, 2) % 4 == 3, lib.PX_IGNORE_INDEX, 0)
+    options = {"batch_size": MANY // 4, "group_by_length": True}
+    return lambda: model.fit(optimizer, "cross_entropy", tokens, targets, **options).loss
+
+
+def imported_model(device):
+    model, x = px.Model(device=device), ramp(1, 3, 64, 64)
+    maps = model.conv2d(model.images(3, 64, 64), 8, kernel=3, activation="relu")
+    model.dense(model.flatten(model.pool2d(maps, "max", kernel=2)), 4)
+    model.save_onnx("model.onnx")
+    imported = px.Model.load_onnx("model.onnx", device=device)
+    return lambda: digest(imported.predict(x))
+
+
+def adapter_folder(device):
+    model = wide_llama(device)
+    source, load = adapted(model.clone(), 16), changing(model, lambda own: own.load_adapter("out"))
+    return lambda: source.save_adapter("out") or load()
+
+
+def weights_file(device):
+    network(device, hidden=MANY, seed=1).save("file")
+    return changing(network(device, hidden=MANY), lambda own: own.load_weights("file"))
+
+
+def optimizer_file(device):
+    optimizer = px.Optimizer(device=device)
+    network(device, hidden=MANY).train_step(optimizer, "mse", ramp(1, 4), ramp(1, 2))
+    return lambda: optimizer.save("file") or px.Optimizer.load("file", device=device).close()
+
+
+def model_folder(device):
+    model = wide_llama(device)
+
+    def save_and_load():
+        model.save_pretrained("out")
+        return digest(px.Model.load_pretrained("out", device=device).parameters())
+
+    return save_and_load
+
+
+def gguf_file(device):
+    model = wide_llama(device)
+    model.quantize("q8_0")
+
+    def save_and_load():
+        model.save_gguf("file")
+        return digest(px.Model.load_pretrained("file", device=device).predict(np.array([[1]])))
+
+    return save_and_load
+
+
+def mapped_array(device):
+    save_tensor(device, ramp(MANY), "npy")
+    return lambda: digest(px.ops.tensor_map("npy", device=device))
+
+
+def text_file(_):
+    Path("text").write_text("ä" * 5 * MANY, "cp1252")
+    return lambda: px.read_text("text")
+
+
 IN_OUR_HANDS = {
+    "patience": fit("adam", rows=2, hidden=MANY, epochs=2, patience=1),
+    "recomputation": fit("adam", recompute_activations=True),
     "adam": fit("adam"),
     "lbfgs": fit("lbfgs", rows=2, hidden=MANY),
     "f16": fit("adamw", "f16", rows=2, hidden=MANY),
@@ -170,6 +281,9 @@ IN_OUR_HANDS = {
     "search": explain(method="most_faithful", steps=1, removal_steps=2),
 } | {own.__name__: own for own in [convolve, feed, generate, converse, clone, top_k, field]}
 IN_OUR_HANDS |= {own.__name__: own for own in [train_sequences, explain_sequences, train_tokens]}
+IN_OUR_HANDS |= {own.__name__: own for own in [quantize, quantized_products, imported_model]}
+IN_OUR_HANDS |= {own.__name__: own for own in [add_adapter, merge_adapter, fit_by_length]}
+IN_OUR_HANDS |= {own.__name__: own for own in [evaluate_classes, explain_reply]}
 
 
 def picture(device):
@@ -180,6 +294,87 @@ def picture(device):
         return digest(px.ops.picture_load("png", device=device))
 
     return draw_and_load
+
+
+def reading(content, device):
+    Path("picture").write_bytes(content)
+    return lambda: digest(px.ops.picture_load("picture", device=device))
+
+
+def bmp(device):
+    pixels = bytes(3 * 300 * 300)
+    head = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, 300, 300, 1, 24)
+    return reading(head + pixels, device)
+
+
+def webp(device):
+    """A lossless picture of one color. Its five codes have one symbol each, and so take no bits."""
+    codes = sum(0b101 << 11 * index for index in range(5))
+    data = b"\x2f" + (299 | 299 << 14 | codes << 35).to_bytes(15, "little")
+    head = struct.pack("<4sI8sI", b"RIFF", 12 + len(data), b"WEBPVP8L", len(data))
+    return reading(head + data, device)
+
+
+def jpeg(device):
+    """A gray picture. Each of its two tables has only the symbol 0, which takes one bit."""
+
+    def segment(marker, body):
+        return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+    segments = [
+        segment(0xDB, b"\0" + b"\1" * 64),
+        segment(0xC0, struct.pack(">BHHB", 8, 320, 320, 1) + b"\1\x11\0"),
+        *(segment(0xC4, bytes([table, 1]) + bytes(16)) for table in [0x00, 0x10]),
+        segment(0xDA, b"\1\1\0\0\x3f\0"),
+    ]
+    return reading(b"\xff\xd8" + b"".join(segments) + bytes(40 * 40 // 4) + b"\xff\xd9", device)
+
+
+def trace(device):
+    model, x = network(device), ramp(1, 4)
+
+    def record_and_write():
+        check(lib.px_profile_start(device.c))
+        try:
+            for _ in range(1000):
+                model.predict(x)
+        finally:
+            check(lib.px_profile_stop(device.c, out := ffi.new("px_profile **")))
+            profile = ffi.gc(out[0], lib.px_profile_free)
+        check(lib.px_profile_write_trace(profile, b"trace"))
+
+    return record_and_write
+
+
+def large_tokenizer(size=4000):
+    path = folder("llama", "words") / "tokenizer.json"
+    description = json.loads(path.read_text())
+    vocabulary = description["model"]["vocab"]
+    vocabulary |= {f"word{index}": index for index in range(len(vocabulary), size)}
+    path.write_text(json.dumps(description))
+    return px.Tokenizer(path.parent)
+
+
+def tokenizer_folder(_):
+    tokenizer = large_tokenizer()
+    return lambda: tokenizer.save("out") or px.Tokenizer("out").encode("The heron")
+
+
+def gguf_tokenizer(device):
+    tokenizer = large_tokenizer()
+    model = wide_llama(device, vocab_size=4000, hidden_size=4, intermediate_size=4)
+    return lambda: model.save_gguf("file", tokenizer) or px.Tokenizer("file").encode("The heron")
+
+
+def chat(_):
+    tokenizer, messages = px.Tokenizer(DATA / "gpt2"), [{"role": "user", "content": "a " * 50}] * 99
+    template = "{% for own in messages %}{{ own | tojson }}{% endfor %}"
+    return lambda: tokenizer.encode_chat(messages, chat_template=template)
+
+
+def encode_batch(_):
+    tokenizer, texts = px.Tokenizer(DATA / "gpt2"), ["a " * 20, *["a"] * 1000]
+    return lambda: digest(tokenizer.encode_batch(texts)[0])
 
 
 def report(device):
@@ -269,12 +464,20 @@ def metadata(device):
     return set_and_save
 
 
-FILES = [checkpoint, arrays, table_of_numbers, token_heat_map]
+FILES = [checkpoint, arrays, table_of_numbers, token_heat_map, trace, mapped_array, text_file]
+FILES += [adapter_folder, weights_file, optimizer_file, model_folder, gguf_file]
 # They go through crates that abort for want of memory, so the library asks for it ahead.
 IN_OTHER_HANDS = [
     picture,
+    bmp,
+    webp,
+    jpeg,
     report,
     tokenize,
+    tokenizer_folder,
+    gguf_tokenizer,
+    chat,
+    encode_batch,
     table_of_labels,
     wide_table,
     long_cells,

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import nullable
 import pytest
-from spoils import ERROR, of_argument
+from option_groups import GROUPS
+from spoils import ERROR, is_documented_as_nullable, of_argument
 from valid_calls import HEADER, UNAVAILABLE, Call
 
 import pulsatrix as px
@@ -35,10 +37,6 @@ def outputs(call):
     return [call.memory.tobytes(), *(ffi.buffer(own)[:] for own in owned)]
 
 
-def run(call, **changes):
-    return getattr(lib, call.function.name)(*(call.arguments | changes).values())
-
-
 def faults_of(function, parameter, devices, log):
     """A call that was refused is used again, which shows that nothing of it has changed."""
     first, foreign = (Call(function, device) for device in devices)
@@ -50,7 +48,7 @@ def faults_of(function, parameter, devices, log):
         case = f"{parameter.name} = {label}"
         print(function.name, case, file=log, flush=True)
         before = outputs(call)
-        status = run(call, **{parameter.name: value})
+        status = call.run(**{parameter.name: value})
         if not function.text.startswith("px_status"):
             continue
         if status not in (expected if is_reachable else ERROR):
@@ -61,7 +59,7 @@ def faults_of(function, parameter, devices, log):
             call = Call(function, devices[0])
         elif outputs(call) != before and not SIZING.fullmatch(function.name):
             yield f"{case} was refused, but wrote"
-    if is_reachable and function.text.startswith("px_status") and run(call) != lib.PX_OK:
+    if is_reachable and function.text.startswith("px_status") and call.run() != lib.PX_OK:
         yield f"after the refusals of {parameter.name}: {last_error()}"
 
 
@@ -69,7 +67,7 @@ def faults_of(function, parameter, devices, log):
 def test_bad_arguments(name):
     """After a crash, the test's folder has the case at the end of sweep.log."""
     function, devices = HEADER.functions[name], [px.Device("cpu", threads=1) for _ in range(2)]
-    result = run(Call(function, devices[0]))
+    result = Call(function, devices[0]).run()
     if function.text.startswith("px_status") and not UNAVAILABLE.fullmatch(name):
         assert result == lib.PX_OK, f"valid_calls.py needs a hint: {last_error()}"
     elif function.text.startswith("const char"):
@@ -79,3 +77,24 @@ def test_bad_arguments(name):
             own for each in function.variables for own in faults_of(function, each, devices, log)
         ]
     assert not found, "\n".join(found)
+
+
+def test_the_header_speaks_of_null_wherever_it_is_accepted():
+    for name, accepting in nullable.recorded().items():
+        function = HEADER.functions[name]
+        parameters = {own.name: own for own in function.variables}
+        assert parameters.keys() >= set(accepting), f"{name} has changed: run `make abi-baseline`"
+        for own in accepting:
+            assert is_documented_as_nullable(function, parameters[own]), f"{name}: {own}"
+
+
+def test_every_array_and_handle_within_options_has_a_valid_value():
+    call = Call(HEADER.functions["px_model_explain"], px.Device("cpu", threads=1))
+    for name in (own for own in HEADER.structs if own.endswith("_options")):
+        pointers = {
+            field.name
+            for field in HEADER.structs[name].variables
+            if field.type.endswith("*") and field.type not in ("void *", "const char *")
+        }
+        groups = GROUPS[name](call) if name in GROUPS else []
+        assert not pointers.difference(*groups), f"option_groups.py lacks fields of {name}"

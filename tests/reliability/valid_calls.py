@@ -71,6 +71,7 @@ TENSORS = {
 
 NUMBERS = {
     r".*\.quantization": lib.PX_QUANTIZATION_Q8_0,
+    r"model_set_output_loss\.loss": lib.PX_LOSS_BCE_WITH_LOGITS,
     r"quantized_bytes\.cols": 32,
     r"rnn_cell\w*\.activation": lib.PX_UNARY_TANH,
     r"recurrent\w*\.cell": lib.PX_CELL_LSTM,
@@ -194,6 +195,9 @@ class Call:
         self.rows = enumerate(self.memory)
         self.arguments = {own.name: self.argument(own) for own in function.variables}
 
+    def run(self, **changes):
+        return getattr(lib, self.function.name)(*(self.arguments | changes).values())
+
     def keep(self, value):
         self.kept.append(value)
         return value
@@ -316,7 +320,7 @@ class Call:
     def made_by(self, name, c_type):
         function = HEADER.functions[name]
         call = self.keep(Call(function, self.device))
-        check(getattr(lib, name)(*call.arguments.values()))
+        check(call.run())
         return next(call.arguments[own.name][0] for own in function.variables if own.type == c_type)
 
     def new_model(self):

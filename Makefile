@@ -2,7 +2,7 @@
 # make examples  builds the library, and the examples into build/
 # make test      runs the Rust tests, the examples under CTest, and the GPU checks that need no GPU
 # make test-reliability  sweeps bad arguments, fails allocations and writes, and checks the ABI
-# make abi-baseline      adds what is new in the header to that check's baseline; BREAK=1 takes more
+# make abi-baseline      adds what is new in the header to the tests' baselines; BREAK=1 takes more
 # make memcheck  runs the examples under valgrind
 # make sanitize  runs them, and the hosts of test-reliability, under ASan and UBSan
 # make fuzz      fuzzes the readers of files. It takes ONLY="target ..." and TIME=seconds for each
@@ -294,8 +294,8 @@ target/bench/libsampler.so: bench/native/sampler.c
 	$(CC) -O2 -shared -fPIC $< -o $@
 
 # The models and tables that the benchmark generates last until the code that writes them changes.
-target/bench/files/.current: $(addprefix bench/,llm.py llama_1b.py llama_peer.py onnx_models.py resnets.py \
-	workloads/bert_train.py workloads/lora.py workloads/lrp_encoders.py workloads/table.py)
+target/bench/files/.current: $(addprefix bench/,gguf_files.py llm.py llama_1b.py llama_peer.py onnx_models.py resnets.py \
+	workloads/act.py workloads/bert_train.py workloads/lora.py workloads/lrp_encoders.py workloads/table.py)
 	rm -rf $(@D)
 	mkdir -p $(@D)
 	touch $@

@@ -36,7 +36,10 @@ def main() -> None:
     offered = frozenset() if settings.on_gpu else processor.current().instruction_sets
 
     device_name, versions = machine.device_name(settings), machine.versions(settings)
-    limits, load_seconds = measure_limits(settings), 0.0
+    earlier = results.recorded_on(
+        results.machine_name(device_name, settings.threads), results.FOLDER
+    )
+    limits, load_seconds = measure_limits(settings).with_best_bandwidth(earlier), 0.0
     print(f"{device_name}; {limits}")
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     if not settings.on_gpu:

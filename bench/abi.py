@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,11 @@ class Pulsatrix:
         for name, value in fields.items():
             setattr(options, name, value)
         return options
+
+    def load_pretrained(self, path: Path, **options: int) -> Any:
+        loading = self.options("px_pretrained_options", **options)
+        load = self.lib.px_model_load_pretrained
+        return self.create("px_model *", load, self.device, bytes(path), loading)
 
     def results(self, struct: str) -> Any:
         return self.ffi.new(f"{struct} *", {"struct_size": self.ffi.sizeof(struct)})

@@ -2,15 +2,19 @@
 
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
+from statistics import geometric_mean
 
 from bench import instructions, ratios
 from bench.instructions import AMX, AVX, AVX512, BF16
 from bench.limits import Limits
 from bench.measure import Measurement
-from bench.results import Row
-from bench.workload import Workload, library_of
+from bench.results import Entry, Row
+from bench.workload import INTEGER_ARITHMETIC, Workload, library_of
 
 SLOW_SHARE = 1 / 3
+# No kernel for quantized weights comes near the integer limit, so all those workloads state a
+# reason. It does not excuse a peer that stays below this share of the limit in f32.
+LEAST_SHARE_OF_FLOATS = 1 / 5
 UNEXPLAINED = "Withheld, because the workload does not say why the fastest peer reached only"
 
 
@@ -47,6 +51,16 @@ def lacking_instructions(measurement: Measurement, offered: AbstractSet[str]) ->
     return ""
 
 
+def too_slow_for_integers(workload: Workload, peer: Entry, limits: Limits) -> str:
+    if not all(case.arithmetic in INTEGER_ARITHMETIC for case in workload.cases):
+        return ""
+    in_floats = (limits.least_seconds(replace(case, arithmetic="f32")) for case in workload.cases)
+    share = geometric_mean(in_floats) / peer.seconds
+    if share >= LEAST_SHARE_OF_FLOATS:
+        return ""
+    return f"Withheld, because the fastest peer reached only {share:.0%} of the limit for f32."
+
+
 def judge(measurement: Measurement, limits: Limits, offered: AbstractSet[str]) -> Row:
     """Makes a measurement's row, with an objection if its ratio must not be published."""
     workload = measurement.workload
@@ -54,6 +68,8 @@ def judge(measurement: Measurement, limits: Limits, offered: AbstractSet[str]) -
     is_compute_bound = all(map(limits.is_compute_bound, workload.cases))
     has_slow_peer = is_compute_bound and fastest.share_of_limit < SLOW_SHARE
     objection = lacking_instructions(measurement, offered)
+    if not objection and has_slow_peer:
+        objection = too_slow_for_integers(workload, fastest, limits)
     if not objection and has_slow_peer and not (workload.slow_peer_reason or workload.caveat):
         objection = f"{UNEXPLAINED} {fastest.share_of_limit:.0%} of the limit."
     return Row(

@@ -74,12 +74,10 @@ def weights(sizes: Sizes) -> Iterator[tuple[str, int, Floats]]:
 
 def our_model(px: Pulsatrix, sizes: Sizes, **options: int) -> Any:
     lib = px.lib
-    loading = px.options("px_pretrained_options", flags=lib.PX_PRETRAINED_FROM_SCRATCH, **options)
     with tempfile.TemporaryDirectory() as folder:
         config = sizes.config() | {"model_type": "gpt2"}
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        load = lib.px_model_load_pretrained
-        model = px.create("px_model *", load, px.device, folder.encode(), loading)
+        model = px.load_pretrained(Path(folder), flags=lib.PX_PRETRAINED_FROM_SCRATCH, **options)
     rows = px.ffi.new("px_tensor *")
     for name, start, piece in weights(sizes):
         px.check(lib.px_model_parameters(model, name.encode(), rows, px.null))

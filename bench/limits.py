@@ -1,12 +1,14 @@
 """The machine's peak arithmetic and memory bandwidth, which bound every contender's time."""
 
 import math
+import re
 import subprocess
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self, get_args
 
 from bench import torch_device
+from bench.results import Run
 from bench.runner import Runner
 from bench.workload import COMPILED, Arithmetic, Case, Contender, Settings, Trial
 
@@ -24,8 +26,22 @@ class Limits:
         peaks = (f"{peak / 1e9:.0f} in {name}" for name, peak in self.operations_per_second.items())
         return f"billions of operations a second: {', '.join(peaks)}; {bandwidth} from memory"
 
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        """Reads the limits back from the text in which a run records them."""
+        peaks = {name: 1e9 * int(own) for own, name in re.findall(r"(\d+) in (\w+)", run.limits)}
+        (bandwidth,) = re.findall(r"(\d+) GB/s", run.limits)
+        return cls(peaks, 1e9 * int(bandwidth))
+
+    def with_best_bandwidth(self, runs: Iterable[Run]) -> Self:
+        """Neighbours on a shared machine can hold the bandwidth down for a whole run."""
+        recorded = (self.of(run).bytes_per_second for run in runs)
+        return replace(self, bytes_per_second=max([self.bytes_per_second, *recorded]))
+
     def _arithmetic_seconds(self, case: Case) -> float:
-        return case.flops / self.operations_per_second.get(case.arithmetic, math.inf)
+        peaks = self.operations_per_second
+        seconds = case.flops / peaks.get(case.arithmetic, math.inf)
+        return seconds + case.float_flops / peaks.get("f32", math.inf)
 
     def least_seconds(self, case: Case) -> float:
         """Returns the least time in which this machine could do a case, or 0 if it has no limit."""
@@ -41,10 +57,10 @@ def measure_limits(settings: Settings, earlier: Limits | None = None) -> Limits:
         return earlier or _gpu_limits(settings)
     output = subprocess.check_output([COMPILED / "probe", str(settings.threads)], text=True)
     *measured, bandwidth = map(float, output.split())
-    # The probe gives 0 for a type without instructions of its own, which is then widened to f32.
-    peaks = dict(
-        zip(get_args(Arithmetic), (max(each, measured[0]) for each in measured), strict=True)
-    )
+    peaks = dict(zip(get_args(Arithmetic), measured, strict=True))
+    # The probe gives 0 for a type without instructions of its own, which is then widened.
+    for narrow, wide in (("bf16", "f32"), ("int8", "f32"), ("int4", "int8")):
+        peaks[narrow] = max(peaks[narrow], peaks[wide])
     if earlier:
         peaks = {name: max(peaks[name], earlier.operations_per_second[name]) for name in peaks}
         bandwidth = max(bandwidth, earlier.bytes_per_second)

@@ -5,9 +5,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bench import files
+from bench import files, gguf_files
 
 VOCABULARY, WIDTH, INNER, BLOCKS, HEADS, KEY_HEADS = 128_256, 2048, 8192, 16, 32, 8
+SIZES = gguf_files.Sizes(
+    VOCABULARY,
+    WIDTH,
+    INNER,
+    BLOCKS,
+    HEADS,
+    KEY_HEADS,
+    context=131_072,
+    rope_theta=500_000,
+    eps=1e-5,
+)
 KEYS = WIDTH // HEADS * KEY_HEADS
 # The blocks in which llama.cpp's quantizer gives these two matrices six bits.
 FINER_BLOCKS, FINER = (0, 1, 4, 7, 10, 13, 14, 15), ("attn_v", "ffn_down")
@@ -47,29 +58,14 @@ def _blocks(kind: str, rows: int, cols: int, seed: int) -> NDArray[np.uint8]:
 
 
 def _write(path: Path) -> None:
-    import gguf
-
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(BLOCKS)
-    writer.add_context_length(131_072)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(INNER)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(KEY_HEADS)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_rope_freq_base(500_000)
-    writer.add_vocab_size(VOCABULARY)
-    writer.add_tokenizer_model("none")
     norms = [f"blk.{block}.{part}_norm" for block in range(BLOCKS) for part in ("attn", "ffn")]
-    for name in [*norms, "output_norm"]:
-        writer.add_tensor(f"{name}.weight", np.ones(WIDTH, np.float32))
-    for seed, (name, (kind, rows, cols)) in enumerate(MATRICES.items()):
-        stored = gguf.GGMLQuantizationType[kind]
-        writer.add_tensor(f"{name}.weight", _blocks(kind, rows, cols, seed), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    ones = np.ones(WIDTH, np.float32)
+    vectors = [(f"{name}.weight", ones, "F32") for name in [*norms, "output_norm"]]
+    matrices = [
+        (f"{name}.weight", _blocks(kind, rows, cols, seed), kind)
+        for seed, (name, (kind, rows, cols)) in enumerate(MATRICES.items())
+    ]
+    gguf_files.write(path, SIZES, [*vectors, *matrices])
 
 
 def gguf_file() -> Path:

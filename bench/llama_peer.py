@@ -2,22 +2,27 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from bench import files, llm
+from bench import files, gguf_files, llm
 from bench.arrays import Floats
-from bench.workload import BenchError
+from bench.workload import BenchError, Contender, Trial
 
-IMPORTS = ("llama_cpp",)
-# The name of each way in which it runs, and whether that has flash attention.
-WAYS = (("llama.cpp", False), ("llama.cpp, flash attention", True))
 RESCALES_OFTEN = (
-    "The limit is that of pure int8 products. llama.cpp converts and rescales its sums after every "
-    "32 weights, as these formats require, and computes attention in floats."
+    "The limit counts only the integer products, but these formats also need the weights to be "
+    "unpacked, and the sums to be scaled for each small group of weights."
 )
+
+
+def contenders(prepare: Callable[..., Trial]) -> tuple[Contender, ...]:
+    """`prepare` receives the argument `flash_attention`."""
+    return tuple(
+        Contender(name, functools.partial(prepare, flash_attention=is_on), ("llama_cpp",))
+        for name, is_on in (("llama.cpp", False), ("llama.cpp, flash attention", True))
+    )
 
 
 @functools.cache
@@ -40,33 +45,16 @@ def gguf_file(kind: str) -> Path:
 def _write_floats(kind: str, path: Path) -> None:
     import gguf
 
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(llm.BLOCKS)
-    writer.add_context_length(llm.CONTEXT)
-    writer.add_embedding_length(llm.WIDTH)
-    writer.add_feed_forward_length(llm.INNER)
-    writer.add_head_count(llm.HEADS)
-    writer.add_head_count_kv(llm.KEY_HEADS)
-    writer.add_layer_norm_rms_eps(llm.EPS)
-    writer.add_rope_freq_base(llm.ROPE_THETA)
-    writer.add_vocab_size(llm.VOCABULARY)
-    writer.add_tokenizer_model("none")
-    names, types = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, llm.BLOCKS),
-        gguf.GGMLQuantizationType,
-    )
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, llm.BLOCKS), []
     for name, values in llm.weights():
         if "q_proj" in name or "k_proj" in name:
             # llama.cpp rotates neighbouring channels together, and transformers a head's halves.
             halves = values.reshape(-1, 2, llm.HEAD_SIZE // 2, llm.WIDTH)
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        stored = types[kind if values.ndim == 2 else "F32"]
+        stored = kind if values.ndim == 2 else "F32"
         renamed = names.get_name(name, try_suffixes=(".weight",))
-        writer.add_tensor(renamed, gguf.quantize(values, stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        tensors.append((renamed, gguf.quantize(values, gguf.GGMLQuantizationType[stored]), stored))
+    gguf_files.write(path, llm.SIZES, tensors)
 
 
 def _quantize(kind: str, path: Path) -> None:
@@ -90,7 +78,10 @@ class Llama:
 
         _start()
         self._lib = lib
-        model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
+        loading = lib.llama_model_default_params()
+        # If the file were mapped, each repacked weight would count twice in the peak memory.
+        loading.load_mode = lib.LLAMA_LOAD_MODE_NONE
+        model = lib.llama_model_load_from_file(bytes(path), loading)
         options = lib.llama_context_default_params()
         options.n_ctx, options.n_seq_max = context * sequences, sequences
         options.n_threads, options.n_threads_batch = threads, threads

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench import files
+from bench import files, gguf_files
 from bench.abi import Pulsatrix
 from bench.arrays import Floats, normal
 
 VOCABULARY, WIDTH, INNER, BLOCKS = 49152, 576, 1536, 30
 HEADS, KEY_HEADS, HEAD_SIZE = 9, 3, 64
 CONTEXT, ROPE_THETA, EPS = 8192, 100_000.0, 1e-5
+SIZES = gguf_files.Sizes(
+    VOCABULARY, WIDTH, INNER, BLOCKS, HEADS, KEY_HEADS, CONTEXT, ROPE_THETA, EPS
+)
 CONFIG = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -48,10 +51,18 @@ def tokens(*shape: int) -> NDArray[np.int64]:
     return np.random.default_rng(0).integers(VOCABULARY, size=shape)
 
 
+def attention_flops(length: int) -> int:
+    return 2 * BLOCKS * length**2 * HEADS * HEAD_SIZE
+
+
 def forward_flops(length: int, predicted: int) -> int:
-    """Counts the arithmetic for one sequence, with logits for so many of its positions."""
-    attention = BLOCKS * length**2 * HEADS * HEAD_SIZE
-    return 2 * (length * BLOCK_WEIGHTS + attention + predicted * HEAD_WEIGHTS)
+    """Counts the arithmetic for one sequence, with logits for so many of its positions.
+
+    The other positions are not needed after the last block's attention.
+    """
+    unneeded = (length - predicted) * WIDTH * (HEADS * HEAD_SIZE + 3 * INNER)
+    products = length * BLOCK_WEIGHTS - unneeded + predicted * HEAD_WEIGHTS
+    return 2 * products + attention_flops(length)
 
 
 def _matrix(shape: tuple[int, int], seed: int) -> Floats:
@@ -90,6 +101,4 @@ def folder() -> Path:
 
 
 def our_model(px: Pulsatrix, **options: int) -> Any:
-    loading = px.options("px_pretrained_options", **options)
-    load = px.lib.px_model_load_pretrained
-    return px.create("px_model *", load, px.device, bytes(folder()), loading)
+    return px.load_pretrained(folder(), **options)

@@ -5,7 +5,7 @@ import tomllib
 from importlib import metadata
 from statistics import median
 
-from bench import processor
+from bench import lxt_peer, processor
 from bench.abi import pulsatrix
 from bench.workload import COMPILED, OURS, ROOT, Settings
 
@@ -19,6 +19,7 @@ CPU_PACKAGES = (
     "openvino",
     "llama-cpp-python",
     "polars",
+    "zennit",
 )
 
 
@@ -48,6 +49,10 @@ def _cpu_peers() -> dict[str, str]:
     from threadpoolctl import threadpool_info
 
     found = {name: metadata.version(name) for name in CPU_PACKAGES}
+    beside_lxt = {
+        own.name: own.version for own in metadata.distributions(path=[str(lxt_peer.FOLDER)])
+    }
+    found |= {"lxt": beside_lxt["lxt"], "LXT's transformers": beside_lxt["transformers"]}
     found |= {pool["internal_api"]: pool["version"] for pool in threadpool_info()}  # NumPy's BLAS.
     lock = tomllib.loads((ROOT / "bench" / "crates" / "Cargo.lock").read_text())
     crates = {package["name"]: package["version"] for package in lock["package"]}

@@ -42,10 +42,14 @@ def measure(
     if workload.write_files:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             process.submit(workload.write_files).result()
-    with ExitStack() as stack:
-        runners = [stack.enter_context(Runner(contender)) for contender in (*ours, *peers)]
-        timings = [_time_case(workload, case, runners, settings) for case in workload.cases]
-        memory = {runner.name: runner.memory() for runner in runners}
+    singly = [(case,) for case in workload.cases]
+    timings, peaks = [], []
+    for cases in singly if workload.process_per_case else [workload.cases]:
+        with ExitStack() as stack:
+            runners = [stack.enter_context(Runner(contender)) for contender in (*ours, *peers)]
+            timings += [_time_case(workload, case, runners, settings) for case in cases]
+            peaks.append({runner.name: runner.memory() for runner in runners})
+    memory = {name: max(own[name] for own in peaks) for name in peaks[0]}
     our_names, peer_names = ([each.name for each in side] for side in (ours, peers))
     return Measurement(workload, our_names, peer_names, timings, memory)
 

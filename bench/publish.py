@@ -12,8 +12,9 @@ from pathlib import Path
 
 from bench import chart, checks, results
 from bench.formats import duration, markdown_table, megabytes, percent
+from bench.limits import Limits
 from bench.results import Entry, Row, Run
-from bench.workload import ROOT, BenchError, library_of
+from bench.workload import OURS, ROOT, BenchError, library_of
 from bench.workloads import ON_REQUEST, WORKLOADS
 
 ALL_WORKLOADS = WORKLOADS | ON_REQUEST
@@ -56,15 +57,37 @@ def workloads_table() -> str:
     return markdown_table(["Workload", "Work"], rows)
 
 
-def describe(run: Run, *, is_first: bool) -> str:
-    names = ", ".join(f"`{row.workload}`" for row in run.rows)
-    subject = "Measured" if is_first else f"{names}: measured"
-    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    return (
-        f"{subject} on {run.date}, in {run.rounds} rounds. "
-        f"The machine's limits were, in {run.limits}. Loading the library and opening the CPU "
-        f"took {duration(run.load_seconds)}. Versions: {versions}."
-    )
+def runs_table(runs: Sequence[Run]) -> str:
+    """Describes the runs that a machine's rows come from."""
+    limits = [Limits.of(run) for run in runs]
+    kinds = list(dict.fromkeys(kind for own in limits for kind in own.operations_per_second))
+    table = []
+    for run, own in zip(runs, limits, strict=True):
+        names = ", ".join(f"`{row.workload}`" for row in run.rows)
+        peaks = (own.operations_per_second.get(kind) for kind in kinds)
+        table.append(
+            [
+                "All" + " others" * (len(runs) > 1) if run is runs[0] else names,
+                run.date,
+                run.versions.get(OURS, "-"),
+                str(run.rounds),
+                " / ".join(f"{peak / 1e9:.0f}" if peak else "-" for peak in peaks),
+                f"{own.bytes_per_second / 1e9:.0f}",
+                duration(run.load_seconds),
+            ]
+        )
+    header = ["Workloads", "Date", OURS, "Rounds", f"Limit in GOP/s, {' / '.join(kinds)}"]
+    header += ["Limit in GB/s", "Time to load the library and open the CPU"]
+    return markdown_table(header, table[1:] + table[:1])
+
+
+def peer_versions(runs: Sequence[Run]) -> str:
+    versions: dict[str, dict[str, None]] = {}
+    for run in runs:
+        for name, version in run.versions.items():
+            versions.setdefault(name, {})[version] = None
+    listed = (f"{name} {' or '.join(own)}" for name, own in versions.items() if name != OURS)
+    return f"The peers' versions: {', '.join(listed)}."
 
 
 def figures(runs: Sequence[Run]) -> str:
@@ -86,6 +109,10 @@ def figures(runs: Sequence[Run]) -> str:
                     str(peer.ratio),
                     f"{percent(ours.share_of_limit)} / {percent(peer.share_of_limit)}",
                     f"{megabytes(ours.peak_bytes)} / {megabytes(peer.peak_bytes)}",
+                    " / ".join(
+                        megabytes(own.bytes_beyond_imports) if own.bytes_beyond_imports else "-"
+                        for own in (ours, peer)
+                    ),
                 ]
             )
     header = [
@@ -96,12 +123,14 @@ def figures(runs: Sequence[Run]) -> str:
         "Ratio (range)",
         "Share of the limit, ours / the peer's",
         "Peak MB, ours / the peer's",
+        "The same without imports",
     ]
     parts = [
         f"### {runs[0].machine}",
-        *(describe(run, is_first=run is runs[0]) for run in runs),
         markdown_table(header, table),
         "\n".join(f"- {', '.join(labels)}: {note}" for note, labels in notes.items()),
+        runs_table(runs),
+        peer_versions(runs),
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -39,11 +39,13 @@ def entry(measurement: Measurement, names: Sequence[str], limits: Limits) -> Ent
     for timings, name in chosen:
         for key, share in timings.instructions[name].items():
             shares[key] = max(share, shares.get(key, 0))
+    memory = min(measurement.memory[name] for name in winners)
     return Entry(
         name=winners[0] if len(winners) == 1 else " / ".join(sorted({*map(library_of, winners)})),
         seconds=seconds,
         ratio=ratio(cases, measurement.ours, names),
         share_of_limit=geometric_mean(least) / seconds if all(least) else 0,
-        peak_bytes=min(measurement.memory[name].whole for name in winners),
+        peak_bytes=memory.whole,
         instruction_sets=instructions.in_use(shares),
+        bytes_beyond_imports=memory.beyond_imports,
     )

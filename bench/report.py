@@ -33,7 +33,7 @@ def print_details(measurement: Measurement, limits: Limits) -> None:
                 str(entry.ratio) if name in peers else "",
                 percent(entry.share_of_limit),
                 megabytes(entry.peak_bytes),
-                megabytes(measurement.memory[name].beyond_imports),
+                megabytes(entry.bytes_beyond_imports),
                 f"{max(timings.differences[name] for timings in cases):.1g}",
                 *(f"{value:.4f}" for value in outcomes[name].values()),
                 ", ".join(entry.instruction_sets) or "-",
@@ -44,7 +44,7 @@ def print_details(measurement: Measurement, limits: Limits) -> None:
 
 def print_summary(rows: Sequence[Row], measurements: Sequence[Measurement]) -> None:
     by_name = {measurement.workload.name: measurement for measurement in measurements}
-    table = [["", "fastest peer", "ratio", "must", "goal", "of the limit", "peak MB"]]
+    table = [["", "fastest peer", "ratio", "must", "goal", "memory", "of the limit", "peak MB"]]
     for row in rows:
         if row.ours and row.fastest and not row.objection:
             sides = (row.ours, row.fastest)
@@ -54,11 +54,13 @@ def print_summary(rows: Sequence[Row], measurements: Sequence[Measurement]) -> N
                     row.fastest.name,
                     str(row.fastest.ratio),
                     *_targets(by_name[row.workload], row.ours.share_of_limit),
+                    "met" if row.ours.peak_bytes <= row.fastest.peak_bytes else "missed",
                     " / ".join(percent(side.share_of_limit) for side in sides),
                     " / ".join(megabytes(side.peak_bytes) for side in sides),
                 ]
             )
     print_table(table)
+    print("The target for memory is a peak no higher than the fastest peer's.")
     print("The last two columns give our figure, and then the fastest peer's.")
     for row in rows:
         if row.objection:

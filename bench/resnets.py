@@ -13,6 +13,8 @@ from bench.arrays import Floats, normal
 IMAGE_SHAPE, CLASSES = (3, 224, 224), 1000
 # The multiply-adds for one image.
 PRODUCTS = {"resnet18": 1_814_073_344, "resnet50": 4_089_184_256}
+# Those of the first convolution, which is the same in both.
+STEM_PRODUCTS = 112**2 * 64 * 3 * 7**2
 
 
 def images(count: int, shape: tuple[int, ...] = IMAGE_SHAPE) -> Floats:
@@ -85,10 +87,4 @@ def folder(architecture: str) -> Path:
 
 
 def our_model(px: Pulsatrix, architecture: str, **options: int) -> Any:
-    return load_ours(px, folder(architecture), **options)
-
-
-def load_ours(px: Pulsatrix, path: Path, **options: int) -> Any:
-    loading = px.options("px_pretrained_options", **options)
-    load = px.lib.px_model_load_pretrained
-    return px.create("px_model *", load, px.device, bytes(path), loading)
+    return px.load_pretrained(folder(architecture), **options)

@@ -36,6 +36,8 @@ class Entry:
     share_of_limit: float
     peak_bytes: int
     instruction_sets: list[str]
+    # The part of the peak that came after the imports. It is 0 if it was not recorded.
+    bytes_beyond_imports: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,11 @@ class Run:
 
     @property
     def machine(self) -> str:
-        return f"{self.processor}, {self.threads} thread{'s' * (self.threads != 1)}"
+        return machine_name(self.processor, self.threads)
+
+
+def machine_name(processor: str, threads: int) -> str:
+    return f"{processor}, {threads} thread{'s' * (threads != 1)}"
 
 
 def details_beside(ratios: Path) -> Path:
@@ -96,15 +102,23 @@ def read(path: Path) -> list[Run]:
     return runs
 
 
+def _file_of(machine: str, folder: Path) -> Path:
+    return folder / f"{re.sub('[^a-z0-9]+', '-', machine.lower())}.json"
+
+
+def recorded_on(machine: str, folder: Path) -> list[Run]:
+    path = _file_of(machine, folder)
+    return read(path) if path.exists() else []
+
+
 def record(run: Run, folder: Path) -> None:
     """Replaces the rows that `run` has measured on its kind of machine, and keeps all others."""
-    path = folder / f"{re.sub('[^a-z0-9]+', '-', run.machine.lower())}.json"
     renewed = {row.workload for row in run.rows}
     earlier = [
         replace(old, rows=[row for row in old.rows if row.workload not in renewed])
-        for old in (read(path) if path.exists() else [])
+        for old in recorded_on(run.machine, folder)
     ]
-    write([each for each in (*earlier, run) if each.rows], path)
+    write([each for each in (*earlier, run) if each.rows], _file_of(run.machine, folder))
 
 
 def recorded(folder: Path) -> list[list[Run]]:

@@ -26,7 +26,7 @@ MAX_COMPARED = 1 << 24
 SAMPLE_STEP = 61
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Memory:
     """Peak resident bytes."""
 

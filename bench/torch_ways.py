@@ -27,6 +27,8 @@ class Way:
 
 
 EAGER, ONEDNN, COMPILED = Way(), Way(onednn=True), Way(compiled=True)
+FOR_TRANSFORMERS = EAGER, COMPILED, Way(compiled=True, onednn=True)
+FOR_IMAGES = Way(channels_last=True), Way(compiled=True, channels_last=True)
 
 
 def contenders(
@@ -54,6 +56,11 @@ def contender(
 
 def set_up(way: Way = EAGER) -> None:
     """Prepares a process that will run PyTorch."""
+    import torch
+
+    # Adam's moments of a dead unit decay into subnormal numbers, which are slow on many processors.
+    # The threads that PyTorch starts later inherit this mode.
+    torch.set_flush_denormal(True)
     # By default glibc returns each large tensor's pages to the system, and the next step faults
     # them in again. PyTorch's tuning guide advises an allocator that keeps them.
     libc = ctypes.CDLL(None)

@@ -14,8 +14,6 @@ from bench.workload import Case, Settings, Trial, repeating
 RATE, WEIGHT_DECAY = 1e-4, 0.01
 # The losses of so many steps are compared, and so the updates between them.
 COMPARED_STEPS = 3
-# One unit in the last place of bf16.
-BF16_TOLERANCE = 2**-7
 
 
 def precision(px: Pulsatrix, case: Case) -> int:

@@ -12,8 +12,12 @@ ROOT = Path(__file__).resolve().parent.parent
 COMPILED = ROOT / "target" / "bench"
 OURS = "Pulsatrix"
 
-# The type in which products are multiplied. Each has its own peak on a processor.
-Arithmetic = Literal["f32", "bf16", "int8"]
+# The type in which products are multiplied. Each has its own peak on a processor. In int4, only the
+# weights have four bits, and the other factors have eight.
+Arithmetic = Literal["f32", "bf16", "int8", "int4"]
+INTEGER_ARITHMETIC = ("int8", "int4")
+# One unit in the last place of the largest value.
+BF16_TOLERANCE = 2**-7
 
 
 class BenchError(Exception):
@@ -45,6 +49,8 @@ class Case:
     # Instead of the workload's, for a coarser dtype.
     tolerance: float | None = None
     arithmetic: Arithmetic = "f32"
+    # Further arithmetic that stays in f32, as attention does in a quantized model.
+    float_flops: float = 0
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,8 @@ class Workload:
     needs_bf16_instructions: bool = False
     # Writes the files that the contenders read. It runs first, in a process of its own.
     write_files: Callable[[], object] | None = None
+    # Gives each case new processes. A model that one case loads then adds to no other's peak.
+    process_per_case: bool = False
     # False where the peers' work is not vector arithmetic, as in parsing or a graph search.
     is_vectorized: bool = True
     # Why the fastest peer stays far below the limit. Without a reason such a row is withheld.

@@ -1,6 +1,6 @@
-// Measures the machine's limits, and prints four numbers: the operations a second in f32, bf16 and
-// int8, and the bytes a second from memory. A type that has no instructions here gets 0. Build it
-// for this processor (-march=native) with contraction on. Usage: probe THREADS
+// Measures the machine's limits, and prints five numbers: the operations a second in f32, bf16,
+// int8 and int4, and the bytes a second from memory. A type that has no instructions of its own
+// gets 0. Build it for this processor (-march=native) with contraction on. Usage: probe THREADS
 #define _POSIX_C_SOURCE 200809L // NOLINT(bugprone-reserved-identifier)
 
 #include <pthread.h>
@@ -27,7 +27,7 @@ enum {
     ATTEMPTS = 7,
 };
 
-static const int STEPS = 5000000;
+static const int STEPS = 3750000;
 static const size_t MEMORY_BYTES = 1UL << 30U; // Far more than any cache holds.
 
 typedef float vector __attribute__((vector_size(VECTOR_BYTES)));
@@ -78,11 +78,23 @@ static void *(*const multiply_bf16)(void *) = NULL;
 
 #if defined(__AVX512VNNI__)
 DEFINE_CHAINS(multiply_int8, ADVANCE("vpdpbusd %1, %1, %0"))
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+DEFINE_CHAINS(multiply_int8, ADVANCE("%{vex%} vpdpbusd %1, %1, %0"))
+#elif defined(__ARM_FEATURE_DOTPROD)
+DEFINE_CHAINS(multiply_int8, __asm__("sdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(half)))
 #elif defined(__AVX2__)
 // Without VNNI, four products in each lane take two multiplications.
 DEFINE_CHAINS(multiply_int8, ADVANCE("vpmaddubsw %1, %0, %0; vpmaddwd %1, %0, %0"))
 #else
 static void *(*const multiply_int8)(void *) = NULL;
+#endif
+
+#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+// Products with weights of four bits can be summed in 16 bits, so the second multiplication is
+// rare.
+DEFINE_CHAINS(multiply_int4, ADVANCE("vpmaddubsw %1, %0, %0"))
+#else
+static void *(*const multiply_int4)(void *) = NULL;
 #endif
 
 static void *read_memory(void *argument) {
@@ -147,6 +159,7 @@ int main(int argc, char **argv) {
     printf("%g ", peak(multiply_f32, 1, workers, threads));
     printf("%g ", peak(multiply_bf16, 2, workers, threads));
     printf("%g ", peak(multiply_int8, 4, workers, threads));
+    printf("%g ", peak(multiply_int4, 4, workers, threads));
     printf("%g\n", (double)MEMORY_BYTES / best_seconds(read_memory, workers, threads));
     free(memory);
     return EXIT_SUCCESS;

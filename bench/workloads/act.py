@@ -1,12 +1,12 @@
 """The latency of an agent: one observation through a small network."""
 
-import io
 import itertools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bench import onnx_runtime
+from bench import files, onnx_runtime
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
 from bench.workload import BenchError, Case, Contender, Settings, Trial, Workload, writing_to
@@ -78,13 +78,21 @@ def pytorch(_settings: Settings, _: Case) -> Trial:
     return Trial(run, lambda: np.asarray(model(x)))
 
 
-def onnx(settings: Settings, _: Case) -> Trial:
-    import torch
+def onnx_file() -> Path:
+    def write(path: Path) -> None:
+        import torch
 
-    x, exported, out = observation(), io.BytesIO(), empty(1, SIZES[-1])
-    names = {"input_names": ["input0"], "output_names": ["out"]}
-    torch.onnx.export(network(), (torch.from_numpy(x),), exported, dynamo=False, **names)
-    return onnx_runtime.model_trial(settings, exported.getvalue(), {"input0": x}, out)
+        names = {"input_names": ["input0"], "output_names": ["out"]}
+        torch.onnx.export(
+            network(), (torch.from_numpy(observation()),), path, dynamo=False, **names
+        )
+
+    return files.generated("act.onnx", write)
+
+
+def onnx(settings: Settings, _: Case) -> Trial:
+    named, out = {"input0": observation()}, empty(1, SIZES[-1])
+    return onnx_runtime.model_trial(settings, onnx_file(), named, out)
 
 
 WORKLOAD = Workload(
@@ -94,10 +102,11 @@ WORKLOAD = Workload(
     ours=ours,
     peers=(
         Contender("PyTorch", pytorch, ("torch",)),
-        Contender("ONNX Runtime", onnx, ("torch", *onnx_runtime.IMPORTS), eager=False),
+        Contender("ONNX Runtime", onnx, ("onnxruntime",), eager=False),
     ),
     must=10,
     goal=10,
+    write_files=onnx_file,
     is_vectorized=False,
     caveat="We are called from C, and the peers from Python, whose overhead is most of their time.",
 )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bench import files, torch_ways, training
 from bench.abi import pulsatrix
-from bench.torch_ways import COMPILED, EAGER, Way
+from bench.torch_ways import FOR_TRANSFORMERS, Way
 from bench.workload import Case, Settings, Trial, Workload
 
 ROWS, LENGTH, VOCABULARY, WIDTH, INNER, BLOCKS = 16, 128, 30522, 768, 3072, 6
@@ -44,9 +44,7 @@ def batch() -> tuple[NDArray[np.int64], ...]:
 
 def ours(settings: Settings, case: Case) -> Trial:
     px, (ids, mask, classes) = pulsatrix(settings), batch()
-    load = px.lib.px_model_load_pretrained
-    model = px.create("px_model *", load, px.device, bytes(folder()), px.null)
-    return training.our_trial(px, model, (ids, mask), classes)
+    return training.our_trial(px, px.load_pretrained(folder()), (ids, mask), classes)
 
 
 def transformers(settings: Settings, case: Case, way: Way) -> Trial:
@@ -67,14 +65,16 @@ def transformers(settings: Settings, case: Case, way: Way) -> Trial:
     return training.pytorch_trial(settings, case, model.train().parameters(), batch_loss)
 
 
-WAYS = EAGER, COMPILED, Way(compiled=True, onednn=True)
-
 WORKLOAD = Workload(
     name="bert-train",
-    description=f"A step of AdamW on DistilBERT, batch {ROWS}, length {LENGTH}, no dropout; f32",
+    description=(
+        f"A step of AdamW on DistilBERT, batch {ROWS}, length {LENGTH}, no dropout. In the last "
+        "block we compute only the position that the classifier reads. The peer computes all, "
+        "which is 16% more arithmetic than the limit counts"
+    ),
     cases=(STEP,),
     ours=ours,
-    peers=torch_ways.contenders("transformers", transformers, WAYS, ("transformers",)),
+    peers=torch_ways.contenders("transformers", transformers, FOR_TRANSFORMERS, ("transformers",)),
     must=1.4,
     goal=1.8,
     repeats=1,

@@ -11,7 +11,7 @@ from bench.abi import Pulsatrix
 from bench.arrays import Floats, normal
 from bench.epoch import BATCH, Network, ours, pytorch
 from bench.fashion_mnist import CLASSES, TRAINING_ROWS
-from bench.torch_ways import Way
+from bench.torch_ways import FOR_IMAGES
 from bench.workload import Case, Workload
 
 SIDE, FIRST, SECOND = 28, 16, 32
@@ -56,7 +56,6 @@ def pytorch_layers() -> Any:
 
 
 NETWORK = Network((1, SIDE, SIDE), our_layers, pytorch_layers, first_weights)
-WAYS = (Way(channels_last=True), Way(compiled=True, channels_last=True))
 
 WORKLOAD = Workload(
     name="cnn",
@@ -66,7 +65,7 @@ WORKLOAD = Workload(
     ),
     cases=(Case("an epoch", flops=2 * TRAINING_ROWS * PRODUCTS),),
     ours=partial(ours, NETWORK),
-    peers=torch_ways.contenders("PyTorch", partial(pytorch, NETWORK), WAYS),
+    peers=torch_ways.contenders("PyTorch", partial(pytorch, NETWORK), FOR_IMAGES),
     must=2,
     goal=3.5,
     tolerance=1e-3,

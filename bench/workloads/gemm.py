@@ -12,6 +12,7 @@ from bench.abi import pulsatrix
 from bench.arrays import Floats, empty, normal
 from bench.torch_ways import EAGER, ONEDNN, Way
 from bench.workload import (
+    BF16_TOLERANCE,
     COMPILED,
     Case,
     Contender,
@@ -37,8 +38,6 @@ SHAPES = {
 
 
 GPU_SIDE, QUICK_SIDE = 8192, 48
-# One unit in the last place of the largest result.
-BF16_TOLERANCE = 2**-7
 
 
 def operands(settings: Settings, case: Case) -> tuple[Floats, Floats, Floats]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bench import gpt2, torch_device, torch_ways, training
 from bench.abi import pulsatrix
 from bench.torch_ways import COMPILED, EAGER, Way
-from bench.workload import Case, Settings, Trial, Workload
+from bench.workload import BF16_TOLERANCE, Case, Settings, Trial, Workload
 
 CPU_SHAPE, GPU_SHAPE, QUICK_SHAPE = (4, 64), (32, 1024), (2, 8)
 
@@ -57,9 +57,7 @@ WORKLOAD = Workload(
     ),
     cases=(step_case(gpt2.Sizes(), *CPU_SHAPE),),
     ours=ours,
-    peers=torch_ways.contenders(
-        "PyTorch", pytorch, (EAGER, COMPILED, Way(compiled=True, onednn=True))
-    ),
+    peers=torch_ways.contenders("PyTorch", pytorch, torch_ways.FOR_TRANSFORMERS),
     must=1.8,
     goal=2.1,
     repeats=1,
@@ -75,6 +73,6 @@ def on_gpu(settings: Settings) -> Workload:
         peers=torch_ways.contenders("PyTorch", pytorch, (EAGER, COMPILED)),
         must=1.0,
         goal=1.1,
-        tolerance=training.BF16_TOLERANCE,
+        tolerance=BF16_TOLERANCE,
         repeats=3,
     )

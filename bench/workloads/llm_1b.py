@@ -8,7 +8,7 @@ import numpy as np
 from bench import llama_1b, llama_peer
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty
-from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
+from bench.workload import Case, Settings, Trial, Workload, repeating
 
 DEPTH, PROMPT_TOKENS, NEW_TOKENS = 2048, 256, 8
 AT_START, DEEP = "at the start", f"from a depth of {DEPTH:,} on"
@@ -32,8 +32,7 @@ def trial(piece: int, case: Case, feed: Feed, from_start: Callable[[int, int], o
 
 def ours(piece: int, settings: Settings, case: Case) -> Trial:
     px = pulsatrix(settings)
-    lib, path = px.lib, bytes(llama_1b.gguf_file())
-    model = px.create("px_model *", lib.px_model_load_pretrained, px.device, path, px.null)
+    lib, model = px.lib, px.load_pretrained(llama_1b.gguf_file())
     state = px.create("px_state *", lib.px_state_create, px.device, CONTEXT)
     ids, made = px.ffi.new("int32_t[]", TOKENS[0].tolist()), px.ffi.new("int32_t[]", NEW_TOKENS)
     options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END)
@@ -62,23 +61,32 @@ def llama_cpp(piece: int, settings: Settings, case: Case, *, flash_attention: bo
     )
 
 
+def case(name: str, piece: int, depth: int) -> Case:
+    """Only the last position is needed after the last block's attention."""
+    width, blocks = llama_1b.WIDTH, llama_1b.BLOCKS
+    unneeded = (piece - 1) * width * (width + 3 * llama_1b.INNER)
+    products = piece * llama_1b.BLOCK_WEIGHTS - unneeded + llama_1b.HEAD_WEIGHTS
+    attention = 2 * blocks * width * piece * (depth + piece / 2)
+    # Keys and values take at least two bytes each.
+    traffic_bytes = llama_1b.BYTES + 4 * blocks * llama_1b.KEYS * depth
+    return Case(name, 2 * products, traffic_bytes, arithmetic="int4", float_flops=2 * attention)
+
+
 def workload(name: str, piece: int, work: str, headline: str) -> Workload:
-    flops = 2 * (piece * llama_1b.BLOCK_WEIGHTS + llama_1b.HEAD_WEIGHTS)
-    case = partial(Case, flops=flops, traffic_bytes=llama_1b.BYTES, arithmetic="int8")
+    # The text has grown so long by the middle one of five rounds.
+    depth = DEPTH + 3 * max(piece, NEW_TOKENS)
     return Workload(
         name=name,
         description=f"The shapes of Llama 3.2 1B in Q4_K_M, {AT_START} and {DEEP}: {work}",
-        cases=(case(AT_START), case(DEEP)),
+        cases=(case(AT_START, piece, 0), case(DEEP, piece, depth)),
         ours=partial(ours, piece),
-        peers=tuple(
-            Contender(label, partial(llama_cpp, piece, flash_attention=is_on), llama_peer.IMPORTS)
-            for label, is_on in llama_peer.WAYS
-        ),
+        peers=llama_peer.contenders(partial(llama_cpp, piece)),
         must=1.0,
         goal=1.3,
         tolerance=0.1,
         repeats=1,
-        slow_peer_reason=llama_peer.RESCALES_OFTEN,
+        slow_peer_reason=llama_peer.RESCALES_OFTEN if piece > 1 else "",
+        process_per_case=True,
         write_files=llama_1b.gguf_file,
         headline=f"Llama 3.2 1B, {headline}; Q4_K_M",
     )

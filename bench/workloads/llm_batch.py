@@ -8,8 +8,8 @@ import numpy as np
 from bench import llama_peer, llm
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty
-from bench.workload import Case, Contender, Settings, Trial, Workload, repeating
-from bench.workloads.llm_generate import Q8, write_files
+from bench.workload import Case, Settings, Trial, Workload, repeating
+from bench.workloads.llm_generate import Q8, following, write_files
 
 SEQUENCES, NEW_TOKENS = 8, 64
 # The logits that follow so many given tokens are compared, since rounding may change a choice.
@@ -18,11 +18,10 @@ COMPARED_TOKENS = 16
 
 def ours(settings: Settings, _: Case) -> Trial:
     px = pulsatrix(settings)
-    lib, ffi, path = px.lib, px.ffi, bytes(llama_peer.gguf_file(Q8.gguf_kind))
-    model = px.create("px_model *", lib.px_model_load_pretrained, px.device, path, px.null)
+    lib, model = px.lib, px.load_pretrained(llama_peer.gguf_file(Q8.gguf_kind))
     tokens, last = llm.tokens(SEQUENCES, COMPARED_TOKENS), empty(SEQUENCES, llm.VOCABULARY)
     prompts = tokens[:, 0].tolist(), SEQUENCES, [1] * SEQUENCES, SEQUENCES
-    made = ffi.new("int32_t[]", SEQUENCES * NEW_TOKENS)
+    made = px.ffi.new("int32_t[]", SEQUENCES * NEW_TOKENS)
 
     def generate(count: int, **more: Any) -> None:
         options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END, **more)
@@ -30,13 +29,8 @@ def ours(settings: Settings, _: Case) -> Trial:
             lib.px_model_generate_batch(model, px.null, *prompts, count, options, made, px.null)
         )
 
-    def follow(_user: Any, row: int, _so_far: Any, position: int, logits: Any, count: int) -> int:
-        last[row] = np.frombuffer(ffi.buffer(logits, 4 * count), np.float32)
-        logits[tokens[row, position % COMPARED_TOKENS]] = 1e9
-        return int(lib.PX_OK)
-
     def result() -> Floats:
-        generate(COMPARED_TOKENS, on_logits=ffi.callback("px_logits_callback", follow))
+        generate(COMPARED_TOKENS, on_logits=following(px, tokens, last))
         return last
 
     return Trial(repeating(partial(generate, NEW_TOKENS), units=NEW_TOKENS), result)
@@ -76,10 +70,7 @@ WORKLOAD = Workload(
         ),
     ),
     ours=ours,
-    peers=tuple(
-        Contender(label, partial(llama_cpp, flash_attention=is_on), llama_peer.IMPORTS)
-        for label, is_on in llama_peer.WAYS
-    ),
+    peers=llama_peer.contenders(llama_cpp),
     must=1.1,
     goal=1.5,
     tolerance=Q8.tolerance,

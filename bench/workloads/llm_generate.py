@@ -2,25 +2,23 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bench import llama_peer, llm
-from bench.abi import pulsatrix
+from bench.abi import Pulsatrix, pulsatrix
 from bench.arrays import Floats, empty
 from bench.workload import (
+    INTEGER_ARITHMETIC,
     Arithmetic,
-    BenchError,
     Case,
-    Contender,
     Settings,
     Trial,
     Workload,
     repeating,
 )
-
-# Our logits are fetched in pieces, which add nothing to the peak memory.
-PIECE = 16
 
 
 @dataclass(frozen=True)
@@ -43,47 +41,50 @@ class Format:
     bytes_each: tuple[float, float]
     tolerance: float
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.arithmetic in INTEGER_ARITHMETIC
+
 
 # llama.cpp always rounds keys and values to f16, and quantized products round their inputs to int8.
 F32 = Format("", "F32", "f32", (4, 4), 0.01)
-BF16 = Format("-bf16", "BF16", "bf16", (2, 2), 0.1)
+BF16 = Format("-bf16", "BF16", "bf16", (2, 2), 0.04)
 Q8 = Format("-q8", "Q8_0", "int8", (34 / 32, 34 / 32), 0.1)
-Q4 = Format("-q4", "Q4_0", "int8", (18 / 32, 34 / 32), 0.1)
+Q4 = Format("-q4", "Q4_0", "int4", (18 / 32, 34 / 32), 0.1)
+
+
+def following(px: Pulsatrix, tokens: NDArray[np.int64], last: Floats) -> Any:
+    """Makes a callback that keeps each row's latest logits, and forces the row's next token."""
+
+    def follow(_user: Any, row: int, _so_far: Any, position: int, logits: Any, count: int) -> int:
+        last[row] = np.frombuffer(px.ffi.buffer(logits, 4 * count), np.float32)
+        logits[tokens[row, position % tokens.shape[1]]] = 1e9
+        return int(px.lib.PX_OK)
+
+    return px.ffi.callback("px_logits_callback", follow)
 
 
 def ours(job: Job, form: Format, settings: Settings, _: Case) -> Trial:
     px = pulsatrix(settings)
     lib = px.lib
-    if form.arithmetic == "int8":
-        path = bytes(llama_peer.gguf_file(form.gguf_kind))
-        model = px.create("px_model *", lib.px_model_load_pretrained, px.device, path, px.null)
+    if form.is_quantized:
+        model = px.load_pretrained(llama_peer.gguf_file(form.gguf_kind))
     else:
         model = llm.our_model(px, dtype=getattr(lib, f"PX_DTYPE_{form.arithmetic.upper()}"))
-    tokens = llm.tokens(1, job.compared_tokens)
+    tokens, last = llm.tokens(1, job.compared_tokens), empty(1, llm.VOCABULARY)
     ids, made = px.ffi.new("int32_t[]", tokens[0].tolist()), px.ffi.new("int32_t[]", job.new_tokens)
-    options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END)
 
-    def generate(prompt_tokens: int, new_tokens: int) -> None:
+    def generate(count: int, **more: Any) -> None:
+        options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END, **more)
         px.check(
-            lib.px_model_generate(model, ids, prompt_tokens, new_tokens, options, made, px.null)
+            lib.px_model_generate(model, ids, job.prompt_tokens, count, options, made, px.null)
         )
 
     def result() -> Floats:
-        state = px.create("px_state *", lib.px_state_create, px.device, job.compared_tokens)
-        piece = min(PIECE, job.prompt_tokens)
-        logits = empty(1, piece, llm.VOCABULARY)
-        for start in range(0, job.compared_tokens, piece):
-            part = px.wrap(tokens[:, start : start + piece])
-            px.check(lib.px_model_feed(model, state, part, 1, px.wrap(logits), 1))
-        px.check(lib.px_state_free(state))
-        last: Floats = logits[0, -1]
-        # The timed call gives no logits, so its choice is checked against these.
-        generate(job.compared_tokens, 1)
-        if last[made[0]] < 0.95 * last.max():
-            raise BenchError("px_model_generate chose a token that is not among the most likely")
-        return last
+        generate(job.compared_tokens - job.prompt_tokens + 1, on_logits=following(px, tokens, last))
+        return last.ravel()
 
-    timed = partial(generate, job.prompt_tokens, job.new_tokens)
+    timed = partial(generate, job.new_tokens)
     return Trial(repeating(timed, units=job.new_tokens), result)
 
 
@@ -109,30 +110,27 @@ def write_files(kind: str) -> None:
 
 def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
     weight_bytes = form.bytes_each[0] * llm.BLOCK_WEIGHTS + form.bytes_each[1] * llm.HEAD_WEIGHTS
-    flops = llm.forward_flops(job.prompt_tokens, predicted=1)
-    case = Case("a pass", flops, weight_bytes, arithmetic=form.arithmetic)
+    in_floats = llm.attention_flops(job.prompt_tokens) * form.is_quantized
+    flops = llm.forward_flops(job.prompt_tokens, predicted=1) - in_floats
+    case = Case("a pass", flops, weight_bytes, arithmetic=form.arithmetic, float_flops=in_floats)
     if job == DECODE:
         name, headline = "llm-decode", "SmolLM2-135M, generating"
         work = f"SmolLM2-135M makes {job.new_tokens} greedy tokens; the time of one"
     else:
         name, headline = "llm-prompt", "SmolLM2-135M, reading a prompt"
         work = f"SmolLM2-135M reads a prompt of {job.prompt_tokens} tokens"
-    peer = partial(llama_cpp, job, form.gguf_kind)
-    precision = form.gguf_kind if form.arithmetic == "int8" else form.arithmetic
+    precision = form.gguf_kind if form.is_quantized else form.arithmetic
     return Workload(
         name=name + form.suffix,
         description=f"{work}; {precision}",
         cases=(case,),
         ours=partial(ours, job, form),
-        peers=tuple(
-            Contender(label, partial(peer, flash_attention=is_on), llama_peer.IMPORTS)
-            for label, is_on in llama_peer.WAYS
-        ),
+        peers=llama_peer.contenders(partial(llama_cpp, job, form.gguf_kind)),
         must=must,
         goal=goal,
         tolerance=form.tolerance,
         repeats=1,
-        slow_peer_reason=llama_peer.RESCALES_OFTEN if form.arithmetic == "int8" else "",
+        slow_peer_reason=llama_peer.RESCALES_OFTEN if form.is_quantized and job == PROMPT else "",
         write_files=partial(write_files, form.gguf_kind),
         headline=f"{headline}; {precision}",
     )

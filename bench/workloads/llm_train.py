@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from bench import llm, torch_ways, training
 from bench.abi import pulsatrix
 from bench.torch_ways import COMPILED, EAGER, Way
-from bench.workload import Case, Contender, Settings, Trial, Workload
+from bench.workload import BF16_TOLERANCE, Case, Contender, Settings, Trial, Workload
 
 ROWS, LENGTH = 4, 128
 STEP = Case("a step", flops=3 * ROWS * llm.forward_flops(LENGTH, predicted=LENGTH))
@@ -70,7 +70,7 @@ WORKLOAD = Workload(
     description=f"{WORK}; f32",
     cases=(STEP,),
     ours=ours,
-    peers=peers(EAGER, COMPILED, Way(compiled=True, onednn=True)),
+    peers=peers(*torch_ways.FOR_TRANSFORMERS),
     must=1.5,
     goal=2,
     repeats=1,
@@ -83,7 +83,7 @@ BF16_WORKLOAD = replace(
     description=f"{WORK}; bf16 with f32 weights",
     cases=(replace(STEP, arithmetic="bf16"),),
     peers=peers(EAGER, COMPILED),
-    tolerance=training.BF16_TOLERANCE,
+    tolerance=BF16_TOLERANCE,
     needs_bf16_instructions=True,
     headline="SmolLM2-135M, training; bf16",
 )

@@ -8,13 +8,15 @@ import numpy as np
 from bench import files, llm, torch_ways, training
 from bench.abi import pulsatrix
 from bench.arrays import Floats, normal
-from bench.torch_ways import COMPILED, EAGER, Way
+from bench.torch_ways import FOR_TRANSFORMERS, Way
 from bench.workload import Case, Settings, Trial, Workload
 from bench.workloads.llm_train import LENGTH, ROWS, batch, load_peer, peer_trial
 
 RANK, ALPHA, TARGETS = 8, 16, ("q_proj", "v_proj")
-# Without the weights' gradients, the backward pass costs what the forward pass does.
-STEP = Case("a step", flops=2 * ROWS * llm.forward_flops(LENGTH, predicted=LENGTH))
+ADAPTER_WEIGHTS = llm.BLOCKS * RANK * sum(sum(llm.MATRICES[f"self_attn.{own}"]) for own in TARGETS)
+# Backward, a frozen layer costs what it does forward. Attention and the adapters cost twice that.
+FROZEN_FLOPS = 2 * llm.forward_flops(LENGTH, predicted=LENGTH) + llm.attention_flops(LENGTH)
+STEP = Case("a step", flops=ROWS * (FROZEN_FLOPS + 6 * LENGTH * ADAPTER_WEIGHTS))
 
 
 def folder() -> Path:
@@ -54,14 +56,12 @@ def peft(settings: Settings, case: Case, way: Way) -> Trial:
     return peer_trial(settings, case, way, adapted.get_base_model())
 
 
-WAYS = EAGER, COMPILED, Way(compiled=True, onednn=True)
-
 WORKLOAD = Workload(
     name="lora",
     description=f"The step of `llm-train` with rank {RANK} on queries and values; f32",
     cases=(STEP,),
     ours=ours,
-    peers=torch_ways.contenders("peft", peft, WAYS, ("transformers", "peft")),
+    peers=torch_ways.contenders("peft", peft, FOR_TRANSFORMERS, ("transformers", "peft")),
     must=1.5,
     goal=2,
     repeats=1,

@@ -41,9 +41,7 @@ def text() -> tuple[Any, ...]:
 def ours(settings: Settings, _: Case, family: str) -> Trial:
     px = pulsatrix(settings)
     lib, inputs = px.lib, text() if family == "bert" else (resnets.images(1),)
-    model = px.create(
-        "px_model *", lib.px_model_load_pretrained, px.device, bytes(folder(family)), px.null
-    )
+    model = px.load_pretrained(folder(family))
     relevance = empty(*inputs[0].shape)
     given, out = [px.place(own) for own in inputs], px.place(relevance)
     array, first_input = (
@@ -124,7 +122,10 @@ VIT = 4 * PATCHES * WIDTH**2 + products(
 WORKLOADS = (
     Workload(
         name="lrp-bert",
-        description=f"AttnLRP on a classifier of BERT-base, for a text of {TOKENS} tokens",
+        description=(
+            f"AttnLRP on a classifier of BERT-base, for a text of {TOKENS} tokens. As in "
+            "`bert-train`, the peer computes all of the last block, which is 7% more arithmetic"
+        ),
         cases=(Case("a text", flops=2 * BERT),),
         ours=partial(ours, family="bert"),
         peers=peers("bert", lxt_bert),
@@ -137,7 +138,7 @@ WORKLOADS = (
         name="lrp-vit",
         description=(
             "CP-LRP with the gamma rule on ViT-B/16, for one image. LXT places its hooks before "
-            "the timing"
+            "the timing, and it too computes all of the last block"
         ),
         cases=(Case("an image", flops=2 * VIT),),
         ours=partial(ours, family="vit"),

@@ -72,6 +72,7 @@ def workload(name: str, description: str, work: Work, cases: tuple[Case, ...]) -
         must=0.95,
         goal=1.2,
         write_files=work.path,
+        process_per_case=True,
     )
 
 

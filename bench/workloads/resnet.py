@@ -8,10 +8,8 @@ from bench import onnx_runtime, openvino_peer, resnets, torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import empty
 from bench.resnets import CLASSES
-from bench.torch_ways import Way
+from bench.torch_ways import FOR_IMAGES, Way
 from bench.workload import Arithmetic, Case, Contender, Settings, Trial, Workload, repeating
-
-WAYS = (Way(channels_last=True), Way(compiled=True, channels_last=True))
 
 
 def ours(architecture: str, settings: Settings, _: Case, *, bf16_option: str = "") -> Trial:
@@ -55,7 +53,7 @@ def openvino(architecture: str, settings: Settings, case: Case) -> Trial:
 def workload(name: str, architecture: str, arithmetic: Arithmetic = "f32") -> Workload:
     peers = [
         Contender("OpenVINO", partial(openvino, architecture), openvino_peer.IMPORTS, eager=False),
-        *torch_ways.contenders("PyTorch", partial(pytorch, architecture), WAYS, ("timm",)),
+        *torch_ways.contenders("PyTorch", partial(pytorch, architecture), FOR_IMAGES, ("timm",)),
     ]
     if arithmetic == "f32":  # ONNX Runtime has no bf16 convolution for x86.
         prepare = partial(onnx, architecture)

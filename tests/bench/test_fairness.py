@@ -22,7 +22,7 @@ from bench.workloads import WORKLOADS
 
 ZEN3, ZEN4 = {AVX}, {AVX, AVX512, BF16, VNNI}
 # A case of 1e9 operations then takes at least 1 s in f32.
-LIMITS = Limits({"f32": 1e9, "bf16": 2e9, "int8": 4e9}, 1e9)
+LIMITS = Limits({"f32": 1e9, "bf16": 2e9, "int8": 4e9, "int4": 8e9}, 1e9)
 WIDE = {AVX512: 0.8}
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 is decoded")
@@ -150,6 +150,33 @@ def test_a_peer_far_below_the_limit_needs_a_reason():
     assert "only 25% of the limit" in judged({"peer": (4, WIDE)}).objection
     row = judged({"peer": (4, WIDE)}, slow_peer_reason="It waits for memory.")
     assert (row.objection, row.has_slow_peer) == ("", True)
+
+
+@pytest.mark.parametrize("arithmetic", ["int8", "int4"])
+def test_no_reason_excuses_integer_products_far_below_the_limit_of_floats(arithmetic):
+    options = {"arithmetic": arithmetic, "slow_peer_reason": "It rescales its sums."}
+    assert judged({"peer": (4, WIDE)}, **options).objection == ""
+    assert "10% of the limit for f32" in judged({"peer": (10, WIDE)}, **options).objection
+
+
+def test_arithmetic_in_floats_adds_to_that_in_integers():
+    assert LIMITS.least_seconds(Case("case", 8e9, arithmetic="int4", float_flops=2e9)) == 3
+
+
+def test_the_bandwidth_is_the_best_that_was_recorded():
+    run = replace(run_on("Some"), limits=str(replace(LIMITS, bytes_per_second=48e9)))
+    assert Limits.of(run_on("Some")) == LIMITS == LIMITS.with_best_bandwidth([])
+    assert LIMITS.with_best_bandwidth([run, run_on("Some")]) == Limits.of(run)
+
+
+def test_memory_is_published_with_and_without_imports_and_held_to_the_peers(capsys):
+    measurement = measured({"peer": (1, WIDE)})
+    memory = measurement.memory | {"peer": Memory(9 * 10**7, 2 * 10**7)}
+    row = checks.judge(replace(measurement, memory=memory), LIMITS, ZEN4)
+    assert "| 100 / 90 | 10 / 20 |" in publish.figures([run_on("Some", row)])
+    for own, expected in [(row, "missed"), (checks.judge(measurement, LIMITS, ZEN4), "met")]:
+        report.print_summary([own], [measurement])
+        assert capsys.readouterr().out.splitlines()[1].split()[-7] == expected
 
 
 def test_a_reason_given_later_releases_only_the_slow_peers_row():

@@ -1,10 +1,12 @@
-"""The node tests that the onnx package generates. Each must pass or be refused.
+"""The node tests that the onnx package generates. Each must pass, unless refused.txt lists it.
 
 PULSATRIX_TEST_DEVICE names the device, and with PULSATRIX_TEST_SAMPLE=n only every n-th test runs.
+PULSATRIX_WRITE_REFUSED=1 renews the list.
 """
 
 import os
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +17,7 @@ from pulsatrix import errors
 
 SAMPLE = int(os.environ.get("PULSATRIX_TEST_SAMPLE", 1))
 REFUSALS = (errors.UnsupportedError, errors.FormatError, errors.ShapeError)
-LEAST_SHARE = 1200 / 2228
+REFUSED = Path(__file__).with_name("refused.txt")
 
 
 def as_array(value):
@@ -43,15 +45,19 @@ def test_each_node_test_passes_or_is_refused():
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)[::SAMPLE]
     device = px.Device(os.environ.get("PULSATRIX_TEST_DEVICE", "cpu"))
-    passed, wrong = 0, []
+    refused, wrong = set(), []
     for case in cases:
         try:
             check(case.model.SerializeToString(), case.data_sets, case.rtol, case.atol, device)
-            passed += 1
         except REFUSALS:
-            pass
+            refused.add(case.name)
         except AssertionError:
             wrong.append(case.name)
-    print(f"{passed} of {len(cases)} node tests pass on {device}")
+    print(f"{len(cases) - len(refused) - len(wrong)} of {len(cases)} node tests pass on {device}")
     assert not wrong
-    assert passed >= LEAST_SHARE * len(cases)
+    if "PULSATRIX_WRITE_REFUSED" in os.environ:
+        assert SAMPLE == 1, "the list needs all tests"
+        REFUSED.write_text("".join(f"{name}\n" for name in sorted(refused)))
+    listed = set(REFUSED.read_text().split()) & {case.name for case in cases}
+    assert not refused - listed, "these used to pass"
+    assert not listed - refused, "these pass now: renew the list with PULSATRIX_WRITE_REFUSED=1"

@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
+from downloads import skipping_without
 
 from bench import faithfulness, real_samples
 
 
 @pytest.fixture(scope="module", params=real_samples.MODELS)
 def subject(request):
-    try:
+    with skipping_without(request.param):
         return real_samples.subject(request.param)
-    except OSError as error:
-        pytest.skip(f"{request.param} is neither cached nor within reach: {error}")
 
 
 def test_it_is_more_faithful_than_input_times_gradient_and_than_chance(subject):

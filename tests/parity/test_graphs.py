@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from huggingface_hub import snapshot_download
+from downloads import download
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -180,11 +180,7 @@ print((peak() - before) / (4 * model.summarize().weight_count))
 
 def test_training_one_norm_of_smollm2_takes_little_more_than_its_weights():
     """By the resident memory of a process of its own. `pytest -s` shows the ratio."""
-    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
-    try:
-        folder = snapshot_download(name, allow_patterns=files)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be fetched: {error}")
+    folder = download("HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"])
     command = [sys.executable, "-c", TRAIN_ONE_NORM, folder]
     ratio = float(subprocess.check_output(command, cwd=ROOT / "bindings" / "python"))
     print(f"the peak is {ratio:.3f} times the weights")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from calling import call, constant
-from huggingface_hub import snapshot_download
+from downloads import download
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -36,10 +36,7 @@ TEXTS = [
 
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request):
-    try:
-        return Path(snapshot_download(request.param, allow_patterns=FILES))
-    except OSError as error:
-        pytest.skip(f"{request.param} is neither cached nor within reach: {error}")
+    return download(request.param, FILES)
 
 
 def load_peer(folder, dtype=torch.float32):

@@ -6,13 +6,14 @@ import sys
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
+from downloads import download, skipping_without
 
 import pulsatrix as px
 from bench.workload import ROOT
 
 sys.path.append(str(ROOT / "target" / "llama"))
-llama_cpp = pytest.importorskip("llama_cpp", reason="`make parity` builds llama.cpp")
+with skipping_without("llama.cpp, which `make parity` builds,", ImportError):
+    import llama_cpp
 
 # Parts of Python's own reference, which is a real text that every machine has.
 TEXT = " ".join(" ".join(pydoc_data.topics.topics[name] for name in ["objects", "naming"]).split())
@@ -30,11 +31,7 @@ SAMPLES = [
 
 @pytest.fixture(scope="module")
 def folder():
-    patterns = ["*.json", "model.safetensors"]
-    try:
-        return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
-    except OSError as error:
-        pytest.skip(f"the model is neither cached nor within reach: {error}")
+    return str(download("HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]))
 
 
 @pytest.fixture(scope="module")

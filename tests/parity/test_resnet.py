@@ -4,12 +4,12 @@ import json
 import subprocess
 from pathlib import Path
 
+import downloads
 import numpy as np
 import pytest
 import timm
 import torch
 from calling import call
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
@@ -17,10 +17,7 @@ from bench.workload import ROOT
 
 
 def download(name):
-    try:
-        return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be fetched: {error}")
+    return str(downloads.download(name, ["config.json", "model.safetensors"]))
 
 
 @pytest.fixture(scope="module")

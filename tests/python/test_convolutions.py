@@ -29,12 +29,37 @@ def build(device, shape, outputs, window, **options):
     return model
 
 
-def convolved(model, name, x, outputs, window):
+def convolved(model, name, x, outputs, window, weight=None):
+    """A given `weight` stands in for the layer's own."""
+
     def parameter(own, shape):
-        return model.read_parameter(own).astype(float).reshape(shape)
+        is_given = weight is not None and own.endswith("weight")
+        return (weight if is_given else model.read_parameter(own)).astype(float).reshape(shape)
 
     pairs = {key: [window.get(key, usual)] * 2 for key, usual in [("stride", 1), ("padding", 0)]}
     return layers.conv2d(parameter, name, x, outputs, 1, True, [window["kernel"]] * 2, **pairs)
+
+
+def expect_adjoint(model, x, dx, dweight, outputs, window):
+    """The output is affine in the input and in a weight. Along any direction, a gradient must
+    therefore give exactly the change in the score of `passes`."""
+
+    def change(name, moved, weight=None):
+        """From an input, or else a weight, of zeros."""
+        start = (0 * moved, None) if weight is None else (moved, 0 * weight)
+        ends = [
+            convolved(model, name, at, outputs, window, own) for at, own in [start, (moved, weight)]
+        ]
+        return (ends[0] - ends[1]).ravel() @ np.cos(np.arange(ends[0].size))
+
+    along_x, along_weight = (
+        np.random.default_rng(1).normal(size=own.shape) for own in (dx, dweight)
+    )
+    for terms, expected in [
+        (dx * along_x, change("tried", along_x) + change("other", along_x)),
+        (dweight * along_weight, change("tried", x, along_weight)),
+    ]:
+        assert abs(terms.sum() - expected) < 1e-10 * np.linalg.norm(terms)
 
 
 def passes(model, x, dy=None):
@@ -61,6 +86,7 @@ def test_all_passes_are_near_those_in_f64_and_alike_at_any_thread_count(rng, cas
     expected = passes(wide, x)
     both = [convolved(model, name, x, outputs, window) for name in ("tried", "other")]
     np.testing.assert_allclose(expected[0], -sum(both), 0, 1e-12)
+    expect_adjoint(model, x, *expected[2:], outputs, window)
     for own, exact in zip(found, expected, strict=True):
         assert np.abs(own - exact).max() < 1e-5 * np.abs(exact).max()
         assert np.linalg.norm(own - exact) < 2e-6 * np.linalg.norm(exact)

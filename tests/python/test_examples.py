@@ -14,7 +14,9 @@ import pulsatrix as px
 
 BUILD = Path(__file__).parents[2] / "build"
 
-pytestmark = pytest.mark.skipif(not (BUILD / "lm").exists(), reason="needs `make examples`")
+pytestmark = pytest.mark.skipif(
+    "CI" not in os.environ and not (BUILD / "lm").exists(), reason="needs `make examples`"
+)
 
 
 def run(program, *arguments):

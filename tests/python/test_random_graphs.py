@@ -84,10 +84,10 @@ def test_a_checkpoint_and_a_clone_give_the_same_bits(device, seed, tmp_path):
         np.testing.assert_equal(found, expected)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "f16"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.04), ("f16", 0.005)])
 @pytest.mark.parametrize("seed", SEEDS[:10])
-def test_half_precision_stays_near_the_full_one(device, seed, precision):
-    """Rounding can flip a comparison, so this looks at the typical element and not at the worst."""
+def test_half_precision_stays_near_the_full_one(device, seed, precision, tolerance):
+    """Rounding can flip a comparison, so the worst tenth of the nonzero elements is left out."""
     results = []
     for own in ["full", precision]:
         graph = Graph(px.Model(device=device, precision=own), seed, ALL, size=8)
@@ -96,8 +96,11 @@ def test_half_precision_stays_near_the_full_one(device, seed, precision):
         graph.model.backward(tuple(graph.normal(*own.shape) for own in outputs), tuple(gradients))
         results.append([*outputs, *(own.numpy() for own in [*gradients, graph.model.gradient()])])
     for full, half in zip(*results, strict=True):
-        if full.size:
-            assert np.median(np.abs(full - half)) <= 0.05 * max(np.abs(full).max(), 1)
+        is_nonzero = (full != 0) | (half != 0)
+        errors, sizes = (np.sort(np.abs(own)[is_nonzero]) for own in (full - half, full))
+        kept = len(errors) - len(errors) // 10
+        assert np.isfinite(errors).all()
+        assert np.linalg.norm(errors[:kept]) <= tolerance * np.linalg.norm(sizes[:kept])
 
 
 def explained_outputs(graph):

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,16 @@ from pulsatrix.c import check, ffi, lib
 from pulsatrix.errors import FormatError, IoError
 
 OUT = Path("out")
+
+
+@pytest.fixture
+def in_memory(monkeypatch):
+    """The tests of folders make thousands of renames, each of which may wait for a disk."""
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    ) as path:
+        monkeypatch.chdir(path)
+        yield
 
 
 def trained_optimizer(device):
@@ -249,6 +260,7 @@ def has_links(request):
     watch().lacks_links = False
 
 
+@pytest.mark.usefixtures("in_memory")
 @pytest.mark.parametrize("prepare", FOLDER_WRITERS)
 def test_a_failed_save_leaves_a_folder_as_it_was(prepare, has_links):
     _, restore, old, new = replacing(prepare)
@@ -260,6 +272,7 @@ def test_a_failed_save_leaves_a_folder_as_it_was(prepare, has_links):
     fail_in_turn(kinds.FAILED_CALL, restore, IoError, inspect=inspect)
 
 
+@pytest.mark.usefixtures("in_memory")
 @pytest.mark.parametrize("prepare", FOLDER_WRITERS)
 def test_a_killed_save_leaves_the_old_folder_or_the_new(prepare, has_links):
     save, restore, old, new = replacing(prepare)

@@ -3,6 +3,7 @@
 mod data;
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
@@ -277,7 +278,11 @@ impl Arguments {
             if let Some(folder) = &self.save_adapter {
                 run.loaded.model.save_adapter(folder)?;
                 if !labels.is_empty() {
-                    fs::write(folder.join(ADAPTER_LABELS), labels.join("\n") + "\n")?;
+                    let mut draft = tempfile::Builder::new()
+                        .make_in(folder, |name| fs::File::create_new(name))?;
+                    writeln!(draft, "{}", labels.join("\n"))?;
+                    draft.as_file().sync_all()?;
+                    draft.persist(folder.join(ADAPTER_LABELS))?;
                 }
             }
             let Some(path) = &self.save else { return Ok(()) };

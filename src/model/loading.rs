@@ -18,7 +18,7 @@ impl Model {
     ) -> Result<Self> {
         let mut empty = Graph::new(options.dtype, device.kind())?;
         empty.set_precision(options.precision)?;
-        let (graph, mut origin, memory) = match gguf::recognizes(path) {
+        let (graph, mut origin, memory) = match gguf::recognizes(path).within(path.display())? {
             true => super::gguf::read(device, empty, path, options).within(path.display())?,
             false => read_folder(device, empty, path, options)?,
         };

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::labels;
-use crate::base::{Context, Dtype, Result, ensure, error};
+use crate::base::{Context, Dtype, ErrorKind, Result, ensure, error};
 use crate::io::{failure, folder};
 use crate::nn::{Architecture, Config, Head, Json, Pictures, SentencePooling, Surroundings, timm};
 
@@ -255,8 +255,26 @@ impl Sentences {
         Ok(Some(Self { pooling, normalizes, configs }))
     }
 
+    /// Only files directly in the folder are replaced together, so this one goes straight to its place,
+    /// whose name is returned. Another pooling is left alone, because the old model needs it until then.
+    fn write_pooling(&self, folder: &Path) -> Result<String> {
+        let (mut name, mut number) = (POOLING.to_owned(), 1);
+        while folder.join(&name).join(CONFIG).try_exists().map_err(failure)? {
+            match folder::read_json::<Json>(folder, &format!("{name}/{CONFIG}")) {
+                Ok(own) if own == self.pooling => return Ok(name),
+                Err(error) if error.kind() != ErrorKind::Format => return Err(error),
+                _ => number += 1,
+            }
+            name = format!("{POOLING}_{number}");
+        }
+        let inner = folder.join(&name);
+        std::fs::create_dir_all(&inner).map_err(failure).within(&name)?;
+        folder::write_json(&inner.join(CONFIG), &self.pooling).map(|()| name)
+    }
+
     fn write(&self, staging: &Path, folder: &Path) -> Result {
-        let modules = [("", "Transformer"), (POOLING, "Pooling"), ("2_Normalize", "Normalize")];
+        let pooling = self.write_pooling(folder)?;
+        let modules = [("", "Transformer"), (&*pooling, "Pooling"), ("2_Normalize", "Normalize")];
         let modules = modules[..2 + usize::from(self.normalizes)].iter().enumerate();
         let modules = modules.map(|(index, (path, class))| {
             let class = format!("sentence_transformers.models.{class}");
@@ -266,10 +284,7 @@ impl Sentences {
         for (name, config) in SENTENCE_CONFIGS.iter().zip(&self.configs) {
             config.iter().try_for_each(|config| folder::write_json(&staging.join(name), config))?;
         }
-        // Only files directly in the folder are replaced together, so this one goes straight to its place.
-        let inner = folder.join(POOLING);
-        std::fs::create_dir_all(&inner).map_err(failure).within(POOLING)?;
-        folder::write_json(&inner.join(CONFIG), &self.pooling)
+        Ok(())
     }
 }
 

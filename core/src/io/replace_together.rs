@@ -41,7 +41,10 @@ pub fn replace_together(
         for name in &names {
             ensure!(!folder.join(name).is_dir(), Io, "{name:?} is not a regular file");
         }
-        names.extend(old_files()?.into_iter().filter(|name| folder.join(name).is_file()));
+        for name in old_files()? {
+            let old = if_present(fs::metadata(folder.join(&name))).map_err(failure)?;
+            names.extend(old.filter(fs::Metadata::is_file).map(|_| name));
+        }
         staging.switch(&names, key).map_err(failure)?;
         // The save has succeeded, and dropping the staging folder tries again.
         if let Err(cause) = staging.settle() {
@@ -69,7 +72,7 @@ impl Staging<'_> {
     fn switch(&self, names: &BTreeSet<OsString>, key: &str) -> io::Result<()> {
         for name in names {
             let (old, new) = (fs::metadata(self.folder.join(name)), self.path.join(NEW).join(name));
-            if let (Ok(old), true) = (old, new.exists()) {
+            if let (Some(old), true) = (if_present(old)?, new.try_exists()?) {
                 fs::set_permissions(new, old.permissions())?;
             }
         }
@@ -86,11 +89,12 @@ impl Staging<'_> {
     fn link_old_files(&self, names: &BTreeSet<OsString>) -> io::Result<()> {
         for name in names {
             let (present, kept) = (self.folder.join(name), self.path.join(OLD).join(name));
-            match present.canonicalize() {
+            let is_link = link_at(&present)?.is_some();
+            match if_present(present.canonicalize())? {
                 // A download cache has relative links, which would lead nowhere from another folder.
-                Ok(target) if present.is_symlink() => symlink(target, kept)?,
-                Ok(_) => fs::hard_link(present, kept)?,
-                Err(_) => {}
+                Some(target) if is_link => symlink(target, kept)?,
+                Some(_) => fs::hard_link(present, kept)?,
+                None => {}
             }
         }
         symlink(OLD, self.path.join(CURRENT))
@@ -105,7 +109,12 @@ impl Staging<'_> {
         let in_order = others.chain([Path::new(key)]);
         let out = in_order.clone().rev().map(|name| (self.folder.join(name), aside.join(name)));
         let back_in = in_order.map(|name| (new.join(name), self.folder.join(name)));
-        let moves: Vec<_> = out.chain(back_in).filter(|(from, _)| from.exists()).collect();
+        let mut moves = Vec::new();
+        for (from, to) in out.chain(back_in) {
+            if from.try_exists()? {
+                moves.push((from, to));
+            }
+        }
         for (done, (from, to)) in moves.iter().enumerate() {
             fs::rename(from, to).inspect_err(|_| {
                 moves[..done].iter().rev().for_each(|(from, to)| drop(fs::rename(to, from)));
@@ -122,26 +131,25 @@ impl Staging<'_> {
     /// Gives a name its file from that side of the staging folder, or removes it if there is none.
     fn move_in(&self, side: &str, name: &Path) -> io::Result<()> {
         let (file, place) = (self.path.join(side).join(name), self.folder.join(name));
-        if file.exists() { fs::rename(file, place) } else { remove_if_present(&place) }
+        if file.try_exists()? {
+            fs::rename(file, place)
+        } else {
+            if_present(fs::remove_file(place)).map(drop)
+        }
     }
 
     /// Replaces the links by the files that they lead to. This finishes a save that has switched, and
     /// undoes one that has not, also after its process was killed.
     fn settle(&self) -> io::Result<()> {
-        if self.path.symlink_metadata().is_err() {
-            return Ok(());
-        }
+        let Some(staging) = if_present(self.path.symlink_metadata())? else { return Ok(()) };
         // A stranger's folder could have links here, through which other files would be moved.
-        let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|own| own.is_dir());
-        let current = fs::read_link(self.path.join(CURRENT)).unwrap_or_default();
-        let is_current =
-            |side: &&str| current == Path::new(side) && is_folder(&self.path.join(side));
+        let current = if staging.is_dir() { link_at(&self.path.join(CURRENT))? } else { None };
         if let Some(side) =
-            [OLD, NEW].into_iter().find(is_current).filter(|_| is_folder(&self.path))
+            [OLD, NEW].into_iter().find(|side| current.as_deref() == Some(Path::new(side)))
+            && if_present(self.path.join(side).symlink_metadata())?.is_some_and(|own| own.is_dir())
         {
             for name in names_in(self.folder)? {
-                if fs::read_link(self.folder.join(&name)).is_ok_and(|own| own == link_target(&name))
-                {
+                if link_at(&self.folder.join(&name))? == Some(link_target(&name)) {
                     self.move_in(side, Path::new(&name))?;
                 }
             }
@@ -168,9 +176,16 @@ fn link_target(name: &OsString) -> PathBuf {
     Path::new(STAGING).join(CURRENT).join(name)
 }
 
-fn remove_if_present(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
+/// The target, if the path is a link.
+fn link_at(path: &Path) -> io::Result<Option<PathBuf>> {
+    let link = if_present(path.symlink_metadata())?.filter(fs::Metadata::is_symlink);
+    link.map(|_| fs::read_link(path)).transpose()
+}
+
+/// `None` if there is no such file. Any other failure must not pass for that, or a file would be lost.
+fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
     }
 }

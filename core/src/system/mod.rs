@@ -13,13 +13,15 @@ pub use windows::*;
 /// Files that have no name until they are whole, which only Linux has.
 #[cfg(target_os = "linux")]
 pub mod unnamed {
+    use std::ffi::CString;
     use std::fs::{self, File};
     use std::io;
     use std::os::fd::AsRawFd;
+    use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::OpenOptionsExt;
     use std::path::Path;
 
-    use rustix::fs::{AtFlags, CWD, linkat};
+    use libc::{AT_FDCWD, AT_SYMLINK_FOLLOW, linkat};
 
     /// Without privileges, a file can only get its name through this.
     fn alias(file: &File) -> String {
@@ -32,7 +34,12 @@ pub mod unnamed {
     }
 
     pub fn link(file: &File, name: &Path) -> io::Result<()> {
-        Ok(linkat(CWD, alias(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+        let (from, to) = (CString::new(alias(file))?, CString::new(name.as_os_str().as_bytes())?);
+        // SAFETY: both strings are terminated, and outlive the call.
+        match unsafe { linkat(AT_FDCWD, from.as_ptr(), AT_FDCWD, to.as_ptr(), AT_SYMLINK_FOLLOW) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 }
 

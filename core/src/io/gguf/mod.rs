@@ -88,8 +88,8 @@ impl Entry<'_> {
     }
 }
 
-pub fn recognizes(path: &Path) -> bool {
-    Input::open(path).and_then(|mut input| input.peek()).is_ok_and(|start| start.starts_with(MAGIC))
+pub fn recognizes(path: &Path) -> Result<bool> {
+    Ok(path.is_file() && Input::open(path)?.peek()?.starts_with(MAGIC))
 }
 
 /// The values of a file's metadata, by key.

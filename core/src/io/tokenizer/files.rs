@@ -50,7 +50,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 impl Files {
     pub fn read(given: &Path) -> Result<Self> {
-        if gguf::recognizes(given) {
+        if gguf::recognizes(given).within(given.display())? {
             let [text, options] = Metadata::read(given)
                 .and_then(|own| from_gguf::files(&own))
                 .within(given.display())?;

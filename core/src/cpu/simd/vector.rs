@@ -3,7 +3,7 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use bytemuck::cast;
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 
 use super::native;
 use super::polynomials::{self, Polynomials};
@@ -22,19 +22,7 @@ pub trait Isa: Simd {
     fn token() -> Self;
 
     /// Runs `work` in a function that is compiled for this instruction set.
-    #[inline(always)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
-        struct Work<F>(F);
-        impl<R, F: FnOnce() -> R> WithSimd for Work<F> {
-            type Output = R;
-
-            #[inline(always)]
-            fn with_simd<S: Simd>(self, _: S) -> R {
-                self.0()
-            }
-        }
-        Self::token().vectorize(Work(work))
-    }
+    fn enter<R>(work: impl FnOnce() -> R) -> R;
 }
 
 impl Isa for super::Portable {
@@ -48,15 +36,53 @@ impl Isa for super::Portable {
         Self
     }
 
+    #[inline(always)]
+    fn enter<R>(work: impl FnOnce() -> R) -> R {
+        work.run_portably()
+    }
+}
+
+/// The functions that hold the kernels. The compiler builds a method with the module of its closure.
+/// Free functions would all go into one unit, which any change to a kernel would compile again.
+trait Kernel<R> {
+    fn run_portably(self) -> R;
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn run_avx2(self) -> R;
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn run_avx512(self) -> R;
+    #[cfg(target_arch = "aarch64")]
+    unsafe fn run_neon(self) -> R;
+}
+
+/// The features are those that `pulp` detects for each of its levels.
+impl<R, F: FnOnce() -> R> Kernel<R> for F {
     /// Inlined, the rarely used level would weigh on the callers of all the others.
     #[inline(never)]
-    fn enter<R>(work: impl FnOnce() -> R) -> R {
-        work()
+    fn run_portably(self) -> R {
+        self()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
+    unsafe fn run_avx2(self) -> R {
+        self()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
+    unsafe fn run_avx512(self) -> R {
+        self()
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[target_feature(enable = "neon")]
+    unsafe fn run_neon(self) -> R {
+        self()
     }
 }
 
 macro_rules! native_isa {
-    ($architecture:literal, $isa:ty $(, $constant:ident: $type:ty = $value:expr)*) => {
+    ($architecture:literal, $isa:ty, $run:ident $(, $constant:ident: $type:ty = $value:expr)*) => {
         #[cfg(target_arch = $architecture)]
         impl Isa for $isa {
             $(const $constant: $type = $value;)*
@@ -68,12 +94,18 @@ macro_rules! native_isa {
                 // SAFETY: this type is chosen only from a `Simd`, which has detected its features.
                 unsafe { Self::new_unchecked() }
             }
+
+            #[inline(always)]
+            fn enter<R>(work: impl FnOnce() -> R) -> R {
+                // SAFETY: as for the token.
+                unsafe { work.$run() }
+            }
         }
     };
 }
-native_isa!("x86_64", super::Avx2, TILE_VECTORS: usize = 2, HAS_AVX: bool = true);
-native_isa!("x86_64", super::Avx512, HAS_AVX: bool = true);
-native_isa!("aarch64", super::Neon);
+native_isa!("x86_64", super::Avx2, run_avx2, TILE_VECTORS: usize = 2, HAS_AVX: bool = true);
+native_isa!("x86_64", super::Avx512, run_avx512, HAS_AVX: bool = true);
+native_isa!("aarch64", super::Neon, run_neon);
 
 pub trait Arithmetic:
     Copy

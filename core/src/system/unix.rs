@@ -13,6 +13,10 @@ use libloading::Library;
 use libloading::os::unix;
 
 const HUGE_PAGE: usize = 2 << 20;
+const LARGEST_PAGE: usize = 64 << 10;
+/// AMD's first-level cache cannot hold two lines that lie a multiple of 256 MiB apart. A step of Adam on
+/// vectors at such distances took two to four times as long, so blocks from this size on are shifted.
+const STAGGERED_BYTES: usize = 32 << 20;
 
 /// The path that a C string names, if it can be one.
 pub fn path_of(bytes: &[u8]) -> Option<&Path> {
@@ -38,11 +42,20 @@ fn mapped_size(bytes: usize) -> usize {
 pub fn map_zeros(bytes: usize) -> usize {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let (size, spare) = (mapped_size(bytes), if bytes >= STAGGERED_BYTES { HUGE_PAGE } else { 0 });
     // SAFETY: an anonymous mapping at an address of the system's choice disturbs nothing.
-    let block =
-        unsafe { libc::mmap(std::ptr::null_mut(), mapped_size(bytes), access, flags, -1, 0) };
+    let mut block = unsafe { libc::mmap(std::ptr::null_mut(), size + spare, access, flags, -1, 0) };
     if block == libc::MAP_FAILED {
         return 0;
+    }
+    if spare > 0 {
+        let skipped = (1 + (block as usize >> 28) % 16) * LARGEST_PAGE;
+        // SAFETY: both ends belong to the new mapping, and lie outside the block that is returned.
+        unsafe {
+            libc::munmap(block, skipped);
+            block = block.byte_add(skipped);
+            libc::munmap(block.byte_add(size), spare - skipped);
+        }
     }
     #[cfg(target_os = "linux")]
     if bytes >= HUGE_PAGE {

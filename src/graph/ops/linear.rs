@@ -6,11 +6,11 @@ use super::layer_rules::Layer;
 use super::prelude::*;
 use super::quantized::{QuantizedDense, QuantizedWeight};
 use super::rows::{bias_gradient, rows};
-use super::{Activated, Derived};
+use super::{Activated, Derived, Sum};
 use crate::device::DeviceKind;
 use crate::graph::Pass;
 use crate::ops::conv::Conv;
-use crate::ops::elementwise::Derivative;
+use crate::ops::elementwise::{Cast, Derivative};
 use crate::ops::matmul::{self, Epilogue, Gemm};
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::Slide;
@@ -170,10 +170,7 @@ impl Computation for Dense {
             });
             product.with_pitch(Pitch::Aligned).accumulating()
         });
-        walk.derive(x, |dx| {
-            let plain = InputGradient { dy, weight, dx };
-            plain.instruction(None).with_form(plain)
-        });
+        input_gradient(walk, x, dy, weight);
     }
 
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
@@ -185,6 +182,14 @@ impl Computation for Dense {
     fn sign(&self) -> Sign {
         Sign::Any
     }
+}
+
+/// Adds `dy weight` to the gradient of `x`.
+pub(super) fn input_gradient(walk: &mut Walk, x: ValueId, dy: ValueId, weight: ValueId) {
+    walk.derive(x, |dx| {
+        let plain = InputGradient { dy, weight, dx };
+        plain.instruction(None).with_form(plain)
+    });
 }
 
 #[derive(Clone, Copy)]
@@ -225,4 +230,23 @@ pub(super) fn fuse_derivative(pair: &Pair) -> Option<Instruction> {
     let (product, derived) =
         (pair.producer.form::<InputGradient>()?, pair.reader.form::<Derived>()?);
     (pair.is_only_reader && derived.dy == pair.value).then(|| product.instruction(Some(derived)))
+}
+
+/// The product adds to the gradient that the input's other readers have brought, usually in place.
+pub(super) fn fuse_sum(pair: &Pair) -> Option<Instruction> {
+    let (InputGradient { dy, weight, .. }, sum) =
+        (pair.producer.form()?, pair.reader.form::<Sum>()?);
+    let (earlier, total) = (sum.other_than(pair.value), sum.y);
+    let product = instruction!(reads(dy, weight, earlier), writes(total), |ops| {
+        if earlier.address() != total.address() {
+            ops.push(Cast { src: earlier, dst: total })?;
+        }
+        let product = Gemm::product(rows(dy), weight, WriteMode::Accumulate, rows(total));
+        ops.push(Gemm { math: ops.math, ..product })
+    });
+    pair.is_only_reader.then_some(Instruction {
+        in_place: Some((total, earlier)),
+        pitch: Pitch::Aligned,
+        ..product
+    })
 }

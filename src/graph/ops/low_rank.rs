@@ -1,5 +1,6 @@
 //! What an adapter adds to its dense layer. See `graph/adapters.rs`.
 
+use super::linear::input_gradient;
 use super::prelude::*;
 use super::rows::rows;
 use crate::graph::parameters::Adapter;
@@ -84,7 +85,7 @@ impl Computation for Adapted {
         let dthin = walk.program.like(thin);
         walk.program.push(product(scale, [dy, b], false, dthin));
         walk.derive(a, |da| product(1.0, [dthin, x], true, da).accumulating());
-        walk.derive(x, |dx| product(1.0, [dthin, a], false, dx));
+        input_gradient(walk, x, dthin, a);
     }
 
     /// It is linear in its inputs.

@@ -63,9 +63,10 @@ pub(super) use self::loss::append_losses;
 pub use self::loss_operands::IGNORE_INDEX;
 use super::program::{Instruction, Pair};
 
-pub(super) const FUSIONS: [fn(&Pair) -> Option<Instruction>; 5] = [
+pub(super) const FUSIONS: [fn(&Pair) -> Option<Instruction>; 6] = [
     linear::fuse_activation,
     linear::fuse_derivative,
+    linear::fuse_sum,
     conv::fuse_epilogue,
     norm::fuse_residual,
     norm::fuse_bypass,

@@ -21,6 +21,7 @@ pub fn place(program: &mut Program, notes_spent: bool) -> Result {
             let replaced = in_place.filter(|&(output, input)| {
                 output == id
                     && last_use[input.0] == time
+                    && read.iter().filter(|&&own| own == input).count() == 1
                     && program[input].layout == program[id].layout
             });
             let value = &mut program.values[id.0];

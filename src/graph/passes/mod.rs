@@ -29,9 +29,7 @@ pub fn compile(graph: &Graph, signature: &Signature) -> Result<Program> {
         prune::run(&mut program);
     }
     let is_on_gpu = graph.device_kind != DeviceKind::Cpu;
-    if is_on_gpu {
-        pitch::pad_rows(&mut program);
-    }
+    pitch::pad_rows(&mut program, is_on_gpu);
     if matches!(signature.pass, Pass::Gradient { recomputes: true, .. }) {
         recompute::run(&mut program);
         prune::run(&mut program);

@@ -62,7 +62,7 @@ pub enum Pitch {
     #[default]
     Packed,
     Any,
-    /// It is a product, which is faster on a GPU if its rows are aligned.
+    /// It is a product, whose speed depends on the distance between its rows.
     Aligned,
 }
 

@@ -41,8 +41,8 @@ impl Gemm<'_> {
 
     /// Floats get small whole numbers, whose sums are exact in any order, so a single missing
     /// term shows at any depth.
-    pub fn check_exactly(&self, device: &Device) {
-        let [a, b, old, c] = self.run(device, &|dtype, shape, layout| match dtype.is_float() {
+    fn run_on_whole_numbers(&self, device: &Device) -> [Tensor; 4] {
+        self.run(device, &|dtype, shape, layout| match dtype.is_float() {
             true => {
                 let values: Vec<_> = (0..shape.iter().product())
                     .map(|_: usize| (device.random_word() % 7) as f64 - 3.0)
@@ -50,7 +50,27 @@ impl Gemm<'_> {
                 device.reals(dtype, shape, layout, &values)
             }
             false => device.random(dtype, shape, layout),
-        });
+        })
+    }
+
+    /// Freivalds' check, for sizes at which the reference would take long: both sides are multiplied by
+    /// a random vector.
+    fn check_by_a_vector(&self, device: &Device) {
+        let [a, b, old, c] = self.run_on_whole_numbers(device).map(|tensor| tensor.reals());
+        let times = |matrix: &[f64], vector: &[f64]| -> Vec<f64> {
+            let rows = matrix.chunks(vector.len());
+            rows.map(|row| row.iter().zip(vector).map(|(x, y)| x * y).sum()).collect()
+        };
+        let vector: Vec<_> =
+            (0..self.sizes[2]).map(|_| (device.random_word() % 1000 + 1) as f64).collect();
+        let terms = times(&a, &times(&b, &vector)).into_iter().zip(times(&old, &vector));
+        let expected: Vec<_> =
+            terms.map(|(product, old)| self.alpha * product + self.beta * old).collect();
+        assert!(times(&c, &vector) == expected, "{self:?}");
+    }
+
+    pub fn check_exactly(&self, device: &Device) {
+        let [a, b, old, c] = self.run_on_whole_numbers(device);
         let what = format!("{self:?}");
         if c.dtype.is_float() {
             let dot = |x: &[f64], y: &[f64]| x.iter().zip(y).map(|(x, y)| x * y).sum();
@@ -229,7 +249,7 @@ const LARGE_SIZES: [[usize; 3]; 18] = [
     [1, 1021, 421],
     [3, 131, 4133],
     [131, 97, 151],
-    // Wide enough for `a` to be packed: ragged bands and panels, and two blocks of rows.
+    // Wide enough for all tasks to share a packed `a`: ragged bands and panels.
     [23, 301, 421],
     [283, 270, 389],
     // Turned, where `b` runs down: two blocks deep, and several groups of columns.
@@ -260,6 +280,36 @@ fn large_products_are_exact() {
                 ..Gemm::new(F32, sizes, LAYOUTS[0])
             }
             .check_exactly(&device);
+        }
+    }
+}
+
+#[test]
+fn products_that_exceed_the_caches_are_exact() {
+    if skips_large() {
+        return;
+    }
+    let cases = [
+        // A shared `a` of two slabs, each two blocks deep.
+        (F32, [1451, 1101, 389], [ColumnMajor, Packed, Padded]),
+        // A shared `a` that is converted, or made into pairs.
+        (Bf16, [53, 1701, 401], [Packed, ColumnMajor, Packed]),
+        (Bf16, [53, 1701, 401], [ColumnMajor, Packed, Packed]),
+        // A tall `a`, which is read once.
+        (F32, [6203, 70, 41], [Packed, Packed, Packed]),
+        // A task for each group of columns, and several groups in a task.
+        (F32, [301, 803, 211], [Padded, ColumnMajor, Packed]),
+        (F32, [1040, 3101, 101], [Packed, Packed, Packed]),
+    ];
+    for device in devices() {
+        for (dtype, sizes, layouts) in cases {
+            let gemm = Gemm {
+                dtypes: [dtype, F32],
+                alpha: 2.0,
+                beta: 3.0,
+                ..Gemm::new(dtype, sizes, layouts)
+            };
+            gemm.check_by_a_vector(&device);
         }
     }
 }

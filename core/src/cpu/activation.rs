@@ -80,11 +80,14 @@ fn derive_with<V: Vector>(
     let (zero, one) = (V::of(0.0), V::of(1.0));
     macro_rules! map {
         (|$saved:pat_param, $dy:ident| $formula:expr) => {
+            map!(V, |$saved, $dy| $formula)
+        };
+        ($vector:ty, |$saved:pat_param, $dy:ident| $formula:expr) => {
             map_vectors(
                 [saved, dy],
                 dx,
                 #[inline(always)]
-                |[$saved, $dy]: [V; 2]| $formula,
+                |[$saved, $dy]: [$vector; 2]| $formula,
             )
         };
     }
@@ -109,15 +112,15 @@ fn derive_with<V: Vector>(
         }
         (UnaryOp::Softplus, _) => map!(|x, dy| dy * math::sigmoid(x)),
         (UnaryOp::Erf, _) => map!(|x, dy| dy * (math::decay(x * x) * V::of(FRAC_2_SQRT_PI))),
-        (UnaryOp::Silu, _) => map!(|x, dy| dy * gated_slope(x, bounded(x))),
-        (UnaryOp::GeluTanh, _) => map!(|x, dy| {
+        (UnaryOp::Silu, _) => map!(V::Wide, |x, dy| dy * silu_and_slope(x).1),
+        (UnaryOp::GeluTanh, _) => map!(V::Wide, |x, dy| {
             let x = bounded(x);
             dy * gated_slope(
                 gelu_argument(x),
-                x * (x * x).mul_add(V::of(3.0 * CUBIC), V::of(LINEAR)),
+                x * (x * x).mul_add(Vector::of(3.0 * CUBIC), Vector::of(LINEAR)),
             )
         }),
-        (UnaryOp::Gelu, _) => map!(|x, dy| {
+        (UnaryOp::Gelu, _) => map!(V::Wide, |x, dy| {
             let (cdf, pdf) = math::normal_cdf_and_pdf(x);
             dy * bounded(x).mul_add(pdf, cdf)
         }),
@@ -134,6 +137,14 @@ fn derive_with<V: Vector>(
         (UnaryOp::Sin, _) => map!(|x, dy| dy * math::cos(x)),
         (UnaryOp::Cos, _) => map!(|x, dy| dy * -math::sin(x)),
     }
+}
+
+/// SiLU and its derivative, which share one exponential.
+#[inline(always)]
+pub fn silu_and_slope<V: Vector>(x: V) -> (V, V) {
+    let decay = math::decay(x);
+    let sigmoid = math::sigmoid_from(x, decay);
+    (gated(x, sigmoid), bounded(x).mul_add(math::sigmoid_slope(decay), sigmoid))
 }
 
 #[inline(always)]

@@ -54,13 +54,6 @@ impl<'a, T: Element> Block<'a, T> {
         &self.span[..rows * self.strides[0]]
     }
 
-    /// Copies the matrix into the first rows.
-    pub fn load(&self, matrix: &Matrix) {
-        for row in 0..matrix.rows {
-            matrix.row(row).load_into(self.row(row, matrix.cols));
-        }
-    }
-
     /// The part that begins at this row and column.
     #[inline(always)]
     pub fn from(&self, row: usize, col: usize) -> Self {
@@ -93,6 +86,11 @@ impl<'a, T: Element> Block<'a, T> {
 }
 
 impl<T: Real> Block<'_, T> {
+    /// Copies the matrix into the first rows.
+    pub fn load(&self, matrix: &Matrix) {
+        self.matrix(matrix.simd, matrix.rows, matrix.cols).copy_from::<T>(matrix);
+    }
+
     pub fn is_finite(&self, simd: Simd, rows: usize, len: usize) -> bool {
         #[inline(always)]
         fn with<V: Vector>(block: &Block<V::Lane>, rows: usize, len: usize) -> bool {

@@ -152,6 +152,14 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
     let (weight, gradient_scale) =
         (1.0 / targets.counted.max(1) as f64, loss_scale(simd, op.gradient_scale));
 
+    op.counted.iter().for_each(|out| Strip::whole(simd, out).set(targets.counted as f64));
+    if [op.loss, op.row_losses, op.probabilities, op.gradient, op.correct]
+        .iter()
+        .all(Option::is_none)
+    {
+        return Ok(());
+    }
+
     // Rows are summed in groups of a fixed size, each of which one thread takes whole.
     let group = (4 * STAGE).div_ceil(logits.len() + 128);
     let groups = logits.count().div_ceil(group);
@@ -199,7 +207,6 @@ fn cross_entropy<T: Real>(cpu: &mut Cpu, op: &CrossEntropy) -> Result {
         )
     };
     op.loss.iter().for_each(|out| Strip::whole(simd, out).set(total(0)));
-    op.counted.iter().for_each(|out| Strip::whole(simd, out).set(targets.counted as f64));
     op.correct.iter().for_each(|out| Strip::whole(simd, out).set(total(1)));
     Ok(())
 }

@@ -100,6 +100,10 @@ impl Matrix {
         }
     }
 
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.col_stride == 1
+    }
+
     /// Whether columns, and not rows, lie together in memory.
     pub fn runs_down(&self) -> bool {
         self.rows > 1 && self.col_stride > 1 && self.row_stride < self.col_stride
@@ -199,6 +203,18 @@ impl Matrix {
             return unsafe {
                 dispatch!(self.simd, transpose::<T>(turned, out, [to.rows, to.cols]))
             };
+        }
+        if let Some((out, source)) = to.direct::<T>().zip(from.direct::<T>()) {
+            for row in 0..to.rows {
+                // SAFETY: this is a row of each, and they lie apart.
+                unsafe {
+                    source
+                        .from(row, 0)
+                        .first
+                        .copy_to_nonoverlapping(out.from(row, 0).first, to.cols)
+                };
+            }
+            return;
         }
         let longest = if to.dtype == from.dtype { to.cols.max(1) } else { STAGE };
         for row in 0..to.rows {

@@ -227,7 +227,12 @@ fn parameter_gradients<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result
             let [dweight, dbias] =
                 sums.each_mut().map(|sums| Cell::from_mut(&mut sums[..]).as_slice_of_cells());
             for row in rows {
-                let [x, dy] = [&saved.x, &saved.dy].map(|rows| rows.row(row).slice(columns(block)));
+                let pieces = |row: usize| {
+                    [&saved.x, &saved.dy].map(|rows| rows.row(row).slice(columns(block)))
+                };
+                // The pieces are too short for the processor to fetch the next ones by itself.
+                pieces((row + 6).min(saved.x.count() - 1)).iter().for_each(Strip::prefetch);
+                let [x, dy] = pieces(row);
                 let (x, dy, statistics) =
                     (x.read(first.span()), dy.read(second.span()), saved.statistics(row));
                 dispatch!(simd, add_row::<T>(x, statistics, dy, dweight, dbias));

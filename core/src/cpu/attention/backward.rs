@@ -9,7 +9,7 @@ use crate::base::Result;
 use crate::cpu::Cpu;
 use crate::cpu::block::Block;
 use crate::cpu::elementwise::store_gradient;
-use crate::cpu::gemm::{Multiply, Panels};
+use crate::cpu::gemm::{Multiply, Panels, Upcoming};
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Real, Span};
@@ -20,6 +20,8 @@ use crate::ops::attention::{AttentionBackward, Sizes};
 
 const QUERIES: usize = 96;
 const KEYS: usize = 128;
+/// So many positions go through all heads together, which reads `y` and `dy` nearly in order.
+const EXPECTED_QUERIES: usize = 4;
 /// No power of two, so that a column of a tile spreads over the sets of the cache.
 const SCORE_PITCH: usize = KEYS + 16;
 
@@ -52,7 +54,12 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
         gradients: [op.dq, op.dk, op.dv].map(|view| view.map(|view| Heads::new(simd, &view))),
     };
     let y = Heads::new(simd, &op.y);
-    cpu.team.run(batch * heads, &|task, _| pass.compute_expected(&y, task / heads, task % heads));
+    let pieces = queries.div_ceil(EXPECTED_QUERIES);
+    cpu.team.run(batch * pieces, &|task, _| {
+        let first = task % pieces * EXPECTED_QUERIES;
+        let own = first..queries.min(first + EXPECTED_QUERIES);
+        (0..heads).for_each(|head| pass.compute_expected(&y, task / pieces, head, own.clone()));
+    });
 
     // Splitting costs seven products where five would do.
     let (units, threads) = (batch * key_heads, cpu.team.threads());
@@ -141,11 +148,11 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
 }
 
 impl<T: Real> Pass<'_, T> {
-    fn compute_expected(&self, y: &Heads, sample: usize, head: usize) {
-        let (stages, queries) = ([Stage::new(), Stage::new()], self.setting.sizes.queries);
-        let [y, dy] = [y, &self.dy].map(|heads| heads.block(sample, head, 0..queries));
-        let out = &self.expected.get(0)[self.setting.row_number(sample, head, 0)..];
-        for query in 0..queries {
+    fn compute_expected(&self, y: &Heads, sample: usize, head: usize, queries: Range<usize>) {
+        let stages = [Stage::new(), Stage::new()];
+        let [y, dy] = [y, &self.dy].map(|heads| heads.block(sample, head, queries.clone()));
+        let out = &self.expected.get(0)[self.setting.row_number(sample, head, queries.start)..];
+        for query in 0..queries.len() {
             let (y, dy) = (y.row(query), dy.row(query));
             let (y, dy) = (y.read(stages[0].span()), dy.read(stages[1].span()));
             dots(self.setting.simd, T::ONE, dy, &Block::new(y, 0), &out[query..=query]);
@@ -153,6 +160,9 @@ impl<T: Real> Pass<'_, T> {
     }
 
     fn store(&self, sums: &Block<T>, out: &Matrix) {
+        if self.mode == WriteMode::Overwrite {
+            return out.copy_from::<T>(&sums.matrix(out.simd, out.rows, out.cols));
+        }
         let stage = Stage::new();
         for row in 0..out.rows {
             store_gradient(
@@ -219,15 +229,17 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
             self.dv.clear(range.len());
             let (mut keys, used) = (None, setting.unpadded(sample, range.clone(), self.present));
             for (head, member) in heads.clone() {
+                let upcoming =
+                    if range.start == 0 { self.upcoming(head) } else { Upcoming::default() };
                 for block in blocks(&queries, QUERIES).filter(|block| {
                     setting.reach(block.end - 1, &used) > setting.skipped(block.start, &used)
                 }) {
                     let keys = keys.get_or_insert_with(|| self.prepare(used.clone()));
-                    self.compute_slopes(keys, head, &block);
+                    self.compute_slopes(keys, head, &block, &upcoming);
                     let dq = dq.map(|_| {
                         self.dq.from(member * queries.len() + block.start - queries.start, 0)
                     });
-                    self.accumulate(keys, &block, dq.as_ref());
+                    self.accumulate(keys, &block, dq.as_ref(), &upcoming);
                 }
             }
             for (out, sums) in [(dk, &self.dk), (dv, &self.dv)] {
@@ -244,6 +256,26 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                 )
             });
         }
+    }
+
+    /// The gradients that this head will store, and the inputs of the next one.
+    fn upcoming(&self, head: usize) -> Upcoming {
+        let Pass { setting, dy, gradients: [dq, dk, dv], .. } = self.pass;
+        let ends_group = (head + 1).is_multiple_of(setting.group());
+        let of_queries =
+            |heads: Option<&Heads>, distance| heads?.start_of(self.sample, head, distance);
+        let of_keys = |heads: Option<&Heads>, distance| {
+            heads.filter(|_| ends_group)?.start_of(self.sample, self.key_head, distance)
+        };
+        Upcoming::new([
+            of_keys(dk.as_ref(), 0),
+            of_keys(dv.as_ref(), 0),
+            of_queries(dq.as_ref(), 0),
+            of_keys(Some(&setting.k), 1),
+            of_keys(Some(&setting.v), 1),
+            of_queries(Some(&setting.q), 1),
+            of_queries(Some(dy), 1),
+        ])
     }
 
     fn prepare(&self, range: Range<usize>) -> Keys<'a, T> {
@@ -268,7 +300,13 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
     }
 
     /// Fills `weights` and `slopes`, with zeros for what is hidden.
-    fn compute_slopes(&self, keys: &Keys<T>, head: usize, queries: &Range<usize>) {
+    fn compute_slopes(
+        &self,
+        keys: &Keys<T>,
+        head: usize,
+        queries: &Range<usize>,
+        upcoming: &Upcoming,
+    ) {
         let Pass { setting, dy, lse, expected, .. } = self.pass;
         let (simd, multiplier, factor) =
             (setting.simd, setting.multiplier, T::from_f64(setting.scale));
@@ -282,8 +320,18 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
             ];
             let [q, dy, weights, slopes] =
                 [self.q, self.dy, self.weights, self.slopes].map(|block| block.from(band.start, 0));
-            multiplier.multiply(sizes, (factor, &q, &keys.k_transposed), (T::ZERO, &weights));
-            multiplier.multiply(sizes, (T::ONE, &dy, &keys.v_transposed), (T::ZERO, &slopes));
+            multiplier.multiply_fetching(
+                sizes,
+                (factor, &q, &keys.k_transposed),
+                (T::ZERO, &weights),
+                upcoming,
+            );
+            multiplier.multiply_fetching(
+                sizes,
+                (T::ONE, &dy, &keys.v_transposed),
+                (T::ZERO, &slopes),
+                upcoming,
+            );
             for row in band {
                 let (query, len) = (queries.start + row, keys.range.len());
                 let (reach, number) = (
@@ -308,7 +356,13 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
         }
     }
 
-    fn accumulate(&self, keys: &Keys<T>, queries: &Range<usize>, dq: Option<&Block<T>>) {
+    fn accumulate(
+        &self,
+        keys: &Keys<T>,
+        queries: &Range<usize>,
+        dq: Option<&Block<T>>,
+        upcoming: &Upcoming,
+    ) {
         let setting = &self.pass.setting;
         let (simd, multiplier, channels) =
             (setting.simd, setting.multiplier, setting.sizes.channels);
@@ -355,10 +409,11 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
             let (sizes, slopes) =
                 ([band.len(), channels, reach(band.end - 1)], self.slopes.from(band.start, 0));
             dq.iter().for_each(|dq| {
-                multiplier.multiply(
+                multiplier.multiply_fetching(
                     sizes,
                     (factor, &slopes, &keys.k),
                     (T::ONE, &dq.from(band.start, 0)),
+                    upcoming,
                 )
             });
         }
@@ -370,10 +425,11 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     tile.from(first, band.start).transposed(),
                     multiplier.unpacked(&from.from(first, 0)),
                 );
-                multiplier.multiply(
+                multiplier.multiply_fetching(
                     [band.len(), channels, rows - first],
                     (*factor, &tile, &from),
                     (T::ONE, &to.from(band.start, 0)),
+                    upcoming,
                 );
             }
         }

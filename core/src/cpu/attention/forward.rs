@@ -7,7 +7,7 @@ use super::{Heads, Setting, decode};
 use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::elementwise::combine;
-use crate::cpu::gemm::Multiply;
+use crate::cpu::gemm::{Multiply, Upcoming};
 use crate::cpu::matrix::steps;
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Real, Span};
@@ -65,10 +65,16 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
             // Under the causal mask the last block is the longest, and so goes first.
             let start = (blocks - 1 - index % blocks) * QUERIES;
             let sample = index / blocks / heads;
+            let (head, group) = (index / blocks % heads, setting.group());
+            let [k, v] = [&setting.k, &setting.v].map(|own| {
+                own.start_of(sample, head / group, 1).filter(|_| (head + 1) % group == 0)
+            });
+            let next = [out.start_of(sample, head, 0), k, v, setting.q.start_of(sample, head, 1)];
             let task = Task {
+                upcoming: if start == 0 { Upcoming::new(next) } else { Upcoming::default() },
                 setting: &setting.of_sample(sample),
                 sample,
-                head: index / blocks % heads,
+                head,
                 queries: start..queries.min(start + QUERIES),
                 q: Block::new(q, pitch),
                 weighted: Block::new(weighted, pitch),
@@ -93,6 +99,8 @@ const SCORE_PITCH: usize = KEYS + 16;
 /// Rows count from the task's first query.
 struct Task<'a, T> {
     setting: &'a Setting,
+    /// Its results, and the next task's inputs.
+    upcoming: Upcoming,
     sample: usize,
     head: usize,
     queries: Range<usize>,
@@ -151,10 +159,11 @@ impl<T: Real + Multiply> Task<'_, T> {
                     }
                 }
                 if let Some(panels) = &panels {
-                    multiplier.multiply(
+                    multiplier.multiply_fetching(
                         [band.len(), channels, reach],
                         (T::ONE, &self.scores, panels),
                         (T::ONE, &self.weighted.from(band.start, 0)),
+                        &self.upcoming,
                     );
                 }
             });
@@ -183,10 +192,11 @@ impl<T: Real + Multiply> Task<'_, T> {
             }
             let scores = |row: usize| self.scores.row(row - band.start, reach);
             match &panels {
-                Some(panels) => multiplier.multiply(
+                Some(panels) => multiplier.multiply_fetching(
                     [band.len(), reach, channels],
                     (factor, &self.q.from(band.start, 0), panels),
                     (T::ZERO, &self.scores),
+                    &self.upcoming,
                 ),
                 None => {
                     let k = Block::of(&k, self.k_panels);

@@ -32,6 +32,9 @@ impl Kernels for Cpu {
     }
 }
 
+/// A longer head has enough arithmetic for each row that waiting for memory matters little.
+const FETCHED_ROWS: usize = 256;
+
 /// An operand of (batch, length, heads, channels).
 #[derive(Clone)]
 struct Heads {
@@ -66,6 +69,15 @@ impl Heads {
             self.first.moved(self.address + sample * self.steps[0] + head * self.steps[1])
         };
         whole.block(positions, 0..whole.cols)
+    }
+
+    /// The first positions of the head that lies `distance` heads further on, in this or a later sample.
+    /// A head's rows lie too far apart for the processor to fetch them in time by itself.
+    fn start_of(&self, sample: usize, head: usize, distance: usize) -> Option<Matrix> {
+        let (sample, head) =
+            (sample + (head + distance) / self.counts[1], (head + distance) % self.counts[1]);
+        (sample < self.counts[0])
+            .then(|| self.block(sample, head, 0..self.first.rows.min(FETCHED_ROWS)))
     }
 }
 

@@ -15,19 +15,30 @@ const TINY_WEIGHTS: usize = 8 << 10;
 /// A shorter dot product would spend its time on adding up its lanes.
 pub const SKINNY_DEPTH: usize = 16;
 
-/// The bytes of a row of `a` in one block of the depth, where `a` is packed, and beside a narrow `b`.
+/// The bytes of a row of `a` in one block of the depth: where each task packs `a`, as a rule, and beside
+/// a narrow `b`. A tile loads and stores its sums once for each block, so deep blocks are quicker.
 const PACKED_DEPTH_BYTES: usize = 1024;
+const DEPTH_BYTES: usize = 3072;
 const NARROW_DEPTH_BYTES: usize = 4096;
+/// The fewer rows share a block of `b`, the more of the time goes into fetching and packing it.
+const FEW_ROWS: usize = 96;
+const MANY_ROWS: usize = 160;
 /// Few rows read `b` where it lies, and only so many of its rows can stream at once.
 const STREAMED_DEPTH: usize = 16;
 /// The least multiplications of a part of their depth, and the most sums of all parts together.
 const STREAMED_PART: usize = 192 << 10;
 const STREAMED_SUMS: usize = 4 << 20;
 
-/// From so many columns on, packing `a` pays.
-const WIDE_COLS: usize = 384;
+/// Narrower groups of columns would take the rows of `a` from the last-level cache too often.
+const LEAST_GROUP_COLS: usize = 32;
+/// From so many columns on, several tasks need the same rows of `a`, so it pays to pack them only once.
+const SHARED_COLS: usize = 384;
+/// `b` is packed again for each slab of a shared `a`, so a slab should hold so many rows.
+const LEAST_SHARED_ROWS: usize = 192;
+/// So many bytes of `a` stay in the last-level cache while all columns of `b` pass.
+pub const CACHED_BYTES: usize = 6 << 20;
 /// A shallower product waits for its stores, which are quickest along the rows.
-const WIDE_DEPTH: usize = 48;
+const TURNED_DEPTH: usize = 48;
 /// The most panels that the rows of a turned product fill.
 const TURNED_PANELS: usize = 4;
 /// A smaller `b` stays in cache, where packing it costs less than lanes that are left empty.
@@ -48,13 +59,15 @@ pub enum Path {
     },
 }
 
-/// The factor whose packed block stays in the second-level cache while the other one passes by.
+/// How the tiles get at `a`.
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub enum Resident {
-    /// A tile then takes less from that cache, and `b` arrives behind the arithmetic.
-    A,
-    /// `a` is then read where it lies.
-    B,
+pub enum Left {
+    /// They read it where it lies. Only pairs of bf16 that are not aligned are copied.
+    InPlace,
+    /// Each task packs the rows that it needs, a few at a time.
+    Private,
+    /// All threads pack it first, and all tasks read that copy.
+    Shared,
 }
 
 /// The order of the sums.
@@ -65,12 +78,14 @@ pub struct Depth {
     /// Parts are summed apart and then added, so that a small but deep product has many tasks.
     pub parts: usize,
     pub block: usize,
-    pub resident: Resident,
+    /// The columns of `b` that are packed together.
+    pub group_cols: usize,
+    pub left: Left,
     /// Whether a block takes rows of `b` that lie far apart. Each then continues the last block's
     /// as one long stream.
     pub is_spaced: bool,
-    /// Whether a task packs one group of columns of `b` after another, and fetches each during the one before.
-    pub takes_groups: bool,
+    /// Whether a large `a` is read only once, along all columns of `b`. The tiles then ask for its rows.
+    pub is_tall: bool,
 }
 
 /// The path of `a b`, which `is_alone` unless it is one of a batch.
@@ -87,7 +102,7 @@ pub fn choose(a: &Matrix, b: &Matrix, is_alone: bool, tiling: impl Fn() -> Tilin
     let tiling = tiling();
     let is_transposed = is_worth_turning(a, b, tiling);
     let [a, b] = if is_transposed { [b.transposed(), a.transposed()] } else { [*a, *b] };
-    Path::Blocked { is_transposed, depth: Depth::new(&a, &b, tiling) }
+    Path::Blocked { is_transposed, depth: Depth::new(&a, &b, is_alone && !is_transposed, tiling) }
 }
 
 #[inline]
@@ -102,16 +117,32 @@ fn is_worth_turning(a: &Matrix, b: &Matrix, tiling: Tiling) -> bool {
     let (rows, cols, len) = (a.rows, b.cols, a.cols);
     let fills_vectors = 4 * rows.next_multiple_of(tiling.lanes) <= 5 * rows;
     let least = if fills_vectors { TURNED_ELEMENTS / 4 } else { TURNED_ELEMENTS };
-    tiling.stacks
+    tiling.lanes > 1
         && b.runs_down()
         && cols.saturating_mul(len) >= least
-        && len >= WIDE_DEPTH
+        && len >= TURNED_DEPTH
         && rows <= TURNED_PANELS * tiling.cols
         && rows.saturating_mul(2 * (cols + len)) < cols.saturating_mul(len)
 }
 
+impl Left {
+    fn new(a: &Matrix, cols: usize, may_share: bool, factors: Factors, is_spaced: bool) -> Self {
+        let is_converted = factors == Factors::Plain && a.dtype() != a.dtype().computed();
+        if !is_converted && !is_spaced && a.has_contiguous_rows() {
+            return Self::InPlace;
+        }
+        let row_bytes = factors.steps(a.cols).saturating_mul(a.dtype().computed().size());
+        let fits = (1..=CACHED_BYTES / LEAST_SHARED_ROWS).contains(&row_bytes);
+        if may_share && fits && cols >= SHARED_COLS && a.rows > TILE_ROWS {
+            Self::Shared
+        } else {
+            Self::Private
+        }
+    }
+}
+
 impl Depth {
-    fn new(a: &Matrix, b: &Matrix, tiling: Tiling) -> Self {
+    fn new(a: &Matrix, b: &Matrix, may_share: bool, tiling: Tiling) -> Self {
         let (rows, cols, len) = (a.rows, b.cols, a.cols);
         let is_spaced = rows <= TILE_ROWS && !b.runs_down();
         // A single band waits for memory, and not for arithmetic.
@@ -131,48 +162,41 @@ impl Depth {
             _ => 1,
         };
         let parts = 1 << parts.ilog2();
-        let is_converted = factors == Factors::Plain && a.dtype() != a.dtype().computed();
-        let most_rows = if a.runs_down() || is_converted { usize::MAX } else { tiling.packed_rows };
-        let is_wide = tiling.stacks
-            && cols >= WIDE_COLS
-            && (TILE_ROWS + 1..most_rows).contains(&rows)
-            && len >= WIDE_DEPTH;
-        let elements = |bytes: usize| bytes / a.dtype().computed().size() * factors.per_step();
-        let longest = match (is_spaced, is_wide || a.runs_down()) {
-            (true, _) => STREAMED_DEPTH,
-            // Where `a` is packed, a shallow block can be larger, which spares packing again.
-            (false, true) => elements(PACKED_DEPTH_BYTES),
+        let left = Left::new(a, cols, may_share && parts == 1, factors, is_spaced);
+        let step_bytes = a.dtype().computed().size();
+        let elements = |bytes: usize| bytes / step_bytes * factors.per_step();
+        let longest = match left {
+            _ if is_spaced => STREAMED_DEPTH,
+            // A shallow block can be wider, which spares packing `a` again.
+            Left::Private => elements(PACKED_DEPTH_BYTES),
             // Memory delivers long pieces of `a` faster, and so narrow a `b` still fits the cache.
-            (false, false) if cols <= 2 * tiling.cols => elements(NARROW_DEPTH_BYTES),
-            (false, false) => elements(tiling.depth_bytes),
+            _ if cols <= 2 * tiling.cols => elements(NARROW_DEPTH_BYTES),
+            // Few rows wait for `b`, whose rows also arrive faster in long pieces.
+            _ if rows < FEW_ROWS && !b.runs_down() => elements(DEPTH_BYTES / 2),
+            _ => elements(DEPTH_BYTES),
         };
         let part_len = len.div_ceil(parts).max(1);
-        Self {
-            len,
-            factors,
-            parts,
-            block: part_len.div_ceil(part_len.div_ceil(longest)).next_multiple_of(8),
-            resident: if is_wide { Resident::A } else { Resident::B },
-            is_spaced,
-            takes_groups: !is_wide && !a.runs_down() && !is_converted && rows >= tiling.packed_rows,
-        }
+        let block = part_len.div_ceil(part_len.div_ceil(longest)).next_multiple_of(8);
+        let is_tall = left == Left::InPlace
+            && rows.saturating_mul(len) >= elements(CACHED_BYTES / 4)
+            && cols.saturating_mul(block) <= elements(tiling.block_bytes);
+        let eighths = match rows < MANY_ROWS {
+            // Each further group would pack `a` again, or read it from memory again.
+            _ if left == Left::Private || is_tall => 8,
+            // A small `b` is in cache anyway, and is quickest to pack into the first-level one.
+            true if cols.saturating_mul(len) <= elements(CACHED_BYTES / 3) => 1,
+            // The group shares the cache with the next one, and with all of a small `a`.
+            true => 3,
+            false => 5,
+        };
+        let fitting = tiling.block_bytes / 8 * eighths / (factors.steps(block) * step_bytes);
+        let group_cols = (fitting.max(LEAST_GROUP_COLS) / tiling.cols).max(1) * tiling.cols;
+        Self { len, factors, parts, block, group_cols, left, is_spaced, is_tall }
     }
 
     /// The steps of a tile through a block.
     pub fn block_steps(&self) -> usize {
         self.factors.steps(self.block)
-    }
-
-    /// How many rows of `a` or columns of `b` a packed block has, to stay in the second-level cache.
-    pub fn fitting(&self, tiling: Tiling, element: usize) -> usize {
-        tiling.block_bytes / (self.block_steps() * element)
-    }
-
-    /// The columns of a resident `b` that are packed together. A deep block gets a panel for each row of
-    /// a band, because each of its first tiles fetches one row of the next band.
-    pub fn group_cols(&self, tiling: Tiling, element: usize) -> usize {
-        let panels = (self.fitting(tiling, element) / tiling.cols).max(1);
-        tiling.cols * if panels + 1 == TILE_ROWS { TILE_ROWS } else { panels }
     }
 
     pub fn part(&self, index: usize) -> Range<usize> {
@@ -187,16 +211,8 @@ mod tests {
     use crate::cpu::simd::Simd;
 
     /// The tiles of AVX2.
-    const TILING: Tiling = Tiling {
-        rows: TILE_ROWS,
-        cols: 16,
-        lanes: 8,
-        stacks: true,
-        request_steps: 4,
-        block_bytes: 256 << 10,
-        depth_bytes: 3072,
-        packed_rows: 224,
-    };
+    const TILING: Tiling =
+        Tiling { rows: TILE_ROWS, cols: 16, lanes: 8, request_steps: 4, block_bytes: 256 << 10 };
 
     /// So many rows through a dense layer, whose weight has a row for each output.
     fn dense(dtype: Dtype, [rows, inputs, outputs]: [usize; 3]) -> Path {
@@ -224,6 +240,22 @@ mod tests {
     fn a_large_weight_stays_where_it_is_for_a_small_batch() {
         assert!(blocked(dense(Dtype::F32, [32, 2048, 2048])).0);
         assert!(!blocked(dense(Dtype::F32, [512, 2048, 2048])).0);
+    }
+
+    #[test]
+    fn a_transposed_left_factor_is_packed_once_if_many_columns_need_it() {
+        let left = |cols: usize, is_alone: bool| {
+            // SAFETY: choosing reads no element.
+            let [dy, x] = [576, cols].map(|cols| unsafe {
+                Matrix::new(Simd::best(), 64, Dtype::F32, [512, cols], [cols, 1])
+            });
+            blocked(choose(&dy.transposed(), &x, is_alone, || TILING)).1.left
+        };
+        assert_eq!(
+            [left(1536, true), left(64, true), left(1536, false)],
+            [Left::Shared, Left::Private, Left::Private]
+        );
+        assert_eq!(blocked(dense(Dtype::F32, [512, 576, 1536])).1.left, Left::InPlace);
     }
 
     #[test]

@@ -4,12 +4,51 @@ use std::ops::Range;
 
 use super::Product;
 use super::tile::Multiply;
-use crate::cpu::activation::{activate, derive};
+use crate::cpu::activation::{activate, cost, derive};
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, map_chunks};
-use crate::cpu::strip::{Stage, Strip};
+use crate::cpu::strip::{STAGE, Stage, Strip};
+use crate::ops::elementwise::Derivative;
 use crate::ops::matmul::Epilogue;
 
-pub fn apply<T: Real>(simd: Simd, epilogue: &Epilogue, values: Span<T>, companion: &Strip) {
+const SHORT_ROW: usize = 128;
+
+/// Short rows go through a costly activation together, which spares calls and ragged vectors.
+pub fn apply<T: Real>(epilogue: &Epilogue, values: &Matrix, companion: &Matrix) {
+    let (simd, cols) = (values.simd, values.cols);
+    let op = match epilogue {
+        Epilogue::None => return,
+        Epilogue::Activate { op, .. } | Epilogue::Derive(Derivative { op, .. }) => *op,
+    };
+    if cost(op) == 1 || cols >= SHORT_ROW || values.rows == 1 {
+        return (0..values.rows).for_each(|row| {
+            apply_to_row::<T>(simd, epilogue, values.row(row).read(&[]), &companion.row(row))
+        });
+    }
+    let stages = [Stage::<T>::new(), Stage::new()];
+    for rows in steps(values.rows, STAGE / cols) {
+        let [values, companion] =
+            [values, companion].map(|whole| whole.block(rows.clone(), 0..cols));
+        let [sums, saved] = stages.each_ref().map(|stage| &stage.span()[..rows.len() * cols]);
+        let as_rows = |span| Matrix::packed(simd, span, rows.len(), cols);
+        as_rows(sums).copy_from::<T>(&values);
+        match epilogue {
+            Epilogue::Derive(derivative) => {
+                as_rows(saved).copy_from::<T>(&companion);
+                derive(simd, derivative, saved, sums, sums);
+            }
+            Epilogue::Activate { preactivation: Some(_), .. } => {
+                companion.copy_from::<T>(&values);
+                activate(simd, op, sums, sums);
+            }
+            _ => activate(simd, op, sums, sums),
+        }
+        values.copy_from::<T>(&as_rows(sums));
+    }
+}
+
+#[inline]
+fn apply_to_row<T: Real>(simd: Simd, epilogue: &Epilogue, values: Span<T>, companion: &Strip) {
     match epilogue {
         Epilogue::None => {}
         Epilogue::Activate { op, preactivation } => {
@@ -52,7 +91,8 @@ impl Product<'_> {
         if let Some(bias) = &self.bias {
             map_chunks(sums, bias.read(stage.span()), sums, T::plus);
         }
-        T::apply(simd, &self.op.epilogue, sums, &self.companion.row(row));
+        let companion = self.companion.block(row..row + 1, 0..sums.len());
+        T::apply(&self.op.epilogue, &Matrix::packed(simd, sums, 1, sums.len()), &companion);
         out.store_from(sums);
     }
 }

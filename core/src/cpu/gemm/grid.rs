@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::choice::{Depth, Resident};
+use super::choice::{CACHED_BYTES, Depth, Left};
 use super::tile::Tiling;
 use crate::cpu::strip::STAGE;
 
@@ -12,6 +12,10 @@ const STREAMED_COLS: usize = 4096;
 const MAX_ROWS: usize = 1032;
 /// Fewer multiplications than this are not worth a task.
 const TASK_PRODUCTS: usize = 96 << 10;
+/// Storing a sum takes as long as this many multiplications.
+const STORE_PRODUCTS: usize = 16;
+/// With fewer in all, a task for each group of columns would cost more than it balances.
+const SHORT_PRODUCTS: usize = 32 << 20;
 /// From so many on a thread, the wait for the last task matters more than packing again.
 const LONG_PRODUCTS: usize = 64 << 20;
 
@@ -39,17 +43,22 @@ impl Grid {
         threads: usize,
     ) -> Self {
         let (bands, panels) = (rows.div_ceil(tiling.rows), cols.div_ceil(tiling.cols));
-        let fitting = depth.fitting(tiling, element);
-        let (tallest, widest) = match depth.resident {
-            Resident::A => (fitting.min(MAX_ROWS), STAGE),
-            Resident::B if depth.is_spaced && depth.parts > 1 => (MAX_ROWS, STREAMED_COLS),
-            Resident::B if depth.takes_groups => (MAX_ROWS, STAGE),
-            Resident::B => (MAX_ROWS, fitting.min(STAGE)),
+        let part_len = depth.len / depth.parts;
+        let outputs = rows * cols.next_multiple_of(tiling.lanes);
+        let products =
+            outputs.saturating_mul(part_len.saturating_add(STORE_PRODUCTS)).saturating_mul(repeats);
+        // A task for each group of columns keeps all threads busy to the end, but reads all of `a`.
+        let is_cached = rows.min(MAX_ROWS).saturating_mul(part_len) <= 2 * CACHED_BYTES / element;
+        let takes_one_group = depth.is_spaced
+            || depth.left == Left::Private
+            || is_cached && products >= SHORT_PRODUCTS;
+        let widest = match depth.is_spaced && depth.parts > 1 {
+            true => STREAMED_COLS,
+            false if takes_one_group => depth.group_cols.min(STAGE),
+            false => STAGE,
         };
         let least_cols = panels.div_ceil((widest / tiling.cols).max(1));
-        let least_rows = bands.div_ceil(tallest.div_ceil(tiling.rows));
-        let products =
-            (rows * cols).saturating_mul(depth.len / depth.parts).saturating_mul(repeats);
+        let least_rows = bands.div_ceil(MAX_ROWS.div_ceil(tiling.rows));
         let threads = threads.min(products / TASK_PRODUCTS).max(1);
 
         if threads == 1 {

@@ -80,3 +80,23 @@ impl Lookahead {
         if self.0.get().step > 0 { &self.0 } else { idle }
     }
 }
+
+/// Blocks that are asked for one after another, each as fast as the tiles can.
+#[derive(Default)]
+pub struct Upcoming([Lookahead; 8]);
+
+impl Upcoming {
+    pub fn new<const N: usize>(blocks: [Option<Matrix>; N]) -> Self {
+        let mut upcoming = Self::default();
+        for (slot, block) in upcoming.0[..N].iter_mut().zip(blocks.iter().flatten()) {
+            *slot = Lookahead::new(block, 1);
+        }
+        upcoming
+    }
+
+    /// The first one that is not through.
+    #[inline]
+    pub fn current(&self) -> &Lookahead {
+        self.0.iter().find(|own| own.0.get().step > 0).unwrap_or(&self.0[0])
+    }
+}

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::factors::Factors;
-use super::lookahead::Lookahead;
+use super::lookahead::{Lookahead, Upcoming};
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use super::worker::even_bands;
 use crate::base::Dtype;
@@ -78,9 +78,20 @@ impl Multiplier {
     /// `c = alpha a b + beta c`, where `c` has padded rows, whose padding may be overwritten.
     pub fn multiply<T: Multiply>(
         &self,
+        sizes: [usize; 3],
+        factors: (T, &Block<T>, &Panels<T>),
+        sums: (T, &Block<T>),
+    ) {
+        self.multiply_fetching(sizes, factors, sums, &Upcoming::default());
+    }
+
+    /// The same, while it asks for memory that the caller will need soon.
+    pub fn multiply_fetching<T: Multiply>(
+        &self,
         [rows, cols, depth]: [usize; 3],
         (alpha, a, b): (T, &Block<T>, &Panels<T>),
         (beta, c): (T, &Block<T>),
+        upcoming: &Upcoming,
     ) {
         if rows == 0 || cols == 0 || depth == 0 {
             return;
@@ -96,10 +107,9 @@ impl Multiplier {
                 && c.holds(rows, cols)
                 && c.strides[1] == 1
         );
-        let next_b = &Lookahead::default();
         for rows in steps(rows, self.tiling.rows) {
+            let next_b = upcoming.current();
             let band = Band {
-                bands: 1,
                 rows: rows.len(),
                 cols,
                 factors: b.factors,
@@ -157,7 +167,6 @@ impl Multiplier {
                 );
                 for rows in even_bands(rows, height) {
                     let band = Band {
-                        bands: 1,
                         rows: rows.len(),
                         cols: cols.len(),
                         factors,

@@ -11,7 +11,6 @@ use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
     Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, prefetch,
 };
-use crate::cpu::strip::Strip;
 use crate::ops::matmul::Epilogue;
 
 pub const TILE_ROWS: usize = 6;
@@ -21,22 +20,12 @@ pub const UNROLL: usize = 4;
 const MAX_TILE_COLS: usize = 64;
 const INTEGER_COLS: usize = 32;
 /// `matrixmultiply` does its own tiling, and gets blocks that are worth its packing.
-const PORTABLE: Tiling = Tiling {
-    rows: 48,
-    cols: 128,
-    lanes: 1,
-    stacks: false,
-    request_steps: UNROLL,
-    block_bytes: 256 << 10,
-    depth_bytes: 2048,
-    packed_rows: usize::MAX,
-};
+const PORTABLE: Tiling =
+    Tiling { rows: 48, cols: 128, lanes: 1, request_steps: UNROLL, block_bytes: 256 << 10 };
 
 /// `c = alpha * a b + beta * c + bias` for at most one tile's rows.
 #[derive(Clone, Copy)]
 pub struct Band<'a, T> {
-    /// So many bands follow one another in a packed `a`, if the tiling stacks.
-    pub bands: usize,
     pub rows: usize,
     pub cols: usize,
     pub factors: Factors,
@@ -73,16 +62,10 @@ pub struct Tiling {
     pub cols: usize,
     /// A narrower panel takes as long as the next multiple of so many columns.
     pub lanes: usize,
-    /// Whether one call takes several bands.
-    pub stacks: bool,
     /// The steps along the depth for each request for memory.
     pub request_steps: usize,
     /// Half of the second-level cache that such a processor has as a rule.
     pub block_bytes: usize,
-    /// The most bytes of a row of `a` in one block of the depth, beside a resident `b`.
-    pub depth_bytes: usize,
-    /// From so many rows on, `a` is better read where it lies.
-    pub packed_rows: usize,
 }
 
 pub trait Multiply: Element {
@@ -97,8 +80,8 @@ pub trait Multiply: Element {
         false
     }
 
-    /// Applies the epilogue to a piece of a row of `c`. Only floats have one.
-    fn apply(_simd: Simd, _epilogue: &Epilogue, _values: Span<Self>, _companion: &Strip) {}
+    /// Applies the epilogue to a block of sums, whose rows fit a stage. Only floats have one.
+    fn apply(_epilogue: &Epilogue, _values: &Matrix, _companion: &Matrix) {}
 }
 
 macro_rules! float_multiply {
@@ -126,8 +109,8 @@ macro_rules! float_multiply {
                 super::row::multiply(a, b, sums)
             }
 
-            fn apply(simd: Simd, epilogue: &Epilogue, values: Span<Self>, companion: &Strip) {
-                super::epilogue::apply(simd, epilogue, values, companion);
+            fn apply(epilogue: &Epilogue, values: &Matrix, companion: &Matrix) {
+                super::epilogue::apply::<Self>(epilogue, values, companion);
             }
         }
     };
@@ -157,13 +140,8 @@ pub const fn tile_vectors<V: Vector>() -> usize {
 
 fn tiling<V: Vector>() -> Tiling {
     let (cols, request_steps) = (panel_cols::<V>(), request_steps::<V>());
-    let tiling =
-        Tiling { rows: TILE_ROWS, cols, lanes: V::LANES, stacks: true, request_steps, ..PORTABLE };
-    if is_wide::<V>() {
-        Tiling { block_bytes: 512 << 10, packed_rows: 128, ..tiling }
-    } else {
-        Tiling { depth_bytes: 3072, packed_rows: 224, ..tiling }
-    }
+    let block_bytes = if is_wide::<V>() { 512 << 10 } else { PORTABLE.block_bytes };
+    Tiling { rows: TILE_ROWS, cols, lanes: V::LANES, request_steps, block_bytes }
 }
 
 pub fn panel_cols<V: Vector>() -> usize {
@@ -218,25 +196,15 @@ unsafe fn multiply_band<V: Vector, S: Step>(band: &Band<V::Lane>) {
 unsafe fn multiply_rows<V: Vector, S: Step, const ROWS: usize>(band: &Band<V::Lane>) {
     let width = panel_cols::<V>();
     let mut edge = [MaybeUninit::<V::Lane>::uninit(); TILE_ROWS * MAX_TILE_COLS];
-    let (mut a, mut first_c, mut panel, mut bands) = (band.a, band.c, 0, band.bands);
-    while bands > 0 {
+    let (a, idle) = (band.a, &Cell::new(Cursor::along(band.a, 0)));
+    for panel in 0..band.cols.div_ceil(width) {
         let col = panel * width;
         let cols = width.min(band.cols - col);
-        // Each of the first tiles asks for one row of the next band, unless `a` is packed.
-        let next_row = a.wrapping_add((ROWS + panel.min(ROWS - 1)) * band.a_row_stride);
-        let is_free = is_wide::<V>()
-            || band.a_step != 1
-            || panel >= ROWS
-            || panel + 1 == band.cols.div_ceil(width);
-        let idle = &Cell::new(match is_wide::<V>() {
-            true => Cursor::along(a, 0),
-            false => Cursor::along(next_row, UNROLL * size_of::<V::Lane>()),
-        });
-        let upcoming = if is_free { band.next_b.or(idle) } else { idle };
+        let upcoming = band.next_b.or(idle);
         // SAFETY: the panel's columns exist in `b`, `bias` and `c`. A tile that ends within a vector
         // works on `edge` instead of `c`.
         unsafe {
-            let c = first_c.from(0, col);
+            let c = band.c.from(0, col);
             let ragged = !cols.is_multiple_of(V::LANES);
             let out =
                 if ragged { Dense { first: edge.as_mut_ptr().cast(), pitch: width } } else { c };
@@ -260,11 +228,6 @@ unsafe fn multiply_rows<V: Vector, S: Step, const ROWS: usize>(band: &Band<V::La
             if ragged {
                 copy_rows::<V>(out, c, [ROWS, cols], false);
             }
-        }
-        panel += 1;
-        if col + cols == band.cols {
-            (a, first_c) = (a.wrapping_add(TILE_ROWS * band.depth), first_c.from(TILE_ROWS, 0));
-            (panel, bands) = (0, bands - 1);
         }
     }
 }
@@ -350,6 +313,7 @@ impl<T: Real> Tile<'_, T> {
             for _ in 0..STEPS / request_steps::<V>() {
                 upcoming.request();
             }
+            // Narrow tiles are slowed by asking for `a`, which the processor then fetches well enough itself.
             if STEPS > 1 && a_step == 1 && is_wide::<V>() {
                 let starts_line = (along * size_of::<T>()).is_multiple_of(64);
                 for row in rows.iter().filter(|_| starts_line) {

@@ -4,22 +4,19 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::Product;
-use super::choice::{Depth, Resident};
+use super::choice::Depth;
 use super::grid::share;
+use super::left::PackedLeft;
 use super::lookahead::Lookahead;
 use super::pack::pack;
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Span, prefetch_bytes};
+use crate::cpu::simd::Span;
 use crate::cpu::strip::Stage;
 use crate::ops::matmul::Epilogue;
 
 /// The rows of `a` that are packed at once: whole cache lines of a column-major `a`, in whole bands.
 pub const GROUP_ROWS: usize = 48;
-/// The panels that are packed at once beside a resident `a`: two cache lines of a row-major `b`.
-pub const STREAMED_PANELS: usize = 2;
-/// Beside a resident `a`, so many columns go through the epilogue together.
-const FINISHED_COLS: usize = 128;
 /// The rows and columns of `c` that are turned back together, in the first-level cache.
 const TURNED_ROWS: usize = 16;
 const TURNED_COLS: usize = 384;
@@ -53,8 +50,12 @@ impl<T: Multiply> Destination<'_, T> {
 pub struct Worker<'a, T> {
     pub tiling: Tiling,
     pub depth: Depth,
-    /// The most columns of a resident `b` that are packed together.
+    /// The most columns of `b` that are packed together.
     pub group_cols: usize,
+    /// The task's rows of `a`, if they have been packed.
+    pub packed_a: Option<PackedLeft<'a, T>>,
+    /// The right factor of the task that this thread will probably take next.
+    pub next_b: Option<Matrix>,
     pub b_panels: Span<'a, T>,
     pub a_panels: Span<'a, T>,
     pub staging: Span<'a, T>,
@@ -90,17 +91,13 @@ impl<T: Multiply> Worker<'_, T> {
             if matches!(op.epilogue, Epilogue::None) {
                 return;
             }
-            let [c, companion] = [c, companion].map(|whole| whole.block(0..c.rows, cols.clone()));
-            let lines = op.companion().and(companion.lines()).filter(|_| !companion.runs_down());
-            for row in rows {
-                if let Some([first, _, bytes, pitch]) = lines {
-                    prefetch_bytes(
-                        first.wrapping_add((row + TILE_ROWS).wrapping_mul(pitch)),
-                        bytes,
-                    );
-                }
-                T::apply(c.simd, &op.epilogue, c.row(row).read(&[]), &companion.row(row));
+            let next = companion.block(rows.end..c.rows.min(rows.end + TILE_ROWS), cols.clone());
+            if op.companion().is_some() && next.has_contiguous_rows() {
+                (0..next.rows).for_each(|row| next.row(row).prefetch());
             }
+            let [c, companion] =
+                [c, companion].map(|whole| whole.block(rows.clone(), cols.clone()));
+            T::apply(&op.epilogue, &c, &companion);
         });
     }
 
@@ -145,16 +142,19 @@ impl<T: Multiply> Worker<'_, T> {
             rest.block(0..rest.rows.min(self.depth.block), 0..rest.cols)
         };
         for index in 0..blocks {
-            let (last, next_b) = (index + 1 == blocks, of_block(index + 1, b));
+            let last = index + 1 == blocks;
+            let next_b = match self.next_b.filter(|_| last) {
+                Some(next_b) => of_block(0, &next_b),
+                None => of_block(index + 1, b),
+            };
             let (a, b) = (of_block(index, &a.transposed()).transposed(), of_block(index, b));
             let band = Band {
                 next_b: &Lookahead::default(),
-                bands: 1,
                 rows: 0,
                 cols: b.cols,
                 factors: self.depth.factors,
                 depth: self.depth.factors.steps(a.cols),
-                a: std::ptr::null(),
+                a: self.packed_a.map_or(std::ptr::null(), |own| own.bands(index).as_ptr().cast()),
                 a_row_stride: 1,
                 a_step: self.tiling.rows,
                 b: self.b_panels.as_ptr().cast(),
@@ -169,10 +169,7 @@ impl<T: Multiply> Worker<'_, T> {
                 c: to.out,
             };
             let done: Done = if last { done } else { &|_, _| {} };
-            match self.depth.resident {
-                Resident::A => self.stream_b(&a, &b, &next_b, &band, done),
-                Resident::B => self.by_groups(&a, &b, &next_b, &band, done),
-            }
+            self.by_groups(&a, &b, &next_b, &band, done);
         }
     }
 
@@ -183,7 +180,10 @@ impl<T: Multiply> Worker<'_, T> {
         for index in 0..count {
             let (cols, next) = match index + 1 < count {
                 true => (group(index), b.block(0..b.rows, group(index + 1))),
-                false => (group(index), next_b.block(0..next_b.rows, group(0))),
+                false => (
+                    group(index),
+                    next_b.block(0..next_b.rows, 0..next_b.cols.min(self.group_cols)),
+                ),
             };
             let (own, template) =
                 (b.block(0..b.rows, cols.clone()), template.for_cols(cols.clone()));
@@ -203,64 +203,35 @@ impl<T: Multiply> Worker<'_, T> {
             return done(0..a.rows, 0..b.cols);
         }
         let (panels, b_panel_stride) = self.panels_of_b(b, a.rows);
-        // A band's first tiles are busy fetching the next band.
-        let busy = if self.tiling.request_steps < super::tile::UNROLL { 0 } else { TILE_ROWS };
-        let free_panels = b.cols.div_ceil(self.tiling.cols).saturating_sub(busy).max(1);
-        let tiles = a.rows.div_ceil(self.tiling.rows) * free_panels;
-        // Few rows have too little work to hide the fetch behind.
-        let next_b = if a.rows >= GROUP_ROWS {
-            &Lookahead::new(next_b, tiles * (template.depth / self.tiling.request_steps))
+        let band_requests =
+            b.cols.div_ceil(self.tiling.cols) * (template.depth / self.tiling.request_steps);
+        // Fetched any sooner, the next block would be pushed out of the cache again by the rows of `a`.
+        let late_rows = self.tiling.block_bytes / (template.depth.max(1) * size_of::<T>());
+        let late_rows = late_rows.min(if self.depth.is_tall { a.rows / 16 } else { a.rows });
+        // A single band has too little work to hide the fetch behind.
+        let requests = if a.rows > TILE_ROWS {
+            late_rows.div_ceil(self.tiling.rows) * band_requests
         } else {
-            template.next_b
+            0
         };
-        let template =
-            Band { next_b, b: panels.first, b_panel_stride, b_step: panels.pitch, ..*template };
-        self.for_bands(a, &mut |rows, first, a_row_stride, a_step| {
+        let next_b = &Lookahead::new(next_b, requests);
+        let template = Band { b: panels.first, b_panel_stride, b_step: panels.pitch, ..*template };
+        self.for_bands(a, template.a, &mut |rows, first, a_row_stride, a_step| {
             let c = template.c.from(rows.start, 0);
-            let band = Band { rows: rows.len(), a: first, a_row_stride, a_step, c, ..template };
+            let next_a = &match self.depth.is_tall {
+                true => Lookahead::new(
+                    &a.block(rows.end..a.rows.min(rows.end + TILE_ROWS), 0..a.cols),
+                    band_requests,
+                ),
+                false => Lookahead::default(),
+            };
+            let next_b = if rows.end + late_rows > a.rows { next_b } else { next_a };
+            let band =
+                Band { rows: rows.len(), a: first, a_row_stride, a_step, c, next_b, ..template };
             // SAFETY: the band is these rows of `a` and of the destination, and all of the panels.
             unsafe { T::multiply(a.simd, &band) };
             done(rows, 0..b.cols);
         });
-    }
-
-    /// Packs `a`, and runs each panel of `b` down it while the next ones are fetched.
-    fn stream_b(&self, a: &Matrix, b: &Matrix, next_b: &Matrix, template: &Band<T>, done: Done) {
-        let (Tiling { rows: height, cols: width, .. }, depth) = (self.tiling, template.depth);
-        let factors = self.depth.factors;
-        factors.pack(&a.transposed(), height, self.staging, self.a_panels);
-        let (together, whole_rows) = (STREAMED_PANELS * width, a.rows / height * height);
-        let mut finished = 0;
-        for group in steps(b.cols, together) {
-            factors.pack(&b.block(0..b.rows, group.clone()), width, self.staging, self.b_panels);
-            let next = match group.end < b.cols {
-                true => b.block(0..b.rows, group.end..b.cols.min(group.end + together)),
-                false => next_b.block(0..next_b.rows, 0..b.cols.min(together)),
-            };
-            let next_b = &Lookahead::new(
-                &next,
-                STREAMED_PANELS * a.rows.div_ceil(height) * (depth / self.tiling.request_steps),
-            );
-            for cols in steps(group.len(), width) {
-                let template = template.for_cols(group.start + cols.start..group.start + cols.end);
-                for rows in [0..whole_rows, whole_rows..a.rows] {
-                    let band = Band {
-                        next_b,
-                        bands: rows.len().div_ceil(height),
-                        rows: rows.len().min(height),
-                        a: self.a_panels[rows.start * depth..].as_ptr().cast(),
-                        b: template.b.wrapping_add(cols.start * depth),
-                        c: template.c.from(rows.start, 0),
-                        ..template
-                    };
-                    // SAFETY: the bands are these rows of the packed `a` and of the destination.
-                    unsafe { T::multiply(a.simd, &band) };
-                }
-            }
-            if group.end - finished >= FINISHED_COLS || group.end == b.cols {
-                done(0..a.rows, std::mem::replace(&mut finished, group.end)..group.end);
-            }
-        }
     }
 
     /// The panels and the distance between them. `b` serves as it is if packing would not pay.
@@ -282,9 +253,20 @@ impl<T: Multiply> Worker<'_, T> {
         }
     }
 
-    /// Gives each band's rows, first element, row stride and step.
-    fn for_bands(&self, a: &Matrix, visit: &mut dyn FnMut(Range<usize>, *const T, usize, usize)) {
+    /// Gives each band's rows, first element, row stride and step. `packed` is null, or the packed bands.
+    fn for_bands(
+        &self,
+        a: &Matrix,
+        packed: *const T,
+        visit: &mut dyn FnMut(Range<usize>, *const T, usize, usize),
+    ) {
         let (height, factors) = (self.tiling.rows, self.depth.factors);
+        if !packed.is_null() {
+            let depth = factors.steps(a.cols);
+            return steps(a.rows, height).for_each(|rows| {
+                visit(rows.clone(), packed.wrapping_add(rows.start * depth), 1, height)
+            });
+        }
         let together = if factors.in_place::<T>(a).is_some() { a.rows } else { GROUP_ROWS };
         for group in steps(a.rows, together) {
             let block = a.block(group.clone(), 0..a.cols);

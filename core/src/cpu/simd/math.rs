@@ -30,6 +30,17 @@ fn horner<V: Vector>(x: V, coefficients: &[f64]) -> V {
     sum
 }
 
+/// [`horner`] in `x^2`, over pairs of terms, which halves the chain of a long polynomial.
+#[inline(always)]
+fn horner_in_pairs<V: Vector>(x: V, coefficients: &[f64]) -> V {
+    let ((first, pairs), square) = (coefficients.split_at(2 - coefficients.len() % 2), x * x);
+    let mut sum = horner(x, first);
+    for pair in pairs.as_chunks::<2>().0 {
+        sum = sum.mul_add(square, horner(x, pair));
+    }
+    sum
+}
+
 /// The significand's bits in the word that also holds the exponent.
 const fn word_bits<V: Vector>() -> u32 {
     if V::Lane::IS_F32 { 23 } else { 20 }
@@ -210,7 +221,7 @@ fn erfc_of_magnitude<V: Vector>(x: V) -> (V, V) {
         let a = x.abs().capped(V::of(28.0));
         let gaussian = exp_of_negative(-(a * a));
         let inverse = V::of(1.0) / (a + V::of(2.0));
-        let scaled = horner((a - V::of(2.0)) * inverse, V::Lane::POLYNOMIALS.scaled_erfc);
+        let scaled = horner_in_pairs((a - V::of(2.0)) * inverse, V::Lane::POLYNOMIALS.scaled_erfc);
         (gaussian * (scaled * inverse), gaussian)
     })
 }

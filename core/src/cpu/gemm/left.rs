@@ -1,0 +1,57 @@
+//! A left factor that all threads pack together, and that all tasks then read.
+
+use std::ops::Range;
+
+use super::choice::Depth;
+use super::tile::Multiply;
+use super::worker::GROUP_ROWS;
+use crate::cpu::matrix::Matrix;
+use crate::cpu::simd::Span;
+
+/// The blocks of the depth follow one another, and each holds the bands of all rows.
+#[derive(Clone, Copy)]
+pub struct PackedLeft<'a, T> {
+    span: Span<'a, T>,
+    depth: Depth,
+    /// In whole bands.
+    rows: usize,
+    first_row: usize,
+}
+
+impl<'a, T: Multiply> PackedLeft<'a, T> {
+    pub fn len(a: &Matrix, depth: &Depth) -> usize {
+        a.rows.next_multiple_of(T::tiling(a.simd).rows) * depth.factors.steps(depth.len)
+    }
+
+    pub fn new(span: Span<'a, T>, a: &Matrix, depth: Depth) -> Self {
+        Self { span, depth, rows: a.rows.next_multiple_of(T::tiling(a.simd).rows), first_row: 0 }
+    }
+
+    /// The number of pieces, which different threads may pack.
+    pub fn pieces(a: &Matrix, depth: &Depth) -> usize {
+        a.rows.div_ceil(GROUP_ROWS) * depth.len.div_ceil(depth.block)
+    }
+
+    pub fn pack_piece(&self, a: &Matrix, piece: usize, staging: Span<T>) {
+        let blocks = self.depth.len.div_ceil(self.depth.block);
+        let (row, block) = (piece / blocks * GROUP_ROWS, piece % blocks);
+        let source = a.block(row..a.rows.min(row + GROUP_ROWS), self.terms(block)).transposed();
+        let height = T::tiling(a.simd).rows;
+        self.depth.factors.pack(&source, height, staging, self.starting_at(row).bands(block));
+    }
+
+    /// The rows from this one on, which starts a band.
+    pub fn starting_at(&self, first_row: usize) -> Self {
+        Self { first_row, ..*self }
+    }
+
+    /// The bands of one block of the depth.
+    pub fn bands(&self, block: usize) -> Span<'a, T> {
+        let steps = self.depth.factors.steps(self.terms(block).len());
+        &self.span[block * self.depth.block_steps() * self.rows + self.first_row * steps..]
+    }
+
+    fn terms(&self, block: usize) -> Range<usize> {
+        block * self.depth.block..self.depth.len.min((block + 1) * self.depth.block)
+    }
+}

@@ -3,7 +3,8 @@
 use smallvec::SmallVec;
 
 /// One for each number of decimals that [`read_short`] can meet.
-const POWERS_OF_TEN: [f64; 11] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10];
+const POWERS_OF_TEN: [u32; 9] =
+    [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
 /// No number is longer, not even the largest without an exponent.
 const MAX_BYTES: usize = 1024;
 
@@ -35,8 +36,11 @@ impl Mark {
 /// cell ends there.
 #[inline(always)]
 pub fn read_plain(text: &[u8], mark: u8) -> Option<(f64, usize)> {
-    let long = || if mark == b'.' { read_with_point(text) } else { read_respelled(text, mark) };
-    read_short(text, mark).or_else(long)
+    match read_short(text, mark) {
+        None if mark == b'.' => read_with_point(text),
+        None => read_respelled(text, mark),
+        short => short,
+    }
 }
 
 #[inline(always)]
@@ -57,35 +61,40 @@ fn read_respelled(text: &[u8], mark: u8) -> Option<(f64, usize)> {
     read_with_point(&copy)
 }
 
-/// A few digits without an exponent, as spreadsheets write them. For those, this is 1.6 times as fast
-/// as `fast_float2`. Both operands of the division are exact, so it rounds correctly (Clinger 1990).
+/// Up to seven digits and eight decimals without an exponent, as spreadsheets write them. Both operands
+/// of the division are exact, so it rounds correctly (Clinger 1990).
 #[inline(always)]
 fn read_short(text: &[u8], mark: u8) -> Option<(f64, usize)> {
-    let is_negative = text.first() == Some(&b'-');
-    let unsigned = &text[usize::from(is_negative)..];
-    let short = &unsigned[..unsigned.len().min(POWERS_OF_TEN.len())];
-    let (mut len, mut mantissa, mut decimals) = (0, 0, 0);
-    let whole = take_digits(short, &mut len, &mut mantissa);
-    if short.get(len) == Some(&mark) {
-        len += 1;
-        decimals = take_digits(short, &mut len, &mut mantissa);
+    let text: &[u8; 32] = text.first_chunk()?;
+    let sign = usize::from(text[0] == b'-');
+    let (whole, digits) = leading_digits(&text[sign..])?;
+    let (mut len, mut fraction, mut decimals) = (sign + digits, 0, 0);
+    if text[len] == mark {
+        (fraction, decimals) = leading_digits(&text[len + 1..])?;
+        len += 1 + decimals;
     }
-    if whole == 0 || len == POWERS_OF_TEN.len() || matches!(short.get(len), Some(b'e' | b'E')) {
+    if !(1..8).contains(&digits) || matches!(text[len], b'0'..=b'9' | b'e' | b'E') {
         return None;
     }
-    let size = mantissa as f64 / POWERS_OF_TEN[decimals];
-    let value = f64::from_bits(size.to_bits() | u64::from(is_negative) << 63);
-    Some((value, usize::from(is_negative) + len))
+    let scale = POWERS_OF_TEN[decimals];
+    let size =
+        (i64::from(whole) * i64::from(scale) + i64::from(fraction)) as f64 / f64::from(scale);
+    Some((f64::from_bits(size.to_bits() | (sign as u64) << 63), len))
 }
 
+/// The value of up to eight digits, and their number. It has no branch that depends on that number, whose
+/// mispredictions take most of the time of `fast_float2` on short cells.
 #[inline(always)]
-fn take_digits(text: &[u8], at: &mut usize, value: &mut i64) -> usize {
-    let start = *at;
-    while let Some(&digit @ b'0'..=b'9') = text.get(*at) {
-        *value = *value * 10 + i64::from(digit - b'0');
-        *at += 1;
-    }
-    *at - start
+fn leading_digits(text: &[u8]) -> Option<(u32, usize)> {
+    const EACH_BYTE: u64 = u64::MAX / 255;
+    let bytes = u64::from_le_bytes(*text.first_chunk()?) ^ (EACH_BYTE * u64::from(b'0'));
+    let above_nine = (bytes.wrapping_add(EACH_BYTE * (128 - 10)) | bytes) & (EACH_BYTE * 128);
+    let count = above_nine.trailing_zeros() / 8;
+    // Neighbours are joined three times: into pairs, into fours, and into all eight.
+    let ones = bytes.unbounded_shl(64 - 8 * count);
+    let pairs = (ones * 10 + (ones >> 8)) & 0x00FF_00FF_00FF_00FF;
+    let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_FFFF_0000_FFFF;
+    Some(((fours as u32) * 10_000 + (fours >> 32) as u32, count as usize))
 }
 
 /// What a cell means with a decimal point, and with a decimal comma.

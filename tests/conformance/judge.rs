@@ -30,6 +30,10 @@ pub fn expect_reals_close(
     for (index, (&found, expected)) in found.iter().zip(expected).enumerate() {
         let Estimate { value, error } = *expected;
         let slack = if value.is_finite() { error * roundoff } else { 0.0 };
+        assert!(
+            slack.is_finite(),
+            "{what}[{index}] has no bound on its error, so any value would pass"
+        );
         // Rounding is monotonic, so it keeps a result between the rounded ends of its interval.
         let is_close = (dtype.round(value - slack)..=dtype.round(value + slack)).contains(&found);
         assert!(

@@ -58,10 +58,6 @@ impl<'a> Weight<'a> {
     }
 }
 
-fn is_cpu() -> bool {
-    device_name().to_bytes() == b"cpu"
-}
-
 fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len() as f64;
     (values.map(|value| value * value).sum::<f64>() / count).sqrt()
@@ -82,6 +78,27 @@ fn the_error_is_that_of_rounding_to_the_formats_grid() {
                 expect_close("the values", &weight.values(dtype, layouts[2]), &exacts(&found));
             }
         }
+    }
+}
+
+/// The plain grid has the block's peak at its negative end. On normal values, fitting the scale to its
+/// codes takes 1.4% off its error, and trying other grids too takes off 5%.
+#[test]
+fn the_search_for_a_scale_beats_the_plain_grid() {
+    let device = Device::open();
+    for (format, block, bits) in [0, 1, 3].map(|index| FORMATS[index]) {
+        let normal = |_| device.random_reals(12, -0.5, 0.5).iter().sum();
+        let values: Vec<f64> = (0..300 * block).map(normal).collect();
+        let x = device.reals(F32, &[300, block], Packed, &values);
+        let half = 2f64.powi(bits - 1);
+        let on_plain_grid = values.chunks(block).flat_map(|own| {
+            let step = own.iter().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap() / -half;
+            own.iter().map(move |value| (value / step).round().min(half - 1.0) * step)
+        });
+        let searched = Weight::of(&device, format, &x).values(F32, Packed).reals();
+        let [found, plain] = [searched, on_plain_grid.collect()]
+            .map(|own| root_mean_square(own.iter().zip(&values).map(|(a, b)| a - b)));
+        assert!(found < 0.97 * plain, "format {format} has the error {found}, against {plain}");
     }
 }
 

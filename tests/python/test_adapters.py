@@ -90,6 +90,33 @@ def test_a_new_adapter_changes_nothing_and_trains_alone_with_the_new_head(device
     assert losses[-1] < losses[0]
 
 
+def test_dropout_acts_on_the_adapters_input_in_training_only(device):
+    model, x = px.Model(device=device), np.ones((250, 4))
+    model.dense(model.input([4]), 4, name="layer")
+    model.add_lora(["layer"], rank=4, alpha=4, dropout=0.2)
+    for name, value in [("weight", 1), ("bias", 0)]:
+        model.parameters(f"layer.{name}")[:] = value
+    for factor in "AB":
+        model.parameters(f"layer.lora_{factor}.weight")[:] = np.eye(4)
+    np.testing.assert_array_equal(model.predict(x), 5)
+    found, counts = np.unique(model.forward(x), return_counts=True)
+    assert found.tolist() == [4, 4 + 1 / 0.8] and 150 < counts[0] < 250
+
+
+def test_the_loss_of_a_large_head_includes_its_adapter(rng):
+    """Without the adapter, a frozen head of this size is taken in chunks on the CPU."""
+    rows, classes, model = 320, 27000, px.Model(device=px.Device("cpu"))
+    model.dense(model.input([2]), classes, name="head")
+    model.add_lora(["head"], rank=1, alpha=1)
+    model.parameters("head.lora_B.weight")[:] = rng.normal(0, 3, (classes, 1))
+    names = ["weight", "bias", "lora_A.weight", "lora_B.weight"]
+    weight, bias, a, b = (model.read_parameter(f"head.{name}") for name in names)
+    x, targets = rng.normal(size=(rows, 2)), np.array([7] + [-100] * (rows - 1))
+    logits = (weight + b @ a) @ x[0] + bias
+    expected = np.log(np.exp(logits).sum()) - logits[7]
+    assert model.loss_and_gradient("cross_entropy", x, targets) == pytest.approx(expected, 1e-5)
+
+
 def test_the_gradient_is_that_of_finite_differences(device, rng):
     model, x, y = (
         adapted(device, rng, dtype="f64"),

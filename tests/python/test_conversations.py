@@ -152,6 +152,14 @@ def test_a_changed_model_is_never_served_from_the_cache(llama, state, device):
     assert expect_fresh(other, state, prompt).reused_token_count == 0
 
 
+def test_a_cache_that_two_models_have_appended_to_is_not_reused(llama, state, device):
+    prompt, other = tokens(6, 0), llama.clone()
+    other.train_step(px.Optimizer(device=device), "cross_entropy", [prompt], [prompt])
+    for model in (llama, other):
+        model.generate(prompt, 1, state=state, append=True, **PLAIN)
+    assert expect_fresh(other, state, prompt).reused_token_count == 0
+
+
 def test_a_full_context_loses_nothing(llama, device):
     state, prompt = px.State(10, device=device), tokens(7, 0)
     reply = llama.generate(prompt, 99, state=state, **PLAIN)

@@ -161,6 +161,12 @@ def test_weights_load_by_name_and_metadata_is_kept(classifier, device, tmp_path)
         model.get_metadata("unit")
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 4, 5, 2)])
+def test_an_array_of_many_axes_may_be_in_fortran_order(device, rng, tmp_path, shape):
+    np.save(tmp_path / "array.npy", array := np.asfortranarray(rng.normal(size=shape)))
+    assert_array_equal(px.ops.tensor_load(tmp_path / "array.npy", device=device).numpy(), array)
+
+
 def test_a_mapped_file_trains(classifier, quadrants, device, tmp_path):
     np.save(tmp_path / "points.npy", quadrants[0])
     points, whole = px.ops.tensor_map(tmp_path / "points.npy", device=device), classifier.clone()

@@ -110,6 +110,19 @@ def test_batch_norm_gets_no_last_batch_of_one_row(device, rows, batch_size, size
     np.testing.assert_array_equal(*(model.parameters().numpy() for model in models))
 
 
+def test_batch_norm_gets_no_single_row_after_resuming_with_another_batch_size(device):
+    model, optimizer, data, sizes = normed(device), px.Optimizer(device=device), table(1, 15), []
+
+    def read(batch):
+        sizes.append(len(batch.rows))
+        return data[0][batch.rows], data[1][batch.rows]
+
+    fit_callback(model, optimizer, data, read, **stopping_after(1))
+    sizes.clear()
+    fit_callback(model, optimizer, data, read, batch_size=3)
+    assert sizes == [3, 2, 2]
+
+
 def test_batches_of_one_row_are_refused_with_the_cause(device):
     with pytest.raises(ShapeError, match="batch norm needs at least 2 values"):
         fit_tensors(normed(device), px.Optimizer(device=device), table(1), batch_size=1)

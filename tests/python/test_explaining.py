@@ -387,6 +387,44 @@ def test_each_token_of_a_reply_is_explained_by_those_before_it(device, data, met
         model.explain_reply([tokens, tokens], 3)
 
 
+@pytest.mark.parametrize(("activation", "slope"), [("tanh", 1), ("silu", 0.5)])
+def test_an_activation_at_zero_passes_on_the_terms_that_cancel(device, activation, slope):
+    model = px.Model(device=device, dtype="f64")
+    model.dense(model.input([2]), 1, activation=activation, name="layer")
+    model.parameters("layer.weight")[:], model.parameters("layer.bias")[:] = [[2, -3]], 0
+    found = model.explain([[3.0, 2.0]], method="attn_lrp", output_seed=[[1.0]]).relevance
+    np.testing.assert_allclose(found, [[6 * slope, -6 * slope]], 1e-5)
+
+
+def test_negative_padding_takes_its_share_under_z_plus(device):
+    model = px.Model(device=device, dtype="f64")
+    model.dense(
+        model.pad(model.activation(model.input([2]), "relu"), [0, 1], value=-1), 1, name="l"
+    )
+    model.parameters("l.weight")[:], model.parameters("l.bias")[:] = [[2, -1, -4]], 0
+    options = {"method": "epsilon", "rules": {None: {"rule": "z_plus"}}, "output_seed": [[1.0]]}
+    # The terms are 6, -1 and 4, and the positive ones share their sum.
+    np.testing.assert_allclose(model.explain([[3.0, 1.0]], **options).relevance, [[5.4, 0]], 1e-5)
+
+
+def test_cp_lrp_holds_the_weights_of_a_spelled_out_attention(device, rng):
+    model = px.Model(device=device, dtype="f64")
+    model.matmul(model.softmax(model.input([3, 3])), model.input([3, 3]))
+    scores, values, seed = rng.normal(size=(3, 1, 3, 3))
+    maps = model.explain((scores, values), method="cp_lrp", output_seed=seed).maps
+    weights = np.exp(scores[0]) / np.exp(scores[0]).sum(1, keepdims=True)
+    np.testing.assert_allclose(maps, [0 * scores, values * (weights.T @ seed)], 1e-4)
+
+
+def test_a_layer_keeps_all_positions_if_one_of_its_readers_mixes_them(device, rng):
+    model, x = px.Model(device=device, dtype="f64"), rng.normal(size=(1, 4, 3))
+    hidden = model.dense(model.sequences(3), 3, name="first")
+    model.dense(2 * hidden + hidden[:, ::-1], 1, name="head")
+    slopes = model.read_parameter("head.weight") @ model.read_parameter("first.weight")
+    found = model.explain(x, method="gradient", position=3).relevance
+    np.testing.assert_allclose(found[0], [[1], [0], [0], [2]] * slopes, 1e-12)
+
+
 @pytest.mark.parametrize("method", [*METHODS, "most_faithful"])
 def test_an_empty_batch_and_a_half_type(device, images, method):
     model, _ = cnn(device, "bf16")

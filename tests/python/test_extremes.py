@@ -134,3 +134,13 @@ def test_a_few_rows_times_a_very_wide_matrix_are_exact(rng, rows):
         c = full(np.nan, rows, 70_001)
         px.Blas(device=px.Device("cpu", threads=threads)).gemm(1, a, b, 0, c)
         assert_array_equal(c, a @ b)
+
+
+def test_each_slab_of_a_tall_product_keeps_its_own_preactivations(rng):
+    """The CPU packs an `x` that is stored by columns in slabs of at most 6 MiB."""
+    x, weight = (rng.integers(-4, 5, (400, own), np.int8).astype("f").T for own in (4000, 384))
+    out, preactivation = full(np.nan, 2, 4000, 384)
+    options = {"activation": "relu", "out": out, "preactivation": preactivation}
+    ops.linear(x, weight, **options, device=px.Device("cpu"))
+    assert_array_equal(preactivation, x @ weight.T)
+    assert_array_equal(out, np.maximum(preactivation, 0))

@@ -70,9 +70,9 @@ def line(device):
     model.name_node(model.input([1]) * model.custom_parameter([1], 0, 0), "product")
     optimizer = px.Optimizer("sgd", device=device, learning_rate=0.2, momentum=0)
 
-    def fit(best=0.5, **options):
+    def fit(best=0.5, loss="mse", **options):
         return model.fit(
-            optimizer, "mse", [[1.0]], [[1.0]], validation=([[1.0]], [[best]]), **options
+            optimizer, loss, [[1.0]], [[1.0]], validation=([[1.0]], [[best]]), **options
         )
 
     return model, fit
@@ -99,6 +99,14 @@ def test_patience_goes_on_from_the_latest_weights_unless_the_data_differ(device)
     assert line(device)[1](epochs=9, patience=1, min_improvement=1).best_epoch == 1
     with pytest.raises(errors.ArgumentError, match="no validation data"):
         model.fit(px.Optimizer(device=device), "mse", [[1.0]], [[1.0]], patience=1)
+
+
+def test_patience_starts_afresh_under_another_loss(device):
+    """The absolute error never gets as low as the best squared one."""
+    model, fit = line(device)
+    fit(epochs=4, patience=3)
+    assert fit(loss="l1", epochs=1, patience=3).best_epoch == 5
+    assert model.read_parameter()[0] == pytest.approx(1 - 0.8**3 + 0.2)
 
 
 @pytest.mark.parametrize("name", ["bert", "resnet"])

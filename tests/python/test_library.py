@@ -81,6 +81,48 @@ def test_a_custom_op_through_c_raises_its_own_exception():
     check(lib.px_op_unregister(*key))
 
 
+def test_recomputing_never_repeats_a_custom_op():
+    calls, key = [], (b"test.counted", lib.PX_DEVICE_CPU, lib.PX_DTYPE_F64)
+
+    def forward(_user, own):
+        calls.append("forward")
+        return lib.px_unary(own.device, lib.PX_UNARY_NEG, own.inputs, own.outputs)
+
+    def backward(_user, own):
+        calls.append("backward")
+        return lib.px_unary(own.device, lib.PX_UNARY_NEG, own.output_gradients, own.input_gradients)
+
+    fields = {"struct_size": ffi.sizeof("px_op_definition"), "input_count": 1, "output_count": 1}
+    fields |= {own.__name__: callback("px_op_callback", own) for own in (forward, backward)}
+    check(lib.px_op_register(*key, ffi.new("px_op_definition *", fields)))
+    model = px.Model(device=px.Device("cpu"), dtype="f64")
+    x = model.input([4])
+    for _ in range(9):
+        x = model.custom("test.counted", [model.dense(model.dense(x, 4, activation="tanh"), 4)])
+    model.set_recompute(True)
+    model.loss_and_gradient("mse", np.ones((64, 4)), np.ones((64, 4)))
+    check(lib.px_op_unregister(*key))
+    assert calls == 9 * ["forward"] + 9 * ["backward"]
+
+
+def test_a_custom_op_gets_contiguous_rows_where_products_would_pad_them():
+    pitches, key = [], (b"test.packed", lib.PX_DEVICE_CPU, lib.PX_DTYPE_F32)
+
+    def forward(_user, own):
+        for tensor in (own.inputs, own.outputs):
+            pitches.append(tensor.strides[0] if tensor.flags & lib.PX_TENSOR_STRIDED else 1024)
+        return lib.px_unary(own.device, lib.PX_UNARY_NEG, own.inputs, own.outputs)
+
+    fields = {"struct_size": ffi.sizeof("px_op_definition"), "input_count": 1, "output_count": 1}
+    fields["forward"] = callback("px_op_callback", forward)
+    check(lib.px_op_register(*key, ffi.new("px_op_definition *", fields)))
+    model = px.Model(device=px.Device("cpu"))
+    model.dense(model.custom("test.packed", [model.dense(model.input([2]), 1024)]), 2)
+    model.predict(np.ones((16, 2)))
+    check(lib.px_op_unregister(*key))
+    assert pitches == [1024, 1024]
+
+
 def test_a_shape_callback_is_told_each_inputs_dtype():
     seen, key = [], (b"test.pick", lib.PX_DEVICE_CPU, lib.PX_DTYPE_F64)
 

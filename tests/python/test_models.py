@@ -168,6 +168,14 @@ def test_minimizing(device):
     assert_allclose(point, [1, 1], atol=1e-6)
 
 
+def test_the_strong_wolfe_search_does_not_stop_far_up_the_other_side(device):
+    """The first trial is -0.49, which is lower, but nearly as steep."""
+    optimizer = px.Optimizer("lbfgs", device=device, line_search="strong_wolfe")
+    point = px.Tensor(np.array([0.51]), device=device)
+    optimizer.minimize(lambda x: (x @ x, 2 * x), point, max_iterations=1)
+    assert abs(point.numpy()[0]) <= 0.9 * 0.51
+
+
 def test_a_failed_piece_spoils_the_state_until_it_is_reset():
     device = px.Device("cpu")
     model, state = px.Model(device=device), px.State(device=device, max_length=0)

@@ -56,6 +56,20 @@ def test_integers_come_out_as_integers(model):
     assert value_of(large + 1, X, np.array([2**60, -5])).tolist() == [2**60 + 1, -4]
 
 
+def test_a_product_with_zeros_has_the_gradient_of_the_other_factors(model):
+    model.reduce(model.input([3]), "prod", 1)
+    x = np.array([[2.0, 3, 5], [2, 0, 5], [0, 3, 0]])
+    gradient = px.Tensor.zeros(x.shape, "f64", device=model.device)
+    model.backward(np.ones_like(model.forward(x)), gradient)
+    np.testing.assert_array_equal(gradient.numpy(), [[15, 10, 6], [0, 10, 0], [0, 0, 0]])
+
+
+def test_an_integer_is_compared_with_a_float_without_rounding(device):
+    model, integers = px.Model(device=device), 2**24 + np.arange(-1, 2, dtype=np.int32)
+    is_greater = model.typed_input([3], "i32") > model.typed_input([3])
+    assert value_of(is_greater, integers, np.full(3, 2.0**24)).tolist() == [False, False, True]
+
+
 def test_a_node_still_serves_as_its_number(model):
     x = model.input([2])
     assert (int(x), {0: "found"}[x], x == px.types.Node(0), copy.deepcopy(x)) == (

@@ -170,6 +170,17 @@ def test_the_last_layer_is_fine_tuned_under_the_files_names(device, quadrants, r
     assert labels.dtype == np.int64 and (labels == y).mean() > 0.9
 
 
+def test_a_batch_norm_keeps_the_share_of_its_mean_that_the_momentum_names(device, rng):
+    body, ones = (
+        "y = BatchNormalization<momentum = 0.75>(x, gain, shift, mean, var)",
+        np.ones(4, "f"),
+    )
+    arrays = dict.fromkeys(["gain", "shift", "mean", "var"], ones)
+    model = load(parse(f"model (float[n, 4] x) => (float[n, 4] y) {{ {body} }}", **arrays), device)
+    model.forward(x := rng.normal(size=(5, 4)))
+    np.testing.assert_allclose(model.read_parameter("mean"), 0.75 + 0.25 * x.mean(0), 1e-5)
+
+
 @pytest.mark.parametrize("exporter", ["older", "newer"])
 def test_a_renamed_weight_answers_to_its_modules_name(exporter, device, rng, tmp_path):
     file, x = on_sequences("y = MatMul(x, val_9)", val_9=(4, 3)), sequences(rng, 2, 3)

@@ -116,6 +116,33 @@ def test_a_fit_weighs_its_batches_by_the_targets_that_count(device, rng):
     np.testing.assert_allclose(values(model), values(whole), 0, 1e-12)
 
 
+def test_an_accumulated_sum_that_overflows_is_no_step(device):
+    optimizer = px.Optimizer("adam", device=device, accumulation_steps=2)
+    weights, gradient = px.Tensor.zeros([1], "f64", device=device), np.array([1e308])
+    optimizer.step(gradient, weights)
+    with pytest.raises(DataError, match="not finite"):
+        optimizer.step(gradient, weights)
+        device.synchronize()
+    for _ in range(2):
+        optimizer.step(np.ones(1), weights)
+    # Only Adam's first step is as long as its rate.
+    assert (optimizer.summarize().steps, weights.numpy()[0]) == (1, pytest.approx(-0.001))
+
+
+def test_what_was_accumulated_before_a_freeze_is_not_applied_after_the_thaw(device, rng):
+    model, x, y = two_layers(device, dtype="f64"), rng.normal(size=(4, 2)), rng.normal(size=(4, 3))
+    optimizer = px.Optimizer("sgd", device=device, momentum=0, accumulation_steps=2)
+    for is_frozen in (False, True, True):
+        model.freeze("first", frozen=is_frozen)
+        model.train_step(optimizer, "mse", x, y)
+    model.freeze("first", frozen=False)
+    model.loss_and_gradient("mse", x, y)
+    # It takes part in one of this update's two batches.
+    expected = values(model, "first.weight") - 0.01 * model.gradient("first.weight").numpy() / 2
+    model.train_step(optimizer, "mse", x, y)
+    np.testing.assert_allclose(values(model, "first.weight"), expected, 0, 1e-12)
+
+
 @pytest.mark.parametrize("method", ["adam", "lbfgs"])
 @pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
 def test_a_refused_step_leaves_the_running_statistics(device, rng, method, loss):

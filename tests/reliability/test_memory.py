@@ -270,7 +270,7 @@ def text_file(_):
 
 IN_OUR_HANDS = {
     "patience": fit("adam", rows=2, hidden=MANY, epochs=2, patience=1),
-    "recomputation": fit("adam", recompute_activations=True),
+    "recomputation": fit("adam", recompute=True),
     "adam": fit("adam"),
     "lbfgs": fit("lbfgs", rows=2, hidden=MANY),
     "f16": fit("adamw", "f16", rows=2, hidden=MANY),

@@ -324,13 +324,13 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                 sizes,
                 (factor, &q, &keys.k_transposed),
                 (T::ZERO, &weights),
-                upcoming,
+                upcoming.current(),
             );
             multiplier.multiply_fetching(
                 sizes,
                 (T::ONE, &dy, &keys.v_transposed),
                 (T::ZERO, &slopes),
-                upcoming,
+                upcoming.current(),
             );
             for row in band {
                 let (query, len) = (queries.start + row, keys.range.len());
@@ -413,7 +413,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     sizes,
                     (factor, &slopes, &keys.k),
                     (T::ONE, &dq.from(band.start, 0)),
-                    upcoming,
+                    upcoming.current(),
                 )
             });
         }
@@ -429,7 +429,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     [band.len(), channels, rows - first],
                     (*factor, &tile, &from),
                     (T::ONE, &to.from(band.start, 0)),
-                    upcoming,
+                    upcoming.current(),
                 );
             }
         }

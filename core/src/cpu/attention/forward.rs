@@ -163,7 +163,7 @@ impl<T: Real + Multiply> Task<'_, T> {
                         [band.len(), channels, reach],
                         (T::ONE, &self.scores, panels),
                         (T::ONE, &self.weighted.from(band.start, 0)),
-                        &self.upcoming,
+                        self.upcoming.current(),
                     );
                 }
             });
@@ -196,7 +196,7 @@ impl<T: Real + Multiply> Task<'_, T> {
                     [band.len(), reach, channels],
                     (factor, &self.q.from(band.start, 0), panels),
                     (T::ZERO, &self.scores),
-                    &self.upcoming,
+                    self.upcoming.current(),
                 ),
                 None => {
                     let k = Block::of(&k, self.k_panels);

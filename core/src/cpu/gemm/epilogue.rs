@@ -48,7 +48,7 @@ pub fn apply<T: Real>(epilogue: &Epilogue, values: &Matrix, companion: &Matrix) 
 }
 
 #[inline]
-fn apply_to_row<T: Real>(simd: Simd, epilogue: &Epilogue, values: Span<T>, companion: &Strip) {
+pub fn apply_to_row<T: Real>(simd: Simd, epilogue: &Epilogue, values: Span<T>, companion: &Strip) {
     match epilogue {
         Epilogue::None => {}
         Epilogue::Activate { op, preactivation } => {
@@ -91,8 +91,7 @@ impl Product<'_> {
         if let Some(bias) = &self.bias {
             map_chunks(sums, bias.read(stage.span()), sums, T::plus);
         }
-        let companion = self.companion.block(row..row + 1, 0..sums.len());
-        T::apply(&self.op.epilogue, &Matrix::packed(simd, sums, 1, sums.len()), &companion);
+        T::apply_to_row(simd, &self.op.epilogue, sums, &self.companion.row(row));
         out.store_from(sums);
     }
 }

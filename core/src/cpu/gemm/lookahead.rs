@@ -83,20 +83,27 @@ impl Lookahead {
 
 /// Blocks that are asked for one after another, each as fast as the tiles can.
 #[derive(Default)]
-pub struct Upcoming([Lookahead; 8]);
+pub struct Upcoming {
+    blocks: [Lookahead; 8],
+    current: Cell<usize>,
+}
 
 impl Upcoming {
     pub fn new<const N: usize>(blocks: [Option<Matrix>; N]) -> Self {
         let mut upcoming = Self::default();
-        for (slot, block) in upcoming.0[..N].iter_mut().zip(blocks.iter().flatten()) {
+        for (slot, block) in upcoming.blocks[..N].iter_mut().zip(blocks.iter().flatten()) {
             *slot = Lookahead::new(block, 1);
         }
         upcoming
     }
 
-    /// The first one that is not through.
+    /// What the next band asks for. It moves on once a block is through.
     #[inline]
     pub fn current(&self) -> &Lookahead {
-        self.0.iter().find(|own| own.0.get().step > 0).unwrap_or(&self.0[0])
+        let index = self.current.get();
+        if index + 1 < self.blocks.len() && self.blocks[index].0.get().step == 0 {
+            self.current.set(index + 1);
+        }
+        &self.blocks[self.current.get()]
     }
 }

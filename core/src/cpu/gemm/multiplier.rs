@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::factors::Factors;
-use super::lookahead::{Lookahead, Upcoming};
+use super::lookahead::Lookahead;
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use super::worker::even_bands;
 use crate::base::Dtype;
@@ -82,7 +82,7 @@ impl Multiplier {
         factors: (T, &Block<T>, &Panels<T>),
         sums: (T, &Block<T>),
     ) {
-        self.multiply_fetching(sizes, factors, sums, &Upcoming::default());
+        self.multiply_fetching(sizes, factors, sums, &Lookahead::default());
     }
 
     /// The same, while it asks for memory that the caller will need soon.
@@ -91,7 +91,7 @@ impl Multiplier {
         [rows, cols, depth]: [usize; 3],
         (alpha, a, b): (T, &Block<T>, &Panels<T>),
         (beta, c): (T, &Block<T>),
-        upcoming: &Upcoming,
+        next_b: &Lookahead,
     ) {
         if rows == 0 || cols == 0 || depth == 0 {
             return;
@@ -108,7 +108,6 @@ impl Multiplier {
                 && c.strides[1] == 1
         );
         for rows in steps(rows, self.tiling.rows) {
-            let next_b = upcoming.current();
             let band = Band {
                 rows: rows.len(),
                 cols,

@@ -11,6 +11,7 @@ use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
     Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, prefetch,
 };
+use crate::cpu::strip::Strip;
 use crate::ops::matmul::Epilogue;
 
 pub const TILE_ROWS: usize = 6;
@@ -82,6 +83,8 @@ pub trait Multiply: Element {
 
     /// Applies the epilogue to a block of sums, whose rows fit a stage. Only floats have one.
     fn apply(_epilogue: &Epilogue, _values: &Matrix, _companion: &Matrix) {}
+
+    fn apply_to_row(_simd: Simd, _epilogue: &Epilogue, _values: Span<Self>, _companion: &Strip) {}
 }
 
 macro_rules! float_multiply {
@@ -111,6 +114,15 @@ macro_rules! float_multiply {
 
             fn apply(epilogue: &Epilogue, values: &Matrix, companion: &Matrix) {
                 super::epilogue::apply::<Self>(epilogue, values, companion);
+            }
+
+            fn apply_to_row(
+                simd: Simd,
+                epilogue: &Epilogue,
+                values: Span<Self>,
+                companion: &Strip,
+            ) {
+                super::epilogue::apply_to_row(simd, epilogue, values, companion);
             }
         }
     };
@@ -196,10 +208,16 @@ unsafe fn multiply_band<V: Vector, S: Step>(band: &Band<V::Lane>) {
 unsafe fn multiply_rows<V: Vector, S: Step, const ROWS: usize>(band: &Band<V::Lane>) {
     let width = panel_cols::<V>();
     let mut edge = [MaybeUninit::<V::Lane>::uninit(); TILE_ROWS * MAX_TILE_COLS];
-    let (a, idle) = (band.a, &Cell::new(Cursor::along(band.a, 0)));
+    let a = band.a;
     for panel in 0..band.cols.div_ceil(width) {
         let col = panel * width;
         let cols = width.min(band.cols - col);
+        // With nothing else to fetch, each of the first narrow tiles asks for one row of the next band.
+        let next_row = a.wrapping_add((ROWS + panel.min(ROWS - 1)) * band.a_row_stride);
+        let idle = &Cell::new(match is_wide::<V>() {
+            true => Cursor::along(a, 0),
+            false => Cursor::along(next_row, UNROLL * size_of::<V::Lane>()),
+        });
         let upcoming = band.next_b.or(idle);
         // SAFETY: the panel's columns exist in `b`, `bias` and `c`. A tile that ends within a vector
         // works on `edge` instead of `c`.
@@ -313,7 +331,7 @@ impl<T: Real> Tile<'_, T> {
             for _ in 0..STEPS / request_steps::<V>() {
                 upcoming.request();
             }
-            // Narrow tiles are slowed by asking for `a`, which the processor then fetches well enough itself.
+            // A narrow tile would be slowed by so many requests.
             if STEPS > 1 && a_step == 1 && is_wide::<V>() {
                 let starts_line = (along * size_of::<T>()).is_multiple_of(64);
                 for row in rows.iter().filter(|_| starts_line) {

@@ -10,7 +10,7 @@ export CARGO_TARGET_DIR=$PWD/target/cross
 # The host's side needs no speed here, and wgpu takes minutes to optimize.
 vulkan() {
     local test=(cargo test --features metal --config profile.dev.debug=false)
-    cargo clippy --features metal --lib --test metal -- -D warnings
+    cargo clippy --workspace --features metal --lib --test metal -- -D warnings
     "${test[@]}" --test metal
     local losing=$CARGO_TARGET_DIR/losing
     mkdir -p "$losing"

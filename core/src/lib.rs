@@ -1,7 +1,7 @@
 //! The lower half of Pulsatrix: tensors, the ops and their kernels, devices, and the readers of files.
 //! It is built for speed. Each module imports only from those declared above it.
 
-// Only the crate above sees these types, so they have no methods for convention's sake.
+// This crate has no outside users, so an `is_empty` beside each `len` would be dead code.
 #![allow(clippy::len_without_is_empty)]
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]

@@ -242,8 +242,8 @@ def replacing(prepare):
             (OUT / name).parent.mkdir(exist_ok=True)
             (OUT / name).write_text(text)
         # As in a download cache.
-        (OUT / "config.json").rename("shared")
-        (OUT / "config.json").symlink_to("../shared")
+        (OUT / "config.json").rename("blob")
+        (OUT / "config.json").symlink_to("../blob")
         return save
 
     restore()

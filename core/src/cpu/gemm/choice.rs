@@ -15,10 +15,12 @@ const TINY_WEIGHTS: usize = 8 << 10;
 /// A shorter dot product would spend its time on adding up its lanes.
 pub const SKINNY_DEPTH: usize = 16;
 
-/// The bytes of a row of `a` in one block of the depth: where each task packs `a`, as a rule, and beside
-/// a narrow `b`. A tile loads and stores its sums once for each block, so deep blocks are quicker.
-const PACKED_DEPTH_BYTES: usize = 1024;
+/// The usual bytes of a row of `a` in one block of the depth. A tile loads and stores its sums once for
+/// each block, so deep blocks are quicker.
 const DEPTH_BYTES: usize = 3072;
+/// The same size if each task packs its own rows of `a`.
+const PACKED_DEPTH_BYTES: usize = 1024;
+/// The same size if `b` has at most two panels of columns.
 const NARROW_DEPTH_BYTES: usize = 4096;
 /// The fewer rows share a block of `b`, the more of the time goes into fetching and packing it.
 const FEW_ROWS: usize = 96;
@@ -31,11 +33,11 @@ const STREAMED_SUMS: usize = 4 << 20;
 
 /// Narrower groups of columns would take the rows of `a` from the last-level cache too often.
 const LEAST_GROUP_COLS: usize = 32;
-/// From so many columns on, several tasks need the same rows of `a`, so it pays to pack them only once.
+/// With at least this many columns, several tasks need the same rows of `a`, which are then packed once.
 const SHARED_COLS: usize = 384;
-/// `b` is packed again for each slab of a shared `a`, so a slab should hold so many rows.
+/// `b` is packed again for each slab of a shared `a`, so a slab must hold at least this many rows.
 const LEAST_SHARED_ROWS: usize = 192;
-/// So many bytes of `a` stay in the last-level cache while all columns of `b` pass.
+/// The bytes of `a` that are expected to stay in the last-level cache during a product.
 pub const CACHED_BYTES: usize = 6 << 20;
 /// A shallower product waits for its stores, which are quickest along the rows.
 const TURNED_DEPTH: usize = 48;

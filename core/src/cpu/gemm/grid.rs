@@ -14,7 +14,7 @@ const MAX_ROWS: usize = 1032;
 const TASK_PRODUCTS: usize = 96 << 10;
 /// Storing a sum takes as long as this many multiplications.
 const STORE_PRODUCTS: usize = 16;
-/// With fewer in all, a task for each group of columns would cost more than it balances.
+/// A product with fewer multiplications gets fewer, wider tasks, because each task has a fixed cost.
 const SHORT_PRODUCTS: usize = 32 << 20;
 /// From so many on a thread, the wait for the last task matters more than packing again.
 const LONG_PRODUCTS: usize = 64 << 20;

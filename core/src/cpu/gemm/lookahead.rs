@@ -81,7 +81,7 @@ impl Lookahead {
     }
 }
 
-/// Blocks that are asked for one after another, each as fast as the tiles can.
+/// A queue of blocks that the tiles prefetch, one after another.
 #[derive(Default)]
 pub struct Upcoming {
     blocks: [Lookahead; 8],
@@ -97,7 +97,7 @@ impl Upcoming {
         upcoming
     }
 
-    /// What the next band asks for. It moves on once a block is through.
+    /// The block that the next band prefetches. The queue moves on once a block has been fetched.
     #[inline]
     pub fn current(&self) -> &Lookahead {
         let index = self.current.get();

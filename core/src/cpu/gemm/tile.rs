@@ -331,7 +331,7 @@ impl<T: Real> Tile<'_, T> {
             for _ in 0..STEPS / request_steps::<V>() {
                 upcoming.request();
             }
-            // A narrow tile would be slowed by so many requests.
+            // Only AVX-512 prefetches every row of `a` here. With AVX2 that made products slower.
             if STEPS > 1 && a_step == 1 && is_wide::<V>() {
                 let starts_line = (along * size_of::<T>()).is_multiple_of(64);
                 for row in rows.iter().filter(|_| starts_line) {

@@ -3,6 +3,8 @@
 
 OUT ?= ../../target/emulator
 NAMES := cuda nvrtc cublasLt nccl amdhip64 hiprtc hipblas
+# These names are tried first, so without them a real installation would take the emulator's place.
+VERSIONED := cuda.so.1 nvrtc.so.12 cublasLt.so.12 cudnn_graph.so.9
 SOURCES := $(filter-out other_rocm.cpp,$(wildcard *.cpp))
 FLAGS := -std=c++17 -O1 -g1 -fPIC -Wall -Wextra -Werror $(if $(SANITIZE),-fsanitize=address --param=asan-stack=0)
 
@@ -15,7 +17,7 @@ $(OUT)/libemulator.so: $(SOURCES:%.cpp=$(OUT)/%.o) shim.h ptx.h
 	cd $(OUT)/rocblas/library && touch TensileLibrary_lazy_gfx942.dat TensileLibrary_lazy_gfx1100.dat
 	cp shim.h ptx.h threads.h $(OUT)
 	$(foreach name,$(NAMES),ln -sf libemulator.so $(OUT)/lib$(name).so;)
-	ln -sf libemulator.so $(OUT)/libcudnn_graph.so.9
+	$(foreach name,$(VERSIONED),ln -sf libemulator.so $(OUT)/lib$(name);)
 	$(CXX) $(FLAGS) -shared -Wl,-soname,libemulator.so -Wl,-z,nodelete $(filter %.o,$^) -o $@
 
 $(OUT)/%.o: %.cpp machine.h threads.h Makefile

@@ -113,3 +113,16 @@ def test_the_package_finds_nvidias_wheels(cuda, tmp_path):
         return subprocess.check_output(command, env=settings, text=True).strip()
 
     assert (opens(), opens(tmp_path)) == ("cpu", "cuda:0")
+
+
+@pytest.mark.parametrize("name", ["libcuda.so.1", "libnvrtc.so.12", "libcublasLt.so.12"])
+def test_a_stub_of_the_toolkit_does_not_hide_the_real_library(cuda, tmp_path, name):
+    """The toolkit's folder `stubs` has libraries that only serve for linking, without a version."""
+    folder = os.environ["LD_LIBRARY_PATH"]
+    link = ["cc", "-shared", "-xc", os.devnull, f"-L{folder}", "-Wl,--no-as-needed", "-o"]
+    subprocess.run([*link, (tmp_path / name).with_suffix("")], check=True)
+    # The emulator itself would win merely because it has been loaded as the driver.
+    subprocess.run([*link, tmp_path / name, "-lemulator"], check=True)
+    settings = os.environ | {"LD_LIBRARY_PATH": f"{tmp_path}:{folder}"}
+    program = "import pulsatrix as px; px.Device('cuda:0')"
+    subprocess.run([sys.executable, "-c", program], env=settings, check=True)

@@ -77,9 +77,9 @@ impl Cuda {
     fn get() -> Result<&'static Self> {
         static DRIVER: OnceCell<Cuda> = OnceCell::new();
         DRIVER.get_or_try_init(|| {
-            let library = open(&["libcuda.so", "libcuda.so.1"].map(String::from));
-            let library =
-                library.ok_or_else(|| error!(Unavailable, "libcuda.so was not found: {ADVICE}"))?;
+            // The name without a version may be the toolkit's stub, which is only for linking.
+            let library = open(&["libcuda.so.1", "libcuda.so"].map(String::from))
+                .ok_or_else(|| error!(Unavailable, "libcuda.so.1 was not found: {ADVICE}"))?;
             let cuda = Self::load(library)?;
             call!(cuda.cuInit(0))
                 .map_err(|error| error.with_kind(ErrorKind::Unavailable).advising(ADVICE))?;
@@ -129,32 +129,28 @@ pub fn driver() -> Result<&'static dyn Driver> {
     Ok(Cuda::get()?)
 }
 
-/// Opens a library of the toolkit: under its name without a version, or else the newest that the
-/// driver supports. One that is too new comes last, so that the error can name it.
+/// Opens a library of the toolkit in the newest version that the driver supports. The name without a
+/// version comes after those, because it may be a stub or belong to another toolkit. A version that
+/// is too new is still opened in the end, so that the error can name it.
 pub fn open_toolkit_library(stem: &str, advice: &str) -> Result<&'static Library> {
     let supported =
         driver().and_then(|driver| driver.versions()).map(|(version, _)| version / 1000);
-    let versions = if supported.is_ok_and(|major| major == 12) { [12, 13] } else { [13, 12] };
-    let versioned = versions.map(|major| format!("lib{stem}.so.{major}"));
-    open(&[format!("lib{stem}.so")].into_iter().chain(versioned).collect::<Vec<_>>())
+    let is_for_12 = supported.is_ok_and(|major| major == 12);
+    let suffixes = if is_for_12 { [".12", "", ".13"] } else { [".13", ".12", ""] };
+    open(&suffixes.map(|suffix| format!("lib{stem}.so{suffix}")))
         .ok_or_else(|| error!(Unavailable, "lib{stem}.so was not found: {advice}"))
 }
 
 /// What a newer major version of the toolkit builds does not load. Compiling alone needs no driver.
 pub fn require_driver_for(library: &str, major: u32) -> Result {
-    let order = "The name without a version is tried first.";
-    ensure!(
-        major >= 12,
-        Unavailable,
-        "{library} is for CUDA {major}: install {library} 12 or 13. {order}"
-    );
+    ensure!(major >= 12, Unavailable, "{library} is for CUDA {major}: install {library} 12 or 13");
     let Ok((version, _)) = driver().and_then(|driver| driver.versions()) else { return Ok(()) };
     let supported = version / 1000;
     ensure!(
         major <= supported,
         Unavailable,
         "{library} is for CUDA {major}, but the driver is for CUDA {supported}: install a \
-         newer driver, or {library} {supported}. {order}"
+         newer driver, or {library} {supported}"
     );
     Ok(())
 }

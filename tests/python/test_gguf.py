@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 from folders import change
-from gguf_files import HEADS, QUANTIZED, TYPES, WIDTH, tensors, write
+from gguf_files import HEADS, QUANTIZED, TYPES, VOCABULARY, WIDTH, tensors, write
 
 import pulsatrix as px
 from pulsatrix import errors
@@ -38,6 +38,38 @@ def test_every_type_has_exactly_the_packages_values_and_is_written_back(
         np.testing.assert_array_equal(
             written[name].data, data if is_kept else gguf.dequantize(data, stored)
         )
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_products_with_any_blocks_are_those_with_the_packages_values(device, rng, tmp_path, kind):
+    """Random blocks have negative scales and other fields that our quantizer never writes."""
+    entries = tensors(rng, kind)
+    floats = {name: (gguf.dequantize(*entry), TYPES.F32) for name, entry in entries.items()}
+    model = px.Model.load_pretrained(write(tmp_path / "blocks.gguf", entries), device=device)
+    twin = px.Model.load_pretrained(write(tmp_path / "floats.gguf", floats))
+    # Each length takes another kernel on the CPU or on a GPU.
+    for length in (1, 5, 40):
+        ids = rng.integers(VOCABULARY, size=(1, length))
+        found, expected = np.array(model.predict(ids)), np.array(twin.predict(ids))
+        # The CPU rounds the inputs of each product to 8 bits.
+        assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_the_package_reads_the_blocks_that_we_quantize(rng, tmp_path, kind):
+    entries, name = tensors(rng, "F32"), "blk.0.ffn_gate.weight"
+    path = write(tmp_path / "in.gguf", entries)
+    model = px.Model.load_pretrained(path, quantization=kind.lower())
+    model.save_gguf(tmp_path / "out.gguf")
+    (written,) = (own for own in gguf.GGUFReader(tmp_path / "out.gguf").tensors if own.name == name)
+    values, exact = gguf.dequantize(written.data, TYPES[kind]), entries[name][0]
+    assert written.tensor_type == TYPES[kind]
+    np.testing.assert_array_equal(
+        values, model.read_parameter("model.layers.0.mlp.gate_proj.weight")
+    )
+    # A group of normal values spans less than five deviations, which its codes divide into steps.
+    step = 5 * exact.std() / 2 ** int(kind[1])
+    assert (values - exact).std() < step / np.sqrt(12)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-options", "mistral", "qwen2", "qwen3"])

@@ -1,4 +1,5 @@
-"""A Llama with the shapes of SmolLM2-135M and random weights, so that nothing is downloaded."""
+"""A Llama with random weights, so that nothing is downloaded. By default it has the shapes of
+SmolLM2-135M."""
 
 import json
 from collections.abc import Iterator
@@ -18,29 +19,41 @@ CONTEXT, ROPE_THETA, EPS = 8192, 100_000.0, 1e-5
 SIZES = gguf_files.Sizes(
     VOCABULARY, WIDTH, INNER, BLOCKS, HEADS, KEY_HEADS, CONTEXT, ROPE_THETA, EPS
 )
-CONFIG = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": VOCABULARY,
-    "hidden_size": WIDTH,
-    "intermediate_size": INNER,
-    "num_hidden_layers": BLOCKS,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KEY_HEADS,
-    "max_position_embeddings": CONTEXT,
-    "rope_theta": ROPE_THETA,
-    "rms_norm_eps": EPS,
-    "tie_word_embeddings": True,
-}
-MATRICES = {
-    "self_attn.q_proj": (HEADS * HEAD_SIZE, WIDTH),
-    "self_attn.k_proj": (KEY_HEADS * HEAD_SIZE, WIDTH),
-    "self_attn.v_proj": (KEY_HEADS * HEAD_SIZE, WIDTH),
-    "self_attn.o_proj": (WIDTH, HEADS * HEAD_SIZE),
-    "mlp.gate_proj": (INNER, WIDTH),
-    "mlp.up_proj": (INNER, WIDTH),
-    "mlp.down_proj": (WIDTH, INNER),
-}
+
+
+def config(sizes: gguf_files.Sizes) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": sizes.vocabulary,
+        "hidden_size": sizes.width,
+        "intermediate_size": sizes.inner,
+        "num_hidden_layers": sizes.blocks,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.key_heads,
+        "max_position_embeddings": sizes.context,
+        "rope_theta": sizes.rope_theta,
+        "rms_norm_eps": sizes.eps,
+        "tie_word_embeddings": True,
+        "eos_token_id": None,
+    }
+
+
+def matrices(sizes: gguf_files.Sizes) -> dict[str, tuple[int, int]]:
+    """Returns the shape of each matrix of a block."""
+    width, keys = sizes.width, sizes.width // sizes.heads * sizes.key_heads
+    return {
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, width),
+        "mlp.gate_proj": (sizes.inner, width),
+        "mlp.up_proj": (sizes.inner, width),
+        "mlp.down_proj": (width, sizes.inner),
+    }
+
+
+MATRICES = matrices(SIZES)
 BLOCK_WEIGHTS = BLOCKS * sum(rows * columns for rows, columns in MATRICES.values())
 HEAD_WEIGHTS = VOCABULARY * WIDTH
 # So many neighbouring weights share a scale in Q4_0 and Q8_0.
@@ -74,12 +87,13 @@ def _matrix(shape: tuple[int, int], seed: int) -> Floats:
     return np.asarray(steps.reshape(shape) / np.float32(256), np.float32)
 
 
-def weights() -> Iterator[tuple[str, Floats]]:
+def weights(sizes: gguf_files.Sizes = SIZES) -> Iterator[tuple[str, Floats]]:
     """Yields each parameter under the name that transformers gives it."""
-    shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
-    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (WIDTH,))
-    for block in range(BLOCKS):
-        shapes |= {f"layers.{block}.{name}": shape for name, shape in (MATRICES | norms).items()}
+    row = (sizes.width,)
+    shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (sizes.vocabulary, *row), "norm": row}
+    layers = matrices(sizes) | dict.fromkeys(("input_layernorm", "post_attention_layernorm"), row)
+    for block in range(sizes.blocks):
+        shapes |= {f"layers.{block}.{name}": shape for name, shape in layers.items()}
     for seed, (name, shape) in enumerate(shapes.items()):
         if len(shape) == 2:
             yield f"model.{name}.weight", _matrix(shape, seed)
@@ -89,15 +103,15 @@ def weights() -> Iterator[tuple[str, Floats]]:
             yield f"model.{name}.weight", gains
 
 
-def folder() -> Path:
+def folder(sizes: gguf_files.Sizes = SIZES) -> Path:
     def write(path: Path) -> None:
         from safetensors.numpy import save_file
 
         path.mkdir()
-        (path / "config.json").write_text(json.dumps(CONFIG))
-        save_file(dict(weights()), path / "model.safetensors", {"format": "pt"})
+        (path / "config.json").write_text(json.dumps(config(sizes)))
+        save_file(dict(weights(sizes)), path / "model.safetensors", {"format": "pt"})
 
-    return files.generated("llm", write)
+    return files.generated(f"llm-{sizes.width}", write)
 
 
 def our_model(px: Pulsatrix, **options: int) -> Any:

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Checks a GPU and times it beside PyTorch. This is `run` in the folder that `make gpu-kit` builds. It
-# needs Python 3.11 or later, and for the timings PyTorch, torchvision and NumPy.
+# needs Python 3.11 or later, and for the timings PyTorch, torchvision, transformers and NumPy.
 #
 # Usage: [PYTHON=python3] [OUT=results] ./run [--quick] [--device cuda:0] [PART...]
 #
 # The parts are below, the most valuable first, and all run by default. Each ends within nine minutes.
 #   smoke      the examples, and a short training against the CPU's
-#   models     the timings of GPT-2 and ResNet-50
+#   models     the timings of training GPT-2 and ResNet-50
+#   decoding   the timings of generating text with GPT-2 and a Llama, which writes a file of 5 GB
 #   kernels    the other timings
 #   suites     the test suites, with a process for each family of ops
 #   sanitizer  compute-sanitizer
@@ -17,7 +18,7 @@ out=$(realpath -m "${OUT:-$(dirname "$0")/results}")
 cd "$(dirname "$0")" && mkdir -p "$out" && logs=$(mktemp --directory) || exit 1
 trap 'rm -rf "$logs"' EXIT
 
-all_parts=(smoke models kernels suites sanitizer)
+all_parts=(smoke models decoding kernels suites sanitizer)
 part_seconds=530
 quick= device=cuda:0 parts=() python=${PYTHON:-python3}
 while (($#)); do
@@ -76,7 +77,11 @@ smoke() {
 models() {
     bench gpt2-train 240
     bench resnet50-train 240 torchvision safetensors
+}
+
+decoding() {
     bench gpt2-decode 120 transformers
+    bench llm-1b-decode 400 transformers
 }
 
 kernels() {

@@ -53,6 +53,7 @@ ON_REQUEST = {workload.name: workload for workload in (shapes.GEMM_WORKLOAD, sha
 
 def gpu_workloads(settings: Settings) -> dict[str, Workload]:
     """The same work at the sizes and with the targets of an H100."""
-    modules = (gemm, rows, mlp, gpt2_train, resnet_train, gpt2_decode, attention, mamba, field)
+    models = (gpt2_train, resnet_train, gpt2_decode, llm_1b)
+    modules = (gemm, rows, mlp, *models, attention, mamba, field)
     workloads = (module.on_gpu(settings) for module in modules)
     return {workload.name: workload for workload in workloads}

@@ -1,7 +1,13 @@
-"""Greedy tokens from GPT-2 in bf16 on a GPU, with the prompt's time included."""
+"""Greedy tokens from GPT-2 in bf16 on a GPU, with the prompt's time included.
+
+The Llama's row for GPUs uses the same trials.
+"""
 
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bench import gpt2, torch_device, torch_ways
 from bench.abi import pulsatrix
@@ -15,11 +21,13 @@ def new_tokens(settings: Settings) -> int:
     return QUICK_TOKENS if settings.quick else NEW_TOKENS
 
 
-def ours(settings: Settings, _: Case) -> Trial:
-    px, sizes = pulsatrix(settings), gpt2.sizes(settings)
+def prompt_tokens(vocabulary: int) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(vocabulary, size=(1, PROMPT_TOKENS))
+
+
+def our_trial(settings: Settings, model: Any, vocabulary: int) -> Trial:
+    px, prompt = pulsatrix(settings), prompt_tokens(vocabulary)
     lib = px.lib
-    model = gpt2.our_model(px, sizes, dtype=lib.PX_DTYPE_BF16)
-    prompt = sizes.tokens(1, PROMPT_TOKENS)
     ids, made = px.ffi.new("int32_t[]", prompt[0].tolist()), px.ffi.new("int32_t[]", NEW_TOKENS)
 
     def generate() -> None:
@@ -27,19 +35,17 @@ def ours(settings: Settings, _: Case) -> Trial:
         px.check(lib.px_model_generate(model, *arguments))
 
     def result() -> Floats:
-        logits = px.place(empty(1, PROMPT_TOKENS, sizes.vocab_size))
+        logits = px.place(empty(1, PROMPT_TOKENS, vocabulary))
         px.check(lib.px_model_predict(model, px.place(prompt), 1, logits, 1))
         return px.read(logits)
 
     return Trial(repeating(generate, units=new_tokens(settings)), result)
 
 
-def transformers(settings: Settings, _: Case) -> Trial:
+def transformers_trial(settings: Settings, model: Any) -> Trial:
     import torch
 
-    sizes = gpt2.sizes(settings)
-    model = gpt2.transformers_model(sizes, torch_device.name(settings), torch.bfloat16).eval()
-    prompt = torch_device.place(settings, sizes.tokens(1, PROMPT_TOKENS))
+    prompt = torch_device.place(settings, prompt_tokens(model.config.vocab_size))
     options = {"max_new_tokens": new_tokens(settings), "attention_mask": torch.ones_like(prompt)}
 
     def generate() -> Any:
@@ -52,6 +58,20 @@ def transformers(settings: Settings, _: Case) -> Trial:
 
     trial = torch_device.trial(settings, generate, logits)
     return replace(trial, run=repeating(generate, units=new_tokens(settings)))
+
+
+def ours(settings: Settings, _: Case) -> Trial:
+    px, sizes = pulsatrix(settings), gpt2.sizes(settings)
+    model = gpt2.our_model(px, sizes, dtype=px.lib.PX_DTYPE_BF16)
+    return our_trial(settings, model, sizes.vocab_size)
+
+
+def transformers(settings: Settings, _: Case) -> Trial:
+    import torch
+
+    sizes = gpt2.sizes(settings)
+    model = gpt2.transformers_model(sizes, torch_device.name(settings), torch.bfloat16)
+    return transformers_trial(settings, model.eval())
 
 
 def on_gpu(_: Settings) -> Workload:

@@ -1,14 +1,16 @@
 """A quantized language model of a usual size, at the start of a text and deep in one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from bench import llama_1b, llama_peer
+from bench import gguf_files, llama_1b, llama_peer, llm, torch_device, torch_ways
 from bench.abi import pulsatrix
 from bench.arrays import Floats, empty
 from bench.workload import Case, Settings, Trial, Workload, repeating
+from bench.workloads import gpt2_decode
 
 DEPTH, PROMPT_TOKENS, NEW_TOKENS = 2048, 256, 8
 AT_START, DEEP = "at the start", f"from a depth of {DEPTH:,} on"
@@ -102,3 +104,47 @@ WORKLOADS = (
         "reading a prompt",
     ),
 )
+
+
+def gpu_sizes(settings: Settings) -> gguf_files.Sizes:
+    tiny = replace(llama_1b.SIZES, vocabulary=64, width=256, inner=256, blocks=1)
+    return tiny if settings.quick else llama_1b.SIZES
+
+
+def ours_on_gpu(settings: Settings, case: Case) -> Trial:
+    """Quantizes while loading, because the GPU kit lacks the package that writes GGUF files."""
+    px, sizes = pulsatrix(settings), gpu_sizes(settings)
+    options = {"quantization": px.lib.PX_QUANTIZATION_Q4_K} if case.name == "Q4_K_M" else {}
+    model = px.load_pretrained(llm.folder(sizes), dtype=px.lib.PX_DTYPE_BF16, **options)
+    return gpt2_decode.our_trial(settings, model, sizes.vocabulary)
+
+
+def transformers_on_gpu(settings: Settings, _: Case) -> Trial:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    folder = llm.folder(gpu_sizes(settings))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return gpt2_decode.transformers_trial(settings, model.to(torch_device.name(settings)))
+
+
+def on_gpu(settings: Settings) -> Workload:
+    tokens = f"{gpt2_decode.NEW_TOKENS} greedy tokens after {gpt2_decode.PROMPT_TOKENS}"
+    return replace(
+        gpt2_decode.on_gpu(settings),
+        name="llm-1b-decode",
+        description=f"The shapes of Llama 3.2 1B, {tokens}; the limit is reading the weights once",
+        cases=(
+            Case("bf16", traffic_bytes=2 * (llama_1b.BLOCK_WEIGHTS + llama_1b.HEAD_WEIGHTS)),
+            Case("Q4_K_M", traffic_bytes=llama_1b.BYTES),
+        ),
+        ours=ours_on_gpu,
+        peers=(torch_ways.contender("transformers", transformers_on_gpu, ("transformers",)),),
+        against_limit=True,
+        must=0.5,
+        goal=0.75,
+        # Q4_K_M holds these weights almost exactly, so the logits can be compared with bf16's.
+        tolerance=0.1,
+        write_files=partial(llm.folder, gpu_sizes(settings)),
+        caveat="transformers runs both cases in bf16.",
+    )

@@ -2,7 +2,9 @@ use std::ops::Range;
 
 use super::copy::convert;
 use super::element::Element;
-use super::simd::{Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, transpose_square};
+use super::simd::{
+    Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch_for_writing, transpose_square,
+};
 use super::strip::{STAGE, Strip};
 use crate::base::Dtype;
 use crate::memory::View;
@@ -145,6 +147,18 @@ impl Matrix {
         (lines.col_stride == 1 && lines.rows > 0 && lines.cols > 0).then(|| {
             [lines.address, lines.rows, lines.cols * size, lines.row_stride.wrapping_mul(size)]
         })
+    }
+
+    /// Asks for the memory of a few rows that are about to be written, if their elements lie together.
+    pub fn prefetch_for_writing(&self) {
+        let Some([first, rows, bytes, pitch]) = self.lines() else { return };
+        for start in (0..rows).map(|row| first + row * pitch) {
+            let mut line = start & !63;
+            while line < start + bytes {
+                prefetch_for_writing(line as *const u8);
+                line += 64;
+            }
+        }
     }
 
     #[inline]

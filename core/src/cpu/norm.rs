@@ -222,6 +222,7 @@ fn parameter_gradients<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result
         len: saved.x.count(),
         leaf_len: LEAF_ROWS,
         cost: 2 * COLUMNS,
+        is_interleaved: true,
         leaf: &|block, rows| {
             let (first, second, mut sums) = (Stage::new(), Stage::new(), [[T::ZERO; COLUMNS]; 2]);
             let [dweight, dbias] =

@@ -14,6 +14,9 @@ pub struct Folds<'a, A> {
     pub leaf_len: usize,
     /// The work for one position of one output; see [`TASK_COST`].
     pub cost: usize,
+    /// Whether the outputs' terms for one position lie together, as in sums down the columns. A thread
+    /// then takes some positions of all outputs, which are the rows that it had in the op before.
+    pub is_interleaved: bool,
     /// Takes the output's number and its range.
     pub leaf: &'a (dyn Fn(usize, Range<usize>) -> A + Sync),
     /// The first argument covers the earlier positions.
@@ -36,9 +39,12 @@ impl<A: Copy + Send + Sync> Folds<'_, A> {
         let parts = self.len.div_ceil(part_len);
         let partials = cpu.workspace.slots::<A>(self.outputs * parts, 1)?;
         cpu.team.run(self.outputs * parts, &|task, _| {
-            let start = task % parts * part_len;
-            partials.get(task)[0]
-                .set(self.fold(task / parts, start..self.len.min(start + part_len)));
+            let (output, part) = match self.is_interleaved {
+                true => (task % self.outputs, task / self.outputs),
+                false => (task / parts, task % parts),
+            };
+            let range = part * part_len..self.len.min((part + 1) * part_len);
+            partials.get(output * parts + part)[0].set(self.fold(output, range));
         });
         for output in 0..self.outputs {
             let partial = |part: Range<usize>| partials.get(output * parts + part.start)[0].get();
@@ -76,7 +82,16 @@ pub fn fold<A: Copy + Default + Send + Sync>(
 ) -> Result<A> {
     let total = parking_lot::Mutex::new(A::default());
     let finish = &|_, value| *total.lock() = value;
-    Folds { outputs: 1, len, leaf_len, cost, leaf: &|_, range| leaf(range), merge, finish }
-        .run(cpu)?;
+    Folds {
+        outputs: 1,
+        len,
+        leaf_len,
+        cost,
+        is_interleaved: false,
+        leaf: &|_, range| leaf(range),
+        merge,
+        finish,
+    }
+    .run(cpu)?;
     Ok(total.into_inner())
 }

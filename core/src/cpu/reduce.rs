@@ -224,6 +224,7 @@ fn fold_columns<T: Element, A: Copy + Send + Sync>(
         len,
         leaf_len,
         cost: columns.width() / 2 + 4,
+        is_interleaved: true,
         leaf: &|block, rows| {
             let mut totals = [reducer.neutral; COLUMNS];
             fold(&columns, block, rows, &mut totals);
@@ -280,6 +281,7 @@ fn fold_runs<T: Element, A: Copy + Send + Sync>(
         len: op.length(),
         leaf_len: 4 * STAGE,
         cost: 1,
+        is_interleaved: false,
         leaf: &|output, range| {
             let (stage, mut total) = (Stage::new(), [reducer.neutral]);
             terms(output, range, &mut |first, strip| {

@@ -38,8 +38,11 @@ fn rope<T: Real>(cpu: &mut Cpu, op: &Rope) {
             let position =
                 positions.as_ref().map_or((token % length) as f64, |rows| rows.row(token).get());
             angles(simd, &rates[..pairs], position, [cosines, sines]);
-            for row in token * heads..(token + 1) * heads {
-                let (x, out) = (x.row(row), out.row(row));
+            let rows = token * heads..(token + 1) * heads;
+            // The heads of a token are evenly spaced.
+            let (x, out) = (x.run(rows.clone()), out.run(rows));
+            for head in 0..heads {
+                let (x, out) = (x.row(head), out.row(head));
                 let (x, results) = (x.read(stages[1].span()), out.target(stages[1].span()));
                 match op.rotation.pairing {
                     Pairing::Halves => {
@@ -47,7 +50,13 @@ fn rope<T: Real>(cpu: &mut Cpu, op: &Rope) {
                     }
                     Pairing::Neighbours => turn_neighbours(simd, x, cosines, sines, results),
                 }
-                results.iter().zip(x).skip(2 * pairs).for_each(|(slot, kept)| slot.set(kept.get()));
+                if 2 * pairs < channels {
+                    let kept = &x[2 * pairs..];
+                    results[2 * pairs..]
+                        .iter()
+                        .zip(kept)
+                        .for_each(|(slot, kept)| slot.set(kept.get()));
+                }
                 out.commit(results);
             }
         }

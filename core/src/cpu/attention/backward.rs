@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::rows::{add_rows, differentiate, dots, hide};
+use super::rows::{Seen, add_rows, differentiate, dots, hide};
 use super::{Heads, Setting};
 use crate::base::Result;
 use crate::cpu::Cpu;
@@ -14,23 +14,20 @@ use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Real, Span};
 use crate::cpu::strip::Stage;
-use crate::cpu::workspace::{Slots, carve, carved_len};
+use crate::cpu::workspace::{carve, carved_len};
 use crate::ops::WriteMode;
 use crate::ops::attention::{AttentionBackward, Sizes};
 
 const QUERIES: usize = 96;
 const KEYS: usize = 128;
-/// So many positions go through all heads together, which reads `y` and `dy` nearly in order.
-const EXPECTED_QUERIES: usize = 4;
 /// No power of two, so that a column of a tile spreads over the sets of the cache.
 const SCORE_PITCH: usize = KEYS + 16;
 
-struct Pass<'a, T> {
+struct Pass {
     setting: Setting,
+    y: Heads,
     dy: Heads,
     lse: Rows,
-    /// Each query's `dy . y`.
-    expected: Slots<'a, T>,
     mode: WriteMode,
     /// Of q, k and v.
     gradients: [Option<Heads>; 3],
@@ -39,7 +36,7 @@ struct Pass<'a, T> {
 pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result {
     let simd = cpu.simd;
     let setting = Setting::new::<T>(simd, &op.inputs);
-    let Sizes { batch, queries, keys, heads, key_heads, channels } = setting.sizes;
+    let Sizes { batch, queries, keys, key_heads, channels, .. } = setting.sizes;
     if op.y.count() == 0 && op.inputs.k.count() == 0 {
         return Ok(());
     }
@@ -47,19 +44,12 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
         (setting.multiplier, setting.group(), Block::<T>::pitch_for(channels));
     let pass = Pass {
         setting,
+        y: Heads::new(simd, &op.y),
         dy: Heads::new(simd, &op.dy),
         lse: Rows::singles(simd, &op.lse),
-        expected: cpu.shared_workspace.slots::<T>(1, op.lse.count())?,
         mode: op.mode,
         gradients: [op.dq, op.dk, op.dv].map(|view| view.map(|view| Heads::new(simd, &view))),
     };
-    let y = Heads::new(simd, &op.y);
-    let pieces = queries.div_ceil(EXPECTED_QUERIES);
-    cpu.team.run(batch * pieces, &|task, _| {
-        let first = task % pieces * EXPECTED_QUERIES;
-        let own = first..queries.min(first + EXPECTED_QUERIES);
-        (0..heads).for_each(|head| pass.compute_expected(&y, task / pieces, head, own.clone()));
-    });
 
     // Splitting costs seven products where five would do.
     let (units, threads) = (batch * key_heads, cpu.team.threads());
@@ -89,6 +79,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
         key_rows,
         query_rows,
         query_rows,
+        query_rows,
         tile,
         tile,
         group * dq_rows * pitch,
@@ -107,6 +98,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
             dv,
             q,
             dy,
+            y,
             weights,
             slopes,
             dq,
@@ -136,6 +128,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
             keeps,
             q,
             dy,
+            y,
             weights,
             slopes,
             dq,
@@ -147,19 +140,8 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &AttentionBackward) -> Result 
     Ok(())
 }
 
-impl<T: Real> Pass<'_, T> {
-    fn compute_expected(&self, y: &Heads, sample: usize, head: usize, queries: Range<usize>) {
-        let stages = [Stage::new(), Stage::new()];
-        let [y, dy] = [y, &self.dy].map(|heads| heads.block(sample, head, queries.clone()));
-        let out = &self.expected.get(0)[self.setting.row_number(sample, head, queries.start)..];
-        for query in 0..queries.len() {
-            let (y, dy) = (y.row(query), dy.row(query));
-            let (y, dy) = (y.read(stages[0].span()), dy.read(stages[1].span()));
-            dots(self.setting.simd, T::ONE, dy, &Block::new(y, 0), &out[query..=query]);
-        }
-    }
-
-    fn store(&self, sums: &Block<T>, out: &Matrix) {
+impl Pass {
+    fn store<T: Real>(&self, sums: &Block<T>, out: &Matrix) {
         if self.mode == WriteMode::Overwrite {
             return out.copy_from::<T>(&sums.matrix(out.simd, out.rows, out.cols));
         }
@@ -177,7 +159,7 @@ impl<T: Real> Pass<'_, T> {
 }
 
 struct Task<'a, T> {
-    pass: &'a Pass<'a, T>,
+    pass: &'a Pass,
     sample: usize,
     key_head: usize,
     /// Whether it computes dq, dk and dv.
@@ -189,6 +171,8 @@ struct Task<'a, T> {
     keeps: Span<'a, T>,
     q: Block<'a, T>,
     dy: Block<'a, T>,
+    /// For the output, if it has to be converted.
+    y: Span<'a, T>,
     weights: Block<'a, T>,
     /// The gradients of the scores.
     slopes: Block<'a, T>,
@@ -239,7 +223,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     let dq = dq.map(|_| {
                         self.dq.from(member * queries.len() + block.start - queries.start, 0)
                     });
-                    self.accumulate(keys, &block, dq.as_ref(), &upcoming);
+                    self.accumulate(keys, head, &block, dq.as_ref(), &upcoming);
                 }
             }
             for (out, sums) in [(dk, &self.dk), (dv, &self.dv)] {
@@ -258,24 +242,21 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
         }
     }
 
-    /// The gradients that this head will store, and the inputs of the next one.
+    /// The inputs of the next head.
     fn upcoming(&self, head: usize) -> Upcoming {
-        let Pass { setting, dy, gradients: [dq, dk, dv], .. } = self.pass;
+        let Pass { setting, y, dy, .. } = self.pass;
         let ends_group = (head + 1).is_multiple_of(setting.group());
-        let of_queries =
-            |heads: Option<&Heads>, distance| heads?.start_of(self.sample, head, distance);
-        let of_keys = |heads: Option<&Heads>, distance| {
-            heads.filter(|_| ends_group)?.start_of(self.sample, self.key_head, distance)
-        };
-        Upcoming::new([
-            of_keys(dk.as_ref(), 0),
-            of_keys(dv.as_ref(), 0),
-            of_queries(dq.as_ref(), 0),
-            of_keys(Some(&setting.k), 1),
-            of_keys(Some(&setting.v), 1),
-            of_queries(Some(&setting.q), 1),
-            of_queries(Some(dy), 1),
-        ])
+        let [k, v] = [&setting.k, &setting.v]
+            .map(|heads| heads.start_of(self.sample, self.key_head, 1).filter(|_| ends_group));
+        let [q, dy, y] = [&setting.q, dy, y].map(|heads| heads.start_of(self.sample, head, 1));
+        Upcoming::new([k, v, q, dy, y])
+    }
+
+    /// Asks for some rows of the gradient of q, k or v, which will be stored.
+    fn claim(&self, which: usize, head: usize, rows: Range<usize>) {
+        if let Some(gradient) = &self.pass.gradients[which] {
+            gradient.block(self.sample, head, rows).prefetch_for_writing();
+        }
     }
 
     fn prepare(&self, range: Range<usize>) -> Keys<'a, T> {
@@ -299,7 +280,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
         }
     }
 
-    /// Fills `weights` and `slopes`, with zeros for what is hidden.
+    /// Fills `weights` and `slopes`, with zeros for what is hidden but lies within a band's reach.
     fn compute_slopes(
         &self,
         keys: &Keys<T>,
@@ -307,19 +288,23 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
         queries: &Range<usize>,
         upcoming: &Upcoming,
     ) {
-        let Pass { setting, dy, lse, expected, .. } = self.pass;
+        let Pass { setting, y, dy, lse, .. } = self.pass;
         let (simd, multiplier, factor) =
             (setting.simd, setting.multiplier, T::from_f64(setting.scale));
         self.q.load(&setting.q.block(self.sample, head, queries.clone()));
         self.dy.load(&dy.block(self.sample, head, queries.clone()));
+        let y = Block::of(&y.block(self.sample, head, queries.clone()), self.y);
+        let stage = Stage::new();
+        let expected = &stage.span()[..queries.len()];
+        dots(simd, T::ONE, [&self.dy, &y], setting.sizes.channels, expected);
         for band in steps(queries.len(), multiplier.band_rows()) {
             let sizes = [
                 band.len(),
                 setting.reach(queries.start + band.end - 1, &keys.range),
                 setting.sizes.channels,
             ];
-            let [q, dy, weights, slopes] =
-                [self.q, self.dy, self.weights, self.slopes].map(|block| block.from(band.start, 0));
+            let (q, weights) = (self.q.from(band.start, 0), self.weights.from(band.start, 0));
+            let (dy, slopes) = (self.dy.from(band.start, 0), self.slopes.from(band.start, 0));
             multiplier.multiply_fetching(
                 sizes,
                 (factor, &q, &keys.k_transposed),
@@ -338,20 +323,18 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                     setting.reach(query, &keys.range),
                     setting.row_number(self.sample, head, query),
                 );
-                let [weights, slopes] =
-                    [self.weights, self.slopes].map(|tile| tile.row(row, len).split_at(reach));
+                let rows = [self.weights.row(row, KEYS), self.slopes.row(row, KEYS)];
                 let keeps = setting.keeps(number, keys.range.start, &self.keeps[..reach]);
+                let seen = Seen { count: reach, end: len.min(reach + multiplier.band_rows() - 1) };
                 differentiate(
                     simd,
-                    [lse.row(number).get(), expected.get(0)[number].get()],
+                    [lse.row(number).get(), expected[row].get()],
                     keeps,
-                    weights.0,
-                    slopes.0,
+                    rows,
+                    seen,
                 );
-                for (seen, rest) in [weights, slopes] {
-                    hide(simd, seen, (setting.skipped(query, &keys.range), keys.present), 0.0);
-                    rest.iter().for_each(|slot| slot.set(T::ZERO));
-                }
+                let hidden = (setting.skipped(query, &keys.range), keys.present);
+                rows.iter().for_each(|row| hide(simd, &row[..reach], hidden, 0.0));
             }
         }
     }
@@ -359,6 +342,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
     fn accumulate(
         &self,
         keys: &Keys<T>,
+        head: usize,
         queries: &Range<usize>,
         dq: Option<&Block<T>>,
         upcoming: &Upcoming,
@@ -409,6 +393,9 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
             let (sizes, slopes) =
                 ([band.len(), channels, reach(band.end - 1)], self.slopes.from(band.start, 0));
             dq.iter().for_each(|dq| {
+                if keys.range.start == 0 {
+                    self.claim(0, head, queries.start + band.start..queries.start + band.end);
+                }
                 multiplier.multiply_fetching(
                     sizes,
                     (factor, &slopes, &keys.k),
@@ -417,9 +404,15 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                 )
             });
         }
-        for (_, factor, tile, from, to) in for_keys {
+        let is_last =
+            queries.end == setting.sizes.queries && (head + 1).is_multiple_of(setting.group());
+        for (which, factor, tile, from, to) in for_keys {
             let mut first = 0;
             for band in steps(reach(rows - 1), multiplier.band_rows()) {
+                if is_last {
+                    let start = keys.range.start;
+                    self.claim(*which, self.key_head, start + band.start..start + band.end);
+                }
                 first += (first..rows).take_while(|&row| reach(row) <= band.start).count();
                 let (tile, from) = (
                     tile.from(first, band.start).transposed(),

@@ -3,7 +3,7 @@
 
 use half::{bf16, f16};
 
-use super::rows::Running;
+use super::rows::{Running, Seen};
 use super::{Heads, Setting};
 use crate::base::{Dtype, Result};
 use crate::cpu::block::Block;
@@ -130,9 +130,7 @@ impl Work<'_> {
             [k, v].map(|own| own.stored_as::<S>(own.dtype()).expect("channels are contiguous"));
         // SAFETY: there are so many keys and values, whose channels are whole pairs of vectors.
         unsafe { dispatch!(simd, score_keys::<f32>(self, heads, [k, v], count)) };
-        for (row, running) in running.iter_mut().enumerate() {
-            running.extend(simd, self.scores.row(row, count), &[]);
-        }
+        Running::extend(simd, running, (&self.scores, &[Seen { count, end: count }; HEADS]), None);
         // SAFETY: as above.
         unsafe { dispatch!(simd, add_values::<f32>(self, heads, v, count)) };
     }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::rows::{Running, add_rows, dots, hide};
+use super::rows::{Running, Seen, add_rows, dots, hide};
 use super::{Heads, Setting, decode};
 use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::elementwise::combine;
-use crate::cpu::gemm::{Multiply, Upcoming};
-use crate::cpu::matrix::steps;
+use crate::cpu::gemm::{MAX_BAND_ROWS, Multiply, Upcoming};
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Real, Span};
 use crate::cpu::softmax::scale;
@@ -69,13 +69,15 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
             let [k, v] = [&setting.k, &setting.v].map(|own| {
                 own.start_of(sample, head / group, 1).filter(|_| (head + 1) % group == 0)
             });
-            let next = [out.start_of(sample, head, 0), k, v, setting.q.start_of(sample, head, 1)];
+            let next = [k, v, setting.q.start_of(sample, head, 1)];
+            let own = start..queries.min(start + QUERIES);
             let task = Task {
                 upcoming: if start == 0 { Upcoming::new(next) } else { Upcoming::default() },
                 setting: &setting.of_sample(sample),
                 sample,
                 head,
-                queries: start..queries.min(start + QUERIES),
+                out: out.block(sample, head, own.clone()),
+                queries: own,
                 q: Block::new(q, pitch),
                 weighted: Block::new(weighted, pitch),
                 scores: Block::new(scores, SCORE_PITCH),
@@ -86,7 +88,7 @@ pub fn run<T: Real + Multiply>(cpu: &mut Cpu, op: &Attention) -> Result {
                 keeps,
             };
             let softmaxes = task.attend();
-            task.store(&softmaxes, &out, lse.as_ref());
+            task.store(&softmaxes, lse.as_ref());
             weights.iter().for_each(|weights| task.store_weights(&softmaxes, weights));
         }
     });
@@ -99,11 +101,12 @@ const SCORE_PITCH: usize = KEYS + 16;
 /// Rows count from the task's first query.
 struct Task<'a, T> {
     setting: &'a Setting,
-    /// Its results, and the next task's inputs.
+    /// The next task's inputs.
     upcoming: Upcoming,
     sample: usize,
     head: usize,
     queries: Range<usize>,
+    out: Matrix,
     q: Block<'a, T>,
     /// The values, weighted by the terms of the softmax so far.
     weighted: Block<'a, T>,
@@ -122,6 +125,7 @@ impl<T: Real + Multiply> Task<'_, T> {
         self.q.load(&self.setting.q.block(self.sample, self.head, self.queries.clone()));
         self.weighted.clear(self.queries.len());
         let mut softmaxes = [Running::EMPTY; QUERIES];
+        let mut seen = [Seen { count: 0, end: 0 }; MAX_BAND_ROWS];
         for keys in self.key_blocks() {
             let present = self.setting.presence(self.sample, &keys, self.present);
             let v =
@@ -136,13 +140,18 @@ impl<T: Real + Multiply> Task<'_, T> {
             let values = (!is_tiled).then(|| Block::of(&v, self.v_panels));
 
             self.for_scores(&keys, present, &mut |band, reach| {
+                if keys.start == 0 {
+                    self.out.block(band.clone(), 0..channels).prefetch_for_writing();
+                }
+                for (seen, row) in seen.iter_mut().zip(band.clone()) {
+                    *seen = Seen { count: self.reach(row, &keys), end: reach };
+                }
+                let weighted = self.weighted.from(band.start, 0);
+                let scores = (&self.scores, &seen[..]);
+                Running::extend(simd, &mut softmaxes[band.clone()], scores, Some(&weighted));
                 for row in band.clone() {
-                    let (scores, rest) =
-                        self.scores.row(row - band.start, reach).split_at(self.reach(row, &keys));
-                    let weighted = self.weighted.row(row, channels);
-                    softmaxes[row].extend(simd, scores, weighted);
+                    let scores = self.scores.row(row - band.start, seen[row - band.start].count);
                     self.drop_out(row, &keys, scores);
-                    rest.iter().for_each(|slot| slot.set(T::ZERO));
                     if let Some(values) = &values {
                         // Added one by one to a large total, small terms would round away.
                         let sums = &self.staging[..channels];
@@ -155,6 +164,7 @@ impl<T: Real + Multiply> Task<'_, T> {
                             rows,
                             channels,
                         );
+                        let weighted = self.weighted.row(row, channels);
                         combine(simd, BinaryOp::Add, weighted, sums, weighted);
                     }
                 }
@@ -162,7 +172,7 @@ impl<T: Real + Multiply> Task<'_, T> {
                     multiplier.multiply_fetching(
                         [band.len(), channels, reach],
                         (T::ONE, &self.scores, panels),
-                        (T::ONE, &self.weighted.from(band.start, 0)),
+                        (T::ONE, &weighted),
                         self.upcoming.current(),
                     );
                 }
@@ -201,7 +211,7 @@ impl<T: Real + Multiply> Task<'_, T> {
                 None => {
                     let k = Block::of(&k, self.k_panels);
                     band.clone().for_each(|row| {
-                        dots(simd, factor, self.q.row(row, channels), &k, scores(row))
+                        dots(simd, factor, [&self.q.repeating(row), &k], channels, scores(row))
                     });
                 }
             }
@@ -212,10 +222,9 @@ impl<T: Real + Multiply> Task<'_, T> {
         }
     }
 
-    fn store(&self, softmaxes: &[Running<T>], out: &Heads, lse: Option<&Rows>) {
-        let out = out.block(self.sample, self.head, self.queries.clone());
+    fn store(&self, softmaxes: &[Running<T>], lse: Option<&Rows>) {
         for (row, softmax) in softmaxes[..self.queries.len()].iter().enumerate() {
-            let (weighted, out) = (self.weighted.row(row, out.cols), out.row(row));
+            let (weighted, out) = (self.weighted.row(row, self.out.cols), self.out.row(row));
             scale(self.setting.simd, weighted, softmax.normalizer(), out.target(weighted));
             out.commit(out.target(weighted));
             lse.iter().for_each(|lse| lse.row(self.row_number(row)).set(softmax.log_sum()));
@@ -236,8 +245,10 @@ impl<T: Real + Multiply> Task<'_, T> {
             let present = self.setting.presence(self.sample, &keys, self.present);
             self.for_scores(&keys, present, &mut |band, _| {
                 for row in band.clone() {
-                    let scores = self.scores.row(row - band.start, self.reach(row, &keys));
-                    softmaxes[row].repeat(simd, scores);
+                    let (whole, count) =
+                        (self.scores.row(row - band.start, KEYS), self.reach(row, &keys));
+                    softmaxes[row].repeat(simd, whole, Seen { count, end: count });
+                    let scores = &whole[..count];
                     scale(simd, scores, softmaxes[row].normalizer(), scores);
                     self.drop_out(row, &keys, scores);
                     hide(simd, scores, (self.skipped(row, &keys), present), 0.0);

@@ -23,6 +23,9 @@ const LONG_PRODUCTS: usize = 64 << 20;
 /// then moves between cores, at about the cost of this many multiplications.
 const HANDOVER_PRODUCTS: usize = 40;
 
+/// Fetching and packing a block of `b` takes as long as multiplying it by this many rows.
+const PACKING_ROWS: usize = 14;
+
 /// A grid of blocks over `c`.
 pub struct Grid {
     rows: usize,
@@ -66,7 +69,7 @@ impl Grid {
         }
         let is_long = products / threads >= LONG_PRODUCTS;
 
-        // Packing a block of `b` costs as much as some more rows would, and fetching `a` as some more columns.
+        // Fetching `a` costs as much as some more columns would.
         let time = |(row_parts, col_parts): &(usize, usize)| {
             let (rows, cols) = (
                 bands.div_ceil(*row_parts) * tiling.rows,
@@ -78,7 +81,7 @@ impl Grid {
             // Cores do not finish together: on average one waits for half a task.
             let half_tasks =
                 2 * (row_parts * col_parts * repeats).div_ceil(threads) + usize::from(is_long);
-            half_tasks.saturating_mul(rows * cols + 8 * cols + 6 * rows + handover)
+            half_tasks.saturating_mul(rows * cols + PACKING_ROWS * cols + 6 * rows + handover)
         };
         let row_choices =
             least_rows..=bands.min(least_rows + threads - 1 + 2 * usize::from(is_long));

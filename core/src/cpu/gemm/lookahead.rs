@@ -84,7 +84,7 @@ impl Lookahead {
 /// A queue of blocks that the tiles prefetch, one after another.
 #[derive(Default)]
 pub struct Upcoming {
-    blocks: [Lookahead; 8],
+    blocks: [Lookahead; 5],
     current: Cell<usize>,
 }
 

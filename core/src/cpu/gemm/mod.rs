@@ -24,7 +24,7 @@ pub use self::gathered::{Finishing, Gathered, Target};
 pub use self::lookahead::Upcoming;
 pub use self::multiplier::{Multiplier, Panels};
 pub use self::panels::{PackedPanels, Right};
-pub use self::tile::Multiply;
+pub use self::tile::{MAX_BAND_ROWS, Multiply};
 use super::Cpu;
 use super::element::{with_element, with_real};
 use super::matrix::Matrix;

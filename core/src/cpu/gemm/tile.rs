@@ -10,6 +10,7 @@ use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
     Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, prefetch,
+    prefetch_for_writing,
 };
 use crate::cpu::strip::Strip;
 use crate::ops::matmul::Epilogue;
@@ -20,6 +21,7 @@ pub const UNROLL: usize = 4;
 /// Of the widest tile: four vectors of sixteen lanes.
 const MAX_TILE_COLS: usize = 64;
 const INTEGER_COLS: usize = 32;
+pub const MAX_BAND_ROWS: usize = PORTABLE.rows;
 /// `matrixmultiply` does its own tiling, and gets blocks that are worth its packing.
 const PORTABLE: Tiling =
     Tiling { rows: 48, cols: 128, lanes: 1, request_steps: UNROLL, block_bytes: 256 << 10 };
@@ -359,7 +361,7 @@ impl<T: Real> Tile<'_, T> {
         for row in 0..ROWS {
             let last = self.out.first.wrapping_add(row * self.out.pitch + VECTORS * V::LANES - 1);
             for line in 0..(VECTORS * size_of::<V>()).div_ceil(64) {
-                prefetch(last.wrapping_byte_sub(64 * line));
+                prefetch_for_writing(last.wrapping_byte_sub(64 * line));
             }
         }
         // With constant steps the loop needs no address arithmetic, so the usual cases get their own.

@@ -92,8 +92,10 @@ impl<T: Multiply> Worker<'_, T> {
                 return;
             }
             let next = companion.block(rows.end..c.rows.min(rows.end + TILE_ROWS), cols.clone());
-            if op.companion().is_some() && next.has_contiguous_rows() {
-                (0..next.rows).for_each(|row| next.row(row).prefetch());
+            match op.epilogue {
+                Epilogue::Activate { preactivation: Some(_), .. } => next.prefetch_for_writing(),
+                Epilogue::Derive(_) => (0..next.rows).for_each(|row| next.row(row).prefetch()),
+                _ => {}
             }
             let [c, companion] =
                 [c, companion].map(|whole| whole.block(rows.clone(), cols.clone()));

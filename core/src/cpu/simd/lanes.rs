@@ -45,6 +45,12 @@ impl Part {
         }
     }
 
+    /// Stores a whole vector, with zeros past the tail. With AVX2 this is quicker than a partial store.
+    #[inline(always)]
+    pub fn store_padded<V: Vector>(self, span: Span<V::Lane>, value: V) {
+        Self { count: V::LANES, ..self }.store(span, self.padded(value, V::of(0.0)));
+    }
+
     /// Replaces the lanes past the tail.
     #[inline(always)]
     pub fn padded<V: Vector>(self, value: V, padding: V) -> V {

@@ -164,6 +164,22 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Asks for a cache line that is about to be written, which also takes it away from the other cores.
+#[inline(always)]
+pub fn prefetch_for_writing<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults. Intel's processors before Broadwell skip this instruction.
+    unsafe {
+        std::arch::asm!("prefetchw [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes no register.
+    unsafe {
+        std::arch::asm!("prfm pstl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
 #[inline]
 pub fn prefetch_bytes(start: usize, bytes: usize) {
     let mut line = start & !63;

@@ -76,6 +76,16 @@ def test_only_the_files_that_are_read_are_downloaded(hub, gpt2, name):
     assert files_in(hub.cache / name) == files_in(gpt2)
 
 
+def test_an_adapter_beside_the_weights_is_downloaded_and_applied(hub, gpt2):
+    folder, adapted = hub.publish("birds/heron", gpt2), px.Model.load_pretrained(gpt2)
+    adapted.add_lora(["attn.c_proj"], rank=2)
+    adapted.save_adapter(folder)
+    expect_model_of("birds/heron", folder)
+    assert px.Model.load_pretrained("birds/heron").read_parameter().size == (
+        adapted.read_parameter().size
+    )
+
+
 def test_an_index_names_the_shards(hub, gpt2):
     folder = hub.publish("birds/heron", gpt2)
     (folder / "model.safetensors").rename(folder / "part[1].safetensors")

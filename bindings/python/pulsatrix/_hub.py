@@ -25,7 +25,7 @@ _FILES: dict[Part, list[str]] = {
         "modules.json",
         *_SENTENCE_CONFIGS,
     ],
-    "weights": ["model.safetensors", _INDEX],
+    "weights": ["model.safetensors", _INDEX, "adapter_config.json", "adapter_model.safetensors"],
     "tokenizer": [
         "tokenizer.json",
         "tokenizer_config.json",

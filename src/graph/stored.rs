@@ -302,7 +302,7 @@ named_enum! {
 }
 
 /// The attributes of ONNX's Resize.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     pub interpolation: Interpolation,
     pub coordinates: Coordinates,

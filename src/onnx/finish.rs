@@ -9,6 +9,7 @@ use crate::base::Context;
 use crate::device::Device;
 use crate::graph::stored::{self, Kind};
 use crate::graph::{self, Graph};
+use crate::io::file;
 use crate::memory::View;
 use crate::ops::quantized::Format;
 
@@ -25,6 +26,11 @@ pub struct Imported {
 pub struct Weights(Vec<Parameter>);
 
 impl Weights {
+    /// See [`super::tensor::Stored::detach`].
+    pub fn detach(&mut self, contents: &[u8], file: &Arc<file::Input>) -> Result {
+        self.0.iter_mut().try_for_each(|own| own.stored.detach(contents, file))
+    }
+
     pub fn fill(&self, device: &Arc<Device>, graph: &Graph, index: usize, out: &View) -> Result {
         let Parameter { name, stored, .. } = &self.0[index];
         let written = match graph.parameters()[index].quantized_in(out) {
@@ -35,7 +41,7 @@ impl Weights {
                     Ok(())
                 })
             }
-            None => stored.bytes_as(out.dtype()).and_then(|bytes| device.write(out, &bytes)),
+            None => stored.write_to(device, out),
         };
         written.within(format_args!("the initializer {name:?}"))
     }

@@ -1,13 +1,19 @@
 //! The tensors that a file stores, within itself or in files beside it.
 
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use prost::bytes::Bytes;
 
 use super::proto;
 use crate::base::{Context, Dims, Dtype, Result, ensure, error, reserve};
-use crate::io::file::Input;
+use crate::device::Device;
+use crate::io::file::{Input, for_pieces};
 use crate::io::folder::file_in;
+use crate::memory::View;
+
+/// Copying a smaller tensor is quicker than reading it again.
+const LEAST_REREAD_BYTES: usize = 4096;
 
 /// With their numbers in the standard.
 const DTYPES: [(i32, Dtype); 10] = [
@@ -55,7 +61,15 @@ pub struct Stored {
 #[derive(Clone)]
 enum Data {
     Held(Bytes),
-    External { path: PathBuf, offset: u64 },
+    /// At an offset of the model's own file, which is kept open.
+    Own {
+        file: Arc<Input>,
+        offset: u64,
+    },
+    External {
+        path: PathBuf,
+        offset: u64,
+    },
 }
 
 impl Stored {
@@ -96,11 +110,50 @@ impl Stored {
         Ok(Self::held(dtype, shape, bytes))
     }
 
+    /// Lets go of `contents`, which are all of `file`. A large tensor is read from there again later.
+    pub fn detach(&mut self, contents: &[u8], file: &Arc<Input>) -> Result {
+        let Data::Held(bytes) = &self.data else { return Ok(()) };
+        if !contents.as_ptr_range().contains(&bytes.as_ptr()) {
+            return Ok(());
+        }
+        self.data = if bytes.len() < LEAST_REREAD_BYTES {
+            let mut copy = Vec::new();
+            reserve(&mut copy, bytes.len())?;
+            copy.extend_from_slice(bytes);
+            Data::Held(copy.into())
+        } else {
+            let offset = (bytes.as_ptr().addr() - contents.as_ptr().addr()) as u64;
+            Data::Own { file: Arc::clone(file), offset }
+        };
+        Ok(())
+    }
+
+    /// Writes the elements in the dtype of `out`.
+    pub fn write_to(&self, device: &Device, out: &View) -> Result {
+        match &self.data {
+            Data::Own { file, offset }
+                if out.dtype() == self.dtype && self.dtype != Dtype::Bool =>
+            {
+                let mut offset = *offset;
+                for_pieces(out, |piece, bytes| {
+                    file.read_into(offset, bytes)?;
+                    offset += bytes.len() as u64;
+                    device.write(piece, bytes)
+                })
+            }
+            _ => device.write(out, &self.bytes_as(out.dtype())?),
+        }
+    }
+
     pub fn bytes(&self) -> Result<Bytes> {
+        let (len, mut bytes) = (self.shape.count() * self.dtype.size(), Vec::new());
         match &self.data {
             Data::Held(bytes) => Ok(bytes.clone()),
+            Data::Own { file, offset } => {
+                file.read_at(*offset, len, &mut bytes)?;
+                Ok(bytes.into())
+            }
             Data::External { path, offset } => {
-                let (len, mut bytes) = (self.shape.count() * self.dtype.size(), Vec::new());
                 let read = Input::open(path)
                     .and_then(|input| input.read_at(*offset, len, &mut bytes).map(drop));
                 read.within(path.display()).map(|()| bytes.into())

@@ -1,5 +1,9 @@
 """ONNX files, against the reference evaluator of the onnx package."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -113,6 +117,43 @@ def test_a_scale_that_changes_no_size_copies_the_input(device, rng, tmp_path):
     model.save_onnx(tmp_path / "again.onnx")
     again = px.Model.load_onnx(tmp_path / "again.onnx", device=device)
     np.testing.assert_allclose(again.predict(short), reference(file, short), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("scales", [[1, 1.125, 2], [1, 2, 1.125], [1, 1.125, 1.25]])
+def test_an_axis_that_keeps_its_size_is_resampled_after_exporting(device, rng, tmp_path, scales):
+    body = 'y = Resize <mode = "linear"> (x, , scales)'
+    load(file := on_sequences(body, scales=np.float32(scales)), device).save_onnx(
+        path := tmp_path / "again.onnx"
+    )
+    x = sequences(rng, 2, 7)
+    found = px.Model.load_onnx(path, device=device).predict(x)
+    np.testing.assert_allclose(found, reference(file, x), 1e-4, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("shape", ["1, 1, 7, 20", "1, 1, 7, 14", "1, 1, rows, cols"])
+def test_sizes_that_were_rounded_to_keep_the_aspect_ratio_are_not_exported(device, tmp_path, shape):
+    text = f"""model (float[{shape}] x) => (float[] y) {{
+        y = Resize <axes = [2, 3], keep_aspect_ratio_policy = "not_larger"> (x, , , sizes) }}"""
+    model = load(parse(text, sizes=np.int64([7, 7])), device)
+    with pytest.raises(UnsupportedError, match="keeps the aspect ratio"):
+        model.save_onnx(tmp_path / "again.onnx")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak memory from /proc.")
+def test_a_file_and_its_weights_are_not_in_memory_together(rng, tmp_path):
+    weight = rng.standard_normal((4, 4 << 20), np.float32)
+    onnx.save(on_sequences("y = MatMul(x, w)", w=weight), path := tmp_path / "large.onnx")
+    script = f"""if True:
+        import pathlib, re, pulsatrix
+        status = pathlib.Path("/proc/self/status")
+        peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1])
+        device, before = pulsatrix.Device("cpu"), peak()
+        pulsatrix.Model.load_onnx({str(path)!r}, device=device)
+        print(peak() - before)"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    growth = int(subprocess.check_output([sys.executable, "-c", script], env=environment))
+    assert 0.9 * weight.nbytes < growth < 1.3 * weight.nbytes
+    np.testing.assert_array_equal(px.Model.load_onnx(path).read_parameter(), weight.ravel())
 
 
 @pytest.mark.parametrize("channels", [2, 400, 1000])

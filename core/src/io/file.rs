@@ -44,8 +44,24 @@ impl Input {
         len: usize,
         buffer: &'a mut Vec<u8>,
     ) -> Result<&'a [u8]> {
-        read_exact_at(&self.file, resized(buffer, len)?, offset).map_err(failure)?;
+        self.read_into(offset, resized(buffer, len)?)?;
         Ok(buffer)
+    }
+
+    pub fn read_into(&self, offset: u64, out: &mut [u8]) -> Result {
+        read_exact_at(&self.file, out, offset).map_err(failure)
+    }
+
+    /// All of the file, which may have at most so many bytes.
+    pub fn read_all(&self, most: u64) -> Result<Vec<u8>> {
+        let (len, mut bytes) = (self.len, Vec::new());
+        ensure!(
+            len <= most,
+            Unsupported,
+            "the file has {len} bytes, more than the limit of {most}"
+        );
+        self.read_at(0, len as usize, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// Some of the bytes, mapped for as long as `work` takes.
@@ -153,13 +169,5 @@ pub fn write_tensor(device: &Device, tensor: &View, out: &mut dyn Write) -> Resu
 
 /// A whole file of at most so many bytes.
 pub fn read_all(path: &Path, most: u64) -> Result<Vec<u8>> {
-    let (input, mut bytes) = (Input::open(path)?, Vec::new());
-    ensure!(
-        input.len <= most,
-        Unsupported,
-        "the file has {} bytes, more than the limit of {most}",
-        input.len
-    );
-    input.read_at(0, input.len as usize, &mut bytes)?;
-    Ok(bytes)
+    Input::open(path)?.read_all(most)
 }

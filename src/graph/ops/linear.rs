@@ -93,7 +93,7 @@ impl Operator for Linear {
 /// do. A small model can afford to keep the packed copy.
 fn worth_packing(lowering: &Lowering, x: ValueId, weight: ValueId, y: ValueId) -> SteadyWeight {
     const ROWS: RangeInclusive<usize> = 7..=256;
-    const MOST_PARAMETERS: usize = 128 << 20;
+    const MOST_PARAMETERS: usize = 32 << 20;
     let (program, graph) = (&lowering.program, lowering.graph);
     let pays = graph.device_kind == DeviceKind::Cpu
         && graph.parameter_count() <= MOST_PARAMETERS

@@ -2,12 +2,14 @@
 
 use super::Layer;
 use super::writer::{Value, float, int, ints, text};
-use crate::base::{Dtype, Named, Result};
-use crate::graph::ops::{Calculation, PYTORCH_CUBIC};
+use crate::base::{Dtype, Named, Result, error};
+use crate::graph::ops::{Calculation, PYTORCH_CUBIC, Sample};
 use crate::graph::stored::{
     Coordinates, Interpolation, Kind, NearestPixel, NewSize, Rule, Sampling,
 };
+use crate::graph::{Graph, NodeId};
 use crate::onnx::proto::Attribute;
+use crate::ops::elementwise::BinaryOp;
 use crate::ops::pool::{PoolOp, Pooling};
 use crate::ops::window::Slide;
 
@@ -99,35 +101,57 @@ impl Layer<'_> {
                     }
                     NewSize::Like => (None, Some(w.sizes(self.raw(1), 2..rank))),
                 };
-                self.resize(sampling, 2..rank, scales, sizes)
+                self.resize(self.at(0), sampling, &Vec::from_iter(2..rank), scales, sizes)
             }
-            Kind::Sample { axis, sampling } => {
-                // Any other calculated scale is the ratio of the two sizes.
-                let rule = self.graph.nodes()[self.node(2)].operator_as::<Calculation>();
-                let is_given = rule
-                    .is_some_and(|own| matches!(own.rule, Rule::Choose | Rule::InputElement(_)));
-                match self.graph.number(self.node(2)).and_then(|own| own.exact()) {
-                    Some(scale) if f64::from(scale as f32) == scale => self.resize(
-                        sampling,
-                        axis..axis + 1,
-                        Some(w.numbers(Dtype::F32, [1], [scale])),
-                        None,
-                    ),
-                    None if is_given => {
-                        let scales = w.listed("Reshape", self.raw(2).cast(w, Dtype::F32), &[1]);
-                        self.resize(sampling, axis..axis + 1, Some(scales), None)
-                    }
-                    _ => self.resize(sampling, axis..axis + 1, None, Some(self.entry(1))),
-                }
-            }
+            Kind::Sample { sampling, .. } => self.sample(sampling)?,
             _ => return Err(self.refusal()),
         })
     }
 
+    fn sample(&self, sampling: Sampling) -> Result<Value> {
+        let (graph, w) = (self.graph, self.writer);
+        let layer_at = |node: NodeId| graph.nodes()[node].operator_as::<Sample>();
+        let own = layer_at(self.id).expect("it is this kind of layer");
+        if !is_sized_by_scale(graph, own)? {
+            return Ok(self.resize(self.at(0), sampling, &[own.axis], None, Some(self.entry(1))));
+        }
+        // An op that changes no size only copies. So a layer that may keep its size is written as one op
+        // with the layers before it, with which it was imported.
+        let mut layers = vec![own];
+        while let Some(before) = layer_at(layers[layers.len() - 1].x)
+            && before.sampling == sampling
+            && layers.iter().all(|layer| layer.axis != before.axis)
+            && is_sized_by_scale(graph, before)?
+        {
+            layers.push(before);
+        }
+        let may_keep_size = |layer: &&Sample| {
+            graph
+                .number(layer.scale)
+                .and_then(|own| own.exact())
+                .is_none_or(|own| 1.0 < own && own < 2.0)
+        };
+        layers.truncate(if layers.iter().any(may_keep_size) { layers.len() } else { 1 });
+
+        let value = |node: NodeId| self.values[node].expect("operands are written first");
+        let scale = |layer: &&Sample| match graph.number(layer.scale).and_then(|own| own.exact()) {
+            Some(scale) => w.numbers(Dtype::F32, [1], [scale]),
+            None => w.listed("Reshape", value(layer.scale).cast(w, Dtype::F32), &[1]),
+        };
+        let scales = match &Vec::from_iter(layers.iter().map(scale))[..] {
+            &[only] => only,
+            several => w.concat(several, 0),
+        };
+        let x = value(layers[layers.len() - 1].x).cast(w, self.dtype());
+        let axes = Vec::from_iter(layers.iter().map(|layer| layer.axis));
+        Ok(self.resize(x, sampling, &axes, Some(scales), None))
+    }
+
     fn resize(
         &self,
+        x: Value,
         sampling: Sampling,
-        axes: std::ops::Range<usize>,
+        axes: &[usize],
         scales: Option<Value>,
         sizes: Option<Value>,
     ) -> Value {
@@ -138,9 +162,9 @@ impl Layer<'_> {
         };
         // ONNX Runtime has its cubic mode only for images, so a sequence becomes one of a single column.
         let (w, is_sequence) = (self.writer, self.shape(0).len() == 3);
-        let x = if is_sequence { w.listed("Unsqueeze", self.at(0), &[3]) } else { self.at(0) };
+        let x = if is_sequence { w.listed("Unsqueeze", x, &[3]) } else { x };
         let attributes = vec![
-            ints("axes", axes),
+            ints("axes", axes.iter().copied()),
             text("mode", mode),
             text("coordinate_transformation_mode", sampling.coordinates.name()),
             text("nearest_mode", sampling.nearest.name()),
@@ -151,4 +175,27 @@ impl Layer<'_> {
         let y = w.with("Resize", [Some(x), None, scales, sizes], attributes);
         if is_sequence { w.listed("Squeeze", y, &[3]) } else { y }
     }
+}
+
+/// Whether the new size follows from the scale. Otherwise the scale is the ratio of the two sizes.
+fn is_sized_by_scale(graph: &Graph, layer: &Sample) -> Result<bool> {
+    let exact = |node: NodeId| graph.number(node).and_then(|own| own.exact());
+    let from = graph.nodes()[layer.x].result.shape[layer.axis].fixed().map(|size| size as f64);
+    let rule = graph.nodes()[layer.scale].operator_as::<Calculation>().map(|own| &own.rule);
+    let is_single = |scale: f64| f64::from(scale as f32) == scale;
+    let answer = match (exact(layer.scale), from.zip(exact(layer.size))) {
+        (Some(scale), Some((from, to))) => {
+            let follows = is_single(scale) && f64::from((from * scale) as f32).floor() == to;
+            (follows || to == 0.0 || scale == to / from).then_some(follows)
+        }
+        (Some(scale), None) => Some(is_single(scale)),
+        (None, _) => match rule {
+            Some(Rule::Binary(BinaryOp::Min | BinaryOp::Max)) => None,
+            Some(Rule::Choose) => Some(true),
+            _ => Some(graph.needed_for([layer.size])[layer.scale]),
+        },
+    };
+    answer.ok_or_else(|| {
+        error!(Unsupported, "a resize layer that keeps the aspect ratio cannot be exported to ONNX")
+    })
 }

@@ -159,7 +159,11 @@ pub fn ln<V: Vector>(x: V) -> V {
 pub fn tanh<V: Vector>(x: V) -> V {
     long!(x => V, {
         let magnitude = x.abs().capped(either(10.0, 20.0));
-        let (n, q) = reduce_exp(magnitude + magnitude);
+        // The latency of this chain limits the speed, so it is shorter than that of `reduce_exp`. One part
+        // of ln 2 is enough, because the result saturates faster than the error grows with `n`.
+        let n = round_product(magnitude, 2.0 * LOG2_E);
+        let r = n.mul_add(V::of(-LN_2), magnitude + magnitude);
+        let q = horner_in_pairs(r, V::Lane::POLYNOMIALS.exp_tail).mul_add(r * r, r);
         let scale = power_of_two(n);
         let exp_minus_one = q.mul_add(scale, scale - V::of(1.0));
         (exp_minus_one / (exp_minus_one + V::of(2.0))).with_sign_of(x)

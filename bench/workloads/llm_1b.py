@@ -38,12 +38,12 @@ def ours(piece: int, settings: Settings, case: Case) -> Trial:
     state = px.create("px_state *", lib.px_state_create, px.device, CONTEXT)
     ids, made = px.ffi.new("int32_t[]", TOKENS[0].tolist()), px.ffi.new("int32_t[]", NEW_TOKENS)
     options = px.options("px_generate_options", flags=lib.PX_GENERATE_IGNORE_END)
-    logits = empty(1, PROMPT_TOKENS, llama_1b.VOCABULARY)
+    logits = empty(1, llama_1b.VOCABULARY)
 
     def feed(count: int) -> Floats:
-        tokens, out = px.wrap(TOKENS[:, :count]), px.wrap(logits[:, :count])
+        tokens, out = px.wrap(TOKENS[:, :count]), px.wrap(logits)
         px.check(lib.px_model_feed(model, state, tokens, 1, out, 1))
-        last: Floats = logits[0, count - 1]
+        last: Floats = logits[0]
         return last
 
     def from_start(prompt: int, count: int) -> None:
@@ -99,8 +99,7 @@ WORKLOADS = (
     workload(
         "llm-1b-prompt",
         PROMPT_TOKENS,
-        f"a prompt of {PROMPT_TOKENS} tokens. At depth we compute logits for all of them, and "
-        "llama.cpp for the last",
+        f"a prompt of {PROMPT_TOKENS} tokens",
         "reading a prompt",
     ),
 )

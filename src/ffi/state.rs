@@ -118,6 +118,9 @@ pub extern "C" fn px_state_length(
 /// have the same batch size. No layer may look at later positions or use a mask, and no layer that
 /// receives a sequence may be a custom op.
 ///
+/// For a language model, `outputs` may instead be one tensor of (batch, vocabulary). It receives only
+/// the logits of each chunk's last position, which saves most of the head's time and memory.
+///
 /// If a chunk fails partway, because a token is out of range or memory runs out, the states of
 /// recurrent layers are corrupted. Later chunks then fail with PX_ERROR_STATE until you call
 /// px_state_reset. If a GPU reported the error late, their results are unspecified instead.

@@ -117,6 +117,17 @@ def test_appending_rewinding_and_cloning(model, state):
         model.generate(prompt, 1, append=True)
 
 
+def test_feeding_can_give_the_last_logits_alone(model, state):
+    rows = np.array([tokens(7, 0), tokens(7, 1)])
+    expected = model.predict(rows)
+    for start, end in [(0, 4), (4, 5)]:
+        found = model.feed(state, rows[:, start:end].astype(np.int32), last_only=True)
+        np.testing.assert_allclose(found, expected[:, end - 1], atol=2e-5, strict=True)
+    with pytest.raises(errors.ShapeError):
+        model.feed(state, rows[:, :0], last_only=True)
+    np.testing.assert_allclose(model.feed(state, rows[:, 5:]), expected[:, 5:], atol=2e-5)
+
+
 def test_feeding_and_generating_share_a_state(model, state, kind):
     prompt, more = tokens(4, 0), tokens(3, 1)
     so_far = prompt + model.generate(prompt, 2, state=state, **PLAIN).tokens + more

@@ -32,7 +32,7 @@ from pulsatrix._pickling import Picklable
 from pulsatrix._tensor import Tensor, borrow, shape_of
 from pulsatrix._tokenizer import Tokenizer
 from pulsatrix.c import check, ffi, lib
-from pulsatrix.errors import Error
+from pulsatrix.errors import Error, ShapeError
 from pulsatrix.types import (
     FilePath,
     FitOptions,
@@ -263,9 +263,22 @@ class Model(Picklable, Explaining, Generating):
     def forward_all(self, inputs: Operands, *, flags: int = 0) -> tuple[Array, ...]:
         return self._outputs(inputs, lambda x, y: lib.px_model_forward(self.c, *x, flags, *y))
 
-    def feed(self, state: State, inputs: Operands) -> Array:
-        """Like `predict`, for the next piece of each sequence."""
-        return self.feed_all(state, inputs)[0]
+    def feed(self, state: State, inputs: Operands, *, last_only: bool = False) -> Array:
+        """Like `predict`, for the next piece of each sequence.
+
+        With `last_only`, a language model computes only the logits of the last position, and
+        returns them as (batch, vocabulary).
+        """
+        if not last_only:
+            return self.feed_all(state, inputs)[0]
+        call = Call(self.device)
+        given = call.tensors(inputs)
+        shape = shape_of(self._shapes(given, ffi.NULL, self.summarize().output_count)[0])
+        if len(shape) != 3:
+            raise ShapeError(f"last_only needs a language model, but the output has shape {shape}")
+        out = Tensor.zeros((shape[0], shape[2]), self._result_dtype(), device=self.device)
+        check(lib.px_model_feed(self.c, state.c, *given, *call.tensors(out)))
+        return out.numpy()
 
     def feed_all(self, state: State, inputs: Operands) -> tuple[Array, ...]:
         return self._outputs(inputs, lambda x, y: lib.px_model_feed(self.c, state.c, *x, *y))

@@ -12,7 +12,7 @@ mod sampling;
 use std::ops::Range;
 use std::time::Instant;
 
-use self::language::Language;
+pub(super) use self::language::Language;
 use self::reply::Reply;
 use self::sampling::Sampler;
 pub use self::sampling::Sampling;

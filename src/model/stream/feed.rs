@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::Stream;
-use crate::base::{Dtype, Result, ensure, error, reserve};
+use crate::base::{Dtype, Layout, Result, ensure, error, reserve};
 use crate::graph::{Batch, Cache, Graph, Pass};
 use crate::memory::Tensor;
+use crate::model::generate::Language;
 use crate::model::{Memory, Model, Needs};
 
 /// The tokens of a prompt that go through the model together, which bounds the activations.
@@ -92,7 +93,17 @@ impl Model {
             graph.require_stepwise()?;
             let rows = batch.check(graph, self.device.id())?;
             let len = piece_length(graph, inputs, stream.length())?;
-            memory.runner.prepare(graph, Pass::Feed, batch)?;
+            let last = last_logits(graph, outputs);
+            let (pass, outputs) = match &last {
+                Some(last) => (Pass::Decode, std::slice::from_ref(last)),
+                None => (Pass::Feed, outputs),
+            };
+            ensure!(
+                len > 0 || pass == Pass::Feed,
+                Shape,
+                "the chunk is empty, so it has no last position"
+            );
+            memory.runner.prepare(graph, pass, batch)?;
             memory.runner.check_outputs(outputs)?;
             let (end, limit) =
                 (stream.length() + len, stream.limit_for(memory.runner.cache_parts()));
@@ -107,7 +118,7 @@ impl Model {
                 while let len @ 1.. = stream.sequences[slot].waiting().len().min(PROMPT_PIECE) {
                     let decoding = Decoding { logits: &[], then: &|| Ok(()), stops: &|| false };
                     decode(graph, memory, stream, (slot..slot + 1, len), decoding)?;
-                    memory.runner.prepare(graph, Pass::Feed, batch)?;
+                    memory.runner.prepare(graph, pass, batch)?;
                 }
             }
 
@@ -186,6 +197,20 @@ fn decode(
     });
     stream.advance(&cache, outcome.map(|()| if has_stopped.get() { 0 } else { len }))?;
     Ok(!has_stopped.get())
+}
+
+/// If the outputs are a language model's logits without the axis of the positions, they get one of size 1.
+fn last_logits(graph: &Graph, outputs: &[Tensor]) -> Option<Tensor> {
+    let [only] = outputs else { return None };
+    let is_last = only.rank() == 2
+        && graph.nodes()[graph.first_output()].result.shape.len() == 3
+        && graph.outputs().len() == 1
+        && Language::of(graph).is_ok();
+    is_last.then(|| {
+        let Layout { shape, strides } = *only.layout();
+        let (shape, strides) = ([shape[0], 1, shape[1]], [strides[0], strides[0], strides[1]]);
+        only.map(|view| view.part(0, Layout { shape: shape.into(), strides: strides.into() }))
+    })
 }
 
 fn piece_length(graph: &Graph, inputs: &[Tensor], used: usize) -> Result<usize> {

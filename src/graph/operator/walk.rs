@@ -1,5 +1,7 @@
 //! What a computation calls to add to the gradients of its operands.
 
+use std::collections::HashMap;
+
 use super::Recorded;
 use crate::base::{Dtype, Layout};
 use crate::graph::Graph;
@@ -14,6 +16,8 @@ pub struct Walk<'a> {
     pub previous: Option<&'a Recorded>,
     /// Of each value of the forward pass: the sum of what its readers have contributed so far.
     pub gradients: Vec<Option<ValueId>>,
+    /// The copies that the backward pass has made of values, so that those need not be kept.
+    pub recomputed: HashMap<ValueId, ValueId>,
     /// If not, it is an explanation, in which no parameter gets a gradient and integers get relevance.
     trains: bool,
     /// For each parameter.
@@ -31,7 +35,15 @@ impl<'a> Walk<'a> {
     pub fn new(program: &'a mut Program, graph: &'a Graph, trains: bool) -> Self {
         let (gradients, is_stored) =
             (vec![None; program.values.len()], vec![false; graph.parameters.len()]);
-        Self { program, graph, previous: None, gradients, trains, is_stored }
+        Self {
+            program,
+            graph,
+            previous: None,
+            gradients,
+            recomputed: HashMap::new(),
+            trains,
+            is_stored,
+        }
     }
 
     /// Appends the instruction that `make` returns, which writes a contribution to the gradient of

@@ -57,6 +57,7 @@ impl Computation for Gated {
             out: y
         }))
         .with_pitch(Pitch::Any)
+        .replacing(y, gate)
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
@@ -66,7 +67,7 @@ impl Computation for Gated {
                 instruction!(reads(gate, up, dy), writes(), may_write(dgate, dup), |ops| {
                     ops.push(SwigluBackward { gate, up, dy, mode: ops.mode, dgate, dup })
                 });
-            backward.with_pitch(Pitch::Any)
+            backward.with_pitch(Pitch::Any).replacing(dgate, gate).replacing(dup, up)
         });
     }
 

@@ -244,9 +244,5 @@ pub(super) fn fuse_sum(pair: &Pair) -> Option<Instruction> {
         let product = Gemm::product(rows(dy), weight, WriteMode::Accumulate, rows(total));
         ops.push(Gemm { math: ops.math, ..product })
     });
-    pair.is_only_reader.then_some(Instruction {
-        in_place: Some((total, earlier)),
-        pitch: Pitch::Aligned,
-        ..product
-    })
+    pair.is_only_reader.then_some(product.with_pitch(Pitch::Aligned).replacing(total, earlier))
 }

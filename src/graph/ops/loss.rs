@@ -139,7 +139,7 @@ fn append_kernel(lowering: &mut Lowering, loss: Loss) -> Result<(ValueId, ValueI
         }
     );
     let pitch = if loss.objective().is_none() { Pitch::Any } else { Pitch::Packed };
-    program.push(Instruction { in_place: Some((gradient, prediction)), pitch, ..instruction });
+    program.push(instruction.with_pitch(pitch).replacing(gradient, prediction));
     if is_scored {
         program.report(slot::CLASSIFIED, terms);
     }

@@ -1,6 +1,7 @@
 //! What an adapter adds to its dense layer. See `graph/adapters.rs`.
 
 use super::linear::input_gradient;
+use super::norm::Normalized;
 use super::prelude::*;
 use super::rows::rows;
 use crate::graph::parameters::Adapter;
@@ -14,7 +15,8 @@ impl Lowering<'_> {
         let x = self.dropped(x, adapter.settings.dropout);
         let thin = self.program.value(self.dtype, self.shape.with_last(adapter.rank));
         let y = self.program.like(base);
-        self.record(Adapted { x, base, a, b, scale: adapter.scale(), thin, y })
+        let norm = Normalized::writer_of(&self.program, x);
+        self.record(Adapted { x, norm, base, a, b, scale: adapter.scale(), thin, y })
     }
 
     /// `weight + scale * B A`. The rules of relevance are not linear in the weight, so they need this sum.
@@ -43,6 +45,8 @@ impl Lowering<'_> {
 #[derive(Clone, Copy)]
 struct Adapted {
     x: ValueId,
+    /// The norm whose result `x` is. With a frozen weight, nothing else would keep `x` in memory.
+    norm: Option<Normalized>,
     base: ValueId,
     a: ValueId,
     b: ValueId,
@@ -65,7 +69,7 @@ fn product(scale: f64, [left, right]: [ValueId; 2], sums_rows: bool, out: ValueI
 impl Computation for Adapted {
     /// The result usually takes over the memory of `base`, and the second product then adds to it in place.
     fn forward(&self) -> Instruction {
-        let Self { x, base, a, b, scale, thin, y } = *self;
+        let Self { x, base, a, b, scale, thin, y, .. } = *self;
         let products = instruction!(reads(x, base, a, b), writes(y, thin), |ops| {
             let down = Gemm::product(rows(x), a.transposed(), WriteMode::Overwrite, rows(thin));
             ops.push(Gemm { alpha: scale, math: ops.math, ..down })?;
@@ -75,7 +79,7 @@ impl Computation for Adapted {
             let up = Gemm::product(rows(thin), b.transposed(), WriteMode::Accumulate, rows(y));
             ops.push(Gemm { math: ops.math, ..up })
         });
-        Instruction { in_place: Some((y, base)), pitch: Pitch::Aligned, ..products }
+        products.with_pitch(Pitch::Aligned).replacing(y, base)
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
@@ -84,7 +88,8 @@ impl Computation for Adapted {
         walk.derive(b, |db| product(1.0, [dy, thin], true, db).accumulating());
         let dthin = walk.program.like(thin);
         walk.program.push(product(scale, [dy, b], false, dthin));
-        walk.derive(a, |da| product(1.0, [dthin, x], true, da).accumulating());
+        let input = self.norm.map_or(x, |norm| norm.recomputed(walk));
+        walk.derive(a, |da| product(1.0, [dthin, input], true, da).accumulating());
         input_gradient(walk, x, dthin, a);
     }
 

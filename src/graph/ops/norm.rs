@@ -81,7 +81,7 @@ impl Operator for Norm {
 }
 
 #[derive(Clone, Copy)]
-struct Normalized {
+pub(super) struct Normalized {
     eps: f64,
     x: ValueId,
     weight: ValueId,
@@ -93,6 +93,23 @@ struct Normalized {
 }
 
 impl Normalized {
+    /// The norm that has written `y`, if a norm has.
+    pub(super) fn writer_of(program: &Program, y: ValueId) -> Option<Self> {
+        let writer = program.forward.iter().rfind(|own| own.written().any(|value| value == y))?;
+        writer.form::<Self>().filter(|norm| norm.y == y)
+    }
+
+    /// Computes the result once more in the backward pass, which needs the norm's input anyway.
+    pub(super) fn recomputed(&self, walk: &mut Walk) -> ValueId {
+        let program = &mut *walk.program;
+        *walk.recomputed.entry(self.y).or_insert_with(|| {
+            let (y, rstd) = (program.like(self.y), program.like(self.rstd));
+            let mean = self.mean.map(|mean| program.like(mean));
+            program.push(Self { y, rstd, mean, ..*self }.instruction(None));
+            y
+        })
+    }
+
     /// With `terms`, it first writes their sum to `x`.
     fn instruction(&self, terms: Option<[ValueId; 2]>) -> Instruction {
         let Self { eps, weight, bias, y, rstd, mean, .. } = *self;
@@ -118,7 +135,12 @@ impl Normalized {
                 })
             }
         );
-        norm.with_pitch(Pitch::Any)
+        let norm = norm.with_pitch(Pitch::Any);
+        // All cores have read the earlier term, so writing over that one would be slow.
+        match terms {
+            Some([a, b]) => norm.replacing(self.x, a.max(b)),
+            None => norm,
+        }
     }
 
     fn backward(&self, dy: ValueId, gradients: [Option<ValueId>; 3]) -> Instruction {
@@ -182,7 +204,11 @@ impl Backward {
                 })
             }
         );
-        backward.with_pitch(Pitch::Any)
+        let backward = backward.with_pitch(Pitch::Any);
+        match gradients[0] {
+            Some(dx) => backward.replacing(dx, x).replacing(dx, dy),
+            None => backward,
+        }
     }
 }
 

@@ -65,6 +65,7 @@ impl Computation for Rotated {
             let [x, out] = [x, y].map(|view| in_heads(view, heads));
             ops.push(kernels::Rope { x, positions: ops.positions(), rotation, inverse, out })
         })
+        .replacing(y, x)
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {

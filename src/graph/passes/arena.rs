@@ -14,14 +14,15 @@ pub fn place(program: &mut Program, notes_spent: bool) -> Result {
     for (time, Event { written, read, .. }) in events.iter().enumerate() {
         written.iter().chain(read).for_each(|value| last_use[value.0] = time);
     }
-    let mut arena = Arena::default();
+    let (mut arena, mut overwritten) = (Arena::default(), HashSet::new());
     let mut held: Vec<Option<Range<usize>>> = vec![None; program.values.len()];
     for (time, Event { written, read, in_place }) in events.iter().enumerate() {
         for &id in written {
-            let replaced = in_place.filter(|&(output, input)| {
+            let replaced = in_place.iter().copied().find(|&(output, input)| {
                 output == id
                     && last_use[input.0] == time
                     && read.iter().filter(|&&own| own == input).count() == 1
+                    && program[input].dtype == program[id].dtype
                     && program[input].layout == program[id].layout
             });
             let value = &mut program.values[id.0];
@@ -29,7 +30,10 @@ pub fn place(program: &mut Program, notes_spent: bool) -> Result {
             let bytes = bytes.and_then(|bytes| bytes.checked_next_multiple_of(ALIGNMENT));
             if let Place::Arena(offset) = &mut value.place {
                 let range = match replaced.and_then(|(_, input)| held[input.0].take()) {
-                    Some(range) => range,
+                    Some(range) => {
+                        overwritten.extend(replaced.map(|(_, input)| input));
+                        range
+                    }
                     None => arena.take(bytes.ok_or_else(overflow)?)?,
                 };
                 *offset = range.start;
@@ -45,7 +49,9 @@ pub fn place(program: &mut Program, notes_spent: bool) -> Result {
         let backward_times = forward.len() + 3..;
         for (time, instruction) in (1..).zip(forward).chain(backward_times.zip(backward)) {
             let is_spent = |id: &ValueId| {
-                last_use[id.0] == time && matches!(values[id.0].place, Place::Arena(_))
+                last_use[id.0] == time
+                    && matches!(values[id.0].place, Place::Arena(_))
+                    && !overwritten.contains(id)
             };
             instruction.spent = instruction.reads.iter().copied().filter(is_spent).collect();
         }
@@ -58,7 +64,7 @@ pub fn place(program: &mut Program, notes_spent: bool) -> Result {
 struct Event {
     written: Vec<ValueId>,
     read: Vec<ValueId>,
-    in_place: Option<(ValueId, ValueId)>,
+    in_place: Vec<(ValueId, ValueId)>,
 }
 
 fn events_of(program: &Program) -> Vec<Event> {
@@ -68,7 +74,7 @@ fn events_of(program: &Program) -> Vec<Event> {
     let run = |own: &Instruction| Event {
         written: own.written().collect(),
         read: bases(&own.reads),
-        in_place: own.in_place,
+        in_place: own.in_place.clone(),
     };
     let mut events = vec![copy_in(&program.ports)];
     events.extend(program.forward.iter().map(run));

@@ -23,7 +23,7 @@ impl Program {
         let Share { x, scale, divisor, eps, at_zero, times } = share;
         let operands: Vec<_> = [Some(x), divisor, times].into_iter().flatten().collect();
         let out = self.elementwise(self[x].dtype, &operands);
-        self.push(instruction!(reads(x, divisor, times), writes(out), |ops| {
+        let share = instruction!(reads(x, divisor, times), writes(out), |ops| {
             ops.push(Apportion {
                 slopes: [scale; 2],
                 divisor,
@@ -32,7 +32,8 @@ impl Program {
                 times,
                 ..Apportion::of(x, out)
             })
-        }));
+        });
+        self.push(share.replacing(out, x));
         out
     }
 }

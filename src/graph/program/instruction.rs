@@ -27,8 +27,8 @@ pub struct Instruction {
     pub pitch: Pitch,
     /// Whether its only result can be added straight to a parameter's gradient.
     pub can_accumulate: bool,
-    /// A result, and the operand like it whose memory it may take over.
-    pub in_place: Option<(ValueId, ValueId)>,
+    /// Results, each with an operand like it whose memory it may take over.
+    pub in_place: Vec<(ValueId, ValueId)>,
     /// Whether only the gradients of the model's inputs need it.
     pub for_input_gradients: bool,
     /// The operands in the arena that nothing reads afterwards. A GPU need not store a value that an
@@ -97,6 +97,13 @@ impl Instruction {
         Self { pitch, ..self }
     }
 
+    /// Lets a result take over an operand's memory, if nothing else needs that. This saves memory, and
+    /// also the traffic of writing to cache lines that have not just been read.
+    pub fn replacing(mut self, result: ValueId, operand: ValueId) -> Self {
+        self.in_place.push((result, operand));
+        self
+    }
+
     pub fn with_form(self, form: impl Any + Send) -> Self {
         Self { form: Some(Box::new(form)), ..self }
     }
@@ -139,7 +146,7 @@ impl Instruction {
         self.work = own;
         let (reads, writes, optional) =
             (self.reads.clone(), self.writes.clone(), self.optional.clone());
-        Self { reads, writes, optional, work, in_place: self.in_place, ..Self::default() }
+        Self { reads, writes, optional, work, in_place: self.in_place.clone(), ..Self::default() }
     }
 
     pub fn host_call(&self) -> Option<&dyn HostCall> {

@@ -74,7 +74,7 @@ fn a_batch_in_pieces_gives_what_the_whole_does() {
 /// In f32, along a random direction for each parameter and for the input.
 #[test]
 fn gradients_match_finite_differences() {
-    const STEP: f64 = 2e-3;
+    const STEP: f64 = 8e-3;
     let device = Device::open();
     let (model, shape) = (stack(&device), [1, 6, CHANNELS]);
     let (x, [dy, dx]) = (
@@ -91,15 +91,16 @@ fn gradients_match_finite_differences() {
     for (name, view, gradient) in cases {
         let (centre, direction) =
             (read_reals(&view), device.random_reals(gradient.len(), -1.0, 1.0));
-        let [above, below, _] = [STEP, -STEP, 0.0].map(|step| {
+        let [above, below, far_above, far_below, _] = [1.0, -1.0, 2.0, -2.0, 0.0].map(|steps| {
+            let step = steps * STEP;
             let moved: Vec<_> =
                 centre.iter().zip(&direction).map(|(value, along)| value + step * along).collect();
             write_reals(&view, &moved);
             dot(&model.predict_sequences(&device, &x), &dy.reals())
         });
-        // Rounding costs about 1e-6 / STEP, and truncation STEP^2 of the third derivative.
-        let expected = (above - below) / (2.0 * STEP);
-        let bound = (1e-6 / STEP).max(2e-3 * expected.abs());
+        // Rounding costs about 1e-6 / STEP. A formula of the fourth order allows so long a step.
+        let expected = (8.0 * (above - below) - (far_above - far_below)) / (12.0 * STEP);
+        let bound = 5e-4_f64.max(2e-3 * expected.abs());
         expect_within(&name, &[dot(&gradient, &direction)], &[expected], bound);
     }
 }

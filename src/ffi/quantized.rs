@@ -88,6 +88,8 @@ pub extern "C" fn px_quantize(
         let out = Quantized { format: format(quantization)?, shape: sizes_of("x", &x)?, blocks };
         bind(&[Operand::input("x", &x), Operand::output("blocks", &blocks)], device.id())?;
         expect_float("x", &x).and_then(|()| out.check())?;
+        let kind = device.kind();
+        ensure!(!kind.is_portable(), Unsupported, "a {kind} device cannot use quantized weights");
         device.quantize_matrix(&x, &out)
     })
 }

@@ -1660,6 +1660,9 @@ typedef struct px_encode_options {
 
 #define PX_SIMD_NEON 4
 
+// AVX-512, and Intel's AMX for matrix products and convolutions. It needs Linux.
+#define PX_SIMD_AMX 5
+
 // Device memory. The host cannot access a GPU's device memory directly.
 #define PX_MEMORY_DEVICE 0
 
@@ -1809,7 +1812,8 @@ typedef struct px_encode_options {
 
 #define PX_MATH_EXACT 0
 
-// Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps full precision.
+// Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps the precision of
+// f32, but with AMX it then multiplies as a model does, which counts subnormal numbers as zero.
 #define PX_MATH_TF32 1
 
 // Channels `i` and `i + n / 2`, as in the Llama of transformers.

@@ -27,6 +27,7 @@ pub fn simd_name(level: px_simd_level) -> &'static str {
     match level {
         PX_SIMD_AVX2 => "AVX2",
         PX_SIMD_AVX512 => "AVX-512",
+        PX_SIMD_AMX => "AVX-512 and AMX",
         PX_SIMD_NEON => "NEON",
         _ => "portable code",
     }

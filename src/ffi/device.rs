@@ -45,6 +45,8 @@ pub const PX_SIMD_PORTABLE: px_simd_level = 1;
 pub const PX_SIMD_AVX2: px_simd_level = 2;
 pub const PX_SIMD_AVX512: px_simd_level = 3;
 pub const PX_SIMD_NEON: px_simd_level = 4;
+/// AVX-512, and Intel's AMX for matrix products and convolutions. It needs Linux.
+pub const PX_SIMD_AMX: px_simd_level = 5;
 
 /// Where a buffer's memory is: a PX_MEMORY_ constant. On a CPU device, all kinds are ordinary
 /// memory.

@@ -25,7 +25,8 @@ impl Handle for px_blas {
 pub type px_math_mode = u32;
 
 pub const PX_MATH_EXACT: px_math_mode = 0;
-/// Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps full precision.
+/// Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps the precision of
+/// f32, but with AMX it then multiplies as a model does, which counts subnormal numbers as zero.
 pub const PX_MATH_TF32: px_math_mode = 1;
 
 /// The options of a new BLAS handle.

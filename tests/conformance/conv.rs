@@ -8,14 +8,14 @@ use crate::reference::conv::Convolution;
 use crate::reference::elementwise::unary;
 use crate::reference::window::Window;
 
-const fn conv(x: [usize; 4], outputs: usize, groups: usize, window: Window) -> Convolution {
+pub const fn conv(x: [usize; 4], outputs: usize, groups: usize, window: Window) -> Convolution {
     Convolution { x, outputs, groups, window }
 }
 
-const UNEVEN: Window =
+pub const UNEVEN: Window =
     Window { kernel: [2, 3], stride: [2, 1], padding: [1, 2], dilation: [3, 2], rounds_up: false };
 
-const SPARSE: Window =
+pub const SPARSE: Window =
     Window { kernel: [3, 2], stride: [2, 5], padding: [5, 3], dilation: [7, 2], rounds_up: false };
 
 const PROBLEMS: &[Convolution] = &[
@@ -90,7 +90,7 @@ fn weight_of(case: &Case, problem: &Convolution) -> Tensor {
     case.uniform(case.dtype, &shape, case.layouts[1], -most, most)
 }
 
-fn check_forward(case: &Case, problem: &Convolution) {
+pub fn check_forward(case: &Case, problem: &Convolution) {
     let (x, weight, shape) = (case.first(), weight_of(case, problem), problem.out_shape());
     let sums = problem.forward(&exacts(&x), &exacts(&weight));
     let each = |formula: &dyn Fn(usize, usize) -> Estimate| -> Vec<_> {
@@ -139,7 +139,7 @@ fn forward() {
     for_problems(check_forward);
 }
 
-fn check_backward(case: &Case, problem: &Convolution) {
+pub fn check_backward(case: &Case, problem: &Convolution) {
     let (x, weight) = (case.first(), weight_of(case, problem));
     let dy = case.random(case.dtype, &problem.out_shape(), case.layouts[1]);
     let expected = problem.gradients(&exacts(&x), &exacts(&weight), &exacts(&dy));

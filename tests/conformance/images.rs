@@ -8,7 +8,7 @@ use crate::properties::for_all;
 use crate::reference::window::Window;
 
 /// Of the images, the other inputs and the outputs.
-const IMAGE_LAYOUTS: &[[Layout; 3]] = &[
+pub const IMAGE_LAYOUTS: &[[Layout; 3]] = &[
     [Packed, Packed, Packed],
     [ChannelsLast, ChannelsLast, ChannelsLast],
     [Reversed, Padded, Strided],

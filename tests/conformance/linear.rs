@@ -54,7 +54,7 @@ fn activations(case: &Case) -> Vec<px_unary_op> {
     if case.is_large() { vec![PX_UNARY_TANH] } else { (0..=PX_UNARY_ERF).collect() }
 }
 
-fn check_linear(case: &Case) {
+pub fn check_linear(case: &Case) {
     for op in activations(case) {
         let Layer { x, weight, out_shape, sizes: sizes @ [_, inputs, outputs] } =
             Layer::new(case, op);
@@ -202,7 +202,7 @@ fn a_nan_among_f8_weights_reaches_only_its_output() {
     });
 }
 
-fn check_linear_backward(case: &Case) {
+pub fn check_linear_backward(case: &Case) {
     for op in activations(case) {
         let Layer { x, weight, out_shape, sizes: [rows, inputs, outputs] } = Layer::new(case, op);
         let saved =

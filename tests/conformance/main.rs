@@ -11,6 +11,7 @@ mod reference;
 mod support;
 
 mod accuracy;
+mod amx;
 mod attention;
 mod cases;
 mod cells;

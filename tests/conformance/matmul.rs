@@ -19,7 +19,7 @@ impl Gemm<'_> {
     }
 
     /// Runs on operands from `make`; gives the factors, the old `c` unless that is poisoned, and the new.
-    fn run(
+    pub fn run(
         &self,
         device: &Device,
         make: &dyn Fn(Dtype, &[usize], Layout) -> Tensor,
@@ -55,7 +55,7 @@ impl Gemm<'_> {
 
     /// Freivalds' check, for sizes at which the reference would take long: both sides are multiplied by
     /// a random vector.
-    fn check_by_a_vector(&self, device: &Device) {
+    pub fn check_by_a_vector(&self, device: &Device) {
         let [a, b, old, c] = self.run_on_whole_numbers(device).map(|tensor| tensor.reals());
         let times = |matrix: &[f64], vector: &[f64]| -> Vec<f64> {
             let rows = matrix.chunks(vector.len());
@@ -92,7 +92,7 @@ impl Gemm<'_> {
         }
     }
 
-    fn check_rounding(&self, device: &Device) {
+    pub fn check_rounding(&self, device: &Device) {
         let [a, b, old, c] =
             self.run(device, &|dtype, shape, layout| device.random(dtype, shape, layout));
         let products = batched(&exacts(&a), &exacts(&b), self.batches, self.sizes, dot);
@@ -106,7 +106,7 @@ impl Gemm<'_> {
 }
 
 /// The four transposes, each with a row-major and a column-major `c`, and then odd strides.
-const LAYOUTS: [[Layout; 3]; 11] = [
+pub const LAYOUTS: [[Layout; 3]; 11] = [
     [Packed, Packed, Packed],
     [Padded, ColumnMajor, Padded],
     [ColumnMajor, Offset, Offset],

@@ -1,4 +1,4 @@
-"""A model's convolutions, which take larger Winograd tiles and keep packed weights."""
+"""A model's convolutions, which take larger Winograd tiles or AMX, and keep packed weights."""
 
 import numpy as np
 import numpy_layers as layers
@@ -17,6 +17,10 @@ CASES = {
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
     "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
+    # These are large enough for AMX in f32: rows where they lie, gathered taps, and whole kernel rows.
+    "wide pointwise": ((2, 200, 13, 11), 230, {"kernel": 1}),
+    "wide patches": ((3, 72, 21, 22), 190, {"kernel": 3, "padding": 1, "stride": 2}),
+    "wide stem": ((2, 5, 37, 30), 160, {"kernel": 7, "padding": 3, "stride": 2}),
 }
 
 
@@ -75,7 +79,7 @@ def cpu_or_skip(simd, threads=2):
         pytest.skip(f"this processor lacks the SIMD level {simd}")
 
 
-@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512", "amx", "neon"])
 @pytest.mark.parametrize("case", CASES)
 def test_all_passes_are_near_those_in_f64_and_alike_at_any_thread_count(rng, case, simd):
     shape, outputs, window = CASES[case]
@@ -216,7 +220,7 @@ def test_bf16_rounds_only_the_results_and_is_alike_at_any_thread_count(case, rng
         np.testing.assert_equal(in_bf16(threads), found)
 
 
-@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("simd", ["portable", "avx2", "avx512", "amx", "neon"])
 @pytest.mark.parametrize(
     ("channels", "kernel", "stride", "padding"), [(120, 5, 1, 2), (37, 3, 2, 1), (16, 3, 1, 4)]
 )

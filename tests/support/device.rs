@@ -70,11 +70,16 @@ pub fn simd_levels() -> &'static [px_simd_level] {
         (status == PX_OK).then_some(simd)
     };
     LEVELS.get_or_init(|| match is_cpu() {
-        true => [(PX_SIMD_AVX2, "AVX2"), (PX_SIMD_AVX512, "AVX-512"), (PX_SIMD_NEON, "NEON")]
-            .into_iter()
-            .filter_map(opens)
-            .chain([PX_SIMD_PORTABLE])
-            .collect(),
+        true => [
+            (PX_SIMD_AVX2, "AVX2"),
+            (PX_SIMD_AVX512, "AVX-512"),
+            (PX_SIMD_AMX, "AMX"),
+            (PX_SIMD_NEON, "NEON"),
+        ]
+        .into_iter()
+        .filter_map(opens)
+        .chain([PX_SIMD_PORTABLE])
+        .collect(),
         false => vec![PX_SIMD_AUTO],
     })
 }

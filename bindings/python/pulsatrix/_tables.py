@@ -4,7 +4,7 @@
 ENUMS: dict[str, dict[str, int]] = {
     "px_log_level": {"warning": 0, "info": 1},
     "px_device_kind": {"cpu": 0, "cuda": 1, "hip": 2, "metal": 3, "vulkan": 4},
-    "px_simd_level": {"auto": 0, "portable": 1, "avx2": 2, "avx512": 3, "neon": 4},
+    "px_simd_level": {"auto": 0, "portable": 1, "avx2": 2, "avx512": 3, "neon": 4, "amx": 5},
     "px_memory_kind": {"device": 0, "host": 1, "pinned": 2, "managed": 3},
     "px_device_criterion": {"compute": 0, "bandwidth": 1},
     "px_dtype": {

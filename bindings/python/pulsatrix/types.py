@@ -34,10 +34,12 @@ Its buffers have no address, and are in device or host memory.
 feature and limits.
 """
 
-SimdLevel: TypeAlias = Literal["auto", "portable", "avx2", "avx512", "neon"]
+SimdLevel: TypeAlias = Literal["auto", "portable", "avx2", "avx512", "neon", "amx"]
 """- auto: The best level that the processor supports.
 
 - avx2: AVX2 with FMA.
+
+- amx: AVX-512, and Intel's AMX for matrix products and convolutions. It needs Linux.
 """
 
 MemoryKind: TypeAlias = Literal["device", "host", "pinned", "managed"]
@@ -130,8 +132,9 @@ ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "argmin", "ar
 """- mean: With an integer output, the result is the exact mean rounded toward zero."""
 
 MathMode: TypeAlias = Literal["exact", "tf32"]
-"""- tf32: Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps full
-precision.
+"""- tf32: Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps the
+precision of f32, but with AMX it then multiplies as a model does, which counts subnormal
+numbers as zero.
 """
 
 Pairing: TypeAlias = Literal["halves", "neighbours"]

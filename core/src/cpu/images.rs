@@ -6,9 +6,11 @@ use std::ops::Range;
 use super::block::Block;
 use super::elementwise::combine;
 use super::matrix::{Dense, Matrix};
+use super::pixel_rows::PixelRows;
 use super::simd::{Real, Simd, Span};
 use super::strip::Strip;
-use crate::base::Dtype;
+use super::walk::Track;
+use crate::base::{Dtype, Layout};
 use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::elementwise::BinaryOp;
@@ -30,6 +32,12 @@ pub struct Patch {
     pub channels: Range<usize>,
 }
 
+impl From<Images> for Track {
+    fn from(Images { address, dtype, shape, strides, .. }: Images) -> Self {
+        Self { address, dtype, layout: Layout { shape: shape.into(), strides: strides.into() } }
+    }
+}
+
 impl Images {
     /// Missing axes count as 1.
     pub fn new(simd: Simd, view: &View) -> Self {
@@ -41,6 +49,36 @@ impl Images {
 
     pub fn pixels(&self) -> usize {
         self.shape[2] * self.shape[3]
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Some of the channels.
+    pub fn narrowed(mut self, channels: Range<usize>) -> Self {
+        assert!(channels.end <= self.shape[1]);
+        self.address += channels.start * self.strides[1] * self.dtype.size();
+        self.shape[1] = channels.len();
+        self
+    }
+
+    /// Packed channels-last images of the same shape and dtype.
+    ///
+    /// # Safety
+    /// The address starts that many valid elements.
+    pub unsafe fn channels_last_at(&self, address: usize) -> Self {
+        let [_, channels, height, width] = self.shape;
+        Self {
+            address,
+            strides: [height * width * channels, 1, width * channels, channels],
+            ..*self
+        }
+    }
+
+    pub fn pixel_rows(&self) -> PixelRows {
+        // SAFETY: these are the same elements.
+        unsafe { PixelRows::new((self.simd, self.dtype), self.address, self.shape, self.strides) }
     }
 
     /// Images of bf16 with each two channels as one of f32, if those are whole and aligned pairs.

@@ -2,6 +2,7 @@ use std::ops::Range;
 
 use super::copy::convert;
 use super::element::Element;
+use super::pixel_rows::PixelRows;
 use super::simd::{
     Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch_for_writing, transpose_square,
 };
@@ -251,6 +252,15 @@ impl Matrix {
             }
             Dense { first: buffer.as_ptr() as *mut T, pitch: self.cols }
         })
+    }
+}
+
+impl From<Matrix> for PixelRows {
+    fn from(Matrix { simd, rows, cols, address, dtype, row_stride, col_stride }: Matrix) -> Self {
+        // SAFETY: these are the same elements, as one line of pixels.
+        unsafe {
+            Self::new((simd, dtype), address, [1, cols, 1, rows], [0, col_stride, 0, row_stride])
+        }
     }
 }
 

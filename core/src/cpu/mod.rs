@@ -20,6 +20,7 @@ mod loss;
 mod matrix;
 mod norm;
 mod pairwise;
+mod pixel_rows;
 mod pool;
 mod power;
 mod quantized;

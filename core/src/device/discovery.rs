@@ -149,7 +149,7 @@ impl Location {
                     .unwrap_or_else(|| std::env::consts::ARCH.to_owned()),
                 total_memory: host_memory("MemTotal"),
                 threads: default_threads().unwrap_or(0),
-                simd: Some(Simd::best().level()),
+                simd: Some(Simd::best().chosen_level()),
                 ..Default::default()
             });
         };

@@ -91,7 +91,7 @@ impl Device {
         let cpu = |ledger: Arc<Ledger>| {
             let backend = Box::new(Cpu::new(simd, threads, &ledger));
             Self {
-                cpu: Some((threads, simd.level())),
+                cpu: Some((threads, simd.chosen_level())),
                 ..Self::assemble(Location::CPU, ledger, backend, Arc::new(HostAllocator), options)
             }
         };
@@ -104,7 +104,10 @@ impl Device {
         }
         let Some(vendor) = location.kind.vendor()? else {
             ensure!(options.stream.is_none(), Argument, "the CPU has no stream to adopt");
-            log(Level::Info, format_args!("opened cpu: {threads} threads, {}", simd.level()));
+            log(
+                Level::Info,
+                format_args!("opened cpu: {threads} threads, {}", simd.chosen_level()),
+            );
             return Ok(cpu(ledger));
         };
 

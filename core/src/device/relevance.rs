@@ -7,7 +7,7 @@ use crate::memory::{Tensor, View};
 use crate::ops::conv::conv_shape;
 use crate::ops::elementwise::{Cast, Fill};
 use crate::ops::expect::*;
-use crate::ops::matmul::{Gemm, check_linear_shapes};
+use crate::ops::matmul::{Gemm, MathMode, check_linear_shapes};
 use crate::ops::norm::check_eps;
 use crate::ops::pool::{Pool, PoolBackward, PoolOp, Pooling};
 use crate::ops::relevance::*;
@@ -165,11 +165,18 @@ impl Device {
             let bias = bias.map(|bias| own.wide(bias)).transpose()?;
             let output = rule.reads_output().then(|| own.scratch(&shape)).transpose()?;
             if let Some(output) = output {
-                map.forward(&mut own.ops, [x, weight], bias, WriteMode::Overwrite, output)?;
+                map.forward(
+                    (&mut own.ops, MathMode::Exact),
+                    [x, weight],
+                    bias,
+                    WriteMode::Overwrite,
+                    output,
+                )?;
             }
             let is_direct = out.dtype() == own.dtype && out.is_packed();
             let op = LayerRelevance {
                 map,
+                math: MathMode::Exact,
                 rule,
                 x,
                 is_nonnegative: false,

@@ -12,6 +12,9 @@ pub trait Kernels {
 #[derive(Clone, Copy, PartialEq)]
 pub enum MathMode {
     Exact,
+    /// As accurate as `Exact`, except that factors and products of f32 below 1e-33 may lose their last
+    /// digits, as on AMX. Each mode below allows that too.
+    Normal,
     /// For the layers of a model: a convolution's rounding errors may be relative to the largest input
     /// nearby, as those of Winograd's larger tiles are. The modes below allow that too.
     Layer,
@@ -20,6 +23,12 @@ pub enum MathMode {
     /// For the layers of a model that computes in a half type: the sums of half factors may be rounded
     /// to that type before the rest is applied, and GELU may be only as accurate as that type.
     Half,
+}
+
+impl MathMode {
+    pub fn allows_large_tiles(self) -> bool {
+        !matches!(self, Self::Exact | Self::Normal)
+    }
 }
 
 named_enum! {

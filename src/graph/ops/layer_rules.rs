@@ -56,6 +56,7 @@ impl Explainer<'_> {
             writes(out, like_input, like_output, like_bias, like_weight),
             |ops| LayerRelevance {
                 map,
+                math: ops.math,
                 rule,
                 x,
                 is_nonnegative,

@@ -171,7 +171,7 @@ struct Task<'a, T> {
     keeps: Span<'a, T>,
     q: Block<'a, T>,
     dy: Block<'a, T>,
-    /// For the output, if it has to be converted.
+    /// For the output, if it has to be converted, and afterwards for packing the queries.
     y: Span<'a, T>,
     weights: Block<'a, T>,
     /// The gradients of the scores.
@@ -416,7 +416,7 @@ impl<'a, T: Real + Multiply> Task<'a, T> {
                 first += (first..rows).take_while(|&row| reach(row) <= band.start).count();
                 let (tile, from) = (
                     tile.from(first, band.start).transposed(),
-                    multiplier.unpacked(&from.from(first, 0)),
+                    multiplier.for_one_use(&from.from(first, 0), [rows - first, channels], self.y),
                 );
                 multiplier.multiply_fetching(
                     [band.len(), channels, rows - first],

@@ -8,6 +8,7 @@ use super::{depthwise, in_place, winograd};
 use crate::base::{Dtype, Result};
 use crate::cpu::activation::activate;
 use crate::cpu::block::Block;
+use crate::cpu::gemm::amx::Form;
 use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target};
 use crate::cpu::images::{Images, Patch};
 use crate::cpu::matrix::{Matrix, steps};
@@ -76,8 +77,15 @@ impl Correlation<'_> {
             return Ok(());
         }
         let (factors, source) = self.factors(simd);
-        if let Some(side) = winograd::tile_side(self, factors).filter(|_| T::IS_F32) {
+        // Winograd's tiles save more time than AMX does in f32, but not in bf16.
+        let form = self.form_on_amx(simd);
+        let side =
+            winograd::tile_side(self, factors).filter(|_| T::IS_F32 && form != Some(Form::Bf16));
+        if let Some(side) = side {
             return winograd::run(self, side, cpu);
+        }
+        if let Some(form) = form {
+            return self.run_on_amx(cpu, form);
         }
         let (inputs, outputs) = (source.shape[1] / self.groups, channels / self.groups);
         // Channels that keep to themselves are taken side by side, as one group.

@@ -1,6 +1,8 @@
 //! Convolution as products of gathered patches. A task copies a few padded rows of its images into
 //! the cache, with the channels together, and all three passes read their patches from there.
 
+mod amx;
+mod amx_patches;
 mod columns;
 mod correlate;
 mod depthwise;
@@ -16,16 +18,16 @@ use self::correlate::{Correlation, Finish};
 use self::staging::Sweep;
 use super::Cpu;
 use super::element::with_real;
+use super::gemm::amx::SIDE;
 use super::images::Images;
 use super::simd::Real;
 use super::walk::Track;
-use crate::base::{Layout, Result};
+use crate::base::{Dtype, Layout, Result};
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::WriteMode;
 use crate::ops::conv::*;
 use crate::ops::elementwise::UnaryOp;
-use crate::ops::matmul::MathMode;
 use crate::ops::window::{Slide, Window};
 
 impl Kernels for Cpu {
@@ -75,8 +77,9 @@ fn forward<T: Real>(cpu: &mut Cpu, op: &Conv) -> Result {
 
 /// Gives the weight's gradient back unless one of the paths for many channels has written it.
 fn by_products<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: View) -> Result<Option<View>> {
-    let is_written = T::IS_F32 && winograd::weight_gradient(cpu, op, &dweight)?
-        || patches::weight_gradient::<T>(cpu, op, &dweight)?;
+    let is_written =
+        T::IS_F32 && !takes_amx(cpu, op) && winograd::weight_gradient(cpu, op, &dweight)?
+            || patches::weight_gradient::<T>(cpu, op, &dweight)?;
     Ok(Some(dweight).filter(|_| !is_written))
 }
 
@@ -95,7 +98,7 @@ fn sweep(mut x: Images, window: &Window) -> (Images, [Sweep; 2]) {
 /// The pixels with the same remainders by the strides meet the same taps, so each such phase is a
 /// correlation of stride 1 over `dy`.
 fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
-    if scatter::suits(op) && !(T::IS_F32 && takes_large_tiles(op)) {
+    if scatter::suits(op) && !(T::IS_F32 && takes_large_tiles(op)) && !takes_amx(cpu, op) {
         return scatter::run::<T>(cpu, op, dx);
     }
     let phases = |axis: usize| {
@@ -133,6 +136,12 @@ fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Resu
     Ok(())
 }
 
+/// In bf16, and with enough channels to fill its tiles, AMX beats the kernels that save multiplications or packing.
+fn takes_amx(cpu: &Cpu, op: &ConvBackward) -> bool {
+    let channels = op.weight.shape()[1].min(op.weight.shape()[0] / op.groups);
+    op.weight.dtype() == Dtype::Bf16 && channels >= SIDE / 2 && cpu.simd.has_amx()
+}
+
 fn takes_large_tiles(op: &ConvBackward) -> bool {
     let sweeps = op.window.map(|slide| Sweep {
         first: 0,
@@ -140,7 +149,7 @@ fn takes_large_tiles(op: &ConvBackward) -> bool {
         taps: slide.kernel,
         dilation: slide.dilation,
     });
-    op.math != MathMode::Exact
+    op.math.allows_large_tiles()
         && winograd::fits(&sweeps, op.groups, [op.x.shape()[1], op.dy.shape()[1]])
 }
 

@@ -76,22 +76,33 @@ impl Correlation<'_> {
         if self.is_transposed { rows } else { rows.transposed() }
     }
 
-    /// A form of the weight of one `kind`, with `len` elements, which `fill` makes from [`Self::weight_matrix`]. It is
-    /// kept with the weight if that has a place for it, and else lasts until the op ends.
+    /// A [`Self::kept_form`] that `fill` makes from [`Self::weight_matrix`].
     pub fn packed_form<'a, T: Real>(
         &self,
         cpu: &mut Cpu,
         (kind, factors, len): (usize, Factors, usize),
         fill: &dyn Fn(&mut Cpu, &Matrix, Span<T>),
     ) -> Result<Span<'a, T>> {
+        self.kept_form(cpu, kind, len, &|cpu, span| {
+            let matrix = self.weight_matrix::<T>(cpu, factors, self.is_depthwise())?;
+            fill(cpu, &matrix, span);
+            Ok(())
+        })
+    }
+
+    /// A form of the weight of one `kind`, with `len` elements, which `fill` makes. It is kept with the
+    /// weight if that has a place for it, and else lasts until the op ends.
+    pub fn kept_form<'a, T: Real>(
+        &self,
+        cpu: &mut Cpu,
+        kind: usize,
+        len: usize,
+        fill: &dyn Fn(&mut Cpu, Span<T>) -> Result,
+    ) -> Result<Span<'a, T>> {
         // SAFETY: each address below is that of `len` elements, which outlast the op.
         let span =
             |address: usize| unsafe { std::slice::from_raw_parts(address as *const Cell<T>, len) };
-        let make = |cpu: &mut Cpu, address: usize| {
-            let matrix = self.weight_matrix::<T>(cpu, factors, self.is_depthwise())?;
-            fill(cpu, &matrix, span(address));
-            Ok(())
-        };
+        let make = |cpu: &mut Cpu, address: usize| fill(cpu, span(address));
         let Some(forms) = self.forms else {
             let address = cpu.outer_workspace.table::<T>(len)?.as_mut_ptr() as usize;
             return make(cpu, address).map(|()| span(address));

@@ -3,17 +3,23 @@
 
 use std::cell::Cell;
 
+use super::amx_patches::Patches;
+use super::sweep;
 use crate::base::{Layout, Result};
 use crate::cpu::block::Block;
-use crate::cpu::elementwise::store_gradient;
+use crate::cpu::elementwise::{combine, store_gradient};
+use crate::cpu::gemm::amx::{self, Factor, Form, Side};
 use crate::cpu::images::Images;
 use crate::cpu::matrix::{Matrix, steps};
-use crate::cpu::simd::Real;
+use crate::cpu::simd::{Real, Span};
 use crate::cpu::strip::Strip;
+use crate::cpu::team::Team;
+use crate::cpu::workspace::Workspace;
 use crate::cpu::{Cpu, Split, for_rows};
 use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::conv::ConvBackward;
+use crate::ops::elementwise::BinaryOp;
 use crate::ops::matmul::Gemm;
 
 const LEAST_CHANNELS: usize = 64;
@@ -31,22 +37,47 @@ fn rows(images: &View) -> Option<View> {
 /// Says whether the convolution is of this kind, and so has got its `dweight`.
 pub fn weight_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Result<bool> {
     let (outputs, inputs) = (op.weight.shape()[0], op.weight.shape()[1]);
+    let (simd, (source, sweeps)) = (cpu.simd, sweep(Images::new(cpu.simd, &op.x), &op.window));
+    let sizes @ [_, columns, pixels] =
+        [outputs, dweight.count() / outputs, op.dy.count() / outputs];
+    let form = Form::for_dtype(op.x.dtype(), op.math).filter(|form| {
+        form.suits(sizes) && source.pixel_rows().has_contiguous_rows() && simd.has_amx()
+    });
     let suits = op.groups == 1
-        && inputs.min(outputs) >= LEAST_CHANNELS
+        && (inputs.min(outputs) >= LEAST_CHANNELS || form.is_some())
         && dweight.is_packed()
         && op.dy.count() > 0;
     let Some(dy) = rows(&op.dy).filter(|dy| suits && dy.strides()[1] == 1) else {
         return Ok(false);
     };
-    let (simd, pixels, columns) = (cpu.simd, dy.shape()[0], dweight.count() / outputs);
     let dweight = dweight.reshaped([outputs, columns].into());
     let is_pointwise =
         op.window.iter().all(|slide| (slide.kernel, slide.stride, slide.padding) == (1, 1, 0));
     if let Some(x) = rows(&op.x).filter(|_| is_pointwise) {
-        return cpu.multiply(&Gemm::product(dy.transposed(), x, op.mode, dweight)).map(|()| true);
+        return cpu
+            .multiply(&Gemm {
+                math: op.math,
+                ..Gemm::product(dy.transposed(), x, op.mode, dweight)
+            })
+            .map(|()| true);
     }
 
     // A patch has its taps one after the other, and so have the sums, which are reordered at the end.
+    let Cpu { team, workspace, shared_workspace, .. } = cpu;
+    if let Some(form) = form {
+        let outputs = [op.dy.shape()[2], op.dy.shape()[3]];
+        let patches = Patches { form, source, sweeps, outputs, is_flipped: false };
+        let left = Matrix::of(simd, &dy.transposed());
+        let (partials, parts) =
+            amx::sum_parts((team, workspace, shared_workspace), (simd, form), sizes, &|run| {
+                let pack = |terms, pixels, strips: Span<f32>| {
+                    patches.pack([pixels, terms], Side::Right, strips)
+                };
+                run([Factor::Plain(left), Factor::Computed(&pack)]);
+            })?;
+        let sums = |part| Matrix::packed(simd, partials.get(part), sizes[0], columns);
+        return store::<f32>((team, workspace), op, (&sums, parts), &dweight).map(|()| true);
+    }
     let most = (PATCH_ELEMENTS / columns).max(LEAST_PIXELS);
     let together = pixels.div_ceil(pixels.div_ceil(most));
     let sums_bytes = dweight.count().saturating_mul(size_of::<T>()).next_multiple_of(64);
@@ -61,25 +92,41 @@ pub fn weight_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: &View
         let patches = patches.narrowed(0, 0..part.len());
         lay_out::<T>(cpu, op, part.start, &patches);
         let mode = if part.start == 0 { WriteMode::Overwrite } else { WriteMode::Accumulate };
-        cpu.multiply(&Gemm::product(dy.narrowed(0, part).transposed(), patches, mode, sums))?;
+        let product = Gemm::product(dy.narrowed(0, part).transposed(), patches, mode, sums);
+        cpu.multiply(&Gemm { math: op.math, ..product })?;
     }
-    let (sums, all) = (Matrix::of(simd, &sums), dweight.reshaped([dweight.count()].into()));
-    for_rows::<T, 2>(
-        &mut cpu.team,
-        &mut cpu.workspace,
-        (outputs, columns, 2),
-        &|own, [row, spare]| {
-            for output in own {
-                let by_taps = Block::<T>::of(&sums.block(output..output + 1, 0..columns), &[]).span;
-                let by_taps = Matrix::packed(simd, by_taps, columns / inputs, inputs);
-                Matrix::packed(simd, row, inputs, columns / inputs)
-                    .copy_from::<T>(&by_taps.transposed());
-                let out = Strip::whole(simd, &all).slice(output * columns..(output + 1) * columns);
-                store_gradient(simd, op.mode, row, &out, spare);
-            }
-        },
-    )?;
-    Ok(true)
+    let sums = Matrix::of(simd, &sums);
+    store::<T>((&mut cpu.team, &mut cpu.workspace), op, (&|_| sums, 1), &dweight).map(|()| true)
+}
+
+/// Adds up the parts of the sums, in place, and writes them in the weight's order.
+fn store<T: Real>(
+    (team, workspace): (&mut Team, &mut Workspace),
+    op: &ConvBackward,
+    (sums, parts): (&(dyn Fn(usize) -> Matrix + Sync), usize),
+    dweight: &View,
+) -> Result {
+    let (Matrix { simd, rows: outputs, cols: columns, .. }, inputs) =
+        (sums(0), op.weight.shape()[1]);
+    let all = Strip::whole(simd, &dweight.reshaped([dweight.count()].into()));
+    for_rows::<T, 2>(team, workspace, (outputs, columns, 1 + parts), &|own, [row, spare]| {
+        for output in own {
+            let of_part =
+                |part| Block::<T>::of(&sums(part).block(output..output + 1, 0..columns), &[]).span;
+            let total = of_part(0);
+            (1..parts).for_each(|part| combine(simd, BinaryOp::Add, total, of_part(part), total));
+            let by_taps = Matrix::packed(simd, total, columns / inputs, inputs);
+            Matrix::packed(simd, row, inputs, columns / inputs)
+                .copy_from::<T>(&by_taps.transposed());
+            store_gradient(
+                simd,
+                op.mode,
+                row,
+                &all.slice(output * columns..(output + 1) * columns),
+                spare,
+            );
+        }
+    })
 }
 
 /// Writes a row for each output pixel from `first` on, counted through the batch.

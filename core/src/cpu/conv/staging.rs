@@ -30,8 +30,20 @@ impl Sweep {
     }
 
     /// The position of the first tap of an output.
-    fn start(&self, output: usize) -> isize {
+    pub fn start(&self, output: usize) -> isize {
         self.first + (output * self.stride) as isize
+    }
+
+    /// The taps of an output that lie within an axis of this size.
+    #[inline(always)]
+    pub fn taps_within(&self, output: usize, size: usize) -> Range<usize> {
+        let start = self.start(output);
+        if start >= 0 && start as usize + self.extent(1) <= size {
+            return 0..self.taps;
+        }
+        let [begin, end] = [-start, size as isize - start]
+            .map(|distance| (distance.max(0) as usize).div_ceil(self.dilation).min(self.taps));
+        begin..end
     }
 
     /// How so many outputs read their staged copy. Where the taps would skip most of it, each tap

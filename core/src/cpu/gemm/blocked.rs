@@ -180,7 +180,12 @@ impl Tasks {
 }
 
 /// Adds the sums of the parts in a fixed tree, and finishes `c`.
-fn add_parts<T: Multiply>(team: &mut Team, product: &Product, partials: &Slots<T>, parts: usize) {
+pub fn add_parts<T: Multiply>(
+    team: &mut Team,
+    product: &Product,
+    partials: &Slots<T>,
+    parts: usize,
+) {
     let (c, simd) = (&product.c, product.c.simd);
     let pieces = c.cols.div_ceil(STAGE);
     let split = Split::new(team, c.rows * pieces, parts * c.cols.min(STAGE));

@@ -3,12 +3,14 @@
 
 use std::ops::Range;
 
+use super::amx::Form;
 use super::factors::Factors;
 use super::grid::share;
 use super::skinny;
 use super::tile::{TILE_ROWS, Tiling};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::strip::STAGE;
+use crate::ops::matmul::MathMode;
 
 /// So many weights fit the first-level cache, and are not worth a second thread.
 const TINY_WEIGHTS: usize = 8 << 10;
@@ -52,6 +54,8 @@ pub enum Path {
     Tiny,
     /// Dot products on the memory as it lies.
     Skinny,
+    /// Intel's AMX.
+    Amx(Form),
     /// Tiles over packed blocks.
     Blocked {
         /// Whether this computes `c' = b' a'`. A `b` that runs along the depth is then read where it
@@ -92,7 +96,12 @@ pub struct Depth {
 
 /// The path of `a b`, which `is_alone` unless it is one of a batch.
 #[inline]
-pub fn choose(a: &Matrix, b: &Matrix, is_alone: bool, tiling: impl Fn() -> Tiling) -> Path {
+pub fn choose(
+    [a, b]: [&Matrix; 2],
+    math: MathMode,
+    is_alone: bool,
+    tiling: impl Fn() -> Tiling,
+) -> Path {
     if is_alone && is_tiny(a, b) {
         return Path::Tiny;
     }
@@ -101,10 +110,22 @@ pub fn choose(a: &Matrix, b: &Matrix, is_alone: bool, tiling: impl Fn() -> Tilin
     if is_skinny && a.dtype().computed().is_float() {
         return Path::Skinny;
     }
+    if let Some(form) = form_on_amx(a, b, math) {
+        return Path::Amx(form);
+    }
     let tiling = tiling();
     let is_transposed = is_worth_turning(a, b, tiling);
     let [a, b] = if is_transposed { [b.transposed(), a.transposed()] } else { [*a, *b] };
     Path::Blocked { is_transposed, depth: Depth::new(&a, &b, is_alone && !is_transposed, tiling) }
+}
+
+/// The form in which AMX takes the factors, if it is quicker than the vector units.
+#[inline]
+fn form_on_amx(a: &Matrix, b: &Matrix, math: MathMode) -> Option<Form> {
+    let form = Form::for_dtype(a.dtype(), math).filter(|_| a.dtype() == b.dtype())?;
+    // Fewer rows wait for memory, and read it quickest where it lies.
+    let pays = a.rows > skinny::MAX_FEW && form.suits([a.rows, b.cols, a.cols]);
+    (pays && a.simd.has_amx()).then_some(form)
 }
 
 #[inline]
@@ -216,13 +237,17 @@ mod tests {
     const TILING: Tiling =
         Tiling { rows: TILE_ROWS, cols: 16, lanes: 8, request_steps: 4, block_bytes: 256 << 10 };
 
+    fn without_amx() -> Simd {
+        Simd::new(Simd::best().level()).unwrap()
+    }
+
     /// So many rows through a dense layer, whose weight has a row for each output.
     fn dense(dtype: Dtype, [rows, inputs, outputs]: [usize; 3]) -> Path {
         // SAFETY: choosing reads no element.
         let [x, weight] = [rows, outputs].map(|rows| unsafe {
-            Matrix::new(Simd::best(), 64, dtype, [rows, inputs], [inputs, 1])
+            Matrix::new(without_amx(), 64, dtype, [rows, inputs], [inputs, 1])
         });
-        choose(&x, &weight.transposed(), true, || TILING)
+        choose([&x, &weight.transposed()], MathMode::Exact, true, || TILING)
     }
 
     fn blocked(path: Path) -> (bool, Depth) {
@@ -249,9 +274,9 @@ mod tests {
         let left = |cols: usize, is_alone: bool| {
             // SAFETY: choosing reads no element.
             let [dy, x] = [576, cols].map(|cols| unsafe {
-                Matrix::new(Simd::best(), 64, Dtype::F32, [512, cols], [cols, 1])
+                Matrix::new(without_amx(), 64, Dtype::F32, [512, cols], [cols, 1])
             });
-            blocked(choose(&dy.transposed(), &x, is_alone, || TILING)).1.left
+            blocked(choose([&dy.transposed(), &x], MathMode::Exact, is_alone, || TILING)).1.left
         };
         assert_eq!(
             [left(1536, true), left(64, true), left(1536, false)],
@@ -264,7 +289,10 @@ mod tests {
     fn the_parts_of_a_deep_product_cover_its_depth_in_whole_steps() {
         for dtype in [Dtype::F32, Dtype::Bf16] {
             let (_, depth) = blocked(dense(dtype, [64, 50_257, 64]));
-            assert_eq!((depth.parts, depth.factors), (16, Factors::for_dtype(Simd::best(), dtype)));
+            assert_eq!(
+                (depth.parts, depth.factors),
+                (16, Factors::for_dtype(without_amx(), dtype))
+            );
             let ends = (0..depth.parts).fold(0, |start, index| {
                 assert_eq!((depth.part(index).start, start % depth.factors.per_step()), (start, 0));
                 depth.part(index).end

@@ -74,6 +74,17 @@ impl Lookahead {
         }))
     }
 
+    /// For a kernel that keeps the cursor in registers, and hands it back with [`Self::resume_at`].
+    #[inline(always)]
+    pub fn cursor(&self) -> Cursor {
+        self.0.get()
+    }
+
+    #[inline(always)]
+    pub fn resume_at(&self, cursor: Cursor) {
+        self.0.set(cursor);
+    }
+
     /// Itself, or `idle` once there is nothing more to ask for.
     #[inline(always)]
     pub fn or<'a>(&'a self, idle: &'a Cell<Cursor>) -> &'a Cell<Cursor> {

@@ -1,6 +1,7 @@
 //! Matrix products. The path and the blocks of the depth follow from shapes and strides alone, and
 //! every element of a block takes the same steps, so sharing out rows and columns changes no bit.
 
+pub mod amx;
 mod blocked;
 mod choice;
 mod epilogue;
@@ -50,12 +51,18 @@ impl Cpu {
         }
         let (simd, batch) = (self.simd, Batch::new(self.simd, op));
         let (Product { a, b, .. }, dtype) = (&batch.first, op.a.dtype());
-        match choose(a, b, batch.starts.is_none(), || with_element!(dtype, T => T::tiling(simd))) {
+        match choose(
+            [a, b],
+            op.math,
+            batch.starts.is_none(),
+            || with_element!(dtype, T => T::tiling(simd)),
+        ) {
             Path::Tiny => {
                 tiny::multiply(&batch.first);
                 Ok(())
             }
             Path::Skinny => with_real!(dtype, T => skinny::multiply::<T>(self, &batch)),
+            Path::Amx(form) => amx::multiply_batch(self, &batch, form),
             Path::Blocked { is_transposed, depth } => {
                 with_element!(dtype, T => blocked::multiply::<T>(self, &batch, is_transposed, depth))
             }

@@ -2,7 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use super::factors::Factors;
+use super::amx::{self, Form, SIDE, Side};
+use super::factors::{Factors, as_f32};
 use super::lookahead::Lookahead;
 use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use super::worker::even_bands;
@@ -19,7 +20,8 @@ const PANEL_DEPTH: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Panels<'a, T> {
     span: Span<'a, T>,
-    factors: Factors,
+    /// `None` for the strips of AMX.
+    factors: Option<Factors>,
     stride: usize,
     step: usize,
 }
@@ -28,14 +30,21 @@ pub struct Panels<'a, T> {
 pub struct Multiplier {
     simd: Simd,
     tiling: Tiling,
-    factors: Factors,
+    /// `None` where the products run on AMX.
+    factors: Option<Factors>,
 }
 
 impl Multiplier {
     /// For right factors that are stored in `dtype`. Where they are packed as pairs of bf16, the left
     /// factors are rounded to bf16 too.
     pub fn new<T: Multiply>(simd: Simd, dtype: Dtype) -> Self {
-        Self { simd, tiling: T::tiling(simd), factors: Factors::for_dtype(simd, dtype) }
+        let tiling = T::tiling(simd);
+        match dtype == Dtype::Bf16 && simd.has_amx() {
+            true => {
+                Self { simd, tiling: Tiling { rows: SIDE, cols: SIDE, ..tiling }, factors: None }
+            }
+            false => Self { simd, tiling, factors: Some(Factors::for_dtype(simd, dtype)) },
+        }
     }
 
     /// The rows that are best multiplied together.
@@ -50,7 +59,9 @@ impl Multiplier {
 
     /// The most elements that [`Self::pack`] writes, and those of its staging.
     pub fn packed_lens(&self, rows: usize, cols: usize) -> [usize; 2] {
-        [rows * cols.next_multiple_of(self.tiling.cols), (rows * self.tiling.cols).max(cols)]
+        let strips = if self.factors.is_none() { Form::Bf16.packed_len(cols, rows) } else { 0 };
+        let panels = rows * cols.next_multiple_of(self.tiling.cols);
+        [panels.max(strips), (rows * self.tiling.cols).max(cols)]
     }
 
     pub fn pack<'a, T: Element>(
@@ -60,16 +71,34 @@ impl Multiplier {
         span: Span<'a, T>,
     ) -> Panels<'a, T> {
         let (step, factors) = (self.tiling.cols, self.factors);
-        factors.pack(matrix, step, staging, span);
-        Panels { span, factors, stride: factors.steps(matrix.rows) * step, step }
+        let Some(form) = factors else {
+            Form::Bf16.pack(&matrix.transposed(), Side::Right, as_f32(span));
+            return Panels { span, factors, stride: Form::Bf16.packed_len(1, matrix.rows), step };
+        };
+        form.pack(matrix, step, staging, span);
+        Panels { span, factors, stride: form.steps(matrix.rows) * step, step }
     }
 
-    /// A block with padded rows, where it lies.
+    /// A block with padded rows that is multiplied only once. It stays where it lies, except that AMX
+    /// needs it packed into the buffer.
+    pub fn for_one_use<'a, T: Element>(
+        &self,
+        block: &Block<'a, T>,
+        [rows, cols]: [usize; 2],
+        buffer: Span<'a, T>,
+    ) -> Panels<'a, T> {
+        match self.factors {
+            None => self.pack(&block.matrix(self.simd, rows, cols), &[], buffer),
+            Some(_) => self.unpacked(block),
+        }
+    }
+
+    /// A block with padded rows, where it lies. The products do not run on AMX.
     pub fn unpacked<'a, T>(&self, block: &Block<'a, T>) -> Panels<'a, T> {
-        assert!(block.strides[1] == 1);
+        assert!(block.strides[1] == 1 && self.factors.is_some());
         Panels {
             span: block.span,
-            factors: Factors::Plain,
+            factors: Some(Factors::Plain),
             stride: self.tiling.cols,
             step: block.strides[0],
         }
@@ -96,10 +125,16 @@ impl Multiplier {
         if rows == 0 || cols == 0 || depth == 0 {
             return;
         }
+        let Some(factors) = b.factors else {
+            let a = a.matrix(self.simd, rows, depth);
+            let c = Block { span: as_f32(c.span), strides: c.strides };
+            let b = (as_f32(b.span), b.stride, cols);
+            return amx::multiply_cached((alpha.to_f32(), &a), b, (beta.to_f32(), &c), next_b);
+        };
         let width = self.tiling.cols;
         let cols = cols.next_multiple_of(LANES.min(width));
         let b_end = (cols - 1) / width * b.stride
-            + (b.factors.steps(depth) - 1) * b.step
+            + (factors.steps(depth) - 1) * b.step
             + (cols - 1) % width;
         assert!(
             a.holds(rows, depth)
@@ -111,7 +146,7 @@ impl Multiplier {
             let band = Band {
                 rows: rows.len(),
                 cols,
-                factors: b.factors,
+                factors,
                 depth,
                 a: a.from(rows.start, 0).span.as_ptr().cast(),
                 a_row_stride: a.strides[0],
@@ -144,7 +179,17 @@ impl Multiplier {
         if rows == 0 || cols == 0 || depth == 0 {
             return;
         }
-        let (Tiling { rows: height, cols: width, .. }, factors) = (self.tiling, self.factors);
+        let Tiling { rows: height, cols: width, .. } = self.tiling;
+        let Some(factors) = self.factors else {
+            let span = &b[Form::Bf16.packed_len(first_col, depth)..];
+            let b = Panels {
+                span,
+                factors: None,
+                stride: Form::Bf16.packed_len(1, depth),
+                step: width,
+            };
+            return self.multiply([rows, cols, depth], (T::ONE, a, &b), (beta, c));
+        };
         let b = &b[first_col * factors.steps(depth)..];
         let cols = cols.next_multiple_of(LANES.min(width));
         assert!(

@@ -50,7 +50,7 @@ mod native {
     /// Runs `work` in a function that is compiled for these instructions.
     ///
     /// # Safety
-    /// [`crate::cpu::simd::Simd::has_bf16`] holds.
+    /// [`crate::cpu::simd::Simd::has_bf16`] or [`crate::cpu::simd::Simd::has_amx`] holds.
     #[target_feature(enable = "avx512bf16,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
     pub unsafe fn enter<R>(work: impl FnOnce() -> R) -> R {
         work()
@@ -66,8 +66,9 @@ mod native {
         unsafe { cast(&_mm512_dpbf16_ps(cast(&sums), cast(&a), cast(&b))) }
     }
 
+    /// Rounds 32 floats to bf16. Subnormal numbers become zero.
     #[inline(always)]
-    pub(super) unsafe fn round(front: Pairs, back: Pairs) -> Pairs {
+    pub unsafe fn round(front: Pairs, back: Pairs) -> Pairs {
         // SAFETY: as above. The instruction puts its second operand first.
         unsafe { cast(&_mm512_cvtne2ps_pbh(cast(&back), cast(&front))) }
     }
@@ -95,7 +96,7 @@ mod twin {
     }
 
     #[inline(always)]
-    fn flushed(value: f32) -> f32 {
+    pub fn flushed(value: f32) -> f32 {
         if value.abs() < f32::MIN_POSITIVE { 0f32.copysign(value) } else { value }
     }
 
@@ -114,7 +115,7 @@ mod twin {
         unsafe { cast(&sums) }
     }
 
-    pub(super) unsafe fn round(front: Pairs, back: Pairs) -> Pairs {
+    pub unsafe fn round(front: Pairs, back: Pairs) -> Pairs {
         // SAFETY: as above, and thirty-two bf16 fill a vector.
         unsafe {
             let values: [f32; 32] = cast(&[front, back]);
@@ -126,7 +127,7 @@ mod twin {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cpu::simd::Simd;
+    use crate::cpu::simd::{Simd, SimdLevel};
 
     fn vector(lane: impl Fn(usize) -> f32) -> Pairs {
         let lanes: [f32; 16] = std::array::from_fn(lane);
@@ -154,7 +155,7 @@ mod tests {
         let sums =
             unsafe { twin::add_products(twin::round(a[0], a[1]), twin::round(b[0], b[1]), start) };
         assert_eq!(lanes(sums), expected);
-        if !Simd::best().has_bf16() {
+        if !Simd::best().has_bf16() && Simd::best().chosen_level() != SimdLevel::Amx {
             return eprintln!("skipped: the bf16 instructions, which this processor lacks");
         }
         // SAFETY: the processor has the instructions.

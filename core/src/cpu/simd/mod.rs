@@ -3,6 +3,7 @@
 //! Code gets an instruction set only by being inlined into its entry point, which is why every
 //! function and closure on the way carries `#[inline(always)]`.
 
+pub mod amx;
 pub mod bf16;
 mod lanes;
 pub mod math;
@@ -24,13 +25,15 @@ pub use widen::{Widen, load_converted, store_as_bf16};
 use crate::base::{Named, Result, ensure, named_enum};
 
 named_enum! {
-    pub enum SimdLevel { Portable = "portable", Avx2 = "avx2", Avx512 = "avx512", Neon = "neon" }
+    pub enum SimdLevel { Portable = "portable", Avx2 = "avx2", Avx512 = "avx512", Neon = "neon", Amx = "amx" }
 }
 
 /// A level that this processor runs.
 #[derive(Clone, Copy)]
 pub struct Simd {
+    /// The level of the vector kernels, which is never AMX.
     level: SimdLevel,
+    wants_amx: bool,
     has_bf16: bool,
     has_byte_dots: bool,
 }
@@ -46,6 +49,8 @@ impl Simd {
     }
 
     fn at(level: SimdLevel) -> Self {
+        let wants_amx = level == SimdLevel::Amx;
+        let level = if wants_amx { SimdLevel::Avx512 } else { level };
         let has_byte_dots = match level {
             #[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
             SimdLevel::Avx512 => is_x86_feature_detected!("avx512vnni"),
@@ -53,7 +58,8 @@ impl Simd {
             SimdLevel::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
             _ => false,
         };
-        Self { level, has_bf16: level == SimdLevel::Avx512 && bf16::is_quick(), has_byte_dots }
+        let has_bf16 = level == SimdLevel::Avx512 && bf16::is_quick();
+        Self { level, wants_amx, has_bf16, has_byte_dots }
     }
 
     pub fn best() -> Self {
@@ -64,6 +70,7 @@ impl Simd {
     fn runs(level: SimdLevel) -> bool {
         match level {
             SimdLevel::Portable => true,
+            SimdLevel::Amx => Self::runs(SimdLevel::Avx512) && amx::is_present(),
             SimdLevel::Avx512 if cfg!(feature = "avx512-twin") => true,
             #[cfg(target_arch = "x86_64")]
             SimdLevel::Avx2 => pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c"),
@@ -75,9 +82,22 @@ impl Simd {
         }
     }
 
+    /// The level of the vector kernels. With AMX, that is AVX-512.
     #[inline(always)]
     pub fn level(self) -> SimdLevel {
         self.level
+    }
+
+    /// The level as users choose it.
+    pub fn chosen_level(self) -> SimdLevel {
+        if self.wants_amx { SimdLevel::Amx } else { self.level }
+    }
+
+    /// Whether products may take the instructions in [`amx`]. The first call asks the system for
+    /// them, so check everything else first.
+    #[inline(always)]
+    pub fn has_amx(self) -> bool {
+        self.wants_amx && amx::is_permitted()
     }
 
     /// Whether products of bf16 take the instructions in [`bf16`].

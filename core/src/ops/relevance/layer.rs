@@ -38,7 +38,7 @@ impl LinearMap {
 
     pub fn forward(
         &self,
-        ops: &mut Sequence,
+        (ops, math): (&mut Sequence, MathMode),
         [x, weight]: [View; 2],
         bias: Option<View>,
         mode: WriteMode,
@@ -47,11 +47,12 @@ impl LinearMap {
         match *self {
             Self::Dense => ops.push(Gemm {
                 bias,
+                math,
                 ..Gemm::product(rows(x), weight.transposed(), mode, rows(out))
             }),
             Self::Conv { window, groups } => ops.push(Conv {
                 forms: None,
-                math: MathMode::Exact,
+                math,
                 x,
                 weight,
                 window,
@@ -63,7 +64,6 @@ impl LinearMap {
                 out,
             }),
             Self::ConvTransposed { window, groups } => {
-                let math = MathMode::Exact;
                 ConvTransposed { x, weight, forms: None, bias, window, groups, mode, math, out }
                     .lower(ops)
             }
@@ -71,13 +71,20 @@ impl LinearMap {
     }
 
     /// `x` only gives the shape.
-    fn backward(&self, ops: &mut Sequence, [x, weight, dy]: [View; 3], dx: View) -> Result {
+    fn backward(
+        &self,
+        (ops, math): (&mut Sequence, MathMode),
+        [x, weight, dy]: [View; 3],
+        dx: View,
+    ) -> Result {
         let mode = WriteMode::Overwrite;
         match *self {
-            Self::Dense => ops.push(Gemm::product(rows(dy), weight, mode, rows(dx))),
+            Self::Dense => {
+                ops.push(Gemm { math, ..Gemm::product(rows(dy), weight, mode, rows(dx)) })
+            }
             Self::Conv { window, groups } => ops.push(ConvBackward {
                 forms: None,
-                math: MathMode::Exact,
+                math,
                 x,
                 weight,
                 window,
@@ -89,7 +96,7 @@ impl LinearMap {
                 dbias: None,
             }),
             Self::ConvTransposed { window, groups } => {
-                Self::Conv { window, groups }.forward(ops, [dy, weight], None, mode, dx)
+                Self::Conv { window, groups }.forward((ops, math), [dy, weight], None, mode, dx)
             }
         }
     }
@@ -117,6 +124,7 @@ impl Scratch {
 /// The operands have been checked, and all but the bounds have one dtype.
 pub struct LayerRelevance {
     pub map: LinearMap,
+    pub math: MathMode,
     pub rule: Rule,
     pub x: View,
     pub is_nonnegative: bool,
@@ -201,7 +209,7 @@ impl Lowering<'_, '_> {
             .push(Apportion { slopes: magnitude(half), ..Apportion::of(x, scratch.like_input) })?;
         let operands = [scratch.like_input, self.weight(&of_magnitudes)?];
         map.forward(
-            self.ops,
+            (self.ops, self.op.math),
             operands,
             bias.and(Some(scratch.like_bias)),
             WriteMode::Overwrite,
@@ -245,7 +253,7 @@ impl Lowering<'_, '_> {
             }
             let weight = self.weight(term)?;
             map.forward(
-                self.ops,
+                (self.ops, self.op.math),
                 [input, weight],
                 modified_bias.take(),
                 mode,
@@ -259,9 +267,9 @@ impl Lowering<'_, '_> {
         let LayerRelevance { map, x, out, ref scratch, .. } = *self.op;
         let operands = [x, self.weight(term)?, scratch.like_output];
         if term.source == Source::Ones {
-            return map.backward(self.ops, operands, out);
+            return map.backward((self.ops, self.op.math), operands, out);
         }
-        map.backward(self.ops, operands, scratch.like_input)?;
+        map.backward((self.ops, self.op.math), operands, scratch.like_input)?;
         let mode = std::mem::replace(&mut self.mode, WriteMode::Accumulate);
         self.ops
             .push(Apportion { mode, ..self.op.source(term.source, out).times(scratch.like_input) })

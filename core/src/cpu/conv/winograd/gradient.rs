@@ -20,7 +20,6 @@ use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::memory::View;
 use crate::ops::conv::ConvBackward;
-use crate::ops::matmul::MathMode;
 
 const PLANES: usize = 36;
 /// The tiles of a unit, and about so many are transformed before their products are taken.
@@ -39,7 +38,7 @@ pub fn weight_gradient(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Resu
     let pairs = inputs * outputs;
     let per_plane =
         || pairs * (all_tiles + SUM_COST) + 2 * all_tiles * (inputs + outputs) * TRANSFORM_COST;
-    let suits = op.math != MathMode::Exact
+    let suits = op.math.allows_large_tiles()
         && fits(&sweeps, op.groups, [inputs, outputs])
         && dweight.is_packed();
     let direct_steps = Factors::for_dtype(simd, op.x.dtype()).steps(batch * height * width);

@@ -23,7 +23,6 @@ use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Simd, Span, Vector, dispatch, keep_rounds_apart};
 use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
-use crate::ops::matmul::MathMode;
 
 /// The most tiles that are multiplied together, and the least that pay for reading the weight.
 const TILES: usize = 64;
@@ -63,9 +62,9 @@ pub fn tile_side(op: &Correlation, direct_factors: Factors) -> Option<usize> {
     }
     // Reading a weight from memory takes as long as multiplying so many rows by it. A single call
     // must also make its transform.
-    let (sides, weight_rows): (&[_], _) = match op.math {
-        MathMode::Exact => (&[2], 128),
-        _ => (&[2, 4], 10),
+    let (sides, weight_rows): (&[_], _) = match op.math.allows_large_tiles() {
+        false => (&[2], 128),
+        true => (&[2, 4], 10),
     };
     let products =
         |planes: usize, rows: usize| (planes * (inputs + 8) * outputs).saturating_mul(rows);

@@ -34,7 +34,7 @@
 # make test-sanitized  runs the conformance suite there under AddressSanitizer
 # make test-hip-sys    checks the table of HIP's functions against the hip-sys crate
 # make test-cross      runs the Metal back end on Vulkan and NEON under qemu, and checks Metal for macOS
-# make test-twin       runs the kernels of AVX-512 and its bf16 products on scalar twins, on any processor
+# make test-twin       runs the kernels of AVX-512, its bf16 products and AMX on scalar twins, on any processor
 # With one:
 # make gpu-check       runs the suites on DEVICE, by default cuda:0
 # make gpu-kit         builds build/gpu-kit, which checks and times a GPU on another machine
@@ -74,6 +74,7 @@ $(PEER_FOLDERS) target/explanations/.installed: \
 target/llama/.installed: private PIP_FLAGS := --no-cache-dir --no-binary llama-cpp-python
 target/llama/.installed: private export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
 	-DLLAMA_BUILD_COMMON=OFF
+target/llama/.installed: private export CXXFLAGS := -include $(CURDIR)/bench/native/tile_config.h
 
 ifeq ($(shell command -v cmake),)
 CMAKE_BIN := target/cmake/bin/

@@ -51,11 +51,15 @@ def lacking_instructions(measurement: Measurement, offered: AbstractSet[str]) ->
     return ""
 
 
+def share_of_limit_for_floats(workload: Workload, peer: Entry, limits: Limits) -> float:
+    in_floats = (limits.least_seconds(replace(case, arithmetic="f32")) for case in workload.cases)
+    return geometric_mean(in_floats) / peer.seconds
+
+
 def too_slow_for_integers(workload: Workload, peer: Entry, limits: Limits) -> str:
     if not all(case.arithmetic in INTEGER_ARITHMETIC for case in workload.cases):
         return ""
-    in_floats = (limits.least_seconds(replace(case, arithmetic="f32")) for case in workload.cases)
-    share = geometric_mean(in_floats) / peer.seconds
+    share = share_of_limit_for_floats(workload, peer, limits)
     if share >= LEAST_SHARE_OF_FLOATS:
         return ""
     return f"Withheld, because the fastest peer reached only {share:.0%} of the limit for f32."
@@ -66,12 +70,16 @@ def judge(measurement: Measurement, limits: Limits, offered: AbstractSet[str]) -
     workload = measurement.workload
     fastest = ratios.entry(measurement, measurement.peers, limits)
     is_compute_bound = all(map(limits.is_compute_bound, workload.cases))
-    has_slow_peer = is_compute_bound and fastest.share_of_limit < SLOW_SHARE
+    share = fastest.share_of_limit
+    # The caches cannot feed AMX at its peak rate, so that rate is no measure of a peer's build.
+    if is_compute_bound and AMX in offered and workload.cases[0].arithmetic == "bf16":
+        share = share_of_limit_for_floats(workload, fastest, limits)
+    has_slow_peer = is_compute_bound and share < SLOW_SHARE
     objection = lacking_instructions(measurement, offered)
     if not objection and has_slow_peer:
         objection = too_slow_for_integers(workload, fastest, limits)
     if not objection and has_slow_peer and not (workload.slow_peer_reason or workload.caveat):
-        objection = f"{UNEXPLAINED} {fastest.share_of_limit:.0%} of the limit."
+        objection = f"{UNEXPLAINED} {share:.0%} of the limit."
     return Row(
         workload.name,
         ours=ratios.entry(measurement, measurement.ours, limits),

@@ -16,6 +16,10 @@ RESCALES_OFTEN = (
     "The limit counts only the integer products, but these formats also need the weights to be "
     "unpacked, and the sums to be scaled for each small group of weights."
 )
+NO_AMX_FOR_BF16 = (
+    "llama.cpp does not use AMX for bf16, and Intel's vector instruction for that type is slower "
+    "than its f32 instructions."
+)
 
 
 def contenders(prepare: Callable[..., Trial]) -> tuple[Contender, ...]:

@@ -1,13 +1,15 @@
 // Measures the machine's limits, and prints five numbers: the operations a second in f32, bf16,
 // int8 and int4, and the bytes a second from memory. A type that has no instructions of its own
 // gets 0. Build it for this processor (-march=native) with contraction on. Usage: probe THREADS
-#define _POSIX_C_SOURCE 200809L // NOLINT(bugprone-reserved-identifier)
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier)
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 // Enough independent chains to hide the latency of every FMA unit, and few enough for registers.
 #if defined(__AVX512F__)
@@ -97,6 +99,29 @@ DEFINE_CHAINS(multiply_int4, ADVANCE("vpmaddubsw %1, %0, %0"))
 static void *(*const multiply_int4)(void *) = NULL;
 #endif
 
+#ifdef __AMX_BF16__
+// Each of the four instructions of a step multiplies two tiles of 16 x 32 bf16.
+static const double TILE_OPERATIONS = 2.0 * 4 * 16 * 16 * 32;
+
+// NOLINTBEGIN(portability-no-assembler): the intrinsics of GCC 12 lose the configuration.
+// The factors are zeros. Real numbers draw more power, and the processor may then slow down.
+static void *multiply_tiles(void *argument) {
+    unsigned char configuration[64] = {1};
+    for (int tile = 0; tile < 8; tile++) {
+        configuration[16 + 2 * tile] = 64; // The bytes of a row.
+        configuration[48 + tile] = 16;     // The rows.
+    }
+    __asm__ volatile("ldtilecfg %0" : : "m"(configuration));
+    for (int step = 0; step < STEPS; step++) {
+        __asm__ volatile("tdpbf16ps %tmm6, %tmm4, %tmm0; tdpbf16ps %tmm7, %tmm4, %tmm1;"
+                         "tdpbf16ps %tmm6, %tmm5, %tmm2; tdpbf16ps %tmm7, %tmm5, %tmm3");
+    }
+    __asm__ volatile("tilerelease");
+    return argument;
+}
+// NOLINTEND(portability-no-assembler)
+#endif
+
 static void *read_memory(void *argument) {
     worker *self = argument;
     const size_t length = self->vectors / STREAMS;
@@ -142,6 +167,17 @@ static double peak(void *(*work)(void *), int products_per_lane, worker *workers
     return work ? 2 * products / best_seconds(work, workers, threads) : 0;
 }
 
+static double bf16_peak(worker *workers, size_t threads) {
+#ifdef __AMX_BF16__
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    if (syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0) {
+        const double seconds = best_seconds(multiply_tiles, workers, threads);
+        return (double)threads * STEPS * TILE_OPERATIONS / seconds;
+    }
+#endif
+    return peak(multiply_bf16, 2, workers, threads);
+}
+
 int main(int argc, char **argv) {
     const size_t threads = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
     require(threads >= 1 && threads <= MAX_THREADS, "expected a thread count from 1 to 1024");
@@ -157,7 +193,7 @@ int main(int argc, char **argv) {
         workers[i].vectors = share;
     }
     printf("%g ", peak(multiply_f32, 1, workers, threads));
-    printf("%g ", peak(multiply_bf16, 2, workers, threads));
+    printf("%g ", bf16_peak(workers, threads));
     printf("%g ", peak(multiply_int8, 4, workers, threads));
     printf("%g ", peak(multiply_int4, 4, workers, threads));
     printf("%g\n", (double)MEMORY_BYTES / best_seconds(read_memory, workers, threads));

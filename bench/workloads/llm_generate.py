@@ -120,6 +120,8 @@ def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
         name, headline = "llm-prompt", "SmolLM2-135M, reading a prompt"
         work = f"SmolLM2-135M reads a prompt of {job.prompt_tokens} tokens"
     precision = form.gguf_kind if form.is_quantized else form.arithmetic
+    reason = llama_peer.NO_AMX_FOR_BF16 if form.arithmetic == "bf16" else ""
+    reason = llama_peer.RESCALES_OFTEN if form.is_quantized else reason
     return Workload(
         name=name + form.suffix,
         description=f"{work}; {precision}",
@@ -130,7 +132,7 @@ def workload(job: Job, form: Format, must: float, goal: float) -> Workload:
         goal=goal,
         tolerance=form.tolerance,
         repeats=1,
-        slow_peer_reason=llama_peer.RESCALES_OFTEN if form.is_quantized and job == PROMPT else "",
+        slow_peer_reason=reason if job == PROMPT else "",
         write_files=partial(write_files, form.gguf_kind),
         headline=f"{headline}; {precision}",
     )

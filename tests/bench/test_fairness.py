@@ -187,6 +187,15 @@ def test_a_reason_given_later_releases_only_the_slow_peers_row():
     assert "did not use" in checks.reconsider(handicapped, explained).objection
 
 
+def test_with_amx_a_peer_in_bf16_is_judged_by_the_limit_for_f32():
+    def objection(seconds, offered):
+        return judged({"peer": (seconds, {AMX: 0.5})}, offered, arithmetic="bf16").objection
+
+    assert "only 25% of the limit" in objection(2, ZEN4)
+    assert objection(2, ZEN4 | {AMX}) == ""
+    assert "only 25% of the limit" in objection(4, ZEN4 | {AMX})
+
+
 def test_rows_that_need_bf16_instructions_are_skipped_without_them():
     assert "no bf16 instructions" in checks.reason_to_skip(WORKLOADS["gemm-bf16"], ZEN3)
     assert not checks.reason_to_skip(WORKLOADS["gemm-bf16"], ZEN4)

@@ -17,7 +17,7 @@ CASES = {
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
     "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
-    # These are large enough for AMX in f32: rows where they lie, gathered taps, and whole kernel rows.
+    # These reach AMX in f32: rows where they lie, gathered taps, and whole rows of a kernel.
     "wide pointwise": ((2, 200, 13, 11), 230, {"kernel": 1}),
     "wide patches": ((3, 72, 21, 22), 190, {"kernel": 3, "padding": 1, "stride": 2}),
     "wide stem": ((2, 5, 37, 30), 160, {"kernel": 7, "padding": 3, "stride": 2}),

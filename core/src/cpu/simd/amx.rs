@@ -179,10 +179,12 @@ mod native {
         #[inline(always)]
         pub unsafe fn add_split_products(
             &mut self,
-            [left, right]: [TilePair; 2],
+            factors: [*const f32; 2],
             rows: usize,
             mut between: impl FnMut(),
         ) {
+            // Strips of three pieces rarely fit the first-level cache.
+            let [left, right] = factors.map(|first| TilePair { first, is_streamed: true });
             let is_tall = rows > LINE;
             macro_rules! with_left {
                 ($piece:literal) => {
@@ -402,13 +404,14 @@ mod twin {
 
         pub unsafe fn add_split_products(
             &mut self,
-            [left, right]: [TilePair; 2],
+            factors: [*const f32; 2],
             rows: usize,
             mut between: impl FnMut(),
         ) {
-            let piece = |factor: TilePair, index: usize| TilePair {
-                first: factor.first.wrapping_add(2 * index * TILE),
-                ..factor
+            let [left, right] = factors;
+            let piece = |first: *const f32, index: usize| TilePair {
+                first: first.wrapping_add(2 * index * TILE),
+                is_streamed: true,
             };
             for [of_left, of_right] in [[2, 0], [1, 0], [0, 0], [0, 2], [0, 1], [1, 1]] {
                 // SAFETY: the caller vouches for the pieces.

@@ -3,13 +3,16 @@
 
 mod cached;
 mod driver;
+mod factor;
 mod output;
 mod pack;
 mod plan;
 mod split;
+mod task;
 
 pub use self::cached::multiply_cached;
-pub use self::driver::{Factor, Operands, multiply};
+pub use self::driver::{Operands, multiply};
+pub use self::factor::Factor;
 pub use self::output::{Last, Output};
 pub use self::pack::{Form, Side, finish_step};
 use super::blocked::add_parts;

@@ -1,12 +1,13 @@
 //! Lays factors out as strips. A strip holds 32 rows of a left factor or 32 columns of a right one, as
 //! two tiles for each step of 32 terms. Missing terms are zeros.
 
-use super::split;
+use super::split::{self, Splitter};
 use crate::base::Dtype;
 use crate::cpu::matrix::{Dense, Matrix};
 use crate::cpu::simd::amx::{LINE, SIDE, TILE, interleave, load_halves, transpose};
 use crate::cpu::simd::bf16::{self, Pairs};
 use crate::cpu::simd::{Span, Vector};
+use crate::cpu::strip::Stage;
 use crate::ops::matmul::MathMode;
 
 /// The words of two tiles, which are one step of a strip of bf16.
@@ -79,10 +80,9 @@ impl Form {
         // SAFETY: the processor has the instructions, and `out` has room for the strips.
         unsafe {
             match (self, factor.runs_down()) {
-                (Self::Split, _) => bf16::enter(
-                    #[inline(always)]
-                    move || split::pack(factor, side, out),
-                ),
+                (Self::Split, _) => {
+                    Splitter::new(factor, side, strips, &[Stage::new(), Stage::new()]).finish()
+                }
                 (_, true) => bf16::enter(
                     #[inline(always)]
                     move || pack_by_terms(&Source::new(&factor.transposed()), side, out),

@@ -6,7 +6,7 @@
 //! piece of one of the step's first 16 terms, and in its upper half that of the term 16 further on.
 
 use super::pack::{BLOCK, PIECE, Side};
-use crate::cpu::matrix::{Dense, Matrix, steps};
+use crate::cpu::matrix::{Dense, Matrix};
 use crate::cpu::simd::amx::{LINE, SIDE, TILE, TilePair, split, transpose};
 use crate::cpu::simd::bf16::{self, Pairs};
 use crate::cpu::simd::{Span, Vector};
@@ -15,43 +15,148 @@ use crate::cpu::strip::Stage;
 pub const PIECES: usize = 3;
 const STEP: usize = PIECES * PIECE;
 
-/// Packs a factor of f32, as [`super::pack::pack`] describes.
-///
-/// # Safety
-/// It runs within [`bf16::enter`], and `out` has room for the strips.
-#[inline(always)]
-pub unsafe fn pack(factor: &Matrix, side: Side, out: *mut f32) {
-    let is_by_terms = factor.runs_down();
-    let source = if is_by_terms { factor.transposed() } else { *factor };
-    let (pitch, dense) = (factor.cols.div_ceil(SIDE) * STEP, source.direct::<f32>());
-    let stages = [Stage::<f32>::new(), Stage::new()];
-    let [padded, turned] = stages.each_ref().map(Stage::span);
-    let square = |span: Span<f32>| Dense { first: span.as_ptr() as *mut f32, pitch: SIDE };
-    for rows in steps(source.rows, SIDE) {
-        for cols in steps(source.cols, SIDE) {
-            let mut block = match dense.filter(|_| rows.len() == SIDE && cols.len() == SIDE) {
-                Some(dense) => dense.from(rows.start, cols.start),
-                None => {
-                    pad(&source.block(rows.clone(), cols.clone()), padded);
-                    square(padded)
-                }
-            };
-            let [line, term] =
-                if is_by_terms { [cols.start, rows.start] } else { [rows.start, cols.start] };
-            // SAFETY: the block is whole, and these are the tiles of its step.
+/// The lines of a tile that one portion of the work splits.
+const PORTION_LINES: usize = 4;
+const SPLITTING_PORTIONS: usize = SIDE / PORTION_LINES;
+/// A block that has to be transposed first takes a portion more for each of its quarters.
+const TURNING_PORTIONS: usize = 4;
+
+/// Packs a factor of f32, as [`super::pack::Form::pack`] describes. It works in portions that are short
+/// enough to run on the vector units while the tile unit is busy with one product.
+pub struct Splitter<'a> {
+    /// The factor, or its transpose if the elements of each term lie together.
+    source: Matrix,
+    is_by_terms: bool,
+    side: Side,
+    out: *mut f32,
+    /// The words of a strip.
+    pitch: usize,
+    /// For a block that is padded, and for one that is transposed.
+    stages: &'a [Stage<f32>; 2],
+    /// The first row and column of the source's next block.
+    corner: [usize; 2],
+    /// The current block as it lies and as it is split, its tiles, and the portions of it that are left.
+    lying: Dense<f32>,
+    block: Dense<f32>,
+    tiles: *mut f32,
+    left: usize,
+}
+
+impl<'a> Splitter<'a> {
+    pub fn new(
+        factor: &Matrix,
+        side: Side,
+        strips: Span<'a, f32>,
+        stages: &'a [Stage<f32>; 2],
+    ) -> Self {
+        assert!(factor.simd.has_amx() && factor.rows.min(factor.cols) > 0);
+        let (is_by_terms, pitch) = (factor.runs_down(), factor.cols.div_ceil(SIDE) * STEP);
+        let source = if is_by_terms { factor.transposed() } else { *factor };
+        let out = strips[..factor.rows.div_ceil(SIDE) * pitch].as_ptr() as *mut f32;
+        let (lying, block) = (square(&stages[0]), square(&stages[0]));
+        Self {
+            source,
+            is_by_terms,
+            side,
+            out,
+            pitch,
+            stages,
+            corner: [0; 2],
+            lying,
+            block,
+            tiles: out,
+            left: 0,
+        }
+    }
+
+    /// A left factor is split along its rows, and a right one across them.
+    fn is_turned(&self) -> bool {
+        self.is_by_terms == (self.side == Side::Left)
+    }
+
+    fn block_portions(&self) -> usize {
+        SPLITTING_PORTIONS + if self.is_turned() { TURNING_PORTIONS } else { 0 }
+    }
+
+    /// The portions of the whole factor.
+    pub fn portions(&self) -> usize {
+        self.source.rows.div_ceil(SIDE) * self.source.cols.div_ceil(SIDE) * self.block_portions()
+    }
+
+    /// Does one more portion, and says whether there was one.
+    #[inline(always)]
+    pub fn advance(&mut self) -> bool {
+        if self.left == 0 && !self.start_block() {
+            return false;
+        }
+        self.left -= 1;
+        // SAFETY: the processor has the instructions, both blocks are whole, and so are their tiles.
+        unsafe {
+            match self.left.checked_sub(SPLITTING_PORTIONS) {
+                Some(quarter) => bf16::enter(#[inline(always)] || self.turn(quarter)),
+                None => bf16::enter(#[inline(always)] || {
+                    split_portion(self.block, self.side, SPLITTING_PORTIONS - 1 - self.left, self.tiles)
+                }),
+            }
+        }
+        true
+    }
+
+    /// Does all portions that are left, a whole block at a time.
+    pub fn finish(mut self) {
+        while self.left > 0 {
+            self.advance();
+        }
+        while self.start_block() {
+            // SAFETY: as in `advance`.
             unsafe {
-                // A left factor is split along its rows, and a right one across them.
-                if is_by_terms == (side == Side::Left) {
-                    for [row, col] in [[0, 0], [0, LINE], [LINE, 0], [LINE, LINE]] {
-                        let to = square(turned).from(col, row).first;
-                        transpose(block.from(row, col).first, 4 * block.pitch, to, SIDE);
+                bf16::enter(#[inline(always)] || {
+                    for quarter in 0..self.left - SPLITTING_PORTIONS {
+                        self.turn(quarter);
                     }
-                    block = square(turned);
-                }
-                split_block(block, side, out.add(line / SIDE * pitch + term / SIDE * STEP));
+                    split_block(self.block, self.side, self.tiles);
+                });
             }
         }
     }
+
+    #[inline(always)]
+    unsafe fn turn(&self, quarter: usize) {
+        let (down, across) = (quarter / 2 * LINE, quarter % 2 * LINE);
+        let (from, to) = (self.lying.from(down, across), self.block.from(across, down));
+        // SAFETY: both blocks are whole, and the caller runs within `enter`.
+        unsafe { transpose(from.first, 4 * from.pitch, to.first, SIDE) }
+    }
+
+    #[inline(never)]
+    fn start_block(&mut self) -> bool {
+        let ([row, col], Matrix { rows, cols, .. }) = (self.corner, self.source);
+        if row >= rows {
+            return false;
+        }
+        let own = self.source.block(row..rows.min(row + SIDE), col..cols.min(col + SIDE));
+        self.lying =
+            own.direct().filter(|_| [own.rows, own.cols] == [SIDE; 2]).unwrap_or_else(|| {
+                // SAFETY: the processor has the instructions.
+                unsafe {
+                    bf16::enter(
+                        #[inline(always)]
+                        || pad(&own, self.stages[0].span()),
+                    )
+                };
+                square(&self.stages[0])
+            });
+        self.block = if self.is_turned() { square(&self.stages[1]) } else { self.lying };
+        let [line, term] = if self.is_by_terms { [col, row] } else { [row, col] };
+        self.tiles = self.out.wrapping_add(line / SIDE * self.pitch + term / SIDE * STEP);
+        self.left = self.block_portions();
+        self.corner = if col + SIDE < cols { [row, col + SIDE] } else { [row + SIDE, 0] };
+        true
+    }
+}
+
+fn square(stage: &Stage<f32>) -> Dense<f32> {
+    Dense { first: stage.span()[..BLOCK].as_ptr() as *mut f32, pitch: SIDE }
 }
 
 /// Writes a step's tiles. The block has a row for each row of a left factor, or for each term of a right one.
@@ -60,19 +165,31 @@ pub unsafe fn pack(factor: &Matrix, side: Side, out: *mut f32) {
 /// It runs within [`bf16::enter`], and the block and the step are whole.
 #[inline(always)]
 pub unsafe fn split_block(block: Dense<f32>, side: Side, tiles: *mut f32) {
+    for portion in 0..SPLITTING_PORTIONS {
+        // SAFETY: the caller vouches for both.
+        unsafe { split_portion(block, side, portion, tiles) };
+    }
+}
+
+#[inline(always)]
+unsafe fn split_portion(block: Dense<f32>, side: Side, portion: usize, tiles: *mut f32) {
     let [later, second_tile] = match side {
         Side::Left => [LINE, LINE * block.pitch],
         Side::Right => [LINE * block.pitch, LINE],
     };
-    for index in 0..LINE {
-        for tile in 0..2 {
-            // SAFETY: these are two vectors of the block, and a line of each piece.
-            unsafe {
-                let first = block.from(index, 0).first.add(tile * second_tile);
-                let pieces = split(Pairs::load(first), Pairs::load(first.add(later)));
-                for (piece, words) in pieces.into_iter().enumerate() {
-                    words.store(tiles.add(piece * PIECE + tile * TILE + index * LINE));
-                }
+    let (tile, start) = (portion % 2, portion / 2 * PORTION_LINES);
+    // SAFETY: these are pairs of vectors of the block, and for each of them a line of each piece.
+    unsafe {
+        let first = block.from(start, 0).first.add(tile * second_tile);
+        let lines = tiles.add(tile * TILE + start * LINE);
+        let mut terms = [[Pairs::of(0.0); 2]; PORTION_LINES];
+        for (index, both) in terms.iter_mut().enumerate() {
+            let earlier = first.add(index * block.pitch);
+            *both = [Pairs::load(earlier), Pairs::load(earlier.add(later))];
+        }
+        for (index, [earlier, later]) in terms.into_iter().enumerate() {
+            for (piece, words) in split(earlier, later).into_iter().enumerate() {
+                words.store(lines.add(piece * PIECE + index * LINE));
             }
         }
     }

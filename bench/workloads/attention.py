@@ -77,6 +77,8 @@ WORKLOAD = Workload(
     peers=(torch_ways.contender("PyTorch", pytorch),),
     must=1.2,
     goal=1.9,
+    slow_peer_reason="PyTorch's fused attention multiplies through MKL, which on AMD's processors "
+    "keeps to AVX2 and reaches less than half of the limit.",
 )
 
 

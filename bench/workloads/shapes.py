@@ -136,6 +136,8 @@ GEMM_WORKLOAD = Workload(
     must=CLIFF,
     must_in_each_case=CLIFF,
     goal=1,
+    slow_peer_reason="Most of these shapes are too small or too thin to reach the peak rate, and a "
+    "quarter of them are in f64, for which the limit is that of f32.",
 )
 
 ROWS_WORKLOAD = Workload(

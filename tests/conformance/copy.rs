@@ -54,6 +54,20 @@ fn casts_between_all_dtypes() {
 }
 
 #[test]
+fn casts_between_f32_and_bf16_reach_every_element_of_any_length() {
+    for device in devices() {
+        for len in 1..=70 {
+            for [from, to] in [[F32, Bf16], [Bf16, F32]] {
+                let src = device.random(from, &[len], Packed);
+                let dst = device.poisoned(to, &[len], Packed);
+                ok(px_copy(src.arg(), dst.arg()));
+                expect_cast(&src, &dst);
+            }
+        }
+    }
+}
+
+#[test]
 fn casts_round_once_and_saturate() {
     // Each power of two, the ties of each format above it, and what lies just beside those.
     let mut values = Vec::new();

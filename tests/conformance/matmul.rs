@@ -233,6 +233,21 @@ fn nan_and_infinity_reach_only_their_row_and_column() {
     });
 }
 
+/// With AVX-512, whole panels of a `b` whose rows start cache lines are read where they lie.
+#[test]
+fn a_right_factor_of_whole_cache_lines() {
+    for device in devices() {
+        for dtype in [F32, F64] {
+            for sizes in [[6, 131, 192], [29, 131, 192], [13, 810, 64]] {
+                for left in [Packed, ColumnMajor] {
+                    Gemm { beta: 1.0, ..Gemm::new(dtype, sizes, [left, Packed, Packed]) }
+                        .check_exactly(&device);
+                }
+            }
+        }
+    }
+}
+
 /// Deep and small, several blocks deep, wide, tall, and skinny in each direction.
 const LARGE_SIZES: [[usize; 3]; 18] = [
     [7, 8200, 9],

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use super::bf16_rows;
 use super::copy::convert;
 use super::element::Element;
 use super::pixel_rows::PixelRows;
@@ -230,6 +231,16 @@ impl Matrix {
                 };
             }
             return;
+        }
+        let sizes = [to.rows, to.cols];
+        // SAFETY: these are both matrices, and they lie apart.
+        unsafe {
+            if let Some((source, out)) = from.stored_as(Dtype::Bf16).zip(to.direct()) {
+                return bf16_rows::widen(self.simd, source, out, sizes);
+            }
+            if let Some((source, out)) = from.direct().zip(to.stored_as(Dtype::Bf16)) {
+                return bf16_rows::round(self.simd, source, out, sizes);
+            }
         }
         let longest = if to.dtype == from.dtype { to.cols.max(1) } else { STAGE };
         for row in 0..to.rows {

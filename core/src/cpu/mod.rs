@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod bf16_rows;
 mod block;
 mod channel_norm;
 mod columns;

@@ -9,7 +9,9 @@ use float8::F8E4M3;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::bf16_rows;
 use super::element::{Element, Flag, Stored};
+use super::matrix::Dense;
 use super::simd::{Simd, Span, prefetch_bytes};
 use crate::base::Dtype;
 use crate::memory::View;
@@ -165,12 +167,17 @@ impl Strip {
         match self.dtype {
             Dtype::F32 => self.load_as::<f32, T>(out),
             Dtype::F64 => self.load_as::<f64, T>(out),
-            Dtype::F16 if self.is_f16_run::<T>(out) => {
+            Dtype::F16 if self.is_run_of_f32::<T>(out) => {
                 // SAFETY: both are `len` contiguous elements, disjoint, and not otherwise in use.
                 let (halves, out) = unsafe { (&*self.raw::<f16>(), &mut *raw_f32(out)) };
                 halves.convert_to_f32_slice(out);
             }
             Dtype::F16 => self.load_as::<f16, T>(out),
+            Dtype::Bf16 if self.is_run_of_f32::<T>(out) => {
+                let (from, to) = (one_row(self.raw()), one_row(raw_f32(out)));
+                // SAFETY: both are `len` contiguous elements, and disjoint.
+                unsafe { bf16_rows::widen(self.simd, from, to, [1, self.len]) }
+            }
             Dtype::Bf16 => self.load_as::<bf16, T>(out),
             Dtype::I8 => self.load_as::<i8, T>(out),
             Dtype::U8 => self.load_as::<u8, T>(out),
@@ -188,12 +195,17 @@ impl Strip {
         match self.dtype {
             Dtype::F32 => self.store_as(values, T::to_f32),
             Dtype::F64 => self.store_as(values, T::to_f64),
-            Dtype::F16 if self.is_f16_run::<T>(values) => {
+            Dtype::F16 if self.is_run_of_f32::<T>(values) => {
                 // SAFETY: both are `len` contiguous elements, disjoint, and not otherwise in use.
                 let (halves, values) = unsafe { (&mut *self.raw::<f16>(), &*raw_f32(values)) };
                 halves.convert_from_f32_slice(values);
             }
             Dtype::F16 => self.store_as(values, |value| f16::from_f32(value.narrowed())),
+            Dtype::Bf16 if self.is_run_of_f32::<T>(values) => {
+                let (from, to) = (one_row(raw_f32(values)), one_row(self.raw()));
+                // SAFETY: both are `len` contiguous elements, and disjoint.
+                unsafe { bf16_rows::round(self.simd, from, to, [1, self.len]) }
+            }
             Dtype::Bf16 => self.store_as(values, |value| bf16::from_f32(value.narrowed())),
             Dtype::I8 => self.store_as(values, T::to_i8),
             Dtype::U8 => self.store_as(values, T::to_u8),
@@ -230,8 +242,9 @@ impl Strip {
         }
     }
 
-    /// Whether the processor's own conversion between f16 and f32 applies.
-    fn is_f16_run<T: Element>(&self, _: Span<T>) -> bool {
+    /// Whether the elements lie together and are converted to or from f32, for which the half types have
+    /// loops of their own.
+    fn is_run_of_f32<T: Element>(&self, _: Span<T>) -> bool {
         T::DTYPE == Dtype::F32 && self.stride == 1
     }
 
@@ -301,4 +314,8 @@ const fn is_common<S, T: Element>() -> bool {
 
 fn raw_f32<T>(span: Span<T>) -> *mut [f32] {
     std::ptr::slice_from_raw_parts_mut(span.as_ptr() as *mut f32, span.len())
+}
+
+fn one_row<S>(elements: *mut [S]) -> Dense<S> {
+    Dense { first: elements.cast(), pitch: elements.len() }
 }

@@ -29,6 +29,8 @@ const FEW_ROWS: usize = 96;
 const MANY_ROWS: usize = 160;
 /// Few rows read `b` where it lies, and only so many of its rows can stream at once.
 const STREAMED_DEPTH: usize = 16;
+/// Wide tiles prefetch those rows themselves, and so can take more of them.
+const PREFETCHED_DEPTH: usize = 64;
 /// The least multiplications of a part of their depth, and the most sums of all parts together.
 const STREAMED_PART: usize = 192 << 10;
 const STREAMED_SUMS: usize = 4 << 20;
@@ -43,8 +45,8 @@ const LEAST_SHARED_ROWS: usize = 192;
 pub const CACHED_BYTES: usize = 6 << 20;
 /// A shallower product waits for its stores, which are quickest along the rows.
 const TURNED_DEPTH: usize = 48;
-/// The most panels that the rows of a turned product fill.
-const TURNED_PANELS: usize = 4;
+/// With more rows, transposing them and the result takes longer than packing `b`.
+const TURNED_ROWS: usize = 64;
 /// A smaller `b` stays in cache, where packing it costs less than lanes that are left empty.
 const TURNED_ELEMENTS: usize = 512 << 10;
 
@@ -144,7 +146,7 @@ fn is_worth_turning(a: &Matrix, b: &Matrix, tiling: Tiling) -> bool {
         && b.runs_down()
         && cols.saturating_mul(len) >= least
         && len >= TURNED_DEPTH
-        && rows <= TURNED_PANELS * tiling.cols
+        && rows <= TURNED_ROWS
         && rows.saturating_mul(2 * (cols + len)) < cols.saturating_mul(len)
 }
 
@@ -189,6 +191,9 @@ impl Depth {
         let step_bytes = a.dtype().computed().size();
         let elements = |bytes: usize| bytes / step_bytes * factors.per_step();
         let longest = match left {
+            _ if is_spaced && tiling.is_wide && b.dtype() == b.dtype().computed() => {
+                PREFETCHED_DEPTH
+            }
             _ if is_spaced => STREAMED_DEPTH,
             // A shallow block can be wider, which spares packing `a` again.
             Left::Private => elements(PACKED_DEPTH_BYTES),
@@ -234,8 +239,14 @@ mod tests {
     use crate::cpu::simd::Simd;
 
     /// The tiles of AVX2.
-    const TILING: Tiling =
-        Tiling { rows: TILE_ROWS, cols: 16, lanes: 8, request_steps: 4, block_bytes: 256 << 10 };
+    const TILING: Tiling = Tiling {
+        rows: TILE_ROWS,
+        cols: 16,
+        lanes: 8,
+        request_steps: 4,
+        block_bytes: 256 << 10,
+        is_wide: false,
+    };
 
     fn without_amx() -> Simd {
         Simd::new(Simd::best().level()).unwrap()

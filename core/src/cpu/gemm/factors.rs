@@ -1,11 +1,11 @@
 //! The two forms in which the tiles take their factors: as elements of the sums' type, or as pairs of
 //! bf16 along the depth. A pair has the size of an f32, so both forms share all loops and buffers.
 
-use super::pack::pack;
+use super::pack::{pack, pad_last_panel};
 use crate::base::Dtype;
 use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Simd, Span, Vector, bf16, prefetch};
+use crate::cpu::simd::{Simd, Span, Vector, bf16, keep_rounds_apart, prefetch_bytes};
 use crate::cpu::strip::Stage;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -134,38 +134,78 @@ fn pack_pairs(block: &Matrix, width: usize, staging: Span<f32>, panels: Span<f32
 /// Makes pairs of each two rows, and deals them out to the panels.
 fn interleave(block: &Matrix, width: usize, staging: Span<f32>, panels: Span<f32>) {
     let (simd, cols, panel_len) = (block.simd, block.cols, block.rows.div_ceil(2) * width);
-    if !cols.is_multiple_of(width) {
-        panels[panels.len() - panel_len..].iter().for_each(|slot| slot.set(0.0));
-    }
-    for rows in steps(block.rows, 2) {
-        let both = block.block(rows.clone(), 0..cols);
-        let source = both.stored_as::<u16>(Dtype::Bf16).unwrap_or_else(|| {
+    pad_last_panel(cols, width, &panels[panels.len().saturating_sub(panel_len)..]);
+    let stored = block.stored_as::<u16>(Dtype::Bf16);
+    for rows in steps(block.rows, if stored.is_some() { block.rows.max(1) } else { 2 }) {
+        let source = stored.unwrap_or_else(|| {
+            let both = block.block(rows.clone(), 0..cols);
             bf16_matrix(simd, staging, [rows.len(), cols], cols).copy_from::<f32>(&both);
             Dense { first: staging.as_ptr() as *mut u16, pitch: cols }
         });
-        // A last row that is alone is read twice, and its second reading is masked out.
-        let (second, mask) = (rows.len() - 1, if rows.len() == 2 { u32::MAX } else { 0xFFFF });
         let out = panels[rows.start / 2 * width..].as_ptr() as *mut u32;
+        let (out, sizes) = (Dense { first: out, pitch: panel_len }, [rows.len(), cols]);
         simd.vectorize(
             #[inline(always)]
-            move || {
-                for (panel, own) in steps(cols, width).enumerate() {
-                    let [lower, upper] = [0, second].map(|row| source.from(row, own.start).first);
-                    for row in [lower, upper] {
-                        prefetch(row.wrapping_add(8 * source.pitch));
-                    }
-                    let out = out.wrapping_add(panel * panel_len);
-                    // SAFETY: these are columns of the two rows, and a row of their panel.
-                    unsafe {
-                        match own.len() {
-                            6 => join(lower, upper, mask, out, 6),
-                            64 => join(lower, upper, mask, out, 64),
-                            len => join(lower, upper, mask, out, len),
-                        }
-                    }
+            // SAFETY: the source has these rows and columns, and the panels have room for their pairs.
+            move || unsafe {
+                // Constant widths turn the loops into a few vector instructions.
+                match width {
+                    6 => join_rows(source, sizes, out, 6),
+                    64 => join_rows(source, sizes, out, 64),
+                    _ => join_rows(source, sizes, out, width),
                 }
             },
         );
+    }
+}
+
+/// The pitch of `out` is the distance between its panels.
+#[inline(always)]
+unsafe fn join_rows(source: Dense<u16>, [rows, cols]: [usize; 2], out: Dense<u32>, width: usize) {
+    /// The rows by which the prefetches lead.
+    const AHEAD: usize = 16;
+    let (whole, rest) = (cols / width, cols % width);
+    for row in (0..rows.div_ceil(2)).map(|pair| 2 * pair) {
+        // A last row that is alone is read twice, and its second reading is masked out.
+        let (second, mask) = if row + 1 < rows { (row + 1, u32::MAX) } else { (row, 0xFFFF) };
+        let [lower, upper] = [row, second].map(|row| source.from(row, 0).first);
+        for first in [lower, upper] {
+            prefetch_bytes(first.wrapping_add(AHEAD * source.pitch) as usize, 2 * cols);
+        }
+        for panel in 0..whole + usize::from(rest > 0) {
+            keep_rounds_apart();
+            let (col, to) = (panel * width, out.from(panel, row / 2 * width).first);
+            // SAFETY: these are columns of the two rows, and a row of their panel.
+            unsafe {
+                let (lower, upper) = (lower.add(col), upper.add(col));
+                match width {
+                    _ if panel == whole => join(lower, upper, mask, to, rest),
+                    // The compiler does not vectorize six elements, so two runs of four overlap.
+                    6 => {
+                        for start in [0, 2] {
+                            join_four(lower.add(start), upper.add(start), mask, to.add(start));
+                        }
+                    }
+                    _ => join(lower, upper, mask, to, width),
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn join_four(lower: *const u16, upper: *const u16, mask: u32, out: *mut u32) {
+    // SAFETY: the caller vouches for four elements at each address. SSE2 is part of x86-64.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::*;
+            let [lower, upper] = [_mm_loadl_epi64(lower.cast()), _mm_loadl_epi64(upper.cast())];
+            let pairs = _mm_unpacklo_epi16(lower, upper);
+            _mm_storeu_si128(out.cast(), _mm_and_si128(pairs, _mm_set1_epi32(mask as i32)));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        join(lower, upper, mask, out, 4);
     }
 }
 

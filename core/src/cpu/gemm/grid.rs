@@ -25,6 +25,8 @@ const HANDOVER_PRODUCTS: usize = 40;
 
 /// Fetching and packing a block of `b` takes as long as multiplying it by this many rows.
 const PACKING_ROWS: usize = 14;
+/// Wide tiles do so many times the multiplications while a task starts, or a block is packed.
+const WIDE_SCALE: usize = 3;
 
 /// A grid of blocks over `c`.
 pub struct Grid {
@@ -62,7 +64,8 @@ impl Grid {
         };
         let least_cols = panels.div_ceil((widest / tiling.cols).max(1));
         let least_rows = bands.div_ceil(MAX_ROWS.div_ceil(tiling.rows));
-        let threads = threads.min(products / TASK_PRODUCTS).max(1);
+        let scale = if tiling.is_wide { WIDE_SCALE } else { 1 };
+        let threads = threads.min(products / (scale * TASK_PRODUCTS)).max(1);
 
         if threads == 1 {
             return Self { rows, cols, tiling, row_parts: least_rows, col_parts: least_cols };
@@ -81,7 +84,8 @@ impl Grid {
             // Cores do not finish together: on average one waits for half a task.
             let half_tasks =
                 2 * (row_parts * col_parts * repeats).div_ceil(threads) + usize::from(is_long);
-            half_tasks.saturating_mul(rows * cols + PACKING_ROWS * cols + 6 * rows + handover)
+            half_tasks
+                .saturating_mul(rows * cols + scale * PACKING_ROWS * cols + 6 * rows + handover)
         };
         let row_choices =
             least_rows..=bands.min(least_rows + threads - 1 + 2 * usize::from(is_long));

@@ -2,11 +2,14 @@
 
 use half::bf16;
 
+use super::tile::MAX_TILE_COLS;
 use crate::base::Dtype;
+use crate::cpu::block::LANES;
 use crate::cpu::element::{Element, Stored};
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
-    Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch, transpose_bf16, transpose_square,
+    LINE_WORDS, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch, transpose_bf16,
+    transpose_lines, transpose_square,
 };
 
 /// How many rows ahead of the copy memory is asked for.
@@ -16,9 +19,7 @@ const LOOKAHEAD: usize = 8;
 pub fn pack<T: Element>(block: &Matrix, width: usize, staging: Span<T>, panels: Span<T>) {
     let (depth, simd) = (block.rows, block.simd);
     let panels = &panels[..depth * block.cols.next_multiple_of(width)];
-    if !block.cols.is_multiple_of(width) {
-        panels[panels.len() - depth * width..].iter().for_each(|slot| slot.set(T::ZERO));
-    }
+    pad_last_panel(block.cols, width, &panels[panels.len().saturating_sub(depth * width)..]);
     let out = panels.as_ptr().cast::<T>().cast_mut();
 
     if block.runs_down() {
@@ -71,6 +72,22 @@ pub fn pack<T: Element>(block: &Matrix, width: usize, staging: Span<T>, panels: 
                 out.add(rows.start * width),
             )
         };
+    }
+}
+
+/// Writes the zeros that follow the last of so many columns.
+pub fn pad_last_panel<T: Element>(cols: usize, width: usize, panel: Span<T>) {
+    match cols % width {
+        0 => {}
+        // Tiles of this width read only the vectors that hold a column.
+        used if width == MAX_TILE_COLS => {
+            for row in panel.chunks(width) {
+                row[(used - 1) / LANES * LANES..][..LANES]
+                    .iter()
+                    .for_each(|slot| slot.set(T::ZERO));
+            }
+        }
+        _ => panel.iter().for_each(|slot| slot.set(T::ZERO)),
     }
 }
 
@@ -170,10 +187,24 @@ unsafe fn turn_same<V: Vector>(source: Dense<V::Lane>, sizes: [usize; 3], panel:
     let (side, width) = (TRANSPOSE_BYTES / size_of::<V::Lane>(), sizes[2]);
     // SAFETY: the caller vouches for the rows and the panel.
     unsafe {
+        let mut done = 0;
+        if V::LANES == LINE_WORDS
+            && size_of::<V::Lane>() == 4
+            && sizes[0].is_multiple_of(LINE_WORDS)
+        {
+            // Whole cache lines are read and written at once, and the panel is written in order.
+            done = sizes[1] / LINE_WORDS * LINE_WORDS;
+            for row in (0..done).step_by(LINE_WORDS) {
+                for col in (0..sizes[0]).step_by(LINE_WORDS) {
+                    let (from, to) = (source.from(col, row).first, panel.add(row * width + col));
+                    transpose_lines::<V>(from.cast(), 4 * source.pitch, to.cast(), width);
+                }
+            }
+        }
         transpose(
-            source,
-            sizes,
-            panel,
+            source.from(0, done),
+            [sizes[0], sizes[1] - done, width],
+            panel.add(done * width),
             [side, side],
             #[inline(always)]
             |from, to| transpose_square::<V>(from, source.pitch, to, width),
@@ -206,19 +237,20 @@ unsafe fn transpose<S: Stored, T: Element>(
     [side, length]: [usize; 2],
     transpose: impl Fn(*const S, *mut T),
 ) {
-    let (blocked_count, blocked_depth) = (count / side * side, depth / length * length);
+    let blocked_count = if depth < length { 0 } else { count / side * side };
     // SAFETY: all indices are below `count` and `depth`, for which the caller vouches.
     unsafe {
         // Two blocks side by side fill whole cache lines of the panel.
         for cols in steps(blocked_count, 2 * side) {
-            for row in (0..blocked_depth).step_by(length) {
+            // The last block may overlap the one before it.
+            for row in (0..depth).step_by(length).map(|row| row.min(depth - length)) {
                 for col in cols.clone().step_by(side) {
                     transpose(source.from(col, row).first, panel.add(row * width + col));
                 }
             }
         }
-        for col in 0..count.min(width) {
-            for row in if col < blocked_count { blocked_depth } else { 0 }..depth {
+        for col in blocked_count..count.min(width) {
+            for row in 0..depth {
                 copy(source.from(col, row).first, panel.add(row * width + col), 1);
             }
         }

@@ -19,12 +19,18 @@ pub const TILE_ROWS: usize = 6;
 /// The steps along the depth between two requests for memory.
 pub const UNROLL: usize = 4;
 /// Of the widest tile: four vectors of sixteen lanes.
-const MAX_TILE_COLS: usize = 64;
+pub const MAX_TILE_COLS: usize = 64;
 const INTEGER_COLS: usize = 32;
 pub const MAX_BAND_ROWS: usize = PORTABLE.rows;
 /// `matrixmultiply` does its own tiling, and gets blocks that are worth its packing.
-const PORTABLE: Tiling =
-    Tiling { rows: 48, cols: 128, lanes: 1, request_steps: UNROLL, block_bytes: 256 << 10 };
+const PORTABLE: Tiling = Tiling {
+    rows: 48,
+    cols: 128,
+    lanes: 1,
+    request_steps: UNROLL,
+    block_bytes: 256 << 10,
+    is_wide: false,
+};
 
 /// `c = alpha * a b + beta * c + bias` for at most one tile's rows.
 #[derive(Clone, Copy)]
@@ -41,6 +47,8 @@ pub struct Band<'a, T> {
     pub b: *const T,
     pub b_panel_stride: usize,
     pub b_step: usize,
+    /// If it is not 0, wide tiles that read `b` in place prefetch what lies so many elements further on.
+    pub b_ahead: usize,
     pub alpha: T,
     pub beta: T,
     /// Null, or readable in whole vectors.
@@ -69,6 +77,8 @@ pub struct Tiling {
     pub request_steps: usize,
     /// Half of the second-level cache that such a processor has as a rule.
     pub block_bytes: usize,
+    /// Whether a vector is a whole cache line. Arithmetic is then cheaper next to memory traffic.
+    pub is_wide: bool,
 }
 
 pub trait Multiply: Element {
@@ -155,7 +165,14 @@ pub const fn tile_vectors<V: Vector>() -> usize {
 fn tiling<V: Vector>() -> Tiling {
     let (cols, request_steps) = (panel_cols::<V>(), request_steps::<V>());
     let block_bytes = if is_wide::<V>() { 512 << 10 } else { PORTABLE.block_bytes };
-    Tiling { rows: TILE_ROWS, cols, lanes: V::LANES, request_steps, block_bytes }
+    Tiling {
+        rows: TILE_ROWS,
+        cols,
+        lanes: V::LANES,
+        request_steps,
+        block_bytes,
+        is_wide: is_wide::<V>(),
+    }
 }
 
 pub fn panel_cols<V: Vector>() -> usize {
@@ -340,6 +357,17 @@ impl<T: Real> Tile<'_, T> {
                     prefetch(row.wrapping_add(along + self.ahead));
                 }
             }
+            if is_wide::<V>()
+                && VECTORS == tile_vectors::<V>()
+                && b_step != panel_cols::<V>()
+                && band.b_ahead > 0
+            {
+                for (row, vector) in
+                    (0..STEPS * VECTORS).map(|line| (line / VECTORS, line % VECTORS))
+                {
+                    prefetch(b.wrapping_add(row * b_step + vector * V::LANES + band.b_ahead));
+                }
+            }
             for _ in 0..STEPS {
                 step!();
             }
@@ -374,6 +402,9 @@ impl<T: Real> Tile<'_, T> {
                 }
                 (1, TILE_ROWS, true) if is_full => {
                     self.sums::<V, S, ROWS, VECTORS, UNROLL>(band, [1, TILE_ROWS, width])
+                }
+                (stride, 1, false) if is_full && ROWS == TILE_ROWS && is_wide::<V>() => {
+                    self.sums::<V, S, ROWS, VECTORS, UNROLL>(band, [stride, 1, band.b_step])
                 }
                 (stride, step, _) => {
                     self.sums::<V, S, ROWS, VECTORS, 1>(band, [stride, step, band.b_step])

@@ -21,6 +21,8 @@ pub const GROUP_ROWS: usize = 48;
 const TURNED_ROWS: usize = 16;
 const TURNED_COLS: usize = 384;
 pub const TURNED_BLOCK: usize = TURNED_ROWS * TURNED_COLS;
+/// Rows that lie a multiple of so many bytes apart share too few sets of the cache to be read in place.
+const CROWDED_PITCH: usize = 1024;
 
 /// Is told of the rows and columns that are complete.
 type Done<'a> = &'a dyn Fn(Range<usize>, Range<usize>);
@@ -69,6 +71,8 @@ impl<T: Multiply> Worker<'_, T> {
         let Some(out) = c.direct() else {
             let sums = Matrix::packed(c.simd, self.sums, c.rows, c.cols);
             return self.sum(a, b, &Destination::plain(&sums), &|rows, cols| {
+                let next = rows.end..c.rows.min(rows.end + TILE_ROWS);
+                c.block(next, cols.clone()).prefetch_for_writing();
                 let done = product.block(0..c.rows, cols.clone());
                 rows.for_each(|row| done.finish_row(row, &self.sums[row * c.cols..][cols.clone()]));
             });
@@ -162,6 +166,7 @@ impl<T: Multiply> Worker<'_, T> {
                 b: self.b_panels.as_ptr().cast(),
                 b_panel_stride: 0,
                 b_step: self.tiling.cols,
+                b_ahead: if self.depth.is_spaced { 2 * self.tiling.cols } else { 0 },
                 alpha: to.alpha,
                 beta: if index == 0 { to.beta } else { T::ONE },
                 bias: to
@@ -243,8 +248,16 @@ impl<T: Multiply> Worker<'_, T> {
             b.rows.saturating_mul(dense.pitch) <= (24 << 10) / size_of::<T>()
                 && rows <= 4 * TILE_ROWS
         };
+        // Wide tiles read whole cache lines, which stay in the second-level cache unless they share few sets.
+        let spreads = |dense: &Dense<T>| {
+            let bytes = dense.pitch * size_of::<T>();
+            self.tiling.is_wide
+                && (dense.first as usize | bytes).is_multiple_of(64)
+                && !bytes.is_multiple_of(CROWDED_PITCH)
+        };
         match b.direct().filter(|dense| {
-            b.cols.is_multiple_of(width) && (rows <= TILE_ROWS || fits_cache(dense))
+            b.cols.is_multiple_of(width)
+                && (rows <= TILE_ROWS || fits_cache(dense) || spreads(dense))
         }) {
             Some(dense) => (dense, width),
             None => {

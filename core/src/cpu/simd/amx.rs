@@ -312,45 +312,6 @@ mod native {
             cast(&pairs)
         }
     }
-
-    /// Transposes 16 x 16 words, perhaps in place. The source's pitch is in bytes, and the other in words.
-    #[inline(always)]
-    pub unsafe fn transpose(source: *const f32, pitch: usize, out: *mut f32, out_pitch: usize) {
-        // SAFETY: the caller vouches for both squares. All loads come before the first store.
-        unsafe {
-            // Each half of a register is loaded from its own row, which saves one round of shuffles.
-            let mut loaded = [[_mm512_setzero_ps(); 4]; 4];
-            for (part, rows) in loaded.iter_mut().enumerate() {
-                for (index, row) in rows.iter_mut().enumerate() {
-                    let upper = source.byte_add((part % 2 * 8 + index) * pitch + part / 2 * 32);
-                    let halves =
-                        [_mm256_loadu_ps(upper), _mm256_loadu_ps(upper.byte_add(4 * pitch))];
-                    *row = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(halves[0]), halves[1]);
-                }
-            }
-            for rows in &mut loaded {
-                let [a, b, c, d] = *rows;
-                let front = [_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d)];
-                let back = [_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d)];
-                for (index, [upper, lower]) in [(0, front), (2, back)] {
-                    rows[index] = _mm512_shuffle_ps::<0x44>(upper, lower);
-                    rows[index + 1] = _mm512_shuffle_ps::<0xEE>(upper, lower);
-                }
-            }
-            for half in 0..2 {
-                for (index, (&upper, &lower)) in
-                    loaded[2 * half].iter().zip(&loaded[2 * half + 1]).enumerate()
-                {
-                    let line = out.add((8 * half + index) * out_pitch);
-                    _mm512_storeu_ps(line, _mm512_shuffle_f32x4::<0x88>(upper, lower));
-                    _mm512_storeu_ps(
-                        line.add(4 * out_pitch),
-                        _mm512_shuffle_f32x4::<0xDD>(upper, lower),
-                    );
-                }
-            }
-        }
-    }
 }
 
 /// The same in scalar code, so that the kernels can be tested on any processor. Only the order in
@@ -468,17 +429,6 @@ mod twin {
             from_fn(|piece| {
                 cast(&from_fn::<u32, LINE, _>(|lane| lower[lane][piece] | upper[lane][piece] << 16))
             })
-        }
-    }
-
-    pub unsafe fn transpose(source: *const f32, pitch: usize, out: *mut f32, out_pitch: usize) {
-        // SAFETY: the caller vouches for both squares.
-        unsafe {
-            let lines: [[u32; LINE]; LINE] =
-                from_fn(|row| source.byte_add(row * pitch).cast::<[u32; LINE]>().read_unaligned());
-            for col in 0..LINE {
-                *out.add(col * out_pitch).cast() = lines.map(|line| line[col]);
-            }
         }
     }
 }

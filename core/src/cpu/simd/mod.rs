@@ -18,7 +18,9 @@ pub use lanes::{
     Part, Span, each_part, map_chunks, map_vectors, max_of, sum_lanes, sum_of, sum_rows,
 };
 pub use pair::Pair;
-pub use transpose::{TRANSPOSE_BYTES, transpose_bf16, transpose_square};
+pub use transpose::{
+    LINE_WORDS, TRANSPOSE_BYTES, transpose_bf16, transpose_lines, transpose_square,
+};
 pub use vector::{Isa, Real, Vector};
 pub use widen::{Widen, load_converted, store_as_bf16};
 

@@ -1,3 +1,5 @@
+use std::array::from_fn;
+
 use half::bf16;
 
 use super::{Isa, Vector};
@@ -58,6 +60,36 @@ pub unsafe fn transpose_bf16<V: Vector>(
                 dst.add(row * dst_pitch + column)
                     .write(Stored::to_f32(src.add(column * src_pitch + row).read()));
             }
+        }
+    }
+}
+
+/// The words in a cache line.
+pub const LINE_WORDS: usize = 16;
+
+/// Transposes a square of [`LINE_WORDS`] words on a side, perhaps in place. It is quick only with AVX-512.
+/// The source's pitch is in bytes, and the other in words.
+///
+/// # Safety
+/// The square at `source` is readable, and the one at `out` is writable.
+#[inline(always)]
+pub unsafe fn transpose_lines<V: Vector>(
+    source: *const f32,
+    pitch: usize,
+    out: *mut f32,
+    out_pitch: usize,
+) {
+    // SAFETY: the caller vouches for both squares, and the vector type for the instructions.
+    unsafe {
+        if V::Isa::HAS_AVX && size_of::<V>() == 64 {
+            #[cfg(target_arch = "x86_64")]
+            return avx::transpose_lines(source, pitch, out, out_pitch);
+        }
+        let lines: [[u32; LINE_WORDS]; LINE_WORDS] = from_fn(|row| {
+            source.byte_add(row * pitch).cast::<[u32; LINE_WORDS]>().read_unaligned()
+        });
+        for col in 0..LINE_WORDS {
+            *out.add(col * out_pitch).cast() = lines.map(|line| line[col]);
         }
     }
 }
@@ -148,6 +180,49 @@ mod avx {
                 let odd = _mm256_loadu2_m128d(top.add(3 * src_pitch), top.add(src_pitch));
                 _mm256_storeu_pd(dst.add(column * dst_pitch), _mm256_unpacklo_pd(even, odd));
                 _mm256_storeu_pd(dst.add((column + 1) * dst_pitch), _mm256_unpackhi_pd(even, odd));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn transpose_lines(
+        source: *const f32,
+        pitch: usize,
+        out: *mut f32,
+        out_pitch: usize,
+    ) {
+        // SAFETY: the caller vouches for both squares. All loads come before the first store.
+        unsafe {
+            // Each half of a register is loaded from its own row, which saves one round of shuffles.
+            let mut loaded = [[_mm512_setzero_ps(); 4]; 4];
+            for (part, rows) in loaded.iter_mut().enumerate() {
+                for (index, row) in rows.iter_mut().enumerate() {
+                    let upper = source.byte_add((part % 2 * 8 + index) * pitch + part / 2 * 32);
+                    let halves =
+                        [_mm256_loadu_ps(upper), _mm256_loadu_ps(upper.byte_add(4 * pitch))];
+                    *row = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(halves[0]), halves[1]);
+                }
+            }
+            for rows in &mut loaded {
+                let [a, b, c, d] = *rows;
+                let front = [_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d)];
+                let back = [_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d)];
+                for (index, [upper, lower]) in [(0, front), (2, back)] {
+                    rows[index] = _mm512_shuffle_ps::<0x44>(upper, lower);
+                    rows[index + 1] = _mm512_shuffle_ps::<0xEE>(upper, lower);
+                }
+            }
+            for half in 0..2 {
+                for (index, (&upper, &lower)) in
+                    loaded[2 * half].iter().zip(&loaded[2 * half + 1]).enumerate()
+                {
+                    let line = out.add((8 * half + index) * out_pitch);
+                    _mm512_storeu_ps(line, _mm512_shuffle_f32x4::<0x88>(upper, lower));
+                    _mm512_storeu_ps(
+                        line.add(4 * out_pitch),
+                        _mm512_shuffle_f32x4::<0xDD>(upper, lower),
+                    );
+                }
             }
         }
     }

@@ -4,9 +4,9 @@
 use super::split::{self, Splitter};
 use crate::base::Dtype;
 use crate::cpu::matrix::{Dense, Matrix};
-use crate::cpu::simd::amx::{LINE, SIDE, TILE, interleave, load_halves, transpose};
+use crate::cpu::simd::amx::{LINE, SIDE, TILE, interleave, load_halves};
 use crate::cpu::simd::bf16::{self, Pairs};
-use crate::cpu::simd::{Span, Vector};
+use crate::cpu::simd::{Span, Vector, transpose_lines};
 use crate::cpu::strip::Stage;
 use crate::ops::matmul::MathMode;
 
@@ -199,7 +199,7 @@ unsafe fn pack_by_rows(source: &Source, side: Side, out: *mut f32) {
                     true => ((address as *const f32).add(step * LINE), row_bytes),
                     false => (tile.cast_const(), 4 * LINE),
                 };
-                transpose(from, bytes, tile, LINE);
+                transpose_lines::<Pairs>(from, bytes, tile, LINE);
             }
         }
     }
@@ -236,7 +236,7 @@ unsafe fn pack_by_terms(source: &Source, side: Side, out: *mut f32) {
             }
             for index in 0..if side == Side::Left { 2 * strips } else { 0 } {
                 let tile = tiles.add(index / 2 * pitch + index % 2 * TILE);
-                transpose(tile, 4 * LINE, tile, LINE);
+                transpose_lines::<Pairs>(tile, 4 * LINE, tile, LINE);
             }
         }
     }

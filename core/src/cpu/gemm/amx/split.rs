@@ -7,9 +7,9 @@
 
 use super::pack::{BLOCK, PIECE, Side};
 use crate::cpu::matrix::{Dense, Matrix};
-use crate::cpu::simd::amx::{LINE, SIDE, TILE, TilePair, split, transpose};
+use crate::cpu::simd::amx::{LINE, SIDE, TILE, TilePair, split};
 use crate::cpu::simd::bf16::{self, Pairs};
-use crate::cpu::simd::{Span, Vector};
+use crate::cpu::simd::{Span, Vector, transpose_lines};
 use crate::cpu::strip::Stage;
 
 pub const PIECES: usize = 3;
@@ -93,10 +93,21 @@ impl<'a> Splitter<'a> {
         // SAFETY: the processor has the instructions, both blocks are whole, and so are their tiles.
         unsafe {
             match self.left.checked_sub(SPLITTING_PORTIONS) {
-                Some(quarter) => bf16::enter(#[inline(always)] || self.turn(quarter)),
-                None => bf16::enter(#[inline(always)] || {
-                    split_portion(self.block, self.side, SPLITTING_PORTIONS - 1 - self.left, self.tiles)
-                }),
+                Some(quarter) => bf16::enter(
+                    #[inline(always)]
+                    || self.turn(quarter),
+                ),
+                None => bf16::enter(
+                    #[inline(always)]
+                    || {
+                        split_portion(
+                            self.block,
+                            self.side,
+                            SPLITTING_PORTIONS - 1 - self.left,
+                            self.tiles,
+                        )
+                    },
+                ),
             }
         }
         true
@@ -110,12 +121,15 @@ impl<'a> Splitter<'a> {
         while self.start_block() {
             // SAFETY: as in `advance`.
             unsafe {
-                bf16::enter(#[inline(always)] || {
-                    for quarter in 0..self.left - SPLITTING_PORTIONS {
-                        self.turn(quarter);
-                    }
-                    split_block(self.block, self.side, self.tiles);
-                });
+                bf16::enter(
+                    #[inline(always)]
+                    || {
+                        for quarter in 0..self.left - SPLITTING_PORTIONS {
+                            self.turn(quarter);
+                        }
+                        split_block(self.block, self.side, self.tiles);
+                    },
+                );
             }
         }
     }
@@ -125,7 +139,7 @@ impl<'a> Splitter<'a> {
         let (down, across) = (quarter / 2 * LINE, quarter % 2 * LINE);
         let (from, to) = (self.lying.from(down, across), self.block.from(across, down));
         // SAFETY: both blocks are whole, and the caller runs within `enter`.
-        unsafe { transpose(from.first, 4 * from.pitch, to.first, SIDE) }
+        unsafe { transpose_lines::<Pairs>(from.first, 4 * from.pitch, to.first, SIDE) }
     }
 
     #[inline(never)]

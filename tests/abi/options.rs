@@ -43,7 +43,7 @@ fn device_options_out_of_range() {
         refused(open_status(c"cpu", &options), PX_ERROR_ARGUMENT, &[cause])
     });
     bad(px_device_options { threads: 1025, ..defaults }, "threads is 1025");
-    bad(px_device_options { simd: 5, ..defaults }, "simd is 5");
+    bad(px_device_options { simd: PX_SIMD_AMX + 1, ..defaults }, "simd is 6");
     for struct_size in [0, 4, 12, usize::MAX] {
         bad(px_device_options { struct_size, ..defaults }, "struct_size");
     }

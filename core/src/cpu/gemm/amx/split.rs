@@ -266,12 +266,10 @@ unsafe fn dots([row, tile]: [*const f32; 2], count: usize) -> Pairs {
         // SAFETY: the caller vouches for the steps.
         unsafe {
             let terms: [[f32; LINE]; 2] = std::mem::transmute_copy(&join(row.add(step * STEP)));
-            for index in 0..LINE {
+            for (index, (earlier, later)) in terms[0].into_iter().zip(terms[1]).enumerate() {
                 let columns = join(tile.add(step * STEP + index * LINE));
-                for half in 0..2 {
-                    sums[half] =
-                        columns[half].mul_add(Pairs::splat(terms[half][index]), sums[half]);
-                }
+                sums[0] = columns[0].mul_add(Pairs::splat(earlier), sums[0]);
+                sums[1] = columns[1].mul_add(Pairs::splat(later), sums[1]);
             }
         }
     }

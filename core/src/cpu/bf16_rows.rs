@@ -17,6 +17,8 @@ const AHEAD: usize = 1024;
 /// A single row of this length is probably a piece of a longer run.
 const LONG_ROW: usize = 512;
 
+/// Converts bf16 to f32, which is exact.
+///
 /// # Safety
 /// Both blocks have these rows and columns, and do not overlap.
 pub unsafe fn widen(simd: Simd, from: Dense<bf16>, to: Dense<f32>, sizes: [usize; 2]) {
@@ -66,7 +68,7 @@ unsafe fn widen_rows<V: Vector<Lane = f32>>(from: Dense<bf16>, to: Dense<f32>, s
 #[inline(always)]
 unsafe fn round_rows<V: Vector<Lane = f32>>(from: Dense<f32>, to: Dense<bf16>, sizes: [usize; 2]) {
     let ([rows, cols], ahead) = (sizes, distance_ahead(sizes, to.pitch));
-    // What lies past the block may be another thread's, from which a request would take it away.
+    // Prefetching stops at the block's end, because another thread may be writing the memory after it.
     let last = to.from(rows.saturating_sub(1), cols.saturating_sub(1)).first;
     for row in 0..rows {
         let (from, to) = (from.from(row, 0).first, to.from(row, 0).first);

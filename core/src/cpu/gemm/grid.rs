@@ -25,7 +25,7 @@ const HANDOVER_PRODUCTS: usize = 40;
 
 /// Fetching and packing a block of `b` takes as long as multiplying it by this many rows.
 const PACKING_ROWS: usize = 14;
-/// Wide tiles do so many times the multiplications while a task starts, or a block is packed.
+/// AVX-512 multiplies faster, but starts a task and packs no faster. This factor scales those two costs.
 const WIDE_SCALE: usize = 3;
 
 /// A grid of blocks over `c`.

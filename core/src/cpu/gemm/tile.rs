@@ -77,7 +77,7 @@ pub struct Tiling {
     pub request_steps: usize,
     /// Half of the second-level cache that such a processor has as a rule.
     pub block_bytes: usize,
-    /// Whether a vector is a whole cache line. Arithmetic is then cheaper next to memory traffic.
+    /// Whether a vector fills a cache line, as in AVX-512. Such tiles are called wide.
     pub is_wide: bool,
 }
 

@@ -24,7 +24,7 @@ use crate::ops::elementwise::BinaryOp;
 const CACHED_WORDS: usize = 10 << 10;
 /// The processor would stall on more prefetches than this in a row.
 const MAX_REQUESTS: usize = 32;
-/// Where prefetching runs just ahead of the splitter, it leads by one part in so many of the work.
+/// When prefetching runs just ahead of the splitter, it leads by a strip's products divided by this.
 const LEAD_SHARE: usize = 10;
 
 /// Some rows or columns of a factor, and some of its terms.
@@ -33,7 +33,7 @@ type Part = (Range<usize>, Range<usize>);
 pub struct Task<'a> {
     pub plan: &'a Plan,
     pub operands: &'a Operands<'a>,
-    /// Of the resident and of the passing factor.
+    /// The task's rows or columns of the resident factor, which stays in cache, and of the passing one.
     pub ranges: [Range<usize>; 2],
     /// The passing range of the task that this thread takes next, or an empty one.
     pub next_passing: Range<usize>,
@@ -41,7 +41,7 @@ pub struct Task<'a> {
     /// The passing buffer into which the task before has already packed this one's first strip.
     pub first_strip: Option<usize>,
     pub resident: Span<'a, f32>,
-    /// One is multiplied while the other is filled.
+    /// Two buffers for the passing factor. One is multiplied while the other is filled.
     pub passing: [Span<'a, f32>; 2],
     /// The sums between two blocks of the depth.
     pub unfinished: Span<'a, f32>,
@@ -56,7 +56,7 @@ struct Pipeline<'a> {
     waiting: Option<Sums<'a>>,
     splitter: Option<Splitter<'a>>,
     upcoming: Cursor,
-    /// Of the cache lines that are prefetched, and of the splitter's portions.
+    /// The rates at which cache lines are prefetched and the splitter's portions are done.
     paces: [Pace; 2],
 }
 

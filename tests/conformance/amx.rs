@@ -3,7 +3,7 @@
 use crate::conv::{SPARSE, UNEVEN, check_backward, check_forward, conv};
 use crate::images::IMAGE_LAYOUTS;
 use crate::linear::{check_linear, check_linear_backward};
-use crate::matmul::{Gemm, LAYOUTS};
+use crate::matmul::{Gemm, LAYOUTS, multiplying_as_models};
 use crate::prelude::*;
 use crate::reference::window::Window;
 
@@ -15,16 +15,7 @@ fn on_amx(check: &dyn Fn(&Device)) {
 }
 
 fn splitting(threads: u32) -> Device {
-    let mut device = Device::at(PX_SIMD_AMX, threads);
-    let options = px_blas_options {
-        struct_size: size_of::<px_blas_options>(),
-        math_mode: PX_MATH_TF32,
-        reserved: 0,
-    };
-    ok(px_blas_free(device.blas));
-    // SAFETY: the options are a struct.
-    device.blas = produced(|out| unsafe { px_blas_create(device.handle, &options, out) });
-    device
+    multiplying_as_models(PX_SIMD_AMX, threads)
 }
 
 #[test]

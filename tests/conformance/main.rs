@@ -43,6 +43,7 @@ mod rope;
 mod scan;
 mod select;
 mod softmax;
+mod winograd;
 
 mod prelude {
     pub use pulsatrix::*;

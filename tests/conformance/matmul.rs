@@ -105,6 +105,20 @@ impl Gemm<'_> {
     }
 }
 
+/// A CPU whose BLAS handle takes the quicker paths for f32 that a model takes.
+pub fn multiplying_as_models(level: px_simd_level, threads: u32) -> Device {
+    let mut device = Device::at(level, threads);
+    let options = px_blas_options {
+        struct_size: size_of::<px_blas_options>(),
+        math_mode: PX_MATH_TF32,
+        reserved: 0,
+    };
+    ok(px_blas_free(device.blas));
+    // SAFETY: the options are a struct.
+    device.blas = produced(|out| unsafe { px_blas_create(device.handle, &options, out) });
+    device
+}
+
 /// The four transposes, each with a row-major and a column-major `c`, and then odd strides.
 pub const LAYOUTS: [[Layout; 3]; 11] = [
     [Packed, Packed, Packed],

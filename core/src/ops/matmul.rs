@@ -13,7 +13,9 @@ pub trait Kernels {
 pub enum MathMode {
     Exact,
     /// As accurate as `Exact`, except that factors and products of f32 below 1e-33 may lose their last
-    /// digits, as on AMX. Each mode below allows that too.
+    /// digits, as on AMX. If the right factor is dense and its rows are alike in size, the errors may also be
+    /// relative to the norms of a row and a column, as in Winograd's inner product. Each mode below allows
+    /// all that too.
     Normal,
     /// For the layers of a model: a convolution's rounding errors may be relative to the largest input
     /// nearby, as those of Winograd's larger tiles are. The modes below allow that too.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::amx::Form;
 use super::factors::Factors;
 use super::grid::share;
-use super::skinny;
 use super::tile::{TILE_ROWS, Tiling};
+use super::{skinny, winograd};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::strip::STAGE;
 use crate::ops::matmul::MathMode;
@@ -58,6 +58,8 @@ pub enum Path {
     Skinny,
     /// Intel's AMX.
     Amx(Form),
+    /// Tiles that trade a third of the multiplications for additions.
+    Winograd,
     /// Tiles over packed blocks.
     Blocked {
         /// Whether this computes `c' = b' a'`. A `b` that runs along the depth is then read where it
@@ -114,6 +116,9 @@ pub fn choose(
     }
     if let Some(form) = form_on_amx(a, b, math) {
         return Path::Amx(form);
+    }
+    if math != MathMode::Exact && a.simd.has_spare_adders() && is_alone && winograd::suits(a, b) {
+        return Path::Winograd;
     }
     let tiling = tiling();
     let is_transposed = is_worth_turning(a, b, tiling);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Product;
-use super::tile::Multiply;
+use super::tile::{Multiply, TILE_ROWS};
 use crate::cpu::activation::{activate, cost, derive};
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, map_chunks};
@@ -75,6 +75,36 @@ impl Product<'_> {
             companion: self.companion.block(rows, cols),
             ..*self
         }
+    }
+
+    /// The bias in a stage, followed by zeros up to a multiple of this width.
+    pub fn padded_bias<'s, T: Multiply>(
+        &self,
+        width: usize,
+        stage: &'s Stage<T>,
+    ) -> Option<Span<'s, T>> {
+        self.bias.map(|bias| {
+            let padded = &stage.span()[..self.c.cols.next_multiple_of(width)];
+            padded[self.c.cols..].iter().for_each(|slot| slot.set(T::ZERO));
+            bias.load_into(&padded[..self.c.cols]);
+            padded
+        })
+    }
+
+    /// Applies the epilogue to a band that the tiles have written to `c`, and prefetches for the next band.
+    pub fn apply_epilogue<T: Multiply>(&self, rows: Range<usize>, cols: Range<usize>) {
+        let Self { op, c, companion, .. } = self;
+        if matches!(op.epilogue, Epilogue::None) {
+            return;
+        }
+        let next = companion.block(rows.end..c.rows.min(rows.end + TILE_ROWS), cols.clone());
+        match op.epilogue {
+            Epilogue::Activate { preactivation: Some(_), .. } => next.prefetch_for_writing(),
+            Epilogue::Derive(_) => (0..next.rows).for_each(|row| next.row(row).prefetch()),
+            _ => {}
+        }
+        let [c, companion] = [c, companion].map(|whole| whole.block(rows.clone(), cols.clone()));
+        T::apply(&op.epilogue, &c, &companion);
     }
 
     /// Writes a row of `c`, which fits a stage, from its plain sums. They are overwritten.

@@ -11,13 +11,13 @@ const LINE_BYTES: usize = 64;
 /// A place in a block, which a tile moves on between its multiplications.
 #[derive(Clone, Copy, Default)]
 pub struct Cursor {
-    next: usize,
+    pub next: usize,
     /// 0 once the block is through.
-    step: usize,
-    row_end: usize,
+    pub step: usize,
+    pub row_end: usize,
     /// From a row's end to the next one's start, and to its end.
-    gap: usize,
-    pitch: usize,
+    pub gap: usize,
+    pub pitch: usize,
     block_end: usize,
 }
 
@@ -85,10 +85,27 @@ impl Lookahead {
         self.0.set(cursor);
     }
 
+    /// The same for a kernel that does not look for the end of the block.
+    pub fn resume_after(&self, cursor: Cursor) {
+        let is_through = cursor.row_end > cursor.block_end;
+        self.0.set(if is_through { Cursor::along(std::ptr::from_ref(self), 0) } else { cursor });
+    }
+
+    /// One whose requests all go to an address that is in cache.
+    pub fn idle<T>(cached: *const T) -> Self {
+        Self(Cell::new(Cursor::along(cached, 0)))
+    }
+
+    /// Whether there is more to ask for.
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        self.0.get().step > 0
+    }
+
     /// Itself, or `idle` once there is nothing more to ask for.
     #[inline(always)]
     pub fn or<'a>(&'a self, idle: &'a Cell<Cursor>) -> &'a Cell<Cursor> {
-        if self.0.get().step > 0 { &self.0 } else { idle }
+        if self.is_busy() { &self.0 } else { idle }
     }
 }
 

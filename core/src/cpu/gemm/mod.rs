@@ -1,4 +1,4 @@
-//! Matrix products. The path and the blocks of the depth follow from shapes and strides alone, and
+//! Matrix products. The path and the blocks of the depth never follow from the number of threads, and
 //! every element of a block takes the same steps, so sharing out rows and columns changes no bit.
 
 pub mod amx;
@@ -17,6 +17,7 @@ mod row;
 mod skinny;
 mod tile;
 mod tiny;
+mod winograd;
 mod worker;
 
 use self::choice::{Path, SKINNY_DEPTH, choose};
@@ -51,18 +52,19 @@ impl Cpu {
         }
         let (simd, batch) = (self.simd, Batch::new(self.simd, op));
         let (Product { a, b, .. }, dtype) = (&batch.first, op.a.dtype());
-        match choose(
-            [a, b],
-            op.math,
-            batch.starts.is_none(),
-            || with_element!(dtype, T => T::tiling(simd)),
-        ) {
+        let tiling = || with_element!(dtype, T => T::tiling(simd));
+        let mut path = choose([a, b], op.math, batch.starts.is_none(), tiling);
+        if path == Path::Winograd && (batch.swapped || !winograd::takes(&batch.first)) {
+            path = choose([a, b], MathMode::Exact, true, tiling);
+        }
+        match path {
             Path::Tiny => {
                 tiny::multiply(&batch.first);
                 Ok(())
             }
             Path::Skinny => with_real!(dtype, T => skinny::multiply::<T>(self, &batch)),
             Path::Amx(form) => amx::multiply_batch(self, &batch, form),
+            Path::Winograd => winograd::multiply(self, &batch.first),
             Path::Blocked { is_transposed, depth } => {
                 with_element!(dtype, T => blocked::multiply::<T>(self, &batch, is_transposed, depth))
             }

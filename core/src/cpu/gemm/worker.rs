@@ -13,7 +13,6 @@ use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::Span;
 use crate::cpu::strip::Stage;
-use crate::ops::matmul::Epilogue;
 
 /// The rows of `a` that are packed at once: whole cache lines of a column-major `a`, in whole bands.
 pub const GROUP_ROWS: usize = 48;
@@ -67,7 +66,7 @@ pub struct Worker<'a, T> {
 impl<T: Multiply> Worker<'_, T> {
     /// Computes a block of `c`, epilogue included.
     pub fn finish(&self, product: &Product) {
-        let Product { op, a, b, c, companion, .. } = product;
+        let Product { op, a, b, c, .. } = product;
         let Some(out) = c.direct() else {
             let sums = Matrix::packed(c.simd, self.sums, c.rows, c.cols);
             return self.sum(a, b, &Destination::plain(&sums), &|rows, cols| {
@@ -79,32 +78,14 @@ impl<T: Multiply> Worker<'_, T> {
         };
 
         let stage = Stage::new();
-        let bias = product.bias.map(|bias| {
-            let padded = &stage.span()[..c.cols.next_multiple_of(self.tiling.cols)];
-            padded[c.cols..].iter().for_each(|slot| slot.set(T::ZERO));
-            bias.load_into(&padded[..c.cols]);
-            padded
-        });
+        let bias = product.padded_bias(self.tiling.cols, &stage);
         let destination = Destination {
             out,
             alpha: T::from_f64(product.alpha),
             beta: T::from_f64(op.beta),
             bias,
         };
-        self.sum(a, b, &destination, &|rows, cols| {
-            if matches!(op.epilogue, Epilogue::None) {
-                return;
-            }
-            let next = companion.block(rows.end..c.rows.min(rows.end + TILE_ROWS), cols.clone());
-            match op.epilogue {
-                Epilogue::Activate { preactivation: Some(_), .. } => next.prefetch_for_writing(),
-                Epilogue::Derive(_) => (0..next.rows).for_each(|row| next.row(row).prefetch()),
-                _ => {}
-            }
-            let [c, companion] =
-                [c, companion].map(|whole| whole.block(rows.clone(), cols.clone()));
-            T::apply(&op.epilogue, &c, &companion);
-        });
+        self.sum(a, b, &destination, &|rows, cols| product.apply_epilogue::<T>(rows, cols));
     }
 
     /// Multiplies through `c' = b' a'`, and hands over some rows and columns of `c` at a time.

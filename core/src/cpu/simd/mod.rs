@@ -17,6 +17,7 @@ mod widen;
 pub use lanes::{
     Part, Span, each_part, map_chunks, map_vectors, max_of, sum_lanes, sum_of, sum_rows,
 };
+pub use native::count_at_least;
 pub use pair::Pair;
 pub use transpose::{
     LINE_WORDS, TRANSPOSE_BYTES, transpose_bf16, transpose_lines, transpose_square,
@@ -38,6 +39,7 @@ pub struct Simd {
     wants_amx: bool,
     has_bf16: bool,
     has_byte_dots: bool,
+    has_spare_adders: bool,
 }
 
 impl Simd {
@@ -61,7 +63,9 @@ impl Simd {
             _ => false,
         };
         let has_bf16 = level == SimdLevel::Avx512 && bf16::is_quick();
-        Self { level, wants_amx, has_bf16, has_byte_dots }
+        let has_spare_adders =
+            level == SimdLevel::Avx512 && !wants_amx && native::has_spare_adders();
+        Self { level, wants_amx, has_bf16, has_byte_dots, has_spare_adders }
     }
 
     pub fn best() -> Self {
@@ -112,6 +116,12 @@ impl Simd {
     #[inline(always)]
     pub fn has_byte_dots(self) -> bool {
         self.has_byte_dots
+    }
+
+    /// Whether the processor adds two vectors of AVX-512 in each cycle, beside two multiply-adds.
+    #[inline(always)]
+    pub fn has_spare_adders(self) -> bool {
+        self.has_spare_adders
     }
 
     /// Compiles plain loops once per level, for the compiler to vectorize. `work` should own what

@@ -69,3 +69,28 @@ pub fn scale<V: Vector>(value: V, exponent: V) -> Option<V> {
     let _ = (value, exponent);
     None
 }
+
+/// The number of lanes that are at least those of `least`, and so not NaN.
+#[inline(always)]
+pub fn count_at_least<V: Vector<Lane = f32>>(value: V, least: V) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if V::Isa::HAS_AVX && size_of::<V>() == 64 {
+        use std::arch::x86_64::{_CMP_GE_OQ, _mm512_cmp_ps_mask};
+        use std::mem::transmute_copy as cast;
+        // SAFETY: the vector type proves the instruction, and has its size.
+        let mask = unsafe { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(cast(&value), cast(&least)) };
+        return mask.count_ones() as usize;
+    }
+    V::select(least.at_most(value), V::of(1.0), V::of(0.0)).sum() as usize
+}
+
+/// Whether this is one of AMD's processors from Zen 5 on, whose family is 0x1A.
+pub fn has_spare_adders() -> bool {
+    #[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
+    {
+        let signature = std::arch::x86_64::__cpuid(1).eax;
+        super::bf16::is_quick() && (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) >= 0x1A
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(feature = "avx512-twin"))))]
+    cfg!(feature = "avx512-twin")
+}

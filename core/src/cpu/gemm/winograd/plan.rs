@@ -1,0 +1,81 @@
+//! How a product is cut into tasks and blocks. Only the blocks of the depth decide its bits, and they
+//! follow from the depth alone.
+
+use super::layout::{CHUNK, PANEL_COLS, band_len, panel_len};
+use super::task::MOST_PANELS;
+use crate::cpu::gemm::tile::TILE_ROWS;
+
+/// The most terms of a block. A band of them stays in the first-level cache.
+const LONGEST_BLOCK: usize = 768;
+/// The elements of the bands that a thread keeps, in the last-level cache.
+const KEPT_BANDS: usize = 768 << 10;
+/// The elements of a task's panels. They share the second-level cache with the next task's columns.
+const TASK_PANELS: usize = 100 << 10;
+/// With fewer rows, that cache also holds all bands, and a task gets half as many panels.
+const MANY_ROWS: usize = 200;
+
+/// The times of a tile, and of what goes with it: packing a panel, fetching a band, and packing a band.
+const TILE_TIME: usize = 32;
+const PANEL_TIME: usize = 96;
+const FETCH_TIME: usize = 2;
+const BAND_TIME: usize = 12;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    /// The terms that a tile adds in one call.
+    pub block: usize,
+    /// So many blocks of the depth are done before the threads wait for each other.
+    pub blocks_together: usize,
+    pub row_parts: usize,
+    pub col_parts: usize,
+}
+
+impl Plan {
+    /// Plans a product of these sizes, none of which is 0.
+    pub fn new([rows, cols, depth]: [usize; 3], threads: usize) -> Self {
+        let block =
+            depth.div_ceil(depth.div_ceil(LONGEST_BLOCK)).next_multiple_of(CHUNK).min(depth);
+        let (bands, panels) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(PANEL_COLS));
+        let most_bands = KEPT_BANDS / band_len(block);
+        let task_panels = if rows < MANY_ROWS { TASK_PANELS / 2 } else { TASK_PANELS };
+        let most_panels = (task_panels / panel_len(block)).clamp(1, MOST_PANELS);
+        let [least_rows, least_cols] = [bands.div_ceil(most_bands), panels.div_ceil(most_panels)];
+
+        // It counts half tasks, because the threads wait for half a task at the end, on average.
+        let time = |&(row_parts, col_parts): &(usize, usize)| {
+            let (bands, panels) = (bands.div_ceil(row_parts), panels.div_ceil(col_parts));
+            let halves = 2 * (row_parts * col_parts).div_ceil(threads) + usize::from(threads > 1);
+            halves * ((bands * TILE_TIME + PANEL_TIME) * panels + bands * FETCH_TIME)
+                + 2 * row_parts.div_ceil(threads) * bands * BAND_TIME
+        };
+        let col_choices = least_cols..=panels.min(least_cols + (least_cols + threads).min(16));
+        let choices = (least_rows..=bands.min(least_rows + 2 * threads))
+            .flat_map(|rows| col_choices.clone().map(move |cols| (rows, cols)));
+        let (row_parts, col_parts) = choices.min_by_key(time).unwrap_or((least_rows, least_cols));
+        let (blocks, fitting) = (depth.div_ceil(block), most_bands / bands.div_ceil(row_parts));
+        let blocks_together = blocks.div_ceil(blocks.div_ceil(fitting));
+        Self { block, blocks_together, row_parts, col_parts }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_are_not_empty_and_fit_the_caches_and_threads_change_no_block() {
+        let sizes = [80, 161, 577, 769, 3072, 50_257];
+        for index in 0..sizes.len().pow(3) {
+            let sizes @ [rows, cols, _] = [36, 6, 1].map(|step| sizes[index / step % sizes.len()]);
+            let [bands, panels] = [rows.div_ceil(TILE_ROWS), cols.div_ceil(PANEL_COLS)];
+            for threads in [1, 2, 7, 64] {
+                let plan = Plan::new(sizes, threads);
+                assert_eq!(plan.block, Plan::new(sizes, 1).block);
+                assert!(plan.row_parts <= bands && plan.col_parts <= panels, "{plan:?}");
+                let kept = plan.blocks_together * bands.div_ceil(plan.row_parts);
+                assert!(kept * band_len(plan.block) <= KEPT_BANDS, "{plan:?}");
+                assert!(panels.div_ceil(plan.col_parts) * panel_len(plan.block) <= TASK_PANELS);
+            }
+        }
+    }
+}

@@ -11,13 +11,14 @@ struct ChannelNorm {
     enum Coefficient { MEAN, ON_X, OFFSET, ON_DY, COEFFICIENTS };
     Chunks chunks;
     Cells cells;
-    Images x, dy, out, weight, bias, mean, rstd, running_mean, running_variance, dweight, dbias;
+    Images x, dy, residual, out;
+    Images weight, bias, mean, rstd, running_mean, running_variance, dweight, dbias;
     // [owners][channels][chunks], so that those of a set lie together.
     Sums *sums;
     // [owners][COEFFICIENTS][channels in whole packs]
     T *coefficients;
     Divisor set_channels, owner_sets;
-    u64 statistics, chunk_count, width, accumulates;
+    u64 statistics, chunk_count, width, accumulates, rectifies;
     f64 eps, momentum;
     u64 pack;
 
@@ -216,6 +217,13 @@ KERNEL(channel_apply, ChannelNorm) {
             const Pack<T> dy = a.dy.load(pixel, channel, count), on_dy = coefficients(a.ON_DY);
             UNROLL for (int i = 0; i < PACK; i++) values.at[i] =
                 mul_add(dy.at[i], on_dy.at[i], values.at[i]);
+        }
+        if (a.residual) {
+            const Pack<T> residual = a.residual.load(pixel, channel, count);
+            UNROLL for (int i = 0; i < PACK; i++) values.at[i] += residual.at[i];
+        }
+        if (a.rectifies) {
+            UNROLL for (int i = 0; i < PACK; i++) if (values.at[i] < 0) values.at[i] = 0;
         }
         a.out.store_gradient(a.accumulates, pixel, channel, count, values);
     });

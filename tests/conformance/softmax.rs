@@ -162,3 +162,34 @@ fn extreme_rows() {
         }
     }
 }
+
+/// Short, middling and long lines each have their own path. Some chunks of the long ones are all masked.
+#[test]
+fn extreme_lines_along_an_outer_axis() {
+    for_large_cases(FLOATS, &[&[1100, 27], &[3, 2100]], &check_softmax);
+    // The first, a middle and the last element of a line. All others are masked.
+    let lines = [
+        ([-INFINITY; 3], [0.0; 3]),
+        ([-200.0, -INFINITY, -200.0], [0.5, 0.0, 0.5]),
+        ([-900.0, 900.0, 0.0], [0.0, 1.0, 0.0]),
+        ([-INFINITY, NAN, 2.0], [NAN; 3]),
+        ([INFINITY, 0.0, 1.0], [NAN; 3]),
+    ];
+    for device in devices() {
+        for (&dtype, shape) in
+            FLOATS.iter().flat_map(|own| [3, 40, 1100].map(|rows| (own, [rows, 27])))
+        {
+            let (mut x, mut expected) = (vec![], vec![]);
+            for index in 0..shape[0] * shape[1] {
+                let (logits, shares) = lines[index % shape[1] % lines.len()];
+                let which =
+                    [0, shape[0] / 2, shape[0] - 1].iter().position(|&row| row == index / shape[1]);
+                x.push(which.map_or(-INFINITY, |which| logits[which]));
+                expected.push(which.map_or(0.0 * shares[0], |which| shares[which]));
+            }
+            let x = device.reals(dtype, &shape, Packed, &x);
+            ok(px_softmax(device.handle, x.arg(), 0, x.arg()));
+            expect_same_reals("softmax", &x.reals(), &expected);
+        }
+    }
+}

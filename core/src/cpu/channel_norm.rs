@@ -104,7 +104,7 @@ impl<'a, T: Real> Work<'a, T> {
         Ok(Self { shares, slots: memory.slots(rows, shares.channels)? })
     }
 
-    /// The mean, and the factors on `x` less the mean, on 1, and on `dy`.
+    /// The mean, and the factors on `x` less the mean, on 1, and on `dy` or the residual.
     fn coefficients(&self, sample: usize) -> [Span<'_, T>; 4] {
         let owner = if self.shares.groups.is_some() { sample } else { 0 };
         [0, 1, 2, 3].map(|which| self.slots.get(4 * owner + which))
@@ -160,10 +160,17 @@ impl<'a, T: Real> Work<'a, T> {
         team.run(split.tasks, &|task, _| split.range(task).for_each(visit));
     }
 
-    fn apply(&self, patch: &Patch, x: &Block<T>, dy: Option<&Block<T>>, out: &Block<T>) {
+    fn apply(&self, patch: &Patch, x: &Block<T>, rest: Rest<T>, out: &Block<T>) {
         let coefficients = self.coefficients(patch.sample).map(|row| &row[patch.channels.clone()]);
-        dispatch!(self.shares.simd, apply::<T>(coefficients, x, dy, patch.pixels.len(), out));
+        dispatch!(self.shares.simd, apply::<T>(coefficients, x, rest, patch.pixels.len(), out));
     }
+}
+
+/// What follows the terms of `x`: `dy` or a residual, which is added with its coefficient, and then ReLU.
+#[derive(Clone, Copy)]
+struct Rest<'a, T> {
+    addend: Option<Block<'a, T>>,
+    rectifies: bool,
 }
 
 fn element(simd: Simd, vector: &Option<View>, channel: usize) -> Option<Strip> {
@@ -220,14 +227,15 @@ fn forward<T: Real>(cpu: &mut Cpu, op: &ChannelNorm) -> Result {
             let [weight, bias] = [(&op.weight, 1.0), (&op.bias, 0.0)].map(|(vector, absent)| {
                 element(simd, vector, channel).map_or(absent, |value| value.get())
             });
-            work.set_coefficients(owner, channel, [mean, rstd * weight, bias, 0.0]);
+            work.set_coefficients(owner, channel, [mean, rstd * weight, bias, 1.0]);
         }
     });
 
-    work.for_chunks(&mut cpu.team, &mut cpu.workspace, &|_, patch, [buffer, _]| {
-        let x = x.read(patch, buffer);
-        out.write(patch, WriteMode::Overwrite, [buffer, &[]], |out| {
-            work.apply(patch, &x, None, out)
+    let residual = op.residual.map(|residual| shares.images(&residual));
+    work.for_chunks(&mut cpu.team, &mut cpu.workspace, &|_, patch, [first, second]| {
+        let (x, addend) = (x.read(patch, first), residual.map(|own| own.read(patch, second)));
+        out.write(patch, WriteMode::Overwrite, [first, &[]], |out| {
+            work.apply(patch, &x, Rest { addend, rectifies: op.rectifies }, out)
         });
     })
 }
@@ -325,7 +333,8 @@ fn backward<T: Real>(cpu: &mut Cpu, op: &ChannelNormBackward) -> Result {
             });
         }
         let x = x.read(patch, buffers[0]);
-        dx.write(patch, op.mode, buffers, |dx| work.apply(patch, &x, Some(&dy), dx));
+        let rest = Rest { addend: Some(dy), rectifies: false };
+        dx.write(patch, op.mode, buffers, |dx| work.apply(patch, &x, rest, dx));
     })
 }
 
@@ -405,25 +414,26 @@ fn gradient_sums<V: Vector>(
 
 #[inline(always)]
 fn apply<V: Vector>(
-    [mean, on_x, offset, on_dy]: [Span<V::Lane>; 4],
+    [mean, on_x, offset, on_addend]: [Span<V::Lane>; 4],
     x: &Block<V::Lane>,
-    dy: Option<&Block<V::Lane>>,
+    Rest { addend, rectifies }: Rest<V::Lane>,
     rows: usize,
     out: &Block<V::Lane>,
 ) {
     let len = mean.len();
     for row in 0..rows {
-        let (x, dy, out) = (x.row(row, len), dy.map(|dy| dy.row(row, len)), out.row(row, len));
+        let (x, out) = (x.row(row, len), out.row(row, len));
+        let addend = addend.map(|addend| addend.row(row, len));
         each_part::<V>(
             len,
             #[inline(always)]
             |part| {
                 let mut value = (part.load::<V>(x) - part.load(mean))
                     .mul_add(part.load(on_x), part.load(offset));
-                if let Some(dy) = dy {
-                    value = part.load::<V>(dy).mul_add(part.load(on_dy), value);
+                if let Some(addend) = addend {
+                    value = part.load::<V>(addend).mul_add(part.load(on_addend), value);
                 }
-                part.store(out, value);
+                part.store(out, if rectifies { value.floored(V::of(0.0)) } else { value });
             },
         );
     }

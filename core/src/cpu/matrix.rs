@@ -5,7 +5,8 @@ use super::copy::convert;
 use super::element::Element;
 use super::pixel_rows::PixelRows;
 use super::simd::{
-    Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch_for_writing, transpose_square,
+    LINE_WORDS, Real, Simd, Span, TRANSPOSE_BYTES, Vector, dispatch, prefetch_for_writing,
+    transpose_lines, transpose_square,
 };
 use super::strip::{STAGE, Strip};
 use crate::base::Dtype;
@@ -283,9 +284,22 @@ unsafe fn transpose<V: Vector>(
     [rows, cols]: [usize; 2],
 ) {
     let side = TRANSPOSE_BYTES / size_of::<V::Lane>();
-    for (rows, cols) in
-        steps(rows, side).flat_map(|rows| steps(cols, side).map(move |cols| (rows.clone(), cols)))
-    {
+    // Where a vector is a cache line, the whole squares of those go first.
+    let has_lines = V::LANES == LINE_WORDS && size_of::<V::Lane>() == 4;
+    let [line_rows, line_cols] =
+        [rows, cols].map(|len| if has_lines { len / LINE_WORDS * LINE_WORDS } else { 0 });
+    for col in (0..line_cols).step_by(LINE_WORDS) {
+        for row in (0..line_rows).step_by(LINE_WORDS) {
+            let (from, to) = (source.from(col, row).first, out.from(row, col).first);
+            // SAFETY: these rows and columns lie within both.
+            unsafe { transpose_lines::<V>(from.cast(), 4 * source.pitch, to.cast(), out.pitch) };
+        }
+    }
+    let rest_of = |rows: Range<usize>| {
+        let first = if rows.start < line_rows { line_cols } else { 0 };
+        (first..cols).step_by(side).map(move |col| (rows.clone(), col..cols.min(col + side)))
+    };
+    for (rows, cols) in steps(rows, side).flat_map(rest_of) {
         let (from, to) = (source.from(cols.start, rows.start), out.from(rows.start, cols.start));
         // SAFETY: these rows and columns lie within both.
         unsafe {

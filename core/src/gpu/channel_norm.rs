@@ -23,6 +23,7 @@ struct Arguments {
     cells: Cells,
     x: Images,
     dy: Images,
+    residual: Images,
     out: Images,
     weight: Images,
     bias: Images,
@@ -39,6 +40,7 @@ struct Arguments {
     chunk_count: usize,
     width: usize,
     accumulates: u64,
+    rectifies: u64,
     eps: f64,
     momentum: f64,
     pack: usize,
@@ -47,13 +49,15 @@ struct Arguments {
 impl Streaming for Arguments {
     fn name_constants(&self, constants: &mut Collector) {
         let vectors = [&self.saved, &self.running, &self.gradients].into_iter().flatten();
-        for images in
-            [&self.x, &self.dy, &self.out, &self.weight, &self.bias].into_iter().chain(vectors)
+        for images in [&self.x, &self.dy, &self.residual, &self.out, &self.weight, &self.bias]
+            .into_iter()
+            .chain(vectors)
         {
             images.name_constants(constants);
         }
         constants.word(&self.statistics);
         constants.word(&self.accumulates);
+        constants.word(&self.rectifies);
         constants.uses_pack(self.pack);
     }
 }
@@ -70,6 +74,8 @@ impl Kernels for Gpu {
         let dtype = op.x.dtype();
         let (common, _workspace) = self.prepare_channel_norm(op.statistics, &op.x)?;
         let arguments = Arguments {
+            residual: Images::streamed(&op.residual, common.pack),
+            rectifies: op.rectifies.into(),
             out: Images::streamed(&op.out, common.pack),
             weight: Images::of(&op.weight),
             bias: Images::of(&op.bias),

@@ -66,7 +66,7 @@ pub fn check_momentum(momentum: f64) -> Result {
     Ok(())
 }
 
-/// `out = (x - mean) * rstd * weight + bias`, with `rstd = 1 / sqrt(variance + eps)`.
+/// `out = (x - mean) * rstd * weight + bias + residual`, with `rstd = 1 / sqrt(variance + eps)`.
 pub struct ChannelNorm {
     pub statistics: Statistics,
     pub x: View,
@@ -78,6 +78,9 @@ pub struct ChannelNorm {
     pub running_mean: Option<View>,
     pub running_variance: Option<View>,
     pub momentum: f64,
+    pub residual: Option<View>,
+    /// Whether ReLU is applied last.
+    pub rectifies: bool,
     pub out: View,
     pub mean: Option<View>,
     pub rstd: Option<View>,
@@ -100,6 +103,7 @@ impl Op for ChannelNorm {
             );
             expect_per_channel(name, running, &self.x)?;
         }
+        expect_like("residual", &self.residual, &self.x)?;
         expect_like("out", &self.out, &self.x)
     }
 
@@ -112,6 +116,7 @@ impl Op for ChannelNorm {
             Operand::input("bias", &self.bias),
             running("running_mean", &self.running_mean),
             running("running_variance", &self.running_variance),
+            Operand::input("residual", &self.residual),
             Operand::output("out", &self.out).may_equal(&["x"]),
             Operand::output("mean", &self.mean),
             Operand::output("rstd", &self.rstd),

@@ -145,7 +145,7 @@ impl Program {
                 dx,
             })
         });
-        let plain = plain.with_pitch(Pitch::Any);
+        let plain = plain.with_pitch(Pitch::Any).replacing(dx, dy);
         let has_rows = self[saved].layout == Layout::packed(self.shape(saved));
         self.push(if has_rows { plain.with_form(Derived { op, saved, dy, dx }) } else { plain });
         dx

@@ -1,7 +1,7 @@
 //! Batch norm and group norm.
 
 use super::prelude::*;
-use super::{Convolved, Dense};
+use super::{Activated, Convolved, Dense, Sum};
 use crate::base::Scalar;
 use crate::graph::Phase;
 use crate::graph::operator::Survey;
@@ -229,21 +229,26 @@ impl NormalizedChannels {
 
     fn backward(&self, dy: ValueId, gradients: [Option<ValueId>; 3]) -> Instruction {
         let Self { statistics, x, weight, mean, rstd, .. } = *self;
-        instruction!(reads(x, weight, dy, mean, rstd), writes(), may_write(gradients), |ops| {
-            let ([dx, dweight, dbias], weight, mode) = (gradients, Some(weight), ops.mode);
-            ops.push(ChannelNormBackward {
-                statistics,
-                x,
-                weight,
-                dy,
-                mean,
-                rstd,
-                mode,
-                dx,
-                dweight,
-                dbias,
-            })
-        })
+        let backward =
+            instruction!(reads(x, weight, dy, mean, rstd), writes(), may_write(gradients), |ops| {
+                let ([dx, dweight, dbias], weight, mode) = (gradients, Some(weight), ops.mode);
+                ops.push(ChannelNormBackward {
+                    statistics,
+                    x,
+                    weight,
+                    dy,
+                    mean,
+                    rstd,
+                    mode,
+                    dx,
+                    dweight,
+                    dbias,
+                })
+            });
+        match gradients[0] {
+            Some(dx) => backward.replacing(dx, x).replacing(dx, dy),
+            None => backward,
+        }
     }
 
     /// Whether the rule of the layer before it will fold it in.
@@ -260,23 +265,7 @@ impl NormalizedChannels {
 
 impl Computation for NormalizedChannels {
     fn forward(&self) -> Instruction {
-        let Self { statistics, eps, x, weight, bias, running, y, mean, rstd, .. } = *self;
-        let norm = instruction!(reads(x, weight, bias, running), writes(y, mean, rstd), |ops| {
-            ops.push(kernels::ChannelNorm {
-                statistics,
-                x,
-                weight: Some(weight),
-                bias: Some(bias),
-                eps,
-                running_mean: running[0],
-                running_variance: running[1],
-                momentum: 1.0,
-                out: y,
-                mean: Some(mean),
-                rstd: Some(rstd),
-            })
-        });
-        norm.with_form(*self)
+        Fused { norm: *self, residual: None, rectifies: false }.instruction().with_form(*self)
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
@@ -303,4 +292,50 @@ impl Computation for NormalizedChannels {
     fn sign(&self) -> Sign {
         Sign::Any
     }
+}
+
+/// A norm, and what its kernel does afterwards, in this order.
+#[derive(Clone, Copy)]
+struct Fused {
+    norm: NormalizedChannels,
+    residual: Option<ValueId>,
+    rectifies: bool,
+}
+
+impl Fused {
+    fn instruction(self) -> Instruction {
+        let Self { norm, residual, rectifies } = self;
+        let NormalizedChannels { statistics, eps, x, weight, bias, running, y, mean, rstd, .. } =
+            norm;
+        instruction!(reads(x, weight, bias, running, residual), writes(y, mean, rstd), |ops| {
+            ops.push(kernels::ChannelNorm {
+                statistics,
+                x,
+                weight: Some(weight),
+                bias: Some(bias),
+                eps,
+                running_mean: running[0],
+                running_variance: running[1],
+                momentum: 1.0,
+                residual,
+                rectifies,
+                out: y,
+                mean: Some(mean),
+                rstd: Some(rstd),
+            })
+        })
+    }
+}
+
+pub(super) fn fuse_epilogue(pair: &Pair) -> Option<Instruction> {
+    let plain = pair.producer.form().map(|norm| Fused { norm, residual: None, rectifies: false });
+    let is_open = |fused: &Fused| pair.is_only_reader && !fused.rectifies;
+    let mut fused = plain.or(pair.producer.form()).filter(is_open)?;
+    if let Some(Activated { op: UnaryOp::Relu, y, .. }) = pair.reader.form() {
+        (fused.rectifies, fused.norm.y) = (true, y);
+    } else {
+        let sum = pair.reader.form::<Sum>().filter(|_| fused.residual.is_none())?;
+        (fused.residual, fused.norm.y) = (Some(sum.other_than(pair.value)), sum.y);
+    }
+    Some(fused.instruction().with_form(fused))
 }

@@ -4,6 +4,7 @@ use super::layer_rules::Layer;
 use super::prelude::*;
 use super::{Activated, Folding, NormalizedChannels, Sum};
 use crate::ops::conv::{self as kernels, ConvBackward, conv_shape};
+use crate::ops::elementwise::Cast;
 use crate::ops::relevance::LinearMap;
 use crate::ops::window::{Slide, Window};
 
@@ -195,7 +196,9 @@ impl Computation for Convolved {
         walk.derive([Some(self.weight), self.bias], |[dweight, dbias]| {
             self.backward(dy, [None, dweight, dbias])
         });
-        walk.derive(self.x, |dx| self.backward(dy, [Some(dx), None, None]));
+        walk.derive(self.x, |dx| {
+            self.backward(dy, [Some(dx), None, None]).with_form(InputGradient { conv: *self, dy })
+        });
     }
 
     fn relevance(&self, explainer: &mut Explainer, flow: ValueId) -> Result {
@@ -266,4 +269,37 @@ pub(super) fn fuse_epilogue(pair: &Pair) -> Option<Instruction> {
         (fused.norm, fused.conv.y) = (Some(norm.folding()), norm.y);
     }
     Some(fused.instruction())
+}
+
+/// For the rules of fusion: the backward pass that gives the gradient of the input.
+#[derive(Clone, Copy)]
+struct InputGradient {
+    conv: Convolved,
+    dy: ValueId,
+}
+
+/// The convolution adds to the gradient that the input's other readers have brought, usually in place.
+pub(super) fn fuse_sum(pair: &Pair) -> Option<Instruction> {
+    let (InputGradient { conv, dy }, sum) = (pair.producer.form()?, pair.reader.form::<Sum>()?);
+    let Convolved { x, weight, steady, window, groups, .. } = conv;
+    let (earlier, total) = (sum.other_than(pair.value), sum.y);
+    let backward = instruction!(reads(dy, x, weight, earlier), writes(total), |ops| {
+        if earlier.address() != total.address() {
+            ops.push(Cast { src: earlier, dst: total })?;
+        }
+        ops.push(ConvBackward {
+            x,
+            weight,
+            forms: ops.packed_forms(steady),
+            window,
+            groups,
+            dy,
+            mode: WriteMode::Accumulate,
+            math: ops.math,
+            dx: Some(total),
+            dweight: None,
+            dbias: None,
+        })
+    });
+    pair.is_only_reader.then_some(backward.replacing(total, earlier))
 }

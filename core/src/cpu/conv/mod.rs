@@ -9,6 +9,7 @@ mod depthwise;
 mod in_place;
 mod packing;
 mod patches;
+mod pointwise;
 mod scatter;
 mod staging;
 mod weights;
@@ -32,14 +33,20 @@ use crate::ops::window::{Slide, Window};
 
 impl Kernels for Cpu {
     fn conv(&mut self, op: Checked<Conv>) -> Result {
-        with_real!(op.x.dtype(), T => forward::<T>(self, &op))
+        match pointwise::forward(self.simd, &op) {
+            Some(product) => self.multiply(&product),
+            None => with_real!(op.x.dtype(), T => forward::<T>(self, &op)),
+        }
     }
 
     fn conv_backward(&mut self, op: Checked<ConvBackward>) -> Result {
         with_real!(op.x.dtype(), T => {
             let dweight = op.dweight.map_or(Ok(None), |dweight| by_products::<T>(self, &op, dweight))?;
             weights::gradients::<T>(self, &op, dweight)?;
-            op.dx.iter().try_for_each(|dx| input_gradient::<T>(self, &op, Images::new(self.simd, dx)))
+            op.dx.iter().try_for_each(|dx| match pointwise::input_gradient(self.simd, &op, dx) {
+                Some(product) => self.multiply(&product),
+                None => input_gradient::<T>(self, &op, Images::new(self.simd, dx)),
+            })
         })
     }
 

@@ -4,8 +4,9 @@
 use std::cell::Cell;
 
 use super::amx_patches::Patches;
+use super::pointwise::{is_pointwise, rows};
 use super::sweep;
-use crate::base::{Layout, Result};
+use crate::base::{Dtype, Layout, Result};
 use crate::cpu::block::Block;
 use crate::cpu::elementwise::{combine, store_gradient};
 use crate::cpu::gemm::amx::{self, Factor, Form, Side};
@@ -20,19 +21,16 @@ use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::conv::ConvBackward;
 use crate::ops::elementwise::BinaryOp;
-use crate::ops::matmul::Gemm;
+use crate::ops::matmul::{Gemm, MathMode};
 
 const LEAST_CHANNELS: usize = 64;
 /// About so many elements of patches are laid out at once.
 const PATCH_ELEMENTS: usize = 2 << 20;
 const LEAST_PIXELS: usize = 1024;
+/// The least columns, outputs and pixels for which the transposed product is worth transposing its result.
+const LEAST_TURNED: [usize; 3] = [80, 192, 1024];
 /// So many zeros of the padding are written at once.
 const ZEROS: usize = 128;
-
-/// (pixels, channels), if the strides allow it.
-fn rows(images: &View) -> Option<View> {
-    images.swapped(1, 2).swapped(2, 3).as_rows()
-}
 
 /// Says whether the convolution is of this kind, and so has got its `dweight`.
 pub fn weight_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Result<bool> {
@@ -47,19 +45,19 @@ pub fn weight_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: &View
         && (inputs.min(outputs) >= LEAST_CHANNELS || form.is_some())
         && dweight.is_packed()
         && op.dy.count() > 0;
-    let Some(dy) = rows(&op.dy).filter(|dy| suits && dy.strides()[1] == 1) else {
+    let Some(dy) = rows(&op.dy).filter(|_| suits) else {
         return Ok(false);
     };
     let dweight = dweight.reshaped([outputs, columns].into());
-    let is_pointwise =
-        op.window.iter().all(|slide| (slide.kernel, slide.stride, slide.padding) == (1, 1, 0));
-    if let Some(x) = rows(&op.x).filter(|_| is_pointwise) {
-        return cpu
-            .multiply(&Gemm {
-                math: op.math,
-                ..Gemm::product(dy.transposed(), x, op.mode, dweight)
-            })
-            .map(|()| true);
+    let in_place = rows(&op.x).filter(|_| is_pointwise(&op.window));
+    // Winograd's inner product needs a dense right factor. After ReLU, only `dy` is one.
+    let is_turned = op.x.dtype() == Dtype::F32
+        && op.math != MathMode::Exact
+        && simd.has_spare_adders()
+        && [columns, outputs, pixels].iter().zip(LEAST_TURNED).all(|(&size, least)| size >= least);
+    if let Some(x) = in_place.filter(|_| !is_turned) {
+        let product = Gemm::product(dy.transposed(), x, op.mode, dweight);
+        return cpu.multiply(&Gemm { math: op.math, ..product }).map(|()| true);
     }
 
     // A patch has its taps one after the other, and so have the sums, which are reordered at the end.
@@ -78,22 +76,35 @@ pub fn weight_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: &View
         let sums = |part| Matrix::packed(simd, partials.get(part), sizes[0], columns);
         return store::<f32>((team, workspace), op, (&sums, parts), &dweight).map(|()| true);
     }
-    let most = (PATCH_ELEMENTS / columns).max(LEAST_PIXELS);
+    let most =
+        if in_place.is_some() { pixels } else { (PATCH_ELEMENTS / columns).max(LEAST_PIXELS) };
     let together = pixels.div_ceil(pixels.div_ceil(most));
     let sums_bytes = dweight.count().saturating_mul(size_of::<T>()).next_multiple_of(64);
-    let patches_bytes = (together * columns).saturating_mul(op.x.dtype().size());
-    let region = cpu.outer_workspace.region(sums_bytes.saturating_add(patches_bytes))?;
-    let place = |offset, dtype, rows: usize| {
-        View::new(region, offset, dtype, Layout::packed([rows, columns].into()))
+    let patches_start = sums_bytes.saturating_mul(1 + usize::from(is_turned));
+    let patch_rows = if in_place.is_some() { 0 } else { together };
+    let patches_bytes = (patch_rows * columns).saturating_mul(op.x.dtype().size());
+    let region = cpu.outer_workspace.region(patches_start.saturating_add(patches_bytes))?;
+    let place = |offset, dtype, shape: [usize; 2]| {
+        View::new(region, offset, dtype, Layout::packed(shape.into()))
     };
-    let (sums, patches) =
-        (place(0, T::DTYPE, outputs)?, place(sums_bytes, op.x.dtype(), together)?);
+    let sums = place(0, T::DTYPE, [outputs, columns])?;
+    let turned = is_turned.then(|| place(sums_bytes, T::DTYPE, [columns, outputs])).transpose()?;
+    let patches =
+        in_place.map_or_else(|| place(patches_start, op.x.dtype(), [together, columns]), Ok)?;
     for part in steps(pixels, together) {
-        let patches = patches.narrowed(0, 0..part.len());
-        lay_out::<T>(cpu, op, part.start, &patches);
+        let (patches, dy) = (patches.narrowed(0, 0..part.len()), dy.narrowed(0, part.clone()));
+        if in_place.is_none() {
+            lay_out::<T>(cpu, op, part.start, &patches);
+        }
         let mode = if part.start == 0 { WriteMode::Overwrite } else { WriteMode::Accumulate };
-        let product = Gemm::product(dy.narrowed(0, part).transposed(), patches, mode, sums);
+        let product = match turned {
+            Some(turned) => Gemm::product(patches.transposed(), dy, mode, turned),
+            None => Gemm::product(dy.transposed(), patches, mode, sums),
+        };
         cpu.multiply(&Gemm { math: op.math, ..product })?;
+    }
+    if let Some(turned) = turned {
+        cpu.copy((&turned.transposed()).into(), (&sums).into());
     }
     let sums = Matrix::of(simd, &sums);
     store::<T>((&mut cpu.team, &mut cpu.workspace), op, (&|_| sums, 1), &dweight).map(|()| true)

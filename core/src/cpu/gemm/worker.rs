@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::Product;
-use super::choice::Depth;
+use super::choice::{Depth, Left};
 use super::grid::share;
 use super::left::PackedLeft;
 use super::lookahead::Lookahead;
@@ -134,9 +134,16 @@ impl<T: Multiply> Worker<'_, T> {
                 Some(next_b) => of_block(0, &next_b),
                 None => of_block(index + 1, b),
             };
+            // Packing a column-major `a` reads only a few lines of each column, and would wait for each.
+            let next_a = of_block(index + 1, &a.transposed());
+            let is_fetched = self.tiling.is_wide
+                && self.depth.left == Left::Private
+                && a.runs_down()
+                && 2 * next_a.rows * next_a.cols * a.dtype().size() <= self.tiling.block_bytes;
+            let ahead = &Lookahead::new(&next_a, usize::from(is_fetched));
             let (a, b) = (of_block(index, &a.transposed()).transposed(), of_block(index, b));
             let band = Band {
-                next_b: &Lookahead::default(),
+                next_b: ahead,
                 rows: 0,
                 cols: b.cols,
                 factors: self.depth.factors,
@@ -202,7 +209,10 @@ impl<T: Multiply> Worker<'_, T> {
         } else {
             0
         };
-        let next_b = &Lookahead::new(next_b, requests);
+        // What the caller fetches comes first, and both then go as fast as they can.
+        let ahead = template.next_b;
+        let next_b =
+            &Lookahead::new(next_b, if ahead.is_busy() { requests.min(1) } else { requests });
         let template = Band { b: panels.first, b_panel_stride, b_step: panels.pitch, ..*template };
         self.for_bands(a, template.a, &mut |rows, first, a_row_stride, a_step| {
             let c = template.c.from(rows.start, 0);
@@ -214,6 +224,7 @@ impl<T: Multiply> Worker<'_, T> {
                 false => Lookahead::default(),
             };
             let next_b = if rows.end + late_rows > a.rows { next_b } else { next_a };
+            let next_b = if ahead.is_busy() { ahead } else { next_b };
             let band =
                 Band { rows: rows.len(), a: first, a_row_stride, a_step, c, next_b, ..template };
             // SAFETY: the band is these rows of `a` and of the destination, and all of the panels.

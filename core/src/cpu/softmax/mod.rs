@@ -1,19 +1,18 @@
+mod outer;
+
 use std::cell::Cell;
 
-use super::columns::{COLUMNS, Columns, Lines, sum_down};
+use self::outer::{backward_columns, exponentials_down};
+use super::columns::{COLUMNS, Columns};
 use super::element::{Element, with_real};
-use super::elementwise::{combine, write_gradient};
+use super::elementwise::write_gradient;
 use super::rows::Rows;
-use super::simd::{
-    Real, Simd, Span, Vector, dispatch, each_part, map_vectors, math, max_of, sum_of,
-};
-use super::strip::{Stage, Strip};
+use super::simd::{Real, Simd, Span, Vector, dispatch, map_vectors, math, max_of, sum_of};
 use super::{Cpu, for_rows};
 use crate::base::Result;
 use crate::memory::View;
-use crate::ops::elementwise::BinaryOp;
+use crate::ops::Checked;
 use crate::ops::softmax::*;
-use crate::ops::{Checked, WriteMode};
 
 impl Kernels for Cpu {
     fn softmax(&mut self, op: Checked<Softmax>) -> Result {
@@ -39,13 +38,8 @@ fn softmax<T: Real>(cpu: &mut Cpu, op: &Softmax) -> Result {
         return Ok(());
     }
     let simd = cpu.simd;
-    if let Some(columns) = broad_columns(cpu, [&op.x, &op.out], op.axis) {
-        cpu.for_ranges(columns.blocks(), 8 * columns.rows() * columns.width(), &|blocks| {
-            blocks.for_each(|block| {
-                softmax_columns::<T>(simd, columns.rows(), &columns.block(block))
-            });
-        });
-        return Ok(());
+    if let Some(columns) = Columns::new(simd, [&op.x, &op.out], op.axis).filter(Columns::is_broad) {
+        return outer::softmax::<T>(cpu, columns);
     }
     let [x, out] = [&op.x, &op.out].map(|view| Rows::new(simd, view, op.axis));
     for_rows::<T, 1>(
@@ -206,110 +200,4 @@ fn row_backward<V: Vector>(y: Span<V::Lane>, dy: Span<V::Lane>, dx: Span<V::Lane
         #[inline(always)]
         |[y, dy]: [V; 2]| y * (dy - expected),
     );
-}
-
-/// [`Exponentials`] for each line: the largest values, and the sums. With `keeps`, the second operand
-/// gets the terms.
-fn exponentials_down<T: Real>(
-    simd: Simd,
-    rows: usize,
-    row: &dyn Fn(usize) -> [Strip; 2],
-    keeps: bool,
-) -> [Lines<T>; 2] {
-    let (stage, tops) = (Stage::<T>::new(), [const { Cell::new(T::LOWEST) }; COLUMNS]);
-    let largest = &tops[..row(0)[0].len()];
-    (0..rows).for_each(|index| {
-        combine(simd, BinaryOp::Max, largest, row(index)[0].read(stage.span()), largest)
-    });
-    largest.iter().filter(|top| top.get() == T::LOWEST).for_each(|top| top.set(T::ZERO));
-    let sums = sum_down(rows, &|index, sums| {
-        let [x, out] = row(index);
-        let terms = if keeps { out.target(stage.span()) } else { stage.span() };
-        add_terms(simd, x.read(stage.span()), largest, [terms, sums]);
-    });
-    [tops, sums]
-}
-
-/// Writes `e^(x - largest)` to the terms, and adds it to the sums.
-#[inline(never)]
-fn add_terms<T: Real>(simd: Simd, x: Span<T>, largest: Span<T>, outputs: [Span<T>; 2]) {
-    #[inline(always)]
-    fn with<V: Vector>(x: Span<V::Lane>, largest: Span<V::Lane>, outputs: [Span<V::Lane>; 2]) {
-        let [largest, terms, sums] = [largest, outputs[0], outputs[1]].map(|span| &span[..x.len()]);
-        each_part::<V::Wide>(
-            x.len(),
-            #[inline(always)]
-            |part| {
-                let term = math::exp_of_negative(part.load::<V::Wide>(x) - part.load(largest));
-                part.store(terms, term);
-                part.store(sums, term + part.load(sums));
-            },
-        );
-    }
-    dispatch!(simd, with::<T>(x, largest, outputs));
-}
-
-/// Where the output cannot keep the exponentials as they are, they are computed twice.
-fn softmax_columns<T: Real>(simd: Simd, rows: usize, row: &dyn Fn(usize) -> [Strip; 2]) {
-    let ([stage, unused], first) = ([Stage::<T>::new(), Stage::new()], row(0)[1]);
-    let keeps = first.direct::<T>().is_some();
-    let [largest, factors] = exponentials_down::<T>(simd, rows, row, keeps);
-    let factors = &factors[..first.len()];
-    factors
-        .iter()
-        .for_each(|sum| sum.set(if sum.get() == T::ZERO { T::ZERO } else { T::ONE / sum.get() }));
-    unused.span()[..first.len()].iter().for_each(|slot| slot.set(T::ZERO));
-    for [x, out] in (0..rows).map(row) {
-        let results = out.target(stage.span());
-        if !keeps {
-            add_terms(simd, x.read(stage.span()), &largest, [results, unused.span()]);
-        }
-        combine(simd, BinaryOp::Mul, results, factors, results);
-        out.commit(results);
-    }
-}
-
-fn backward_columns<T: Real>(
-    simd: Simd,
-    mode: WriteMode,
-    rows: usize,
-    row: &dyn Fn(usize) -> [Strip; 3],
-) {
-    #[inline(always)]
-    fn add_products<V: Vector>(y: Span<V::Lane>, dy: Span<V::Lane>, sums: Span<V::Lane>) {
-        map_vectors(
-            [y, dy, sums],
-            sums,
-            #[inline(always)]
-            |[y, dy, sum]: [V; 3]| y.mul_add(dy, sum),
-        );
-    }
-    #[inline(always)]
-    fn centre<V: Vector>(
-        y: Span<V::Lane>,
-        dy: Span<V::Lane>,
-        expected: Span<V::Lane>,
-        dx: Span<V::Lane>,
-    ) {
-        map_vectors(
-            [y, dy, expected],
-            dx,
-            #[inline(always)]
-            |[y, dy, expected]: [V; 3]| y * (dy - expected),
-        );
-    }
-
-    let stages = [Stage::<T>::new(), Stage::new()];
-    let [first, second] = stages.each_ref().map(Stage::span);
-    let expected = sum_down(rows, &|index, sums| {
-        let [y, dy, _] = row(index);
-        let (y, dy) = (y.read(first), dy.read(second));
-        dispatch!(simd, add_products::<T>(y, dy, &sums[..y.len()]));
-    });
-    for [y, dy, dx] in (0..rows).map(row) {
-        write_gradient(simd, mode, &dx, [first, second], |results| {
-            let (y, dy) = (y.read(first), dy.read(second));
-            dispatch!(simd, centre::<T>(y, dy, &expected[..y.len()], results));
-        });
-    }
 }

@@ -1,0 +1,58 @@
+//! A convolution with a kernel of one tap as a plain product, which can take Winograd's inner product.
+//! The choice ignores whether a packed weight is kept, because that must not change any bit.
+
+use crate::base::Dtype;
+use crate::cpu::simd::Simd;
+use crate::memory::View;
+use crate::ops::WriteMode;
+use crate::ops::conv::{Conv, ConvBackward};
+use crate::ops::elementwise::UnaryOp;
+use crate::ops::matmul::{Gemm, MathMode};
+use crate::ops::window::Window;
+
+/// With fewer inputs or outputs, the time goes into moving the images, and either way is as quick.
+const LEAST_CHANNELS: usize = 128;
+/// With fewer pixels, a weight that has been packed before is quicker.
+const LEAST_PIXELS: usize = 256;
+
+/// (pixels, channels), if the strides allow it and the channels are contiguous.
+pub fn rows(images: &View) -> Option<View> {
+    images.swapped(1, 2).swapped(2, 3).as_rows().filter(|rows| rows.strides()[1] == 1)
+}
+
+pub fn is_pointwise(window: &Window) -> bool {
+    window.iter().all(|slide| (slide.kernel, slide.stride, slide.padding) == (1, 1, 0))
+}
+
+/// `out = images weight'`, or `out = images weight` on the way back, if that is quicker than gathering.
+fn product(
+    simd: Simd,
+    [images, weight, out]: [&View; 3],
+    is_backward: bool,
+    math: MathMode,
+) -> Option<Gemm> {
+    let sizes = [weight.shape()[0], weight.shape()[1]];
+    let is_quicker = simd.has_spare_adders()
+        && weight.dtype() == Dtype::F32
+        && math != MathMode::Exact
+        && sizes.iter().all(|&size| size >= LEAST_CHANNELS)
+        && weight.is_packed();
+    let images =
+        is_quicker.then(|| rows(images))?.filter(|rows| rows.shape()[0] >= LEAST_PIXELS)?;
+    let weight = weight.reshaped(sizes.into());
+    let weight = if is_backward { weight } else { weight.transposed() };
+    Some(Gemm { math, ..Gemm::product(images, weight, WriteMode::Overwrite, rows(out)?) })
+}
+
+pub fn forward(simd: Simd, op: &Conv) -> Option<Gemm> {
+    let is_plain = op.scale.or(op.residual).is_none() && op.activation == UnaryOp::Identity;
+    let suits = is_plain && is_pointwise(&op.window) && op.groups == 1;
+    let product = suits.then(|| product(simd, [&op.x, &op.weight, &op.out], false, op.math))??;
+    Some(Gemm { bias: op.bias, ..product })
+}
+
+pub fn input_gradient(simd: Simd, op: &ConvBackward, dx: &View) -> Option<Gemm> {
+    let suits = is_pointwise(&op.window) && op.groups == 1;
+    let product = suits.then(|| product(simd, [&op.dy, &op.weight, dx], true, op.math))??;
+    Some(Gemm { beta: f64::from(op.mode == WriteMode::Accumulate), ..product })
+}

@@ -50,7 +50,7 @@ impl Tokenizer {
     /// For a model with so many ids, of which those in `end_tokens` stop its generation.
     pub fn gguf_metadata(&self, vocabulary: usize, end_tokens: &[i32]) -> Result<Fields> {
         check_free_memory(self.files.text.len() * TEXT_COPIES + vocabulary * WORKING_BYTES)?;
-        let description: Description = serde_json::from_str(&self.files.text)
+        let description: Description = serde_json::from_slice(self.files.text.as_bytes())
             .map_err(|_| error!(Unsupported, "only a BPE tokenizer can be written to GGUF"))?;
         let count =
             self.inner.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);

@@ -91,10 +91,13 @@ pub(super) fn multiply(cpu: &mut Cpu, product: &Product) -> Result {
             let has_bands = kept[0].replace(f32::from_bits(part as u32)).to_bits() == part as u32;
             let product = &product.block(share(a.rows, TILE_ROWS, row_parts, part), cols_of(task));
             for (index, terms) in slab.clone().step_by(block).map(terms_from).enumerate() {
-                // A thread takes its tasks in order.
-                let next_b = match terms.end < slab.end {
-                    true => b.block(terms_from(terms.end), cols_of(task)),
-                    false => b.block(terms_from(slab.start), cols_of(task + 1)),
+                // A thread takes an even share of the tasks in order, and the same share of the next slab.
+                let next_b = if terms.end < slab.end {
+                    b.block(terms_from(terms.end), cols_of(task))
+                } else if task + 1 == tasks * (slot + 1) / count {
+                    b.block(terms_from(slab.end), cols_of(tasks * slot / count))
+                } else {
+                    b.block(terms_from(slab.start), cols_of(task + 1))
                 };
                 let bands = &bands[index * block_len..];
                 Task { product, terms, bands, has_bands, panels, turned, next_b }.run();

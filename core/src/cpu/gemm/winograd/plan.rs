@@ -9,6 +9,9 @@ use crate::cpu::gemm::tile::TILE_ROWS;
 const LONGEST_BLOCK: usize = 768;
 /// The elements of the bands that a thread keeps, in the last-level cache.
 const KEPT_BANDS: usize = 768 << 10;
+/// Up to so many elements, the bands of one block stay mostly in the second-level cache. That is worth
+/// waiting for the other threads after each block.
+const CACHED_BANDS: usize = 228 << 10;
 /// The elements of a task's panels. They share the second-level cache with the next task's columns.
 const TASK_PANELS: usize = 100 << 10;
 /// With fewer rows, that cache also holds all bands, and a task gets half as many panels.
@@ -52,7 +55,9 @@ impl Plan {
         let choices = (least_rows..=bands.min(least_rows + 2 * threads))
             .flat_map(|rows| col_choices.clone().map(move |cols| (rows, cols)));
         let (row_parts, col_parts) = choices.min_by_key(time).unwrap_or((least_rows, least_cols));
-        let (blocks, fitting) = (depth.div_ceil(block), most_bands / bands.div_ceil(row_parts));
+        let (blocks, own_bands) = (depth.div_ceil(block), bands.div_ceil(row_parts));
+        let is_cached = own_bands * band_len(block) <= CACHED_BANDS;
+        let fitting = if is_cached { 1 } else { most_bands / own_bands };
         let blocks_together = blocks.div_ceil(blocks.div_ceil(fitting));
         Self { block, blocks_together, row_parts, col_parts }
     }

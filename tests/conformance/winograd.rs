@@ -83,7 +83,9 @@ fn on_winograd(check: &dyn Fn(&Device)) {
             return check(&device);
         }
     }
-    assert!(!cfg!(feature = "avx512-twin"), "the scalar twins take this path on any processor");
+    if cfg!(feature = "avx512-twin") {
+        panic!("the scalar twins must take this path on any processor");
+    }
     note_skipped("Winograd's inner product, which this processor does not take");
 }
 

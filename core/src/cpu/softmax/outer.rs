@@ -21,6 +21,9 @@ const SHORT_LINE: usize = 8;
 /// Gives the strips of the input and the output in a row of a block.
 type Row<'a> = &'a dyn Fn(usize) -> [Strip; 2];
 
+/// Is given the number of a chunk's rows, the rows, and two values for each of its lines.
+type VisitChunk<'a, T> = &'a (dyn Fn(usize, Row, [Span<T>; 2]) + Sync);
+
 pub fn softmax<T: Real>(cpu: &mut Cpu, mut columns: Columns<2>) -> Result {
     let (simd, rows) = (cpu.simd, columns.rows());
     if rows >= 4 * CHUNK_ROWS {
@@ -132,7 +135,7 @@ fn softmax_in_chunks<T: Real>(cpu: &mut Cpu, columns: &Columns<2>) -> Result {
     let slots = cpu.workspace.slots::<T>(columns.blocks() * chunks, 2 * COLUMNS)?;
     let lines_of = |task: usize| slots.get(task).split_at(COLUMNS);
     let split = Split::new(&cpu.team, columns.blocks() * chunks, 4 * CHUNK_ROWS * columns.width());
-    let for_chunks = |team: &mut Team, visit: &(dyn Fn(usize, Row, [Span<T>; 2]) + Sync)| {
+    let for_chunks = |team: &mut Team, visit: VisitChunk<T>| {
         team.run(split.tasks, &|share, _| {
             for task in split.range(share) {
                 let (row, first) = (columns.block(task / chunks), task % chunks * CHUNK_ROWS);
@@ -158,9 +161,9 @@ fn softmax_in_chunks<T: Real>(cpu: &mut Cpu, columns: &Columns<2>) -> Result {
             let largest = parts.clone().fold(f64::NEG_INFINITY, |most, (top, _)| most.max(top));
             let total: f64 =
                 parts.map(|(top, sum)| (top - largest).exp() * sum.get().to_f64()).sum();
+            let masked = if total.is_nan() { total } else { 0.0 };
             for (top, sum) in all {
-                let factor =
-                    if is_masked(sum) { 0.0 * total.abs() } else { (top - largest).exp() / total };
+                let factor = if is_masked(sum) { masked } else { (top - largest).exp() / total };
                 sum.set(T::from_f64(factor));
             }
         }

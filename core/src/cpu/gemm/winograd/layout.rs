@@ -2,7 +2,8 @@
 //! two near its size, so that adding elements of both loses the digits of neither.
 //!
 //! The depth is taken in chunks of 48 terms. Term `i` of a chunk is paired with term `i + 16`, and term
-//! `i + 32` is multiplied in the ordinary way, as are the terms after the last chunk.
+//! `i + 32` is multiplied in the ordinary way, as are the terms after the last chunk. A panel holds those
+//! three rows next to each other.
 
 use crate::cpu::gemm::tile::TILE_ROWS;
 use crate::cpu::simd::{Isa, Real, bf16};

@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn tasks_are_not_empty_and_fit_the_caches_and_threads_change_no_block() {
-        let sizes = [80, 161, 577, 769, 3072, 50_257];
+        let sizes = [80usize, 161, 577, 769, 3072, 50_257];
         for index in 0..sizes.len().pow(3) {
             let sizes @ [rows, cols, _] = [36, 6, 1].map(|step| sizes[index / step % sizes.len()]);
             let [bands, panels] = [rows.div_ceil(TILE_ROWS), cols.div_ceil(PANEL_COLS)];

@@ -49,6 +49,7 @@ pub fn pack_panel(block: &Matrix, panel: Span<f32>) -> bool {
     false
 }
 
+#[expect(clippy::large_enum_variant, reason = "a kernel must not allocate")]
 enum Verdict {
     Fit,
     Unfit,

@@ -3,6 +3,7 @@
 use super::layer_rules::Layer;
 use super::prelude::*;
 use super::{Activated, Folding, NormalizedChannels, Sum};
+use crate::graph::program::Emitter;
 use crate::ops::conv::{self as kernels, ConvBackward, conv_shape};
 use crate::ops::elementwise::Cast;
 use crate::ops::relevance::LinearMap;
@@ -166,22 +167,33 @@ pub(super) struct Convolved {
 
 impl Convolved {
     fn backward(&self, dy: ValueId, gradients: [Option<ValueId>; 3]) -> Instruction {
-        let Self { x, weight, steady, window, groups, .. } = *self;
+        let conv @ Self { x, weight, .. } = *self;
         instruction!(reads(dy, x, weight), writes(), may_write(gradients), |ops| {
-            let ([dx, dweight, dbias], mode, math) = (gradients, ops.mode, ops.math);
-            ops.push(ConvBackward {
-                x,
-                weight,
-                forms: ops.packed_forms(steady),
-                window,
-                groups,
-                dy,
-                mode,
-                math,
-                dx,
-                dweight,
-                dbias,
-            })
+            conv.emit_backward(ops, [dy, x, weight], ops.mode, gradients)
+        })
+    }
+
+    fn emit_backward(
+        &self,
+        ops: &mut Emitter,
+        [dy, x, weight]: [View; 3],
+        mode: WriteMode,
+        [dx, dweight, dbias]: [Option<View>; 3],
+    ) -> Result {
+        let Self { steady, window, groups, .. } = *self;
+        let (forms, math) = (ops.packed_forms(steady), ops.math);
+        ops.push(ConvBackward {
+            x,
+            weight,
+            forms,
+            window,
+            groups,
+            dy,
+            mode,
+            math,
+            dx,
+            dweight,
+            dbias,
         })
     }
 }
@@ -281,25 +293,13 @@ struct InputGradient {
 /// The convolution adds to the gradient that the input's other readers have brought, usually in place.
 pub(super) fn fuse_sum(pair: &Pair) -> Option<Instruction> {
     let (InputGradient { conv, dy }, sum) = (pair.producer.form()?, pair.reader.form::<Sum>()?);
-    let Convolved { x, weight, steady, window, groups, .. } = conv;
+    let Convolved { x, weight, .. } = conv;
     let (earlier, total) = (sum.other_than(pair.value), sum.y);
     let backward = instruction!(reads(dy, x, weight, earlier), writes(total), |ops| {
         if earlier.address() != total.address() {
             ops.push(Cast { src: earlier, dst: total })?;
         }
-        ops.push(ConvBackward {
-            x,
-            weight,
-            forms: ops.packed_forms(steady),
-            window,
-            groups,
-            dy,
-            mode: WriteMode::Accumulate,
-            math: ops.math,
-            dx: Some(total),
-            dweight: None,
-            dbias: None,
-        })
+        conv.emit_backward(ops, [dy, x, weight], WriteMode::Accumulate, [Some(total), None, None])
     });
     pair.is_only_reader.then_some(backward.replacing(total, earlier))
 }

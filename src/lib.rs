@@ -4,6 +4,9 @@
 
 use pulsatrix_core::{base, cpu, device, gpu, io, memory, ops, system};
 
+mod heatmap;
+mod tokenizer;
+
 mod graph;
 
 mod nn;

@@ -8,7 +8,7 @@ use super::guard::guard;
 use super::handles::{self, Handle};
 use super::{PX_TOKENIZER_NO_SPECIAL, px_bool, px_status, px_tokenizer};
 use crate::base::{Lock, reserve};
-use crate::io::tokenizer::{ChatOptions, Decoder, Ending};
+use crate::tokenizer::{ChatOptions, Decoder, Ending};
 
 /// The options of px_tokenizer_encode_chat.
 #[repr(C)]

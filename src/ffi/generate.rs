@@ -9,8 +9,8 @@ use super::guard::{guard, report_to};
 use super::model::open_model;
 use super::{handles, px_bool, px_model, px_state, px_status, px_stop_reason, px_tokenizer};
 use crate::base::{Result, ensure, reserve};
-use crate::io::tokenizer::Decoder;
 use crate::model::{Event, GenerateOptions, Generation, Listener, Sampling};
+use crate::tokenizer::Decoder;
 
 /// A flag of px_generate_options: generation does not stop at end-of-text tokens.
 pub const PX_GENERATE_IGNORE_END: u64 = 1;

@@ -5,7 +5,7 @@ use super::guard::guard;
 use super::operands::operand;
 use super::{px_status, px_tensor};
 use crate::base::{Result, zeroed};
-use crate::io::heatmap::{self, Sheet};
+use crate::heatmap::{self, Sheet};
 
 /// A flag of px_heatmap_options: each original image is also shown, to the left of its heat map.
 pub const PX_HEATMAP_SHOW_IMAGES: u64 = 1;

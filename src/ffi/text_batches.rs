@@ -10,7 +10,7 @@ use super::tensor::give;
 use super::tokenizer::encode_options;
 use super::{handles, px_bool, px_device, px_status, px_tensor, px_tokenizer};
 use crate::base::Dtype;
-use crate::io::tokenizer::{BatchOptions, Padded};
+use crate::tokenizer::{BatchOptions, Padded};
 
 /// The options of px_tokenizer_encode_batch.
 #[repr(C)]

@@ -6,7 +6,7 @@ use super::guard::guard;
 use super::handles::{self, Handle};
 use super::px_status;
 use crate::base::Result;
-use crate::io::tokenizer::{EncodeOptions, Tokenizer};
+use crate::tokenizer::{EncodeOptions, Tokenizer};
 
 /// A tokenizer, which converts text to token ids and back. It is immutable, so threads can use it
 /// concurrently without locking.

@@ -12,7 +12,6 @@ use crate::base::{Context, Dtype, Result, ensure, error, zeroed};
 use crate::device::Device;
 use crate::graph::{Graph, Parameter, Weights};
 use crate::io::gguf::{self, Encoding, Entry, Field, Source, Tensors};
-use crate::io::tokenizer::{self, Tokenizer};
 use crate::io::{failure, replace};
 use crate::memory::View;
 use crate::nn::gguf::{
@@ -23,6 +22,7 @@ use crate::nn::{Architecture, Config};
 use crate::ops::attention::MAX_HEAD_SIZE;
 use crate::ops::elementwise::Cast;
 use crate::ops::quantized::{Format, Quantized};
+use crate::tokenizer::{self, Tokenizer};
 
 /// The floats that are read or written at once.
 const PIECE_WEIGHTS: usize = 1 << 20;

@@ -6,7 +6,6 @@ pub mod file;
 pub mod folder;
 pub mod gguf;
 mod gzip;
-pub mod heatmap;
 mod idx;
 mod jpeg;
 pub mod json;
@@ -19,7 +18,6 @@ pub mod replace_together;
 pub mod safetensors;
 pub mod table;
 pub mod text;
-pub mod tokenizer;
 
 use std::path::Path;
 

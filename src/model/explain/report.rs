@@ -7,10 +7,10 @@ use super::parts::Parts;
 use super::{Explaining, Explanation, Recipe, Request};
 use crate::base::{Result, check_free_memory, ensure, zeroed};
 use crate::graph::{Focus, Method};
-use crate::io::heatmap::report::{self, Case, Class, Input, Map};
-use crate::io::tokenizer::Tokenizer;
+use crate::heatmap::report::{self, Case, Class, Input, Map};
 use crate::memory::Tensor;
 use crate::model::Model;
+use crate::tokenizer::Tokenizer;
 
 /// A page with more would be of no use to a reader.
 const MAX_CASES: usize = 1024;

@@ -19,8 +19,8 @@ pub use self::sampling::Sampling;
 use super::Model;
 use super::stream::{Decoding, PROMPT_PIECE, Stream};
 use crate::base::{Context, Result, ensure, reserve};
-use crate::io::tokenizer::Decoder;
 use crate::optim::StopReason;
+use crate::tokenizer::Decoder;
 
 /// A cache starts with room for so many new tokens, and then grows.
 const EXPECTED_TOKENS: usize = 128;

@@ -5,9 +5,9 @@ use std::time::Instant;
 use super::sampling::Drawn;
 use super::{Event, GenerateOptions, Generation, Listener};
 use crate::base::Result;
-use crate::io::tokenizer::Decoder;
 use crate::model::stream::Sequence;
 use crate::optim::StopReason;
+use crate::tokenizer::Decoder;
 
 pub struct Reply {
     /// Of its prompt.

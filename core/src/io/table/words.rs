@@ -1,6 +1,6 @@
 //! The text of cells: names, labels, and the words that stand for no value.
 
-use tokenizers::NormalizedString;
+use unicode_normalization_alignments::UnicodeNormalization;
 
 /// So much of a cell is looked at, unless it is a label.
 const MAX_BYTES: usize = 4096;
@@ -51,13 +51,16 @@ pub fn clean_whole(cell: &[u8]) -> String {
     let text = cell.utf8_chunks().next().map_or("", |chunk| chunk.valid()).replace("\"\"", "\"");
     let is_gap = |own: char| own.is_whitespace() || own.is_control() || own == '\u{feff}';
     let text = text.split(is_gap).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
-    if text.is_ascii() { text } else { NormalizedString::from(text).nfc().get().to_owned() }
+    if text.is_ascii() { text } else { text.nfc().map(|(own, _)| own).collect() }
 }
 
 fn fold(text: &str) -> String {
     match text.is_ascii() {
         true => text.to_ascii_lowercase(),
-        false => NormalizedString::from(text).nfkc().lowercase().get().replace('’', "'"),
+        false => {
+            let lowercase = text.nfkc().flat_map(|(own, _)| own.to_lowercase());
+            lowercase.map(|own| if own == '’' { '\'' } else { own }).collect()
+        }
     }
 }
 

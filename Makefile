@@ -30,7 +30,8 @@
 # make test-streaming  holds the streaming kernels to 12 instructions a byte on sm_90
 # make kernel-resources  also prints the other kernels' registers, and times a first use
 # make test-emulated   runs the suites and a short training on emulated CUDA and HIP drivers
-# make test-specialized  runs the suites there with each streaming kernel compiled for its constants
+# make test-specialized  runs the suites there with each streaming kernel compiled for one in 40 of its
+#                      sets of constants. With SAMPLE=1 it compiles all of them, which takes hours
 # make test-sanitized  runs the conformance suite there under AddressSanitizer
 # make test-hip-sys    checks the table of HIP's functions against the hip-sys crate
 # make test-cross      runs the Metal back end on Vulkan and NEON under qemu, and checks Metal for macOS
@@ -194,7 +195,7 @@ kernel-resources:
 test-specialized:
 	for suite in conformance models; do \
 		tools/timed.sh "$$suite on emulated cuda:0, specialized" tools/emulated.sh \
-			PULSATRIX_TEST_DEVICE=cuda:0 EMULATOR_SPECIALIZE=1 PULSATRIX_CACHE_DIR= \
+			PULSATRIX_TEST_DEVICE=cuda:0 EMULATOR_SPECIALIZE=$(or $(SAMPLE),40) PULSATRIX_CACHE_DIR= \
 			"$$(tools/test_binary.sh --test $$suite)" --quiet || exit; \
 	done
 

@@ -1,7 +1,7 @@
 // NVRTC and hipRTC, which build the source with g++ into a shared object, and its loading.
 //
-// The suites ask for thousands of specialized kernels, for which g++ would need a quarter of an
-// hour. So those of a family share one object, in which the masks are variables.
+// The suites ask for tens of thousands of specialized kernels, for which g++ would need
+// hours. So those of a family share one object, in which the masks are variables.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -11,7 +11,9 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <sstream>
+#include <utility>
 
 #include "machine.h"
 
@@ -88,6 +90,17 @@ Constants parse_definitions(const std::string &text) {
     return constants;
 }
 
+// Whether to compile a kernel with its constants, as a real compiler would.
+bool is_sampled(const std::string &definitions, const std::string &options) {
+    const std::string interval = setting("EMULATOR_SPECIALIZE");
+    if (interval.empty()) return false;
+    static std::set<std::string> seen;
+    const auto held = lock_machine();
+    const std::string kernel = options + std::to_string(parse_definitions(definitions).kernels);
+    return seen.insert(kernel).second ||
+           std::hash<std::string>()(definitions + options) % std::stoul(interval) == 0;
+}
+
 // Returns whether the object is there afterwards.
 bool build(const std::string &source, std::vector<std::string> words,
            const std::filesystem::path &object, std::string &log) {
@@ -138,8 +151,8 @@ int compile(Program *program, int count, const char *const *options, const std::
         std::ofstream(stem + ".options") << all_options;
     }
 
-    std::string source = program->source, definitions;
-    if (setting("EMULATOR_SPECIALIZE") != "1") definitions = take_definitions(source);
+    std::string source = program->source, definitions = take_definitions(source);
+    if (is_sampled(definitions, all_options)) source.insert(0, std::exchange(definitions, ""));
     if (!definitions.empty()) words.emplace_back("-DEMULATED_CONSTANTS");
     std::string key = source;
     for (const std::string &word : words) key += word;

@@ -12,9 +12,9 @@
 //                             other-cudnn, no-engine and unknown-status. With hungry-module,
 //                             -launch, -graph, -heuristic or -product, that call is out of memory
 //                             while a card is more than half full
-//   EMULATOR_SPECIALIZE=1     compiles each streaming kernel with its constants. By default a
-//   family
-//                             is compiled once, and each launch is checked against the constants
+//   EMULATOR_SPECIALIZE=n     compiles a streaming kernel with its constants at its first use for
+//                             a dtype, and for one in n of its other sets of constants. Otherwise a
+//                             family is compiled once, and launches are checked against constants
 //   EMULATOR_PROGRAMS=folder  keeps there the source and the options of all that is compiled
 //   EMULATOR_LOSS=status      what a lost card reports, instead of an illegal address
 #pragma once

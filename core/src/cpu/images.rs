@@ -7,6 +7,7 @@ use super::block::Block;
 use super::elementwise::combine;
 use super::matrix::{Dense, Matrix};
 use super::pixel_rows::PixelRows;
+use super::pixels::Bf16Pixels;
 use super::simd::{Real, Simd, Span};
 use super::strip::Strip;
 use super::walk::Track;
@@ -166,6 +167,13 @@ impl Images {
     fn direct<'a, T: Real>(&self, patch: &Patch) -> Option<Block<'a, T>> {
         let (_, run) = self.runs(patch).next().filter(|(_, run)| run.rows == patch.pixels.len())?;
         run.direct::<T>().map(|_| Block::of(&run, &[]))
+    }
+
+    /// The patch where it is, if a kernel of `T` can convert it from bf16 in registers. It is not empty.
+    #[inline(always)]
+    pub fn bf16_pixels<'a, T: Real>(&self, patch: &Patch) -> Option<Bf16Pixels<'a>> {
+        let is_bf16 = T::IS_F32 && self.dtype == Dtype::Bf16;
+        Bf16Pixels::of(&is_bf16.then(|| self.evenly_spaced(patch, 1))??)
     }
 
     /// The same patch of consecutive images as one matrix, if all its pixels are evenly spaced rows.

@@ -12,6 +12,9 @@ use super::strip::{STAGE, Strip};
 use crate::base::Dtype;
 use crate::memory::View;
 
+/// Shorter rows are quicker to convert column by column, although those are strided.
+const FEW_COLS: usize = 8;
+
 /// A block of an operand of the op that is running, or of its workspace.
 #[derive(Clone, Copy)]
 pub struct Matrix {
@@ -242,6 +245,9 @@ impl Matrix {
             if let Some((source, out)) = from.direct().zip(to.stored_as(Dtype::Bf16)) {
                 return bf16_rows::round(self.simd, source, out, sizes);
             }
+        }
+        if to.cols < FEW_COLS && to.rows > to.cols {
+            [to, from] = [to, from].map(Self::transposed);
         }
         let longest = if to.dtype == from.dtype { to.cols.max(1) } else { STAGE };
         for row in 0..to.rows {

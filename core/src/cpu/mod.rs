@@ -22,6 +22,7 @@ mod matrix;
 mod norm;
 mod pairwise;
 mod pixel_rows;
+mod pixels;
 mod pool;
 mod power;
 mod quantized;

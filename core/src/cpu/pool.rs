@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::block::Block;
 use super::element::with_real;
 use super::images::{Images, Patch};
+use super::pixels::{Bf16Pixels, Pixels};
 use super::simd::{Part, Real, Span, Vector, dispatch, each_part, prefetch};
 use super::{Cpu, for_rows};
 use crate::base::Result;
@@ -33,6 +34,11 @@ fn pool<T: Real>(cpu: &mut Cpu, op: &Pool) -> Result {
     let (simd, windows) = (cpu.simd, Windows::new(&op.pooling, &op.x, &op.out));
     let [x, out] = [&op.x, &op.out].map(|view| Images::new(simd, view));
     for_tasks::<T>(cpu, &x, &out, &|[input, output], [first, second, _]| {
+        if op.pooling.op == PoolOp::Max
+            && let Some((x, out)) = x.bf16_pixels::<T>(&input).zip(out.bf16_pixels::<T>(&output))
+        {
+            return dispatch!(simd, maxima_of_bf16::<T>(&windows, x, input.channels.len(), out));
+        }
         let x = x.read(&input, first);
         out.write(&output, WriteMode::Overwrite, [second, &[]], |out| match windows.halves() {
             true => dispatch!(simd, halve::<T>(windows.output, x, input.channels.len(), *out)),
@@ -161,14 +167,13 @@ impl Cover {
     }
 
     #[inline(always)]
-    fn largest<V: Vector>(&self, part: Part, x: &Block<V::Lane>, channels: usize) -> V {
+    fn largest<V: Vector>(&self, part: Part, x: &impl Pixels<V::Lane>, channels: usize) -> V {
         let mut largest = V::of(f64::NEG_INFINITY);
         self.each(
             #[inline(always)]
             |pixel| {
-                let row = x.row(pixel, channels);
-                prefetch(row.as_ptr().wrapping_add(part.start + AHEAD * x.pitch()));
-                largest = larger(largest, part.load(row));
+                prefetch(x.address(pixel + AHEAD, part));
+                largest = larger(largest, x.load(pixel, channels, part));
             },
         );
         largest
@@ -307,6 +312,23 @@ fn forward<V: Vector>(
                         }
                     };
                     part.store(out.row(pixel, channels), value);
+                },
+            );
+        },
+    );
+}
+
+#[inline(always)]
+fn maxima_of_bf16<V: Vector>(windows: &Windows, x: Bf16Pixels, channels: usize, out: Bf16Pixels) {
+    let channels = <Bf16Pixels as Pixels<V::Lane>>::whole(channels);
+    windows.each(
+        #[inline(always)]
+        |pixel, cover| {
+            each_part::<V::Wide>(
+                channels,
+                #[inline(always)]
+                |part| {
+                    out.store(pixel, channels, part, cover.largest::<V::Wide>(part, &x, channels))
                 },
             );
         },

@@ -116,9 +116,7 @@ impl Correlation<'_> {
                 || staging.units() > REPACKED_UNITS);
         let panels =
             packs_once.then(|| self.panels::<T>(cpu, factors, depth)).transpose()?.map(Shared::new);
-        let plain = (!packs_once)
-            .then(|| self.weight_matrix::<T>(cpu, factors, is_depthwise))
-            .transpose()?;
+        let plain = (!packs_once).then(|| self.weight_matrix::<T>(cpu)).transpose()?;
 
         let cols = match is_depthwise {
             true => staged_channels,

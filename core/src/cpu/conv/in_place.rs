@@ -8,7 +8,7 @@ use super::packing::Shared;
 use super::staging::Sweep;
 use crate::base::Result;
 use crate::cpu::activation::activate;
-use crate::cpu::gemm::{Factors, PackedPanels};
+use crate::cpu::gemm::PackedPanels;
 use crate::cpu::simd::{Real, Span, Vector, dispatch, keep_rounds_apart};
 use crate::cpu::{Cpu, Split};
 use crate::ops::elementwise::UnaryOp;
@@ -47,12 +47,11 @@ struct Row<'a, T> {
 pub fn run<T: Real>(cpu: &mut Cpu, op: &Correlation) -> Result {
     let (simd, [batch, channels, height, width]) = (cpu.simd, op.out.shape);
     let taps = op.sweeps[0].taps * op.sweeps[1].taps;
-    let weights =
-        op.packed_form::<T>(cpu, (FORM, Factors::Plain, taps * channels), &|_, matrix, span| {
-            for (tap, row) in span.chunks(channels).enumerate() {
-                matrix.row(if op.is_transposed { taps - 1 - tap } else { tap }).load_into(row);
-            }
-        });
+    let weights = op.packed_form::<T>(cpu, (FORM, taps * channels), &|_, matrix, span| {
+        for (tap, row) in span.chunks(channels).enumerate() {
+            matrix.row(if op.is_transposed { taps - 1 - tap } else { tap }).load_into(row);
+        }
+    });
     let (weights, vectors) = (Shared::new(weights?), cpu.workspace.slots::<T>(2, channels)?);
     let affine =
         op.finish.affine(simd, &(0..channels), [0, 1].map(|own| &vectors.get(own)[..channels]));

@@ -18,7 +18,9 @@ mod winograd;
 use self::correlate::{Correlation, Finish};
 use self::staging::Sweep;
 use super::Cpu;
+use super::block::LANES;
 use super::element::with_real;
+use super::gemm::Factors;
 use super::gemm::amx::SIDE;
 use super::images::Images;
 use super::simd::Real;
@@ -105,7 +107,9 @@ fn sweep(mut x: Images, window: &Window) -> (Images, [Sweep; 2]) {
 /// The pixels with the same remainders by the strides meet the same taps, so each such phase is a
 /// correlation of stride 1 over `dy`.
 fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
-    if scatter::suits(op) && !(T::IS_F32 && takes_large_tiles(op)) && !takes_amx(cpu, op) {
+    let has_quicker =
+        T::IS_F32 && takes_large_tiles(op) || takes_amx(cpu, op) || takes_pairs(cpu, op);
+    if scatter::suits(op) && !has_quicker {
         return scatter::run::<T>(cpu, op, dx);
     }
     let phases = |axis: usize| {
@@ -147,6 +151,13 @@ fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Resu
 fn takes_amx(cpu: &Cpu, op: &ConvBackward) -> bool {
     let channels = op.weight.shape()[1].min(op.weight.shape()[0] / op.groups);
     op.weight.dtype() == Dtype::Bf16 && channels >= SIDE / 2 && cpu.simd.has_amx()
+}
+
+/// Pairs of bf16 halve the multiplications, and their weight is quick to rearrange.
+fn takes_pairs(cpu: &Cpu, op: &ConvBackward) -> bool {
+    Factors::for_dtype(cpu.simd, op.weight.dtype()) == Factors::Bf16Pairs
+        && op.weight.shape()[1] >= LANES
+        && Images::new(cpu.simd, &op.dy).as_pairs().is_some()
 }
 
 fn takes_large_tiles(op: &ConvBackward) -> bool {

@@ -1,32 +1,29 @@
 //! A convolution's weight as the right factor of its products.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use super::correlate::Correlation;
-use crate::base::{Layout, Result};
-use crate::cpu::gemm::{Factors, PackedPanels};
-use crate::cpu::matrix::Matrix;
+use crate::base::{Dtype, Layout, Result};
+use crate::cpu::block::{Block, LANES};
+use crate::cpu::gemm::{Factors, PackedPanels, as_f32};
+use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span};
 use crate::cpu::walk::Track;
 use crate::cpu::{Cpu, Split};
 use crate::memory::FormKey;
 
 impl Correlation<'_> {
-    /// The weight with a row for each source channel and tap. Where the factors are pairs, each tap has
-    /// the rows of two channels together. In a transposed correlation the groups
+    /// The weight with a row for each source channel and tap. In a transposed correlation the groups
     /// follow one another down the rows, and otherwise along them. Unless the weight serves where it
     /// lies, the matrix lasts until the shared workspace is next used.
-    pub fn weight_matrix<T: Real>(
-        &self,
-        cpu: &mut Cpu,
-        factors: Factors,
-        is_depthwise: bool,
-    ) -> Result<Matrix> {
+    pub fn weight_matrix<T: Real>(&self, cpu: &mut Cpu) -> Result<Matrix> {
+        let is_depthwise = self.is_depthwise();
         let (simd, mut weight) = (cpu.simd, self.weight);
         let (shape, count) = (weight.layout.shape, weight.layout.shape.count());
         if !is_depthwise
             && weight.layout.is_packed()
-            && (!self.is_transposed && factors == Factors::Plain || shape[2] * shape[3] == 1)
+            && (!self.is_transposed || shape[2] * shape[3] == 1)
         {
             let row = count / shape[0];
             // SAFETY: these are the weight's elements.
@@ -38,13 +35,9 @@ impl Correlation<'_> {
         if is_depthwise || !self.is_transposed {
             weight.layout = weight.layout.swapped(0, 1);
         }
-        let (Layout { shape, strides }, terms) = (weight.layout, factors.per_step());
-        weight.layout = Layout {
-            shape: [shape[0] / terms, shape[2], shape[3], terms, shape[1]].into(),
-            strides: [strides[0] * terms, strides[2], strides[3], strides[0], strides[1]].into(),
-        };
+        weight.layout = weight.layout.swapped(1, 2).swapped(2, 3);
         let (address, cols) =
-            (cpu.shared_workspace.table::<T>(count)?.as_mut_ptr() as usize, shape[1]);
+            (cpu.shared_workspace.table::<T>(count)?.as_mut_ptr() as usize, weight.layout.shape[3]);
         if count > 0 {
             cpu.copy(
                 weight,
@@ -80,11 +73,11 @@ impl Correlation<'_> {
     pub fn packed_form<'a, T: Real>(
         &self,
         cpu: &mut Cpu,
-        (kind, factors, len): (usize, Factors, usize),
+        (kind, len): (usize, usize),
         fill: &dyn Fn(&mut Cpu, &Matrix, Span<T>),
     ) -> Result<Span<'a, T>> {
         self.kept_form(cpu, kind, len, &|cpu, span| {
-            let matrix = self.weight_matrix::<T>(cpu, factors, self.is_depthwise())?;
+            let matrix = self.weight_matrix::<T>(cpu)?;
             fill(cpu, &matrix, span);
             Ok(())
         })
@@ -124,10 +117,13 @@ impl Correlation<'_> {
         let (simd, outputs) = (cpu.simd, self.out.shape[1] / self.groups);
         let (group_len, width) =
             (PackedPanels::<T>::len(simd, depth, outputs), PackedPanels::<T>::width(simd));
-        let form = (factors as usize, factors, group_len.saturating_mul(self.groups));
-        self.packed_form(cpu, form, &|cpu, matrix, span| {
-            let (per_group, span) = (outputs.div_ceil(width), Shared::new(span));
+        let (len, per_group) = (group_len.saturating_mul(self.groups), outputs.div_ceil(width));
+        let taps = self.sweeps[0].taps * self.sweeps[1].taps;
+        self.kept_form(cpu, factors as usize, len, &|cpu, span| {
+            let is_gathered = factors == Factors::Bf16Pairs && taps > 1;
+            let matrix = (!is_gathered).then(|| self.weight_matrix::<T>(cpu)).transpose()?;
             let split = Split::new(&cpu.team, self.groups * per_group, depth * width);
+            let span = Shared::new(span);
             cpu.team.run(split.tasks, &|task, _| {
                 for (group, panel) in
                     split.range(task).map(|index| (index / per_group, index % per_group))
@@ -135,13 +131,48 @@ impl Correlation<'_> {
                     let cols = panel * width..outputs.min((panel + 1) * width);
                     let all =
                         PackedPanels::new(simd, &span.get()[group * group_len..], depth, outputs);
-                    let weights = self.weights_of_group(matrix, group);
-                    all.holding(factors)
-                        .columns(cols.clone())
-                        .fill(&weights.block(0..weights.rows, cols));
+                    let panel = all.holding(factors).columns(cols.clone());
+                    match matrix.map(|matrix| self.weights_of_group(&matrix, group)) {
+                        Some(weights) => panel.fill(&weights.block(0..weights.rows, cols)),
+                        None => self.gather_pairs(group, cols, &panel.rows()),
+                    }
                 }
             });
+            Ok(())
         })
+    }
+
+    /// Fills a panel from a weight of bf16, with a row for each pair of source channels and each tap.
+    fn gather_pairs<T: Real>(&self, group: usize, cols: Range<usize>, panel: &Block<T>) {
+        let Track { address, dtype, layout: Layout { shape, strides } } = self.weight;
+        let [by_source, by_col] = if self.is_transposed { [0, 1] } else { [1, 0] };
+        let sizes = [shape[0] / self.groups, shape[1]];
+        let (pairs, taps) = (sizes[by_source] / 2, shape[2] * shape[3]);
+        assert!(dtype == Dtype::Bf16 && group < self.groups && cols.end <= sizes[by_col]);
+        let first = (address as *const u16).wrapping_add(group * sizes[0] * strides[0]);
+        let [to_partner, to_next] = [strides[by_source], strides[by_col]];
+        if cols.len() < panel.pitch() {
+            panel.clear(pairs * taps);
+        }
+        // So few columns at a time stay in the first-level cache, even if they share its sets.
+        for part in steps(cols.len(), if self.is_transposed { cols.len() } else { LANES }) {
+            let mut rows = panel.whole(pairs * taps).chunks(panel.pitch());
+            for pair in 0..pairs {
+                let corner = 2 * pair * to_partner + (cols.start + part.start) * to_next;
+                for down in 0..shape[2] {
+                    for (across, row) in rows.by_ref().take(shape[3]).enumerate() {
+                        let mut from =
+                            first.wrapping_add(corner + down * strides[2] + across * strides[3]);
+                        for slot in as_f32(&row[part.clone()]) {
+                            // SAFETY: these are elements of the weight, as asserted above.
+                            let [lower, upper] = unsafe { [*from, *from.add(to_partner)] };
+                            slot.set(f32::from_bits(u32::from(lower) | u32::from(upper) << 16));
+                            from = from.wrapping_add(to_next);
+                        }
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -60,6 +60,8 @@ impl Factors {
 
 /// The step of a tile, for one of the forms.
 pub trait Step {
+    const TAKES_PAIRS: bool;
+
     /// `sums + a b`.
     ///
     /// # Safety
@@ -71,6 +73,8 @@ pub struct PlainStep;
 pub struct PairStep;
 
 impl Step for PlainStep {
+    const TAKES_PAIRS: bool = false;
+
     #[inline(always)]
     unsafe fn add<V: Vector>(a: V, b: V, sums: V) -> V {
         a.mul_add(b, sums)
@@ -78,6 +82,8 @@ impl Step for PlainStep {
 }
 
 impl Step for PairStep {
+    const TAKES_PAIRS: bool = true;
+
     #[inline(always)]
     unsafe fn add<V: Vector>(a: V, b: V, sums: V) -> V {
         use std::mem::transmute_copy as cast;

@@ -162,6 +162,7 @@ impl Multiplier {
                     first: c.from(rows.start, 0).span.as_ptr() as *mut T,
                     pitch: c.strides[0],
                 },
+                rounded: None,
                 next_b,
             };
             // SAFETY: the three spans hold these sizes, as asserted above.
@@ -227,6 +228,7 @@ impl Multiplier {
                         beta: if part.start == 0 { beta } else { T::ONE },
                         bias: std::ptr::null(),
                         c: first_c.from(rows.start, cols.start),
+                        rounded: None,
                         next_b,
                     };
                     // SAFETY: the three spans hold these sizes, as asserted above.

@@ -9,8 +9,8 @@ use super::lookahead::{Cursor, Lookahead};
 use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
-    Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, prefetch,
-    prefetch_for_writing,
+    Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, load_converted,
+    prefetch, prefetch_for_writing, store_as_bf16,
 };
 use crate::cpu::strip::Strip;
 use crate::ops::matmul::Epilogue;
@@ -54,7 +54,25 @@ pub struct Band<'a, T> {
     /// Null, or readable in whole vectors.
     pub bias: *const T,
     pub c: Dense<T>,
+    /// If there is one, it takes the results, and `c` is only read. The factors are then pairs.
+    pub rounded: Option<Rounded>,
     pub next_b: &'a Lookahead,
+}
+
+/// Rows of bf16 that are whole vectors.
+#[derive(Clone, Copy)]
+pub struct Rounded {
+    pub out: Dense<half::bf16>,
+    /// Whether what they hold is added to the sums, before the bias.
+    pub adds: bool,
+}
+
+impl Rounded {
+    /// The part that begins at this row and column.
+    #[inline(always)]
+    pub fn from(self, row: usize, col: usize) -> Self {
+        Self { out: self.out.from(row, col), ..self }
+    }
 }
 
 impl<T: Copy> Band<'_, T> {
@@ -62,7 +80,8 @@ impl<T: Copy> Band<'_, T> {
     #[inline]
     pub fn for_cols(&self, cols: Range<usize>) -> Self {
         let bias = self.bias.wrapping_add(if self.bias.is_null() { 0 } else { cols.start });
-        Self { cols: cols.len(), bias, c: self.c.from(0, cols.start), ..*self }
+        let rounded = self.rounded.map(|own| own.from(0, cols.start));
+        Self { cols: cols.len(), bias, c: self.c.from(0, cols.start), rounded, ..*self }
     }
 }
 
@@ -255,6 +274,7 @@ unsafe fn multiply_rows<V: Vector, S: Step, const ROWS: usize>(band: &Band<V::La
                 upcoming,
                 ahead: if panel == 0 { ROWS * band.a_row_stride } else { 0 },
                 out,
+                rounded: band.rounded.filter(|_| S::TAKES_PAIRS).map(|own| own.from(0, col)),
             };
             match cols.div_ceil(V::LANES) {
                 1 => tile.multiply::<V, S, ROWS, 1>(band),
@@ -305,6 +325,7 @@ struct Tile<'a, T> {
     /// From each row of `a` to the one that a wide tile asks for.
     ahead: usize,
     out: Dense<T>,
+    rounded: Option<Rounded>,
 }
 
 impl<T: Real> Tile<'_, T> {
@@ -387,6 +408,12 @@ impl<T: Real> Tile<'_, T> {
         band: &Band<T>,
     ) {
         for row in 0..ROWS {
+            if let Some(Rounded { out, .. }) = self.rounded {
+                for col in (0..VECTORS).step_by(2).map(|vector| vector * V::LANES) {
+                    prefetch_for_writing(out.from(row, col).first);
+                }
+                continue;
+            }
             let last = self.out.first.wrapping_add(row * self.out.pitch + VECTORS * V::LANES - 1);
             for line in 0..(VECTORS * size_of::<V>()).div_ceil(64) {
                 prefetch_for_writing(last.wrapping_byte_sub(64 * line));
@@ -413,31 +440,38 @@ impl<T: Real> Tile<'_, T> {
         };
 
         // Each step is a loop of its own, short enough to be unrolled, so the sums stay in registers.
-        let (Dense { first, pitch }, alpha, beta) = (self.out, band.alpha, band.beta);
+        let (out, alpha, beta) = (self.out, band.alpha, band.beta);
         macro_rules! each {
-            (|$sum:ident, $offset:ident, $col:ident| $body:expr) => {
-                for (row, sums) in sums.iter_mut().enumerate() {
+            (|$sum:ident, $row:ident, $col:ident| $body:expr) => {
+                for ($row, sums) in sums.iter_mut().enumerate() {
                     for (index, $sum) in sums.iter_mut().enumerate() {
                         let $col = index * V::LANES;
-                        let $offset = row * pitch + $col;
                         $body;
                     }
                 }
             };
         }
-        // SAFETY: `out` and `bias` hold the tile's whole vectors.
+        // SAFETY: `out`, `bias` and the rounded rows hold the tile's whole vectors.
         unsafe {
             if alpha != T::ONE {
-                each!(|sum, _offset, _col| *sum = *sum * V::splat(alpha));
+                each!(|sum, _row, _col| *sum = *sum * V::splat(alpha));
             }
             if beta != T::ZERO {
-                each!(|sum, offset, _col| *sum =
-                    V::load(first.add(offset)).mul_add(V::splat(beta), *sum));
+                each!(|sum, row, col| *sum =
+                    V::load(out.from(row, col).first).mul_add(V::splat(beta), *sum));
+            }
+            if let Some(Rounded { out, adds: true }) = self.rounded {
+                each!(|sum, row, col| *sum = *sum + load_converted(out.from(row, col).first));
             }
             if !self.bias.is_null() {
-                each!(|sum, _offset, col| *sum = *sum + V::load(self.bias.add(col)));
+                each!(|sum, _row, col| *sum = *sum + V::load(self.bias.add(col)));
             }
-            each!(|sum, offset, _col| sum.store(first.add(offset)));
+            match self.rounded {
+                Some(Rounded { out, .. }) => {
+                    each!(|sum, row, col| store_as_bf16(*sum, out.from(row, col).first))
+                }
+                None => each!(|sum, row, col| sum.store(out.from(row, col).first)),
+            }
         }
     }
 }

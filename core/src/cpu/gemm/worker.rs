@@ -5,14 +5,17 @@ use std::ops::Range;
 
 use super::Product;
 use super::choice::{Depth, Left};
+use super::factors::Factors;
 use super::grid::share;
 use super::left::PackedLeft;
 use super::lookahead::Lookahead;
 use super::pack::pack;
-use super::tile::{Band, Multiply, TILE_ROWS, Tiling};
+use super::tile::{Band, Multiply, Rounded, TILE_ROWS, Tiling};
+use crate::base::Dtype;
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::Span;
 use crate::cpu::strip::Stage;
+use crate::ops::matmul::Epilogue;
 
 /// The rows of `a` that are packed at once: whole cache lines of a column-major `a`, in whole bands.
 pub const GROUP_ROWS: usize = 48;
@@ -34,6 +37,8 @@ pub struct Destination<'a, T> {
     alpha: T,
     beta: T,
     bias: Option<Span<'a, T>>,
+    /// If there is one, it takes the results, and `out` only the sums of unfinished depth.
+    rounded: Option<Rounded>,
 }
 
 impl<T: Multiply> Destination<'_, T> {
@@ -43,6 +48,7 @@ impl<T: Multiply> Destination<'_, T> {
             alpha: T::ONE,
             beta: T::ZERO,
             bias: None,
+            rounded: None,
         }
     }
 }
@@ -67,8 +73,14 @@ impl<T: Multiply> Worker<'_, T> {
     /// Computes a block of `c`, epilogue included.
     pub fn finish(&self, product: &Product) {
         let Product { op, a, b, c, .. } = product;
+        let stage = Stage::new();
         let Some(out) = c.direct() else {
             let sums = Matrix::packed(c.simd, self.sums, c.rows, c.cols);
+            if let rounded @ Some(_) = self.rounded(product) {
+                let bias = product.padded_bias(self.tiling.cols, &stage);
+                let destination = Destination { bias, rounded, ..Destination::plain(&sums) };
+                return self.sum(a, b, &destination, &|_, _| {});
+            }
             return self.sum(a, b, &Destination::plain(&sums), &|rows, cols| {
                 let next = rows.end..c.rows.min(rows.end + TILE_ROWS);
                 c.block(next, cols.clone()).prefetch_for_writing();
@@ -77,15 +89,26 @@ impl<T: Multiply> Worker<'_, T> {
             });
         };
 
-        let stage = Stage::new();
         let bias = product.padded_bias(self.tiling.cols, &stage);
         let destination = Destination {
             out,
             alpha: T::from_f64(product.alpha),
             beta: T::from_f64(op.beta),
             bias,
+            rounded: None,
         };
         self.sum(a, b, &destination, &|rows, cols| product.apply_epilogue::<T>(rows, cols));
+    }
+
+    /// The rows of `c`, if the tiles can write them. That gives the same bits as [`Product::finish_row`].
+    fn rounded(&self, Product { op, c, alpha, .. }: &Product) -> Option<Rounded> {
+        let suits = self.depth.factors == Factors::Bf16Pairs
+            && matches!(op.epilogue, Epilogue::None)
+            && *alpha == 1.0
+            && [0.0, 1.0].contains(&op.beta)
+            && c.cols.is_multiple_of(self.tiling.lanes);
+        let out = c.stored_as(Dtype::Bf16).filter(|_| suits)?;
+        Some(Rounded { out, adds: op.beta == 1.0 })
     }
 
     /// Multiplies through `c' = b' a'`, and hands over some rows and columns of `c` at a time.
@@ -162,6 +185,7 @@ impl<T: Multiply> Worker<'_, T> {
                     .filter(|_| last)
                     .map_or(std::ptr::null(), |bias| bias.as_ptr().cast()),
                 c: to.out,
+                rounded: to.rounded.filter(|_| last),
             };
             let done: Done = if last { done } else { &|_, _| {} };
             self.by_groups(&a, &b, &next_b, &band, done);
@@ -225,8 +249,17 @@ impl<T: Multiply> Worker<'_, T> {
             };
             let next_b = if rows.end + late_rows > a.rows { next_b } else { next_a };
             let next_b = if ahead.is_busy() { ahead } else { next_b };
-            let band =
-                Band { rows: rows.len(), a: first, a_row_stride, a_step, c, next_b, ..template };
+            let rounded = template.rounded.map(|own| own.from(rows.start, 0));
+            let band = Band {
+                rows: rows.len(),
+                a: first,
+                a_row_stride,
+                a_step,
+                c,
+                rounded,
+                next_b,
+                ..template
+            };
             // SAFETY: the band is these rows of `a` and of the destination, and all of the panels.
             unsafe { T::multiply(a.simd, &band) };
             done(rows, 0..b.cols);

@@ -11,6 +11,9 @@ pub trait Dots {
     /// Whether the instruction only takes codes without a sign, so that 128 is added to signed ones.
     const SHIFTS_SIGNED_CODES: bool;
 
+    /// Whether the product is compiled once for each format. Scalar lanes would gain little for much code.
+    const IS_SPECIALIZED: bool = true;
+
     /// Runs `work` in a function that is compiled for the instructions.
     ///
     /// # Safety
@@ -56,6 +59,7 @@ impl Dots for Portable {
     type Vector = <f32 as Real>::Vector<simd::Portable>;
 
     const SHIFTS_SIGNED_CODES: bool = true;
+    const IS_SPECIALIZED: bool = false;
 
     unsafe fn enter<R>(work: impl FnOnce() -> R) -> R {
         simd::Portable::enter(work)

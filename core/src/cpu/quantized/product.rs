@@ -131,7 +131,12 @@ pub unsafe fn run<D: Dots>(cpu: &mut Cpu, op: &QuantizedLinear) -> Result {
                 sums: sums.as_ptr() as *mut f32,
             };
             // SAFETY: the weight has these panels, and both buffers have the band's rows.
-            unsafe { for_format!(format, FORMAT => D::enter(#[inline(always)] || work.multiply::<D>(FORMAT))) };
+            unsafe {
+                match D::IS_SPECIALIZED {
+                    true => for_format!(format, FORMAT => D::enter(#[inline(always)] || work.multiply::<D>(FORMAT))),
+                    false => work.multiply::<D>(format),
+                }
+            }
             let cols = first * PANEL_ROWS..outputs.min((first + count) * PANEL_ROWS);
             finish(sums, bias, &out.block(rows, cols.clone()), cols);
             range.start += count;

@@ -106,13 +106,10 @@ pub fn run(op: &Correlation, side: usize, cpu: &mut Cpu) -> Result {
         (cpu.simd, op.source.shape[1], op.out.shape);
     let (planes, panel) = ((side + 2).pow(2), PackedPanels::<f32>::width(simd));
     let plane_len = odd_pitch(PackedPanels::<f32>::len(simd, inputs, outputs));
-    let weights = Shared::new(op.packed_form(
-        cpu,
-        (side, Factors::Plain, planes * plane_len),
-        &|cpu, matrix, span| {
+    let weights =
+        Shared::new(op.packed_form(cpu, (side, planes * plane_len), &|cpu, matrix, span| {
             transform_weights(cpu, (matrix, op.is_transposed), side, (Shared::new(span), plane_len))
-        },
-    )?);
+        })?);
 
     // A unit reads all of the weight, so a larger weight wants more tiles.
     let (threads, all_tiles) =

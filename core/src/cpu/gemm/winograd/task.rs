@@ -64,6 +64,7 @@ impl Task<'_> {
             beta: if self.terms.start == 0 { op.beta as f32 } else { 1.0 },
             bias: bias.map_or(std::ptr::null(), |bias| bias.as_ptr().cast()),
             c: c.direct().expect("the chooser has checked it"),
+            rounded: None,
             next_b: idle,
         };
 

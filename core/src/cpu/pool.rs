@@ -68,8 +68,9 @@ type Visit<'a, T> = &'a (dyn Fn([Patch; 2], [Span<T>; 3]) + Sync);
 /// Gives each task its input and its output, and buffers that hold either.
 fn for_tasks<T: Real>(cpu: &mut Cpu, input: &Images, output: &Images, visit: Visit<T>) -> Result {
     let ([batch, channels, ..], pixels) = (input.shape, input.pixels().max(output.pixels()));
-    // Memory comes in pairs of cache lines.
-    let least = if batch * channels >= 32 * cpu.team.threads() { 32 } else { 16 };
+    // Memory comes quickest in runs of several cache lines, but each thread needs a task.
+    let least = (batch * channels / cpu.team.threads() / 16).clamp(1, 4);
+    let least = 16 << least.ilog2();
     let together = (TASK_ELEMENTS / pixels / 16 * 16).max(least).min(channels.max(1));
     let blocks = channels.div_ceil(together);
     for_rows::<T, 3>(

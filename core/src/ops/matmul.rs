@@ -15,8 +15,9 @@ pub enum MathMode {
     /// As accurate as `Exact`, except that factors and products of f32 below 1e-33 may lose their last
     /// digits, as on AMX. If the right factor is dense and its rows are alike in size, the errors may also be
     /// relative to the norms of a row and a column, as in Winograd's inner product. Each mode below allows
-    /// all that too.
-    Normal,
+    /// all that too. In this mode alone, the terms of a long run of zeros may be left out, even if their other
+    /// factor is not finite.
+    Explanation,
     /// For the layers of a model: a convolution's rounding errors may be relative to the largest input
     /// nearby, as those of Winograd's larger tiles are. The modes below allow that too.
     Layer,
@@ -29,7 +30,7 @@ pub enum MathMode {
 
 impl MathMode {
     pub fn allows_large_tiles(self) -> bool {
-        !matches!(self, Self::Exact | Self::Normal)
+        !matches!(self, Self::Exact | Self::Explanation)
     }
 }
 

@@ -177,7 +177,7 @@ impl Runner {
                 self.plans.truncate(KEPT_PLANS - 1);
                 // The rules of relevance divide by sums near 0, which must be as accurate as they can be.
                 let math = if pass == Pass::Explain {
-                    MathMode::Normal
+                    MathMode::Explanation
                 } else {
                     graph.precision().math(graph.dtype())
                 };

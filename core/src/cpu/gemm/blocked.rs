@@ -19,6 +19,7 @@ use crate::cpu::team::Team;
 use crate::cpu::workspace::{Slots, carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::ops::elementwise::BinaryOp;
+use crate::ops::matmul::MathMode;
 
 pub fn multiply<T: Multiply>(
     cpu: &mut Cpu,
@@ -164,7 +165,12 @@ impl Tasks {
                     product.a.block(rows, depth.part(part)),
                     product.b.block(depth.part(part), cols),
                 );
-                if self.is_transposed {
+                // An explanation starts from one output, so most of a large head's weight is not needed.
+                let is_zero = |terms: Span<T>| terms.iter().all(|term| term.get() == T::ZERO);
+                let may_skip = c.rows == 1 && product.op.math == MathMode::Explanation;
+                if may_skip && a.row(0).direct().is_some_and(is_zero) {
+                    first_row.iter().for_each(|sum| sum.set(T::ZERO));
+                } else if self.is_transposed {
                     worker.sum_turned(&a, &b, &|rows, cols, turned| {
                         let (pieces, to) = (turned.chunks(cols.len()), sums.block(rows, cols));
                         pieces.enumerate().for_each(|(row, piece)| to.row(row).store_from(piece));

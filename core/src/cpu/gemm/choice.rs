@@ -9,11 +9,8 @@ use super::grid::share;
 use super::tile::{TILE_ROWS, Tiling};
 use super::{skinny, winograd};
 use crate::cpu::matrix::Matrix;
-use crate::cpu::strip::STAGE;
 use crate::ops::matmul::MathMode;
 
-/// So many weights fit the first-level cache, and are not worth a second thread.
-const TINY_WEIGHTS: usize = 8 << 10;
 /// A shorter dot product would spend its time on adding up its lanes.
 pub const SKINNY_DEPTH: usize = 16;
 
@@ -52,8 +49,6 @@ const TURNED_ELEMENTS: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Path {
-    /// One row of f32 through a small dense layer, on the calling thread.
-    Tiny,
     /// Dot products on the memory as it lies.
     Skinny,
     /// Intel's AMX.
@@ -98,7 +93,7 @@ pub struct Depth {
     pub is_tall: bool,
 }
 
-/// The path of `a b`, which `is_alone` unless it is one of a batch.
+/// The path of `a b`, which `is_alone` unless it is one of a batch. Tiny products do not come here.
 #[inline]
 pub fn choose(
     [a, b]: [&Matrix; 2],
@@ -106,9 +101,6 @@ pub fn choose(
     is_alone: bool,
     tiling: impl Fn() -> Tiling,
 ) -> Path {
-    if is_alone && is_tiny(a, b) {
-        return Path::Tiny;
-    }
     let (few, many) = skinny::factors(a, b);
     let is_skinny = few.rows <= skinny::MAX_FEW && few.cols >= SKINNY_DEPTH && !many.runs_down();
     if is_skinny && a.dtype().computed().is_float() {
@@ -133,14 +125,6 @@ fn form_on_amx(a: &Matrix, b: &Matrix, math: MathMode) -> Option<Form> {
     // Fewer rows wait for memory, and read it quickest where it lies.
     let pays = a.rows > skinny::MAX_FEW && form.suits([a.rows, b.cols, a.cols]);
     (pays && a.simd.has_amx()).then_some(form)
-}
-
-#[inline]
-fn is_tiny(a: &Matrix, b: &Matrix) -> bool {
-    a.rows == 1
-        && b.cols <= STAGE
-        && (1..=TINY_WEIGHTS / b.cols).contains(&a.cols)
-        && a.direct::<f32>().and(b.transposed().direct::<f32>()).is_some()
 }
 
 fn is_worth_turning(a: &Matrix, b: &Matrix, tiling: Tiling) -> bool {
@@ -273,7 +257,6 @@ mod tests {
 
     #[test]
     fn few_rows_are_not_packed() {
-        assert_eq!(dense(Dtype::F32, [1, 64, 64]), Path::Tiny);
         assert_eq!(dense(Dtype::Bf16, [1, 64, 64]), Path::Skinny);
         assert_eq!(dense(Dtype::F32, [4, 576, 1536]), Path::Skinny);
         blocked(dense(Dtype::I32, [4, 576, 1536]));

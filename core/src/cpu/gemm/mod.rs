@@ -50,6 +50,19 @@ impl Cpu {
         if op.c.count() == 0 {
             return Ok(());
         }
+        // Setting up a batch, and the stack of the other paths, would take as long as a tiny product.
+        if op.c.rank() == 2 && op.c.shape().contains(&1) {
+            let (product, _) = Product::first(self.simd, op);
+            if tiny::suits(&product.a, &product.b) {
+                tiny::multiply(&product);
+                return Ok(());
+            }
+        }
+        self.multiply_batch(op)
+    }
+
+    #[inline(never)]
+    fn multiply_batch(&mut self, op: &Gemm) -> Result {
         let (simd, batch) = (self.simd, Batch::new(self.simd, op));
         let (Product { a, b, .. }, dtype) = (&batch.first, op.a.dtype());
         let tiling = || with_element!(dtype, T => T::tiling(simd));
@@ -58,10 +71,6 @@ impl Cpu {
             path = choose([a, b], MathMode::Exact, true, tiling);
         }
         match path {
-            Path::Tiny => {
-                tiny::multiply(&batch.first);
-                Ok(())
-            }
             Path::Skinny => with_real!(dtype, T => skinny::multiply::<T>(self, &batch)),
             Path::Amx(form) => amx::multiply_batch(self, &batch, form),
             Path::Winograd => winograd::multiply(self, &batch.first),

@@ -2,11 +2,21 @@
 //! longer than the product.
 
 use super::Product;
-use crate::cpu::matrix::Dense;
-use crate::cpu::simd::{Span, Vector, dispatch, each_part};
-use crate::cpu::strip::Stage;
+use crate::cpu::matrix::{Dense, Matrix};
+use crate::cpu::simd::{Span, Vector, dispatch, each_part, sums_of_four};
+use crate::cpu::strip::{STAGE, Stage};
 
+/// So many weights fit the first-level cache, and are not worth a second thread.
+const TINY_WEIGHTS: usize = 8 << 10;
 const GROUP: usize = 4;
+
+#[inline]
+pub fn suits(a: &Matrix, b: &Matrix) -> bool {
+    a.rows == 1
+        && b.cols <= STAGE
+        && (1..=TINY_WEIGHTS / b.cols).contains(&a.cols)
+        && a.direct::<f32>().and(b.transposed().direct::<f32>()).is_some()
+}
 
 pub fn multiply(product: &Product) {
     let Product { a, b, c, .. } = product;
@@ -39,8 +49,8 @@ unsafe fn dots<V: Vector<Lane = f32>>(x: Span<f32>, weights: Dense<f32>, sums: S
                 }
             },
         );
-        for (sum, total) in sums.iter().zip(totals) {
-            sum.set(total.sum());
+        for (sum, total) in sums.iter().zip(sums_of_four(totals)) {
+            sum.set(total);
         }
     }
 }

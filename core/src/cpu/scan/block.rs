@@ -6,6 +6,7 @@ use super::tile::{self, STEPS, Tile, Total, WIDTH};
 use crate::base::{Dtype, Result};
 use crate::cpu::Split;
 use crate::cpu::elementwise::{combine, store_gradient};
+use crate::cpu::matrix::Dense;
 use crate::cpu::relevance::divide_stabilized;
 use crate::cpu::simd::{Simd, Span, prefetch_bytes};
 use crate::cpu::strip::{Stage, Strip};
@@ -223,8 +224,22 @@ impl Panel {
         }
     }
 
+    /// The rows from `first` on, if they are contiguous f32 and correspond to the full rows of a tile.
+    fn whole_rows(&self, first: usize, tile: Span<f32>, pitch: usize) -> Option<Dense<f32>> {
+        let suits = [self.width, pitch, self.strides[1]] == [WIDTH, WIDTH, 1]
+            && self.dtype == Dtype::F32
+            && first + tile.len() / WIDTH <= self.rows;
+        suits.then(|| {
+            Dense { first: self.address as *mut f32, pitch: self.strides[0] }.from(first, 0)
+        })
+    }
+
     /// Fills `out` with the rows from `first` on, each padded with zeros to `pitch` elements.
     pub fn load(&self, first: usize, out: Span<f32>, pitch: usize) {
+        if let Some(rows) = self.whole_rows(first, out, pitch) {
+            // SAFETY: the panel has these rows, and `out` is scratch memory.
+            return unsafe { copy_rows(self.simd, [rows, packed(out)], out.len() / WIDTH) };
+        }
         for (index, out) in out.chunks_exact(pitch).enumerate() {
             let (row, (out, padding)) = (self.row(first + index), out.split_at(self.width));
             match row.direct() {
@@ -236,6 +251,11 @@ impl Panel {
     }
 
     pub fn store(&self, values: Span<f32>, pitch: usize, mode: WriteMode, first: usize) {
+        let rows = self.whole_rows(first, values, pitch).filter(|_| mode == WriteMode::Overwrite);
+        if let Some(rows) = rows {
+            // SAFETY: the panel has these rows, and `values` is scratch memory.
+            return unsafe { copy_rows(self.simd, [packed(values), rows], values.len() / WIDTH) };
+        }
         let stage = Stage::new();
         for (index, values) in values.chunks_exact(pitch).enumerate() {
             let (row, values) = (self.row(first + index), &values[..self.width]);
@@ -252,6 +272,26 @@ impl Panel {
             rows.for_each(|row| prefetch_bytes(self.start_of(row), bytes));
         }
     }
+}
+
+fn packed(tile: Span<f32>) -> Dense<f32> {
+    Dense { first: tile.as_ptr() as *mut f32, pitch: WIDTH }
+}
+
+/// # Safety
+/// Both have so many rows of [`WIDTH`], and lie apart.
+unsafe fn copy_rows(simd: Simd, [from, to]: [Dense<f32>; 2], rows: usize) {
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            for row in 0..rows {
+                // SAFETY: the caller vouches for the rows.
+                unsafe {
+                    from.from(row, 0).first.copy_to_nonoverlapping(to.from(row, 0).first, WIDTH)
+                };
+            }
+        },
+    );
 }
 
 #[inline(always)]

@@ -14,6 +14,9 @@ use crate::ops::WriteMode::Overwrite;
 use crate::ops::elementwise::{Derivative, UnaryOp};
 use crate::ops::scan::*;
 
+/// The gradient of `a` is summed in f32 over so many chunks, and from then on in f64.
+const SUMMED_CHUNKS: usize = 8;
+
 /// Some steps of a block.
 #[derive(Clone, Copy)]
 struct Chunk<'a> {
@@ -130,6 +133,7 @@ pub fn backward(cpu: &mut Cpu, op: &MambaBackward) -> Result {
             chunk.steps.advance(state_at(index), None);
         }
 
+        tile::clear(da);
         block.load(&dfinal_state, 0, dh);
         block.load(&inputs.d, 0, d);
         for index in (0..blocks.chunks()).rev() {
@@ -145,10 +149,12 @@ pub fn backward(cpu: &mut Cpu, op: &MambaBackward) -> Result {
                 let shares = &shares.get(block.number)[index * chunk_len..][..chunk_len];
                 let (db, dc) = shares.split_at(chunk_len / 2);
                 tile::clear(ddelta);
-                tile::clear(da);
                 let gradients = Gradients { dy, dh, du, ddelta, da, db, dc };
                 chunk.steps.reverse(state_at(index), &gradients);
-                tile::add_to_totals(simd, da, totals);
+                if index.is_multiple_of(SUMMED_CHUNKS) {
+                    tile::add_to_totals(simd, da, totals);
+                    tile::clear(da);
+                }
 
                 let (ddelta, through_u) = (ddelta.as_flattened(), chunk.steps.u.as_flattened());
                 tile::multiply(simd, du, chunk.x, chunk.steps.u);

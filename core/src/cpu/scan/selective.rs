@@ -40,7 +40,7 @@ pub struct Gradients<'a> {
     pub dy: Tile<'a>,
     /// Of the states after the steps, and then of those before them.
     pub dh: Tile<'a>,
-    /// These two are added to.
+    /// These three are added to.
     pub du: Tile<'a>,
     pub ddelta: Tile<'a>,
     pub da: Tile<'a>,
@@ -154,7 +154,7 @@ fn reverse<V: Vector<Lane = f32>>(steps: Steps, h: Tile, gradients: &Gradients) 
                 store(&ddelta[t], column, dexponent.mul_add(a, load(&ddelta[t], column)));
             }
             store(&dh[n], column, dstate);
-            store(&da[n], column, drate);
+            store(&da[n], column, drate + load(&da[n], column));
         }
         for t in 0..count {
             db[t * steps.a.len() + n].set(db_lanes[t].sum());

@@ -17,7 +17,7 @@ mod widen;
 pub use lanes::{
     Part, Span, each_part, map_chunks, map_vectors, max_of, sum_lanes, sum_of, sum_rows,
 };
-pub use native::count_at_least;
+pub use native::{count_at_least, sums_of_four};
 pub use pair::Pair;
 pub use transpose::{
     LINE_WORDS, TRANSPOSE_BYTES, transpose_bf16, transpose_lines, transpose_square,

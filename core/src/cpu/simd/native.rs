@@ -94,3 +94,33 @@ pub fn has_spare_adders() -> bool {
     #[cfg(not(all(target_arch = "x86_64", not(feature = "avx512-twin"))))]
     cfg!(feature = "avx512-twin")
 }
+
+/// The sum of each vector's lanes. With AVX, the four share their shuffles.
+#[inline(always)]
+pub fn sums_of_four<V: Vector<Lane = f32>>(vectors: [V; 4]) -> [f32; 4] {
+    #[cfg(target_arch = "x86_64")]
+    if V::Isa::HAS_AVX {
+        use std::arch::x86_64::*;
+        // SAFETY: the vector type vouches for AVX, and a vector is exactly its lanes.
+        return unsafe {
+            let mut eights = [_mm256_setzero_ps(); 4];
+            for (eight, vector) in eights.iter_mut().zip(&vectors) {
+                let lanes = std::ptr::from_ref(vector).cast::<f32>();
+                *eight = _mm256_loadu_ps(lanes);
+                for first in (8..V::LANES).step_by(8) {
+                    *eight = _mm256_add_ps(*eight, _mm256_loadu_ps(lanes.add(first)));
+                }
+            }
+            let [a, b, c, d] = eights;
+            let front = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let back = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let even = _mm256_shuffle_ps::<0x44>(front, back);
+            let both = _mm256_add_ps(even, _mm256_shuffle_ps::<0xEE>(front, back));
+            bytemuck::cast(_mm_add_ps(
+                _mm256_castps256_ps128(both),
+                _mm256_extractf128_ps::<1>(both),
+            ))
+        };
+    }
+    [vectors[0].sum(), vectors[1].sum(), vectors[2].sum(), vectors[3].sum()]
+}

@@ -39,8 +39,8 @@ const LEAST_SIZES: [usize; 3] = [80, 128, 160];
 /// The least columns if `a` also has to be transposed.
 const LEAST_COLS_OF_TURNED: usize = 192;
 const LEAST_PRODUCTS: usize = 16 << 20;
-/// So many elements of `b` are looked at to tell whether it is sparse.
-const SAMPLES: usize = 64;
+/// So many columns of `b`, and so many rows of each, are looked at to tell whether it is sparse.
+const SAMPLES: [usize; 2] = [16, 6];
 
 /// Whether a product of f32 with these sizes and strides is quicker in this way.
 pub fn suits(a: &Matrix, b: &Matrix) -> bool {
@@ -54,15 +54,19 @@ pub fn suits(a: &Matrix, b: &Matrix) -> bool {
         && has_lines(b)
 }
 
-/// Whether a product whose factors suit can be written here. If `b` has many zeros, as after ReLU, its
-/// panels would take the ordinary tiles anyway, and those are quicker in their own loops.
+/// Whether a product whose factors suit can be written here. If `b` has many zeros or some sparse columns,
+/// as after ReLU, its panels would take the ordinary tiles anyway, and those are quicker in their own loops.
 pub(super) fn takes(Product { b, c, .. }: &Product) -> bool {
-    let is_zero = |index: &usize| {
-        // The multiplier is odd, so each row is sampled in another column.
-        let (row, col) = (index * b.rows / SAMPLES, index * 37 % SAMPLES * b.cols / SAMPLES);
-        b.row(row).slice(col..col + 1).get::<f32>() == 0.0
-    };
-    c.direct::<f32>().is_some() && (0..SAMPLES).filter(is_zero).count() <= SAMPLES / 4
+    let [cols, rows] = SAMPLES;
+    let zeros: [usize; SAMPLES[0]] = std::array::from_fn(|sample| {
+        let col = sample * b.cols / cols;
+        // Each column is sampled in other rows.
+        let row = |index: usize| (index * cols + sample) * b.rows / (rows * cols);
+        (0..rows).filter(|&index| b.row(row(index)).slice(col..col + 1).get::<f32>() == 0.0).count()
+    });
+    c.direct::<f32>().is_some()
+        && !zeros.contains(&rows)
+        && zeros.iter().sum::<usize>() <= rows * cols / 4
 }
 
 /// Runs a product that [`suits`] and [`takes`] accept.

@@ -66,7 +66,7 @@ impl Tokenizer {
         });
         let (sentences, mut batching) = ([transformer?, general?], Batching::default());
         let parse = || {
-            // Unlike `from_bytes`, this is compiled in the crate, which is built for size.
+            // Unlike `from_bytes`, this is compiled in `tokenizers`, which is built for speed.
             let mut inner: tokenizers::Tokenizer = files.text.parse()?;
             batching.padding = inner.get_padding().map(|own| own.pad_id);
             batching.side = inner.get_truncation().map(|own| own.direction);

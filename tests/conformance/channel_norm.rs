@@ -30,6 +30,10 @@ const PROBLEMS: &[(&[usize], Kind)] = &[
     (&[3, 18], Groups(1)),
     (&[2, 3, 5], Groups(3)),
     (&[0, 4, 2], Groups(2)),
+    // Channels in whole vectors, which the CPU converts from bf16 in registers.
+    (&[2, 32, 3, 3], Batch),
+    (&[1, 32, 2, 1], Running),
+    (&[2, 64, 2, 2], Groups(2)),
 ];
 
 const LARGE_PROBLEMS: &[(&[usize], Kind)] = &[
@@ -123,6 +127,9 @@ fn for_problems(check: fn(&Case, Kind)) {
     }
     for (turn, &(shape, kind)) in LARGE_PROBLEMS.iter().enumerate().filter(|_| !is_small) {
         for_large_images(turn, shape, &|case| check(case, kind));
+    }
+    if !is_small {
+        for_large_bf16_images(&[2, 288, 12, 11], &|case| check(case, Batch));
     }
 }
 

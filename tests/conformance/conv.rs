@@ -52,6 +52,10 @@ const LARGE_PROBLEMS: &[Convolution] = &[
     conv([1, 65, 21, 21], 67, 1, Window::square(3, 1, 1)),
 ];
 
+/// With an even number of channels, the CPU may multiply pairs of bf16. The last panel of columns is narrow.
+const PAIRED_PROBLEMS: &[Convolution] =
+    &[conv([2, 70, 5, 4], 82, 1, Window::square(3, 2, 1)), conv([1, 36, 9, 3], 44, 2, UNEVEN)];
+
 fn for_problems(check: fn(&Case, &Convolution)) {
     let is_small = skips_large();
     for (turn, problem) in PROBLEMS.iter().enumerate() {
@@ -59,6 +63,9 @@ fn for_problems(check: fn(&Case, &Convolution)) {
     }
     for (turn, problem) in LARGE_PROBLEMS.iter().enumerate().filter(|_| !is_small) {
         for_large_images(turn, &problem.x, &|case| check(case, problem));
+    }
+    for problem in PAIRED_PROBLEMS.iter().filter(|_| !is_small) {
+        for_large_bf16_images(&problem.x, &|case| check(case, problem));
     }
 }
 

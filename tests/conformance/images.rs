@@ -41,6 +41,15 @@ pub fn for_large_images(turn: usize, shape: &[usize], check: &dyn Fn(&Case)) {
     }
 }
 
+/// The same for channels-last images of bf16, which have the most paths of their own, at each level.
+pub fn for_large_bf16_images(shape: &[usize], check: &dyn Fn(&Case)) {
+    for &simd in simd_levels().iter() {
+        expect_same_bits_at_any_thread_count(simd, &|device| {
+            check(&Case { device, dtype: Bf16, shape, layouts: [ChannelsLast; 3] })
+        });
+    }
+}
+
 /// Runs on problems from a strategy, whose images have the shape that `shape_of` gives.
 pub fn for_any_images<S: Strategy>(
     problems: S,

@@ -94,6 +94,7 @@ pub fn check_linear(case: &Case) {
 fn linear() {
     for_cases(FLOATS, SIZES, &check_linear);
     for_large_cases(&[F32, F16, F64], LARGE_SIZES, &check_linear);
+    for_large_cases(&[Bf16], &[&[13, 1701, 80]], &check_linear);
 }
 
 /// A factor of f8e4m3 with a scale that fills its range, or else a plain one, and what it stands for.

@@ -288,6 +288,20 @@ const LARGE_SIZES: [[usize; 3]; 18] = [
     [13, 8210, 67],
 ];
 
+/// The CPU's tiles round such rows to bf16 themselves. The deepest product has two blocks.
+#[test]
+fn products_of_bf16_with_whole_vectors_of_columns_are_exact() {
+    let sizes = [[7, 9, 16], [20, 40, 112], [13, 1701, 80]];
+    for device in devices() {
+        for &sizes in &sizes[..if skips_large() { 1 } else { sizes.len() }] {
+            for (beta, layout) in [(0.0, Packed), (1.0, Padded)] {
+                Gemm { beta, ..Gemm::new(Bf16, sizes, [Packed, Packed, layout]) }
+                    .check_exactly(&device);
+            }
+        }
+    }
+}
+
 #[test]
 fn large_products_are_exact() {
     if skips_large() {

@@ -17,6 +17,8 @@ const PROBLEMS: &[Problem] = &[
     ([0, 2, 3, 3], Window::square(2, 1, 0)),
     ([1, 19, 4, 5], Window::square(3, 2, 1)),
     ([2, 19, 4, 6], Window::square(2, 2, 0)),
+    // Channels in whole vectors, which the CPU converts from bf16 in registers.
+    ([1, 32, 4, 5], Window::square(3, 2, 1)),
     ([2, 2, 6, 5], UNEVEN),
     // The window's taps pass on both sides of the only pixel.
     ([1, 2, 1, 1], Window { dilation: [2; 2], ..Window::square(2, 1, 1) }),
@@ -112,6 +114,10 @@ fn forward_and_backward() {
     for (turn, problem) in LARGE_PROBLEMS.iter().enumerate().filter(|_| !is_small) {
         for_large_images(turn, &problem.0, &|case| check_all(case, problem));
     }
+    if !is_small {
+        let problem = ([3, 96, 23, 24], UNEVEN);
+        for_large_bf16_images(&problem.0, &|case| check_all(case, &problem));
+    }
 }
 
 #[test]
@@ -124,7 +130,7 @@ fn any_geometry_matches_the_reference() {
 
 #[test]
 fn the_first_nan_or_else_the_first_of_a_tie_wins() {
-    PROBLEMS[2..4].iter().for_each(check_ties);
+    PROBLEMS[2..5].iter().for_each(check_ties);
 }
 
 fn check_ties(&(shape, window): &Problem) {

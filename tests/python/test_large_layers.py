@@ -39,6 +39,18 @@ def test_dense_layers_of_f32_are_near_those_of_f64(rng):
     expect_near(passes(model, x), passes(wide, x), 2e-6)
 
 
+@pytest.mark.parametrize("target", [0, 4321, 8999])
+def test_one_output_of_a_large_head_is_explained_by_its_own_weights(rng, target):
+    model = px.Model(device=px.Device("cpu", threads=2), seed=1)
+    model.dense(model.input([96]), 9000, name="head")
+    weight = model.read_parameter("head.weight").numpy()
+    x = rng.normal(size=(1, 96)).astype(np.float32)
+    # The first call leaves other sums in the memory that the second one reuses.
+    model.explain(x, method="gradient", output_seed=np.ones((1, 9000)))
+    gradient = model.explain(x, method="gradient", target=target).relevance
+    np.testing.assert_array_equal(gradient[0], weight[target])
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_residual_block_trains_without_separate_additions(device, rng, stride):
     def run(flags):

@@ -50,6 +50,12 @@ impl<T> Dense<T> {
 impl Matrix {
     /// The first matrix of a view.
     pub fn of(simd: Simd, view: &View) -> Self {
+        Self::of_inlined(simd, view)
+    }
+
+    /// The same, where returning a matrix through memory would take a noticeable share of the time.
+    #[inline(always)]
+    pub fn of_inlined(simd: Simd, view: &View) -> Self {
         let last = view.rank() - 1;
         let (rows, cols) = (view.shape()[last - 1], view.shape()[last]);
         let stride = |axis: usize| {

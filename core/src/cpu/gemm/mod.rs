@@ -111,7 +111,9 @@ impl<'a> Product<'a> {
     /// And whether it is swapped, as a batch says.
     #[inline(always)]
     fn first(simd: Simd, op: &'a Gemm) -> (Self, bool) {
-        let [mut a, mut b, c, companion] = views(op).map(|view| Matrix::of(simd, view));
+        let (mut a, mut b) = (Matrix::of_inlined(simd, &op.a), Matrix::of_inlined(simd, &op.b));
+        let c = Matrix::of_inlined(simd, &op.c);
+        let companion = op.companion().map_or(c, |view| Matrix::of(simd, view));
         if op.depth() == 0 {
             (a, b) = (a.block(0..a.rows, 0..0), b.block(0..0, 0..b.cols));
         }

@@ -8,7 +8,7 @@ use super::{Batch, Product};
 use crate::base::{Dtype, Result};
 use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Real, Simd, Span, Vector, Widen, dispatch};
+use crate::cpu::simd::{Real, Simd, Span, Vector, Widen, dispatch, prefetch};
 use crate::cpu::strip::Stage;
 use crate::cpu::{Cpu, for_rows};
 
@@ -18,6 +18,8 @@ const GROUP: usize = 4;
 /// The most rows of the long factor whose results are finished together.
 const CHUNK: usize = 96;
 const DEPTH_BLOCK: usize = 4096;
+/// Half types that are read a cache line at a time are asked for so many bytes ahead. That slowed f32.
+const AHEAD: usize = 1024;
 
 /// The factors with the depth along their rows, the shorter one first.
 #[inline]
@@ -203,6 +205,9 @@ unsafe fn dots_of<V: Vector, const FEW: usize, S: Widen<V::Lane>>(
         for (index, many) in many.into_iter().enumerate() {
             // SAFETY: a whole vector from `start` lies within the rows.
             unsafe {
+                if size_of::<S>() == 2 && V::LANES == 32 {
+                    prefetch(many.add(start).wrapping_byte_add(AHEAD));
+                }
                 let many = S::load::<V>(many.add(start));
                 for (sums, few) in sums.iter_mut().zip(few) {
                     sums[index] = many.mul_add(V::load(few.add(start)), sums[index]);

@@ -52,11 +52,18 @@ pub fn open_rocm(stem: &str, versions: &[u32], advice: &str) -> Result<&'static 
 }
 
 pub fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+    /// It is compiled once, and not for each type of function.
+    #[inline(never)]
+    fn address(library: &Library, name: &str) -> Result<*const ()> {
+        // SAFETY: any symbol is an address.
+        let found = unsafe { library.get::<*const ()>(name) };
+        found.map(|address| *address).map_err(|_| {
+            error!(Unavailable, "the installed library lacks {name}: install a newer one")
+        })
+    }
+    const { assert!(size_of::<F>() == size_of::<*const ()>()) };
     // SAFETY: the tables give each name the type that the vendor's header does.
-    let found = unsafe { library.get::<F>(name) };
-    found
-        .map(|function| *function)
-        .map_err(|_| error!(Unavailable, "the installed library lacks {name}: install a newer one"))
+    address(library, name).map(|address| unsafe { std::mem::transmute_copy(&address) })
 }
 
 /// Declares a struct of a library's functions, and `load`, which fills it.

@@ -43,7 +43,7 @@ def test_dense_layers_of_f32_are_near_those_of_f64(rng):
 def test_one_output_of_a_large_head_is_explained_by_its_own_weights(rng, target):
     model = px.Model(device=px.Device("cpu", threads=2), seed=1)
     model.dense(model.input([96]), 9000, name="head")
-    weight = model.read_parameter("head.weight").numpy()
+    weight = model.read_parameter("head.weight")
     x = rng.normal(size=(1, 96)).astype(np.float32)
     # The first call leaves other sums in the memory that the second one reuses.
     model.explain(x, method="gradient", output_seed=np.ones((1, 9000)))

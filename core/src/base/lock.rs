@@ -1,6 +1,6 @@
 use std::cell::RefCell;
 
-use parking_lot::ReentrantMutex;
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::waits::{self, Holder};
 use super::{Result, error};
@@ -46,10 +46,15 @@ impl<T> Lock<T> {
     fn lock<R>(&self, work: impl FnOnce(&RefCell<T>) -> Result<R>) -> Result<R> {
         let guard = match self.state.try_lock() {
             Some(guard) => guard,
-            None => waits::for_lock(self.owner, &self.holder, || self.state.lock())?,
+            None => self.wait()?,
         };
         let _claim = self.holder.claim();
         work(&guard)
+    }
+
+    #[cold]
+    fn wait(&self) -> Result<ReentrantMutexGuard<'_, RefCell<T>>> {
+        waits::for_lock(self.owner, &self.holder, || self.state.lock())
     }
 
     /// Takes two distinct locks, always in the same order, so that opposite calls cannot deadlock.

@@ -6,6 +6,7 @@ use super::block::Block;
 use super::element::Element;
 use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, keep_rounds_apart, sum_lanes};
 use super::strip::{Stage, Strip};
+use crate::base::Dtype;
 use crate::ops::WriteMode;
 use crate::ops::reduce::{Reduce, ReduceOp};
 
@@ -14,6 +15,8 @@ pub trait Reducer {
     type Total: Copy + Send + Sync;
 
     const NEUTRAL: Self::Total;
+    /// Whether the loops are compiled for each SIMD level. Rare reductions are compiled only once.
+    const IS_COMMON: bool = !matches!(Self::Term::DTYPE, Dtype::U64);
 
     fn lift(term: Self::Term, index: usize) -> Self::Total;
     /// `a` comes from the earlier terms.
@@ -29,7 +32,8 @@ pub trait Reducer {
         (first, len): (usize, usize),
         totals: &mut [Self::Total],
     ) {
-        simd.vectorize(
+        simd.vectorize_if(
+            Self::IS_COMMON,
             #[inline(always)]
             move || {
                 for (row, total) in totals.iter_mut().enumerate() {
@@ -47,7 +51,8 @@ pub trait Reducer {
         (first, len): (usize, usize),
         totals: &mut [Self::Total],
     ) {
-        simd.vectorize(
+        simd.vectorize_if(
+            Self::IS_COMMON,
             #[inline(always)]
             move || {
                 for row in 0..len {
@@ -235,6 +240,7 @@ impl<T: Element> Reducer for ExactMean<T> {
     type Total = i128;
 
     const NEUTRAL: i128 = 0;
+    const IS_COMMON: bool = false;
 
     #[inline(always)]
     fn lift(term: T, _: usize) -> i128 {

@@ -9,7 +9,7 @@ use super::staging::Sweep;
 use crate::base::Result;
 use crate::cpu::activation::activate;
 use crate::cpu::gemm::PackedPanels;
-use crate::cpu::simd::{Real, Span, Vector, dispatch, keep_rounds_apart};
+use crate::cpu::simd::{Isa, Real, SimdLevel, Span, Vector, dispatch, keep_rounds_apart};
 use crate::cpu::{Cpu, Split};
 use crate::ops::elementwise::UnaryOp;
 
@@ -21,7 +21,8 @@ const PIXELS: usize = 3;
 /// Whether it takes a depthwise correlation.
 pub fn suits<T: Real>(cpu: &Cpu, op: &Correlation) -> bool {
     let channels = op.out.shape[1];
-    op.finish.residual.is_none()
+    cpu.simd.level() != SimdLevel::Portable
+        && op.finish.residual.is_none()
         && op.sweeps.iter().all(|sweep| sweep.taps > 0)
         && channels >= PackedPanels::<T>::len(cpu.simd, 1, 1)
         && op.source.pitches::<T>().is_some()
@@ -156,6 +157,9 @@ impl<T: Real> Row<'_, T> {
 
 #[inline(always)]
 fn correlate<V: Vector>(row: &Row<V::Lane>) {
+    if V::Isa::TILE_VECTORS == 1 {
+        unreachable!("the portable level takes the general kernel");
+    }
     let (down, channels, mut col) = (row.taps(0, row.row), row.channels, 0);
     let (Sweep { first, stride, taps, dilation }, width) =
         (row.sweeps[1], row.out.len() / channels);

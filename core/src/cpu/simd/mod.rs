@@ -136,6 +136,12 @@ impl Simd {
             _ => work(),
         }
     }
+
+    /// The same if the condition, which is a constant, holds. Otherwise the loops are compiled only once.
+    #[inline(always)]
+    pub fn vectorize_if<R>(self, condition: bool, work: impl FnOnce() -> R) -> R {
+        if condition { self.vectorize(work) } else { work() }
+    }
 }
 
 /// Sixteen scalar lanes, so that the logic of AVX-512 also runs where that is absent.

@@ -452,6 +452,9 @@ def test_what_does_not_fit_is_refused(device, images, classifier):
     ]:
         with pytest.raises(error, match=words):
             model.explain(images, **options)
+    for rules in [{"fc": "gamma"}, {features: {"rule": "gamma"}}]:
+        with pytest.raises(TypeError, match="names of layers to options"):
+            model.explain(images, rules=rules)
     with pytest.raises(UnsupportedError, match="set feature_map"):
         classifier.explain([[1.0, 2.0]], method="grad_cam")
     with pytest.raises(DataError, match="not finite"):

@@ -55,7 +55,11 @@ class Explained:
 
 class Explaining(Builders):
     def explain(self, inputs: Operands, **options: Unpack[Options]) -> Explained:
-        """Says how much each element of the inputs, or of `nodes`, adds to a score."""
+        """Says how much each element of the inputs, or of `nodes`, adds to a score.
+
+        The keywords are `nodes`, `baselines`, `rules` and `conditions`, and those that
+        `pulsatrix.types.ExplainOptions` lists, such as `method` and `target`.
+        """
         call, given, settings = self._request(inputs, options)
         if (nodes := options.get("nodes")) is None:
             maps = self._allocate(given[0][0 : given[1]])
@@ -133,6 +137,12 @@ class Explaining(Builders):
         if (baselines := options.get("baselines")) is not None:
             settings.baselines = call.as_many("baselines", baselines, given[1])
         if rules := options.get("rules"):
+            for layer, rule in rules.items():
+                if not isinstance(layer, str | None) or not isinstance(rule, Mapping):
+                    raise TypeError(
+                        "rules must map the names of layers to options, as in "
+                        f'{{"hidden": {{"rule": "gamma"}}}}, but it maps {layer!r} to {rule!r}'
+                    )
             settings.layers, settings.rule_count = call.texts(list(rules))
             structs = [call.struct("px_lrp_options", rule) for rule in rules.values()]
             settings.rules = call.keep(ffi.new("px_lrp_options *[]", structs))

@@ -120,8 +120,6 @@ demo: examples
 	build/explain --model build/mlp.safetensors --data "$(or $(DATA),data/fashion-mnist)" \
 		--out build/explanations.png
 
-# It does not call `make test-emulated`: each `cargo build` after a `cargo test` builds the library
-# again, because the tests switch on more features of its dependencies.
 test: examples
 	tools/timed.sh "Rust tests" cargo test --release --test '*'
 	tools/timed.sh "unit tests" "$$(tools/test_binary.sh --lib)"

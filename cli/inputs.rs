@@ -9,6 +9,7 @@ use pulsatrix::{px_encode_options, px_encode_options_init};
 use crate::library::{Device, Model, Tensor, defaults, is_float};
 use crate::loading::Loaded;
 use crate::pictures::PictureArguments;
+use crate::terminal::counted;
 
 #[derive(Args)]
 pub struct InputArguments {
@@ -61,9 +62,9 @@ pub fn load_arrays(device: &Device, model: &Model, paths: &[PathBuf]) -> Result<
     let names = ports.iter().map(|port| &*port.name).collect::<Vec<_>>().join(", ");
     ensure!(
         paths.len() == ports.len(),
-        "the model has {} inputs ({names}), but {} arrays were given",
-        ports.len(),
-        paths.len()
+        "the model has {} ({names}), but got {}",
+        counted(ports.len(), "input"),
+        counted(paths.len(), "array")
     );
     let load = |(path, port): (&PathBuf, &crate::library::Port)| {
         let mut array = device.load_tensor(path)?;

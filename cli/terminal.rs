@@ -46,6 +46,12 @@ pub fn significant(value: f64, digits: usize) -> String {
     format!("{:?}", rounded + 0.0).trim_end_matches(".0").to_owned()
 }
 
+/// A number with its noun, whose plural ends in "s".
+pub fn counted(count: impl std::fmt::Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
 pub fn megabytes(bytes: u64) -> String {
     format!("{:.0} MB", bytes as f64 / 1e6)
 }

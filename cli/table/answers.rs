@@ -13,7 +13,7 @@ use super::{MISSING_KEY, Missing, Reading, SCALING_KEY, SCHEMA_KEY};
 use crate::Context;
 use crate::commands::run::{ranked, softmax};
 use crate::library::{Device, Model, Selection, Table, defaults};
-use crate::terminal::{note, one_line, significant};
+use crate::terminal::{counted, note, one_line, significant};
 
 const BATCH_SIZE: usize = 256;
 /// A spreadsheet rounds an integer with more digits.
@@ -82,7 +82,7 @@ impl Question {
         )?;
         for own in &table.columns {
             if own.filled > 0 {
-                note!("filled {} cells of {:?}", own.filled, own.name);
+                note!("filled {} of {:?}", counted(own.filled, "cell"), own.name);
             }
             if own.unknown > 0 {
                 note!(

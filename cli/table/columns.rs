@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::train::{Arguments, Task};
 use crate::library::{Device, Selection, Table};
-use crate::terminal::note;
+use crate::terminal::{counted, note};
 
 const MOST_NUMBERED_CLASSES: usize = 10;
 const MOST_LABELS: usize = 1000;
@@ -137,7 +137,9 @@ pub fn load(device: &Device, given: &Arguments) -> Result<Table> {
             !are_too_many(labels, rows),
             "{name:?} has {labels} different labels in {rows} rows, too many to learn; {advice}"
         );
-        notes.extend((own.filled > 0).then(|| format!("filled {} cells of {name:?}", own.filled)));
+        notes.extend(
+            (own.filled > 0).then(|| format!("filled {} of {name:?}", counted(own.filled, "cell"))),
+        );
     }
     notes.extend(
         (table.dropped_rows > 0)

@@ -302,6 +302,32 @@ fn products_of_bf16_with_whole_vectors_of_columns_are_exact() {
     }
 }
 
+/// Infinity times zero gives a negative NaN on x86, which here meets a positive one in `c`.
+#[test]
+fn the_sign_of_a_nan_is_the_same_at_any_thread_count() {
+    if skips_large() {
+        return;
+    }
+    for &simd in simd_levels() {
+        for (dtype, cols) in [(Bf16, 200), (Bf16, 208), (F32, 200)] {
+            let bits = [1, 2, 7].map(|threads| {
+                let device = Device::at(simd, threads);
+                let filled = |shape: [usize; 2], value: f64| {
+                    device.reals(dtype, &shape, Packed, &vec![value; shape[0] * shape[1]])
+                };
+                let (a, b) = (filled([64, 256], f64::INFINITY), filled([256, cols], 0.0));
+                let c = filled([64, cols], f64::NAN);
+                ok(px_blas_gemm(device.blas, 1.0, a.arg(), b.arg(), 1.0, c.arg()));
+                c.bits()
+            });
+            assert!(
+                bits.iter().all(|own| *own == bits[0]),
+                "{dtype:?}, {cols} columns, level {simd}"
+            );
+        }
+    }
+}
+
 #[test]
 fn large_products_are_exact() {
     if skips_large() {

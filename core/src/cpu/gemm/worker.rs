@@ -100,13 +100,16 @@ impl<T: Multiply> Worker<'_, T> {
         self.sum(a, b, &destination, &|rows, cols| product.apply_epilogue::<T>(rows, cols));
     }
 
-    /// The rows of `c`, if the tiles can write them. That gives the same bits as [`Product::finish_row`].
+    /// The rows of `c`, if the tiles can write them. Of two NaNs they may keep another one than
+    /// [`Product::finish_row`] does, so this depends on the whole product, and not on a task's share.
     fn rounded(&self, Product { op, c, alpha, .. }: &Product) -> Option<Rounded> {
+        let whole = Matrix::of(c.simd, &op.c);
+        let width = if whole.runs_down() { whole.rows } else { whole.cols };
         let suits = self.depth.factors == Factors::Bf16Pairs
             && matches!(op.epilogue, Epilogue::None)
             && *alpha == 1.0
             && [0.0, 1.0].contains(&op.beta)
-            && c.cols.is_multiple_of(self.tiling.lanes);
+            && (width | c.cols).is_multiple_of(self.tiling.lanes);
         let out = c.stored_as(Dtype::Bf16).filter(|_| suits)?;
         Some(Rounded { out, adds: op.beta == 1.0 })
     }

@@ -16,14 +16,14 @@ pub trait Pixels<T: Real>: Copy {
     /// The bytes of an element.
     const SIZE: usize;
 
-    /// The same number, in a form that tells the compiler if the rows end on a whole vector.
+    /// Returns `channels`, in a form that lets the compiler drop the code for a partial last vector.
     fn whole(channels: usize) -> usize;
-    /// Any row is allowed.
+    /// Returns an address for prefetching. The row may lie past the end.
     fn address(&self, row: usize, part: Part) -> *const u8;
     fn load<V: Vector<Lane = T>>(&self, row: usize, channels: usize, part: Part) -> V;
     fn store<V: Vector<Lane = T>>(&self, row: usize, channels: usize, part: Part, value: V);
 
-    /// Asks for the memory of a vector. Any row is allowed.
+    /// Prefetches one vector. The row may lie past the end.
     #[inline(always)]
     fn prefetch<V: Vector>(&self, row: usize, part: Part) {
         for line in 0..(V::LANES * Self::SIZE).div_ceil(64) {

@@ -83,7 +83,7 @@ pub fn moments<V: Vector>(
     );
 }
 
-/// Of `dy`, and of `dy` times `x` less the mean.
+/// Writes each column's sum of `dy`, and its sum of `dy * (x - mean)`.
 #[inline(always)]
 pub fn gradient_sums<V: Vector>(
     [x, dy]: [impl Pixels<V::Lane>; 2],
@@ -105,7 +105,7 @@ pub fn gradient_sums<V: Vector>(
     );
 }
 
-/// The operands are `x` and the output, and perhaps `dy` or a residual.
+/// Writes `(x - mean) * on_x + offset + addend * on_addend`. The addend is `dy` or a residual.
 #[inline(always)]
 pub fn apply<V: Vector>(
     coefficients: [Span<V::Lane>; 4],

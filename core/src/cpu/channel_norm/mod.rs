@@ -336,7 +336,7 @@ fn backward<T: Real>(cpu: &mut Cpu, op: &ChannelNormBackward) -> Result {
                 }
             }
         })?;
-        // The totals are of `dy`, and of `dy` times `x` less the mean.
+        // The totals are the sums of `dy` and of `dy * (x - mean)`.
         work.total_chunks(&mut cpu.team, false);
     }
 

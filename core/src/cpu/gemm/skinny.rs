@@ -18,7 +18,7 @@ const GROUP: usize = 4;
 /// The most rows of the long factor whose results are finished together.
 const CHUNK: usize = 96;
 const DEPTH_BLOCK: usize = 4096;
-/// Half types that are read a cache line at a time are asked for so many bytes ahead. That slowed f32.
+/// With AVX-512, rows of f16 and bf16 are prefetched this many bytes ahead. f32 is faster without that.
 const AHEAD: usize = 1024;
 
 /// The factors with the depth along their rows, the shorter one first.

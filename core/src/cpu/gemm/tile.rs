@@ -54,7 +54,7 @@ pub struct Band<'a, T> {
     /// Null, or readable in whole vectors.
     pub bias: *const T,
     pub c: Dense<T>,
-    /// If there is one, it takes the results, and `c` is only read. The factors are then pairs.
+    /// If set, the results go here as bf16, and `c` is only read. It needs factors that are pairs.
     pub rounded: Option<Rounded>,
     pub next_b: &'a Lookahead,
 }

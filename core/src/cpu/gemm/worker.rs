@@ -37,7 +37,7 @@ pub struct Destination<'a, T> {
     alpha: T,
     beta: T,
     bias: Option<Span<'a, T>>,
-    /// If there is one, it takes the results, and `out` only the sums of unfinished depth.
+    /// If set, the results go here as bf16, and `out` holds only the partial sums.
     rounded: Option<Rounded>,
 }
 

@@ -147,6 +147,7 @@ pub unsafe extern "C" fn px_conv2d_backward(
         // SAFETY: a struct, as documented.
         let window = unsafe { read_conv_window(window, &weight) }?;
         device.run(ConvBackward {
+            through_relu: false,
             math: MathMode::Exact,
             forms: None,
             x: held.operand("x", x)?,

@@ -94,8 +94,10 @@ impl Model {
         });
         let (values, packing) = (memory.gradient().tensor.view(), &memory.gradient().packing);
         let gradient = Gradient { values, packing, loss, terms: Some(terms), scaled };
-        memory.storage.weights.note_training(graph);
-        optimizer.step(memory.storage.weights.blocks(), gradient, graph.trained_ranges())?;
+        let weights = &memory.storage.weights;
+        weights.train(&self.device, graph, |half_copy| {
+            optimizer.step(weights.blocks(), half_copy, gradient, graph.trained_ranges())
+        })?;
         (memory.awaits_backward, memory.needed_smaller_scale) = (false, false);
         Ok(())
     }

@@ -312,12 +312,19 @@ impl State {
         let packing = &Packing::whole(parameters.count());
         let gradient =
             Gradient { values: *gradient, packing, loss: None, terms: None, scaled: None };
-        self.step(&[Block { start: 0, view: *parameters }], gradient, packing.ranges())
+        self.step(&[Block { start: 0, view: *parameters }], &[], gradient, packing.ranges())
     }
 
     /// Takes one gradient, and updates the parameters unless more are to be added up first. A loss
-    /// or gradient that is not finite changes nothing.
-    pub fn step(&mut self, parameters: &[Block], gradient: Gradient, parts: impl Parts) -> Result {
+    /// or gradient that is not finite changes nothing. `half_copy` is empty, or has all of the parameters
+    /// in a half type, and then gets every change too.
+    pub fn step(
+        &mut self,
+        parameters: &[Block],
+        half_copy: &[Block],
+        gradient: Gradient,
+        parts: impl Parts,
+    ) -> Result {
         ensure!(
             self.settings.method != Method::Lbfgs,
             Unsupported,
@@ -328,10 +335,10 @@ impl State {
             self.settle()?;
         }
         self.prepare_step(parameters, gradient.packing, parts)?;
-        self.apply(parameters, gradient)
+        self.apply(parameters, half_copy, gradient)
     }
 
-    fn apply(&mut self, parameters: &[Block], given: Gradient) -> Result {
+    fn apply(&mut self, parameters: &[Block], half_copy: &[Block], given: Gradient) -> Result {
         let (Gradient { values, packing, loss, terms, scaled }, rate) = (given, self.rate());
         let Some((_, Memory::FirstOrder(moments))) = &mut self.memory else {
             unreachable!("the step has been prepared")
@@ -383,6 +390,7 @@ impl State {
                     gradient: given(range.clone()),
                     weights: held(sum, range),
                     master: None,
+                    half_copy: None,
                     first: None,
                     second: None,
                 })?;
@@ -399,9 +407,16 @@ impl State {
         for (span, steps) in progress.step_counts.trained(progress.steps) {
             let lag = moments.missed.partition_point(|&count| count < progress.steps - steps);
             let parts = self.groups.split(span).flat_map(|(part, group)| {
-                parts_in(parameters, part).map(move |(range, weights)| (range, weights, group))
+                let copies = parts_in(half_copy, part.clone()).map(|(own, copy)| (own, Some(copy)));
+                let parts = copies.chain(half_copy.is_empty().then_some((part, None)));
+                parts.flat_map(move |(part, copy)| {
+                    parts_in(parameters, part.clone()).map(move |(range, weights)| {
+                        let within = range.start - part.start..range.end - part.start;
+                        (range, weights, copy.map(|copy| copy.slice(within)), group)
+                    })
+                })
             });
-            for (range, weights, group) in parts {
+            for (range, weights, half_copy, group) in parts {
                 let [master, first, second, sum] =
                     [moments.master.as_ref(), moments.first.as_ref(), moments.second.as_ref(), sum]
                         .map(|vector| vector.map(|vector| held(vector, range.clone())));
@@ -413,6 +428,7 @@ impl State {
                     gradient: sum.unwrap_or_else(|| given(range)),
                     weights,
                     master,
+                    half_copy,
                     first,
                     second,
                 })?;

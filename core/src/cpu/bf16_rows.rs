@@ -6,8 +6,8 @@ use half::bf16;
 use super::element::Stored;
 use super::matrix::Dense;
 use super::simd::{
-    Simd, Vector, dispatch, keep_rounds_apart, load_converted, prefetch, prefetch_for_writing,
-    store_as_bf16,
+    Simd, Vector, dispatch, keep_rounds_apart, load_converted, prefetch_for_now,
+    prefetch_for_writing, store_as_bf16,
 };
 
 /// The elements of bf16 in a cache line.
@@ -55,7 +55,7 @@ unsafe fn widen_rows<V: Vector<Lane = f32>>(from: Dense<bf16>, to: Dense<f32>, s
             each_vector::<V>(
                 cols,
                 #[inline(always)]
-                |col| prefetch(from.wrapping_add(col).wrapping_add(ahead)),
+                |col| prefetch_for_now(from.wrapping_add(col).wrapping_add(ahead)),
                 #[inline(always)]
                 |col| load_converted::<V, bf16>(from.add(col)).store(to.add(col)),
                 #[inline(always)]

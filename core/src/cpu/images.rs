@@ -8,6 +8,7 @@ use super::elementwise::combine;
 use super::matrix::{Dense, Matrix};
 use super::pixel_rows::PixelRows;
 use super::pixels::Bf16Pixels;
+use super::relu_mask;
 use super::simd::{Real, Simd, Span};
 use super::strip::Strip;
 use super::walk::Track;
@@ -160,6 +161,24 @@ impl Images {
     pub fn store<T: Real>(&self, patch: &Patch, block: &Block<T>) {
         for (row, run) in self.runs(patch) {
             run.copy_from::<T>(&block.from(row, 0).matrix(self.simd, run.rows, run.cols));
+        }
+    }
+
+    /// The bytes from each element to the same one of other images, if both lie alike. It may wrap around.
+    pub fn distance_to(&self, other: &Self) -> Option<usize> {
+        ((self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides))
+            .then(|| other.address.wrapping_sub(self.address))
+    }
+
+    /// [`relu_mask::apply`] to a patch.
+    pub fn pass_through_relu(&self, patch: &Patch, output: &Self) {
+        for (first, run) in self.runs(patch) {
+            let start = patch.pixels.start + first;
+            for (row, own) in
+                output.runs(&Patch { pixels: start..start + run.rows, ..patch.clone() })
+            {
+                relu_mask::apply(&run.block(row..row + own.rows, 0..run.cols), &own);
+            }
         }
     }
 

@@ -31,6 +31,7 @@ mod recurrent;
 mod reduce;
 mod reducer;
 mod relevance;
+mod relu_mask;
 mod resample;
 mod retention;
 mod rl;

@@ -6,7 +6,7 @@ use half::bf16;
 
 use super::block::Block;
 use super::matrix::{Dense, Matrix};
-use super::simd::{Part, Real, Span, Vector, load_converted, prefetch, store_as_bf16};
+use super::simd::{Part, Real, Span, Vector, load_converted, prefetch_for_now, store_as_bf16};
 use crate::base::Dtype;
 
 /// The lanes of the widest pair of vectors.
@@ -27,7 +27,7 @@ pub trait Pixels<T: Real>: Copy {
     #[inline(always)]
     fn prefetch<V: Vector>(&self, row: usize, part: Part) {
         for line in 0..(V::LANES * Self::SIZE).div_ceil(64) {
-            prefetch(self.address(row, part).wrapping_add(64 * line));
+            prefetch_for_now(self.address(row, part).wrapping_add(64 * line));
         }
     }
 }

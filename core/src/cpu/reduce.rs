@@ -8,7 +8,7 @@ use super::matrix::steps;
 use super::pairwise::{Folds, fold};
 use super::reducer::{ArgExtreme, ExactMean, Extreme, Product, RealSum, Reducer, Sum};
 use super::rows::Rows;
-use super::simd::{Real, Simd, Span, Vector, dispatch, sum_of};
+use super::simd::{Real, Simd, Span, Vector, dispatch, prefetch_for_now, sum_of};
 use super::strip::{STAGE, Stage, Strip};
 use super::walk::{Track, Walk};
 use crate::base::{Dtype, Result};
@@ -104,10 +104,13 @@ fn norm<T: Real>(cpu: &mut Cpu, x: &View) -> Result<f64> {
 
 #[inline(always)]
 fn scaled_squares<V: Vector>(x: Span<V::Lane>, scale: f64) -> f64 {
+    /// The elements by which the prefetches lead.
+    const AHEAD: usize = 1024;
     sum_of(
         x.len(),
         #[inline(always)]
         |part| {
+            prefetch_for_now(x.as_ptr().wrapping_add(part.start + AHEAD));
             let scaled = part.load::<V>(x) * V::of(scale);
             scaled * scaled
         },

@@ -4,7 +4,9 @@ use bytemuck::Pod;
 
 use super::Cpu;
 use super::element::with_real;
-use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, map_vectors};
+use super::simd::{
+    Real, Simd, Span, Vector, dispatch, each_part, map_vectors, prefetch_for_writing,
+};
 use super::strip::{Stage, Strip};
 use crate::base::Result;
 use crate::memory::View;
@@ -63,22 +65,22 @@ fn update<T: Real>(cpu: &mut Cpu, op: &Update) {
     let scale = op.gradient_scale.map_or(1.0, |scale| read(simd, &scale));
     let factor = coefficients.gradient_factor(read(simd, &op.gradient_norm), scale);
 
-    let [master, first, second] =
-        [&op.master, &op.first, &op.second].map(|view| view.as_ref().unwrap_or(&op.weights));
-    let views = [&op.weights, &op.gradient, master, first, second];
-    cpu.for_strips(views, 4, &|[weights, gradient, master, first, second]| {
+    let [master, half_copy, first, second] = [&op.master, &op.half_copy, &op.first, &op.second]
+        .map(|view| view.as_ref().unwrap_or(&op.weights));
+    let views = [&op.weights, &op.gradient, master, half_copy, first, second];
+    cpu.for_strips(views, 4, &|[weights, gradient, master, half_copy, first, second]| {
         let stages = [Stage::<T>::new(), Stage::new(), Stage::new(), Stage::new()];
         let master = op.master.is_some().then_some(&master);
         let results = read_weights(simd, &weights, master, &stages[0]);
         let gradient = gradient.read(stages[1].span());
         let first_values = op.first.is_some().then(|| first.read(stages[2].span()));
         let second_values = op.second.is_some().then(|| second.read(stages[3].span()));
-        dispatch!(
-            simd,
-            step::<T>(coefficients, factor, gradient, results, first_values, second_values)
-        );
+        let (moments, copy) =
+            ([first_values, second_values], op.half_copy.map(|_| half_copy.address()));
+        dispatch!(simd, step::<T>(coefficients, factor, gradient, results, moments, copy));
         weights.commit(results);
         master.inspect(|master| master.commit(results));
+        op.half_copy.inspect(|_| half_copy.store_from(results));
         first_values.iter().for_each(|values| first.commit(values));
         second_values.iter().for_each(|values| second.commit(values));
     });
@@ -90,14 +92,17 @@ fn step<V: Vector>(
     gradient_factor: f64,
     gradient: Span<V::Lane>,
     weights: Span<V::Lane>,
-    first: Option<Span<V::Lane>>,
-    second: Option<Span<V::Lane>>,
+    [first, second]: [Option<Span<V::Lane>>; 2],
+    half_copy: Option<usize>,
 ) {
     let least = V::of(if V::Lane::IS_F32 { f32::MIN_POSITIVE.into() } else { f64::MIN_POSITIVE });
     each_part::<V>(
         weights.len(),
         #[inline(always)]
         |part| {
+            if let Some(address) = half_copy {
+                prefetch_for_writing((address as *const u16).wrapping_add(part.start));
+            }
             let weight = if c.weight_keep == 0.0 { V::of(0.0) } else { part.load(weights) };
             let slope = weight
                 .mul_add(V::of(c.coupled_decay), part.load::<V>(gradient) * V::of(gradient_factor));

@@ -34,6 +34,7 @@ impl Streaming for Arguments {
 
 impl Kernels for Gpu {
     fn update(&mut self, op: Checked<Update>) -> Result {
+        assert!(op.half_copy.is_none());
         let dtype = op.weights.dtype();
         let placed = [
             whole(&op.weights),

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::elementwise::{Cast, UnaryOp};
+use super::elementwise::{Cast, Derivative, UnaryBackward, UnaryOp};
 use super::expect::*;
 use super::matmul::MathMode;
 use super::window::{Window, slid_shape};
@@ -110,8 +110,19 @@ pub struct ConvBackward {
     pub mode: WriteMode,
     pub math: MathMode,
     pub dx: Option<View>,
+    /// Whether `x` is the output of ReLU, through which `dx` goes on after it has been written or added to.
+    pub through_relu: bool,
     pub dweight: Option<View>,
     pub dbias: Option<View>,
+}
+
+impl ConvBackward {
+    /// The op that does [`Self::through_relu`] afterwards, for a kernel that does not.
+    pub fn relu_backward(&self) -> Option<UnaryBackward> {
+        let derivative = Derivative { op: UnaryOp::Relu, saved: self.x, from_output: true };
+        let dx = self.dx.filter(|_| self.through_relu)?;
+        Some(UnaryBackward { derivative, dy: dx, mode: WriteMode::Overwrite, dx })
+    }
 }
 
 impl Op for ConvBackward {
@@ -174,6 +185,7 @@ impl ConvTransposed {
         let shaped = weight.part(0, Layout { shape: *out.shape(), strides: Dims::zeros(4) });
         let (dx, dweight, dbias) = (Some(out), None, None);
         ops.push(ConvBackward {
+            through_relu: false,
             x: shaped,
             weight,
             forms,

@@ -60,6 +60,8 @@ pub struct Update {
     pub weights: View,
     /// See [`expect_master`].
     pub master: Option<View>,
+    /// A copy of the weights in a half type, which is written too. Only the CPU takes one.
+    pub half_copy: Option<View>,
     pub first: Option<View>,
     pub second: Option<View>,
 }
@@ -74,6 +76,7 @@ impl Op for Update {
         expect_f64("gradient_scale", self.gradient_scale.as_ref())?;
         expect_float("parameters", weights)?;
         expect_master(&self.master, weights)?;
+        expect_shape("the half copy", &self.half_copy, weights.shape())?;
         let dtype = self.gradient.dtype();
         ensure!(
             dtype.computed() == weights.dtype().computed(),
@@ -103,6 +106,7 @@ impl Op for Update {
             Operand::input("gradient", &self.gradient),
             Operand::output("parameters", &self.weights),
             Operand::output("the master copy", &self.master),
+            Operand::output("the half copy", &self.half_copy),
             Operand::output("the first moment", &self.first),
             Operand::output("the second moment", &self.second),
         ]

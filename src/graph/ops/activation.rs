@@ -147,7 +147,7 @@ impl Program {
         });
         let plain = plain.with_pitch(Pitch::Any).replacing(dx, dy);
         let has_rows = self[saved].layout == Layout::packed(self.shape(saved));
-        self.push(if has_rows { plain.with_form(Derived { op, saved, dy, dx }) } else { plain });
+        self.push(plain.with_form(Derived { op, saved, has_rows, dy, dx }));
         dx
     }
 }
@@ -159,11 +159,13 @@ pub struct Activated {
     pub y: ValueId,
 }
 
-/// For the rules of fusion: the backward pass of an activation whose saved value is in row-major order.
+/// For the rules of fusion: the backward pass of an activation.
 #[derive(Clone, Copy)]
 pub(super) struct Derived {
     pub op: UnaryOp,
     pub saved: ValueId,
+    /// Whether that value is in row-major order.
+    pub has_rows: bool,
     pub dy: ValueId,
     pub dx: ValueId,
 }

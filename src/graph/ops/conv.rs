@@ -2,7 +2,7 @@
 
 use super::layer_rules::Layer;
 use super::prelude::*;
-use super::{Activated, Folding, NormalizedChannels, Sum};
+use super::{Activated, Derived, Folding, NormalizedChannels, Sum};
 use crate::graph::program::Emitter;
 use crate::ops::conv::{self as kernels, ConvBackward, conv_shape};
 use crate::ops::elementwise::Cast;
@@ -166,35 +166,23 @@ pub(super) struct Convolved {
 }
 
 impl Convolved {
-    fn backward(&self, dy: ValueId, gradients: [Option<ValueId>; 3]) -> Instruction {
-        let conv @ Self { x, weight, .. } = *self;
-        instruction!(reads(dy, x, weight), writes(), may_write(gradients), |ops| {
-            conv.emit_backward(ops, [dy, x, weight], ops.mode, gradients)
-        })
-    }
-
-    fn emit_backward(
-        &self,
-        ops: &mut Emitter,
-        [dy, x, weight]: [View; 3],
-        mode: WriteMode,
-        [dx, dweight, dbias]: [Option<View>; 3],
-    ) -> Result {
+    /// The backward op, as yet without any result.
+    fn backward(&self, ops: &Emitter, [dy, x, weight]: [View; 3]) -> ConvBackward {
         let Self { steady, window, groups, .. } = *self;
-        let (forms, math) = (ops.packed_forms(steady), ops.math);
-        ops.push(ConvBackward {
+        ConvBackward {
             x,
             weight,
-            forms,
+            forms: ops.packed_forms(steady),
             window,
             groups,
             dy,
-            mode,
-            math,
-            dx,
-            dweight,
-            dbias,
-        })
+            mode: ops.mode,
+            math: ops.math,
+            dx: None,
+            through_relu: false,
+            dweight: None,
+            dbias: None,
+        }
     }
 }
 
@@ -205,11 +193,26 @@ impl Computation for Convolved {
     }
 
     fn gradient(&self, walk: &mut Walk, dy: ValueId) {
-        walk.derive([Some(self.weight), self.bias], |[dweight, dbias]| {
-            self.backward(dy, [None, dweight, dbias])
-        });
-        walk.derive(self.x, |dx| {
-            self.backward(dy, [Some(dx), None, None]).with_form(InputGradient { conv: *self, dy })
+        let conv @ Self { x, weight, .. } = *self;
+        match self.bias {
+            Some(bias) => walk.derive([weight, bias], |[dweight, dbias]| {
+                instruction!(reads(dy, x, weight), writes(), may_write(dweight, dbias), |ops| {
+                    ops.push(ConvBackward { dweight, dbias, ..conv.backward(ops, [dy, x, weight]) })
+                })
+            }),
+            // A single result can be written straight to the parameter's gradient.
+            None => walk.derive(weight, |dweight| {
+                let backward = instruction!(reads(dy, x, weight), writes(dweight), |ops| {
+                    ops.push(ConvBackward {
+                        dweight: Some(dweight),
+                        ..conv.backward(ops, [dy, x, weight])
+                    })
+                });
+                backward.accumulating()
+            }),
+        }
+        walk.derive(x, |dx| {
+            InputGradient { conv, dy, earlier: None, through_relu: false, dx }.instruction()
         });
     }
 
@@ -283,23 +286,44 @@ pub(super) fn fuse_epilogue(pair: &Pair) -> Option<Instruction> {
     Some(fused.instruction())
 }
 
-/// For the rules of fusion: the backward pass that gives the gradient of the input.
+/// The backward pass that gives the gradient of the input, and what its kernel does afterwards, in this order.
 #[derive(Clone, Copy)]
 struct InputGradient {
     conv: Convolved,
     dy: ValueId,
+    /// The gradient that the input's other readers have brought. It is added, usually in place.
+    earlier: Option<ValueId>,
+    through_relu: bool,
+    dx: ValueId,
 }
 
-/// The convolution adds to the gradient that the input's other readers have brought, usually in place.
+impl InputGradient {
+    fn instruction(self) -> Instruction {
+        let Self { conv: conv @ Convolved { x, weight, .. }, dy, earlier, through_relu, dx } = self;
+        let backward = instruction!(reads(dy, x, weight, earlier), writes(dx), |ops| {
+            let plain = conv.backward(ops, [dy, x, weight]);
+            let mode = if earlier.is_some() { WriteMode::Accumulate } else { plain.mode };
+            if let Some(src) = earlier.filter(|earlier| earlier.address() != dx.address()) {
+                ops.push(Cast { src, dst: dx })?;
+            }
+            ops.push(ConvBackward { mode, dx: Some(dx), through_relu, ..plain })
+        });
+        earlier
+            .into_iter()
+            .fold(backward.with_form(self), |own, earlier| own.replacing(dx, earlier))
+    }
+}
+
 pub(super) fn fuse_sum(pair: &Pair) -> Option<Instruction> {
-    let (InputGradient { conv, dy }, sum) = (pair.producer.form()?, pair.reader.form::<Sum>()?);
-    let Convolved { x, weight, .. } = conv;
-    let (earlier, total) = (sum.other_than(pair.value), sum.y);
-    let backward = instruction!(reads(dy, x, weight, earlier), writes(total), |ops| {
-        if earlier.address() != total.address() {
-            ops.push(Cast { src: earlier, dst: total })?;
-        }
-        conv.emit_backward(ops, [dy, x, weight], WriteMode::Accumulate, [Some(total), None, None])
-    });
-    pair.is_only_reader.then_some(backward.replacing(total, earlier))
+    let (own, sum) = (pair.producer.form::<InputGradient>()?, pair.reader.form::<Sum>()?);
+    let is_open = pair.is_only_reader && own.earlier.is_none() && !own.through_relu;
+    let earlier = Some(sum.other_than(pair.value));
+    is_open.then(|| InputGradient { earlier, dx: sum.y, ..own }.instruction())
+}
+
+pub(super) fn fuse_relu(pair: &Pair) -> Option<Instruction> {
+    let (own, relu) = (pair.producer.form::<InputGradient>()?, pair.reader.form::<Derived>()?);
+    let fits = relu.op == UnaryOp::Relu && relu.saved == own.conv.x && relu.dy == pair.value;
+    (fits && pair.is_only_reader)
+        .then(|| InputGradient { through_relu: true, dx: relu.dx, ..own }.instruction())
 }

@@ -125,6 +125,7 @@ impl Computation for Spread {
             instruction!(reads(dy, x, weight), writes(dweight), |ops| {
                 let (mode, math, dweight) = (ops.mode, ops.math, Some(dweight));
                 ops.push(ConvBackward {
+                    through_relu: false,
                     forms: None,
                     x: dy,
                     weight,

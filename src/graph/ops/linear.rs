@@ -229,7 +229,8 @@ pub(super) fn fuse_activation(pair: &Pair) -> Option<Instruction> {
 pub(super) fn fuse_derivative(pair: &Pair) -> Option<Instruction> {
     let (product, derived) =
         (pair.producer.form::<InputGradient>()?, pair.reader.form::<Derived>()?);
-    (pair.is_only_reader && derived.dy == pair.value).then(|| product.instruction(Some(derived)))
+    (pair.is_only_reader && derived.has_rows && derived.dy == pair.value)
+        .then(|| product.instruction(Some(derived)))
 }
 
 /// The product adds to the gradient that the input's other readers have brought, usually in place.

@@ -63,12 +63,13 @@ pub(super) use self::loss::append_losses;
 pub use self::loss_operands::IGNORE_INDEX;
 use super::program::{Instruction, Pair};
 
-pub(super) const FUSIONS: [fn(&Pair) -> Option<Instruction>; 8] = [
+pub(super) const FUSIONS: [fn(&Pair) -> Option<Instruction>; 9] = [
     linear::fuse_activation,
     linear::fuse_derivative,
     linear::fuse_sum,
     conv::fuse_epilogue,
     conv::fuse_sum,
+    conv::fuse_relu,
     channel_norm::fuse_epilogue,
     norm::fuse_residual,
     norm::fuse_bypass,

@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use super::Weights;
 use crate::base::{Context, Dtype, Layout, Result};
-use crate::device::Device;
-use crate::memory::{Tensor, parts_in};
+use crate::device::{Device, DeviceKind};
+use crate::graph::Graph;
+use crate::memory::{Block, Tensor, parts_in};
 use crate::ops::elementwise::Cast;
 
 /// In elements, which makes 16 bytes.
@@ -17,6 +18,8 @@ pub struct HalfCopy {
     tensor: Tensor,
     /// For each weight: where it starts here, and the version that was copied.
     copies: Vec<(usize, Cell<u64>)>,
+    /// The parts of the flat vector that have no padding here.
+    runs: Vec<Block>,
 }
 
 impl Weights {
@@ -30,9 +33,21 @@ impl Weights {
             end = start + if entry.values.dtype().is_float() { entry.range.len() } else { 0 };
             (start, Cell::new(0))
         });
-        let copies = copies.collect();
+        let copies: Vec<_> = copies.collect();
         let tensor = device.tensor(dtype, [end]).within("the parameters in half precision")?;
-        self.half = Some(HalfCopy { tensor, copies });
+        let floats =
+            self.entries.iter().zip(&copies).filter(|(own, _)| own.values.dtype().is_float());
+        let mut runs = Vec::<Block>::new();
+        for (entry, &(start, _)) in floats.filter(|(own, _)| !own.range.is_empty()) {
+            let view = tensor.slice(start..start + entry.range.len());
+            let adjoins = |run: &mut Block| {
+                (run.range().end, run.view.addresses().end) == (entry.range.start, view.address())
+            };
+            let before = runs.pop_if(adjoins).map_or(0, |run| run.view.count());
+            let view = tensor.slice(start - before..start + entry.range.len());
+            runs.push(Block { start: entry.range.start - before, view });
+        }
+        self.half = Some(HalfCopy { tensor, copies, runs });
         Ok(())
     }
 
@@ -45,6 +60,27 @@ impl Weights {
         let half = self.half.as_ref().expect("the precision has a copy of the weights");
         let layout = Layout::packed(*self.entries[index].values.shape());
         half.tensor.map(|all| all.part(half.copies[index].0, layout))
+    }
+
+    /// Runs an optimizer's step. On a CPU, the step is given the half copy to keep up to date, which spares
+    /// reading all weights again. A GPU would lose more on the many small copies of running statistics.
+    pub fn train(
+        &self,
+        device: &Device,
+        graph: &Graph,
+        step: impl FnOnce(&[Block]) -> Result,
+    ) -> Result {
+        let half = self.half.as_ref().filter(|_| device.kind() == DeviceKind::Cpu);
+        let result = step(half.map_or(&[], |half| &half.runs));
+        for (index, _) in graph.parameters.iter().enumerate().filter(|(_, own)| !own.frozen) {
+            let (version, copied) =
+                (&self.entries[index].version, half.map(|half| &half.copies[index].1));
+            // A skipped step writes nothing, so a copy that was stale before may still be.
+            let current = copied.filter(|copied| result.is_ok() && *copied == version);
+            self.note_change(index);
+            current.inspect(|copied| copied.set(version.get()));
+        }
+        result
     }
 
     /// Copies the weights that have changed, with one op for neighbours that have no padding between them.

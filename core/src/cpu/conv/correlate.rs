@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::packing::Shared;
+use super::pairs::{DirectCorrelation, TiledCorrelation};
 use super::staging::{Staging, Sweep, Unit};
 use super::{depthwise, in_place, winograd};
 use crate::base::{Dtype, Result};
 use crate::cpu::activation::activate;
 use crate::cpu::block::Block;
 use crate::cpu::gemm::amx::Form;
-use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target};
+use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target, as_f32};
 use crate::cpu::images::{Images, Patch};
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, map_vectors};
@@ -39,6 +40,9 @@ pub struct Finish {
     pub bias: Option<View>,
     pub residual: Option<Images>,
     pub activation: UnaryOp,
+    /// The output of ReLU, if the results are gradients that go on through it; see [`crate::cpu::relu_mask`].
+    /// There is then one group, and AMX is not used.
+    pub mask: Option<Images>,
 }
 
 pub struct Correlation<'a> {
@@ -56,14 +60,14 @@ pub struct Correlation<'a> {
 }
 
 impl Correlation<'_> {
-    /// The form of the direct sums' factors, and the source with a channel for each step of that form.
-    fn factors(&self, simd: Simd) -> (Factors, Images) {
-        let factors = Factors::for_dtype(simd, self.weight.dtype);
-        let has_pairs =
-            factors == Factors::Bf16Pairs && (self.source.shape[1] / self.groups).is_multiple_of(2);
-        match self.source.as_pairs().filter(|_| has_pairs) {
-            Some(pairs) => (factors, pairs),
-            None => (Factors::Plain, self.source),
+    /// The form of the direct sums' factors. If the source lies as pairs, it comes with a channel for each.
+    fn factors(&self, simd: Simd) -> (Factors, Option<Images>) {
+        let inputs = self.source.shape[1] / self.groups;
+        match Factors::for_dtype(simd, self.weight.dtype) {
+            Factors::Bf16Pairs if inputs > 1 => {
+                (Factors::Bf16Pairs, self.source.as_pairs().filter(|_| inputs.is_multiple_of(2)))
+            }
+            _ => (Factors::Plain, None),
         }
     }
 
@@ -76,7 +80,15 @@ impl Correlation<'_> {
         if batch == 0 {
             return Ok(());
         }
-        let (factors, source) = self.factors(simd);
+        if let Some(tiled) = TiledCorrelation::new(simd, self) {
+            return tiled.run(cpu);
+        }
+        if let Some(direct) = DirectCorrelation::new(simd, self) {
+            return direct.run(cpu);
+        }
+        let (factors, pairs) = self.factors(simd);
+        let source = pairs.unwrap_or(self.source);
+        let joins_channels = factors == Factors::Bf16Pairs && pairs.is_none();
         // Winograd's tiles save more time than AMX does in f32, but not in bf16.
         let form = self.form_on_amx(simd);
         let side =
@@ -95,7 +107,8 @@ impl Correlation<'_> {
         }
         let (groups, outputs) = if is_depthwise { (1, channels) } else { (self.groups, outputs) };
         let staged_channels = if is_depthwise { channels.min(depthwise::CHANNELS) } else { inputs };
-        let depth = inputs * self.sweeps[0].taps * self.sweeps[1].taps;
+        let steps = if joins_channels { inputs.div_ceil(2) } else { inputs };
+        let depth = steps * self.sweeps[0].taps * self.sweeps[1].taps;
         let products =
             ((batch * height * width + WEIGHT_PIXELS) * channels).saturating_mul(depth + 32);
         let threads = cpu.team.threads().min(products / (16 * TASK_COST)).max(1);
@@ -166,6 +179,9 @@ impl Correlation<'_> {
                 rows: &pixels[..staging.pixels_of(&unit)],
                 steps: &taps[..depth],
             };
+            if joins_channels && depth > 0 {
+                staging.join_channels(as_f32(staged));
+            }
             let affine = self.finish.affine(simd, &out_channels, [scales, biases]);
 
             if depth == 0 || is_depthwise {
@@ -182,7 +198,8 @@ impl Correlation<'_> {
             } else {
                 let direct = self.finishing(simd, &staging, &unit, &out_channels, affine);
                 let out = sums.matrix(simd, patches.rows.len(), pitch);
-                let in_sums = Finishing { affine, residual: None, rectifies: false, out };
+                let in_sums =
+                    Finishing { affine, residual: None, rectifies: false, mask: None, out };
                 let target =
                     Target { sums, adds: false, finishing: Some(direct.unwrap_or(in_sums)) };
                 let next = Some(task + 1)
@@ -213,7 +230,7 @@ impl Correlation<'_> {
         channels: &Range<usize>,
         affine: Option<[Span<'a, T>; 2]>,
     ) -> Option<Finishing<'a, T>> {
-        let Finish { residual, activation, .. } = self.finish;
+        let Finish { residual, activation, mask, .. } = self.finish;
         let is_simple = matches!(activation, UnaryOp::Identity | UnaryOp::Relu);
         let is_whole = channels.len() == PackedPanels::<T>::len(simd, 1, channels.len());
         // Any other activation is applied afterwards, to sums that must not have been rounded.
@@ -224,7 +241,8 @@ impl Correlation<'_> {
         let out = rows(self.out).filter(|own| [T::DTYPE, Dtype::Bf16].contains(&own.dtype()))?;
         let like_out = |own: Images| rows(own).filter(|own| own.dtype() == out.dtype());
         let residual = residual.map_or(Some(None), |own| like_out(own).map(Some))?;
-        Some(Finishing { affine, residual, rectifies: activation == UnaryOp::Relu, out })
+        let mask = mask.map_or(Some(None), |own| like_out(own).map(Some))?;
+        Some(Finishing { affine, residual, mask, rectifies: activation == UnaryOp::Relu, out })
     }
 
     /// Adds the residual to a patch's sums, applies the activation, and writes them out.
@@ -241,6 +259,7 @@ impl Correlation<'_> {
                 activate(simd, self.finish.activation, whole, whole);
             }
             self.out.store(&patch, &block);
+            self.finish.mask.inspect(|mask| self.out.pass_through_relu(&patch, mask));
         }
     }
 }

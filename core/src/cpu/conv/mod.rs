@@ -3,11 +3,13 @@
 
 mod amx;
 mod amx_patches;
+mod bf16_weight;
 mod columns;
 mod correlate;
 mod depthwise;
 mod in_place;
 mod packing;
+mod pairs;
 mod patches;
 mod pointwise;
 mod scatter;
@@ -16,22 +18,24 @@ mod weights;
 mod winograd;
 
 use self::correlate::{Correlation, Finish};
+pub use self::pairs::dense_weight_gradient;
 use self::staging::Sweep;
-use super::Cpu;
 use super::block::LANES;
 use super::element::with_real;
 use super::gemm::Factors;
 use super::gemm::amx::SIDE;
 use super::images::Images;
+use super::relu_mask;
 use super::simd::Real;
 use super::walk::Track;
+use super::{Cpu, SimdLevel};
 use crate::base::{Dtype, Layout, Result};
 use crate::memory::View;
-use crate::ops::Checked;
-use crate::ops::WriteMode;
 use crate::ops::conv::*;
 use crate::ops::elementwise::UnaryOp;
+use crate::ops::matmul::Epilogue;
 use crate::ops::window::{Slide, Window};
+use crate::ops::{Checked, WriteMode, elementwise};
 
 impl Kernels for Cpu {
     fn conv(&mut self, op: Checked<Conv>) -> Result {
@@ -45,11 +49,22 @@ impl Kernels for Cpu {
         with_real!(op.x.dtype(), T => {
             let dweight = op.dweight.map_or(Ok(None), |dweight| by_products::<T>(self, &op, dweight))?;
             weights::gradients::<T>(self, &op, dweight)?;
-            op.dx.iter().try_for_each(|dx| match pointwise::input_gradient(self.simd, &op, dx) {
-                Some(product) => self.multiply(&product),
-                None => input_gradient::<T>(self, &op, Images::new(self.simd, dx)),
-            })
-        })
+        });
+        let Some(dx) = &op.dx else { return Ok(()) };
+        let has_passed_relu = match pointwise::input_gradient(self.simd, &op, dx) {
+            Some(product) => {
+                self.multiply(&product).map(|()| !matches!(product.epilogue, Epilogue::None))
+            }
+            None => {
+                with_real!(dx.dtype(), T => input_gradient::<T>(self, &op, Images::new(self.simd, dx)))
+            }
+        }?;
+        match op.relu_backward().filter(|_| !has_passed_relu) {
+            Some(relu) => {
+                elementwise::Kernels::unary_backward(self, Checked::new(&relu, dx.device())?)
+            }
+            None => Ok(()),
+        }
     }
 
     fn im2col(&mut self, op: Checked<Im2Col>) -> Result {
@@ -69,6 +84,7 @@ fn forward<T: Real>(cpu: &mut Cpu, op: &Conv) -> Result {
         bias: op.bias,
         residual: op.residual.as_ref().map(images),
         activation: op.activation,
+        mask: None,
     };
     Correlation {
         source,
@@ -86,9 +102,9 @@ fn forward<T: Real>(cpu: &mut Cpu, op: &Conv) -> Result {
 
 /// Gives the weight's gradient back unless one of the paths for many channels has written it.
 fn by_products<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: View) -> Result<Option<View>> {
-    let is_written =
-        T::IS_F32 && !takes_amx(cpu, op) && winograd::weight_gradient(cpu, op, &dweight)?
-            || patches::weight_gradient::<T>(cpu, op, &dweight)?;
+    let is_written = pairs::weight_gradient(cpu, op, &dweight)?
+        || T::IS_F32 && !takes_amx(cpu, op) && winograd::weight_gradient(cpu, op, &dweight)?
+        || patches::weight_gradient::<T>(cpu, op, &dweight)?;
     Ok(Some(dweight).filter(|_| !is_written))
 }
 
@@ -105,13 +121,22 @@ fn sweep(mut x: Images, window: &Window) -> (Images, [Sweep; 2]) {
 }
 
 /// The pixels with the same remainders by the strides meet the same taps, so each such phase is a
-/// correlation of stride 1 over `dy`.
-fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result {
+/// correlation of stride 1 over `dy`. It says whether it has also passed the gradient through ReLU.
+fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Result<bool> {
     let has_quicker =
         T::IS_F32 && takes_large_tiles(op) || takes_amx(cpu, op) || takes_pairs(cpu, op);
     if scatter::suits(op) && !has_quicker {
-        return scatter::run::<T>(cpu, op, dx);
+        return scatter::run::<T>(cpu, op, dx).map(|()| false);
     }
+    let has_rows = |images: &Images| images.pixel_rows().has_contiguous_rows();
+    let mask = Some(Images::new(cpu.simd, &op.x)).filter(|x| {
+        let is_dense = op.groups == 1 && cpu.simd.chosen_level() != SimdLevel::Amx;
+        op.through_relu
+            && is_dense
+            && relu_mask::DTYPES.contains(&x.dtype())
+            && has_rows(x)
+            && has_rows(&dx)
+    });
     let phases = |axis: usize| {
         (0..op.window[axis].stride.min(dx.shape[2 + axis]))
             .map(move |phase| (phase, Phase::new(&op.window[axis], phase)))
@@ -126,9 +151,16 @@ fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Resu
             (shape[axis], strides[axis]) =
                 (phase.sweep.taps, strides[axis].wrapping_mul(phase.tap_step));
         }
-        let out = dx.stepped(2, row, op.window[0].stride).stepped(3, col, op.window[1].stride);
+        let of_phase = |images: Images| {
+            images.stepped(2, row, op.window[0].stride).stepped(3, col, op.window[1].stride)
+        };
+        let (out, mask) = (of_phase(dx), mask.map(of_phase));
         let residual = (op.mode == WriteMode::Accumulate).then_some(out);
-        let finish = Finish { scale: None, bias: None, residual, activation: UnaryOp::Identity };
+        if residual.is_some() && mask.is_none() && down.sweep.taps * across.sweep.taps == 0 {
+            continue;
+        }
+        let finish =
+            Finish { scale: None, bias: None, residual, activation: UnaryOp::Identity, mask };
         let (source, sweeps) = (Images::new(cpu.simd, &op.dy), [down.sweep, across.sweep]);
         let (groups, forms, math) = (op.groups, op.forms.as_deref(), op.math);
         Correlation {
@@ -144,7 +176,7 @@ fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Resu
         }
         .run::<T>(cpu)?;
     }
-    Ok(())
+    Ok(mask.is_some())
 }
 
 /// In bf16, and with enough channels to fill its tiles, AMX beats the kernels that save multiplications or packing.

@@ -1,13 +1,13 @@
 //! A convolution's weight as the right factor of its products.
 
 use std::cell::Cell;
-use std::ops::Range;
 
+use super::bf16_weight::Bf16Weight;
 use super::correlate::Correlation;
-use crate::base::{Dtype, Layout, Result};
-use crate::cpu::block::{Block, LANES};
+use crate::base::{Layout, Result};
+use crate::cpu::block::Block;
 use crate::cpu::gemm::{Factors, PackedPanels, as_f32};
-use crate::cpu::matrix::{Matrix, steps};
+use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Real, Simd, Span};
 use crate::cpu::walk::Track;
 use crate::cpu::{Cpu, Split};
@@ -120,7 +120,8 @@ impl Correlation<'_> {
         let (len, per_group) = (group_len.saturating_mul(self.groups), outputs.div_ceil(width));
         let taps = self.sweeps[0].taps * self.sweeps[1].taps;
         self.kept_form(cpu, factors as usize, len, &|cpu, span| {
-            let is_gathered = factors == Factors::Bf16Pairs && taps > 1;
+            let is_gathered = factors == Factors::Bf16Pairs
+                && (taps > 1 || self.source.shape[1] / self.groups % 2 == 1);
             let matrix = (!is_gathered).then(|| self.weight_matrix::<T>(cpu)).transpose()?;
             let split = Split::new(&cpu.team, self.groups * per_group, depth * width);
             let span = Shared::new(span);
@@ -134,45 +135,18 @@ impl Correlation<'_> {
                     let panel = all.holding(factors).columns(cols.clone());
                     match matrix.map(|matrix| self.weights_of_group(&matrix, group)) {
                         Some(weights) => panel.fill(&weights.block(0..weights.rows, cols)),
-                        None => self.gather_pairs(group, cols, &panel.rows()),
+                        None => {
+                            let out = Block::new(as_f32(panel.rows().span), panel.rows().pitch());
+                            // SAFETY: the factors are pairs only if the processor has the instructions.
+                            unsafe {
+                                Bf16Weight::new(self, group).fill_panel(cols, &out, [taps, 1])
+                            }
+                        }
                     }
                 }
             });
             Ok(())
         })
-    }
-
-    /// Fills a panel from a weight of bf16, with a row for each pair of source channels and each tap.
-    fn gather_pairs<T: Real>(&self, group: usize, cols: Range<usize>, panel: &Block<T>) {
-        let Track { address, dtype, layout: Layout { shape, strides } } = self.weight;
-        let [by_source, by_col] = if self.is_transposed { [0, 1] } else { [1, 0] };
-        let sizes = [shape[0] / self.groups, shape[1]];
-        let (pairs, taps) = (sizes[by_source] / 2, shape[2] * shape[3]);
-        assert!(dtype == Dtype::Bf16 && group < self.groups && cols.end <= sizes[by_col]);
-        let first = (address as *const u16).wrapping_add(group * sizes[0] * strides[0]);
-        let [to_partner, to_next] = [strides[by_source], strides[by_col]];
-        if cols.len() < panel.pitch() {
-            panel.clear(pairs * taps);
-        }
-        // So few columns at a time stay in the first-level cache, even if they share its sets.
-        for part in steps(cols.len(), if self.is_transposed { cols.len() } else { LANES }) {
-            let mut rows = panel.whole(pairs * taps).chunks(panel.pitch());
-            for pair in 0..pairs {
-                let corner = 2 * pair * to_partner + (cols.start + part.start) * to_next;
-                for down in 0..shape[2] {
-                    for (across, row) in rows.by_ref().take(shape[3]).enumerate() {
-                        let mut from =
-                            first.wrapping_add(corner + down * strides[2] + across * strides[3]);
-                        for slot in as_f32(&row[part.clone()]) {
-                            // SAFETY: these are elements of the weight, as asserted above.
-                            let [lower, upper] = unsafe { [*from, *from.add(to_partner)] };
-                            slot.set(f32::from_bits(u32::from(lower) | u32::from(upper) << 16));
-                            from = from.wrapping_add(to_next);
-                        }
-                    }
-                }
-            }
-        }
     }
 }
 

@@ -6,8 +6,8 @@ use crate::cpu::simd::Simd;
 use crate::memory::View;
 use crate::ops::WriteMode;
 use crate::ops::conv::{Conv, ConvBackward};
-use crate::ops::elementwise::UnaryOp;
-use crate::ops::matmul::{Gemm, MathMode};
+use crate::ops::elementwise::{Derivative, UnaryOp};
+use crate::ops::matmul::{Epilogue, Gemm, MathMode};
 use crate::ops::window::Window;
 
 /// With fewer inputs or outputs, the time goes into moving the images, and either way is as quick.
@@ -54,5 +54,9 @@ pub fn forward(simd: Simd, op: &Conv) -> Option<Gemm> {
 pub fn input_gradient(simd: Simd, op: &ConvBackward, dx: &View) -> Option<Gemm> {
     let suits = is_pointwise(&op.window) && op.groups == 1;
     let product = suits.then(|| product(simd, [&op.dy, &op.weight, dx], true, op.math))??;
-    Some(Gemm { beta: f64::from(op.mode == WriteMode::Accumulate), ..product })
+    let epilogue = match op.relu_backward().zip(rows(&op.x)) {
+        Some((relu, saved)) => Epilogue::Derive(Derivative { saved, ..relu.derivative }),
+        None => Epilogue::None,
+    };
+    Some(Gemm { epilogue, beta: f64::from(op.mode == WriteMode::Accumulate), ..product })
 }

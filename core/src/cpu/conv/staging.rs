@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::images::{Images, Patch};
-use crate::cpu::simd::{Real, Span};
+use crate::cpu::simd::{Real, Simd, Span, map_chunks};
 use crate::cpu::workspace::Workspace;
 
 /// A unit has about so many output pixels: enough to pay for packing the weights, and at most so
@@ -262,6 +262,33 @@ impl Staging {
         Ok([pixels, taps])
     }
 
+    /// Turns the staged channels, which were widened from bf16, into pairs at the start of each pixel.
+    pub fn join_channels(&self, block: Span<f32>) {
+        for pixel in block[..self.len()].chunks_exact(self.pitches[0]) {
+            let (pairs, rest) = pixel[..self.channels].as_chunks();
+            for (slot, [lower, upper]) in pixel.iter().zip(pairs) {
+                slot.set(pair_of(lower.get(), upper.get()));
+            }
+            rest.iter().for_each(|last| pixel[pairs.len()].set(pair_of(last.get(), 0.0)));
+        }
+    }
+
+    /// Whether each output in an even place has the next one beside it, in every unit.
+    pub fn has_even_rows(&self) -> bool {
+        (self.cols | self.outputs[1]).is_multiple_of(2)
+    }
+
+    /// Turns each staged element, which was widened from bf16, into a pair with the one that the same tap of
+    /// the next output reads.
+    pub fn join_outputs(&self, simd: Simd, block: Span<f32>) {
+        let (len, distance) = (self.len(), self.offset(0, self.staged[1].stride));
+        let (own, next) = (&block[..len - distance], &block[distance..len]);
+        simd.vectorize(
+            #[inline(always)]
+            move || map_chunks(own, next, own, pair_of),
+        );
+    }
+
     /// Returns the memory that the offsets are of: `block`, unless the source serves in place.
     pub fn stage<'a, T: Real>(
         &self,
@@ -302,4 +329,10 @@ impl Staging {
         }
         block
     }
+}
+
+/// Both numbers must be exact in bf16.
+#[inline(always)]
+fn pair_of(lower: f32, upper: f32) -> f32 {
+    f32::from_bits(lower.to_bits() >> 16 | upper.to_bits() & 0xFFFF_0000)
 }

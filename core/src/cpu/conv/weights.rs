@@ -7,7 +7,7 @@ use crate::base::Result;
 use crate::cpu::block::Block;
 use crate::cpu::columns::{COLUMNS, sum_down};
 use crate::cpu::elementwise::{combine, store_gradient};
-use crate::cpu::gemm::{Gathered, Right, Target};
+use crate::cpu::gemm::{Factors, Gathered, PackedPanels, Right, Target, as_f32};
 use crate::cpu::images::Images;
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Real, Simd, Span, Vector, dispatch, each_part, sum_rows};
@@ -57,9 +57,17 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: Option<View
     if let Some(staging) = &staging {
         let (tasks, [packed, converted]) =
             (parts * blocks * row_blocks, Gathered::<T>::buffer_lens(simd));
-        let lens = [staging.len(), staging.pixels() * cols, packed, converted];
+        // With pairs of bf16, a step takes two neighbouring outputs.
+        let takes_pairs = Factors::for_dtype(simd, dy.dtype()) == Factors::Bf16Pairs
+            && rows > 0
+            && !is_depthwise
+            && staging.has_even_rows();
+        let paired = if takes_pairs { staging.pixels() / 2 * pitch } else { 0 };
+        let lens = [staging.len(), staging.pixels() * cols, packed.max(paired), converted];
         let slots = cpu.workspace.slots::<T>(cpu.team.slots_for(tasks), carved_len(&lens))?;
         let [pixels, offsets] = staging.tables(&mut cpu.tables, false)?;
+        let even_pixels = cpu.outer_workspace.table::<usize>(pixels.len() / 2)?;
+        even_pixels.iter_mut().zip(pixels.iter().step_by(2)).for_each(|(slot, &own)| *slot = own);
         cpu.team.run(tasks, &|task, slot| {
             let [staged, gradients, packed, unpacked] = carve(slots.get(slot), lens);
             let (part, block, first) = (
@@ -80,7 +88,13 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: Option<View
             {
                 let (count, buffer) = (staging.pixels_of(&unit), gradients);
                 let mut gradients = Block::new(buffer, channels.len());
-                for (row, patch) in staging.patches(&unit, channels.clone()) {
+                let first_patch =
+                    staging.patches(&unit, channels.clone()).next().filter(|_| takes_pairs);
+                let in_bf16 =
+                    first_patch.and_then(|(_, own)| dy.evenly_spaced(&own, unit.samples.len()));
+                let is_widened = in_bf16.is_none() || biases.is_some();
+                for (row, patch) in staging.patches(&unit, channels.clone()).filter(|_| is_widened)
+                {
                     match unit.samples.len() {
                         1 => gradients = dy.read(&patch, buffer),
                         _ => dy.load(&patch, &gradients.from(row, 0)),
@@ -102,10 +116,22 @@ pub fn gradients<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: Option<View
                 } else if rows > 0 {
                     let first = block / col_blocks * inputs;
                     staging.stage(&unit, first + own.start..first + own.end, staged);
-                    let right = Right::Plain(
-                        gradients.matrix(simd, count, channels.len()),
-                        [packed, unpacked],
-                    );
+                    let (patches, right) = match in_bf16 {
+                        Some(matrix) => {
+                            staging.join_outputs(simd, as_f32(staged));
+                            let panels = PackedPanels::new(simd, packed, count / 2, channels.len())
+                                .holding(Factors::Bf16Pairs);
+                            panels.fill(&matrix);
+                            (
+                                Gathered { steps: &even_pixels[..count / 2], ..patches },
+                                Right::Packed(panels),
+                            )
+                        }
+                        None => {
+                            let matrix = gradients.matrix(simd, count, channels.len());
+                            (patches, Right::Plain(matrix, [packed, unpacked]))
+                        }
+                    };
                     patches.multiply(&right, &Target::plain(sums, true), None);
                 }
             }

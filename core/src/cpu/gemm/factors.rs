@@ -157,6 +157,7 @@ fn interleave(block: &Matrix, width: usize, staging: Span<f32>, panels: Span<f32
                 // Constant widths turn the loops into a few vector instructions.
                 match width {
                     6 => join_rows(source, sizes, out, 6),
+                    32 => join_rows(source, sizes, out, 32),
                     64 => join_rows(source, sizes, out, 64),
                     _ => join_rows(source, sizes, out, width),
                 }

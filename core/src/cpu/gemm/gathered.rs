@@ -14,6 +14,7 @@ use super::tile::{TILE_ROWS, UNROLL, request_steps, tile_vectors};
 use crate::base::Dtype;
 use crate::cpu::block::Block;
 use crate::cpu::matrix::{Dense, Matrix, steps};
+use crate::cpu::relu_mask;
 use crate::cpu::simd::{
     Real, Simd, Span, Vector, bf16, dispatch, load_converted, prefetch, store_as_bf16,
 };
@@ -39,6 +40,8 @@ pub struct Finishing<'a, T> {
     pub affine: Option<[Span<'a, T>; 2]>,
     pub residual: Option<Matrix>,
     pub rectifies: bool,
+    /// Each band of `out` then goes through [`relu_mask::apply`] with this.
+    pub mask: Option<Matrix>,
     pub out: Matrix,
 }
 
@@ -118,7 +121,11 @@ impl<T: Real> Gathered<'_, T> {
             let store = if rows.end == depth { finished } else { unfinished };
             for panels in b.panels_of(rows.clone(), cols.clone()) {
                 let first = cols.start + panels.cols.start;
+                let finishing = target.finishing.filter(|_| rows.end == depth);
+                let masked = finishing.and_then(|own| Some([own.out, own.mask?]));
+                let own = first..first + panels.cols.len();
                 let block = RightBlock {
+                    masked: masked.map(|both| both.map(|all| all.block(0..last + 1, own.clone()))),
                     a: self.span.as_ptr().cast(),
                     rows: self.rows,
                     steps: &self.steps[rows.clone()],
@@ -198,6 +205,8 @@ struct RightBlock<'a, T> {
     /// The sums of the depth before this block.
     earlier: Option<Dense<T>>,
     store: Store<T>,
+    /// These columns of the result and of its mask.
+    masked: Option<[Matrix; 2]>,
     next_b: &'a Lookahead,
 }
 
@@ -227,6 +236,7 @@ unsafe fn multiply_block<V: Vector, S: Step>(block: &RightBlock<V::Lane>) {
         // A short band would wait on its own sums, so the last ones share the rows that are missing.
         let rows = first..first + (count - first).div_ceil(bands);
         (first, bands) = (rows.end, bands - 1);
+        let band = rows.clone();
         macro_rules! whole_panels {
             ($vectors:literal) => {
                 match rows.len() {
@@ -247,7 +257,15 @@ unsafe fn multiply_block<V: Vector, S: Step>(block: &RightBlock<V::Lane>) {
                 _ => multiply_band::<V, S, TILE_ROWS, 1>(block, rows),
             }
         }
+        if let Some(both) = &block.masked {
+            apply_mask(both, band);
+        }
     }
+}
+
+#[inline(never)]
+fn apply_mask([out, mask]: &[Matrix; 2], rows: Range<usize>) {
+    relu_mask::apply(&out.block(rows.clone(), 0..out.cols), &mask.block(rows, 0..out.cols));
 }
 
 /// Asks for the rows after a band, if each is a run of memory and they are evenly spaced.

@@ -28,6 +28,7 @@ pub use self::multiplier::{Multiplier, Panels};
 pub use self::panels::{PackedPanels, Right};
 pub use self::tile::{MAX_BAND_ROWS, Multiply};
 use super::Cpu;
+use super::conv::dense_weight_gradient;
 use super::element::{with_element, with_real};
 use super::matrix::Matrix;
 use super::simd::Simd;
@@ -57,6 +58,9 @@ impl Cpu {
                 tiny::multiply(&product);
                 return Ok(());
             }
+        }
+        if self.simd.has_bf16() && dense_weight_gradient(self, op)? {
+            return Ok(());
         }
         self.multiply_batch(op)
     }

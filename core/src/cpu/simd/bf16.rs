@@ -11,6 +11,77 @@ pub use self::twin::*;
 /// The vector that [`enter`] runs on.
 pub type Pairs = <f32 as Real>::Vector<Level>;
 
+/// Compiles a call of an inlined function for these instructions. It is as unsafe as [`enter`].
+macro_rules! with_pairs {
+    ($call:expr) => {
+        $crate::cpu::simd::bf16::enter(
+            #[inline(always)]
+            || $call,
+        )
+    };
+}
+pub(crate) use with_pairs;
+
+/// The lower and the upper number of each pair, as f32.
+#[inline(always)]
+pub fn halves(pairs: Pairs) -> [Pairs; 2] {
+    [pairs.shift_words_left(16), pairs.and(Pairs::splat(f32::from_bits(0xFFFF_0000)))]
+}
+
+/// Rounds the lanes to bf16, and makes pairs of them. It is the opposite of [`halves`].
+///
+/// # Safety
+/// It runs within [`enter`].
+#[inline(always)]
+pub unsafe fn join(lower: Pairs, upper: Pairs) -> Pairs {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe {
+        let both = round(lower, upper);
+        select_words(both, both, &ZIPPED[2])
+    }
+}
+
+/// Makes pairs of two rows of 32 bf16, for the first or the second `half` of their columns.
+///
+/// # Safety
+/// It runs within [`enter`].
+#[inline(always)]
+pub unsafe fn interleave(lower: Pairs, upper: Pairs, half: usize) -> Pairs {
+    // SAFETY: the caller vouches for the instructions.
+    unsafe { select_words(lower, upper, &ZIPPED[half % 2]) }
+}
+
+/// Transposes a square in registers, by four perfect shuffles of its lanes.
+///
+/// # Safety
+/// It runs within [`enter`].
+#[inline(always)]
+pub unsafe fn transpose(mut rows: [Pairs; 16]) -> [Pairs; 16] {
+    for _ in 0..4 {
+        let before = rows;
+        for (index, row) in rows.iter_mut().enumerate() {
+            let (first, second) = (before[index / 2], before[index / 2 + 8]);
+            // SAFETY: the caller vouches for the instructions.
+            *row = unsafe { select_words(first, second, &ZIPPED[3 + index % 2]) };
+        }
+    }
+    rows
+}
+
+/// Each takes turns between two runs of sixteen among the 64 words of two vectors. The last two take two
+/// words at a turn.
+const ZIPPED: [[u16; 32]; 5] =
+    [zip([0, 32], 1), zip([16, 48], 1), zip([0, 16], 1), zip([0, 32], 2), zip([16, 48], 2)];
+
+const fn zip(starts: [u16; 2], turn: usize) -> [u16; 32] {
+    let (mut words, mut index) = ([0; 32], 0);
+    while index < words.len() {
+        words[index] = starts[index / turn % 2] + (index / (2 * turn) * turn + index % turn) as u16;
+        index += 1;
+    }
+    words
+}
+
 /// Rounds f32 to bf16 and writes them as pairs. The last vector is filled up with zeros.
 ///
 /// # Safety
@@ -72,6 +143,13 @@ mod native {
         // SAFETY: as above. The instruction puts its second operand first.
         unsafe { cast(&_mm512_cvtne2ps_pbh(cast(&back), cast(&front))) }
     }
+
+    /// Picks among the 64 words of both vectors.
+    #[inline(always)]
+    pub(super) unsafe fn select_words(first: Pairs, second: Pairs, indices: &[u16; 32]) -> Pairs {
+        // SAFETY: as above.
+        unsafe { cast(&_mm512_permutex2var_epi16(cast(&first), cast(indices), cast(&second))) }
+    }
 }
 
 /// The same results from scalar code, so that the kernels can be tested on any processor.
@@ -120,6 +198,14 @@ mod twin {
         unsafe {
             let values: [f32; 32] = cast(&[front, back]);
             cast(&values.map(|value| bf16::from_f32(flushed(value))))
+        }
+    }
+
+    pub(super) unsafe fn select_words(first: Pairs, second: Pairs, indices: &[u16; 32]) -> Pairs {
+        // SAFETY: as above.
+        unsafe {
+            let words: [u16; 64] = cast(&[first, second]);
+            cast(&indices.map(|index| words[usize::from(index)]))
         }
     }
 }

@@ -202,6 +202,18 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// The same for a line that is needed so soon that it may go to the first-level cache.
+#[inline(always)]
+pub fn prefetch_for_now<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
 /// Asks for a cache line that is about to be written, which also takes it away from the other cores.
 #[inline(always)]
 pub fn prefetch_for_writing<T>(address: *const T) {

@@ -11,8 +11,8 @@ pub mod weight;
 use super::Gpu;
 use super::driver::cudnn::Computes;
 use crate::base::Result;
-use crate::ops::Checked;
 use crate::ops::conv::*;
+use crate::ops::{Checked, elementwise};
 
 impl Kernels for Gpu {
     fn conv(&mut self, op: Checked<Conv>) -> Result {
@@ -31,6 +31,9 @@ impl Kernels for Gpu {
             && !self.differentiate_by_cudnn(&op, Computes::Input, &dx)?
         {
             self.correlate_backward(&op, &dx)?;
+        }
+        if let Some(relu) = op.relu_backward() {
+            elementwise::Kernels::unary_backward(self, Checked::new(&relu, op.x.device())?)?;
         }
         if let Some(dweight) = op.dweight
             && !self.offer_to_vendor(pointwise::weight_gradient(&op, &dweight))?

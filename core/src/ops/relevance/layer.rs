@@ -83,6 +83,7 @@ impl LinearMap {
                 ops.push(Gemm { math, ..Gemm::product(rows(dy), weight, mode, rows(dx)) })
             }
             Self::Conv { window, groups } => ops.push(ConvBackward {
+                through_relu: false,
                 forms: None,
                 math,
                 x,

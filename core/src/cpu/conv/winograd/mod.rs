@@ -10,8 +10,9 @@ mod transforms;
 use std::ops::{Range, RangeInclusive};
 
 pub use gradient::weight_gradient;
+pub(super) use transforms::{Lines, Small, both_ways, inlined};
 
-use self::transforms::{Large, Lines, Small, Square, both_ways, inlined, transform_channels};
+use self::transforms::{Large, Square, transform_channels};
 use super::correlate::{Correlation, FINISHED};
 use super::packing::Shared;
 use super::staging::{Staging, Sweep, Unit};
@@ -364,6 +365,7 @@ impl Work<'_> {
                     affine,
                     residual: None,
                     rectifies: false,
+                    mask: None,
                     out: line(row).matrix(simd, side, Block::<f32>::pitch_for(cols.len())),
                 });
                 Gathered { span, rows: &rows[..side], steps: &IN_ORDER[..weights.rows] }.multiply(

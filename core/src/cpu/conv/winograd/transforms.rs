@@ -201,4 +201,4 @@ macro_rules! inlined {
         )
     };
 }
-pub(super) use inlined;
+pub(in crate::cpu::conv) use inlined;

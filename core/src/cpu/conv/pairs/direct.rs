@@ -1,0 +1,240 @@
+//! The forward pass and the input's gradient as direct sums, on the pixels where they lie.
+//!
+//! A task's block of the weight stays in the second-level cache while bands of pixels pass by. A tile runs
+//! through the whole depth, and meanwhile asks for the next band and for the next task's block.
+
+use std::ops::Range;
+
+use super::output::Output;
+use super::tile::{LEAST_ROWS, ROWS, STEPS, Tile, bands};
+use super::windows::{LINE, MAX_CHANNELS, Window, Windows};
+use super::{PANEL, panel_len};
+use crate::base::{Dtype, Result};
+use crate::cpu::block::Block;
+use crate::cpu::conv::bf16_weight::Bf16Weight;
+use crate::cpu::conv::correlate::Correlation;
+use crate::cpu::conv::packing::Shared;
+use crate::cpu::gemm::Factors;
+use crate::cpu::simd::bf16::{Pairs, with_pairs};
+use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
+use crate::cpu::strip::Stage;
+use crate::cpu::{Cpu, Split, TASK_COST};
+
+const LANES: usize = Pairs::LANES;
+/// The most pixels of a task.
+const PIXELS: usize = 512;
+/// The most elements of a task's block of the weight, unless a single panel has more.
+const BLOCK: usize = 64 << 10;
+/// The most channels of such a block.
+const BLOCK_CHANNELS: usize = 512;
+/// Names the packed weight among the forms that are kept.
+const FORM: usize = 17;
+
+/// A correlation that takes this path.
+pub struct DirectCorrelation<'a> {
+    op: &'a Correlation<'a>,
+    simd: Simd,
+    source: Windows,
+    out: Windows,
+    output: Output,
+}
+
+impl<'a> DirectCorrelation<'a> {
+    pub fn new(simd: Simd, op: &'a Correlation<'a>) -> Option<Self> {
+        let suits = simd.has_bf16()
+            && op.weight.dtype == Dtype::Bf16
+            && op.groups == 1
+            && op.source.shape[1] <= MAX_CHANNELS;
+        let sizes = [op.out.shape[2], op.out.shape[3]];
+        let source = suits.then(|| Windows::new(&op.source, op.sweeps, sizes))??;
+        let (output, out) = Output::new(simd, op, 1)?;
+        Some(Self { op, simd, source, out, output })
+    }
+
+    /// The steps along the depth: for one tap after another, the pairs of input channels.
+    fn steps(&self) -> usize {
+        self.source.taps() * self.op.source.shape[1] / 2
+    }
+
+    pub fn run(&self, cpu: &mut Cpu) -> Result {
+        let ([batch, outputs, height, width], steps) = (self.op.out.shape, self.steps());
+        let (pixels, panels, pitch) = (batch * height * width, outputs / PANEL, panel_len(steps));
+        let weights = Shared::new(match steps {
+            0 => &[],
+            _ => self.op.kept_form(cpu, FORM, panels * pitch, &|cpu, span| self.pack(cpu, span))?,
+        });
+
+        // Threads share out the larger factor. Otherwise each keeps to its pixels, which the layer before
+        // has left in its cache.
+        let products = ((pixels + ROWS) * outputs).saturating_mul(steps + 32);
+        let threads = cpu.team.threads().min(products / (16 * TASK_COST)).max(1);
+        let blocks = panels.div_ceil((BLOCK / pitch).clamp(1, BLOCK_CHANNELS / PANEL));
+        let shares_weights = outputs > pixels && blocks > 1;
+        let (all_bands, units) = (pixels.div_ceil(ROWS), pixels.div_ceil(PIXELS));
+        let (units, blocks) = match shares_weights {
+            true => (units, blocks.next_multiple_of(threads).min(panels)),
+            false => (
+                units.next_multiple_of(if threads > 1 { 2 * threads } else { 1 }).min(all_bands),
+                blocks,
+            ),
+        };
+        let part_of = |task: usize| {
+            let (unit, block) = match shares_weights {
+                true => (task % units, task / units),
+                false => (task / blocks, task % blocks),
+            };
+            let start = |unit: usize| pixels.min(unit * all_bands / units * ROWS);
+            (start(unit)..start(unit + 1), block * panels / blocks..(block + 1) * panels / blocks)
+        };
+        let run = |task: usize, _| {
+            let ((own, panels), (_, next)) =
+                (part_of(task), part_of((task + 1) % (units * blocks)));
+            let mut windows = [[Window::default(); PIXELS + ROWS]; 2];
+            let listed = (own.len() + ROWS).min(pixels - own.start);
+            self.source.list(own.start, &mut windows[0][..listed]);
+            self.out.list(own.start, &mut windows[1][..listed]);
+            let channels = panels.start * PANEL..panels.end * PANEL;
+            let stages = [Stage::new(), Stage::new()];
+            let buffers = stages.each_ref().map(|stage| &stage.span()[..channels.len()]);
+            let first = weights.get().as_ptr().cast::<f32>();
+            let task = Task {
+                all: self,
+                windows: &windows,
+                weights: first,
+                next_block: (next != panels).then(|| first.wrapping_add(next.start * pitch)),
+                panels,
+                affine: self.op.finish.affine(self.simd, &channels, buffers),
+            };
+            // SAFETY: the processor has the instructions, and these are pixels and panels of the output.
+            unsafe { with_pairs!(task.run(own.len())) };
+        };
+        match threads {
+            1 => (0..units * blocks).for_each(|task| run(task, 0)),
+            _ => cpu.team.run(units * blocks, &run),
+        }
+        Ok(())
+    }
+
+    /// Writes a panel for each [`PANEL`] outputs.
+    fn pack(&self, cpu: &mut Cpu, all: Span<f32>) -> Result {
+        let is_matrix = self.source.taps() == 1 && self.op.weight.layout.is_packed();
+        let matrix = is_matrix.then(|| self.op.weight_matrix::<f32>(cpu)).transpose()?;
+        let (weight, pitch, all) =
+            (Bf16Weight::new(self.op, 0), panel_len(self.steps()), Shared::new(all));
+        let split = Split::new(&cpu.team, self.op.out.shape[1] / PANEL, pitch);
+        cpu.team.run(split.tasks, &|task, _| {
+            for panel in split.range(task) {
+                let (outputs, out) =
+                    (panel * PANEL..(panel + 1) * PANEL, &all.get()[panel * pitch..][..pitch]);
+                let Some(matrix) = matrix else {
+                    let rows = [1, self.op.source.shape[1] / 2];
+                    // SAFETY: the processor has the instructions.
+                    unsafe { weight.fill_panel(outputs, &Block::new(out, PANEL), rows) };
+                    continue;
+                };
+                let together = if matrix.runs_down() && matrix.transposed().as_pairs().is_none() {
+                    PACKED_TERMS
+                } else {
+                    matrix.rows
+                };
+                for terms in crate::cpu::matrix::steps(matrix.rows, together) {
+                    let out = &out[terms.start / 2 * PANEL..];
+                    Factors::Bf16Pairs.pack(
+                        &matrix.block(terms, outputs.clone()),
+                        PANEL,
+                        Stage::new().span(),
+                        out,
+                    );
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// So many terms of a panel fit a stage, through which they go if their pairs are not aligned.
+const PACKED_TERMS: usize = 64;
+
+/// Some pixels, and a block of their channels.
+struct Task<'a> {
+    all: &'a DirectCorrelation<'a>,
+    /// Of the source and of the output. A band of the next task's pixels follows, for the prefetches.
+    windows: &'a [[Window; PIXELS + ROWS]; 2],
+    /// All panels, and the first of the block that the next task needs, if that is another one.
+    weights: *const f32,
+    next_block: Option<*const f32>,
+    panels: Range<usize>,
+    affine: Option<[Span<'a, f32>; 2]>,
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    unsafe fn run(&self, pixels: usize) {
+        let mut ahead = (self.next_block.unwrap_or(self.weights), 0);
+        for band in bands(pixels) {
+            // A band asks for an eighth of a block.
+            if self.next_block.is_some() && band.start + 8 * ROWS >= pixels {
+                ahead.1 = LINE;
+            }
+            // SAFETY: the caller vouches for the instructions and the pixels.
+            unsafe {
+                match band.len() {
+                    ROWS => self.multiply_band::<ROWS>(band, &mut ahead),
+                    7 => self.multiply_band::<7>(band, &mut ahead),
+                    _ => self.multiply_band::<LEAST_ROWS>(band, &mut ahead),
+                }
+            }
+        }
+    }
+
+    /// A band of up to `N` pixels times each panel. `ahead` is the next address of the weight to ask for,
+    /// and the bytes by which it moves.
+    #[inline(always)]
+    unsafe fn multiply_band<const N: usize>(
+        &self,
+        band: Range<usize>,
+        ahead: &mut (*const f32, usize),
+    ) {
+        let DirectCorrelation { op, source, out, .. } = self.all;
+        let (taps, pairs, output) = (source.taps(), op.source.shape[1] / 2, self.all.output);
+        // A short band repeats its last pixel.
+        let pixel = |row: usize| (band.start + row).min(band.end - 1);
+        let next = self.windows.each_ref().map(|windows| &windows[band.end..][..ROWS]);
+        let (mut weights_ahead, stride) = *ahead;
+        for panel in self.panels.clone() {
+            let mut b = self.weights.wrapping_add(panel * panel_len(taps * pairs));
+            let (mut tile, mut requested) = (Tile::<N>::new(), next[1].iter());
+            for tap in 0..taps {
+                let tap = if op.is_transposed { taps - 1 - tap } else { tap };
+                let rows: [_; N] =
+                    std::array::from_fn(|row| source.source(self.windows[0][pixel(row)], tap, 0));
+                // Each of two neighbouring panels asks for half of the next band, a cache line in each round.
+                let upcoming: [_; LANES / STEPS] = std::array::from_fn(|row| {
+                    source.source(next[0][panel % 2 * (LANES / STEPS) + row], tap, 0)
+                });
+                for round in 0..pairs / STEPS {
+                    keep_rounds_apart();
+                    prefetch_for_now(upcoming[round % upcoming.len()].wrapping_add(round * STEPS));
+                    prefetch(weights_ahead);
+                    if let Some(&window) = requested.next() {
+                        output.prefetch(out.address(window, 0, panel));
+                    }
+                    // SAFETY: these are channels of the pixels, or zeros, and steps of the panel.
+                    unsafe {
+                        tile.advance(|row, step| rows[row].add(round * STEPS + step), b);
+                    }
+                    (b, weights_ahead) =
+                        (b.wrapping_add(STEPS * PANEL), weights_ahead.wrapping_byte_add(stride));
+                }
+            }
+            requested.for_each(|&window| output.prefetch(out.address(window, 0, panel)));
+            let places =
+                std::array::from_fn(|row| out.address(self.windows[1][pixel(row)], 0, panel));
+            let first = (panel - self.panels.start) * PANEL;
+            let affine = self.affine.map(|[scales, biases]| [&scales[first..], &biases[first..]]);
+            // SAFETY: the caller vouches for the instructions, and these are pixels of the output.
+            unsafe { output.store(tile.sums(), places, affine) };
+        }
+        ahead.0 = weights_ahead;
+    }
+}

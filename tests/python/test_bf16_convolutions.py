@@ -1,0 +1,116 @@
+"""A model's convolutions of bf16 with whole panels of 32 channels, which have their own kernels."""
+
+import numpy as np
+import pytest
+from test_convolutions import passes
+
+import pulsatrix as px
+from pulsatrix.constants import LAYER_NO_BIAS
+
+SAME = {"kernel": 3, "padding": 1}
+CASES = {
+    "tiles with ragged edges": ((3, 96, 7, 11), 160, SAME),
+    "tiles in short bands": ((1, 32, 13, 10), 32, SAME),
+    "tiles without padding": ((2, 64, 8, 41), 32, {"kernel": 3}),
+    "tiles with much padding": ((2, 32, 6, 7), 64, {"kernel": 3, "padding": 3}),
+    "tiles in several parts": ((3, 32, 45, 47), 32, SAME),
+    "too few tiles": ((1, 64, 7, 7), 96, SAME),
+    "pointwise in uneven blocks": ((3, 288, 5, 7), 352, {"kernel": 1}),
+    "pointwise in several parts": ((5, 32, 37, 35), 64, {"kernel": 1}),
+    "pointwise with a stride": ((3, 64, 9, 8), 96, {"kernel": 1, "stride": 2}),
+    "taps with a stride": ((2, 160, 9, 12), 192, {**SAME, "stride": 2}),
+    "sixteen dilated taps": ((2, 32, 9, 12), 64, {"kernel": 4, "padding": 5, "dilation": 2}),
+    "more taps than lanes": ((1, 32, 6, 7), 32, {"kernel": 5, "padding": 2}),
+    "a stem": ((3, 3, 37, 30), 64, {"kernel": 7, "padding": 3, "stride": 2}),
+    "a stem of one channel": ((1, 1, 45, 40), 20, SAME),
+}
+
+
+def build(case, threads=2, activation="identity", **options):
+    """The input has two readers, so each pass adds to the result of another convolution."""
+    shape, outputs, window = CASES[case]
+    model = px.Model(device=px.Device("cpu", threads=threads), **options)
+    x = model.pool2d(model.input(shape[1:]), "max", kernel=1)
+    y = model.conv2d(x, outputs, name="tried", flags=LAYER_NO_BIAS, **window)
+    other = model.conv2d(x, outputs, name="other", **window)
+    model.activation(other + y, activation)
+    return model
+
+
+def with_weights(weights, *arguments, **options):
+    model = build(*arguments, **options)
+    model.parameters()[:] = weights
+    return model
+
+
+def signs(rng, shape):
+    """Half are zero, which keeps every sum within the whole numbers that bf16 holds."""
+    return rng.choice([-1.0, 0.0, 0.0, 1.0], size=shape).astype(np.float32)
+
+
+def exact_problem(rng, case, **options):
+    wide, x = build(case, dtype="f64", **options), signs(rng, CASES[case][0])
+    weights = signs(rng, wide.read_parameter().size)
+    wide.parameters()[:] = weights
+    return wide, weights, x, signs(rng, wide.predict(x).shape)
+
+
+@pytest.mark.parametrize("activation", ["neg", "relu"])
+@pytest.mark.parametrize("case", CASES)
+def test_small_whole_numbers_give_exact_results(rng, case, activation):
+    wide, weights, x, dy = exact_problem(rng, case, activation=activation)
+    model = with_weights(weights, case, activation=activation, precision="bf16")
+    expected = passes(wide, x, dy)
+    np.testing.assert_equal(passes(model, x, dy), expected)
+    gradient = wide.gradient().numpy()
+    np.testing.assert_equal(model.gradient().numpy(), gradient)
+    model.forward(x)
+    model.backward(dy, mode="accumulate")
+    np.testing.assert_equal(model.gradient().numpy(), 2 * gradient)
+
+
+def rounded(values):
+    """To the eight bits of bf16."""
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.round(256 * fractions) / 256, exponents).astype(np.float32)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_errors_are_those_of_a_few_roundings_and_alike_at_any_thread_count(rng, case):
+    wide = build(case, dtype="f64", activation="neg", seed=1)
+    weights = rounded(wide.read_parameter())
+    wide.parameters()[:] = weights
+    x = rounded(np.maximum(rng.normal(size=CASES[case][0]), 0))
+    dy = rounded(rng.normal(size=wide.predict(x).shape))
+    found, *others = (
+        passes(with_weights(weights, case, threads, "neg", precision="bf16"), x, dy)
+        for threads in [2, 1, 3, 8]
+    )
+    for own, exact in zip(found, passes(wide, x, dy), strict=True):
+        one_rounding = np.linalg.norm(rounded(exact) - exact)
+        assert np.linalg.norm(own - exact) < 3.5 * one_rounding
+    np.testing.assert_equal(others, [found] * 3)
+    # A prediction keeps its packed weights, and a training pass does not.
+    np.testing.assert_equal(found[0], found[1])
+
+
+def test_any_activation_follows_the_tiles(rng):
+    case = "tiles with ragged edges"
+    wide, weights, x, _ = exact_problem(rng, case, activation="silu")
+    model = with_weights(weights, case, activation="silu", precision="bf16")
+    np.testing.assert_allclose(model.predict(x), wide.predict(x), 2**-8, 1e-30)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 2.0**127])
+@pytest.mark.parametrize("case", ["tiles with ragged edges", "tiles in several parts", "a stem"])
+def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value):
+    """The transforms would make a NaN of an infinity, and would overflow on the largest numbers."""
+    wide, weights, x, dy = exact_problem(rng, case, activation="neg")
+    wide.parameters()[:] = weights = weights / 16
+    x[-1, 2, 3, 5:7] = dy[0, 7, 4, 6] = value
+    model = with_weights(weights, case, activation="neg", precision="bf16")
+    for own, exact in zip(passes(model, x, dy), passes(wide, x, dy), strict=True):
+        if np.isfinite(value):
+            assert np.isfinite(own[np.abs(exact) < 2.0**126]).all()
+        else:
+            np.testing.assert_equal(own, exact)

@@ -1,11 +1,14 @@
 use std::cell::Cell;
+use std::ops::Range;
 
+use super::block::Block;
 use super::columns::{COLUMNS, LEAF_ROWS};
 use super::element::with_real;
 use super::elementwise::{combine, store_gradient, write_gradient};
+use super::matrix::Matrix;
 use super::pairwise::Folds;
 use super::rows::Rows;
-use super::simd::{Part, Real, Span, Vector, dispatch, each_part, sum_of};
+use super::simd::{Part, Real, Simd, Span, Vector, dispatch, each_part, sum_of};
 use super::strip::{Stage, Strip};
 use super::{Cpu, for_rows};
 use crate::base::Result;
@@ -23,11 +26,7 @@ impl Kernels for Cpu {
     }
 
     fn layer_norm_backward(&mut self, op: Checked<LayerNormBackward>) -> Result {
-        with_real!(op.x.dtype(), T => {
-            // First, because `dx` may replace what this reads.
-            parameter_gradients::<T>(self, &op)?;
-            op.dx.filter(|dx| dx.count() > 0).map_or(Ok(()), |dx| input_gradient::<T>(self, &op, &dx))
-        })
+        with_real!(op.x.dtype(), T => backward::<T>(self, &op))
     }
 }
 
@@ -151,19 +150,91 @@ impl Saved {
         let mean = self.mean.as_ref().map_or(0.0, |mean| mean.row(row).get());
         Statistics { mean, rstd: self.rstd.row(row).get() }
     }
+
+    /// A [`Leaf`] of some rows.
+    fn sum_leaf<T: Real>(
+        &self,
+        simd: Simd,
+        cols: Range<usize>,
+        rows: Range<usize>,
+    ) -> [[T; COLUMNS]; 2] {
+        let (first, second, mut sums) = (Stage::new(), Stage::new(), [[T::ZERO; COLUMNS]; 2]);
+        let cells = sums.each_mut().map(|sums| Cell::from_mut(&mut sums[..]).as_slice_of_cells());
+        for row in rows {
+            let pieces =
+                |row: usize| [&self.x, &self.dy].map(|rows| rows.row(row).slice(cols.clone()));
+            // The pieces are too short for the processor to fetch the next ones by itself.
+            pieces((row + 6).min(self.x.count() - 1)).iter().for_each(Strip::prefetch);
+            let [x, dy] = pieces(row);
+            add_row(
+                simd,
+                [x.read(first.span()), dy.read(second.span())],
+                self.statistics(row),
+                cells,
+            );
+        }
+        sums
+    }
 }
 
-fn input_gradient<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward, dx: &View) -> Result {
+fn backward<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result {
+    let (saved, has_parameters) = (Saved::new(cpu, op), op.dweight.or(op.dbias).is_some());
+    let (simd, rows, width) = (cpu.simd, saved.x.count(), op.x.shape().width());
+    let (dx, leaves) = (op.dx.filter(|dx| dx.count() > 0), rows.div_ceil(LEAF_ROWS));
+    // With enough leaves for all threads, the pass for `dx` also sums them, which gives the same bits.
+    let Some(dx) = dx.filter(|_| has_parameters && leaves >= 4 * cpu.team.threads()) else {
+        // This comes first, because `dx` may replace what it reads.
+        if has_parameters {
+            sum_parameters::<T>(cpu, op, [rows, LEAF_ROWS], &|cols, rows| {
+                saved.sum_leaf(simd, cols, rows)
+            })?;
+        }
+        return dx.map_or(Ok(()), |dx| input_gradient::<T>(cpu, op, &dx, None));
+    };
+    let region = cpu.shared_workspace.slots::<T>(1, 2 * leaves * width)?.get(0).as_ptr() as usize;
+    // SAFETY: the shared workspace holds these elements, and nothing below uses it.
+    let partials = unsafe { Matrix::new(simd, region, T::DTYPE, [2 * leaves, width], [width, 1]) };
+    input_gradient::<T>(cpu, op, &dx, Some(partials))?;
+    sum_parameters::<T>(cpu, op, [leaves, 1], &|cols, leaf| {
+        let mut sums = [[T::ZERO; COLUMNS]; 2];
+        for (which, sums) in sums.iter_mut().enumerate() {
+            let out = Cell::from_mut(&mut sums[..cols.len()]).as_slice_of_cells();
+            partials.row(2 * leaf.start + which).slice(cols.clone()).load_into(out);
+        }
+        sums
+    })
+}
+
+/// `partials` gets two rows for each leaf: its sums for the weight's gradient, and for the bias's.
+fn input_gradient<T: Real>(
+    cpu: &mut Cpu,
+    op: &LayerNormBackward,
+    dx: &View,
+    partials: Option<Matrix>,
+) -> Result {
     let (simd, saved) = (cpu.simd, Saved::new(cpu, op));
     let (dx, weight) = (Rows::last(simd, dx), op.weight.map(|view| Strip::whole(simd, &view)));
-    let (bypass, sizes) =
-        (op.bypass.map(|view| Rows::last(simd, &view)), (dx.count(), dx.len(), 3));
-    for_rows::<T, 3>(&mut cpu.team, &mut cpu.workspace, sizes, &|rows, [first, second, third]| {
+    let together = if partials.is_some() { LEAF_ROWS } else { 1 };
+    let bypass = op.bypass.map(|view| Rows::last(simd, &view));
+    let sizes = (dx.count().div_ceil(together), dx.len(), 3 * together);
+    for_rows::<T, 3>(&mut cpu.team, &mut cpu.workspace, sizes, &|own, [first, second, third]| {
         let weight = weight.as_ref().map(|weight| weight.read(third));
-        for row in rows {
+        for row in own.start * together..dx.count().min(own.end * together) {
             let (x, dy, statistics) = (saved.x.row(row), saved.dy.row(row), saved.statistics(row));
             write_gradient(simd, op.mode, &dx.row(row), [first, second], |results| {
                 let (x, dy) = (x.read(first), dy.read(second));
+                if let Some(partials) = &partials {
+                    let sums = Block::<T>::of(partials, &[]).from(row / LEAF_ROWS * 2, 0);
+                    if row.is_multiple_of(LEAF_ROWS) {
+                        sums.clear(2);
+                    }
+                    add_row(
+                        simd,
+                        [x, dy],
+                        statistics,
+                        [sums.row(0, x.len()), sums.row(1, x.len())],
+                    );
+                }
                 dispatch!(
                     simd,
                     row_backward::<T>(op.mean.is_some(), x, weight, statistics, dy, results)
@@ -211,35 +282,25 @@ fn row_backward<V: Vector>(
     );
 }
 
-fn parameter_gradients<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result {
-    if op.dweight.or(op.dbias).is_none() {
-        return Ok(());
-    }
-    let (simd, saved, width) = (cpu.simd, Saved::new(cpu, op), op.x.shape().width());
+/// Gives the sums of a leaf for the weight's gradient and for the bias's, in some columns.
+type Leaf<'a, T> = &'a (dyn Fn(Range<usize>, Range<usize>) -> [[T; COLUMNS]; 2] + Sync);
+
+/// Adds up the leaves, which are so many of so many terms each.
+fn sum_parameters<T: Real>(
+    cpu: &mut Cpu,
+    op: &LayerNormBackward,
+    [len, leaf_len]: [usize; 2],
+    leaf: Leaf<T>,
+) -> Result {
+    let (simd, width) = (cpu.simd, op.x.shape().width());
     let columns = |block: usize| block * COLUMNS..width.min((block + 1) * COLUMNS);
     Folds {
         outputs: width.div_ceil(COLUMNS),
-        len: saved.x.count(),
-        leaf_len: LEAF_ROWS,
+        len,
+        leaf_len,
         cost: 2 * COLUMNS,
         is_interleaved: true,
-        leaf: &|block, rows| {
-            let (first, second, mut sums) = (Stage::new(), Stage::new(), [[T::ZERO; COLUMNS]; 2]);
-            let [dweight, dbias] =
-                sums.each_mut().map(|sums| Cell::from_mut(&mut sums[..]).as_slice_of_cells());
-            for row in rows {
-                let pieces = |row: usize| {
-                    [&saved.x, &saved.dy].map(|rows| rows.row(row).slice(columns(block)))
-                };
-                // The pieces are too short for the processor to fetch the next ones by itself.
-                pieces((row + 6).min(saved.x.count() - 1)).iter().for_each(Strip::prefetch);
-                let [x, dy] = pieces(row);
-                let (x, dy, statistics) =
-                    (x.read(first.span()), dy.read(second.span()), saved.statistics(row));
-                dispatch!(simd, add_row::<T>(x, statistics, dy, dweight, dbias));
-            }
-            sums
-        },
+        leaf: &|block, terms| leaf(columns(block), terms),
         merge: &|a, b| {
             [0, 1].map(|which| std::array::from_fn(|column| a[which][column] + b[which][column]))
         },
@@ -260,21 +321,26 @@ fn parameter_gradients<T: Real>(cpu: &mut Cpu, op: &LayerNormBackward) -> Result
     .run(cpu)
 }
 
-#[inline(always)]
-fn add_row<V: Vector>(
-    x: Span<V::Lane>,
-    statistics: Statistics,
-    dy: Span<V::Lane>,
-    dweight: Span<V::Lane>,
-    dbias: Span<V::Lane>,
-) {
-    each_part::<V>(
-        x.len(),
-        #[inline(always)]
-        |part| {
-            let dy = part.load::<V>(dy);
-            part.store(dweight, dy.mul_add(statistics.normalize(part.load(x)), part.load(dweight)));
-            part.store(dbias, dy + part.load(dbias));
-        },
-    );
+#[inline(never)]
+fn add_row<T: Real>(simd: Simd, row: [Span<T>; 2], statistics: Statistics, sums: [Span<T>; 2]) {
+    #[inline(always)]
+    fn with<V: Vector>(
+        [x, dy]: [Span<V::Lane>; 2],
+        statistics: Statistics,
+        [dweight, dbias]: [Span<V::Lane>; 2],
+    ) {
+        each_part::<V>(
+            x.len(),
+            #[inline(always)]
+            |part| {
+                let dy = part.load::<V>(dy);
+                part.store(
+                    dweight,
+                    dy.mul_add(statistics.normalize(part.load(x)), part.load(dweight)),
+                );
+                part.store(dbias, dy + part.load(dbias));
+            },
+        );
+    }
+    dispatch!(simd, with::<T>(row, statistics, sums));
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::matrix::Matrix;
-use super::simd::{keep_rounds_apart, prefetch_bytes};
+use super::simd::{keep_rounds_apart, prefetch_for_now};
 use crate::base::Dtype;
 
 pub const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
@@ -24,7 +24,11 @@ pub fn apply(gradient: &Matrix, output: &Matrix) {
             for row in 0..rows {
                 keep_rounds_apart();
                 let [to, from_row] = [to.from(row * size, 0).first, from.from(row * size, 0).first];
-                prefetch_bytes(from.from((row + rows) * size, 0).first as usize, cols * size);
+                let upcoming = from.from((row + rows) * size, 0).first;
+                for line in 0..(cols * size).div_ceil(64) {
+                    keep_rounds_apart();
+                    prefetch_for_now(upcoming.wrapping_add(64 * line));
+                }
                 // SAFETY: these are rows of both matrices, whose elements have that size.
                 unsafe {
                     match size {

@@ -26,6 +26,9 @@ const FEW_ROWS: usize = 96;
 const MANY_ROWS: usize = 160;
 /// Few rows read `b` where it lies, and only so many of its rows can stream at once.
 const STREAMED_DEPTH: usize = 16;
+/// With wide tiles, so many rows are still few for a `b` of this size.
+const STREAMING_ROWS: usize = 18;
+const STREAMED_BYTES: Range<usize> = 512 << 10..8 << 20;
 /// Wide tiles prefetch those rows themselves, and so can take more of them.
 const PREFETCHED_DEPTH: usize = 64;
 /// The least multiplications of a part of their depth, and the most sums of all parts together.
@@ -115,7 +118,10 @@ pub fn choose(
     let tiling = tiling();
     let is_transposed = is_worth_turning(a, b, tiling);
     let [a, b] = if is_transposed { [b.transposed(), a.transposed()] } else { [*a, *b] };
-    Path::Blocked { is_transposed, depth: Depth::new(&a, &b, is_alone && !is_transposed, tiling) }
+    Path::Blocked {
+        is_transposed,
+        depth: Depth::new([&a, &b], math, is_alone && !is_transposed, tiling),
+    }
 }
 
 /// The form in which AMX takes the factors, if it is quicker than the vector units.
@@ -156,9 +162,15 @@ impl Left {
 }
 
 impl Depth {
-    fn new(a: &Matrix, b: &Matrix, may_share: bool, tiling: Tiling) -> Self {
+    fn new([a, b]: [&Matrix; 2], math: MathMode, may_share: bool, tiling: Tiling) -> Self {
         let (rows, cols, len) = (a.rows, b.cols, a.cols);
-        let is_spaced = rows <= TILE_ROWS && !b.runs_down();
+        // From memory, packing `b` is quicker for more than one band. A model's weights usually come from there.
+        let may_be_cached = math == MathMode::Exact
+            && b.dtype() == b.dtype().computed()
+            && STREAMED_BYTES.contains(&cols.saturating_mul(len).saturating_mul(b.dtype().size()));
+        let streams_bands = tiling.is_wide && may_be_cached && cols >= 4 * tiling.cols;
+        let is_spaced =
+            rows <= if streams_bands { STREAMING_ROWS } else { TILE_ROWS } && !b.runs_down();
         // A single band waits for memory, and not for arithmetic.
         let factors = match rows > TILE_ROWS && a.dtype() == b.dtype() {
             true => Factors::for_dtype(a.simd, a.dtype()),

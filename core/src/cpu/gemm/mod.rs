@@ -11,6 +11,7 @@ mod grid;
 mod left;
 mod lookahead;
 mod multiplier;
+mod narrow;
 mod pack;
 mod panels;
 mod row;

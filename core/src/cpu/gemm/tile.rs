@@ -10,7 +10,7 @@ use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::{
     Isa, Real, Simd, SimdLevel, Span, Vector, bf16, dispatch, keep_rounds_apart, load_converted,
-    prefetch, prefetch_for_writing, store_as_bf16,
+    prefetch, prefetch_for_now, prefetch_for_writing, store_as_bf16,
 };
 use crate::cpu::strip::Strip;
 use crate::ops::matmul::Epilogue;
@@ -386,7 +386,9 @@ impl<T: Real> Tile<'_, T> {
                 for (row, vector) in
                     (0..STEPS * VECTORS).map(|line| (line / VECTORS, line % VECTORS))
                 {
-                    prefetch(b.wrapping_add(row * b_step + vector * V::LANES + band.b_ahead));
+                    prefetch_for_now(
+                        b.wrapping_add(row * b_step + vector * V::LANES + band.b_ahead),
+                    );
                 }
             }
             for _ in 0..STEPS {

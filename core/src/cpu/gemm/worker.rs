@@ -9,6 +9,7 @@ use super::factors::Factors;
 use super::grid::share;
 use super::left::PackedLeft;
 use super::lookahead::Lookahead;
+use super::narrow;
 use super::pack::pack;
 use super::tile::{Band, Multiply, Rounded, TILE_ROWS, Tiling};
 use crate::base::Dtype;
@@ -19,6 +20,8 @@ use crate::ops::matmul::Epilogue;
 
 /// The rows of `a` that are packed at once: whole cache lines of a column-major `a`, in whole bands.
 pub const GROUP_ROWS: usize = 48;
+/// So many rows of a narrow product are finished together.
+const NARROW_ROWS: usize = 144;
 /// The rows and columns of `c` that are turned back together, in the first-level cache.
 const TURNED_ROWS: usize = 16;
 const TURNED_COLS: usize = 384;
@@ -148,6 +151,7 @@ impl<T: Multiply> Worker<'_, T> {
         // Without any depth, one empty block still scales the destination.
         let blocks = a.cols.div_ceil(self.depth.block).max(1);
         let spacing = if self.depth.is_spaced { blocks } else { 1 };
+        let panels_ahead = if a.rows > TILE_ROWS { 1 } else { 2 };
         let of_block = |index: usize, factor: &Matrix| {
             let start = if self.depth.is_spaced { index } else { index * self.depth.block };
             let rest =
@@ -180,7 +184,7 @@ impl<T: Multiply> Worker<'_, T> {
                 b: self.b_panels.as_ptr().cast(),
                 b_panel_stride: 0,
                 b_step: self.tiling.cols,
-                b_ahead: if self.depth.is_spaced { 2 * self.tiling.cols } else { 0 },
+                b_ahead: if self.depth.is_spaced { panels_ahead * self.tiling.cols } else { 0 },
                 alpha: to.alpha,
                 beta: if index == 0 { to.beta } else { T::ONE },
                 bias: to
@@ -191,7 +195,16 @@ impl<T: Multiply> Worker<'_, T> {
                 rounded: to.rounded.filter(|_| last),
             };
             let done: Done = if last { done } else { &|_, _| {} };
-            self.by_groups(&a, &b, &next_b, &band, done);
+            if !narrow::suits::<T>(&a, &b) {
+                self.by_groups(&a, &b, &next_b, &band, done);
+                continue;
+            }
+            for rows in steps(a.rows, NARROW_ROWS) {
+                let band = Band { c: band.c.from(rows.start, 0), ..band };
+                // SAFETY: these are rows of `a` and of the destination.
+                unsafe { narrow::multiply(&a.block(rows.clone(), 0..a.cols), &b, &band) };
+                done(rows, 0..b.cols);
+            }
         }
     }
 
@@ -216,7 +229,7 @@ impl<T: Multiply> Worker<'_, T> {
     /// Packs `b`, and runs each band of `a` along it.
     fn stream_a(&self, a: &Matrix, b: &Matrix, next_b: &Matrix, template: &Band<T>, done: Done) {
         let whole = b.cols / self.tiling.cols * self.tiling.cols;
-        if a.rows <= TILE_ROWS && (1..b.cols).contains(&whole) && b.direct::<T>().is_some() {
+        if self.streams_b(a.rows) && (1..b.cols).contains(&whole) && b.direct::<T>().is_some() {
             // Only the last panel needs padding, and so a copy.
             for cols in [0..whole, whole..b.cols] {
                 let part = b.block(0..b.rows, cols.clone());
@@ -231,7 +244,7 @@ impl<T: Multiply> Worker<'_, T> {
         let late_rows = self.tiling.block_bytes / (template.depth.max(1) * size_of::<T>());
         let late_rows = late_rows.min(if self.depth.is_tall { a.rows / 16 } else { a.rows });
         // A single band has too little work to hide the fetch behind.
-        let requests = if a.rows > TILE_ROWS {
+        let requests = if !self.streams_b(a.rows) {
             late_rows.div_ceil(self.tiling.rows) * band_requests
         } else {
             0
@@ -269,6 +282,11 @@ impl<T: Multiply> Worker<'_, T> {
         });
     }
 
+    /// Whether so few rows share `b` that they read it where it lies.
+    fn streams_b(&self, rows: usize) -> bool {
+        rows <= TILE_ROWS || self.depth.is_spaced
+    }
+
     /// The panels and the distance between them. `b` serves as it is if packing would not pay.
     fn panels_of_b(&self, b: &Matrix, rows: usize) -> (Dense<T>, usize) {
         let width = self.tiling.cols;
@@ -285,7 +303,7 @@ impl<T: Multiply> Worker<'_, T> {
         };
         match b.direct().filter(|dense| {
             b.cols.is_multiple_of(width)
-                && (rows <= TILE_ROWS || fits_cache(dense) || spreads(dense))
+                && (self.streams_b(rows) || fits_cache(dense) || spreads(dense))
         }) {
             Some(dense) => (dense, width),
             None => {

@@ -52,9 +52,18 @@ const LARGE_PROBLEMS: &[Convolution] = &[
     conv([1, 65, 21, 21], 67, 1, Window::square(3, 1, 1)),
 ];
 
-/// With an even number of channels, the CPU may multiply pairs of bf16. The last panel of columns is narrow.
-const PAIRED_PROBLEMS: &[Convolution] =
-    &[conv([2, 70, 5, 4], 82, 1, Window::square(3, 2, 1)), conv([1, 36, 9, 3], 44, 2, UNEVEN)];
+/// The CPU may multiply pairs of bf16.
+const PAIRED_PROBLEMS: &[Convolution] = &[
+    // The last panel of columns is narrow.
+    conv([2, 70, 5, 4], 82, 1, Window::square(3, 2, 1)),
+    conv([1, 36, 9, 3], 44, 2, UNEVEN),
+    // Whole panels of 32 channels have their own kernels.
+    conv([2, 32, 5, 4], 64, 1, Window::square(3, 2, 1)),
+    conv([1, 32, 8, 11], 32, 1, SPARSE),
+    conv([3, 64, 3, 5], 32, 1, Window::square(1, 2, 0)),
+    // Channels that are paired as they are staged, and a weight's gradient over pairs of outputs.
+    conv([2, 3, 9, 12], 18, 1, Window::square(5, 2, 2)),
+];
 
 fn for_problems(check: fn(&Case, &Convolution)) {
     let is_small = skips_large();

@@ -286,6 +286,10 @@ const LARGE_SIZES: [[usize; 3]; 18] = [
     [63, 170, 811],
     // Turned, and its depth cut into parts.
     [13, 8210, 67],
+    // With AVX-512: taller tiles for one and for two vectors of columns, and three bands that stream `b`.
+    [1201, 97, 13],
+    [17, 8300, 19],
+    [13, 131, 1031],
 ];
 
 /// The CPU's tiles round such rows to bf16 themselves. The deepest product has two blocks.
@@ -298,6 +302,24 @@ fn products_of_bf16_with_whole_vectors_of_columns_are_exact() {
                 Gemm { beta, ..Gemm::new(Bf16, sizes, [Packed, Packed, layout]) }
                     .check_exactly(&device);
             }
+        }
+    }
+}
+
+/// A dense layer's weight gets its gradient from such a product, which has its own kernel for pairs of bf16.
+#[test]
+fn transposed_products_of_bf16_in_whole_panels_are_exact_at_any_thread_count() {
+    let sizes = [[32, 65, 64], [96, 301, 160], [672, 130, 288], [32, 6201, 32]];
+    for &simd in simd_levels().iter().filter(|_| !skips_large()) {
+        for (sizes, beta) in sizes.into_iter().zip([0.0, 1.0, 1.0, 0.0]) {
+            let layouts = [ColumnMajor, Packed, Packed];
+            let gemm = Gemm { dtypes: [Bf16, F32], beta, ..Gemm::new(Bf16, sizes, layouts) };
+            expect_same_bits_at_any_thread_count(simd, &|device| {
+                gemm.check_by_a_vector(device);
+                let [.., c] =
+                    gemm.run(device, &|dtype, shape, layout| device.random(dtype, shape, layout));
+                assert!(c.reals().iter().all(|value| value.is_finite()), "{gemm:?}");
+            });
         }
     }
 }

@@ -266,6 +266,8 @@ fn check_backward(case: &Case, centred: bool) {
 fn backward() {
     for_cases(FLOATS, &SHAPES[1..], &|case| check_backward(case, true));
     for_large_cases(&[F32, F64, Bf16], LARGE_SHAPES, &|case| check_backward(case, true));
+    // Few threads sum these rows in the pass for `dx`, and more threads do so in a pass of their own.
+    for_large_cases(&[F32, Bf16], &[&[401, 131]], &|case| check_backward(case, true));
 }
 
 #[test]

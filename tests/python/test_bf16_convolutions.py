@@ -27,10 +27,12 @@ CASES = {
 
 
 def build(case, threads=2, activation="identity", **options):
-    """The input has two readers, so each pass adds to the result of another convolution."""
+    """The input has two readers, so each pass adds to the result of another convolution. ReLU
+    also comes before them, so that they apply its gradient."""
     shape, outputs, window = CASES[case]
     model = px.Model(device=px.Device("cpu", threads=threads), **options)
     x = model.pool2d(model.input(shape[1:]), "max", kernel=1)
+    x = model.activation(x, activation) if activation == "relu" else x
     y = model.conv2d(x, outputs, name="tried", flags=LAYER_NO_BIAS, **window)
     other = model.conv2d(x, outputs, name="other", **window)
     model.activation(other + y, activation)
@@ -109,7 +111,10 @@ def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value)
     wide.parameters()[:] = weights = weights / 16
     x[-1, 2, 3, 5:7] = dy[0, 7, 4, 6] = value
     model = with_weights(weights, case, activation="neg", precision="bf16")
-    for own, exact in zip(passes(model, x, dy), passes(wide, x, dy), strict=True):
+    found = passes(model, x, dy)
+    alone = passes(with_weights(weights, case, 1, "neg", precision="bf16"), x, dy)
+    assert [own.tobytes() for own in found] == [own.tobytes() for own in alone]
+    for own, exact in zip(found, passes(wide, x, dy), strict=True):
         if np.isfinite(value):
             assert np.isfinite(own[np.abs(exact) < 2.0**126]).all()
         else:

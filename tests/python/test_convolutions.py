@@ -6,7 +6,7 @@ import pytest
 
 import pulsatrix as px
 from pulsatrix import errors
-from pulsatrix.constants import PASS_INFERENCE
+from pulsatrix.constants import MODEL_NO_FUSION, PASS_INFERENCE
 
 # Shapes of the input, the outputs, and the window. They reach both sizes of tile with ragged edges
 # and channels, pointwise layers read in place, and each way to the weight's gradient.
@@ -137,6 +137,21 @@ def test_a_blank_background_gives_exact_zeros_and_relu_passes_no_gradient_there(
         assert not predicted[:, :, 3:, 4:].any() and not dx[:, :, 4:, 5:].any()
         found.append(model.gradient("tried.bias").numpy())
     np.testing.assert_allclose(*found, 0, 1e-4)
+
+
+@pytest.mark.parametrize("simd", ["avx2", "avx512", "amx", "neon"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_gradient_of_relu_before_a_convolution_is_the_same_without_fusion(rng, case, simd):
+    shape, outputs, window = CASES[case]
+    x, found = rng.normal(size=shape).astype(np.float32), []
+    for flags in [0, MODEL_NO_FUSION]:
+        model = px.Model(device=cpu_or_skip(simd), flags=flags)
+        node = model.activation(model.pool2d(model.input(shape[1:]), "max", kernel=1), "relu")
+        model.conv2d(node, outputs, name="tried", **window)
+        found.append(passes(model, x)[2])
+    np.testing.assert_equal(*found)
+    np.testing.assert_equal(found[0][x <= 0], 0)
+    assert found[0].any()
 
 
 def test_no_change_of_a_weight_is_missed_by_its_packed_forms(rng, tmp_path):

@@ -116,6 +116,30 @@ def test_no_change_of_a_weight_is_missed_by_its_half_copy(device, tmp_path, prec
         assert model.predict(one).item() == pytest.approx(weight, 0.02)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "f16"])
+def test_a_step_keeps_the_half_copy_of_large_and_of_ragged_weights_current(rng, precision):
+    """On a CPU the step writes the copy, in which odd sizes are padded. A clone makes it afresh."""
+    device = px.Device("cpu")
+    model = px.Model(device=device, precision=precision)
+    node = model.input([5])
+    for name, units in [("odd", 7), ("frozen", 801), ("large", 701), ("last", 3)]:
+        node = model.dense(node, units, name=name)
+    model.freeze("frozen")
+    x, y = rng.normal(size=(2, 5)), rng.normal(size=(2, 3))
+    optimizer = px.Optimizer("adam", device=device, learning_rate=0.01, accumulation_steps=2)
+    before, start = model.predict(x), model.clone()
+    for _ in range(6):
+        # The weights change between the pass and the update, half of which write nothing.
+        model.loss_and_gradient("mse", x, y)
+        model.polyak_blend(start, 0.5)
+        model.update(optimizer)
+        np.testing.assert_equal(model.predict(x), model.clone().predict(x))
+        model.train_step(optimizer, "mse", x, y)
+        model.train_step(optimizer, "mse", x, y)
+        np.testing.assert_equal(model.predict(x), model.clone().predict(x))
+    assert not np.array_equal(model.predict(x), before)
+
+
 def wide_llama(folder, device, **options):
     config = (
         '{"model_type": "llama", "vocab_size": 512, "hidden_size": 128, "intermediate_size": 512,'

@@ -146,13 +146,13 @@ impl Strip {
     }
 
     /// The first element.
-    #[inline]
+    #[inline(never)]
     pub fn get<T: Element>(&self) -> T {
         self.slice(0..1).read(&[Cell::new(T::ZERO)])[0].get()
     }
 
     /// Sets the first element.
-    #[inline]
+    #[inline(never)]
     pub fn set<T: Element>(&self, value: T) {
         let first = self.slice(0..1);
         match first.direct() {

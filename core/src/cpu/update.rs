@@ -4,14 +4,15 @@ use bytemuck::Pod;
 
 use super::Cpu;
 use super::element::with_real;
-use super::simd::{
-    Real, Simd, Span, Vector, dispatch, each_part, map_vectors, prefetch_for_writing,
-};
+use super::simd::{Real, Simd, Span, Vector, copy_past_caches, dispatch, each_part, map_vectors};
 use super::strip::{Stage, Strip};
-use crate::base::Result;
+use crate::base::{Dtype, Result};
 use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::update::*;
+
+/// An update of so many weights would push their half copy out of the cache before that is read.
+const STREAMED_ELEMENTS: usize = 512 << 10;
 
 impl Kernels for Cpu {
     fn update(&mut self, op: Checked<Update>) -> Result {
@@ -75,15 +76,31 @@ fn update<T: Real>(cpu: &mut Cpu, op: &Update) {
         let gradient = gradient.read(stages[1].span());
         let first_values = op.first.is_some().then(|| first.read(stages[2].span()));
         let second_values = op.second.is_some().then(|| second.read(stages[3].span()));
-        let (moments, copy) =
-            ([first_values, second_values], op.half_copy.map(|_| half_copy.address()));
-        dispatch!(simd, step::<T>(coefficients, factor, gradient, results, moments, copy));
+        dispatch!(
+            simd,
+            step::<T>(coefficients, factor, gradient, results, first_values, second_values)
+        );
         weights.commit(results);
         master.inspect(|master| master.commit(results));
-        op.half_copy.inspect(|_| half_copy.store_from(results));
+        op.half_copy.inspect(|all| match all.count() >= STREAMED_ELEMENTS && all.is_packed() {
+            true => stream_halves(simd, results, &half_copy, all.dtype()),
+            false => half_copy.store_from(results),
+        });
         first_values.iter().for_each(|values| first.commit(values));
         second_values.iter().for_each(|values| second.commit(values));
     });
+}
+
+/// Writes a contiguous strip of a half type past the caches, so that its old contents need not be read.
+fn stream_halves<T: Real>(simd: Simd, values: Span<T>, out: &Strip, dtype: Dtype) {
+    assert!(dtype.is_half());
+    let stage = Stage::<f32>::new();
+    let (from, to) = (stage.span().as_ptr().cast::<u8>(), out.address() as *mut u8);
+    // SAFETY: the stage and the strip both have room for this many halves.
+    unsafe {
+        Strip::new(simd, from as usize, dtype, 1, out.len()).store_from(values);
+        copy_past_caches(from, to, 2 * out.len());
+    }
 }
 
 #[inline(always)]
@@ -92,17 +109,14 @@ fn step<V: Vector>(
     gradient_factor: f64,
     gradient: Span<V::Lane>,
     weights: Span<V::Lane>,
-    [first, second]: [Option<Span<V::Lane>>; 2],
-    half_copy: Option<usize>,
+    first: Option<Span<V::Lane>>,
+    second: Option<Span<V::Lane>>,
 ) {
     let least = V::of(if V::Lane::IS_F32 { f32::MIN_POSITIVE.into() } else { f64::MIN_POSITIVE });
     each_part::<V>(
         weights.len(),
         #[inline(always)]
         |part| {
-            if let Some(address) = half_copy {
-                prefetch_for_writing((address as *const u16).wrapping_add(part.start));
-            }
             let weight = if c.weight_keep == 0.0 { V::of(0.0) } else { part.load(weights) };
             let slope = weight
                 .mul_add(V::of(c.coupled_decay), part.load::<V>(gradient) * V::of(gradient_factor));

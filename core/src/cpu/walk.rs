@@ -85,6 +85,14 @@ impl<const N: usize> Walk<N> {
     #[inline]
     pub fn addresses(&self, position: usize) -> [usize; N] {
         assert!(position < self.count);
+        let [axis] = self.axes() else { return self.addresses_across_axes(position) };
+        std::array::from_fn(|operand| {
+            self.addresses[operand] + position * axis.strides[operand] * self.dtypes[operand].size()
+        })
+    }
+
+    #[inline(never)]
+    fn addresses_across_axes(&self, position: usize) -> [usize; N] {
         let (mut addresses, mut rest) = (self.addresses, position);
         for (index, axis) in self.axes().iter().enumerate() {
             let step = if index + 1 == self.axes.len() { rest } else { rest % axis.extent };

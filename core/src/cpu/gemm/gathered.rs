@@ -239,7 +239,8 @@ unsafe fn multiply_block<V: Vector, S: Step>(block: &RightBlock<V::Lane>) {
         let band = rows.clone();
         macro_rules! whole_panels {
             ($vectors:literal) => {
-                match rows.len() {
+                // Convolutions of f64 are rare, and do without the shorter bands.
+                match if V::Lane::IS_F32 { rows.len() } else { TILE_ROWS } {
                     ..=2 => multiply_band::<V, S, 2, $vectors>(block, rows),
                     3..=4 => multiply_band::<V, S, 4, $vectors>(block, rows),
                     5 => multiply_band::<V, S, 5, $vectors>(block, rows),

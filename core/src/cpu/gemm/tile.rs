@@ -432,7 +432,9 @@ impl<T: Real> Tile<'_, T> {
                 (1, TILE_ROWS, true) if is_full => {
                     self.sums::<V, S, ROWS, VECTORS, UNROLL>(band, [1, TILE_ROWS, width])
                 }
-                (stride, 1, false) if is_full && ROWS == TILE_ROWS && is_wide::<V>() => {
+                (stride, 1, false)
+                    if is_full && ROWS == TILE_ROWS && is_wide::<V>() && !S::TAKES_PAIRS =>
+                {
                     self.sums::<V, S, ROWS, VECTORS, UNROLL>(band, [stride, 1, band.b_step])
                 }
                 (stride, step, _) => {

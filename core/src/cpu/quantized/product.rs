@@ -173,7 +173,7 @@ impl Work {
             for row in 0..self.rows {
                 self.sums.add(row * SUMS_PITCH).write_bytes(0, self.count * PANEL_ROWS);
             }
-            if self.rows == 1 {
+            if D::IS_SPECIALIZED && self.rows == 1 {
                 return self.multiply_one_row::<D>(format);
             }
             for first in 0..self.count {

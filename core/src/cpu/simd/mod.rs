@@ -238,3 +238,24 @@ pub fn prefetch_bytes(start: usize, bytes: usize) {
         line = line.saturating_add(64);
     }
 }
+
+/// Copies with non-temporal stores where the processor has them. Other threads see the result as usual.
+///
+/// # Safety
+/// Both ranges are valid, and disjoint.
+pub unsafe fn copy_past_caches(from: *const u8, to: *mut u8, bytes: usize) {
+    let is_aligned = cfg!(target_arch = "x86_64") && (to as usize).is_multiple_of(16);
+    let streamed = if is_aligned { bytes / 16 * 16 } else { 0 };
+    // SAFETY: the pieces and the rest make up the ranges. SSE2 is part of x86-64.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            for start in (0..streamed).step_by(16) {
+                _mm_stream_si128(to.add(start).cast(), _mm_loadu_si128(from.add(start).cast()));
+            }
+            _mm_sfence();
+        }
+        from.add(streamed).copy_to_nonoverlapping(to.add(streamed), bytes - streamed);
+    }
+}

@@ -263,7 +263,7 @@ fn a_right_factor_of_whole_cache_lines() {
 }
 
 /// Deep and small, several blocks deep, wide, tall, and skinny in each direction.
-const LARGE_SIZES: [[usize; 3]; 18] = [
+const LARGE_SIZES: [[usize; 3]; 22] = [
     [7, 8200, 9],
     [1, 20_011, 1],
     [2, 9001, 19],
@@ -290,6 +290,7 @@ const LARGE_SIZES: [[usize; 3]; 18] = [
     [1201, 97, 13],
     [17, 8300, 19],
     [13, 131, 1031],
+    [16, 97, 1400],
 ];
 
 /// The CPU's tiles round such rows to bf16 themselves. The deepest product has two blocks.

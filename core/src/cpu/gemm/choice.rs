@@ -188,7 +188,7 @@ impl Depth {
             _ => 1,
         };
         let parts = 1 << parts.ilog2();
-        let left = Left::new(a, cols, may_share && parts == 1, factors, is_spaced);
+        let left = Left::new(a, cols, may_share && parts == 1 && !is_spaced, factors, is_spaced);
         let step_bytes = a.dtype().computed().size();
         let elements = |bytes: usize| bytes / step_bytes * factors.per_step();
         let longest = match left {

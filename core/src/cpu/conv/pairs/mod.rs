@@ -4,6 +4,7 @@
 mod chunk;
 mod direct;
 mod gradient;
+mod gradient_task;
 mod output;
 mod tile;
 mod transforms;

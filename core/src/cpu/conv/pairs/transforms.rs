@@ -10,11 +10,11 @@ type Row<const N: usize> = [[Pairs; N]; 2];
 
 #[inline(always)]
 fn row<const N: usize>(index: usize, load: &impl Fn(usize) -> Pairs) -> Row<N> {
-    let mut row = [[Pairs::of(0.0); N]; 2];
-    for col in 0..N {
-        [row[0][col], row[1][col]] = halves(load(index * N + col));
+    let [mut lower, mut upper] = [[Pairs::of(0.0); N]; 2];
+    for (col, (lower, upper)) in lower.iter_mut().zip(&mut upper).enumerate() {
+        [*lower, *upper] = halves(load(index * N + col));
     }
-    row
+    [lower, upper]
 }
 
 /// `a + b` or `a - b`.

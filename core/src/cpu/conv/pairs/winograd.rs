@@ -210,7 +210,7 @@ impl Work<'_> {
     unsafe fn finish(&self, panel: usize, affine: Option<[Span<f32>; 2]>) {
         for tile in 0..self.count {
             let (mut sums, mut spoilt) = ([[Pairs::of(0.0); 2]; 4], Pairs::of(0.0));
-            for half in 0..2 {
+            for half in [0, 1] {
                 let products = self.products.from(0, tile * PANEL + half * LANES);
                 both_ways(
                     #[inline(always)]

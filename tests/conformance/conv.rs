@@ -61,6 +61,8 @@ const PAIRED_PROBLEMS: &[Convolution] = &[
     conv([2, 32, 5, 4], 64, 1, Window::square(3, 2, 1)),
     conv([1, 32, 8, 11], 32, 1, SPARSE),
     conv([3, 64, 3, 5], 32, 1, Window::square(1, 2, 0)),
+    // Each phase of the input's gradient has one tap, or none.
+    conv([1, 32, 4, 4], 32, 1, Window::square(2, 3, 0)),
     // Channels that are paired as they are staged, and a weight's gradient over pairs of outputs.
     conv([2, 3, 9, 12], 18, 1, Window::square(5, 2, 2)),
 ];

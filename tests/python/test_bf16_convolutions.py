@@ -119,3 +119,11 @@ def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value)
             assert np.isfinite(own[np.abs(exact) < 2.0**126]).all()
         else:
             np.testing.assert_equal(own, exact)
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 5, 5), (64, 3, 7, 7), (32, 32, 3, 3), (32, 64, 2, 8)])
+def test_a_weight_may_have_the_columns_of_its_kernels_together(rng, shape):
+    images = px.Tensor(signs(rng, (1, 9, 10, shape[1])), "bf16").transpose(1, 3).transpose(2, 3)
+    weight = px.Tensor(signs(rng, shape), "bf16").transpose(2, 3)
+    found, expected = (px.ops.conv2d(images, own) for own in [weight, px.Tensor(weight)])
+    np.testing.assert_equal(px.Tensor(found, "f32").numpy(), px.Tensor(expected, "f32").numpy())

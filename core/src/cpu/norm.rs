@@ -285,7 +285,7 @@ fn row_backward<V: Vector>(
 /// Gives the sums of a leaf for the weight's gradient and for the bias's, in some columns.
 type Leaf<'a, T> = &'a (dyn Fn(Range<usize>, Range<usize>) -> [[T; COLUMNS]; 2] + Sync);
 
-/// Adds up the leaves, which are so many of so many terms each.
+/// Sums `len` terms in a tree whose leaves have `leaf_len` terms each, and writes both gradients.
 fn sum_parameters<T: Real>(
     cpu: &mut Cpu,
     op: &LayerNormBackward,

@@ -76,6 +76,8 @@ impl Op for Update {
         expect_f64("gradient_scale", self.gradient_scale.as_ref())?;
         expect_float("parameters", weights)?;
         expect_master(&self.master, weights)?;
+        let is_half = self.half_copy.is_none_or(|copy| copy.dtype().is_half());
+        ensure!(is_half, Internal, "the half copy is not of a half type");
         expect_shape("the half copy", &self.half_copy, weights.shape())?;
         let dtype = self.gradient.dtype();
         ensure!(

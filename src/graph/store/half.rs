@@ -63,7 +63,8 @@ impl Weights {
     }
 
     /// Runs an optimizer's step. On a CPU, the step is given the half copy to keep up to date, which spares
-    /// reading all weights again. A GPU would lose more on the many small copies of running statistics.
+    /// reading all weights again. On a GPU, one copy of everything launches fewer kernels than separate
+    /// copies of the running statistics would.
     pub fn train(
         &self,
         device: &Device,

@@ -27,6 +27,8 @@ pub struct Bf16Weight {
     tap_strides: [usize; 2],
     /// The offsets of the first taps.
     offsets: [usize; LANES],
+    /// The number of first taps that all lie within one vector of the kernel's start.
+    compact_taps: usize,
     /// The elements from the first one to the end of the last.
     len: usize,
 }
@@ -47,9 +49,11 @@ impl Bf16Weight {
             taps: [shape[2], shape[3]],
             tap_strides: [strides[2], strides[3]],
             offsets: [0; LANES],
+            compact_taps: 0,
             len: 1 + (0..4).map(|axis| (sizes[axis] - 1) * strides[axis]).sum::<usize>(),
         };
         weight.offsets = std::array::from_fn(|tap| weight.offset(tap % weight.taps()));
+        weight.compact_taps = weight.offsets.iter().take_while(|&&offset| offset < LANES).count();
         weight
     }
 
@@ -59,13 +63,6 @@ impl Bf16Weight {
 
     fn offset(&self, tap: usize) -> usize {
         tap / self.taps[1] * self.tap_strides[0] + tap % self.taps[1] * self.tap_strides[1]
-    }
-
-    pub fn get(&self, source: usize, output: usize, tap: usize) -> bf16 {
-        assert!(source < self.channels[0] && output < self.channels[1] && tap < self.taps());
-        let offset = if tap < LANES { self.offsets[tap] } else { self.offset(tap) };
-        // SAFETY: it is an element of the weight, as asserted above.
-        unsafe { *self.first.add(source * self.strides[0] + output * self.strides[1] + offset) }
     }
 
     /// Writes a row for each pair of source channels and each tap. `distances` counts the rows from one pair
@@ -114,7 +111,7 @@ impl Bf16Weight {
         let [to_partner, to_next] = self.strides;
         let start = 2 * pair * to_partner + outputs.start * to_next;
         let is_whole = outputs.len() == LANES && 2 * pair + 1 < self.channels[0];
-        let is_compact = taps.end <= LANES && self.offsets[taps.end - 1] < LANES;
+        let is_compact = taps.end <= self.compact_taps;
         if !is_whole
             || !is_compact
             || start + to_partner + (LANES - 1) * to_next + 2 * LANES > self.len

@@ -233,7 +233,8 @@ impl Phase {
                 first,
                 stride: 1,
                 taps: count,
-                dilation: tap_step * slide.dilation / slide.stride,
+                // A single tap has no neighbour, and any dilation but 0 will do.
+                dilation: (tap_step * slide.dilation / slide.stride).max(1),
             },
         }
     }

@@ -1,5 +1,5 @@
 //! Products of f32 with at most two vectors of columns, for AVX-512. An ordinary tile would wait on its few
-//! sums, so these have more rows. Both factors are read where they lie, and each sum takes the same steps.
+//! sums, so these have more rows. Neither factor is laid out in panels, and each sum takes the same steps.
 
 use super::tile::{Band, TILE_ROWS};
 use crate::base::Dtype;
@@ -12,6 +12,11 @@ use crate::cpu::simd::{Isa, SimdLevel, Vector, prefetch_for_now};
 /// The rows of a tile of one vector, and of two.
 const ROWS: [usize; 2] = [12, 9];
 
+/// Only then can a tile ask for the next band, which many rows from memory need.
+fn has_adjacent_rows(a: &Matrix, pitch: usize) -> bool {
+    pitch <= a.cols + a.cols / 4
+}
+
 /// Whether [`multiply`] takes these factors, and is quicker.
 pub fn suits<T: Element>(a: &Matrix, b: &Matrix) -> bool {
     let fills_tiles = b.cols <= LANES || 7 * a.rows.next_multiple_of(ROWS[1]) <= 8 * a.rows;
@@ -19,13 +24,14 @@ pub fn suits<T: Element>(a: &Matrix, b: &Matrix) -> bool {
         && a.simd.level() == SimdLevel::Avx512
         && (1..2 * LANES).contains(&b.cols)
         && (a.rows > TILE_ROWS && a.cols > 0 && fills_tiles)
-        && (a.direct::<T>().is_some() && b.direct::<T>().is_some())
+        && a.direct::<T>()
+            .is_some_and(|rows| a.rows <= 2 * ROWS[0] || has_adjacent_rows(a, rows.pitch))
 }
 
 /// Multiplies into the band's `c`, with its factors and bias.
 ///
 /// # Safety
-/// The factors suit, and `c` has as many rows as `a`.
+/// The factors suit, `b` has contiguous rows of f32, and `c` has as many rows as `a`.
 pub unsafe fn multiply<T>(a: &Matrix, b: &Matrix, band: &Band<T>) {
     // SAFETY: the sums are f32 and the processor has these vectors, because the factors suit.
     unsafe {
@@ -49,8 +55,7 @@ unsafe fn multiply_tiles<const ROWS: usize, const VECTORS: usize>(
     let (depth, last_len) = (a.cols, b.cols - (VECTORS - 1) * LANES);
     let [left, right] = [a, b].map(|own| own.direct::<f32>().expect("the factors suit"));
     let len = |vector: usize| if vector + 1 == VECTORS { last_len } else { LANES };
-    // Short rows lie too close together for the processor to tell them apart, so the next ones are asked for.
-    let stride = if left.pitch <= depth + depth / 4 { ROWS * left.pitch / depth + 1 } else { 0 };
+    let stride = if has_adjacent_rows(a, left.pitch) { ROWS * left.pitch / depth + 1 } else { 0 };
     for band in steps(a.rows, ROWS) {
         // A short band repeats its last row. Seeing how the rows are related, the compiler would derive
         // them anew in every step.

@@ -199,6 +199,13 @@ impl<T: Multiply> Worker<'_, T> {
                 self.by_groups(&a, &b, &next_b, &band, done);
                 continue;
             }
+            let copy = Matrix::packed(b.simd, self.b_panels, b.rows, b.cols);
+            let b = if b.direct::<T>().is_some() {
+                b
+            } else {
+                copy.copy_from::<f32>(&b);
+                copy
+            };
             for rows in steps(a.rows, NARROW_ROWS) {
                 let band = Band { c: band.c.from(rows.start, 0), ..band };
                 // SAFETY: these are rows of `a` and of the destination.

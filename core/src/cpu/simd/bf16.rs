@@ -68,8 +68,8 @@ pub unsafe fn transpose(mut rows: [Pairs; 16]) -> [Pairs; 16] {
     rows
 }
 
-/// Each takes turns between two runs of sixteen among the 64 words of two vectors. The last two take two
-/// words at a turn.
+/// Index tables that interleave two runs of sixteen among the 64 words of two vectors. The first three
+/// interleave single words, and the last two interleave lanes of two words.
 const ZIPPED: [[u16; 32]; 5] =
     [zip([0, 32], 1), zip([16, 48], 1), zip([0, 16], 1), zip([0, 32], 2), zip([16, 48], 2)];
 

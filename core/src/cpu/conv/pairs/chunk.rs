@@ -43,21 +43,22 @@ impl Terms {
     }
 }
 
-/// Some terms, for a block of each factor's channels. The work is a row for each step and tap. The product
-/// of the chunk before does those a panel at a time, which hides their time. For tiles, it only fetches them.
+/// Some terms, for a block of each factor's channels. A chunk is interleaved in small pieces while the
+/// chunk before it is multiplied, which hides that time. A chunk of tiles is only prefetched then, and is
+/// transformed afterwards.
 pub struct Chunk<'a> {
     terms: &'a Terms,
     panels: [Range<usize>; 2],
-    /// Of each factor. A few of the next chunk's follow, for the prefetches.
+    /// Each factor's windows. A few of the next chunk's follow, for the prefetches.
     windows: [[Window; MAX_TERMS + 2 * AHEAD]; 2],
     /// Each plane of each factor, as panel after panel.
     out: Dense<f32>,
     steps: usize,
-    /// The next row's step, and its number within that step.
+    /// The step of the next [`Row`], and the row's number within that step.
     next: [usize; 2],
 }
 
-/// What is left of one step and tap.
+/// The panels of one step and tap that are yet to be interleaved.
 #[derive(Default)]
 pub struct Row {
     /// The pixels of the step's two terms, and those of a later step.
@@ -68,7 +69,7 @@ pub struct Row {
 }
 
 impl<'a> Chunk<'a> {
-    /// Of a buffer for so many terms and panels.
+    /// The elements of a buffer for `count` terms, with the given number of panels of each factor.
     pub fn len(terms: &Terms, count: usize, panels: [usize; 2]) -> usize {
         let [left, right] = terms.planes();
         (left * panels[0] + right * panels[1])
@@ -81,7 +82,7 @@ impl<'a> Chunk<'a> {
         Self { terms, panels, windows, out, steps: 0, next: [0; 2] }
     }
 
-    /// Begins with at most so many of the remaining terms. The buffer must last until they are multiplied.
+    /// Begins with at most `most` of the remaining terms. The buffer must last until they are multiplied.
     pub fn start(&mut self, remaining: Range<usize>, most: usize, buffer: Span<f32>) {
         assert!(most.is_multiple_of(2 * STEPS));
         let listed = remaining.len().min(most + 2 * AHEAD);

@@ -158,7 +158,7 @@ const PACKED_TERMS: usize = 64;
 /// Some pixels, and a block of their channels.
 struct Task<'a> {
     all: &'a DirectCorrelation<'a>,
-    /// Of the source and of the output. A band of the next task's pixels follows, for the prefetches.
+    /// The pixels' windows in the source and in the output. A band of the next task's pixels follows, for the prefetches.
     windows: &'a [[Window; PIXELS + ROWS]; 2],
     /// All panels, and the first of the block that the next task needs, if that is another one.
     weights: *const f32,

@@ -12,10 +12,10 @@ use crate::cpu::simd::bf16::{Pairs, transpose, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch_for_writing};
 
 const LANES: usize = Pairs::LANES;
-/// The most elements of a task's sums, and twice the most of each interleaved chunk.
+/// The most elements of a task's sums. An interleaved chunk has at most half as many.
 pub const SUMS: usize = 144 << 10;
 
-/// The most terms of a chunk, for a block of so many channels.
+/// The most terms of a chunk, for a block with the given channels of each factor.
 fn chunk_terms(terms: &Terms, block: [usize; 2]) -> usize {
     let planes = terms.planes();
     let fitting = SUMS / (planes[0] * block[0] + planes[1] * block[1]);
@@ -44,7 +44,7 @@ pub struct Task<'a> {
 /// Where the products of a chunk go.
 struct Sums {
     first: Dense<f32>,
-    /// Those of the factors. The sums have one for each of the right factor's.
+    /// The planes of each factor. The sums have as many as the right factor.
     planes: [usize; 2],
     plane_len: usize,
     adds: bool,

@@ -37,7 +37,7 @@ fn takes_tiles(math: MathMode, sweeps: &[Sweep; 2], [batch, _, height, width]: [
         && 4 * PLANES * tiles <= 3 * 9 * batch * height * width
 }
 
-/// The elements from one panel of so many steps to the next. The extra cache line keeps the same step of
+/// The elements from one panel of that depth to the next. The extra cache line keeps the same step of
 /// neighbouring panels in different sets of the cache.
 fn panel_len(steps: usize) -> usize {
     steps * PANEL + Pairs::LANES

@@ -31,7 +31,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// With the windows of the output's squares of that side. The residual and the mask must lie as it does.
+    /// Also returns the windows of the output's squares of that side. The residual and the mask must have
+    /// the output's layout.
     pub fn new(simd: Simd, op: &Correlation, side: usize) -> Option<(Self, Windows)> {
         let distance = |images: Option<Images>| {
             images.map_or(Some(None), |images| op.out.distance_to(&images).map(Some))

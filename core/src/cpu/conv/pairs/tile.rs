@@ -14,7 +14,7 @@ pub const LEAST_ROWS: usize = 6;
 /// The steps that [`Tile::advance`] takes.
 pub const STEPS: usize = 4;
 
-/// Cuts so many rows into as few bands as possible, which share the rows that are missing.
+/// Cuts the rows into as few bands as possible, which share the rows that are missing.
 #[inline(always)]
 pub fn bands(rows: usize) -> impl Iterator<Item = Range<usize>> {
     let count = rows.div_ceil(ROWS);

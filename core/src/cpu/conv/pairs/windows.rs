@@ -16,8 +16,7 @@ pub const LINE: usize = 2 * PANEL;
 /// The most channels that are read together.
 pub const MAX_CHANNELS: usize = 4096;
 
-/// What the taps in the padding read.
-/// They are never written, but as atomics they take no room in the library's file.
+/// The taps in the padding read these zeros. Nothing writes them, but as atomics they take no room in the library's file.
 static ZEROS: [AtomicU32; MAX_CHANNELS / 2] = [const { AtomicU32::new(0) }; MAX_CHANNELS / 2];
 
 /// The pixels that one output reads. The default is a window that lies wholly in the padding.
@@ -93,7 +92,7 @@ impl Windows {
         self.sweeps[0].taps * self.sweeps[1].taps
     }
 
-    /// The bytes from a window to the first one straight below it that comes at least so many later.
+    /// The bytes by which a window moves down when it skips the rows that `count` outputs fill.
     pub fn distance_below(&self, count: usize) -> usize {
         (count.div_ceil(self.outputs[1]) * self.sweeps[0].stride).wrapping_mul(self.pitches[1])
     }

@@ -3,8 +3,6 @@
 //! A task transforms the inputs of a few tiles. For each panel of outputs it then multiplies the sixteen
 //! planes, and turns their products into outputs while they are still in cache.
 
-use half::bf16;
-
 use super::output::{Output, Sums};
 use super::tile::{LEAST_ROWS, ROWS, STEPS, Tile, bands};
 use super::windows::{Window, Windows};
@@ -15,7 +13,7 @@ use crate::cpu::conv::correlate::Correlation;
 use crate::cpu::conv::packing::Shared;
 use crate::cpu::conv::winograd::{Lines, Small, both_ways, fits, inlined};
 use crate::cpu::matrix::Dense;
-use crate::cpu::simd::bf16::{Pairs, with_pairs};
+use crate::cpu::simd::bf16::{Pairs, add_products, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
 use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
@@ -135,7 +133,7 @@ impl<'a> TiledCorrelation<'a> {
 struct Work<'a> {
     all: &'a TiledCorrelation<'a>,
     count: usize,
-    /// Of the source and of the output.
+    /// The tiles' windows in the source and in the output.
     windows: &'a [[Window; MAX_TILES]; 2],
     /// A row for each plane. It holds band after band, and a band holds its tiles' vectors for one panel
     /// of inputs after another.
@@ -232,7 +230,7 @@ impl Work<'_> {
             // SAFETY: this is one of the tiles, and one of the panels.
             unsafe {
                 if spoilt.sum() != 0.0 {
-                    sums = self.direct_sums(tile, panel);
+                    sums = self.repaired(tile, panel);
                 }
                 self.all.output.store(sums, places, affine);
             }
@@ -240,31 +238,36 @@ impl Work<'_> {
     }
 
     /// Takes the place of sums that are not finite, since the transforms may have made a NaN of two
-    /// infinities, or overflowed on the way. It is slow, but most of these sums soon become NaN for good.
-    #[cold]
+    /// infinities, or overflowed on the way. It reads the weight where it lies, so it is several times slower.
+    #[inline(always)]
     unsafe fn direct_sums(&self, tile: usize, panel: usize) -> Sums<4> {
         let TiledCorrelation { op, source, .. } = self.all;
         let (weight, window) = (Bf16Weight::new(op, 0), self.windows[0][tile]);
-        let sums: [f32; 4 * PANEL] = std::array::from_fn(|index| {
-            let (pixel, output) = (index / PANEL, panel * PANEL + index % PANEL);
-            let mut sum = 0.0;
-            for input in 0..op.source.shape[1] {
+        let (mut sums, mut taps) = ([[Pairs::of(0.0); 2]; 4], [Pairs::of(0.0); LANES]);
+        for (pair, half) in (0..2 * self.all.steps()).map(|vector| (vector / 2, vector % 2)) {
+            let first = panel * PANEL + half * LANES;
+            // SAFETY: the caller vouches for the instructions, and the source has this pair of channels.
+            unsafe {
+                weight.gather(pair, first..first + LANES, 0..9, &mut taps);
                 for tap in 0..9 {
-                    let position = 4 * (pixel / 2 + tap / 3) + pixel % 2 + tap % 3;
-                    let first = source.source(window, position, input / PANEL).cast::<bf16>();
-                    let tap = if op.is_transposed { 8 - tap } else { tap };
-                    // SAFETY: the source has this channel.
-                    let factor = unsafe { first.add(input % PANEL).read() };
-                    sum += factor.to_f32_const() * weight.get(input, output, tap).to_f32_const();
-                }
-                if sum.is_nan() {
-                    break;
+                    keep_rounds_apart();
+                    let weights = taps[if op.is_transposed { 8 - tap } else { tap }];
+                    for (pixel, sums) in sums.iter_mut().enumerate() {
+                        let position = 4 * (pixel / 2 + tap / 3) + pixel % 2 + tap % 3;
+                        let inputs =
+                            Pairs::splat(source.source(window, position, 0).add(pair).read());
+                        sums[half] = add_products(inputs, weights, sums[half]);
+                    }
                 }
             }
-            sum
-        });
-        // SAFETY: the vectors are exactly their lanes.
-        unsafe { std::mem::transmute_copy(&sums) }
+        }
+        sums
+    }
+
+    #[cold]
+    unsafe fn repaired(&self, tile: usize, panel: usize) -> Sums<4> {
+        // SAFETY: the caller vouches for the instructions, the tile and the panel.
+        unsafe { with_pairs!(self.direct_sums(tile, panel)) }
     }
 }
 

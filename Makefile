@@ -215,7 +215,7 @@ test-hip-sys:
 test-twin: target/python/.installed
 	CARGO_TARGET_DIR=target/twin cargo test --release --features avx512-twin --test conformance --test models
 	PULSATRIX_LIBRARY="$(CURDIR)/target/twin/release/deps/libpulsatrix.so" target/python/bin/python -m pytest -q \
-		tests/python/test_convolutions.py tests/python/test_bf16_convolutions.py
+		tests/python/test_convolutions.py tests/python/test_panel_convolutions.py
 
 test-cross:
 	tools/test_cross.sh

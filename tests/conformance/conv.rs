@@ -46,6 +46,8 @@ const LARGE_PROBLEMS: &[Convolution] = &[
     // The CPU scatters these inputs' gradients: in bands of rows, and in blocks of channels.
     conv([1, 3, 130, 171], 12, 1, Window::square(5, 2, 3)),
     conv([9, 66, 7, 6], 136, 1, Window::square(2, 1, 0)),
+    // Whole panels of 32 channels, whose weight's gradient has its own kernel.
+    conv([2, 32, 13, 11], 64, 1, Window::square(3, 2, 1)),
     // Rows that the CPU cuts into several units.
     conv([2, 2, 2, 1703], 3, 1, Window::square(3, 1, 1)),
     // Winograd on the CPU, with half tiles at both edges.

@@ -17,12 +17,13 @@ CASES = {
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
     "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
+    "whole panels": ((3, 96, 19, 14), 64, {"kernel": 3, "padding": 1, "stride": 2}),
     # These reach AMX in f32: rows where they lie, gathered taps, and whole rows of a kernel.
     "wide pointwise": ((2, 200, 13, 11), 230, {"kernel": 1}),
     "wide patches": ((3, 72, 21, 22), 190, {"kernel": 3, "padding": 1, "stride": 2}),
     "wide stem": ((2, 5, 37, 30), 160, {"kernel": 7, "padding": 3, "stride": 2}),
     # These take Winograd's inner product, and the weight's gradient comes from its transpose.
-    "pointwise on many pixels": ((2, 170, 23, 23), 200, {"kernel": 1}),
+    "pointwise on many pixels": ((2, 170, 23, 23), 260, {"kernel": 1}),
     "patches of many pixels": ((2, 64, 47, 46), 200, {"kernel": 3, "padding": 1, "stride": 2}),
 }
 

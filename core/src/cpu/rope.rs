@@ -4,7 +4,7 @@ use super::Cpu;
 use super::element::with_real;
 use super::rows::Rows;
 use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, math};
-use super::strip::Stage;
+use super::strip::{STAGE, Stage};
 use crate::base::Result;
 use crate::ops::Checked;
 use crate::ops::attention::MAX_HEAD_SIZE;
@@ -33,11 +33,18 @@ fn rope<T: Real>(cpu: &mut Cpu, op: &Rope) {
 
     cpu.for_ranges(shape[0] * length, (heads + 4) * (channels + 32), &|tokens| {
         let stages = [Stage::<T>::new(), Stage::new()];
-        let (cosines, sines) = stages[0].span()[..2 * pairs].split_at(pairs);
-        for token in tokens {
-            let position =
-                positions.as_ref().map_or((token % length) as f64, |rows| rows.row(token).get());
-            angles(simd, &rates[..pairs], position, [cosines, sines]);
+        let (together, all) = (STAGE / 2 / pairs.max(1), stages[0].span().split_at(STAGE / 2));
+        let position = |token: usize| {
+            positions.as_ref().map_or((token % length) as f64, |rows| rows.row(token).get())
+        };
+        for (index, token) in tokens.clone().enumerate() {
+            // The angles of a single token are too few to keep the processor busy.
+            if index.is_multiple_of(together) {
+                let positions = (token..tokens.end.min(token + together)).map(position);
+                angles(simd, &rates[..pairs], positions, [all.0, all.1]);
+            }
+            let [cosines, sines] =
+                [all.0, all.1].map(|own| &own[index % together * pairs..][..pairs]);
             let rows = token * heads..(token + 1) * heads;
             // The heads of a token are evenly spaced.
             let (x, out) = (x.run(rows.clone()), out.run(rows));
@@ -64,7 +71,12 @@ fn rope<T: Real>(cpu: &mut Cpu, op: &Rope) {
 }
 
 /// In f64, where whole turns drop out exactly, so that a late position is as accurate as an early one.
-fn angles<T: Real>(simd: Simd, rates: &[f64], position: f64, outs: [Span<T>; 2]) {
+fn angles<T: Real>(
+    simd: Simd,
+    rates: &[f64],
+    positions: impl ExactSizeIterator<Item = f64>,
+    outs: [Span<T>; 2],
+) {
     #[inline(always)]
     fn with<V: Vector<Lane = f64>>(turns: Span<f64>, sines: Span<f64>) {
         each_part::<V>(
@@ -78,8 +90,11 @@ fn angles<T: Real>(simd: Simd, rates: &[f64], position: f64, outs: [Span<T>; 2])
         );
     }
     let stage = Stage::<f64>::new();
-    let (cosines, sines) = stage.span()[..2 * rates.len()].split_at(rates.len());
-    cosines.iter().zip(rates).for_each(|(slot, rate)| slot.set(rate * position));
+    let len = positions.len() * rates.len();
+    let (cosines, sines) = stage.span()[..2 * len].split_at(len);
+    for (turns, position) in cosines.chunks(rates.len().max(1)).zip(positions) {
+        turns.iter().zip(rates).for_each(|(slot, rate)| slot.set(rate * position));
+    }
     dispatch!(simd, with::<f64>(cosines, sines));
     for (out, values) in outs.into_iter().zip([cosines, sines]) {
         out.iter().zip(values).for_each(|(slot, value)| slot.set(T::from_f64(value.get())));

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::avx512::{DirectCorrelation, TiledCorrelation};
 use super::packing::Shared;
-use super::pairs::{DirectCorrelation, TiledCorrelation};
 use super::staging::{Staging, Sweep, Unit};
 use super::{depthwise, in_place, winograd};
 use crate::base::{Dtype, Result};
@@ -83,9 +83,6 @@ impl Correlation<'_> {
         if let Some(tiled) = TiledCorrelation::new(simd, self) {
             return tiled.run(cpu);
         }
-        if let Some(direct) = DirectCorrelation::new(simd, self) {
-            return direct.run(cpu);
-        }
         let (factors, pairs) = self.factors(simd);
         let source = pairs.unwrap_or(self.source);
         let joins_channels = factors == Factors::Bf16Pairs && pairs.is_none();
@@ -93,6 +90,11 @@ impl Correlation<'_> {
         let form = self.form_on_amx(simd);
         let side =
             winograd::tile_side(self, factors).filter(|_| T::IS_F32 && form != Some(Form::Bf16));
+        // Direct sums of pairs are about as quick as Winograd's tiles of f32, whose operands must be converted.
+        let prefers_direct = side.is_none() || factors == Factors::Bf16Pairs;
+        if let Some(direct) = prefers_direct.then(|| DirectCorrelation::new(simd, self)).flatten() {
+            return direct.run(cpu);
+        }
         if let Some(side) = side {
             return winograd::run(self, side, cpu);
         }

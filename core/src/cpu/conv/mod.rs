@@ -3,22 +3,22 @@
 
 mod amx;
 mod amx_patches;
-mod bf16_weight;
+mod avx512;
 mod columns;
 mod correlate;
 mod depthwise;
 mod in_place;
 mod packing;
-mod pairs;
 mod patches;
 mod pointwise;
 mod scatter;
 mod staging;
+mod weight_lanes;
 mod weights;
 mod winograd;
 
+pub use self::avx512::dense_weight_gradient;
 use self::correlate::{Correlation, Finish};
-pub use self::pairs::dense_weight_gradient;
 use self::staging::Sweep;
 use super::block::LANES;
 use super::element::with_real;
@@ -102,8 +102,15 @@ fn forward<T: Real>(cpu: &mut Cpu, op: &Conv) -> Result {
 
 /// Gives the weight's gradient back unless one of the paths for many channels has written it.
 fn by_products<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: View) -> Result<Option<View>> {
-    let is_written = pairs::weight_gradient(cpu, op, &dweight)?
-        || T::IS_F32 && !takes_amx(cpu, op) && winograd::weight_gradient(cpu, op, &dweight)?
+    // Large tiles of f32 save the most, unless the factors can be pairs.
+    let by_large_tiles = |cpu: &mut Cpu| match T::IS_F32 && !takes_amx(cpu, op) {
+        true => winograd::weight_gradient(cpu, op, &dweight),
+        false => Ok(false),
+    };
+    let is_bf16 = op.x.dtype() == Dtype::Bf16;
+    let is_written = !is_bf16 && by_large_tiles(cpu)?
+        || avx512::weight_gradient(cpu, op, &dweight)?
+        || is_bf16 && by_large_tiles(cpu)?
         || patches::weight_gradient::<T>(cpu, op, &dweight)?;
     Ok(Some(dweight).filter(|_| !is_written))
 }

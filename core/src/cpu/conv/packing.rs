@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use super::bf16_weight::Bf16Weight;
 use super::correlate::Correlation;
+use super::weight_lanes::WeightLanes;
 use crate::base::{Layout, Result};
 use crate::cpu::block::Block;
 use crate::cpu::gemm::{Factors, PackedPanels, as_f32};
@@ -139,7 +139,7 @@ impl Correlation<'_> {
                             let out = Block::new(as_f32(panel.rows().span), panel.rows().pitch());
                             // SAFETY: the factors are pairs only if the processor has the instructions.
                             unsafe {
-                                Bf16Weight::new(self, group).fill_panel(cols, &out, [taps, 1])
+                                WeightLanes::new(self, group).fill_panel(cols, &out, [taps, 1])
                             }
                         }
                     }

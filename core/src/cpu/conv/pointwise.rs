@@ -12,6 +12,8 @@ use crate::ops::window::Window;
 
 /// With fewer inputs or outputs, the time goes into moving the images, and either way is as quick.
 const LEAST_CHANNELS: usize = 128;
+/// The input's gradient usually goes on through ReLU, for whose output a shallower product would wait.
+const LEAST_BACKWARD_DEPTH: usize = 256;
 /// With fewer pixels, a weight that has been packed before is quicker.
 const LEAST_PIXELS: usize = 256;
 
@@ -52,7 +54,8 @@ pub fn forward(simd: Simd, op: &Conv) -> Option<Gemm> {
 }
 
 pub fn input_gradient(simd: Simd, op: &ConvBackward, dx: &View) -> Option<Gemm> {
-    let suits = is_pointwise(&op.window) && op.groups == 1;
+    let suits =
+        is_pointwise(&op.window) && op.groups == 1 && op.weight.shape()[0] >= LEAST_BACKWARD_DEPTH;
     let product = suits.then(|| product(simd, [&op.dy, &op.weight, dx], true, op.math))??;
     let epilogue = match op.relu_backward().zip(rows(&op.x)) {
         Some((relu, saved)) => Epilogue::Derive(Derivative { saved, ..relu.derivative }),

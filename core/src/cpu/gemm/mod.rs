@@ -22,7 +22,7 @@ mod winograd;
 mod worker;
 
 use self::choice::{Path, SKINNY_DEPTH, choose};
-pub use self::factors::{Factors, as_f32};
+pub use self::factors::{Factors, PairStep, PlainStep, Step, as_f32};
 pub use self::gathered::{Finishing, Gathered, Target};
 pub use self::lookahead::Upcoming;
 pub use self::multiplier::{Multiplier, Panels};

@@ -10,14 +10,13 @@ use crate::cpu::simd::Vector;
 use crate::cpu::simd::bf16::{Pairs, interleave};
 
 pub const MAX_TAPS: usize = 16;
-/// The bytes of a pixel's channels in one panel.
-pub const LINE: usize = 2 * PANEL;
+pub const LINE: usize = 64;
 
 /// The most channels that are read together.
 pub const MAX_CHANNELS: usize = 4096;
 
 /// The taps in the padding read these zeros. Nothing writes them, but as atomics they take no room in the library's file.
-static ZEROS: [AtomicU32; MAX_CHANNELS / 2] = [const { AtomicU32::new(0) }; MAX_CHANNELS / 2];
+static ZEROS: [AtomicU32; MAX_CHANNELS] = [const { AtomicU32::new(0) }; MAX_CHANNELS];
 
 /// The pixels that one output reads. The default is a window that lies wholly in the padding.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +37,8 @@ impl Window {
 /// The windows of all outputs, which are counted in row-major order through the batch.
 pub struct Windows {
     first: usize,
+    /// The bytes of a pixel's channels in one panel.
+    pub panel_bytes: usize,
     /// In bytes, between images, rows and pixels.
     pitches: [usize; 3],
     sizes: [usize; 2],
@@ -50,18 +51,19 @@ pub struct Windows {
 }
 
 impl Windows {
-    /// The images must be contiguous panels of bf16 in each pixel, and a window must not be too large.
+    /// The images must be contiguous panels of f32 or bf16 in each pixel, and a window must not be too large.
     pub fn new(images: &Images, sweeps: [Sweep; 2], outputs: [usize; 2]) -> Option<Self> {
         let ([_, channels, height, width], [down, across]) = (images.shape, sweeps);
         let suits = channels.is_multiple_of(PANEL)
             && !images.shape.contains(&0)
             && down.taps * across.taps <= MAX_TAPS;
-        let pairs = images.as_pairs().filter(|_| suits)?;
-        let [pixel, row, image] = pairs.pitches::<f32>()?.map(|pitch| 4 * pitch);
+        let words = Some(images.as_pairs().unwrap_or(*images)).filter(|_| suits)?;
+        let [pixel, row, image] = words.pitches::<f32>()?.map(|pitch| 4 * pitch);
         let is_inner = |col: &usize| across.taps_within(*col, width).len() == across.taps;
         let start = (0..outputs[1]).find(is_inner).unwrap_or(0);
         Some(Self {
-            first: pairs.memory_from::<f32>([0; 4]).as_ptr() as usize,
+            first: words.memory_from::<f32>([0; 4]).as_ptr() as usize,
+            panel_bytes: PANEL * images.dtype().size(),
             pitches: [image, row, pixel],
             sizes: [height, width],
             sweeps,
@@ -124,7 +126,10 @@ impl Windows {
     /// Where a tap has the channels of a panel. It may only be read or written if the window has that tap.
     #[inline(always)]
     pub fn address(&self, window: Window, tap: usize, panel: usize) -> *mut f32 {
-        window.corner.wrapping_add(self.offsets[tap % MAX_TAPS]).wrapping_add(panel * LINE) as _
+        window
+            .corner
+            .wrapping_add(self.offsets[tap % MAX_TAPS])
+            .wrapping_add(panel * self.panel_bytes) as _
     }
 
     /// The same for reading, so the padding has an address too.

@@ -8,6 +8,7 @@ use super::PANEL;
 use super::windows::Windows;
 use crate::cpu::activation::activate;
 use crate::cpu::conv::correlate::Correlation;
+use crate::cpu::gemm::Step;
 use crate::cpu::images::Images;
 use crate::cpu::simd::bf16::{Pairs, round};
 use crate::cpu::simd::{
@@ -44,10 +45,13 @@ impl Output {
 
     /// Asks for all that [`Self::store`] touches for the pixel at that place.
     #[inline(always)]
-    pub fn prefetch(&self, place: *mut f32) {
-        prefetch_for_writing(place);
-        prefetch_for_now(place.wrapping_byte_add(self.residual.unwrap_or(0)));
-        prefetch_for_now(place.wrapping_byte_add(self.mask.unwrap_or(0)));
+    pub fn prefetch<S: Step>(&self, place: *mut f32) {
+        for line in 0..if S::TAKES_PAIRS { 1 } else { 2 } {
+            let place = place.wrapping_add(line * LANES);
+            prefetch_for_writing(place);
+            prefetch_for_now(place.wrapping_byte_add(self.residual.unwrap_or(0)));
+            prefetch_for_now(place.wrapping_byte_add(self.mask.unwrap_or(0)));
+        }
     }
 
     /// Finishes the sums with the panel's scales and biases, and writes them. Of pixels that share a place,
@@ -56,7 +60,7 @@ impl Output {
     /// # Safety
     /// It runs within [`crate::cpu::simd::bf16::enter`], and each place is a panel of the output.
     #[inline(always)]
-    pub unsafe fn store<const N: usize>(
+    pub unsafe fn store<S: Step, const N: usize>(
         &self,
         mut sums: Sums<N>,
         places: [*mut f32; N],
@@ -67,7 +71,8 @@ impl Output {
             (|$sum:ident, $element:ident, $lane:ident| $body:expr) => {
                 for (sums, place) in sums.iter_mut().zip(places) {
                     for ($sum, $lane) in sums.iter_mut().zip([0, LANES]) {
-                        let $element = place.cast::<bf16>().wrapping_add($lane);
+                        let $element =
+                            place.wrapping_byte_add($lane * if S::TAKES_PAIRS { 2 } else { 4 });
                         $body;
                     }
                 }
@@ -85,7 +90,7 @@ impl Output {
             }
             if let Some(distance) = self.residual {
                 each!(|sum, element, _lane| *sum =
-                    *sum + load_converted(element.wrapping_byte_add(distance)));
+                    *sum + load::<S>(element.wrapping_byte_add(distance)));
             }
             match self.activation {
                 UnaryOp::Identity => {}
@@ -102,13 +107,28 @@ impl Output {
             }
             if let Some(distance) = self.mask {
                 each!(|sum, element, _lane| {
-                    let output: Pairs = load_converted(element.wrapping_byte_add(distance));
+                    let output: Pairs = load::<S>(element.wrapping_byte_add(distance));
                     *sum = Pairs::select(output.equal(zero), zero, *sum);
                 });
             }
             for pixel in (0..N).rev() {
-                round(sums[pixel][0], sums[pixel][1]).store(places[pixel]);
+                let ([front, back], place) = (sums[pixel], places[pixel]);
+                if S::TAKES_PAIRS {
+                    round(front, back).store(place);
+                } else {
+                    front.store(place);
+                    back.store(place.add(LANES));
+                }
             }
         }
+    }
+}
+
+/// A vector of bf16 if the factors are pairs, and otherwise of f32.
+#[inline(always)]
+unsafe fn load<S: Step>(first: *const f32) -> Pairs {
+    // SAFETY: the caller vouches for the elements.
+    unsafe {
+        if S::TAKES_PAIRS { load_converted(first.cast::<bf16>()) } else { Pairs::load(first) }
     }
 }

@@ -1,7 +1,7 @@
 //! The weight's gradient, as a sum of outer products over the pixels, or over Winograd's tiles.
 //!
-//! A step takes two such terms, so both factors have to be interleaved. A task does that for a chunk of the
-//! terms and for its own block of channels, in the second-level cache, while it fetches the next chunk.
+//! A task packs both factors for a chunk of the terms and for its own block of channels, in the second-level
+//! cache. It does so between the multiplications of the chunk before.
 //! The terms are cut into parts by the shapes alone, and the parts are added in order.
 
 use super::chunk::Terms;
@@ -28,6 +28,9 @@ const CHANNELS: usize = 640;
 const TASKS: usize = 32;
 const PART_PIXELS: usize = 3072;
 
+/// The least channels and pixels for which Winograd's inner product pays.
+const INNER_CHANNELS: usize = 256;
+const INNER_PIXELS: usize = 1024;
 /// With fewer terms, a dense layer's gradient waits for its stores, which the general product does quicker.
 const LEAST_DENSE_TERMS: usize = 64;
 
@@ -35,10 +38,21 @@ const LEAST_DENSE_TERMS: usize = 64;
 pub fn weight_gradient(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Result<bool> {
     let (x, sweeps) = sweep(Images::new(cpu.simd, &op.x), &op.window);
     let dy = Images::new(cpu.simd, &op.dy);
-    Ok(op.groups == 1 && sum(cpu, [dy, x], sweeps, op.math, (dweight, op.mode))?)
+    Ok(op.groups == 1
+        && !prefers_inner_product(cpu, op)
+        && sum(cpu, [dy, x], sweeps, op.math, (dweight, op.mode))?)
 }
 
-/// The same for a product that has the form of a dense layer's gradient. Its terms are a row of pixels.
+/// With many channels, Winograd's inner product is quicker for f32. A stride costs it a copy of the pixels.
+fn prefers_inner_product(cpu: &Cpu, op: &ConvBackward) -> bool {
+    let (weight, pixels) = (op.weight.shape(), op.dy.count() / op.dy.shape()[1]);
+    (op.x.dtype() == Dtype::F32 && op.math != MathMode::Exact && cpu.simd.has_spare_adders())
+        && weight[2] * weight[3] == 1
+        && weight[0].min(weight[1]) / op.window[0].stride >= INNER_CHANNELS
+        && pixels >= INNER_PIXELS
+}
+
+/// [`weight_gradient`] for a product that has the form of a dense layer's gradient. Its terms are a row of pixels.
 pub fn dense_weight_gradient(cpu: &mut Cpu, op: &Gemm) -> Result<bool> {
     let suits = op.a.dtype() == Dtype::Bf16
         && [&op.a, &op.b, &op.c].iter().all(|view| view.rank() == 2)
@@ -73,7 +87,7 @@ fn sum(
     }
     let Some(pixels) = Terms::of_pixels([&dy, &x], sweeps) else { return Ok(false) };
     let tiles =
-        takes_tiles(math, &sweeps, dy.shape).then(|| Terms::of_tiles([&dy, &x], sweeps)).flatten();
+        takes_tiles(math, &sweeps, &dy).then(|| Terms::of_tiles([&dy, &x], sweeps)).flatten();
 
     let (channels, taps) = ([outputs, x.shape[1]], pixels.planes()[1]);
     let block = block_for(channels, tiles.as_ref().unwrap_or(&pixels).planes());
@@ -142,7 +156,7 @@ fn sum(
     Ok(true)
 }
 
-/// The channels of a task's block of each factor. It halves the factor that costs more to interleave.
+/// The channels of a task's block of each factor. It halves the factor that costs more to pack.
 fn block_for(channels: [usize; 2], planes: [usize; 2]) -> [usize; 2] {
     let evenly = |side: usize, most: usize| {
         channels[side].div_ceil(channels[side].div_ceil(most)).next_multiple_of(PANEL)

@@ -3,28 +3,29 @@
 use std::convert::identity;
 use std::ops::Range;
 
-use super::chunk::{Chunk, MAX_TERMS, Row, Terms};
+use super::chunk::{Chunk, MAX_STEPS, Row, Terms};
 use super::tile::{ROWS, STEPS, Tile};
 use super::{PANEL, transforms};
 use crate::cpu::block::Block;
+use crate::cpu::gemm::{PairStep, PlainStep, Step};
 use crate::cpu::matrix::Dense;
 use crate::cpu::simd::bf16::{Pairs, transpose, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch_for_writing};
 
 const LANES: usize = Pairs::LANES;
-/// The most elements of a task's sums. An interleaved chunk has at most half as many.
+/// The most elements of a task's sums. A packed chunk has at most half as many.
 pub const SUMS: usize = 144 << 10;
 
-/// The most terms of a chunk, for a block with the given channels of each factor.
-fn chunk_terms(terms: &Terms, block: [usize; 2]) -> usize {
+/// The most steps of a chunk, for a block with the given channels of each factor.
+fn chunk_steps(terms: &Terms, block: [usize; 2]) -> usize {
     let planes = terms.planes();
-    let fitting = SUMS / (planes[0] * block[0] + planes[1] * block[1]);
-    (1 << fitting.ilog2()).min(MAX_TERMS)
+    let fitting = SUMS / 2 / (planes[0] * block[0] + planes[1] * block[1]);
+    (1 << fitting.ilog2()).min(MAX_STEPS)
 }
 
 /// The elements of a task's buffers: one for each of two chunks, and one for the sums.
 pub fn buffer_lens(terms: &Terms, block: [usize; 2]) -> [usize; 3] {
-    let chunk = Chunk::len(terms, chunk_terms(terms, block), block.map(|own| own / PANEL));
+    let chunk = Chunk::len(terms, chunk_steps(terms, block), block.map(|own| own / PANEL));
     let planes = terms.planes()[1];
     [chunk, chunk, if planes > 1 { planes * (block[0] * block[1] + LANES) } else { 0 }]
 }
@@ -54,9 +55,12 @@ impl Task<'_> {
     /// Writes the sum over some terms, which are not empty. With tiles, it gives up if a sum is not
     /// finite, which their transforms might have caused.
     pub unsafe fn run(&self, terms: &Terms, range: Range<usize>) -> bool {
-        let (planes, most) = (terms.planes(), chunk_terms(terms, self.block));
+        let (planes, most) = (terms.planes(), terms.per_step() * chunk_steps(terms, self.block));
         let [rows, cols] = self.panels.clone().map(|panels| panels.len() * PANEL);
-        let chunk = range.len().div_ceil(range.len().div_ceil(most)).next_multiple_of(2 * STEPS);
+        let chunk = range
+            .len()
+            .div_ceil(range.len().div_ceil(most))
+            .next_multiple_of(terms.per_step() * STEPS);
         let own = Dense { first: self.buffers[2].as_ptr() as *mut f32, pitch: cols };
         let (sums, plane_len) = (if planes[1] == 1 { self.out } else { own }, rows * cols + LANES);
 
@@ -66,14 +70,20 @@ impl Task<'_> {
         for (index, start) in range.clone().step_by(chunk).enumerate() {
             // SAFETY: the caller vouches for the instructions and the buffers.
             unsafe {
-                with_pairs!(next.complete(row));
+                match terms.per_step() {
+                    1 => with_pairs!(next.complete::<PlainStep>(row)),
+                    _ => with_pairs!(next.complete::<PairStep>(row)),
+                }
                 let (depth, firsts) = (next.steps(), [0, 1].map(|side| next.plane(side, 0)));
                 // Tiles are transformed all at once, so they need no second buffer.
                 let buffer = self.buffers[if terms.are_tiles { 0 } else { 1 - index % 2 }];
                 next.start(start + chunk..range.end, chunk, buffer);
                 let adds = index > 0 || planes[1] == 1 && self.adds;
                 let sums = Sums { first: sums, planes, plane_len, adds };
-                row = with_pairs!(self.multiply(firsts, depth, sums, &mut next));
+                row = match terms.per_step() {
+                    1 => with_pairs!(self.multiply::<PlainStep>(firsts, depth, sums, &mut next)),
+                    _ => with_pairs!(self.multiply::<PairStep>(firsts, depth, sums, &mut next)),
+                };
             }
         }
         let is_finite = || {
@@ -92,7 +102,7 @@ impl Task<'_> {
 
     /// Multiplies all planes of a chunk, whose factors have that depth, and meanwhile advances the next one.
     #[inline(always)]
-    unsafe fn multiply(
+    unsafe fn multiply<S: Step>(
         &self,
         factors: [Dense<f32>; 2],
         depth: usize,
@@ -122,9 +132,9 @@ impl Task<'_> {
                         countdown -= 1;
                         if countdown == 0 {
                             countdown =
-                                if next.advance(&mut at_hand) { period } else { usize::MAX };
+                                if next.advance::<S>(&mut at_hand) { period } else { usize::MAX };
                         }
-                        tile.advance(|row, step| a.add(step * PANEL + row), b);
+                        tile.advance::<S>(|row, step| a.add(step * PANEL + row), b);
                         (a, b) = (a.wrapping_add(STEPS * PANEL), b.add(STEPS * PANEL));
                     }
                     tile.store(out, sums.adds);

@@ -1,4 +1,5 @@
-//! Interleaves a chunk of the terms of a weight's gradient, so that each step of a product takes two.
+//! Packs a chunk of the terms of a weight's gradient into panels. Terms of bf16 are interleaved, so that
+//! each step of a product takes two.
 
 use std::convert::identity;
 use std::ops::Range;
@@ -7,13 +8,14 @@ use super::tile::STEPS;
 use super::windows::{LINE, Window, Windows};
 use super::{PANEL, PLANES, panel_len, transforms};
 use crate::cpu::conv::staging::Sweep;
+use crate::cpu::gemm::Step;
 use crate::cpu::images::Images;
 use crate::cpu::matrix::Dense;
 use crate::cpu::simd::bf16::{Pairs, interleave};
 use crate::cpu::simd::{Span, Vector, keep_rounds_apart, prefetch_for_now};
 
-/// The most terms of a chunk.
-pub const MAX_TERMS: usize = 128;
+/// The most steps of a chunk.
+pub const MAX_STEPS: usize = 64;
 /// The steps by which the prefetches lead.
 const AHEAD: usize = 4;
 /// The taps of `dy` and of `x` whose pixels no tile above or to the left has read.
@@ -37,20 +39,25 @@ impl Terms {
         Some(Self { factors: [Windows::of_squares(dy, 2)?, x], are_tiles: true })
     }
 
+    /// The terms that a step takes.
+    pub fn per_step(&self) -> usize {
+        if self.factors[0].panel_bytes == LINE { 2 } else { 1 }
+    }
+
     /// The matrices of each factor. Without tiles, that of `dy` serves all taps of `x`.
     pub fn planes(&self) -> [usize; 2] {
         if self.are_tiles { [PLANES; 2] } else { [1, self.factors[1].taps()] }
     }
 }
 
-/// Some terms, for a block of each factor's channels. A chunk is interleaved in small pieces while the
+/// Some terms, for a block of each factor's channels. A chunk is packed in small pieces while the
 /// chunk before it is multiplied, which hides that time. A chunk of tiles is only prefetched then, and is
 /// transformed afterwards.
 pub struct Chunk<'a> {
     terms: &'a Terms,
     panels: [Range<usize>; 2],
     /// Each factor's windows. A few of the next chunk's follow, for the prefetches.
-    windows: [[Window; MAX_TERMS + 2 * AHEAD]; 2],
+    windows: [[Window; 2 * (MAX_STEPS + AHEAD)]; 2],
     /// Each plane of each factor, as panel after panel.
     out: Dense<f32>,
     steps: usize,
@@ -58,10 +65,10 @@ pub struct Chunk<'a> {
     next: [usize; 2],
 }
 
-/// The panels of one step and tap that are yet to be interleaved.
+/// The panels of one step and tap that are yet to be packed.
 #[derive(Default)]
 pub struct Row {
-    /// The pixels of the step's two terms, and those of a later step.
+    /// The first panel's two cache lines, and those of a later step. With pairs, there is one in each term.
     sources: [*const f32; 2],
     upcoming: [*const f32; 2],
     out: *mut f32,
@@ -69,29 +76,30 @@ pub struct Row {
 }
 
 impl<'a> Chunk<'a> {
-    /// The elements of a buffer for `count` terms, with the given number of panels of each factor.
+    /// The elements of a buffer for `count` steps, with the given number of panels of each factor.
     pub fn len(terms: &Terms, count: usize, panels: [usize; 2]) -> usize {
         let [left, right] = terms.planes();
-        (left * panels[0] + right * panels[1])
-            * panel_len(count.div_ceil(2).next_multiple_of(STEPS))
+        (left * panels[0] + right * panels[1]) * panel_len(count)
     }
 
     pub fn empty(terms: &'a Terms, panels: [Range<usize>; 2]) -> Self {
-        let windows = [[Window::default(); MAX_TERMS + 2 * AHEAD]; 2];
+        let windows = [[Window::default(); 2 * (MAX_STEPS + AHEAD)]; 2];
         let out = Dense { first: std::ptr::null_mut(), pitch: 0 };
         Self { terms, panels, windows, out, steps: 0, next: [0; 2] }
     }
 
     /// Begins with at most `most` of the remaining terms. The buffer must last until they are multiplied.
     pub fn start(&mut self, remaining: Range<usize>, most: usize, buffer: Span<f32>) {
-        assert!(most.is_multiple_of(2 * STEPS));
-        let listed = remaining.len().min(most + 2 * AHEAD);
-        self.steps = remaining.len().min(most).div_ceil(2).next_multiple_of(STEPS);
+        let per_step = self.terms.per_step();
+        assert!(most.is_multiple_of(per_step * STEPS));
+        let listed = remaining.len().min(most + per_step * AHEAD);
+        self.steps = remaining.len().min(most).div_ceil(per_step).next_multiple_of(STEPS);
         for (all, own) in self.terms.factors.iter().zip(&mut self.windows) {
             all.list(remaining.start, &mut own[..listed]);
-            own[listed..2 * (self.steps + AHEAD)].fill(Window::default());
+            own[listed..per_step * (self.steps + AHEAD)].fill(Window::default());
         }
-        let len = Self::len(self.terms, most, self.panels.clone().map(|panels| panels.len()));
+        let len =
+            Self::len(self.terms, most / per_step, self.panels.clone().map(|panels| panels.len()));
         let first = buffer[..len].as_ptr() as *mut f32;
         (self.out, self.next) = (Dense { first, pitch: panel_len(self.steps) }, [0; 2]);
     }
@@ -118,7 +126,7 @@ impl<'a> Chunk<'a> {
     }
 
     #[inline(always)]
-    fn next_row(&mut self) -> Option<Row> {
+    fn next_row<S: Step>(&mut self) -> Option<Row> {
         let [step, row] = self.next;
         if step == self.steps {
             return None;
@@ -130,11 +138,15 @@ impl<'a> Chunk<'a> {
         };
         let (all, panels) = (&self.terms.factors[side], self.panels[side].clone());
         let source = |term: usize| all.source(self.windows[side][term], tap, panels.start);
+        let lines = |step: usize| match S::TAKES_PAIRS {
+            true => [source(2 * step), source(2 * step + 1)],
+            false => [source(step), source(step).wrapping_byte_add(LINE)],
+        };
         Some(Row {
-            sources: [source(2 * step), source(2 * step + 1)],
-            upcoming: [source(2 * (step + lead)), source(2 * (step + lead) + 1)],
+            sources: lines(step),
+            upcoming: lines(step + lead),
             out: self.plane(side, tap).from(0, step * PANEL).first,
-            bytes: 0..panels.len() * LINE,
+            bytes: 0..panels.len() * all.panel_bytes,
         })
     }
 
@@ -144,13 +156,13 @@ impl<'a> Chunk<'a> {
     /// It runs within [`crate::cpu::simd::bf16::enter`], and the factors have the chunk's panels. The row
     /// is the default one, or as this chunk last left it.
     #[inline(always)]
-    pub unsafe fn advance(&mut self, row: &mut Row) -> bool {
+    pub unsafe fn advance<S: Step>(&mut self, row: &mut Row) -> bool {
         if row.bytes.is_empty() {
-            let Some(next) = self.next_row() else { return false };
+            let Some(next) = self.next_row::<S>() else { return false };
             *row = next;
         }
         let offset = row.bytes.start;
-        row.bytes.start += LINE;
+        row.bytes.start += if S::TAKES_PAIRS { LINE } else { 2 * LINE };
         prefetch_for_now(row.upcoming[0].wrapping_byte_add(offset));
         prefetch_for_now(row.upcoming[1].wrapping_byte_add(offset));
         if !self.terms.are_tiles {
@@ -158,8 +170,12 @@ impl<'a> Chunk<'a> {
             unsafe {
                 let lower = Pairs::load(row.sources[0].byte_add(offset));
                 let upper = Pairs::load(row.sources[1].byte_add(offset));
-                interleave(lower, upper, 0).store(row.out);
-                interleave(lower, upper, 1).store(row.out.add(Pairs::LANES));
+                let [front, back] = match S::TAKES_PAIRS {
+                    true => [interleave(lower, upper, 0), interleave(lower, upper, 1)],
+                    false => [lower, upper],
+                };
+                front.store(row.out);
+                back.store(row.out.add(Pairs::LANES));
             }
             row.out = row.out.wrapping_add(self.out.pitch);
         }
@@ -171,11 +187,11 @@ impl<'a> Chunk<'a> {
     /// # Safety
     /// As for [`Self::advance`].
     #[inline(always)]
-    pub unsafe fn complete(&mut self, mut row: Row) {
+    pub unsafe fn complete<S: Step>(&mut self, mut row: Row) {
         // SAFETY: the caller vouches for the instructions and the panels, and each plane has room for them.
         unsafe {
-            if !self.terms.are_tiles {
-                while self.advance(&mut row) {}
+            if !(S::TAKES_PAIRS && self.terms.are_tiles) {
+                while self.advance::<S>(&mut row) {}
                 return;
             }
             for (side, (all, panels)) in self.terms.factors.iter().zip(&self.panels).enumerate() {

@@ -1,5 +1,6 @@
-//! Convolutions of bf16 on the dot products of AVX512-BF16, for channels-last images with a multiple of
-//! [`PANEL`] channels. A pixel's share of a panel is then one cache line, so nothing has to be staged.
+//! Convolutions of channels-last images with a multiple of [`PANEL`] channels, for AMD's processors with
+//! AVX-512. A pixel's share of a panel is then one or two cache lines, so nothing has to be staged. The
+//! factors are f32, or pairs of bf16.
 
 mod chunk;
 mod direct;
@@ -16,6 +17,8 @@ pub use gradient::{dense_weight_gradient, weight_gradient};
 pub use winograd::TiledCorrelation;
 
 use super::staging::Sweep;
+use crate::base::Dtype;
+use crate::cpu::images::Images;
 use crate::cpu::simd::Vector;
 use crate::cpu::simd::bf16::Pairs;
 use crate::ops::matmul::MathMode;
@@ -27,11 +30,13 @@ const PLANES: usize = 16;
 /// With fewer tiles, the time goes into the weight, whose transform is nearly twice as large.
 const LEAST_TILES: usize = 32;
 
-/// Whether a convolution with these outputs takes Winograd's tiles. Their transforms are rounded to bf16,
+/// Whether a convolution with these outputs takes Winograd's tiles on pairs. Their transforms are rounded to bf16,
 /// which only the layers of a model may do.
-fn takes_tiles(math: MathMode, sweeps: &[Sweep; 2], [batch, _, height, width]: [usize; 4]) -> bool {
+fn takes_tiles(math: MathMode, sweeps: &[Sweep; 2], out: &Images) -> bool {
+    let [batch, _, height, width] = out.shape;
     let tiles = batch * height.div_ceil(2) * width.div_ceil(2);
     math == MathMode::Half
+        && out.dtype() == Dtype::Bf16
         && sweeps.iter().all(|sweep| (sweep.taps, sweep.stride, sweep.dilation) == (3, 1, 1))
         && tiles >= LEAST_TILES
         && 4 * PLANES * tiles <= 3 * 9 * batch * height * width

@@ -1,4 +1,4 @@
-"""A model's convolutions of bf16 with whole panels of 32 channels, which have their own kernels."""
+"""A model's convolutions with whole panels of 32 channels, which have their own kernels."""
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ CASES = {
     "too few tiles": ((1, 64, 7, 7), 96, SAME),
     "pointwise in uneven blocks": ((3, 288, 5, 7), 352, {"kernel": 1}),
     "pointwise in several parts": ((5, 32, 37, 35), 64, {"kernel": 1}),
+    "pointwise with a long chain": ((1, 1088, 3, 7), 32, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 96, {"kernel": 1, "stride": 2}),
     "taps with a stride": ((2, 160, 9, 12), 192, {**SAME, "stride": 2}),
     "sixteen dilated taps": ((2, 32, 9, 12), 64, {"kernel": 4, "padding": 5, "dilation": 2}),
@@ -24,6 +25,9 @@ CASES = {
     "a stem": ((3, 3, 37, 30), 64, {"kernel": 7, "padding": 3, "stride": 2}),
     "a stem of one channel": ((1, 1, 45, 40), 20, SAME),
 }
+# In f32, Winograd's large tiles have fractions that are not exact.
+EXACT = [(case, "bf16") for case in CASES]
+EXACT += [(case, "full") for case in CASES if "tiles" not in case]
 
 
 def build(case, threads=2, activation="identity", **options):
@@ -58,10 +62,10 @@ def exact_problem(rng, case, **options):
 
 
 @pytest.mark.parametrize("activation", ["neg", "relu"])
-@pytest.mark.parametrize("case", CASES)
-def test_small_whole_numbers_give_exact_results(rng, case, activation):
+@pytest.mark.parametrize(("case", "precision"), EXACT)
+def test_small_whole_numbers_give_exact_results(rng, case, precision, activation):
     wide, weights, x, dy = exact_problem(rng, case, activation=activation)
-    model = with_weights(weights, case, activation=activation, precision="bf16")
+    model = with_weights(weights, case, activation=activation, precision=precision)
     expected = passes(wide, x, dy)
     np.testing.assert_equal(passes(model, x, dy), expected)
     gradient = wide.gradient().numpy()

@@ -3,6 +3,7 @@
 //! A task's block of the weight stays in the second-level cache while bands of pixels pass by. A tile runs
 //! through the whole depth, and meanwhile asks for the next band and for the next task's block.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::output::Output;
@@ -11,10 +12,11 @@ use super::windows::{LINE, MAX_CHANNELS, Window, Windows};
 use super::{PANEL, panel_len};
 use crate::base::{Dtype, Result};
 use crate::cpu::block::Block;
-use crate::cpu::conv::bf16_weight::Bf16Weight;
 use crate::cpu::conv::correlate::Correlation;
 use crate::cpu::conv::packing::Shared;
-use crate::cpu::gemm::Factors;
+use crate::cpu::conv::weight_lanes::WeightLanes;
+use crate::cpu::gemm::{Factors, PairStep, PlainStep, Step};
+use crate::cpu::matrix::Dense;
 use crate::cpu::simd::bf16::{Pairs, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
 use crate::cpu::strip::Stage;
@@ -27,6 +29,8 @@ const PIXELS: usize = 512;
 const BLOCK: usize = 64 << 10;
 /// The most channels of such a block.
 const BLOCK_CHANNELS: usize = 512;
+/// The most steps of f32 that a tile sums in one chain. A longer one would add up more rounding errors.
+const CHAIN: usize = 512;
 /// Names the packed weight among the forms that are kept.
 const FORM: usize = 17;
 
@@ -34,6 +38,7 @@ const FORM: usize = 17;
 pub struct DirectCorrelation<'a> {
     op: &'a Correlation<'a>,
     simd: Simd,
+    factors: Factors,
     source: Windows,
     out: Windows,
     output: Output,
@@ -41,19 +46,31 @@ pub struct DirectCorrelation<'a> {
 
 impl<'a> DirectCorrelation<'a> {
     pub fn new(simd: Simd, op: &'a Correlation<'a>) -> Option<Self> {
+        // Outside of a model's layers, a weight of f32 is used once, and is quicker to pack within each task.
         let suits = simd.has_bf16()
-            && op.weight.dtype == Dtype::Bf16
+            && (op.weight.dtype == Dtype::Bf16 || op.math.allows_large_tiles())
             && op.groups == 1
             && op.source.shape[1] <= MAX_CHANNELS;
         let sizes = [op.out.shape[2], op.out.shape[3]];
         let source = suits.then(|| Windows::new(&op.source, op.sweeps, sizes))??;
         let (output, out) = Output::new(simd, op, 1)?;
-        Some(Self { op, simd, source, out, output })
+        Some(Self {
+            op,
+            simd,
+            factors: Factors::for_dtype(simd, op.weight.dtype),
+            source,
+            out,
+            output,
+        })
     }
 
-    /// The steps along the depth: for one tap after another, the pairs of input channels.
+    fn steps_per_tap(&self) -> usize {
+        self.factors.steps(self.op.source.shape[1])
+    }
+
+    /// The steps along the depth, which takes one tap after another.
     fn steps(&self) -> usize {
-        self.source.taps() * self.op.source.shape[1] / 2
+        self.source.taps() * self.steps_per_tap()
     }
 
     pub fn run(&self, cpu: &mut Cpu) -> Result {
@@ -106,7 +123,12 @@ impl<'a> DirectCorrelation<'a> {
                 affine: self.op.finish.affine(self.simd, &channels, buffers),
             };
             // SAFETY: the processor has the instructions, and these are pixels and panels of the output.
-            unsafe { with_pairs!(task.run(own.len())) };
+            unsafe {
+                match self.factors {
+                    Factors::Plain => with_pairs!(task.run::<PlainStep>(own.len())),
+                    Factors::Bf16Pairs => with_pairs!(task.run::<PairStep>(own.len())),
+                }
+            }
         };
         match threads {
             1 => (0..units * blocks).for_each(|task| run(task, 0)),
@@ -120,26 +142,28 @@ impl<'a> DirectCorrelation<'a> {
         let is_matrix = self.source.taps() == 1 && self.op.weight.layout.is_packed();
         let matrix = is_matrix.then(|| self.op.weight_matrix::<f32>(cpu)).transpose()?;
         let (weight, pitch, all) =
-            (Bf16Weight::new(self.op, 0), panel_len(self.steps()), Shared::new(all));
+            (WeightLanes::new(self.op, 0), panel_len(self.steps()), Shared::new(all));
         let split = Split::new(&cpu.team, self.op.out.shape[1] / PANEL, pitch);
         cpu.team.run(split.tasks, &|task, _| {
             for panel in split.range(task) {
                 let (outputs, out) =
                     (panel * PANEL..(panel + 1) * PANEL, &all.get()[panel * pitch..][..pitch]);
                 let Some(matrix) = matrix else {
-                    let rows = [1, self.op.source.shape[1] / 2];
+                    let rows = [1, self.steps_per_tap()];
                     // SAFETY: the processor has the instructions.
                     unsafe { weight.fill_panel(outputs, &Block::new(out, PANEL), rows) };
                     continue;
                 };
-                let together = if matrix.runs_down() && matrix.transposed().as_pairs().is_none() {
+                let together = if matrix.runs_down()
+                    && self.factors.in_place::<f32>(&matrix.transposed()).is_none()
+                {
                     PACKED_TERMS
                 } else {
                     matrix.rows
                 };
                 for terms in crate::cpu::matrix::steps(matrix.rows, together) {
-                    let out = &out[terms.start / 2 * PANEL..];
-                    Factors::Bf16Pairs.pack(
+                    let out = &out[self.factors.steps(terms.start) * PANEL..];
+                    self.factors.pack(
                         &matrix.block(terms, outputs.clone()),
                         PANEL,
                         Stage::new().span(),
@@ -153,7 +177,7 @@ impl<'a> DirectCorrelation<'a> {
 }
 
 /// So many terms of a panel fit a stage, through which they go if their pairs are not aligned.
-const PACKED_TERMS: usize = 64;
+const PACKED_TERMS: usize = 32;
 
 /// Some pixels, and a block of their channels.
 struct Task<'a> {
@@ -169,7 +193,7 @@ struct Task<'a> {
 
 impl Task<'_> {
     #[inline(always)]
-    unsafe fn run(&self, pixels: usize) {
+    unsafe fn run<S: Step>(&self, pixels: usize) {
         let mut ahead = (self.next_block.unwrap_or(self.weights), 0);
         for band in bands(pixels) {
             // A band asks for an eighth of a block.
@@ -179,9 +203,9 @@ impl Task<'_> {
             // SAFETY: the caller vouches for the instructions and the pixels.
             unsafe {
                 match band.len() {
-                    ROWS => self.multiply_band::<ROWS>(band, &mut ahead),
-                    7 => self.multiply_band::<7>(band, &mut ahead),
-                    _ => self.multiply_band::<LEAST_ROWS>(band, &mut ahead),
+                    ROWS => self.multiply_band::<S, ROWS>(band, &mut ahead),
+                    7 => self.multiply_band::<S, 7>(band, &mut ahead),
+                    _ => self.multiply_band::<S, LEAST_ROWS>(band, &mut ahead),
                 }
             }
         }
@@ -190,20 +214,22 @@ impl Task<'_> {
     /// A band of up to `N` pixels times each panel. `ahead` is the next address of the weight to ask for,
     /// and the bytes by which it moves.
     #[inline(always)]
-    unsafe fn multiply_band<const N: usize>(
+    unsafe fn multiply_band<S: Step, const N: usize>(
         &self,
         band: Range<usize>,
         ahead: &mut (*const f32, usize),
     ) {
         let DirectCorrelation { op, source, out, .. } = self.all;
-        let (taps, pairs, output) = (source.taps(), op.source.shape[1] / 2, self.all.output);
+        let (taps, per_tap, output) = (source.taps(), self.all.steps_per_tap(), self.all.output);
         // A short band repeats its last pixel.
         let pixel = |row: usize| (band.start + row).min(band.end - 1);
         let next = self.windows.each_ref().map(|windows| &windows[band.end..][..ROWS]);
         let (mut weights_ahead, stride) = *ahead;
+        let mut earlier = [[MaybeUninit::<Pairs>::uninit(); 2]; N];
         for panel in self.panels.clone() {
-            let mut b = self.weights.wrapping_add(panel * panel_len(taps * pairs));
+            let mut b = self.weights.wrapping_add(panel * panel_len(taps * per_tap));
             let (mut tile, mut requested) = (Tile::<N>::new(), next[1].iter());
+            let (mut chain, mut has_earlier) = (0, false);
             for tap in 0..taps {
                 let tap = if op.is_transposed { taps - 1 - tap } else { tap };
                 let rows: [_; N] =
@@ -212,28 +238,54 @@ impl Task<'_> {
                 let upcoming: [_; LANES / STEPS] = std::array::from_fn(|row| {
                     source.source(next[0][panel % 2 * (LANES / STEPS) + row], tap, 0)
                 });
-                for round in 0..pairs / STEPS {
-                    keep_rounds_apart();
-                    prefetch_for_now(upcoming[round % upcoming.len()].wrapping_add(round * STEPS));
-                    prefetch(weights_ahead);
-                    if let Some(&window) = requested.next() {
-                        output.prefetch(out.address(window, 0, panel));
+                for part in crate::cpu::matrix::steps(
+                    per_tap / STEPS,
+                    if S::TAKES_PAIRS { MAX_CHANNELS } else { CHAIN / STEPS },
+                ) {
+                    chain += part.len() * STEPS;
+                    if !S::TAKES_PAIRS && chain > CHAIN {
+                        let earlier = Dense { first: earlier.as_mut_ptr().cast(), pitch: PANEL };
+                        // SAFETY: it has a panel for each row.
+                        unsafe {
+                            std::mem::replace(&mut tile, Tile::new()).store(earlier, has_earlier)
+                        };
+                        (chain, has_earlier) = (part.len() * STEPS, true);
                     }
-                    // SAFETY: these are channels of the pixels, or zeros, and steps of the panel.
-                    unsafe {
-                        tile.advance(|row, step| rows[row].add(round * STEPS + step), b);
+                    for round in part {
+                        keep_rounds_apart();
+                        prefetch_for_now(
+                            upcoming[round % upcoming.len()].wrapping_add(round * STEPS),
+                        );
+                        prefetch(weights_ahead);
+                        if let Some(&window) = requested.next() {
+                            output.prefetch::<S>(out.address(window, 0, panel));
+                        }
+                        // SAFETY: these are channels of the pixels, or zeros, and steps of the panel.
+                        unsafe {
+                            tile.advance::<S>(|row, step| rows[row].add(round * STEPS + step), b);
+                        }
+                        (b, weights_ahead) = (
+                            b.wrapping_add(STEPS * PANEL),
+                            weights_ahead.wrapping_byte_add(stride),
+                        );
                     }
-                    (b, weights_ahead) =
-                        (b.wrapping_add(STEPS * PANEL), weights_ahead.wrapping_byte_add(stride));
                 }
             }
-            requested.for_each(|&window| output.prefetch(out.address(window, 0, panel)));
+            let mut sums = tile.sums();
+            if has_earlier {
+                for (sum, earlier) in sums.as_flattened_mut().iter_mut().zip(earlier.as_flattened())
+                {
+                    // SAFETY: a tile has stored them all.
+                    *sum = *sum + unsafe { earlier.assume_init() };
+                }
+            }
+            requested.for_each(|&window| output.prefetch::<S>(out.address(window, 0, panel)));
             let places =
                 std::array::from_fn(|row| out.address(self.windows[1][pixel(row)], 0, panel));
             let first = (panel - self.panels.start) * PANEL;
             let affine = self.affine.map(|[scales, biases]| [&scales[first..], &biases[first..]]);
             // SAFETY: the caller vouches for the instructions, and these are pixels of the output.
-            unsafe { output.store(tile.sums(), places, affine) };
+            unsafe { output.store::<S, N>(sums, places, affine) };
         }
         ahead.0 = weights_ahead;
     }

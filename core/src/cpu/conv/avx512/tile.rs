@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::PANEL;
+use crate::cpu::gemm::Step;
 use crate::cpu::matrix::Dense;
 use crate::cpu::simd::Vector;
-use crate::cpu::simd::bf16::{Pairs, add_products};
+use crate::cpu::simd::bf16::Pairs;
 
 /// The most rows of a tile. Unlike six, they divide the usual numbers of channels.
 pub const ROWS: usize = 8;
@@ -37,7 +38,11 @@ impl<const N: usize> Tile<N> {
     /// # Safety
     /// Both factors have that many steps.
     #[inline(always)]
-    pub unsafe fn advance(&mut self, a: impl Fn(usize, usize) -> *const f32, b: *const f32) {
+    pub unsafe fn advance<S: Step>(
+        &mut self,
+        a: impl Fn(usize, usize) -> *const f32,
+        b: *const f32,
+    ) {
         for step in 0..STEPS {
             // SAFETY: the caller vouches for the factors and for the instruction.
             unsafe {
@@ -46,7 +51,7 @@ impl<const N: usize> Tile<N> {
                 for (row, sums) in self.0.iter_mut().enumerate() {
                     let factor = Pairs::splat(a(row, step).read());
                     for (sum, vector) in sums.iter_mut().zip(vectors) {
-                        *sum = add_products(factor, vector, *sum);
+                        *sum = S::add(factor, vector, *sum);
                     }
                 }
             }

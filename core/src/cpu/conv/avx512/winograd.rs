@@ -7,11 +7,12 @@ use super::output::{Output, Sums};
 use super::tile::{LEAST_ROWS, ROWS, STEPS, Tile, bands};
 use super::windows::{Window, Windows};
 use super::{PANEL, PLANES, panel_len, takes_tiles, transforms};
-use crate::base::{Dtype, Result};
-use crate::cpu::conv::bf16_weight::Bf16Weight;
+use crate::base::Result;
 use crate::cpu::conv::correlate::Correlation;
 use crate::cpu::conv::packing::Shared;
+use crate::cpu::conv::weight_lanes::WeightLanes;
 use crate::cpu::conv::winograd::{Lines, Small, both_ways, fits, inlined};
+use crate::cpu::gemm::PairStep;
 use crate::cpu::matrix::Dense;
 use crate::cpu::simd::bf16::{Pairs, add_products, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
@@ -39,8 +40,7 @@ impl<'a> TiledCorrelation<'a> {
     pub fn new(simd: Simd, op: &'a Correlation<'a>) -> Option<Self> {
         let [_, outputs, height, width] = op.out.shape;
         let suits = simd.has_bf16()
-            && op.weight.dtype == Dtype::Bf16
-            && takes_tiles(op.math, &op.sweeps, op.out.shape)
+            && takes_tiles(op.math, &op.sweeps, &op.out)
             && fits(&op.sweeps, op.groups, [op.source.shape[1], outputs]);
         let source = suits.then(|| Windows::of_tiles(&op.source, op.sweeps, [height, width]))??;
         let (output, out) = Output::new(simd, op, 2)?;
@@ -56,7 +56,7 @@ impl<'a> TiledCorrelation<'a> {
         let ([batch, outputs, height, width], steps) = (self.op.out.shape, self.steps());
         let (tiles, threads) = (batch * height.div_ceil(2) * width.div_ceil(2), cpu.team.threads());
         let (panels, planes_len) = (outputs / PANEL, PLANES * panel_len(steps));
-        let weight = Bf16Weight::new(self.op, 0);
+        let weight = WeightLanes::new(self.op, 0);
         let weights =
             Shared::new(self.op.kept_form(cpu, FORM, panels * planes_len, &|cpu, all| {
                 let (split, all) = (Split::new(&cpu.team, panels, planes_len), Shared::new(all));
@@ -110,7 +110,7 @@ impl<'a> TiledCorrelation<'a> {
 
     /// Writes the sixteen planes of a panel of outputs.
     #[inline(always)]
-    unsafe fn transform_weight(&self, weight: &Bf16Weight, panel: usize, planes: Span<f32>) {
+    unsafe fn transform_weight(&self, weight: &WeightLanes, panel: usize, planes: Span<f32>) {
         let flipped = if self.op.is_transposed { 8 } else { 0 };
         let mut taps = [Pairs::of(0.0); LANES];
         for vector in 0..2 * self.steps() {
@@ -118,7 +118,7 @@ impl<'a> TiledCorrelation<'a> {
             let out = (planes[vector * LANES..].as_ptr() as *mut f32, planes.len() / PLANES);
             // SAFETY: the caller vouches for the instructions, and each plane has a row for this step.
             unsafe {
-                weight.gather(vector / 2, first..first + LANES, 0..9, &mut taps);
+                weight.gather::<PairStep>(vector / 2, first..first + LANES, 0..9, &mut taps);
                 transforms::weight(
                     #[inline(always)]
                     |tap| taps[tap.abs_diff(flipped)],
@@ -182,7 +182,7 @@ impl Work<'_> {
             for (band, tiles) in bands(self.count).enumerate() {
                 let tile = (tiles.start + plane / 2).min(tiles.end - 1);
                 for tap in [plane % 2 * 2, plane % 2 * 2 + 1] {
-                    self.all.output.prefetch(self.all.out.address(
+                    self.all.output.prefetch::<PairStep>(self.all.out.address(
                         self.windows[1][tile],
                         tap,
                         panel,
@@ -232,7 +232,7 @@ impl Work<'_> {
                 if spoilt.sum() != 0.0 {
                     sums = self.repaired(tile, panel);
                 }
-                self.all.output.store(sums, places, affine);
+                self.all.output.store::<PairStep, 4>(sums, places, affine);
             }
         }
     }
@@ -242,13 +242,13 @@ impl Work<'_> {
     #[inline(always)]
     unsafe fn direct_sums(&self, tile: usize, panel: usize) -> Sums<4> {
         let TiledCorrelation { op, source, .. } = self.all;
-        let (weight, window) = (Bf16Weight::new(op, 0), self.windows[0][tile]);
+        let (weight, window) = (WeightLanes::new(op, 0), self.windows[0][tile]);
         let (mut sums, mut taps) = ([[Pairs::of(0.0); 2]; 4], [Pairs::of(0.0); LANES]);
         for (pair, half) in (0..2 * self.all.steps()).map(|vector| (vector / 2, vector % 2)) {
             let first = panel * PANEL + half * LANES;
             // SAFETY: the caller vouches for the instructions, and the source has this pair of channels.
             unsafe {
-                weight.gather(pair, first..first + LANES, 0..9, &mut taps);
+                weight.gather::<PairStep>(pair, first..first + LANES, 0..9, &mut taps);
                 for tap in 0..9 {
                     keep_rounds_apart();
                     let weights = taps[if op.is_transposed { 8 - tap } else { tap }];
@@ -286,7 +286,7 @@ unsafe fn multiply_band<const N: usize>(
         for index in 1..steps / STEPS + 1 {
             prefetch(*ahead);
             prefetch(ahead.wrapping_add(stride / 2));
-            tile.advance(|row, step| a.add(row * LANES + step), b);
+            tile.advance::<PairStep>(|row, step| a.add(row * LANES + step), b);
             let ends_panel = index.is_multiple_of(LANES / STEPS);
             a = a.add(STEPS + if ends_panel { (ROWS - 1) * LANES } else { 0 });
             (b, *ahead) = (b.add(STEPS * PANEL), ahead.wrapping_add(stride));

@@ -14,6 +14,7 @@ CASES = {
     "large tiles": ((3, 40, 13, 18), 70, {"kernel": 3, "padding": 1}),
     "large tiles, a long row": ((1, 32, 5, 300), 32, {"kernel": 3}),
     "small tiles": ((1, 300, 7, 8), 160, {"kernel": 3, "padding": 1}),
+    "large tiles of a large weight": ((2, 240, 12, 11), 256, {"kernel": 3, "padding": 1}),
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
     "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
@@ -24,6 +25,7 @@ CASES = {
     "wide stem": ((2, 5, 37, 30), 160, {"kernel": 7, "padding": 3, "stride": 2}),
     # These take Winograd's inner product, and the weight's gradient comes from its transpose.
     "pointwise on many pixels": ((2, 170, 23, 23), 260, {"kernel": 1}),
+    "copied pixels of a stride": ((2, 512, 24, 23), 200, {"kernel": 1, "stride": 2}),
     "patches of many pixels": ((2, 64, 47, 46), 200, {"kernel": 3, "padding": 1, "stride": 2}),
 }
 

@@ -39,7 +39,7 @@ use crate::ops::{Checked, WriteMode, elementwise};
 
 impl Kernels for Cpu {
     fn conv(&mut self, op: Checked<Conv>) -> Result {
-        match pointwise::forward(self.simd, &op) {
+        match pointwise::forward(self, &op)? {
             Some(product) => self.multiply(&product),
             None => with_real!(op.x.dtype(), T => forward::<T>(self, &op)),
         }

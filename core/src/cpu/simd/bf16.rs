@@ -144,6 +144,22 @@ mod native {
         unsafe { cast(&_mm512_cvtne2ps_pbh(cast(&back), cast(&front))) }
     }
 
+    /// Stores past the caches. [`finish_streaming`] must follow before the memory is used.
+    ///
+    /// # Safety
+    /// It runs within [`enter`], and the address is that of an aligned vector.
+    #[inline(always)]
+    pub unsafe fn stream(vector: Pairs, address: *mut f32) {
+        // SAFETY: the caller vouches for both.
+        unsafe { _mm512_stream_ps(address, cast(&vector)) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn finish_streaming() {
+        // SAFETY: SSE is part of x86-64.
+        unsafe { _mm_sfence() }
+    }
+
     /// Picks among the 64 words of both vectors.
     #[inline(always)]
     pub(super) unsafe fn select_words(first: Pairs, second: Pairs, indices: &[u16; 32]) -> Pairs {
@@ -200,6 +216,14 @@ mod twin {
             cast(&values.map(|value| bf16::from_f32(flushed(value))))
         }
     }
+
+    pub unsafe fn stream(vector: Pairs, address: *mut f32) {
+        assert!((address as usize).is_multiple_of(size_of::<Pairs>()));
+        // SAFETY: the caller vouches for the address.
+        unsafe { address.cast::<Pairs>().write_unaligned(vector) }
+    }
+
+    pub unsafe fn finish_streaming() {}
 
     pub(super) unsafe fn select_words(first: Pairs, second: Pairs, indices: &[u16; 32]) -> Pairs {
         // SAFETY: as above.

@@ -6,6 +6,7 @@
 
 mod gradient;
 mod transforms;
+mod weights;
 
 use std::ops::{Range, RangeInclusive};
 
@@ -17,13 +18,13 @@ use super::correlate::{Correlation, FINISHED};
 use super::packing::Shared;
 use super::staging::{Staging, Sweep, Unit};
 use crate::base::Result;
+use crate::cpu::Cpu;
 use crate::cpu::block::{Block, LANES};
 use crate::cpu::gemm::{Factors, Finishing, Gathered, PackedPanels, Right, Target};
 use crate::cpu::images::{Images, Patch};
-use crate::cpu::matrix::{Matrix, steps};
+use crate::cpu::matrix::steps;
 use crate::cpu::simd::{Simd, Span, Vector, dispatch, keep_rounds_apart};
 use crate::cpu::workspace::{carve, carved_len};
-use crate::cpu::{Cpu, Split};
 
 /// The most tiles that are multiplied together, and the least that pay for reading the weight.
 const TILES: usize = 64;
@@ -33,8 +34,6 @@ const FINISHED_TILES: usize = 4;
 const CHANNELS: RangeInclusive<usize> = 16..=512;
 /// With so few inputs and outputs together, the transforms take longer than the products save.
 const FEW_CHANNELS: usize = 48;
-/// So many input channels of a weight are transformed together, in the first-level cache.
-const TRANSFORMED_INPUTS: usize = 16;
 /// What transforming an element costs, in multiplications.
 const TRANSFORM_COST: usize = 8;
 
@@ -107,10 +106,7 @@ pub fn run(op: &Correlation, side: usize, cpu: &mut Cpu) -> Result {
         (cpu.simd, op.source.shape[1], op.out.shape);
     let (planes, panel) = ((side + 2).pow(2), PackedPanels::<f32>::width(simd));
     let plane_len = odd_pitch(PackedPanels::<f32>::len(simd, inputs, outputs));
-    let weights =
-        Shared::new(op.packed_form(cpu, (side, planes * plane_len), &|cpu, matrix, span| {
-            transform_weights(cpu, (matrix, op.is_transposed), side, (Shared::new(span), plane_len))
-        })?);
+    let weights = Shared::new(weights::transformed(cpu, op, side, plane_len)?);
 
     // A unit reads all of the weight, so a larger weight wants more tiles.
     let (threads, all_tiles) =
@@ -192,65 +188,6 @@ pub fn run(op: &Correlation, side: usize, cpu: &mut Cpu) -> Result {
 
 fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
-}
-
-/// From nine rows for each input channel to a packed matrix for each plane.
-fn transform_weights(
-    cpu: &mut Cpu,
-    (matrix, is_flipped): (&Matrix, bool),
-    side: usize,
-    (all, plane_len): (Shared<f32>, usize),
-) {
-    #[inline(always)]
-    fn transform<V: Vector<Lane = f32>>(
-        side: usize,
-        taps: &Block<f32>,
-        is_flipped: bool,
-        out: Square<f32>,
-    ) {
-        let (width, mut from) =
-            (taps.pitch(), Square::listed(taps.span.as_ptr().cast::<f32>(), 3, taps.pitch()));
-        if is_flipped {
-            from = Square {
-                first: from.at(2, 2),
-                down: from.down.wrapping_neg(),
-                across: from.across.wrapping_neg(),
-            };
-        }
-        for input in 0..taps.span.len() / (9 * width) {
-            let (from, to) = (from.shifted(9 * input * width), out.shifted(input * width));
-            // SAFETY: the block has nine rows for this input, and each plane's panel has one.
-            unsafe {
-                match side {
-                    2 => transform_channels::<V, 3, 4>(width, from, inlined!(Small::weight), to),
-                    _ => transform_channels::<V, 3, 6>(width, from, inlined!(Large::weight), to),
-                }
-            }
-        }
-    }
-    let (simd, inputs, width) = (cpu.simd, matrix.rows / 9, PackedPanels::<f32>::width(cpu.simd));
-    let split = Split::new(&cpu.team, matrix.cols.div_ceil(width), 64 * inputs * width);
-    assert!(all.get().len() == (side + 2).pow(2) * plane_len);
-    cpu.team.run(split.tasks, &|task, _| {
-        let buffer = [const { std::cell::Cell::new(0.0) }; 9 * TRANSFORMED_INPUTS * 4 * LANES];
-        for cols in
-            split.range(task).map(|panel| panel * width..matrix.cols.min((panel + 1) * width))
-        {
-            let panel = PackedPanels::new(simd, all.get(), inputs, matrix.cols)
-                .columns(cols.clone())
-                .rows();
-            for own in steps(inputs, TRANSFORMED_INPUTS) {
-                let taps = PackedPanels::new(simd, &buffer[..], 9 * own.len(), cols.len());
-                taps.fill(&matrix.block(9 * own.start..9 * own.end, cols.clone()));
-                let out = Square::listed(
-                    panel.from(own.start, 0).span.as_ptr().cast(),
-                    side + 2,
-                    plane_len,
-                );
-                dispatch!(simd, transform::<f32>(side, &taps.rows(), is_flipped, out));
-            }
-        }
-    });
 }
 
 /// A task: the tiles of one unit, for some output channels.

@@ -14,7 +14,6 @@ CASES = {
     "large tiles": ((3, 40, 13, 18), 70, {"kernel": 3, "padding": 1}),
     "large tiles, a long row": ((1, 32, 5, 300), 32, {"kernel": 3}),
     "small tiles": ((1, 300, 7, 8), 160, {"kernel": 3, "padding": 1}),
-    "large tiles of a large weight": ((2, 240, 12, 11), 256, {"kernel": 3, "padding": 1}),
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
     "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
@@ -155,6 +154,21 @@ def test_the_gradient_of_relu_before_a_convolution_is_the_same_without_fusion(rn
     np.testing.assert_equal(*found)
     np.testing.assert_equal(found[0][x <= 0], 0)
     assert found[0].any()
+
+
+def test_a_channel_of_zeros_changes_no_bit_of_a_large_layer(rng):
+    """Only with whole panels of outputs is a large transform written past the caches."""
+    x, dy = rng.normal(size=(2, 2, 257, 12, 11)).astype(np.float32)
+    weight, found = rng.normal(size=(257, 257, 3, 3)), []
+    weight[-1] = weight[:, -1] = 0
+    for channels in [256, 257]:
+        model = px.Model(device=px.Device("cpu"))
+        model.conv2d(model.input([channels, 12, 11]), channels, name="tried", kernel=3, padding=1)
+        model.parameters("tried.weight")[:] = weight[:channels, :channels]
+        results = passes(model, x[:, :channels], dy[:, :channels])
+        found.append([own[:, :256] for own in results[:3]])
+    np.testing.assert_equal(*found)
+    assert all(own.all() for own in found[0])
 
 
 def test_no_change_of_a_weight_is_missed_by_its_packed_forms(rng, tmp_path):

@@ -209,7 +209,8 @@ impl Images {
         })
     }
 
-    /// The distances between pixels, rows and images, if each pixel's channels are contiguous elements of `T`.
+    /// The distances between pixels, rows and images, if each pixel's channels are contiguous elements
+    /// of `T`.
     pub fn pitches<T: Real>(&self) -> Option<[usize; 3]> {
         let [image, channel, row, pixel] = self.strides;
         (self.dtype == T::DTYPE && channel == 1).then_some([pixel, row, image])

@@ -8,8 +8,8 @@ use crate::base::Dtype;
 
 pub const DTYPES: [Dtype; 2] = [Dtype::F32, Dtype::Bf16];
 
-/// Clears the gradient wherever ReLU's output, which is never negative, is zero. Both have contiguous rows of one of [`DTYPES`].
-/// Meanwhile it asks for as many further rows of the output.
+/// Clears the gradient wherever ReLU's output, which is never negative, is zero. Both have contiguous
+/// rows of one of [`DTYPES`]. Meanwhile it asks for as many further rows of the output.
 pub fn apply(gradient: &Matrix, output: &Matrix) {
     let dtype = gradient.dtype();
     assert!(

@@ -286,7 +286,8 @@ pub(super) fn fuse_epilogue(pair: &Pair) -> Option<Instruction> {
     Some(fused.instruction())
 }
 
-/// The backward pass that gives the gradient of the input, and what its kernel does afterwards, in this order.
+/// The backward pass that gives the gradient of the input, and what its kernel does afterwards, in this
+/// order.
 #[derive(Clone, Copy)]
 struct InputGradient {
     conv: Convolved,

@@ -90,7 +90,8 @@ impl Correlation<'_> {
         let form = self.form_on_amx(simd);
         let side =
             winograd::tile_side(self, factors).filter(|_| T::IS_F32 && form != Some(Form::Bf16));
-        // Direct sums of pairs are about as quick as Winograd's tiles of f32, whose operands must be converted.
+        // Direct sums of pairs are about as quick as Winograd's tiles of f32, whose operands must be
+        // converted.
         let prefers_direct = side.is_none() || factors == Factors::Bf16Pairs;
         if let Some(direct) = prefers_direct.then(|| DirectCorrelation::new(simd, self)).flatten() {
             return direct.run(cpu);

@@ -186,7 +186,8 @@ fn input_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dx: Images) -> Resu
     Ok(mask.is_some())
 }
 
-/// In bf16, and with enough channels to fill its tiles, AMX beats the kernels that save multiplications or packing.
+/// In bf16, and with enough channels to fill its tiles, AMX beats the kernels that save multiplications
+/// or packing.
 fn takes_amx(cpu: &Cpu, op: &ConvBackward) -> bool {
     let channels = op.weight.shape()[1].min(op.weight.shape()[0] / op.groups);
     op.weight.dtype() == Dtype::Bf16 && channels >= SIDE / 2 && cpu.simd.has_amx()

@@ -164,7 +164,8 @@ impl Left {
 impl Depth {
     fn new([a, b]: [&Matrix; 2], math: MathMode, may_share: bool, tiling: Tiling) -> Self {
         let (rows, cols, len) = (a.rows, b.cols, a.cols);
-        // From memory, packing `b` is quicker for more than one band. A model's weights usually come from there.
+        // From memory, packing `b` is quicker for more than one band. A model's weights usually come
+        // from there.
         let may_be_cached = math == MathMode::Exact
             && b.dtype() == b.dtype().computed()
             && STREAMED_BYTES.contains(&cols.saturating_mul(len).saturating_mul(b.dtype().size()));

@@ -16,7 +16,7 @@ use crate::cpu::conv::correlate::Correlation;
 use crate::cpu::conv::packing::Shared;
 use crate::cpu::conv::weight_lanes::WeightLanes;
 use crate::cpu::gemm::{Factors, PairStep, PlainStep, Step};
-use crate::cpu::matrix::Dense;
+use crate::cpu::matrix::{Dense, steps};
 use crate::cpu::simd::bf16::{Pairs, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
 use crate::cpu::strip::Stage;
@@ -161,7 +161,7 @@ impl<'a> DirectCorrelation<'a> {
                 } else {
                     matrix.rows
                 };
-                for terms in crate::cpu::matrix::steps(matrix.rows, together) {
+                for terms in steps(matrix.rows, together) {
                     let out = &out[self.factors.steps(terms.start) * PANEL..];
                     self.factors.pack(
                         &matrix.block(terms, outputs.clone()),
@@ -182,7 +182,8 @@ const PACKED_TERMS: usize = 32;
 /// Some pixels, and a block of their channels.
 struct Task<'a> {
     all: &'a DirectCorrelation<'a>,
-    /// The pixels' windows in the source and in the output. A band of the next task's pixels follows, for the prefetches.
+    /// The pixels' windows in the source and in the output. A band of the next task's pixels follows,
+    /// for the prefetches.
     windows: &'a [[Window; PIXELS + ROWS]; 2],
     /// All panels, and the first of the block that the next task needs, if that is another one.
     weights: *const f32,
@@ -238,7 +239,7 @@ impl Task<'_> {
                 let upcoming: [_; LANES / STEPS] = std::array::from_fn(|row| {
                     source.source(next[0][panel % 2 * (LANES / STEPS) + row], tap, 0)
                 });
-                for part in crate::cpu::matrix::steps(
+                for part in steps(
                     per_tap / STEPS,
                     if S::TAKES_PAIRS { MAX_CHANNELS } else { CHAIN / STEPS },
                 ) {

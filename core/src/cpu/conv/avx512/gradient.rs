@@ -52,7 +52,8 @@ fn prefers_inner_product(cpu: &Cpu, op: &ConvBackward) -> bool {
         && pixels >= INNER_PIXELS
 }
 
-/// [`weight_gradient`] for a product that has the form of a dense layer's gradient. Its terms are a row of pixels.
+/// [`weight_gradient`] for a product that has the form of a dense layer's gradient. Its terms are a row
+/// of pixels.
 pub fn dense_weight_gradient(cpu: &mut Cpu, op: &Gemm) -> Result<bool> {
     let suits = op.a.dtype() == Dtype::Bf16
         && [&op.a, &op.b, &op.c].iter().all(|view| view.rank() == 2)

@@ -30,8 +30,8 @@ const PLANES: usize = 16;
 /// With fewer tiles, the time goes into the weight, whose transform is nearly twice as large.
 const LEAST_TILES: usize = 32;
 
-/// Whether a convolution with these outputs takes Winograd's tiles on pairs. Their transforms are rounded to bf16,
-/// which only the layers of a model may do.
+/// Whether a convolution with these outputs takes Winograd's tiles on pairs. Their transforms are
+/// rounded to bf16, which only the layers of a model may do.
 fn takes_tiles(math: MathMode, sweeps: &[Sweep; 2], out: &Images) -> bool {
     let [batch, _, height, width] = out.shape;
     let tiles = batch * height.div_ceil(2) * width.div_ceil(2);

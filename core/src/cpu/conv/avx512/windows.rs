@@ -15,7 +15,8 @@ pub const LINE: usize = 64;
 /// The most channels that are read together.
 pub const MAX_CHANNELS: usize = 4096;
 
-/// The taps in the padding read these zeros. Nothing writes them, but as atomics they take no room in the library's file.
+/// The taps in the padding read these zeros. Nothing writes them, but as atomics they take no room in
+/// the library's file.
 static ZEROS: [AtomicU32; MAX_CHANNELS] = [const { AtomicU32::new(0) }; MAX_CHANNELS];
 
 /// The pixels that one output reads. The default is a window that lies wholly in the padding.

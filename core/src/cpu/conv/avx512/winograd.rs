@@ -238,7 +238,8 @@ impl Work<'_> {
     }
 
     /// Takes the place of sums that are not finite, since the transforms may have made a NaN of two
-    /// infinities, or overflowed on the way. It reads the weight where it lies, so it is several times slower.
+    /// infinities, or overflowed on the way. It reads the weight where it lies, so it is several times
+    /// slower.
     #[inline(always)]
     unsafe fn direct_sums(&self, tile: usize, panel: usize) -> Sums<4> {
         let TiledCorrelation { op, source, .. } = self.all;

@@ -192,7 +192,8 @@ pub unsafe fn transform_channels<V: Vector, const FROM: usize, const TO: usize>(
     }
 }
 
-/// A transform as a closure. Passed by its name, it would be called outside the instruction set's entry point.
+/// A transform as a closure. Passed by its name, it would be called outside the instruction set's entry
+/// point.
 macro_rules! inlined {
     ($transform:path) => {
         std::convert::identity(

@@ -16,7 +16,8 @@ use crate::cpu::{Cpu, Split};
 
 /// So many input channels of a weight are transformed together, in the first-level cache.
 const TRANSFORMED_INPUTS: usize = 16;
-/// A transform of so many elements is quicker to write past the caches, which spares reading its old contents.
+/// A transform of so many elements is quicker to write past the caches, which spares reading its old
+/// contents.
 const STREAMED_ELEMENTS: usize = 2 << 20;
 
 /// The planes for tiles of that side, which lie `plane_len` elements apart.

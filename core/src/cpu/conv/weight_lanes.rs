@@ -65,6 +65,12 @@ impl WeightLanes {
         self.taps[0] * self.taps[1]
     }
 
+    /// Where the kernels of an output start, if those of each output lie together.
+    pub fn start_of(&self, output: usize) -> Option<*const f32> {
+        let first = self.first.wrapping_add(output * self.strides[1] * self.dtype.size());
+        (self.strides[1] > self.strides[0]).then_some(first.cast())
+    }
+
     fn offset(&self, tap: usize) -> usize {
         tap / self.taps[1] * self.tap_strides[0] + tap % self.taps[1] * self.tap_strides[1]
     }

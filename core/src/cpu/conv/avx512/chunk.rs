@@ -204,11 +204,14 @@ impl<'a> Chunk<'a> {
                             #[inline(always)]
                             |tap: usize| all.load_pair(both, tap, panels.start + index, half),
                         );
+                        let planes = Dense { first, pitch: panels.len() * out.pitch };
+                        let store = identity(
+                            #[inline(always)]
+                            |plane: usize, value: Pairs| value.store(planes.from(plane, 0).first),
+                        );
                         match side {
-                            0 => {
-                                transforms::output_gradient(load, (first, panels.len() * out.pitch))
-                            }
-                            _ => transforms::input(load, (first, panels.len() * out.pitch)),
+                            0 => transforms::output_gradient(load, store),
+                            _ => transforms::input(load, store),
                         }
                     }
                 }

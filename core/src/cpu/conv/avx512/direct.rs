@@ -16,7 +16,7 @@ use crate::cpu::conv::correlate::Correlation;
 use crate::cpu::conv::packing::Shared;
 use crate::cpu::conv::weight_lanes::WeightLanes;
 use crate::cpu::gemm::{Factors, PairStep, PlainStep, Step};
-use crate::cpu::matrix::{Dense, steps};
+use crate::cpu::matrix::{Dense, Matrix, steps};
 use crate::cpu::simd::bf16::{Pairs, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
 use crate::cpu::strip::Stage;
@@ -76,10 +76,6 @@ impl<'a> DirectCorrelation<'a> {
     pub fn run(&self, cpu: &mut Cpu) -> Result {
         let ([batch, outputs, height, width], steps) = (self.op.out.shape, self.steps());
         let (pixels, panels, pitch) = (batch * height * width, outputs / PANEL, panel_len(steps));
-        let weights = Shared::new(match steps {
-            0 => &[],
-            _ => self.op.kept_form(cpu, FORM, panels * pitch, &|cpu, span| self.pack(cpu, span))?,
-        });
 
         // Threads share out the larger factor. Otherwise each keeps to its pixels, which the layer before
         // has left in its cache.
@@ -103,7 +99,28 @@ impl<'a> DirectCorrelation<'a> {
             let start = |unit: usize| pixels.min(unit * all_bands / units * ROWS);
             (start(unit)..start(unit + 1), block * panels / blocks..(block + 1) * panels / blocks)
         };
-        let run = |task: usize, _| {
+
+        // A block that is not kept and has a single reader need never leave that task's cache.
+        let is_private = steps == 0 || self.op.forms.is_none() && units == 1;
+        let packer = (steps > 0).then(|| self.packer(cpu)).transpose()?;
+        let pack = |panels: Range<usize>, out: Span<f32>| {
+            for (panel, out) in panels.zip(out.chunks(pitch)) {
+                packer.as_ref().inspect(|packer| self.pack(packer, panel, out));
+            }
+        };
+        let fill = |cpu: &mut Cpu, all: Span<f32>| {
+            let (split, all) = (Split::new(&cpu.team, panels, pitch), Shared::new(all));
+            cpu.team.run(split.tasks, &|task, _| {
+                pack(split.range(task), &all.get()[split.range(task).start * pitch..])
+            });
+            Ok(())
+        };
+        let shared = (!is_private).then(|| self.op.kept_form(cpu, FORM, panels * pitch, &fill));
+        let shared = shared.transpose()?.map(Shared::new);
+        let private_len = if is_private { panels.div_ceil(blocks) * pitch } else { 0 };
+        let slots = cpu.workspace.slots::<f32>(cpu.team.slots_for(units * blocks), private_len)?;
+
+        let run = |task: usize, slot: usize| {
             let ((own, panels), (_, next)) =
                 (part_of(task), part_of((task + 1) % (units * blocks)));
             let mut windows = [[Window::default(); PIXELS + ROWS]; 2];
@@ -113,12 +130,21 @@ impl<'a> DirectCorrelation<'a> {
             let channels = panels.start * PANEL..panels.end * PANEL;
             let stages = [Stage::new(), Stage::new()];
             let buffers = stages.each_ref().map(|stage| &stage.span()[..channels.len()]);
-            let first = weights.get().as_ptr().cast::<f32>();
+            let block =
+                |panels: &Range<usize>| shared.map(|all| &all.get()[panels.start * pitch..]);
+            let weights = block(&panels).unwrap_or_else(|| {
+                pack(panels.clone(), slots.get(slot));
+                slots.get(slot)
+            });
+            let next_block = match block(&next) {
+                Some(span) => Some(span.as_ptr().cast()),
+                None => packer.as_ref().and_then(|(weight, _)| weight.start_of(next.start * PANEL)),
+            };
             let task = Task {
                 all: self,
                 windows: &windows,
-                weights: first,
-                next_block: (next != panels).then(|| first.wrapping_add(next.start * pitch)),
+                weights: weights.as_ptr().cast(),
+                next_block: next_block.filter(|_| next != panels),
                 panels,
                 affine: self.op.finish.affine(self.simd, &channels, buffers),
             };
@@ -137,44 +163,36 @@ impl<'a> DirectCorrelation<'a> {
         Ok(())
     }
 
-    /// Writes a panel for each [`PANEL`] outputs.
-    fn pack(&self, cpu: &mut Cpu, all: Span<f32>) -> Result {
+    /// The weight as its lanes, and as a matrix if it is one.
+    fn packer(&self, cpu: &mut Cpu) -> Result<Packer> {
         let is_matrix = self.source.taps() == 1 && self.op.weight.layout.is_packed();
         let matrix = is_matrix.then(|| self.op.weight_matrix::<f32>(cpu)).transpose()?;
-        let (weight, pitch, all) =
-            (WeightLanes::new(self.op, 0), panel_len(self.steps()), Shared::new(all));
-        let split = Split::new(&cpu.team, self.op.out.shape[1] / PANEL, pitch);
-        cpu.team.run(split.tasks, &|task, _| {
-            for panel in split.range(task) {
-                let (outputs, out) =
-                    (panel * PANEL..(panel + 1) * PANEL, &all.get()[panel * pitch..][..pitch]);
-                let Some(matrix) = matrix else {
-                    let rows = [1, self.steps_per_tap()];
-                    // SAFETY: the processor has the instructions.
-                    unsafe { weight.fill_panel(outputs, &Block::new(out, PANEL), rows) };
-                    continue;
-                };
-                let together = if matrix.runs_down()
-                    && self.factors.in_place::<f32>(&matrix.transposed()).is_none()
-                {
-                    PACKED_TERMS
-                } else {
-                    matrix.rows
-                };
-                for terms in steps(matrix.rows, together) {
-                    let out = &out[self.factors.steps(terms.start) * PANEL..];
-                    self.factors.pack(
-                        &matrix.block(terms, outputs.clone()),
-                        PANEL,
-                        Stage::new().span(),
-                        out,
-                    );
-                }
-            }
-        });
-        Ok(())
+        Ok((WeightLanes::new(self.op, 0), matrix))
+    }
+
+    /// Writes the weights of one panel of outputs.
+    fn pack(&self, (weight, matrix): &Packer, panel: usize, out: Span<f32>) {
+        let outputs = panel * PANEL..(panel + 1) * PANEL;
+        let Some(matrix) = matrix else {
+            let (out, distances) = (Block::new(out, PANEL), [1, self.steps_per_tap()]);
+            // SAFETY: the processor has the instructions.
+            return unsafe { weight.fill_panel(outputs, &out, distances) };
+        };
+        let is_staged =
+            matrix.runs_down() && self.factors.in_place::<f32>(&matrix.transposed()).is_none();
+        for terms in steps(matrix.rows, if is_staged { PACKED_TERMS } else { matrix.rows }) {
+            let out = &out[self.factors.steps(terms.start) * PANEL..];
+            self.factors.pack(
+                &matrix.block(terms, outputs.clone()),
+                PANEL,
+                Stage::new().span(),
+                out,
+            );
+        }
     }
 }
+
+type Packer = (WeightLanes, Option<Matrix>);
 
 /// So many terms of a panel fit a stage, through which they go if their pairs are not aligned.
 const PACKED_TERMS: usize = 32;
@@ -185,7 +203,7 @@ struct Task<'a> {
     /// The pixels' windows in the source and in the output. A band of the next task's pixels follows,
     /// for the prefetches.
     windows: &'a [[Window; PIXELS + ROWS]; 2],
-    /// All panels, and the first of the block that the next task needs, if that is another one.
+    /// The task's block of the weight, and what the next task will read if it has another block.
     weights: *const f32,
     next_block: Option<*const f32>,
     panels: Range<usize>,
@@ -228,7 +246,8 @@ impl Task<'_> {
         let (mut weights_ahead, stride) = *ahead;
         let mut earlier = [[MaybeUninit::<Pairs>::uninit(); 2]; N];
         for panel in self.panels.clone() {
-            let mut b = self.weights.wrapping_add(panel * panel_len(taps * per_tap));
+            let mut b =
+                self.weights.wrapping_add((panel - self.panels.start) * panel_len(taps * per_tap));
             let (mut tile, mut requested) = (Tile::<N>::new(), next[1].iter());
             let (mut chain, mut has_earlier) = (0, false);
             for tap in 0..taps {

@@ -31,29 +31,29 @@ fn combined<const N: usize>(mut a: Row<N>, adds: bool, b: Row<N>) -> Row<N> {
 unsafe fn store_row<const N: usize>(
     [lower, upper]: Row<N>,
     line: impl Fn([Pairs; N]) -> [Pairs; 4],
-    (out, plane_len): (*mut f32, usize),
+    store: &impl Fn(usize, Pairs),
     index: usize,
 ) {
     let (lower, upper) = (line(lower), line(upper));
     for col in 0..4 {
-        // SAFETY: the caller vouches for the planes.
-        unsafe { join(lower[col], upper[col]).store(out.add((4 * index + col) * plane_len)) };
+        // SAFETY: the caller vouches for the instructions.
+        store(4 * index + col, unsafe { join(lower[col], upper[col]) });
     }
 }
 
-/// Transforms 4 x 4 inputs, row by row so that they fit the registers.
+/// Transforms 4 x 4 inputs, row by row so that they fit the registers. `store` gets each plane's vector.
 ///
 /// # Safety
-/// `planes` gives the place of a vector in the first plane, and the distance between the sixteen planes.
+/// It runs within [`crate::cpu::simd::bf16::enter`].
 #[inline(always)]
-pub unsafe fn input(load: impl Fn(usize) -> Pairs, planes: (*mut f32, usize)) {
+pub unsafe fn input(load: impl Fn(usize) -> Pairs, store: impl Fn(usize, Pairs)) {
     let (line, second, third) = (inlined!(Small::input), row(1, &load), row(2, &load));
-    // SAFETY: the caller vouches for the planes.
+    // SAFETY: the caller vouches for the instructions.
     unsafe {
-        store_row(combined(row(0, &load), false, third), line, planes, 0);
-        store_row(combined(second, true, third), line, planes, 1);
-        store_row(combined(third, false, second), line, planes, 2);
-        store_row(combined(second, false, row(3, &load)), line, planes, 3);
+        store_row(combined(row(0, &load), false, third), line, &store, 0);
+        store_row(combined(second, true, third), line, &store, 1);
+        store_row(combined(third, false, second), line, &store, 2);
+        store_row(combined(second, false, row(3, &load)), line, &store, 3);
     }
 }
 
@@ -62,19 +62,19 @@ pub unsafe fn input(load: impl Fn(usize) -> Pairs, planes: (*mut f32, usize)) {
 /// # Safety
 /// As for [`input`].
 #[inline(always)]
-pub unsafe fn weight(load: impl Fn(usize) -> Pairs, planes: (*mut f32, usize)) {
+pub unsafe fn weight(load: impl Fn(usize) -> Pairs, store: impl Fn(usize, Pairs)) {
     let (line, [first, last]) = (inlined!(Small::weight), [row(0, &load), row(2, &load)]);
-    // SAFETY: the caller vouches for the planes.
+    // SAFETY: the caller vouches for the instructions.
     unsafe {
-        store_row(first, line, planes, 0);
-        store_row(last, line, planes, 3);
+        store_row(first, line, &store, 0);
+        store_row(last, line, &store, 3);
         let (ends, middle) = (combined(first, true, last), row(1, &load));
         for index in [1, 2] {
             let mut sums = combined(ends, index == 1, middle);
             for sum in sums.as_flattened_mut() {
                 *sum = *sum * Pairs::of(0.5);
             }
-            store_row(sums, line, planes, index);
+            store_row(sums, line, &store, index);
         }
     }
 }
@@ -85,18 +85,18 @@ pub unsafe fn weight(load: impl Fn(usize) -> Pairs, planes: (*mut f32, usize)) {
 /// # Safety
 /// As for [`input`].
 #[inline(always)]
-pub unsafe fn output_gradient(load: impl Fn(usize) -> Pairs, planes: (*mut f32, usize)) {
+pub unsafe fn output_gradient(load: impl Fn(usize) -> Pairs, store: impl Fn(usize, Pairs)) {
     #[inline(always)]
     fn line([a, b]: [Pairs; 2]) -> [Pairs; 4] {
         [a, a + b, a - b, b]
     }
     let (first, second) = (row(0, &load), row(1, &load));
-    // SAFETY: the caller vouches for the planes.
+    // SAFETY: the caller vouches for the instructions.
     unsafe {
-        store_row(first, inlined!(line), planes, 0);
-        store_row(combined(first, true, second), inlined!(line), planes, 1);
-        store_row(combined(first, false, second), inlined!(line), planes, 2);
-        store_row(second, inlined!(line), planes, 3);
+        store_row(first, inlined!(line), &store, 0);
+        store_row(combined(first, true, second), inlined!(line), &store, 1);
+        store_row(combined(first, false, second), inlined!(line), &store, 2);
+        store_row(second, inlined!(line), &store, 3);
     }
 }
 

@@ -60,6 +60,14 @@ impl Windows {
             && down.taps * across.taps <= MAX_TAPS;
         let words = Some(images.as_pairs().unwrap_or(*images)).filter(|_| suits)?;
         let [pixel, row, image] = words.pitches::<f32>()?.map(|pitch| 4 * pitch);
+        // Pixels that follow one another through the batch are quicker to list as a single row.
+        let is_own = sweeps.iter().all(|own| (own.first, own.stride, own.taps) == (0, 1, 1));
+        let is_flat = (height == 1 || row == width * pixel)
+            && (images.shape[0] == 1 || image == height * width * pixel);
+        let ([height, width], outputs) = match is_own && is_flat && outputs == [height, width] {
+            true => ([1, images.shape[0] * height * width], [1, images.shape[0] * height * width]),
+            false => ([height, width], outputs),
+        };
         let is_inner = |col: &usize| across.taps_within(*col, width).len() == across.taps;
         let start = (0..outputs[1]).find(is_inner).unwrap_or(0);
         Some(Self {

@@ -14,7 +14,7 @@ use crate::cpu::conv::weight_lanes::WeightLanes;
 use crate::cpu::conv::winograd::{Lines, Small, both_ways, fits, inlined};
 use crate::cpu::gemm::PairStep;
 use crate::cpu::matrix::Dense;
-use crate::cpu::simd::bf16::{Pairs, add_products, with_pairs};
+use crate::cpu::simd::bf16::{Pairs, add_products, finish_streaming, stream, with_pairs};
 use crate::cpu::simd::{Simd, Span, Vector, keep_rounds_apart, prefetch, prefetch_for_now};
 use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
@@ -24,6 +24,8 @@ const LANES: usize = Pairs::LANES;
 const MAX_TILES: usize = 64;
 /// The most bytes of their transformed inputs, which stay in the second-level cache.
 const TRANSFORMED_BYTES: usize = 512 << 10;
+/// A transformed weight of so many elements is quicker to write past the caches.
+const STREAMED_ELEMENTS: usize = 400 << 10;
 /// Names the transformed weight among the forms that are kept.
 const FORM: usize = 16;
 
@@ -111,21 +113,31 @@ impl<'a> TiledCorrelation<'a> {
     /// Writes the sixteen planes of a panel of outputs.
     #[inline(always)]
     unsafe fn transform_weight(&self, weight: &WeightLanes, panel: usize, planes: Span<f32>) {
+        let streams = self.op.out.shape[1] / PANEL * planes.len() >= STREAMED_ELEMENTS;
         let flipped = if self.op.is_transposed { 8 } else { 0 };
         let mut taps = [Pairs::of(0.0); LANES];
         for vector in 0..2 * self.steps() {
             let first = panel * PANEL + vector % 2 * LANES;
-            let out = (planes[vector * LANES..].as_ptr() as *mut f32, planes.len() / PLANES);
+            let out = Dense {
+                first: planes[vector * LANES..].as_ptr() as *mut f32,
+                pitch: planes.len() / PLANES,
+            };
             // SAFETY: the caller vouches for the instructions, and each plane has a row for this step.
             unsafe {
                 weight.gather::<PairStep>(vector / 2, first..first + LANES, 0..9, &mut taps);
                 transforms::weight(
                     #[inline(always)]
                     |tap| taps[tap.abs_diff(flipped)],
-                    out,
+                    #[inline(always)]
+                    |plane, value| match streams {
+                        true => stream(value, out.from(plane, 0).first),
+                        false => value.store(out.from(plane, 0).first),
+                    },
                 );
             }
         }
+        // SAFETY: the caller vouches for the instructions.
+        unsafe { finish_streaming() }
     }
 }
 
@@ -162,7 +174,8 @@ impl Work<'_> {
                         transforms::input(
                             #[inline(always)]
                             |tap| source.load(window, tap, panel),
-                            (self.inputs.from(0, place).first, self.inputs.pitch),
+                            #[inline(always)]
+                            |plane, value| value.store(self.inputs.from(plane, place).first),
                         );
                     }
                 }

@@ -7,7 +7,7 @@ use super::amx::Form;
 use super::factors::Factors;
 use super::grid::share;
 use super::tile::{TILE_ROWS, Tiling};
-use super::{skinny, winograd};
+use super::{narrow, skinny, winograd};
 use crate::cpu::matrix::Matrix;
 use crate::ops::matmul::MathMode;
 
@@ -94,6 +94,9 @@ pub struct Depth {
     pub is_spaced: bool,
     /// Whether a large `a` is read only once, along all columns of `b`. The tiles then ask for its rows.
     pub is_tall: bool,
+    /// Whether the product takes the tiles of [`narrow`]. Of two NaNs they may keep another one than the
+    /// ordinary tiles do, so this depends on the whole product, and not on a task's share.
+    pub is_narrow: bool,
 }
 
 /// The path of `a b`, which `is_alone` unless it is one of a batch. Tiny products do not come here.
@@ -221,7 +224,8 @@ impl Depth {
         };
         let fitting = tiling.block_bytes / 8 * eighths / (factors.steps(block) * step_bytes);
         let group_cols = (fitting.max(LEAST_GROUP_COLS) / tiling.cols).max(1) * tiling.cols;
-        Self { len, factors, parts, block, group_cols, left, is_spaced, is_tall }
+        let is_narrow = narrow::suits(&a.block(0..rows, 0..block.min(len)), b);
+        Self { len, factors, parts, block, group_cols, left, is_spaced, is_tall, is_narrow }
     }
 
     /// The steps of a tile through a block.

@@ -4,7 +4,6 @@
 use super::tile::{Band, TILE_ROWS};
 use crate::base::Dtype;
 use crate::cpu::block::LANES;
-use crate::cpu::element::Element;
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::simd::bf16::{Level, Pairs as Wide};
 use crate::cpu::simd::{Isa, SimdLevel, Vector, prefetch_for_now};
@@ -18,20 +17,20 @@ fn has_adjacent_rows(a: &Matrix, pitch: usize) -> bool {
 }
 
 /// Whether [`multiply`] takes these factors, and is quicker.
-pub fn suits<T: Element>(a: &Matrix, b: &Matrix) -> bool {
+pub fn suits(a: &Matrix, b: &Matrix) -> bool {
     let fills_tiles = b.cols <= LANES || 7 * a.rows.next_multiple_of(ROWS[1]) <= 8 * a.rows;
-    T::DTYPE == Dtype::F32
+    a.dtype() == Dtype::F32
         && a.simd.level() == SimdLevel::Avx512
         && (1..2 * LANES).contains(&b.cols)
         && (a.rows > TILE_ROWS && a.cols > 0 && fills_tiles)
-        && a.direct::<T>()
+        && a.direct::<f32>()
             .is_some_and(|rows| a.rows <= 2 * ROWS[0] || has_adjacent_rows(a, rows.pitch))
 }
 
 /// Multiplies into the band's `c`, with its factors and bias.
 ///
 /// # Safety
-/// The factors suit, `b` has contiguous rows of f32, and `c` has as many rows as `a`.
+/// The factors are parts of ones that suit, `b` has contiguous rows of f32, and `c` has as many rows as `a`.
 pub unsafe fn multiply<T>(a: &Matrix, b: &Matrix, band: &Band<T>) {
     // SAFETY: the sums are f32 and the processor has these vectors, because the factors suit.
     unsafe {

@@ -195,7 +195,7 @@ impl<T: Multiply> Worker<'_, T> {
                 rounded: to.rounded.filter(|_| last),
             };
             let done: Done = if last { done } else { &|_, _| {} };
-            if !narrow::suits::<T>(&a, &b) {
+            if !self.depth.is_narrow || a.cols == 0 {
                 self.by_groups(&a, &b, &next_b, &band, done);
                 continue;
             }

@@ -4,7 +4,7 @@ use super::arguments::*;
 use super::guard::guard;
 use super::operands::operand;
 use super::{px_status, px_tensor};
-use crate::base::{Result, zeroed};
+use crate::base::{Result, filled};
 use crate::heatmap::{self, Sheet};
 
 /// A flag of px_heatmap_options: each original image is also shown, to the left of its heat map.
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn px_token_heatmap_write(
         let (path, tokens, title, limit) = unsafe {
             let options = read_options(options)?;
             let tokens = array("tokens", tokens, token_count, relevance.count())?;
-            let mut texts = zeroed::<&[u8]>(tokens.len())?;
+            let mut texts = filled::<&[u8]>(tokens.len(), &[])?;
             for (text, &token) in texts.iter_mut().zip(tokens) {
                 *text = c_string("a token", token)?.to_bytes();
             }

@@ -341,8 +341,7 @@ impl Order {
             self.all.clear();
             for row in 0..self.rows {
                 self.all.push(row as i64);
-                let other = (u128::from(stream.draw(row as u64)) * (row as u128 + 1)) >> 64;
-                self.all.swap(row, other as usize);
+                self.all.swap(row, stream.exchange_for(row));
             }
             if let Some(lengths) = &self.lengths {
                 lengths.group(&mut self.all, self.batch_size, seed, *epoch);

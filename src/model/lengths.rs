@@ -89,8 +89,7 @@ impl Lengths {
         }
         let stream = Stream::new(seed, stage::BATCH_SHUFFLE, epoch);
         for batch in 1..batches {
-            let other =
-                ((u128::from(stream.draw(batch as u64)) * (batch as u128 + 1)) >> 64) as usize;
+            let other = stream.exchange_for(batch);
             (0..batch_size)
                 .for_each(|row| order.swap(batch * batch_size + row, other * batch_size + row));
         }

@@ -1,22 +1,27 @@
 //! Host memory whose size the user's data decides, so that a lack of it is an error and no abort.
 
-use super::{Result, ensure};
+use bytemuck::Zeroable;
+
+use super::{Error, Result, error};
 
 pub fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result {
-    ensure!(
-        values.try_reserve_exact(more).is_ok(),
-        OutOfMemory,
-        "cannot allocate {} bytes of host memory",
-        more.saturating_mul(size_of::<T>())
-    );
-    Ok(())
+    values.try_reserve_exact(more).map_err(|_| out_of_memory(more, size_of::<T>()))
 }
 
-pub fn zeroed<T: Default + Clone>(len: usize) -> Result<Vec<T>> {
+pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| out_of_memory(len, size_of::<T>()))
+}
+
+pub fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
     let mut values = Vec::new();
     reserve(&mut values, len)?;
-    values.resize(len, T::default());
+    values.resize(len, value);
     Ok(values)
+}
+
+#[cold]
+fn out_of_memory(count: usize, size: usize) -> Error {
+    error!(OutOfMemory, "cannot allocate {} bytes of host memory", count.saturating_mul(size))
 }
 
 /// Checks that this much memory, and a little more for bookkeeping, can be allocated, without touching

@@ -14,7 +14,7 @@ pub mod philox;
 mod scalar;
 pub mod waits;
 
-pub use allocation::{check_free_memory, reserve, zeroed};
+pub use allocation::{check_free_memory, filled, reserve, zeroed};
 pub use axes::{Axes, Axis};
 pub use dims::{Dims, MAX_RANK};
 pub use dtype::Dtype;

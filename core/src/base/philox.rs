@@ -35,6 +35,12 @@ impl Stream {
         let [high, low, ..] = block(counter, self.key);
         (u64::from(high) << 32) | u64::from(low)
     }
+
+    /// The position from 0 to `last` that a shuffle exchanges with `last`.
+    #[inline(never)]
+    pub fn exchange_for(&self, last: usize) -> usize {
+        ((u128::from(self.draw(last as u64)) * (last as u128 + 1)) >> 64) as usize
+    }
 }
 
 fn split_mix(state: u64) -> u64 {

@@ -5,7 +5,7 @@ use super::element::with_real;
 use super::elementwise::{combine, store_gradient};
 use super::matrix::steps;
 use super::rows::Rows;
-use super::simd::{Real, Simd, Span, prefetch_bytes};
+use super::simd::{Real, Simd, Span, prefetch_bytes, prefetch_for_now, prefetch_for_writing};
 use super::strip::{Stage, Strip};
 use super::walk::{Track, Walk};
 use super::{Cpu, Split, for_rows};
@@ -15,56 +15,12 @@ use crate::ops::Checked;
 use crate::ops::elementwise::BinaryOp;
 use crate::ops::index::*;
 
+/// The bytes by which a gather's prefetches lead its copies.
+const GATHER_LEAD: usize = 4096;
+
 impl Kernels for Cpu {
     fn gather_rows(&mut self, op: Checked<GatherRows>) -> Result {
-        let (simd, dtype) = (self.simd, op.table.dtype());
-        let (leading, indices) =
-            (op.indices.rank(), Indices::new(simd, &op.indices, op.table.shape()[0]));
-        let starts = Walk::ordered(
-            simd,
-            [Track {
-                layout: op.out.layout().without_last(op.out.rank() - leading),
-                ..(&op.out).into()
-            }],
-        );
-        let row = Walk::unordered(simd, [trailing(&op.out, leading), trailing(&op.table, 1)]);
-        let pitch = op.table.strides()[0].wrapping_mul(dtype.size());
-
-        // Rows are picked at random, so the processor cannot foresee the next ones.
-        let fetched_bytes = (row.count() * dtype.size()).min(4096);
-        let ahead = (2048 / fetched_bytes.max(128)).max(1);
-        let fetch = |position: usize| {
-            let index = read_index(&indices.elements.row(position), indices.dtype) as usize;
-            prefetch_bytes(
-                op.table.address().wrapping_add(index.wrapping_mul(pitch)),
-                fetched_bytes,
-            );
-        };
-        let fault = FirstFault::default();
-        self.for_ranges(op.indices.count(), row.count() + 32, &|positions| {
-            let (end, mut row) = (positions.end, row.clone());
-            positions.clone().take(ahead).for_each(fetch);
-            for position in positions {
-                let index = match indices.get(position, "gather_rows: index") {
-                    Ok(index) => index,
-                    Err(error) => return fault.raise(position, error),
-                };
-                if position + ahead < end {
-                    fetch(position + ahead);
-                }
-                if row.count() > 0 {
-                    // SAFETY: both addresses start a row, which has the layout that the walk was made for.
-                    unsafe {
-                        row.move_to([
-                            starts.addresses(position)[0],
-                            op.table.address() + index * pitch,
-                        ])
-                    };
-                    row.for_each(0..row.count(), usize::MAX, |_, [dst, src]| dst.copy_from(&src));
-                }
-            }
-        });
-        fault.into_result()
+        gather_rows(self, &op)
     }
 
     fn scatter_rows(&mut self, op: Checked<ScatterRows>) -> Result {
@@ -74,6 +30,72 @@ impl Kernels for Cpu {
     fn encoder(&mut self, op: Checked<Encoder>) -> Result {
         with_real!(op.out.dtype(), T => encoder::<T>(self, &op))
     }
+}
+
+fn gather_rows(cpu: &mut Cpu, op: &GatherRows) -> Result {
+    let (simd, size, leading) = (cpu.simd, op.table.dtype().size(), op.indices.rank());
+    let indices = Indices::new(simd, &op.indices, op.table.shape()[0]);
+    let layout = op.out.layout().without_last(op.out.rank() - leading);
+    let starts = Walk::ordered(simd, [Track { layout, ..(&op.out).into() }]);
+    let row = Walk::unordered(simd, [trailing(&op.out, leading), trailing(&op.table, 1)]);
+    let (pitch, bytes) = (op.table.strides()[0].wrapping_mul(size), row.count() * size);
+    let is_contiguous = row.count() == 1 || matches!(row.axes(), [axis] if axis.strides == [1, 1]);
+    // The index need not be valid.
+    let source = |index: usize| op.table.address().wrapping_add(index.wrapping_mul(pitch));
+
+    // Rows are picked at random, so the processor cannot foresee the next ones.
+    let ahead = (GATHER_LEAD / bytes.max(256)).max(1);
+    let fault = FirstFault::default();
+    cpu.for_ranges(op.indices.count(), row.count() + 32, &|positions| {
+        let (last, mut row) = (positions.end - 1, row.clone());
+        for position in positions {
+            let index = match indices.get(position, "gather_rows: index") {
+                Ok(index) => index,
+                Err(error) => return fault.raise(position, error),
+            };
+            if bytes == 0 {
+                continue;
+            }
+            let later = last.min(position + ahead);
+            let [to, from] = [starts.addresses(position)[0], source(index)];
+            let upcoming = [starts.addresses(later)[0], source(indices.raw(later) as usize)];
+            // SAFETY: both addresses start a row, which has the layout that the walk was made for.
+            unsafe {
+                if is_contiguous {
+                    copy_and_prefetch(simd, [to, from], bytes, upcoming);
+                } else {
+                    prefetch_bytes(upcoming[1], bytes.min(GATHER_LEAD));
+                    row.move_to([to, from]);
+                    row.for_each(0..row.count(), usize::MAX, |_, [to, from]| to.copy_from(&from));
+                }
+            }
+        }
+    });
+    fault.into_result()
+}
+
+/// Copies a row, and asks for a line of a later row and of its destination with each line that it copies.
+///
+/// # Safety
+/// The destination and the source hold so many bytes, and are disjoint.
+unsafe fn copy_and_prefetch(simd: Simd, row: [usize; 2], bytes: usize, later: [usize; 2]) {
+    let ([to, from], [later_to, later_from]) = (row.map(|at| at as *mut u8), later);
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            let whole = bytes / 64 * 64;
+            // SAFETY: the lines and the rest make up the row.
+            unsafe {
+                for offset in (0..whole).step_by(64) {
+                    prefetch_for_now(later_from.wrapping_add(offset) as *const u8);
+                    prefetch_for_writing(later_to.wrapping_add(offset) as *const u8);
+                    from.add(offset).copy_to_nonoverlapping(to.add(offset), 64);
+                }
+                prefetch_for_now(later_from.wrapping_add(bytes - 1) as *const u8);
+                from.add(whole).copy_to_nonoverlapping(to.add(whole), bytes - whole);
+            }
+        },
+    );
 }
 
 /// Sorts the positions by their index, so that each row of the table is one task's, and is written once.
@@ -167,18 +189,37 @@ fn encoder<T: Real>(cpu: &mut Cpu, op: &Encoder) -> Result {
 /// Integers that should name rows of a table.
 pub struct Indices {
     elements: Rows,
+    /// The same elements, if they are contiguous i64.
+    packed: Option<Strip>,
     dtype: Dtype,
     rows: usize,
 }
 
 impl Indices {
     pub fn new(simd: Simd, view: &View, rows: usize) -> Self {
-        Self { elements: Rows::singles(simd, view), dtype: view.dtype(), rows }
+        // SAFETY: a packed view is so many contiguous elements.
+        let packed = (view.is_packed() && view.dtype() == Dtype::I64)
+            .then(|| unsafe { Strip::new(simd, view.address(), Dtype::I64, 1, view.count()) });
+        Self { elements: Rows::singles(simd, view), packed, dtype: view.dtype(), rows }
+    }
+
+    /// The integer at this position, which may be out of range.
+    #[inline]
+    pub fn raw(&self, position: usize) -> i128 {
+        match self.packed.as_ref().and_then(Strip::direct::<i64>) {
+            Some(all) => all[position].get().into(),
+            None => self.convert(position),
+        }
+    }
+
+    #[inline(never)]
+    fn convert(&self, position: usize) -> i128 {
+        read_index(&self.elements.row(position), self.dtype)
     }
 
     #[inline]
     pub fn get(&self, position: usize, what: &str) -> Result<usize> {
-        let (index, rows) = (read_index(&self.elements.row(position), self.dtype), self.rows);
+        let (index, rows) = (self.raw(position), self.rows);
         ensure!(
             (0..rows as i128).contains(&index),
             Data,

@@ -1,6 +1,6 @@
 use super::element::with_real;
 use super::elementwise::write_gradient;
-use super::index::read_index;
+use super::index::Indices;
 use super::pairwise::{fold, fold_tree};
 use super::rows::Rows;
 use super::simd::{Real, Simd, Span, Vector, dispatch, math, sum_of};
@@ -94,16 +94,17 @@ fn pointwise_terms<V: Vector>(
 
 /// The classes of the rows, all of which have been found in range.
 struct Targets<'a> {
-    rows: Rows,
+    indices: Indices,
     op: &'a Classified,
     counted: usize,
 }
 
 impl<'a> Targets<'a> {
     fn checked(simd: Simd, op: &'a Classified) -> Result<Self> {
-        let mut targets = Self { rows: Rows::singles(simd, &op.targets), op, counted: 0 };
         let classes = op.logits.shape().width();
-        for row in 0..targets.rows.count() {
+        let mut targets =
+            Self { indices: Indices::new(simd, &op.targets, classes), op, counted: 0 };
+        for row in 0..op.targets.count() {
             let Some(class) = targets.raw(row) else { continue };
             ensure!(
                 (0..classes as i128).contains(&class),
@@ -116,7 +117,7 @@ impl<'a> Targets<'a> {
     }
 
     fn raw(&self, row: usize) -> Option<i128> {
-        let class = read_index(&self.rows.row(row), self.op.targets.dtype());
+        let class = self.indices.raw(row);
         (class != self.op.ignore_index.into()).then_some(class)
     }
 

@@ -1,39 +1,64 @@
 //! Rows of pixels that a kernel reads and writes where they lie, either in its own type or in bf16.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use half::bf16;
 
 use super::block::Block;
 use super::matrix::{Dense, Matrix};
-use super::simd::{Part, Real, Span, Vector, load_converted, prefetch_for_now, store_as_bf16};
+use super::simd::{Part, Real, Span, Vector, load_converted, store_as_bf16};
 use crate::base::Dtype;
 
 /// The lanes of the widest pair of vectors.
-const WHOLE_LANES: usize = 32;
+pub const WHOLE_LANES: usize = 32;
 
 pub trait Pixels<T: Real>: Copy {
-    /// The bytes of an element.
-    const SIZE: usize;
+    type Element: Copy;
 
     /// Returns `channels`, in a form that lets the compiler drop the code for a partial last vector.
     fn whole(channels: usize) -> usize;
-    /// Returns an address for prefetching. The row may lie past the end.
-    fn address(&self, row: usize, part: Part) -> *const u8;
-    fn load<V: Vector<Lane = T>>(&self, row: usize, channels: usize, part: Part) -> V;
-    fn store<V: Vector<Lane = T>>(&self, row: usize, channels: usize, part: Part, value: V);
+    /// The elements, and those from one row to the next.
+    fn memory(&self) -> (Span<'_, Self::Element>, usize);
 
-    /// Prefetches one vector. The row may lie past the end.
+    /// # Safety
+    /// The address is that of a part of [`Self::checked`] rows, of [`Self::whole`] channels.
+    unsafe fn load_at<V: Vector<Lane = T>>(address: *const Self::Element, part: Part) -> V;
+    /// # Safety
+    /// As for [`Self::load_at`].
+    unsafe fn store_at<V: Vector<Lane = T>>(address: *mut Self::Element, part: Part, value: V);
+
+    /// Checks the bounds of all rows at once, for a loop that is too short to check each of them.
     #[inline(always)]
-    fn prefetch<V: Vector>(&self, row: usize, part: Part) {
-        for line in 0..(V::LANES * Self::SIZE).div_ceil(64) {
-            prefetch_for_now(self.address(row, part).wrapping_add(64 * line));
-        }
+    fn checked(&self, rows: Range<usize>, channels: usize) -> Dense<Self::Element> {
+        let (span, pitch) = self.memory();
+        assert!(rows.is_empty() || (rows.end - 1) * pitch + channels <= span.len());
+        Dense { first: span.as_ptr().cast_mut().cast(), pitch }.from(rows.start, 0)
+    }
+
+    /// Returns an address for prefetching. The row may lie past the end.
+    #[inline(always)]
+    fn address(&self, row: usize, part: Part) -> *const Self::Element {
+        self.checked(0..0, 0).from(row, part.start).first
+    }
+
+    #[inline(always)]
+    fn load<V: Vector<Lane = T>>(&self, row: usize, part: Part) -> V {
+        let row = self.checked(row..row + 1, part.end());
+        // SAFETY: the row reaches to the end of the part.
+        unsafe { Self::load_at(row.first.add(part.start), part) }
+    }
+
+    #[inline(always)]
+    fn store<V: Vector<Lane = T>>(&self, row: usize, part: Part, value: V) {
+        let row = self.checked(row..row + 1, part.end());
+        // SAFETY: as above.
+        unsafe { Self::store_at(row.first.add(part.start), part, value) }
     }
 }
 
 impl<T: Real> Pixels<T> for Block<'_, T> {
-    const SIZE: usize = size_of::<T>();
+    type Element = T;
 
     #[inline(always)]
     fn whole(channels: usize) -> usize {
@@ -41,18 +66,20 @@ impl<T: Real> Pixels<T> for Block<'_, T> {
     }
 
     #[inline(always)]
-    fn address(&self, row: usize, part: Part) -> *const u8 {
-        self.span.as_ptr().wrapping_add(row * self.pitch() + part.start).cast()
+    fn memory(&self) -> (Span<'_, T>, usize) {
+        (self.span, self.pitch())
     }
 
     #[inline(always)]
-    fn load<V: Vector<Lane = T>>(&self, row: usize, channels: usize, part: Part) -> V {
-        part.load(self.row(row, channels))
+    unsafe fn load_at<V: Vector<Lane = T>>(address: *const T, part: Part) -> V {
+        // SAFETY: the caller vouches for the elements.
+        unsafe { part.load_at(address) }
     }
 
     #[inline(always)]
-    fn store<V: Vector<Lane = T>>(&self, row: usize, channels: usize, part: Part, value: V) {
-        part.store(self.row(row, channels), value);
+    unsafe fn store_at<V: Vector<Lane = T>>(address: *mut T, part: Part, value: V) {
+        // SAFETY: as above, and they are cells.
+        unsafe { part.store_at(address, value) }
     }
 }
 
@@ -72,15 +99,10 @@ impl Bf16Pixels<'_> {
         let span = unsafe { std::slice::from_raw_parts(first, len) };
         matrix.cols.is_multiple_of(WHOLE_LANES).then_some(Self { span, pitch })
     }
-
-    #[inline(always)]
-    fn vector<V: Vector>(&self, row: usize, part: Part) -> *mut bf16 {
-        self.span[row * self.pitch + part.start..][..V::LANES].as_ptr() as *mut bf16
-    }
 }
 
 impl<T: Real> Pixels<T> for Bf16Pixels<'_> {
-    const SIZE: usize = size_of::<bf16>();
+    type Element = bf16;
 
     #[inline(always)]
     fn whole(channels: usize) -> usize {
@@ -88,19 +110,21 @@ impl<T: Real> Pixels<T> for Bf16Pixels<'_> {
     }
 
     #[inline(always)]
-    fn address(&self, row: usize, part: Part) -> *const u8 {
-        self.span.as_ptr().wrapping_add(row * self.pitch + part.start).cast()
+    fn memory(&self) -> (Span<'_, bf16>, usize) {
+        (self.span, self.pitch)
     }
 
     #[inline(always)]
-    fn load<V: Vector<Lane = T>>(&self, row: usize, _: usize, part: Part) -> V {
-        // SAFETY: the vector's elements were sliced from the span.
-        unsafe { load_converted(self.vector::<V>(row, part)) }
+    unsafe fn load_at<V: Vector<Lane = T>>(address: *const bf16, part: Part) -> V {
+        assert!(part.end() - part.start == V::LANES);
+        // SAFETY: the caller vouches for the part, which is a whole vector.
+        unsafe { load_converted(address) }
     }
 
     #[inline(always)]
-    fn store<V: Vector<Lane = T>>(&self, row: usize, _: usize, part: Part, value: V) {
+    unsafe fn store_at<V: Vector<Lane = T>>(address: *mut bf16, part: Part, value: V) {
+        assert!(part.end() - part.start == V::LANES);
         // SAFETY: as above, and they are cells.
-        unsafe { store_as_bf16(value, self.vector::<V>(row, part)) }
+        unsafe { store_as_bf16(value, address) }
     }
 }

@@ -168,13 +168,13 @@ impl Cover {
     }
 
     #[inline(always)]
-    fn largest<V: Vector>(&self, part: Part, x: &impl Pixels<V::Lane>, channels: usize) -> V {
+    fn largest<V: Vector>(&self, part: Part, x: &impl Pixels<V::Lane>) -> V {
         let mut largest = V::of(f64::NEG_INFINITY);
         self.each(
             #[inline(always)]
             |pixel| {
                 prefetch(x.address(pixel + AHEAD, part));
-                largest = larger(largest, x.load(pixel, channels, part));
+                largest = larger(largest, x.load(pixel, part));
             },
         );
         largest
@@ -306,7 +306,7 @@ fn forward<V: Vector>(
                 #[inline(always)]
                 |part| {
                     let value: V::Wide = match windows.pooling.op {
-                        PoolOp::Max => cover.largest(part, x, channels),
+                        PoolOp::Max => cover.largest(part, x),
                         _ => {
                             cover.sum::<V::Wide>(part, x, channels)
                                 / Vector::of(cover.counted as f64)
@@ -328,9 +328,7 @@ fn maxima_of_bf16<V: Vector>(windows: &Windows, x: Bf16Pixels, channels: usize, 
             each_part::<V::Wide>(
                 channels,
                 #[inline(always)]
-                |part| {
-                    out.store(pixel, channels, part, cover.largest::<V::Wide>(part, &x, channels))
-                },
+                |part| out.store(pixel, part, cover.largest::<V::Wide>(part, &x)),
             );
         },
     );
@@ -373,7 +371,7 @@ fn backward<V: Vector>(
                             },
                         );
                     };
-                    let largest = cover.largest::<V::Wide>(part, x, channels);
+                    let largest = cover.largest::<V::Wide>(part, x);
                     cover.each(
                         #[inline(always)]
                         |pixel| {

@@ -65,6 +65,30 @@ struct Share {
     end: AtomicUsize,
 }
 
+/// How the tasks of a job are dealt out to the threads at its start.
+#[derive(Clone, Copy)]
+pub struct Shares {
+    tasks: usize,
+    sharers: usize,
+}
+
+impl Shares {
+    fn new(tasks: usize, threads: usize) -> Self {
+        Self { tasks, sharers: tasks.min(threads).max(1) }
+    }
+
+    fn start(&self, slot: usize) -> usize {
+        (self.tasks * slot / self.sharers).min(self.tasks)
+    }
+
+    /// The task that the same thread probably takes next. Prefetching for another thread's task would
+    /// force that thread to take the cache lines back before it could write them.
+    pub fn after(&self, task: usize) -> Option<usize> {
+        let first_later_slot = ((task + 1) * self.sharers).div_ceil(self.tasks);
+        (self.start(first_later_slot) != task + 1).then_some(task + 1)
+    }
+}
+
 struct Board {
     state: AtomicU64,
     task: AtomicPtr<Task<'static>>,
@@ -94,6 +118,10 @@ impl Team {
     /// The slots that so many tasks are given.
     pub fn slots_for(&self, count: usize) -> usize {
         count.min(self.threads)
+    }
+
+    pub fn shares(&self, count: usize) -> Shares {
+        Shares::new(count, self.workers)
     }
 
     /// Runs tasks `0..count` and returns when all are done.
@@ -170,14 +198,14 @@ impl Helpers {
 
     fn run(&self, count: usize, task: Task) {
         let board = &*self.board;
-        let sharers = count.min(board.shares.len());
+        let shares = Shares::new(count, board.shares.len());
         for (slot, share) in board.shares.iter().enumerate() {
-            share.next.store((count * slot / sharers).min(count), Relaxed);
-            share.end.store((count * (slot + 1) / sharers).min(count), Relaxed);
+            share.next.store(shares.start(slot), Relaxed);
+            share.end.store(shares.start(slot + 1), Relaxed);
         }
         board.task.store(std::ptr::from_ref(&task).cast_mut().cast(), Relaxed);
         board.state.fetch_add(NEXT_JOB | OPEN, Release);
-        for _ in board.awake.load(Relaxed)..sharers - 1 {
+        for _ in board.awake.load(Relaxed)..shares.sharers - 1 {
             board.awake.fetch_add(1, Relaxed);
             let board = Arc::clone(&self.board);
             self.pool.spawn(move || board.watch());
@@ -247,4 +275,21 @@ fn pause(rounds: &mut u32) -> bool {
         std::hint::spin_loop()
     }
     yields
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_has_a_successor_unless_it_ends_a_share() {
+        for (tasks, threads) in (1..40).flat_map(|tasks| (1..10).map(move |own| (tasks, own))) {
+            let shares = Shares::new(tasks, threads);
+            let ends: Vec<_> = (1..=threads).map(|slot| shares.start(slot)).collect();
+            for task in 0..tasks {
+                let expected = Some(task + 1).filter(|next| !ends.contains(next));
+                assert_eq!(shares.after(task), expected, "{tasks} tasks on {threads} threads");
+            }
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! What of an output is explained. Each target is a score: the output's elements times a seed, summed.
 
-use crate::base::{Dims, Dtype, Result, Scalar, ensure, error, reserve, zeroed};
+use crate::base::{Dims, Dtype, Result, Scalar, ensure, error, filled, reserve, zeroed};
 use crate::device::Device;
 use crate::graph::Focus;
 use crate::memory::Tensor;
@@ -96,11 +96,11 @@ impl Target {
     pub fn seed(&self, device: &Device, output: &Tensor) -> Result<(Vec<Choice>, Tensor)> {
         let (targets, contrasts) = match self {
             Self::Seed(seed) => {
-                return Ok((zeroed(seed.shape()[0])?, seed.clone()));
+                return Ok((filled(seed.shape()[0], Choice::default())?, seed.clone()));
             }
             Self::Similarity(_) => {
                 device.run(Fill { value: Scalar::Integer(1), out: output.view() })?;
-                return Ok((zeroed(output.shape()[0])?, output.clone()));
+                return Ok((filled(output.shape()[0], Choice::default())?, output.clone()));
             }
             Self::Class { target, contrast, .. } => (target, contrast),
         };

@@ -15,7 +15,7 @@ use crate::cpu::elementwise::combine;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::Span;
 use crate::cpu::strip::STAGE;
-use crate::cpu::team::Team;
+use crate::cpu::team::{Shares, Team};
 use crate::cpu::workspace::{Slots, carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::ops::elementwise::BinaryOp;
@@ -48,6 +48,7 @@ pub fn multiply<T: Multiply>(
 /// The tasks of a product: a grid for each product of the batch, or for each part of the depth.
 struct Tasks {
     count: usize,
+    shares: Shares,
     grid: Grid,
     tiling: Tiling,
     depth: Depth,
@@ -78,7 +79,9 @@ impl Tasks {
             (depth.block_steps() * tiling.cols).max(group_cols).max(TURNED_BLOCK),
             if stages_c { rows * cols } else { 0 },
         ];
-        Self { count: repeats * grid.count(), grid, tiling, depth, is_transposed, group_cols, lens }
+        let count = repeats * grid.count();
+        let shares = cpu.team.shares(count);
+        Self { count, shares, grid, tiling, depth, is_transposed, group_cols, lens }
     }
 
     /// A task's product or part, and its rows and columns of `c`.
@@ -90,7 +93,8 @@ impl Tasks {
 
     /// A thread takes its tasks in order, so it can fetch the next one's block of `b` in advance.
     fn block_after(&self, task: usize) -> Option<(usize, Range<usize>, Range<usize>)> {
-        (task + 1 < self.count && !self.is_transposed).then(|| self.block(task + 1))
+        let next = self.shares.after(task).filter(|_| !self.is_transposed)?;
+        Some(self.block(next))
     }
 
     fn worker<'a, T>(&self, memory: Span<'a, T>) -> Worker<'a, T> {
@@ -112,7 +116,10 @@ impl Tasks {
     /// Runs a product whose depth is one part.
     fn run<T: Multiply>(&self, cpu: &mut Cpu, batch: &Batch) -> Result {
         let (a, depth, is_shared) = (&batch.first.a, &self.depth, self.depth.left == Left::Shared);
-        let pieces = if is_shared { PackedLeft::<T>::pieces(a, depth) } else { 0 };
+        // Rows that only one task reads are packed by that task, and so stay on its core.
+        let packs_own_rows = is_shared && self.grid.has_whole_rows();
+        let packs_first = is_shared && !packs_own_rows;
+        let pieces = if packs_first { PackedLeft::<T>::pieces(a, depth) } else { 0 };
         let threads = cpu.team.slots_for(self.count.max(pieces));
         let slots = cpu.workspace.slots::<T>(threads, carved_len(&self.lens))?;
         let shared_len = if is_shared { PackedLeft::<T>::len(a, depth) } else { 0 };
@@ -131,6 +138,9 @@ impl Tasks {
                     .map(|(index, _, cols)| batch.product(index).b.block(0..depth.len, cols)),
                 ..self.worker(slots.get(slot))
             };
+            if packs_own_rows {
+                packed().pack_rows(a, rows.clone(), worker.staging);
+            }
             let product = batch.product(index).block(rows, cols);
             if !self.is_transposed {
                 return worker.finish(&product);

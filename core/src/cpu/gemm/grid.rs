@@ -102,6 +102,10 @@ impl Grid {
         self.row_parts * self.col_parts
     }
 
+    pub fn has_whole_rows(&self) -> bool {
+        self.col_parts == 1
+    }
+
     pub fn block(&self, index: usize) -> (Range<usize>, Range<usize>) {
         (
             share(self.rows, self.tiling.rows, self.row_parts, index / self.col_parts),

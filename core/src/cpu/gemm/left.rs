@@ -34,10 +34,28 @@ impl<'a, T: Multiply> PackedLeft<'a, T> {
 
     pub fn pack_piece(&self, a: &Matrix, piece: usize, staging: Span<T>) {
         let blocks = self.depth.len.div_ceil(self.depth.block);
-        let (row, block) = (piece / blocks * GROUP_ROWS, piece % blocks);
-        let source = a.block(row..a.rows.min(row + GROUP_ROWS), self.terms(block)).transposed();
-        let height = T::tiling(a.simd).rows;
-        self.depth.factors.pack(&source, height, staging, self.starting_at(row).bands(block));
+        let row = piece / blocks * GROUP_ROWS;
+        self.pack_block(a, row..a.rows.min(row + GROUP_ROWS), piece % blocks, staging);
+    }
+
+    /// Packs the whole depth of these rows, the first of which starts a band.
+    pub fn pack_rows(&self, a: &Matrix, rows: Range<usize>, staging: Span<T>) {
+        for row in rows.clone().step_by(GROUP_ROWS) {
+            for block in 0..self.depth.len.div_ceil(self.depth.block) {
+                self.pack_block(a, row..rows.end.min(row + GROUP_ROWS), block, staging);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn pack_block(&self, a: &Matrix, rows: Range<usize>, block: usize, staging: Span<T>) {
+        let (height, bands) = (T::tiling(a.simd).rows, self.starting_at(rows.start).bands(block));
+        self.depth.factors.pack(
+            &a.block(rows, self.terms(block)).transposed(),
+            height,
+            staging,
+            bands,
+        );
     }
 
     /// The rows from this one on, which starts a band.

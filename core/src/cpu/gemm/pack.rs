@@ -192,10 +192,11 @@ unsafe fn turn_same<V: Vector>(source: Dense<V::Lane>, sizes: [usize; 3], panel:
             && size_of::<V::Lane>() == 4
             && sizes[0].is_multiple_of(LINE_WORDS)
         {
-            // Whole cache lines are read and written at once, and the panel is written in order.
+            // Whole cache lines are read and written at once. The loads go along the rows. Across them, the
+            // processor would prefetch far past the block, and so take lines that another core will write.
             done = sizes[1] / LINE_WORDS * LINE_WORDS;
-            for row in (0..done).step_by(LINE_WORDS) {
-                for col in (0..sizes[0]).step_by(LINE_WORDS) {
+            for col in (0..sizes[0]).step_by(LINE_WORDS) {
+                for row in (0..done).step_by(LINE_WORDS) {
                     let (from, to) = (source.from(col, row).first, panel.add(row * width + col));
                     transpose_lines::<V>(from.cast(), 4 * source.pitch, to.cast(), width);
                 }

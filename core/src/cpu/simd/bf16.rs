@@ -11,6 +11,9 @@ pub use self::twin::*;
 /// The vector that [`enter`] runs on.
 pub type Pairs = <f32 as Real>::Vector<Level>;
 
+/// As many lanes of f32 as one vector of bf16 has.
+pub type Widened = super::pair::Pair<Pairs>;
+
 /// Compiles a call of an inlined function for these instructions. It is as unsafe as [`enter`].
 macro_rules! with_pairs {
     ($call:expr) => {
@@ -38,6 +41,25 @@ pub unsafe fn join(lower: Pairs, upper: Pairs) -> Pairs {
     unsafe {
         let both = round(lower, upper);
         select_words(both, both, &ZIPPED[2])
+    }
+}
+
+/// Like [`round`], but keeps subnormal numbers.
+///
+/// # Safety
+/// It runs within [`enter`].
+#[inline(always)]
+pub unsafe fn round_exactly(values: Widened) -> Pairs {
+    let [front, back] = values.halves();
+    // SAFETY: the caller vouches for the instructions, and thirty-two bf16 fill a vector.
+    unsafe {
+        if !has_subnormals(front, back) {
+            return round(front, back);
+        }
+        std::hint::cold_path();
+        let mut rounded = Pairs::of(0.0);
+        super::store_as_bf16(values, std::ptr::from_mut(&mut rounded).cast());
+        rounded
     }
 }
 
@@ -144,6 +166,18 @@ mod native {
         unsafe { cast(&_mm512_cvtne2ps_pbh(cast(&back), cast(&front))) }
     }
 
+    /// Whether a lane of either vector is subnormal.
+    #[inline(always)]
+    pub unsafe fn has_subnormals(front: Pairs, back: Pairs) -> bool {
+        const SUBNORMAL: i32 = 0x20;
+        // SAFETY: as above.
+        unsafe {
+            _mm512_fpclass_ps_mask::<SUBNORMAL>(cast(&front))
+                | _mm512_fpclass_ps_mask::<SUBNORMAL>(cast(&back))
+                != 0
+        }
+    }
+
     /// Stores past the caches. [`finish_streaming`] must follow before the memory is used.
     ///
     /// # Safety
@@ -215,6 +249,12 @@ mod twin {
             let values: [f32; 32] = cast(&[front, back]);
             cast(&values.map(|value| bf16::from_f32(flushed(value))))
         }
+    }
+
+    pub unsafe fn has_subnormals(front: Pairs, back: Pairs) -> bool {
+        // SAFETY: as above.
+        let values: [f32; 32] = unsafe { cast(&[front, back]) };
+        values.iter().any(|value| value.is_subnormal())
     }
 
     pub unsafe fn stream(vector: Pairs, address: *mut f32) {

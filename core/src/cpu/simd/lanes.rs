@@ -17,11 +17,24 @@ pub struct Part {
 }
 
 impl Part {
+    #[inline(always)]
+    pub fn end(self) -> usize {
+        self.start + self.count
+    }
+
     /// Lanes past the tail are 0.
     #[inline(always)]
     pub fn load<V: Vector>(self, span: Span<V::Lane>) -> V {
-        let address = span[self.start..self.start + self.count].as_ptr().cast::<V::Lane>();
+        let address = span[self.start..self.start + self.count].as_ptr();
         // SAFETY: the slice above has `count` elements, which nothing changes during the load.
+        unsafe { self.load_at(address.cast()) }
+    }
+
+    /// # Safety
+    /// The part's own elements lie at this address.
+    #[inline(always)]
+    pub unsafe fn load_at<V: Vector>(self, address: *const V::Lane) -> V {
+        // SAFETY: the caller vouches for the elements.
         unsafe {
             if self.count == V::LANES {
                 V::load(address)
@@ -33,9 +46,16 @@ impl Part {
 
     #[inline(always)]
     pub fn store<V: Vector>(self, span: Span<V::Lane>, value: V) {
-        let address =
-            span[self.start..self.start + self.count].as_ptr().cast::<V::Lane>().cast_mut();
+        let address = span[self.start..self.start + self.count].as_ptr();
         // SAFETY: the slice above has `count` cells, which may be written through a shared reference.
+        unsafe { self.store_at(address.cast_mut().cast(), value) }
+    }
+
+    /// # Safety
+    /// As for [`Self::load_at`], and they may be written.
+    #[inline(always)]
+    pub unsafe fn store_at<V: Vector>(self, address: *mut V::Lane, value: V) {
+        // SAFETY: the caller vouches for the elements.
         unsafe {
             if self.count == V::LANES {
                 value.store(address);

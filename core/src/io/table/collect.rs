@@ -5,7 +5,7 @@ use super::layout::Layout;
 use super::piece::{Piece, begins_with_totals, totals_fault};
 use super::store::Store;
 use super::{Column, Encoding, Loaded, Missing, Options, Table};
-use crate::base::{Context, Dtype, Error, Result, check_free_memory, error, zeroed};
+use crate::base::{Context, Dtype, Error, Result, check_free_memory, error, filled};
 use crate::device::Device;
 
 pub struct Collector<'a> {
@@ -86,7 +86,7 @@ impl<'a> Collector<'a> {
 
     /// A label that only dropped rows had becomes no class.
     fn number_labels(&mut self, piece: &mut Piece, text: &[u8]) -> Result {
-        let mut numbers = zeroed(piece.labels.len())?;
+        let mut numbers = filled(piece.labels.len(), None)?;
         for (column, classes) in self.classes.iter_mut().enumerate() {
             let Some(classes) = classes else { continue };
             let may_be_unknown =

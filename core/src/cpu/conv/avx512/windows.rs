@@ -120,13 +120,16 @@ impl Windows {
             let top = (down.start(output) as usize).wrapping_mul(row);
             let start = (self.first + sample * image).wrapping_add(top);
             let (own, rest) = windows.split_at_mut(windows.len().min(self.outputs[1] - col));
-            for (window, col) in own.iter_mut().zip(col..) {
-                let cols = match self.inner_cols.contains(&col) {
-                    true => (1 << across.taps) - 1,
-                    false => bits(across.taps_within(col, self.sizes[1])),
-                };
-                let corner = start.wrapping_add((across.start(col) as usize).wrapping_mul(pixel));
-                *window = Window { corner, inside: rows * cols };
+            let mut corner = start.wrapping_add((across.start(col) as usize).wrapping_mul(pixel));
+            for window in own.iter_mut() {
+                *window = Window { corner, inside: rows * ((1 << across.taps) - 1) };
+                corner = corner.wrapping_add(across.stride.wrapping_mul(pixel));
+            }
+            let end = col + own.len();
+            for edge in
+                (col..end.min(self.inner_cols.start)).chain(col.max(self.inner_cols.end)..end)
+            {
+                own[edge - col].inside = rows * bits(across.taps_within(edge, self.sizes[1]));
             }
             (windows, line, col) = (rest, line + 1, 0);
         }

@@ -48,6 +48,7 @@ pub fn multiply(
     ];
     let tasks = count * plan.tasks();
     let threads = if plan.is_threaded { team.slots_for(tasks) } else { 1 };
+    let shares = team.shares(tasks);
     let slots = workspace.slots::<f32>(threads, carved_len(&lens))?;
     (0..threads).for_each(|slot| write_labels(slots.get(slot), [0; LABELS]));
 
@@ -56,8 +57,7 @@ pub fn multiply(
             carve(slots.get(slot), lens);
         let [previous, holder] = [0, 1].map(|index| labels[index].get().to_bits() as usize);
         let (own, part) = (task % plan.tasks(), task / plan.parts[1]);
-        // The team starts each thread on an even share of the tasks.
-        let ends_share = (1..threads).any(|share| tasks * share / threads == task + 1);
+        let ends_share = plan.is_threaded && shares.after(task).is_none();
         let has_next = !ends_share && !(own + 1).is_multiple_of(plan.parts[1]);
         with_operands(task / plan.tasks(), &|operands| {
             let holder = Task {

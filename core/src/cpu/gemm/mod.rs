@@ -6,6 +6,7 @@ mod blocked;
 mod choice;
 mod epilogue;
 mod factors;
+mod first_band;
 mod gathered;
 mod grid;
 mod left;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::Product;
 use super::choice::{Depth, Left};
 use super::factors::Factors;
+use super::first_band::multiply_and_pack;
 use super::grid::share;
 use super::left::PackedLeft;
 use super::lookahead::Lookahead;
@@ -244,7 +245,7 @@ impl<T: Multiply> Worker<'_, T> {
             }
             return done(0..a.rows, 0..b.cols);
         }
-        let (panels, b_panel_stride) = self.panels_of_b(b, a.rows);
+        let (panels, b_panel_stride, mut unpacked) = self.panels_of_b(a, b);
         let band_requests =
             b.cols.div_ceil(self.tiling.cols) * (template.depth / self.tiling.request_steps);
         // Fetched any sooner, the next block would be pushed out of the cache again by the rows of `a`.
@@ -284,7 +285,16 @@ impl<T: Multiply> Worker<'_, T> {
                 ..template
             };
             // SAFETY: the band is these rows of `a` and of the destination, and all of the panels.
-            unsafe { T::multiply(a.simd, &band) };
+            unsafe {
+                match unpacked.take() {
+                    None => T::multiply(a.simd, &band),
+                    Some(source) => {
+                        multiply_and_pack(&band, source);
+                        let b = band.b.wrapping_add(whole / self.tiling.cols * b_panel_stride);
+                        T::multiply(a.simd, &Band { b, ..band.for_cols(whole..band.cols) });
+                    }
+                }
+            }
             done(rows, 0..b.cols);
         });
     }
@@ -295,8 +305,9 @@ impl<T: Multiply> Worker<'_, T> {
     }
 
     /// The panels and the distance between them. `b` serves as it is if packing would not pay.
-    fn panels_of_b(&self, b: &Matrix, rows: usize) -> (Dense<T>, usize) {
-        let width = self.tiling.cols;
+    /// It also returns `b` if the first band has yet to pack the whole panels.
+    fn panels_of_b(&self, a: &Matrix, b: &Matrix) -> (Dense<T>, usize, Option<Dense<T>>) {
+        let (width, rows) = (self.tiling.cols, a.rows);
         let fits_cache = |dense: &Dense<T>| {
             b.rows.saturating_mul(dense.pitch) <= (24 << 10) / size_of::<T>()
                 && rows <= 4 * TILE_ROWS
@@ -312,11 +323,22 @@ impl<T: Multiply> Worker<'_, T> {
             b.cols.is_multiple_of(width)
                 && (self.streams_b(rows) || fits_cache(dense) || spreads(dense))
         }) {
-            Some(dense) => (dense, width),
+            Some(dense) => (dense, width, None),
             None => {
-                self.depth.factors.pack(b, width, self.staging, self.b_panels);
+                let packs_later =
+                    T::DTYPE == Dtype::F32 && self.tiling.is_wide && rows >= 2 * TILE_ROWS;
+                let unpacked = b.direct().filter(|_| packs_later);
+                let panel_len = self.depth.factors.steps(b.rows) * width;
+                let later = if unpacked.is_some() { b.cols / width } else { 0 };
+                if later * width < b.cols {
+                    let (rest, out) = (
+                        b.block(0..b.rows, later * width..b.cols),
+                        &self.b_panels[later * panel_len..],
+                    );
+                    self.depth.factors.pack(&rest, width, self.staging, out);
+                }
                 let first = self.b_panels.as_ptr() as *mut T;
-                (Dense { first, pitch: width }, self.depth.factors.steps(b.rows) * width)
+                (Dense { first, pitch: width }, panel_len, unpacked)
             }
         }
     }

@@ -6,7 +6,7 @@ use super::block::Block;
 use super::element::with_real;
 use super::images::{Images, Patch};
 use super::pixels::{Bf16Pixels, Pixels};
-use super::simd::{Part, Real, Span, Vector, dispatch, each_part, prefetch};
+use super::simd::{Part, Real, Span, Vector, dispatch, each_part, prefetch, prefetch_for_writing};
 use super::{Cpu, for_rows};
 use crate::base::Result;
 use crate::memory::View;
@@ -282,7 +282,9 @@ fn halve_back<V: Vector>(sizes: [usize; 2], [x, dy, dx]: [Block<V::Lane>; 3], ch
                     let mut gradient = part.load(dy.row(pixel, channels));
                     for (value, pixel) in values.into_iter().zip(square) {
                         let row = dx.row(pixel, channels);
-                        prefetch(row.as_ptr().wrapping_add(part.start + AHEAD * dx.pitch()));
+                        prefetch_for_writing(
+                            row.as_ptr().wrapping_add(part.start + AHEAD * dx.pitch()),
+                        );
                         part.store(row, claim(value, largest, &mut gradient));
                     }
                 },

@@ -259,11 +259,23 @@ impl<T: Multiply> Worker<'_, T> {
         };
         // What the caller fetches comes first, and both then go as fast as they can.
         let ahead = template.next_b;
-        let next_b =
-            &Lookahead::new(next_b, if ahead.is_busy() { requests.min(1) } else { requests });
+        let fetches_groups = self.tiling.is_wide
+            && self.depth.left == Left::Private
+            && a.runs_down()
+            && a.rows > GROUP_ROWS
+            && !ahead.is_busy();
+        let is_hurried = ahead.is_busy() || fetches_groups;
+        let next_b = &Lookahead::new(next_b, if is_hurried { requests.min(1) } else { requests });
         let template = Band { b: panels.first, b_panel_stride, b_step: panels.pitch, ..*template };
         self.for_bands(a, template.a, &mut |rows, first, a_row_stride, a_step| {
             let c = template.c.from(rows.start, 0);
+            if fetches_groups && rows.start.is_multiple_of(GROUP_ROWS) {
+                let [start, end] =
+                    [1, 2].map(|groups| a.rows.min(rows.start + groups * GROUP_ROWS));
+                ahead.resume_at(
+                    Lookahead::new(&a.block(start..end, 0..a.cols).transposed(), 1).cursor(),
+                );
+            }
             let next_a = &match self.depth.is_tall {
                 true => Lookahead::new(
                     &a.block(rows.end..a.rows.min(rows.end + TILE_ROWS), 0..a.cols),

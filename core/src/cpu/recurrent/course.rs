@@ -123,6 +123,24 @@ impl<'a, T: Real + Multiply> Course<'a, T> {
         self.sample(row) * self.length + time
     }
 
+    /// The position of a row's step, and that of the step which its task takes next.
+    pub fn positions(
+        &self,
+        rows: &Range<usize>,
+        row: usize,
+        time: usize,
+        is_rising: bool,
+    ) -> [usize; 2] {
+        let later =
+            if is_rising { (time + 1).min(self.length - 1) } else { time.saturating_sub(1) };
+        let next = if row + 1 < rows.end {
+            self.position(row + 1, time)
+        } else {
+            self.position(rows.start, later)
+        };
+        [self.position(row, time), next]
+    }
+
     /// Those of the rows whose samples reach this time.
     pub fn running(&self, rows: &Range<usize>, time: usize) -> Range<usize> {
         let count = self.order[rows.clone()].partition_point(|(length, _)| length.0 > time);

@@ -7,6 +7,7 @@ use std::ops::{Add, Mul, Sub};
 use crate::cpu::activation::{activate, derive};
 use crate::cpu::elementwise::{combine, store_gradient};
 use crate::cpu::relevance::divide_stabilized;
+use crate::cpu::rows::Rows;
 use crate::cpu::simd::{Real, Simd, Span, map_chunks};
 use crate::cpu::strip::Strip;
 use crate::memory::View;
@@ -62,6 +63,32 @@ impl<'a, T: Real> Pad<'a, T> {
             strip.slice(first..first + self.len).load_into(row.span);
             row
         })
+    }
+}
+
+/// A step's row of a large operand, and the row that its thread takes next. A sample's steps lie together,
+/// so that row is far away, and each piece of it is prefetched with the same piece of this one.
+pub struct Streamed {
+    own: Strip,
+    next: Strip,
+}
+
+impl Streamed {
+    #[inline(never)]
+    pub fn new(rows: &Rows, [own, next]: [usize; 2]) -> Self {
+        Self { own: rows.row(own), next: rows.row(next) }
+    }
+
+    #[inline(never)]
+    pub fn read<'a, T: Real>(&'a self, pad: &'a Pad<'a, T>, first: usize) -> Row<'a, T> {
+        self.next.slice(first..first + pad.len).prefetch();
+        pad.read(&self.own, first)
+    }
+
+    #[inline(never)]
+    pub fn write<T: Real>(&self, row: Row<T>, first: usize) {
+        self.next.slice(first..first + row.span.len()).prefetch();
+        row.write(WriteMode::Overwrite, &self.own, first);
     }
 }
 

@@ -3,7 +3,7 @@
 
 use super::course::Course;
 use super::formulas::{advance, retreat, sums};
-use super::row::{PIECE, Pad};
+use super::row::{PIECE, Pad, Streamed};
 use crate::base::Result;
 use crate::cpu::Cpu;
 use crate::cpu::block::Block;
@@ -41,9 +41,11 @@ pub fn forward<T: Real + Multiply>(cpu: &mut Cpu, op: &Recurrent, projected: &Vi
         for (row, units) in
             task.rows.clone().flat_map(|row| task.pieces().map(move |units| (row, units)))
         {
-            let (position, first) = (course.position(row, time), units.start);
-            let input = projected.row(position);
-            let [y, saved] = [&y, &saved].map(|rows| rows.as_ref().map(|rows| rows.row(position)));
+            let (positions, first) =
+                (course.positions(&task.rows, row, time, !layer.reverse), units.start);
+            let input = Streamed::new(&projected, positions);
+            let [y, saved] =
+                [&y, &saved].map(|rows| rows.as_ref().map(|rows| Streamed::new(rows, positions)));
             let pad = Pad::new(simd, task.pad, units.len());
             let states = [0, 1].map(|state| pad.row(place(&course.board(state), row, first)));
             let (mut kept, mut next) = ([states[0]; 6], states);
@@ -53,7 +55,7 @@ pub fn forward<T: Real + Multiply>(cpu: &mut Cpu, op: &Recurrent, projected: &Vi
                     let product = pad.row(place(&task.products[gate], row - running.start, first));
                     let term =
                         bias.as_ref().map_or(product, |bias| product + pad.read(bias, column));
-                    [pad.read(&input, column), term]
+                    [input.read(&pad, column), term]
                 });
                 next = advance(cell, &sums, states[cell.states() - 1]);
                 kept[..4].copy_from_slice(&sums);
@@ -62,11 +64,9 @@ pub fn forward<T: Real + Multiply>(cpu: &mut Cpu, op: &Recurrent, projected: &Vi
                 (kept, next[0]) = ([pad.zeros(); 6], pad.zeros());
             }
             for (index, value) in kept[..cell.saved()].iter().enumerate() {
-                saved
-                    .iter()
-                    .for_each(|saved| value.write(Overwrite, saved, index * hidden + first));
+                saved.iter().for_each(|saved| saved.write(*value, index * hidden + first));
             }
-            y.iter().for_each(|y| next[0].write(Overwrite, y, first));
+            y.iter().for_each(|y| y.write(next[0], first));
             if running.contains(&row) {
                 next[0].copy_to(place(&course.board(written), row, first));
                 (0..cell.states()).for_each(|state| next[state].copy_to(states[state].span));
@@ -113,11 +113,13 @@ pub fn backward<T: Real + Multiply>(cpu: &mut Cpu, flow: &Flow, dsums: &View) ->
         for (row, units) in
             task.rows.clone().flat_map(|row| task.pieces().map(move |units| (row, units)))
         {
-            let [earlier, position] =
-                [before.map(time_of), time].map(|time| time.map(|time| course.position(row, time)));
-            let earlier = earlier.filter(|_| flow.eps.is_some()).map(|at| saved.row(at));
-            let here =
-                position.map(|at| (saved.row(at), out.row(at), dy.as_ref().map(|dy| dy.row(at))));
+            let earlier = before.filter(|_| flow.eps.is_some());
+            let earlier = earlier.map(|phase| saved.row(course.position(row, time_of(phase))));
+            let here = time.map(|time| {
+                let positions = course.positions(&task.rows, row, time, layer.reverse);
+                let at = |rows: &Rows| Streamed::new(rows, positions);
+                (at(&saved), at(&out), dy.as_ref().map(at))
+            });
             let (pad, first) = (Pad::new(simd, task.pad, units.len()), units.start);
             let carried = [0, 1].map(|state| pad.row(place(&course.board(state), row, first)));
             let mut dh = carried[0];
@@ -129,10 +131,10 @@ pub fn backward<T: Real + Multiply>(cpu: &mut Cpu, flow: &Flow, dsums: &View) ->
             }
             let reached = match &here {
                 Some((saved, _, dy)) if running.contains(&row) => {
-                    let value = |index: usize| pad.read(saved, index * hidden + first);
+                    let value = |index: usize| saved.read(&pad, index * hidden + first);
                     let mut sums = [value(0); 4];
                     (1..cell.sums()).for_each(|index| sums[index] = value(index));
-                    let dh = dy.as_ref().map_or(dh, |dy| dh + pad.read(dy, first));
+                    let dh = dy.as_ref().map_or(dh, |dy| dh + dy.read(&pad, first));
                     let state = value(cell.saved() - 1);
                     let (reached, past) = retreat(cell, flow.eps, &sums, state, [dh, carried[1]]);
                     past.iter().for_each(|past| past.copy_to(carried[cell.states() - 1].span));
@@ -148,8 +150,7 @@ pub fn backward<T: Real + Multiply>(cpu: &mut Cpu, flow: &Flow, dsums: &View) ->
                 }
             };
             for (index, value) in reached[given.clone()].iter().enumerate() {
-                here.iter()
-                    .for_each(|(_, out, _)| value.write(Overwrite, out, index * hidden + first));
+                here.iter().for_each(|(_, out, _)| out.write(*value, index * hidden + first));
             }
         }
     });

@@ -10,7 +10,7 @@ use crate::base::Result;
 use crate::cpu::block::{Block, LANES};
 use crate::cpu::conv::staging::{Staging, Sweep};
 use crate::cpu::conv::sweep;
-use crate::cpu::elementwise::store_gradient;
+use crate::cpu::elementwise::{combine, store_gradient};
 use crate::cpu::gemm::{Factors, Gathered, Right, Target};
 use crate::cpu::images::Images;
 use crate::cpu::matrix::{Matrix, steps};
@@ -20,6 +20,7 @@ use crate::cpu::workspace::{carve, carved_len};
 use crate::cpu::{Cpu, Split};
 use crate::memory::View;
 use crate::ops::conv::ConvBackward;
+use crate::ops::elementwise::BinaryOp;
 
 const PLANES: usize = 36;
 /// The tiles of a unit, and about so many are transformed before their products are taken.
@@ -27,6 +28,15 @@ const UNIT_TILES: usize = 32;
 const ROUND_TILES: usize = 256;
 /// What writing a plane's sum and transforming it costs, in multiplications.
 const SUM_COST: usize = 24;
+
+/// With at most so many sums in a plane, the tiles are cut into parts, each of which one thread takes.
+const PART_SUMS: usize = 1536;
+/// The least tiles of such a part, and the most parts.
+const PART_TILES: usize = 256;
+const MAX_PARTS: usize = 32;
+
+/// Runs so many tasks, each of which takes its number and its thread's slot.
+type RunTasks<'a> = &'a mut dyn FnMut(usize, &(dyn Fn(usize, usize) + Sync));
 
 /// Says whether it has written `dweight`. It does not where the direct sums are quicker, or where a
 /// result is not finite, which the transforms might have caused.
@@ -56,75 +66,105 @@ pub fn weight_gradient(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Resu
         outputs,
         UNIT_TILES,
     );
-    let round_units = (ROUND_TILES / of_x.pixels()).clamp(1, of_x.units());
-    let round_units = of_x.units().div_ceil(of_x.units().div_ceil(round_units));
     let [x_pitch, dy_pitch] = [inputs, outputs].map(odd_pitch);
+    // With few channels, moving the transforms between cores would take longer than multiplying them.
+    let parts = match inputs * dy_pitch <= PART_SUMS {
+        true => 1 << (all_tiles / PART_TILES).clamp(1, MAX_PARTS.min(of_x.units())).ilog2(),
+        false => 1,
+    };
+    let most_tiles = if parts > 1 { 2 * UNIT_TILES } else { ROUND_TILES };
+    let round_units = (most_tiles / of_x.pixels()).clamp(1, of_x.units());
+    let round_units = of_x.units().div_ceil(of_x.units().div_ceil(round_units));
     let round_tiles = round_units * of_x.pixels();
     let plane_lens =
         [round_tiles * x_pitch, round_tiles * dy_pitch, inputs * dy_pitch].map(odd_pitch);
-    let shared =
-        cpu.shared_workspace.slots::<f32>(1, carved_len(&plane_lens.map(|len| PLANES * len)))?;
-    let planes = || carve(shared.get(0), plane_lens.map(|len| PLANES * len));
+    let [x_len, dy_len, sums_len] = plane_lens.map(|len| PLANES * len);
+    // Each part has its own sums. A single part's transforms are shared, and lie before them.
+    let [shared_len, private_len] =
+        if parts > 1 { [0, x_len + dy_len] } else { [x_len + dy_len, 0] };
+    let shared = cpu.shared_workspace.slots::<f32>(parts, shared_len + sums_len)?;
+    let sums_of = |part: usize| &shared.get(part)[shared_len..];
     let [packed, converted] = Gathered::<f32>::buffer_lens(simd);
-    let lens = [of_x.len().max(of_dy.len()).max(2 * 9 * inputs * LANES) + LANES, packed, converted];
+    let staged_len = of_x.len().max(of_dy.len()).max(2 * 9 * inputs * LANES) + LANES;
+    let lens = [staged_len, packed, converted, private_len];
     let slots = cpu.workspace.slots::<f32>(cpu.team.threads(), carved_len(&lens))?;
+    let transforms = |slot: usize| {
+        let all = if parts > 1 { carve(slots.get(slot), lens)[3] } else { shared.get(0) };
+        carve(all, [x_len, dy_len])
+    };
     let tile_offsets = cpu.tables.table::<usize>(round_tiles)?;
     tile_offsets.iter_mut().enumerate().for_each(|(tile, offset)| *offset = tile * x_pitch);
     let is_spoilt = AtomicBool::new(false);
+    let check = |sums: Span<f32>| {
+        if !Block::new(sums, dy_pitch).is_finite(simd, inputs, outputs) {
+            is_spoilt.store(true, Ordering::Relaxed);
+        }
+    };
 
-    for units in steps(of_x.units(), round_units) {
-        let tiles_before = |end: usize| {
-            (units.start..end).map(|unit| of_x.pixels_of(&of_x.unit(unit))).sum::<usize>()
-        };
-        cpu.team.run(2 * units.len(), &|task, slot| {
-            let ([staged, ..], index, is_x) =
-                (carve(slots.get(slot), lens), units.start + task / 2, task % 2 == 0);
-            let (staging, channels, pitch) =
-                if is_x { (&of_x, inputs, x_pitch) } else { (&of_dy, outputs, dy_pitch) };
-            let (unit, first) = (staging.unit(index), tiles_before(index));
-            staging.stage(&unit, 0..channels, staged);
-            let out = Square::listed(planes()[task % 2].as_ptr().cast(), 6, plane_lens[task % 2]);
-            let tiles = first..first + staging.pixels_of(&unit);
-            assert!(tiles.end <= round_tiles);
-            // SAFETY: each plane has a row of that pitch for each of the round's tiles.
-            unsafe {
-                dispatch!(
-                    simd,
-                    transform_tiles::<f32>(
-                        (staging, staged),
-                        is_x,
-                        channels,
-                        tiles.clone(),
-                        (out, pitch)
+    let sum_part = |part: usize, run: RunTasks| {
+        let [start, end] = [part, part + 1].map(|part| part * of_x.units() / parts);
+        for units in steps(end - start, round_units).map(|own| start + own.start..start + own.end) {
+            let tiles_before = |end: usize| {
+                (units.start..end).map(|unit| of_x.pixels_of(&of_x.unit(unit))).sum::<usize>()
+            };
+            run(2 * units.len(), &|task, slot| {
+                let ([staged, ..], index, is_x) =
+                    (carve(slots.get(slot), lens), units.start + task / 2, task % 2 == 0);
+                let (staging, channels, pitch) =
+                    if is_x { (&of_x, inputs, x_pitch) } else { (&of_dy, outputs, dy_pitch) };
+                let (unit, first) = (staging.unit(index), tiles_before(index));
+                staging.stage(&unit, 0..channels, staged);
+                let planes = transforms(slot)[task % 2];
+                let out = Square::listed(planes.as_ptr().cast(), 6, plane_lens[task % 2]);
+                let tiles = first..first + staging.pixels_of(&unit);
+                assert!(tiles.end <= round_tiles);
+                let (source, out) = ((staging, staged), (out, pitch));
+                // SAFETY: each plane has a row of that pitch for each of the round's tiles.
+                unsafe {
+                    dispatch!(
+                        simd,
+                        transform_tiles::<f32>(source, is_x, channels, tiles.clone(), out)
                     )
-                )
-            };
+                };
+            });
+            let count = tiles_before(units.end);
+            run(PLANES, &|plane, slot| {
+                let ([_, packed, converted, _], [of_x, of_dy]) =
+                    (carve(slots.get(slot), lens), transforms(slot));
+                let right = |plane: usize| {
+                    let rows = Block::new(&of_dy[plane % PLANES * plane_lens[1]..], dy_pitch);
+                    Right::Plain(rows.matrix(simd, count, outputs), [packed, converted])
+                };
+                let sums = &sums_of(part)[plane * plane_lens[2]..];
+                let left = Gathered {
+                    span: &of_x[plane * plane_lens[0]..],
+                    rows: &IN_ORDER[..inputs],
+                    steps: &tile_offsets[..count],
+                };
+                let target = Target::plain(Block::new(sums, dy_pitch), units.start > start);
+                left.multiply(
+                    &right(plane),
+                    &target,
+                    (parts == 1).then(|| right(plane + 1)).as_ref(),
+                );
+                if parts == 1 && units.end == end {
+                    check(sums);
+                }
+            });
+        }
+    };
+    if parts == 1 {
+        sum_part(0, &mut |count, task| cpu.team.run(count, task));
+    } else {
+        cpu.team.run(parts, &|part, slot| {
+            sum_part(part, &mut |count, task| (0..count).for_each(|index| task(index, slot)));
         });
-        let count = tiles_before(units.end);
-        cpu.team.run(PLANES, &|plane, slot| {
-            let [_, packed, converted] = carve(slots.get(slot), lens);
-            let part =
-                |index: usize, plane: usize| &planes()[index][plane % PLANES * plane_lens[index]..];
-            let right = |plane: usize| {
-                Right::Plain(
-                    Block::new(part(1, plane), dy_pitch).matrix(simd, count, outputs),
-                    [packed, converted],
-                )
-            };
-            let sums = Block::new(part(2, plane), dy_pitch);
-            let left = Gathered {
-                span: part(0, plane),
-                rows: &IN_ORDER[..inputs],
-                steps: &tile_offsets[..count],
-            };
-            left.multiply(
-                &right(plane),
-                &Target::plain(sums, units.start > 0),
-                Some(&right(plane + 1)),
-            );
-            if units.end == of_x.units() && !sums.is_finite(simd, inputs, outputs) {
-                is_spoilt.store(true, Ordering::Relaxed);
-            }
+        cpu.team.run(PLANES, &|plane, _| {
+            let of_part =
+                |part: usize| &sums_of(part)[plane * plane_lens[2]..][..inputs * dy_pitch];
+            let total = of_part(0);
+            (1..parts).for_each(|part| combine(simd, BinaryOp::Add, total, of_part(part), total));
+            check(total);
         });
     }
     if is_spoilt.into_inner() {
@@ -133,10 +173,10 @@ pub fn weight_gradient(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Resu
 
     let split = Split::new(&cpu.team, outputs.div_ceil(LANES), PLANES * inputs * LANES);
     cpu.team.run(split.tasks, &|task, slot| {
-        let [buffer, spare, _] = carve(slots.get(slot), lens);
+        let [buffer, spare, ..] = carve(slots.get(slot), lens);
         let (taps, turned) = buffer.split_at(9 * inputs * LANES);
         for own in split.range(task).map(|index| index * LANES..outputs.min((index + 1) * LANES)) {
-            let sums = Square::listed(planes()[2][own.start..].as_ptr().cast(), 6, plane_lens[2]);
+            let sums = Square::listed(sums_of(0)[own.start..].as_ptr().cast(), 6, plane_lens[2]);
             // SAFETY: each plane has a row for each input, with whole vectors, and `taps` has nine.
             unsafe {
                 dispatch!(simd, transform_sums::<f32>((sums, dy_pitch), [inputs, own.len()], taps))

@@ -130,6 +130,7 @@ fn for_problems(check: fn(&Case, Kind)) {
     }
     if !is_small {
         for_large_bf16_images(&[2, 288, 12, 11], &|case| check(case, Batch));
+        for_large_bf16_images(&[2, 1056, 3, 3], &|case| check(case, Groups(3)));
     }
 }
 
@@ -215,6 +216,34 @@ fn a_channel_that_is_not_finite_keeps_its_running_statistics() {
             Batch,
             &case.reals(case.dtype, case.shape, case.layouts[2], &values),
         );
+    });
+}
+
+/// With a saved mean, the CPU writes so large an output past the caches, in two blocks of channels.
+#[test]
+fn large_images_of_bf16_keep_subnormal_results() {
+    if skips_large() {
+        return;
+    }
+    for_large_bf16_images(&[3, 1056, 19, 18], &|case| {
+        let channels = case.shape[1];
+        let weight_of = |channel: usize| if channel % 37 == 5 { 2f64.powi(-130) } else { 1.5 };
+        // Each channel lies 1 above and below its mean by turns, so its variance is 1.
+        let (values, expected): (Vec<_>, Vec<_>) = (0..case.count())
+            .map(|index| (channel_of(case.shape, index), [1.0, -1.0][index % 2]))
+            .map(|(channel, sign)| ((channel % 11) as f64 + sign, sign * weight_of(channel)))
+            .unzip();
+        let x = case.reals(Bf16, case.shape, ChannelsLast, &values);
+        let weights: Vec<_> = (0..channels).map(weight_of).collect();
+        let weight = case.reals(F32, &[channels], Packed, &weights);
+        let (out, mean) = (case.output(), case.output_of(F32, &[channels]));
+        Batch.forward(
+            case,
+            [x.arg(), weight.arg(), None],
+            [None; 2],
+            [out.arg(), mean.arg(), None],
+        );
+        assert!(exacts(&out).iter().map(|found| found.value).eq(expected));
     });
 }
 

@@ -13,6 +13,7 @@ from pulsatrix.constants import MODEL_NO_FUSION, PASS_INFERENCE
 CASES = {
     "large tiles": ((3, 40, 13, 18), 70, {"kernel": 3, "padding": 1}),
     "large tiles, a long row": ((1, 32, 5, 300), 32, {"kernel": 3}),
+    "large tiles in parts": ((67, 16, 14, 13), 30, {"kernel": 3, "padding": 1}),
     "small tiles": ((1, 300, 7, 8), 160, {"kernel": 3, "padding": 1}),
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
@@ -106,7 +107,7 @@ def test_all_passes_are_near_those_in_f64_and_alike_at_any_thread_count(rng, cas
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
-@pytest.mark.parametrize("case", ["large tiles", "small tiles"])
+@pytest.mark.parametrize("case", ["large tiles", "large tiles in parts", "small tiles"])
 def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value):
     """The transforms would spread it over a tile, and would overflow on the largest floats."""
     shape, outputs, window = CASES[case]

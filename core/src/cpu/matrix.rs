@@ -296,6 +296,13 @@ unsafe fn transpose<V: Vector>(
     [rows, cols]: [usize; 2],
 ) {
     let side = TRANSPOSE_BYTES / size_of::<V::Lane>();
+    if cols < side {
+        for col in 0..cols {
+            // SAFETY: this is a row of the source and a column of `out`.
+            unsafe { scatter(source.from(col, 0).first, out.from(0, col), rows) };
+        }
+        return;
+    }
     // Where a vector is a cache line, the whole squares of those go first.
     let has_lines = V::LANES == LINE_WORDS && size_of::<V::Lane>() == 4;
     let [line_rows, line_cols] =
@@ -325,6 +332,13 @@ unsafe fn transpose<V: Vector>(
             }
         }
     }
+}
+
+/// Copies so many contiguous elements down the first column of `out`.
+#[inline(never)]
+unsafe fn scatter<T: Copy>(source: *const T, out: Dense<T>, len: usize) {
+    // SAFETY: the caller vouches for the elements.
+    (0..len).for_each(|row| unsafe { out.from(row, 0).first.write(source.add(row).read()) });
 }
 
 /// Consecutive ranges of at most `step` that cover `0..len`.

@@ -1,7 +1,9 @@
 use std::cell::Cell;
 
 use super::Cpu;
+use super::block::Block;
 use super::element::with_real;
+use super::matrix::{Matrix, steps};
 use super::rows::Rows;
 use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, math};
 use super::strip::{STAGE, Stage};
@@ -48,26 +50,37 @@ fn rope<T: Real>(cpu: &mut Cpu, op: &Rope) {
             let rows = token * heads..(token + 1) * heads;
             // The heads of a token are evenly spaced.
             let (x, out) = (x.run(rows.clone()), out.run(rows));
-            for head in 0..heads {
-                let (x, out) = (x.row(head), out.row(head));
-                let (x, results) = (x.read(stages[1].span()), out.target(stages[1].span()));
-                match op.rotation.pairing {
-                    Pairing::Halves => {
-                        dispatch!(simd, turn_halves::<T>(x, cosines, sines, results))
-                    }
-                    Pairing::Neighbours => turn_neighbours(simd, x, cosines, sines, results),
-                }
-                if 2 * pairs < channels {
-                    let kept = &x[2 * pairs..];
-                    results[2 * pairs..]
-                        .iter()
-                        .zip(kept)
-                        .for_each(|(slot, kept)| slot.set(kept.get()));
-                }
-                out.commit(results);
+            for own in steps(heads, STAGE / channels) {
+                let both = [x, out].map(|all| all.block(own.clone(), 0..channels));
+                turn_heads(op.rotation.pairing, both, [cosines, sines], stages[1].span());
             }
         }
     });
+}
+
+/// Turns some heads of one token. Those of another type are converted together, in the stage.
+fn turn_heads<T: Real>(
+    pairing: Pairing,
+    [x, out]: [Matrix; 2],
+    [cosines, sines]: [Span<T>; 2],
+    stage: Span<T>,
+) {
+    let (simd, staged, turned) = (x.simd, Block::new(stage, x.cols), 2 * cosines.len());
+    let [values, results] = [x, out].map(|own| own.direct::<T>().map(|_| Block::of(&own, &[])));
+    if values.is_none() {
+        staged.load(&x);
+    }
+    for head in 0..x.rows {
+        let [x, out] = [values, results].map(|own| own.unwrap_or(staged).row(head, x.cols));
+        match pairing {
+            Pairing::Halves => dispatch!(simd, turn_halves::<T>(x, cosines, sines, out)),
+            Pairing::Neighbours => turn_neighbours(simd, x, cosines, sines, out),
+        }
+        out[turned..].iter().zip(&x[turned..]).for_each(|(slot, kept)| slot.set(kept.get()));
+    }
+    if results.is_none() {
+        out.copy_from::<T>(&staged.matrix(simd, x.rows, x.cols));
+    }
 }
 
 /// In f64, where whole turns drop out exactly, so that a late position is as accurate as an early one.

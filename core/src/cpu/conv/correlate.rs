@@ -199,7 +199,7 @@ impl Correlation<'_> {
                     dispatch!(simd, apply_affine::<T>(&sums, patches.rows.len(), affine))
                 });
             } else {
-                let direct = self.finishing(simd, &staging, &unit, &out_channels, affine);
+                let direct = self.finishing((simd, factors), &staging, &unit, &out_channels, affine);
                 let out = sums.matrix(simd, patches.rows.len(), pitch);
                 let in_sums =
                     Finishing { affine, residual: None, rectifies: false, mask: None, out };
@@ -224,10 +224,10 @@ impl Correlation<'_> {
         Ok(())
     }
 
-    /// How a tile can finish a unit's outputs by itself, if they and the residual are rows of whole vectors.
+    /// How a tile can finish a unit's outputs by itself, if it can address their rows and the residual's.
     fn finishing<'a, T: Real>(
         &self,
-        simd: Simd,
+        (simd, factors): (Simd, Factors),
         staging: &Staging,
         unit: &Unit,
         channels: &Range<usize>,
@@ -235,11 +235,12 @@ impl Correlation<'_> {
     ) -> Option<Finishing<'a, T>> {
         let Finish { residual, activation, mask, .. } = self.finish;
         let is_simple = matches!(activation, UnaryOp::Identity | UnaryOp::Relu);
-        let is_whole = channels.len() == PackedPanels::<T>::len(simd, 1, channels.len());
+        let fits_vectors = channels.len() == PackedPanels::<T>::len(simd, 1, channels.len())
+            || Gathered::<T>::masks_last_vector(simd, factors, self.out.dtype());
         // Any other activation is applied afterwards, to sums that must not have been rounded.
         let is_simple = is_simple || self.out.pitches::<T>().is_some();
         let (_, first) =
-            staging.patches(unit, channels.clone()).next().filter(|_| is_simple && is_whole)?;
+            staging.patches(unit, channels.clone()).next().filter(|_| is_simple && fits_vectors)?;
         let rows = |images: Images| images.evenly_spaced(&first, unit.samples.len());
         let out = rows(self.out).filter(|own| [T::DTYPE, Dtype::Bf16].contains(&own.dtype()))?;
         let like_out = |own: Images| rows(own).filter(|own| own.dtype() == out.dtype());

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::factors::{Factors, PairStep, PlainStep, Step};
 use super::lookahead::{Cursor, Lookahead};
@@ -33,7 +34,8 @@ pub struct Gathered<'a, T> {
 }
 
 /// `out = sums * scale + bias + residual`, and then perhaps relu, while the sums are in registers.
-/// All have whole vectors in each row. The residual and `out` are both of `T`, or both of bf16.
+/// The residual and `out` are both of `T`, or both of bf16. All have whole vectors in each row, but see
+/// [`Gathered::masks_last_vector`].
 #[derive(Clone, Copy)]
 pub struct Finishing<'a, T> {
     /// The scale and the bias.
@@ -67,6 +69,12 @@ impl<T: Real> Gathered<'_, T> {
         [BLOCK, DEPTH * PackedPanels::<T>::width(simd)]
     }
 
+    /// Whether the rows of a residual and an output of this dtype may end within a vector.
+    pub fn masks_last_vector(simd: Simd, factors: Factors, dtype: Dtype) -> bool {
+        let lanes = dispatch!(simd, lanes::<T>());
+        dtype == T::DTYPE && has_masks::<T>(lanes, factors == Factors::Bf16Pairs)
+    }
+
     /// `self b`. `next` is the right factor of the product that this thread will probably do next.
     pub fn multiply(&self, b: &Right<T>, target: &Target<T>, next: Option<&Right<T>>) {
         let (simd, depth, Some(last)) =
@@ -87,11 +95,13 @@ impl<T: Real> Gathered<'_, T> {
         };
         assert!(depth > 0 && depth == b.depth());
         assert!(furthest(self.rows) + furthest(self.steps) < self.span.len());
-        let unfinished = Store::plain(dense(&target.sums));
+        let unfinished = Store::plain(dense(&target.sums), padded);
         let finished = target.finishing.map_or(unfinished, |own| {
             let is_bf16 = own.out.dtype() == Dtype::Bf16;
+            let is_masked = Self::masks_last_vector(simd, b.factors(), own.out.dtype());
+            let cols = if is_masked { own.out.cols.clamp(b.cols(), padded) } else { padded };
             let rows = |matrix: Matrix| {
-                assert!(matrix.rows > last && matrix.cols >= padded);
+                assert!(matrix.rows > last && matrix.cols >= cols);
                 let dtype = if is_bf16 { Dtype::Bf16 } else { T::DTYPE };
                 matrix
                     .stored_as(dtype)
@@ -102,6 +112,7 @@ impl<T: Real> Gathered<'_, T> {
                 residual: own.residual.map(rows),
                 rectifies: own.rectifies,
                 out: rows(own.out),
+                cols,
                 is_bf16,
             }
         });
@@ -135,7 +146,7 @@ impl<T: Real> Gathered<'_, T> {
                     store: store.from(0, first),
                     next_b,
                 };
-                // SAFETY: the tables stay within the span, and each row has whole vectors, as asserted above.
+                // SAFETY: the tables stay within the span, and each row has the store's columns, as asserted above.
                 unsafe {
                     match b.factors() {
                         Factors::Plain => dispatch!(simd, multiply_plainly::<T>(&block)),
@@ -145,6 +156,11 @@ impl<T: Real> Gathered<'_, T> {
             }
         }
     }
+}
+
+/// Masks cost nothing with AVX-512. The other tiles do without them, which keeps their code small.
+const fn has_masks<T: Real>(lanes: usize, takes_pairs: bool) -> bool {
+    T::IS_F32 && lanes == 16 && !takes_pairs
 }
 
 /// The rows and columns of each block, down the depth first. The rows follow from the depth alone.
@@ -164,13 +180,15 @@ struct Store<T> {
     residual: Option<Dense<T>>,
     rectifies: bool,
     out: Dense<T>,
+    /// The columns of the residual and of `out`.
+    cols: usize,
     /// Whether the elements of the residual and of `out` are bf16, whatever their pointers say.
     is_bf16: bool,
 }
 
 impl<T: Real> Store<T> {
-    fn plain(out: Dense<T>) -> Self {
-        Self { affine: None, residual: None, rectifies: false, out, is_bf16: false }
+    fn plain(out: Dense<T>, cols: usize) -> Self {
+        Self { affine: None, residual: None, rectifies: false, out, cols, is_bf16: false }
     }
 
     /// The address of an element of the residual or of `out`.
@@ -189,6 +207,7 @@ impl<T: Real> Store<T> {
                 .map(|[scale, bias]| [scale.wrapping_add(col), bias.wrapping_add(col)]),
             residual: self.residual.map(shifted),
             out: shifted(self.out),
+            cols: self.cols - col,
             ..*self
         }
     }
@@ -231,11 +250,12 @@ unsafe fn multiply_pairs<T>(block: &RightBlock<T>) {
 unsafe fn multiply_block<V: Vector, S: Step>(block: &RightBlock<V::Lane>) {
     let (count, vectors) =
         (block.rows.len(), block.cols.div_ceil(V::LANES).min(tile_vectors::<V>()));
-    let (mut first, mut bands) = (0, count.div_ceil(TILE_ROWS));
-    while bands > 0 {
-        // A short band would wait on its own sums, so the last ones share the rows that are missing.
-        let rows = first..first + (count - first).div_ceil(bands);
-        (first, bands) = (rows.end, bands - 1);
+    // A short band would wait on its own sums, so the last ones share the rows that are missing.
+    let (mut first, bands) = (0, count.div_ceil(TILE_ROWS));
+    let (least_rows, taller_bands) = (count / bands, count % bands);
+    for index in 0..bands {
+        let rows = first..first + least_rows + usize::from(index < taller_bands);
+        first = rows.end;
         let band = rows.clone();
         macro_rules! whole_panels {
             ($vectors:literal) => {
@@ -360,7 +380,14 @@ unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: us
                 }
             };
         }
-        // SAFETY: these are the band's rows and the panel's vectors.
+        // Otherwise the addresses for all stages, needed or not, would be computed before the first panel.
+        let block = std::hint::black_box(block);
+        let store = block.store.from(band.start, panel * width);
+        let is_masked = |col: usize| {
+            has_masks::<V::Lane>(V::LANES, S::TAKES_PAIRS) && col == width - V::LANES
+        };
+        let last_lanes = store.cols.wrapping_sub(width - V::LANES).min(V::LANES);
+        // SAFETY: these are the band's rows and the panel's vectors, of which the last may be partial.
         unsafe {
             if let Some(earlier) = block.earlier.map(|own| own.from(band.start, panel * width)) {
                 each!(|sum, row, col| *sum = *sum + V::load(earlier.from(row, col).first));
@@ -373,9 +400,14 @@ unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: us
             match store.residual {
                 Some(residual) if is_bf16 => each!(|sum, row, col| *sum =
                     *sum + load_converted(residual.cast::<half::bf16>().from(row, col).first)),
-                Some(residual) => {
-                    each!(|sum, row, col| *sum = *sum + V::load(residual.from(row, col).first))
-                }
+                Some(residual) => each!(|sum, row, col| {
+                    let address = residual.from(row, col).first;
+                    *sum = *sum
+                        + match is_masked(col) {
+                            true => V::load_partial(from_raw_parts(address, last_lanes)),
+                            false => V::load(address),
+                        }
+                }),
                 None => {}
             }
             if store.rectifies {
@@ -384,7 +416,13 @@ unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: us
             if is_bf16 {
                 each!(|sum, row, col| store_as_bf16(*sum, store.out.cast().from(row, col).first));
             } else {
-                each!(|sum, row, col| sum.store(store.out.from(row, col).first));
+                each!(|sum, row, col| {
+                    let address = store.out.from(row, col).first;
+                    match is_masked(col) {
+                        true => sum.store_partial(from_raw_parts_mut(address, last_lanes)),
+                        false => sum.store(address),
+                    }
+                });
             }
         }
     }

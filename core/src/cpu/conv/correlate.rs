@@ -199,7 +199,8 @@ impl Correlation<'_> {
                     dispatch!(simd, apply_affine::<T>(&sums, patches.rows.len(), affine))
                 });
             } else {
-                let direct = self.finishing((simd, factors), &staging, &unit, &out_channels, affine);
+                let direct =
+                    self.finishing((simd, factors), &staging, &unit, &out_channels, affine);
                 let out = sums.matrix(simd, patches.rows.len(), pitch);
                 let in_sums =
                     Finishing { affine, residual: None, rectifies: false, mask: None, out };

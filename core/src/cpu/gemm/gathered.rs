@@ -383,9 +383,8 @@ unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: us
         // Otherwise the addresses for all stages, needed or not, would be computed before the first panel.
         let block = std::hint::black_box(block);
         let store = block.store.from(band.start, panel * width);
-        let is_masked = |col: usize| {
-            has_masks::<V::Lane>(V::LANES, S::TAKES_PAIRS) && col == width - V::LANES
-        };
+        let is_masked =
+            |col: usize| has_masks::<V::Lane>(V::LANES, S::TAKES_PAIRS) && col == width - V::LANES;
         let last_lanes = store.cols.wrapping_sub(width - V::LANES).min(V::LANES);
         // SAFETY: these are the band's rows and the panel's vectors, of which the last may be partial.
         unsafe {

@@ -17,6 +17,10 @@ CASES = {
     "small tiles": ((1, 300, 7, 8), 160, {"kernel": 3, "padding": 1}),
     "pointwise": ((2, 320, 9, 7), 96, {"kernel": 1}),
     "pointwise with a stride": ((3, 64, 9, 8), 70, {"kernel": 1, "stride": 2}),
+    # The last vector of outputs is half full, and is the second, third or fifth.
+    "24 outputs": ((2, 16, 9, 7), 24, {"kernel": 1}),
+    "40 outputs": ((2, 24, 9, 7), 40, {"kernel": 1}),
+    "72 outputs": ((2, 8, 9, 7), 72, {"kernel": 3, "stride": 2}),
     "patches": ((2, 64, 9, 12), 80, {"kernel": 3, "padding": 1, "stride": 2}),
     "whole panels": ((3, 96, 19, 14), 64, {"kernel": 3, "padding": 1, "stride": 2}),
     # These reach AMX in f32: rows where they lie, gathered taps, and whole rows of a kernel.

@@ -28,6 +28,14 @@ CASES = {
 # In f32, Winograd's large tiles have fractions that are not exact.
 EXACT = [(case, "bf16") for case in CASES]
 EXACT += [(case, "full") for case in CASES if "tiles" not in case]
+LARGE_TILES = "without instructions for bf16, that type takes the large tiles of f32: `make test-twin`"
+
+
+@pytest.fixture(scope="module")
+def multiplies_bf16():
+    """Whether the processor's instructions for bf16 are used, which take subnormals as zero."""
+    factors = (px.Tensor(np.full((64, 64), 2.0**power), "bf16") for power in [-130, 100])
+    return not px.Tensor(px.ops.matmul(*factors), "f32").numpy().any()
 
 
 def build(case, threads=2, activation="identity", **options):
@@ -63,7 +71,9 @@ def exact_problem(rng, case, **options):
 
 @pytest.mark.parametrize("activation", ["neg", "relu"])
 @pytest.mark.parametrize(("case", "precision"), EXACT)
-def test_small_whole_numbers_give_exact_results(rng, case, precision, activation):
+def test_small_whole_numbers_give_exact_results(rng, case, precision, activation, multiplies_bf16):
+    if "tiles" in case and not multiplies_bf16:
+        pytest.skip(LARGE_TILES)
     wide, weights, x, dy = exact_problem(rng, case, activation=activation)
     model = with_weights(weights, case, activation=activation, precision=precision)
     expected = passes(wide, x, dy)
@@ -100,7 +110,9 @@ def test_errors_are_those_of_a_few_roundings_and_alike_at_any_thread_count(rng, 
     np.testing.assert_equal(found[0], found[1])
 
 
-def test_any_activation_follows_the_tiles(rng):
+def test_any_activation_follows_the_tiles(rng, multiplies_bf16):
+    if not multiplies_bf16:
+        pytest.skip(LARGE_TILES)
     case = "tiles with ragged edges"
     wide, weights, x, _ = exact_problem(rng, case, activation="silu")
     model = with_weights(weights, case, activation="silu", precision="bf16")
@@ -109,7 +121,7 @@ def test_any_activation_follows_the_tiles(rng):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 2.0**127])
 @pytest.mark.parametrize("case", ["tiles with ragged edges", "tiles in several parts", "a stem"])
-def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value):
+def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value, multiplies_bf16):
     """The transforms would make a NaN of an infinity, and would overflow on the largest numbers."""
     wide, weights, x, dy = exact_problem(rng, case, activation="neg")
     wide.parameters()[:] = weights = weights / 16
@@ -121,6 +133,9 @@ def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value)
     for own, exact in zip(found, passes(wide, x, dy), strict=True):
         if np.isfinite(value):
             assert np.isfinite(own[np.abs(exact) < 2.0**126]).all()
+        elif "tiles" in case and not multiplies_bf16:
+            # The large tiles of f32 are not exact, but their errors are far below the sums' step of 1/16.
+            np.testing.assert_equal(np.round(own * 4096) / 4096, exact)
         else:
             np.testing.assert_equal(own, exact)
 

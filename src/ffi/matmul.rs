@@ -26,7 +26,8 @@ pub type px_math_mode = u32;
 
 pub const PX_MATH_EXACT: px_math_mode = 0;
 /// Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps the precision of
-/// f32, but then multiplies as a model does, which rounds differently with AMX and on AMD's Zen 5.
+/// f32, but then multiplies as a model does, which rounds differently with AMX, and on AMD's Zen 3
+/// and Zen 5.
 pub const PX_MATH_TF32: px_math_mode = 1;
 
 /// The options of a new BLAS handle.

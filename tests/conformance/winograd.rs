@@ -1,4 +1,4 @@
-//! The products of f32 by Winograd's inner product, which models take on AMD's Zen 5 and later.
+//! The products of f32 by Winograd's inner product, which models take on AMD's Zen 3 and Zen 5.
 
 use crate::matmul::{Gemm, LAYOUTS, multiplying_as_models};
 use crate::prelude::*;
@@ -55,7 +55,7 @@ impl Factors {
     }
 
     /// Checks that the errors, each relative to its own terms, are near those of the ordinary tiles.
-    fn expect_usual_errors(&self, what: &str, device: &Device) {
+    fn expect_usual_errors(&self, what: &str, device: &Device, level: px_simd_level) {
         let (expected, sizes) = (self.sums(|term| term), self.sums(f64::abs));
         let error = |device: &Device, layouts| {
             let results = self.product(device, layouts).into_iter().zip(&expected).zip(&sizes);
@@ -65,37 +65,42 @@ impl Factors {
             squares.sum::<f64>().sqrt()
         };
         // With this layout, the ordinary tiles also take the whole depth as one block.
-        let usual = error(&Device::at(PX_SIMD_AVX512, 2), LAYOUTS[0]);
+        let usual = error(&Device::at(level, 2), LAYOUTS[0]);
         for found in [LAYOUTS[0], LAYOUTS[3]].map(|layouts| error(device, layouts)) {
             assert!(found <= 2.0 * usual, "{what}: the error is {found}, and usually {usual}");
         }
     }
 }
 
-/// Runs a check if the processor takes this path, which shows in the last bits of a product.
-fn on_winograd(check: &dyn Fn(&Device)) {
-    if simd_levels().contains(&PX_SIMD_AVX512) {
-        let device = multiplying_as_models(PX_SIMD_AVX512, 2);
-        let factors = Factors::uniform(&device, -1.0);
-        let [found, usual] =
-            [&device, &Device::at(PX_SIMD_AVX512, 2)].map(|own| factors.product(own, LAYOUTS[0]));
-        if found != usual {
-            return check(&device);
+/// Runs a check at each level that takes this path, which shows in the last bits of a product.
+fn on_winograd(check: &dyn Fn(&Device, px_simd_level)) {
+    for (level, name) in [(PX_SIMD_AVX2, "AVX2"), (PX_SIMD_AVX512, "AVX-512")] {
+        if simd_levels().contains(&level) {
+            let device = multiplying_as_models(level, 2);
+            let factors = Factors::uniform(&device, -1.0);
+            let [found, usual] =
+                [&device, &Device::at(level, 2)].map(|own| factors.product(own, LAYOUTS[0]));
+            if found != usual {
+                check(&device, level);
+                continue;
+            }
+            if cfg!(feature = "avx512-twin") {
+                panic!("the build with the twins must take this path with {name} on any processor");
+            }
         }
+        note_skipped(&format!(
+            "Winograd's inner product with {name}, which this processor does not take"
+        ));
     }
-    if cfg!(feature = "avx512-twin") {
-        panic!("the scalar twins must take this path on any processor");
-    }
-    note_skipped("Winograd's inner product, which this processor does not take");
 }
 
 #[test]
 fn every_edge_of_a_tile_and_a_chunk() {
-    on_winograd(&|device| {
+    on_winograd(&|device, _| {
         for turn in 0..48 {
             let sizes = [
                 ROWS + turn % 6,
-                [288, 289, 303, 304, 305, 320, 335, 769][turn % 8],
+                [288, 289, 297, 304, 305, 320, 335, 769][turn % 8],
                 [320, 321, 337][turn % 3],
             ];
             let (alpha, beta) = [(1.0, 0.0), (2.0, 3.0), (1.0, 1.0)][turn / 16];
@@ -111,7 +116,7 @@ fn every_edge_of_a_tile_and_a_chunk() {
 
 #[test]
 fn large_products_are_exact_and_alike_at_any_thread_count() {
-    on_winograd(&|device| {
+    on_winograd(&|device, level| {
         // Many tasks along the columns, several parts of the rows, and several slabs of the depth. In the
         // last, the final block is shorter than a chunk.
         let shapes = [[90, 200, 4300], [2100, 770, 200], [500, 4000, 192], [80, 11_530, 192]];
@@ -119,7 +124,7 @@ fn large_products_are_exact_and_alike_at_any_thread_count() {
             let gemm = Gemm { alpha: 2.0, beta: 3.0, ..Gemm::new(F32, sizes, layouts) };
             gemm.check_by_a_vector(device);
             let [first, second] = [1, 7].map(|threads| {
-                let device = multiplying_as_models(PX_SIMD_AVX512, threads);
+                let device = multiplying_as_models(level, threads);
                 let [.., c] =
                     gemm.run(&device, &|dtype, shape, layout| device.random(dtype, shape, layout));
                 c.bits()
@@ -151,11 +156,13 @@ fn errors_stay_near_those_of_the_ordinary_tiles() {
         ),
         ("columns that start small", [none, &|term, _| if term < 48 { -3 } else { 0 }]),
     ];
-    on_winograd(&|device| {
+    on_winograd(&|device, level| {
         for ((what, exponents), least) in
             cases.into_iter().flat_map(|own| [(own, -1.0), (own, 0.0)])
         {
-            Factors::uniform(device, least).scaled(exponents).expect_usual_errors(what, device);
+            Factors::uniform(device, least)
+                .scaled(exponents)
+                .expect_usual_errors(what, device, level);
         }
     });
 }
@@ -164,11 +171,11 @@ fn errors_stay_near_those_of_the_ordinary_tiles() {
 /// than usual for its own size. The errors are still the usual ones for the size of the row's results.
 #[test]
 fn an_outlier_among_the_inputs_gives_errors_of_the_usual_size() {
-    on_winograd(&|device| {
+    on_winograd(&|device, level| {
         let outlier = |_, term| if term == 70 { 12 } else { 0 };
         let factors = Factors::uniform(device, -1.0).scaled([&outlier, &|_, _| 0]);
         let expected = factors.sums(|term| term);
-        let [found, usual] = [device, &Device::at(PX_SIMD_AVX512, 2)].map(|device| {
+        let [found, usual] = [device, &Device::at(level, 2)].map(|device| {
             let results = factors.product(device, LAYOUTS[0]).into_iter().zip(&expected);
             results.map(|(found, expected)| (found - expected).powi(2)).sum::<f64>().sqrt()
         });
@@ -179,7 +186,7 @@ fn an_outlier_among_the_inputs_gives_errors_of_the_usual_size() {
 /// Adam would turn the noise of a gradient that should be zero into a whole step.
 #[test]
 fn zeros_stay_exact() {
-    on_winograd(&|device| {
+    on_winograd(&|device, level| {
         let mut factors = Factors::uniform(device, -1.0);
         factors.a[7 * DEPTH..8 * DEPTH].fill(0.0);
         factors.a[9 * DEPTH..][..DEPTH / 2].fill(0.0);
@@ -191,13 +198,13 @@ fn zeros_stay_exact() {
         assert!(c[7 * COLS..8 * COLS].iter().all(|&value| value == 0.0));
         assert!(c.chunks(COLS).all(|row| row[5] == 0.0));
         assert_eq!(c[9 * COLS + 70], 0.0);
-        factors.expect_usual_errors("zeros", device);
+        factors.expect_usual_errors("zeros", device, level);
     });
 }
 
 #[test]
 fn a_row_depends_on_no_other_row_and_infinities_stay() {
-    on_winograd(&|device| {
+    on_winograd(&|device, _| {
         let mut factors = Factors::uniform(device, -1.0);
         factors.b[17 * COLS + 130] = -INFINITY;
         factors.b[300 * COLS + 200] = NAN;

@@ -53,7 +53,7 @@ pub fn weight_gradient<T: Real>(cpu: &mut Cpu, op: &ConvBackward, dweight: &View
     // Winograd's inner product needs a dense right factor. After ReLU, only `dy` is one.
     let is_turned = op.x.dtype() == Dtype::F32
         && op.math != MathMode::Exact
-        && simd.has_spare_adders()
+        && simd.has_wide_spare_adders()
         && [columns, outputs, pixels].iter().zip(LEAST_TURNED).all(|(&size, least)| size >= least);
     if let Some(x) = in_place.filter(|_| !is_turned) {
         let product = Gemm::product(dy.transposed(), x, op.mode, dweight);

@@ -39,7 +39,7 @@ fn product(
     math: MathMode,
 ) -> Option<Gemm> {
     let sizes = [weight.shape()[0], weight.shape()[1]];
-    let is_quicker = simd.has_spare_adders()
+    let is_quicker = simd.has_wide_spare_adders()
         && weight.dtype() == Dtype::F32
         && math != MathMode::Exact
         && sizes.iter().all(|&size| size >= LEAST_CHANNELS)

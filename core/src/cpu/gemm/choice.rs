@@ -56,7 +56,7 @@ pub enum Path {
     Skinny,
     /// Intel's AMX.
     Amx(Form),
-    /// Tiles that trade a third of the multiplications for additions.
+    /// Tiles that trade some of the multiplications for additions.
     Winograd,
     /// Tiles over packed blocks.
     Blocked {

@@ -63,8 +63,7 @@ impl Simd {
             _ => false,
         };
         let has_bf16 = level == SimdLevel::Avx512 && bf16::is_quick();
-        let has_spare_adders =
-            level == SimdLevel::Avx512 && !wants_amx && native::has_spare_adders();
+        let has_spare_adders = !wants_amx && native::has_spare_adders(level);
         Self { level, wants_amx, has_bf16, has_byte_dots, has_spare_adders }
     }
 
@@ -118,10 +117,16 @@ impl Simd {
         self.has_byte_dots
     }
 
-    /// Whether the processor adds two vectors of AVX-512 in each cycle, beside two multiply-adds.
+    /// Whether the processor adds two vectors in each cycle, beside two multiply-adds.
     #[inline(always)]
     pub fn has_spare_adders(self) -> bool {
         self.has_spare_adders
+    }
+
+    /// The same with AVX-512, where the gain is large enough to run convolutions as plain products.
+    #[inline(always)]
+    pub fn has_wide_spare_adders(self) -> bool {
+        self.has_spare_adders && self.level == SimdLevel::Avx512
     }
 
     /// Compiles plain loops once per level, for the compiler to vectorize. `work` should own what

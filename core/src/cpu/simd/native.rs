@@ -1,6 +1,6 @@
 //! What x86 does in one instruction, where `pulp` has none or calls a function for it.
 
-use super::{Isa, Vector};
+use super::{Isa, SimdLevel, Vector};
 
 /// The first lanes, and 0 in the others.
 #[inline(always)]
@@ -81,18 +81,38 @@ pub fn count_at_least<V: Vector<Lane = f32>>(value: V, least: V) -> usize {
         let mask = unsafe { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(cast(&value), cast(&least)) };
         return mask.count_ones() as usize;
     }
+    #[cfg(target_arch = "x86_64")]
+    if V::Isa::HAS_AVX && size_of::<V>() == 32 {
+        use std::arch::x86_64::{_CMP_GE_OQ, _mm256_cmp_ps, _mm256_movemask_ps};
+        use std::mem::transmute_copy as cast;
+        // SAFETY: as above.
+        let mask =
+            unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(cast(&value), cast(&least))) };
+        return mask.count_ones() as usize;
+    }
     V::select(least.at_most(value), V::of(1.0), V::of(0.0)).sum() as usize
 }
 
-/// Whether this is one of AMD's processors from Zen 5 on, whose family is 0x1A.
-pub fn has_spare_adders() -> bool {
+/// Whether this is AMD's Zen 5 or later with AVX-512, or Zen 3 with AVX2. The twins take both anywhere.
+pub fn has_spare_adders(level: SimdLevel) -> bool {
     #[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
     {
-        let signature = std::arch::x86_64::__cpuid(1).eax;
-        super::bf16::is_quick() && (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) >= 0x1A
+        use std::arch::x86_64::__cpuid;
+        let signature = __cpuid(1).eax;
+        let family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+        match level {
+            SimdLevel::Avx512 => family >= 0x1A && super::bf16::is_quick(),
+            // Zen 4 is of the same family. There, users choose AVX2 to get the ordinary rounding.
+            SimdLevel::Avx2 => {
+                family == 0x19
+                    && __cpuid(0).ebx.to_le_bytes() == *b"Auth"
+                    && !is_x86_feature_detected!("avx512f")
+            }
+            _ => false,
+        }
     }
     #[cfg(not(all(target_arch = "x86_64", not(feature = "avx512-twin"))))]
-    cfg!(feature = "avx512-twin")
+    (cfg!(feature = "avx512-twin") && matches!(level, SimdLevel::Avx2 | SimdLevel::Avx512))
 }
 
 /// The sum of each vector's lanes. With AVX, the four share their shuffles.

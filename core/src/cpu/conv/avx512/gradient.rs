@@ -46,7 +46,7 @@ pub fn weight_gradient(cpu: &mut Cpu, op: &ConvBackward, dweight: &View) -> Resu
 /// With many channels, Winograd's inner product is quicker for f32. A stride costs it a copy of the pixels.
 fn prefers_inner_product(cpu: &Cpu, op: &ConvBackward) -> bool {
     let (weight, pixels) = (op.weight.shape(), op.dy.count() / op.dy.shape()[1]);
-    (op.x.dtype() == Dtype::F32 && op.math != MathMode::Exact && cpu.simd.has_spare_adders())
+    (op.x.dtype() == Dtype::F32 && op.math != MathMode::Exact && cpu.simd.has_wide_spare_adders())
         && weight[2] * weight[3] == 1
         && weight[0].min(weight[1]) / op.window[0].stride >= INNER_CHANNELS
         && pixels >= INNER_PIXELS

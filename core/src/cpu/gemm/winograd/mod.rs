@@ -5,9 +5,10 @@
 //! ```
 //!
 //! The last two products are called the excess. Each involves only one factor, so they are summed once for
-//! each row of `a` and each column of `b`, and subtracted at the end. AMD's Zen 5 has two vector adders
-//! beside its two multiply-add units. Taking two of every three terms in this way keeps all four busy, and
-//! is a third faster than the multiply-add units alone can be.
+//! each row of `a` and each column of `b`, and subtracted at the end. AMD's processors have two vector adders
+//! beside their two multiply-add units. Zen 5 takes two of every three terms in this way, which keeps all
+//! four busy, and is a third faster than the multiply-add units alone can be. Zen 3 takes half of the
+//! terms, and is a fifth faster.
 //!
 //! The rounding error is relative to the norms of the row and the column, and not to the sum of the terms'
 //! magnitudes. The two are alike unless `b` is sparse, or has rows that are much smaller than the others.
@@ -21,21 +22,17 @@ mod right;
 mod task;
 mod tile;
 
-use self::layout::{PANEL_COLS, band_len, panel_len};
+use self::layout::Form;
 use self::plan::Plan;
 use self::task::Task;
 use super::Product;
 use super::grid::share;
-use super::tile::TILE_ROWS;
-use super::worker::GROUP_ROWS;
 use crate::base::Result;
 use crate::cpu::Cpu;
 use crate::cpu::block::Block;
 use crate::cpu::matrix::{Matrix, steps};
 use crate::cpu::workspace::{carve, carved_len};
 
-/// The least rows, columns and terms. With fewer, scaling the factors and the sums takes what is gained.
-const LEAST_SIZES: [usize; 3] = [80, 128, 160];
 /// The least columns if `a` also has to be transposed.
 const LEAST_COLS_OF_TURNED: usize = 192;
 const LEAST_PRODUCTS: usize = 16 << 20;
@@ -47,7 +44,7 @@ pub fn suits(a: &Matrix, b: &Matrix) -> bool {
     let has_lines =
         |matrix: &Matrix| matrix.direct::<f32>().or(matrix.transposed().direct()).is_some();
     let sizes @ [rows, cols, depth] = [a.rows, b.cols, a.cols];
-    sizes.iter().zip(LEAST_SIZES).all(|(&size, least)| size >= least)
+    sizes.iter().zip(Form::of(a.simd).least_sizes).all(|(&size, least)| size >= least)
         && (rows * cols).saturating_mul(depth) >= LEAST_PRODUCTS
         && (a.has_contiguous_rows() || cols >= LEAST_COLS_OF_TURNED)
         && has_lines(a)
@@ -72,19 +69,24 @@ pub(super) fn takes(Product { b, c, .. }: &Product) -> bool {
 /// Runs a product that [`suits`] and [`takes`] accept.
 pub(super) fn multiply(cpu: &mut Cpu, product: &Product) -> Result {
     let Product { a, b, .. } = product;
-    let plan = Plan::new([a.rows, b.cols, a.cols], cpu.team.threads());
+    let form @ Form { band_rows, panel_cols, .. } = Form::of(cpu.simd);
+    let plan = Plan::new([a.rows, b.cols, a.cols], form, cpu.team.threads());
     let Plan { block, row_parts, col_parts, .. } = plan;
     let tasks = row_parts * col_parts;
-    let block_len = a.rows.div_ceil(TILE_ROWS).div_ceil(row_parts) * band_len(block);
+    let block_len = a.rows.div_ceil(band_rows).div_ceil(row_parts) * form.band_len(block);
     let lens = [
         1,
         plan.blocks_together * block_len,
-        b.cols.div_ceil(PANEL_COLS).div_ceil(col_parts) * panel_len(block),
-        if a.has_contiguous_rows() { 0 } else { GROUP_ROWS * Block::<f32>::pitch_for(block + 1) },
+        b.cols.div_ceil(panel_cols).div_ceil(col_parts) * form.panel_len(block),
+        if a.has_contiguous_rows() {
+            0
+        } else {
+            form.group_rows() * Block::<f32>::pitch_for(block + 1)
+        },
     ];
     let count = cpu.team.slots_for(tasks);
     let slots = cpu.workspace.slots::<f32>(count, carved_len(&lens))?;
-    let cols_of = |task: usize| share(b.cols, PANEL_COLS, col_parts, task % col_parts);
+    let cols_of = |task: usize| share(b.cols, panel_cols, col_parts, task % col_parts);
     for slab in steps(a.cols, plan.blocks_together * block) {
         let terms_from = |start: usize| start..a.cols.min(start + block);
         // A thread keeps the bands of its last task. Its memory starts with the number of their part.
@@ -93,7 +95,7 @@ pub(super) fn multiply(cpu: &mut Cpu, product: &Product) -> Result {
             let [kept, bands, panels, turned] = carve(slots.get(slot), lens);
             let part = task / col_parts;
             let has_bands = kept[0].replace(f32::from_bits(part as u32)).to_bits() == part as u32;
-            let product = &product.block(share(a.rows, TILE_ROWS, row_parts, part), cols_of(task));
+            let product = &product.block(share(a.rows, band_rows, row_parts, part), cols_of(task));
             for (index, terms) in slab.clone().step_by(block).map(terms_from).enumerate() {
                 // A thread takes an even share of the tasks in order, and the same share of the next slab.
                 let next_b = if terms.end < slab.end {
@@ -104,7 +106,7 @@ pub(super) fn multiply(cpu: &mut Cpu, product: &Product) -> Result {
                     b.block(terms_from(slab.start), cols_of(task + 1))
                 };
                 let bands = &bands[index * block_len..];
-                Task { product, terms, bands, has_bands, panels, turned, next_b }.run();
+                Task { form, product, terms, bands, has_bands, panels, turned, next_b }.run();
             }
         });
     }

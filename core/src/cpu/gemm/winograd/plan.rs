@@ -1,9 +1,8 @@
 //! How a product is cut into tasks and blocks. Only the blocks of the depth decide its bits, and they
 //! follow from the depth alone.
 
-use super::layout::{CHUNK, PANEL_COLS, band_len, panel_len};
-use super::task::MOST_PANELS;
-use crate::cpu::gemm::tile::TILE_ROWS;
+use super::layout::{AVX2, Form};
+use crate::cpu::strip::STAGE;
 
 /// The most terms of a block. A band of them stays in the first-level cache.
 const LONGEST_BLOCK: usize = 768;
@@ -35,13 +34,16 @@ pub struct Plan {
 
 impl Plan {
     /// Plans a product of these sizes, none of which is 0.
-    pub fn new([rows, cols, depth]: [usize; 3], threads: usize) -> Self {
+    pub fn new([rows, cols, depth]: [usize; 3], form: Form, threads: usize) -> Self {
         let block =
-            depth.div_ceil(depth.div_ceil(LONGEST_BLOCK)).next_multiple_of(CHUNK).min(depth);
-        let (bands, panels) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(PANEL_COLS));
-        let most_bands = KEPT_BANDS / band_len(block);
-        let task_panels = if rows < MANY_ROWS { TASK_PANELS / 2 } else { TASK_PANELS };
-        let most_panels = (task_panels / panel_len(block)).clamp(1, MOST_PANELS);
+            depth.div_ceil(depth.div_ceil(LONGEST_BLOCK)).next_multiple_of(form.chunk).min(depth);
+        let (bands, panels) = (rows.div_ceil(form.band_rows), cols.div_ceil(form.panel_cols));
+        let most_bands = KEPT_BANDS / form.band_len(block);
+        // Zen 3's second-level cache is half as large.
+        let halvings = usize::from(rows < MANY_ROWS) + usize::from(form == AVX2);
+        // A row of a task's results fits a stage.
+        let most_panels =
+            ((TASK_PANELS >> halvings) / form.panel_len(block)).clamp(1, STAGE / form.panel_cols);
         let [least_rows, least_cols] = [bands.div_ceil(most_bands), panels.div_ceil(most_panels)];
 
         // It counts half tasks, because the threads wait for half a task at the end, on average.
@@ -56,7 +58,7 @@ impl Plan {
             .flat_map(|rows| col_choices.clone().map(move |cols| (rows, cols)));
         let (row_parts, col_parts) = choices.min_by_key(time).unwrap_or((least_rows, least_cols));
         let (blocks, own_bands) = (depth.div_ceil(block), bands.div_ceil(row_parts));
-        let is_cached = own_bands * band_len(block) <= CACHED_BANDS;
+        let is_cached = own_bands * form.band_len(block) <= CACHED_BANDS;
         let fitting = if is_cached { 1 } else { most_bands / own_bands };
         let blocks_together = blocks.div_ceil(blocks.div_ceil(fitting));
         Self { block, blocks_together, row_parts, col_parts }
@@ -65,6 +67,7 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
+    use super::super::layout::AVX512;
     use super::*;
 
     #[test]
@@ -72,14 +75,19 @@ mod tests {
         let sizes = [80usize, 161, 577, 769, 3072, 50_257];
         for index in 0..sizes.len().pow(3) {
             let sizes @ [rows, cols, _] = [36, 6, 1].map(|step| sizes[index / step % sizes.len()]);
-            let [bands, panels] = [rows.div_ceil(TILE_ROWS), cols.div_ceil(PANEL_COLS)];
-            for threads in [1, 2, 7, 64] {
-                let plan = Plan::new(sizes, threads);
-                assert_eq!(plan.block, Plan::new(sizes, 1).block);
+            for (threads, form) in
+                [1, 2, 7, 64].into_iter().flat_map(|own| [(own, AVX2), (own, AVX512)])
+            {
+                let [bands, panels] =
+                    [rows.div_ceil(form.band_rows), cols.div_ceil(form.panel_cols)];
+                let plan = Plan::new(sizes, form, threads);
+                assert_eq!(plan.block, Plan::new(sizes, form, 1).block);
                 assert!(plan.row_parts <= bands && plan.col_parts <= panels, "{plan:?}");
                 let kept = plan.blocks_together * bands.div_ceil(plan.row_parts);
-                assert!(kept * band_len(plan.block) <= KEPT_BANDS, "{plan:?}");
-                assert!(panels.div_ceil(plan.col_parts) * panel_len(plan.block) <= TASK_PANELS);
+                assert!(kept * form.band_len(plan.block) <= KEPT_BANDS, "{plan:?}");
+                assert!(
+                    panels.div_ceil(plan.col_parts) * form.panel_len(plan.block) <= TASK_PANELS
+                );
             }
         }
     }

@@ -1,100 +1,25 @@
-//! The innermost kernel: a band of up to six rows times a panel of 64 columns.
+//! The loop of a tile with AVX-512.
 
-use std::mem::MaybeUninit;
+use super::super::layout::{AVX512, BAND_HEADER};
+use crate::cpu::gemm::tile::Band;
 
-use super::layout::{BAND_LINE, CHUNK, LANES, Lanes, PANEL_COLS, Row, RowTerms, VECTORS, enter};
-use crate::cpu::gemm::tile::{Band, TILE_ROWS};
-use crate::cpu::simd::{Vector, prefetch_for_writing};
-
-/// The requests that a tile makes of its lookahead in each chunk of the depth.
-pub const CHUNK_REQUESTS: usize = LANES;
-
-type Sums = [Row; TILE_ROWS];
-
-/// Computes a tile from a scaled band in place of its `a`, and from a scaled panel as its `b`. It
-/// prefetches the memory that lies `ahead` elements after the band.
-///
-/// # Safety
-/// The pointers are valid for the tile's sizes, whose depth is at least a chunk. The processor has AVX-512.
-pub unsafe fn multiply(tile: &Band<f32>, band: *const f32, ahead: usize) {
-    for row in 0..tile.rows {
-        for vector in 0..VECTORS {
-            prefetch_for_writing(tile.c.from(row, (vector + 1) * LANES - 1).first);
-        }
-    }
-    let mut sums = MaybeUninit::<Sums>::uninit();
-    // SAFETY: the caller vouches for the tile, and `add_terms` writes the sums of its rows.
-    unsafe {
-        add_terms(tile, band, ahead, sums.as_mut_ptr());
-        enter(
-            #[inline(always)]
-            || finish(tile, &*band.cast(), sums.as_ptr().cast()),
-        );
-    }
-}
-
-/// Takes the excess and the scales out of the sums, and writes `c`.
-#[inline(always)]
-unsafe fn finish(tile: &Band<f32>, terms: &RowTerms, sums: *const Row) {
-    let Band { rows, b, alpha, beta, bias, c, .. } = *tile;
-    // SAFETY: the caller vouches for the tile. A panel starts with its excess and its sizes.
-    unsafe {
-        let [excess, sizes] = b.cast::<[Row; 2]>().read();
-        for row in 0..rows {
-            let (mut sums, out) = (sums.add(row).read(), c.from(row, 0).first.cast::<Row>());
-            let (own, size) = (Lanes::splat(terms.excess[row]), Lanes::splat(terms.size[row]));
-            for (index, sum) in sums.iter_mut().enumerate() {
-                *sum = (*sum - own - excess[index]) * sizes[index] * size * Lanes::splat(alpha);
-            }
-            if beta != 0.0 {
-                for (sum, old) in sums.iter_mut().zip(out.read_unaligned()) {
-                    *sum = old.mul_add(Lanes::splat(beta), *sum);
-                }
-            }
-            if !bias.is_null() {
-                for (index, sum) in sums.iter_mut().enumerate() {
-                    *sum = *sum + Lanes::load(bias.add(index * LANES));
-                }
-            }
-            out.write_unaligned(sums);
-        }
-    }
-}
-
-/// The scalar twin of the loop below.
-#[cfg(not(all(target_arch = "x86_64", not(feature = "avx512-twin"))))]
-unsafe fn add_terms(tile: &Band<f32>, band: *const f32, _ahead: usize, sums: *mut Sums) {
-    let chunked = tile.depth / CHUNK * CHUNK;
-    for (row, vector) in (0..tile.rows * VECTORS).map(|index| (index / VECTORS, index % VECTORS)) {
-        // SAFETY: the caller vouches for the band and the panel.
-        unsafe {
-            let a = |term: usize| {
-                let offset = term / LANES * BAND_LINE + row * LANES + term % LANES;
-                Lanes::splat(band.add(LANES + offset).read())
-            };
-            let b = |step: usize| Lanes::load(tile.b.add((2 + step) * PANEL_COLS + vector * LANES));
-            let mut sum = Lanes::of(0.0);
-            for step in (0..chunked).step_by(3) {
-                let term = step / CHUNK * CHUNK + step % CHUNK / 3;
-                let ([a0, a1], [b0, b1]) = ([a(term), a(term + LANES)], [b(step), b(step + 1)]);
-                sum = match term % 2 {
-                    0 => (a0 + b1).mul_add(b0 + a1, sum),
-                    _ => (a0 - b1).mul_add(b0 - a1, sum),
-                };
-                sum = a(term + 2 * LANES).mul_add(b(step + 2), sum);
-            }
-            (*sums)[row][vector] =
-                (chunked..tile.depth).fold(sum, |sum, term| a(term).mul_add(b(term), sum));
-        }
-    }
-    tile.next_b.resume_after(tile.next_b.cursor());
+/// One request of a tile's lookahead, in assembly.
+macro_rules! request {
+    () => {
+        "prefetcht1 [{next}]
+        add {next}, {step}
+        cmp {next}, {row_end}
+        jb 5f
+        add {next}, {gap}
+        add {row_end}, {pitch}
+        5:"
+    };
 }
 
 /// The loop needs all 32 registers, and the compiler would spill some of them. The offsets are in bytes:
 /// a line of the band has 384, and a row of the panel 256.
-#[cfg(all(target_arch = "x86_64", not(feature = "avx512-twin")))]
-unsafe fn add_terms(tile: &Band<f32>, band: *const f32, ahead: usize, sums: *mut Sums) {
-    const { assert!(BAND_LINE == 96 && PANEL_COLS == 64) };
+pub unsafe fn add_terms(tile: &Band<f32>, band: *const f32, ahead: usize, sums: *mut f32) {
+    const { assert!(AVX512.band_line() == 96 && AVX512.panel_cols == 64) };
     let mut cursor = tile.next_b.cursor();
     // Each row is its offset in a line of the band, and the registers of its four sums.
     macro_rules! for_rows {
@@ -138,11 +63,11 @@ unsafe fn add_terms(tile: &Band<f32>, band: *const f32, ahead: usize, sums: *mut
                 "dec {rest}",
                 "jns 4b",
                 $(store!($row $s0 $s1 $s2 $s3),)+
-                a = inout(reg) band.add(LANES) => _,
-                b = inout(reg) tile.b.add(2 * PANEL_COLS) => _,
+                a = inout(reg) band.add(BAND_HEADER) => _,
+                b = inout(reg) tile.b.add(2 * AVX512.panel_cols) => _,
                 next_a = inout(reg) band.wrapping_add(ahead) => _,
-                chunks = inout(reg) tile.depth / CHUNK => _,
-                rest = inout(reg) tile.depth % CHUNK => _,
+                chunks = inout(reg) tile.depth / AVX512.chunk => _,
+                rest = inout(reg) tile.depth % AVX512.chunk => _,
                 lanes = out(reg) _,
                 sums = in(reg) sums,
                 next = inout(reg) cursor.next,
@@ -163,17 +88,6 @@ unsafe fn add_terms(tile: &Band<f32>, band: *const f32, ahead: usize, sums: *mut
     }
     macro_rules! zero {
         ($($sum:literal)+) => { concat!($("vpxord zmm", $sum, ", zmm", $sum, ", zmm", $sum, "\n",)+) };
-    }
-    macro_rules! request {
-        () => {
-            "prefetcht1 [{next}]
-            add {next}, {step}
-            cmp {next}, {row_end}
-            jb 5f
-            add {next}, {gap}
-            add {row_end}, {pitch}
-            5:"
-        };
     }
     // Two terms for two vectors of columns. Beside the sums, the registers hold no more of `b`.
     macro_rules! pairs {

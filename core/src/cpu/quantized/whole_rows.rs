@@ -23,7 +23,7 @@ const LARGEST_CODE: u8 = 64;
 const MAX_INPUTS: usize = 1 << 16;
 const SCALE_BYTES: usize = PANEL_ROWS * size_of::<f16>();
 const BLOCK_BYTES: usize = PANEL_ROWS * Format::Q8_0.block_bytes();
-/// The vectors of sums in a tile.
+/// The vectors of sums that a tile has for each of its panels.
 const TILE: usize = 8;
 /// The words before a rounded row's codes, of which the first two are its scale and its zero as f32.
 const HEADER: usize = 16;
@@ -141,15 +141,17 @@ pub unsafe fn run<D: Dots>(cpu: &mut Cpu, op: &QuantizedLinear, totals: usize) -
     let (bands, panels) = (x.rows.div_ceil(ROWS), outputs.div_ceil(PANEL_ROWS));
     let (first_panel, bias) =
         (op.weight.blocks.address(), op.bias.map(|own| Strip::whole(simd, &own)));
-    let split = Split::new(&cpu.team, bands * panels, inputs * (x.rows.min(ROWS) + 14));
+    let together = panels_together::<D>();
+    let tiles = panels.div_ceil(together);
+    let split = Split::new(&cpu.team, bands * tiles, together * inputs * (x.rows.min(ROWS) + 14));
     let slots = cpu.workspace.slots::<f32>(cpu.team.slots_for(split.tasks), ROWS * SUMS_PITCH)?;
     let groups = inputs / GROUP;
     cpu.team.run(split.tasks, &|task, slot| {
         let (mut range, sums) = (split.range(task), slots.get(slot));
         while !range.is_empty() {
-            let (band, first) = (range.start / panels, range.start % panels);
+            let (band, first) = (range.start / tiles, range.start % tiles * together);
             let (count, rows) = (
-                PANELS.min(range.len()).min(panels - first),
+                PANELS.min(range.len() * together).min(panels - first),
                 band * ROWS..x.rows.min((band + 1) * ROWS),
             );
             let cols = first * PANEL_ROWS..outputs.min((first + count) * PANEL_ROWS);
@@ -160,14 +162,15 @@ pub unsafe fn run<D: Dots>(cpu: &mut Cpu, op: &QuantizedLinear, totals: usize) -
             let is_direct = cols.len() == biases.len() && block.direct::<f32>().is_some();
             let target =
                 if is_direct { Block::of(&block, &[]) } else { Block::new(sums, SUMS_PITCH) };
-            for panel in first..first + count {
+            for panel in (first..first + count).step_by(together) {
                 let work = Work {
                     panel: (first_panel + panel * groups * BLOCK_BYTES) as *const u8,
                     totals: (totals as *const f32).wrapping_add(panel * PANEL_ROWS),
+                    panels: together.min(first + count - panel),
                     groups,
                     x: &rounded.get(0)[rows.start * pitch..rows.end * pitch],
                     pitch,
-                    biases: &biases[(panel - first) * PANEL_ROWS..][..PANEL_ROWS],
+                    biases: &biases[(panel - first) * PANEL_ROWS..],
                     out: target.from(0, (panel - first) * PANEL_ROWS),
                 };
                 // SAFETY: the weight has this panel, and the caller vouches for the instructions.
@@ -181,16 +184,22 @@ pub unsafe fn run<D: Dots>(cpu: &mut Cpu, op: &QuantizedLinear, totals: usize) -
             if !is_direct {
                 finish(sums, None, &block, cols);
             }
-            range.start += count;
+            range.start += count.div_ceil(together);
         }
     });
     Ok(())
 }
 
-/// One panel times a band of rounded rows.
+/// If a vector holds a whole panel, one panel would need a load for each multiplication.
+const fn panels_together<D: Dots>() -> usize {
+    if D::Vector::LANES == PANEL_ROWS { 2 } else { 1 }
+}
+
+/// One or two panels times a band of rounded rows.
 struct Work<'a> {
     panel: *const u8,
     totals: *const f32,
+    panels: usize,
     groups: usize,
     x: &'a [Cell<f32>],
     pitch: usize,
@@ -205,15 +214,18 @@ impl Work<'_> {
         let (height, rows) = (TILE / vectors, self.x.len() / self.pitch);
         // Unrolled, the sums would be regrouped and no longer fit the registers.
         let quads = std::hint::black_box(QUADS);
-        // Each tile asks for its share of the next panel.
-        let lines = BLOCK_BYTES.div_ceil(64).div_ceil(rows.div_ceil(height));
-        let next = self.panel.wrapping_add(self.groups * BLOCK_BYTES);
+        // Each tile asks for its share of the next panels.
+        let (together, panel_bytes) = (panels_together::<D>(), self.groups * BLOCK_BYTES);
+        let lines = (together * BLOCK_BYTES).div_ceil(64).div_ceil(rows.div_ceil(height));
+        let next = self.panel.wrapping_add(together * panel_bytes);
+        // A last tile with only one panel repeats it.
+        let panels = [self.panel, self.panel.wrapping_add((self.panels - 1) * panel_bytes)];
         for (tile, own) in steps(rows, height).enumerate() {
             // A last tile with fewer rows repeats one.
             let x: [*const f32; TILE] = std::array::from_fn(|row| {
                 self.x[(own.start + row).min(own.end - 1) * self.pitch..].as_ptr().cast()
             });
-            let mut sums = [D::Vector::of(0.0); TILE];
+            let mut sums = [[D::Vector::of(0.0); TILE]; 2];
             // SAFETY: the caller vouches for the panel, its totals and the instructions, and each row
             // of `x` has a word for each vector of codes.
             unsafe {
@@ -223,29 +235,36 @@ impl Work<'_> {
                             next.wrapping_add(64 * ((tile * self.groups + group) * lines + line)),
                         );
                     }
-                    let words = self.panel.add(group * BLOCK_BYTES + SCALE_BYTES).cast::<f32>();
                     for quad in 0..quads {
-                        for (at, sum) in sums.iter_mut().enumerate() {
-                            let codes = D::Vector::load(
-                                words.add(quad * PANEL_ROWS + at % vectors * lanes),
-                            );
-                            let inputs = x[at / vectors].add(HEADER + group * QUADS + quad);
-                            *sum = D::add_narrow(*sum, codes, *inputs.cast());
+                        for (panel, sums) in panels.iter().zip(&mut sums).take(together) {
+                            let words = panel.add(group * BLOCK_BYTES + SCALE_BYTES).cast::<f32>();
+                            for (at, sum) in sums.iter_mut().enumerate() {
+                                let codes = D::Vector::load(
+                                    words.add(quad * PANEL_ROWS + at % vectors * lanes),
+                                );
+                                let inputs = x[at / vectors].add(HEADER + group * QUADS + quad);
+                                *sum = D::add_narrow(*sum, codes, *inputs.cast());
+                            }
                         }
                         keep_rounds_apart();
                     }
                 }
-                for (at, sum) in sums.into_iter().enumerate().take(own.len() * vectors) {
-                    let (header, lane) = (x[at / vectors], at % vectors * lanes);
-                    let scales: D::Vector =
-                        <f16 as Widen<f32>>::load(self.panel.cast::<f16>().add(lane));
-                    let (totals, zero) =
-                        (D::Vector::load(self.totals.add(lane)), D::Vector::splat(-*header.add(1)));
-                    let bias = D::Vector::load(self.biases[lane..].as_ptr().cast());
-                    let y = (totals.mul_add(zero, D::to_float(sum)) * scales)
-                        .mul_add(D::Vector::splat(*header), bias);
-                    let place = &self.out.row(own.start + at / vectors, PANEL_ROWS)[lane..];
-                    y.store(place.as_ptr() as *mut f32);
+                for (index, sums) in sums.into_iter().enumerate().take(together.min(self.panels)) {
+                    for (at, sum) in sums.into_iter().enumerate().take(own.len() * vectors) {
+                        let (header, lane) = (x[at / vectors], at % vectors * lanes);
+                        let col = index * PANEL_ROWS + lane;
+                        let scales: D::Vector =
+                            <f16 as Widen<f32>>::load(panels[index].cast::<f16>().add(lane));
+                        let (totals, zero) = (
+                            D::Vector::load(self.totals.add(col)),
+                            D::Vector::splat(-*header.add(1)),
+                        );
+                        let bias = D::Vector::load(self.biases[col..].as_ptr().cast());
+                        let y = (totals.mul_add(zero, D::to_float(sum)) * scales)
+                            .mul_add(D::Vector::splat(*header), bias);
+                        let place = &self.out.row(own.start + at / vectors, col + lanes)[col..];
+                        y.store(place.as_ptr() as *mut f32);
+                    }
                 }
             }
         }

@@ -125,7 +125,7 @@ impl WeightLanes {
     /// without an output are zero, and so is the partner of a last source channel that is alone.
     ///
     /// # Safety
-    /// It runs within [`crate::cpu::simd::bf16::enter`], and `S` takes pairs just if the weight is of bf16.
+    /// The processor has AVX-512, and `S` takes pairs just if the weight is of bf16.
     #[inline(always)]
     pub unsafe fn gather<S: Step>(
         &self,

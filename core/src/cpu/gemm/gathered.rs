@@ -11,7 +11,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use super::factors::{Factors, PairStep, PlainStep, Step};
 use super::lookahead::{Cursor, Lookahead};
 use super::panels::{PackedPanels, Right, lanes};
-use super::tile::{TILE_ROWS, UNROLL, request_steps, tile_vectors};
+use super::tile::{TILE_ROWS, UNROLL, is_wide, request_steps, tile_vectors};
 use crate::base::Dtype;
 use crate::cpu::block::Block;
 use crate::cpu::matrix::{Dense, Matrix, steps};
@@ -322,8 +322,19 @@ unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: us
     let rows: [_; ROWS] = std::hint::black_box(std::array::from_fn(|row| {
         block.a.wrapping_add(offsets[row.min(offsets.len() - 1)])
     }));
-    let (next_a, idle) =
-        (after_band::<V>(block, band.end, panels), Cell::new(Cursor::along(block.b.first, 0)));
+    // A block has so few wide panels that the next band would take all of their requests, and leave none
+    // for the next block. The first wide tile therefore asks for that band separately.
+    let next_a = if is_wide::<V>() {
+        Lookahead::default()
+    } else {
+        after_band::<V>(block, band.end, panels)
+    };
+    let next_rows: [_; 2 * UNROLL] = std::array::from_fn(|row| {
+        block
+            .a
+            .wrapping_add(block.rows[(band.end + row.min(TILE_ROWS - 1)).min(block.rows.len() - 1)])
+    });
+    let idle = Cell::new(Cursor::along(block.b.first, 0));
     for panel in 0..panels {
         let store = block.store.from(band.start, panel * width);
         // The results and residuals of the same columns in the next band.
@@ -355,7 +366,12 @@ unsafe fn multiply_band<V: Vector, S: Step, const ROWS: usize, const VECTORS: us
                 b = b.wrapping_add(width);
             };
         }
-        for steps in unrolled {
+        for (round, steps) in unrolled.iter().enumerate() {
+            if is_wide::<V>() && panel == 0 {
+                for row in [round % UNROLL, UNROLL + round % UNROLL] {
+                    prefetch(next_rows[row].wrapping_add(steps[0]));
+                }
+            }
             for _ in 0..UNROLL / request_steps::<V>() {
                 upcoming.request();
             }

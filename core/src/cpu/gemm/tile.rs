@@ -199,7 +199,7 @@ pub fn panel_cols<V: Vector>() -> usize {
 }
 
 /// Whether a row of a panel is four cache lines, and not one. Far fewer tiles then pass a band.
-const fn is_wide<V: Vector>() -> bool {
+pub const fn is_wide<V: Vector>() -> bool {
     size_of::<V>() == 64
 }
 

@@ -10,8 +10,8 @@ use crate::cpu::conv::packing::Shared;
 use crate::cpu::conv::weight_lanes::WeightLanes;
 use crate::cpu::gemm::{PackedPanels, PlainStep};
 use crate::cpu::matrix::{Matrix, steps};
-use crate::cpu::simd::bf16::{Pairs, finish_streaming, stream, with_pairs};
-use crate::cpu::simd::{Span, Vector, dispatch, keep_rounds_apart};
+use crate::cpu::simd::bf16::{Level, Pairs, finish_streaming, stream};
+use crate::cpu::simd::{Isa, SimdLevel, Span, Vector, dispatch, keep_rounds_apart};
 use crate::cpu::{Cpu, Split};
 
 /// So many input channels of a weight are transformed together, in the first-level cache.
@@ -29,7 +29,7 @@ pub fn transformed<'a>(
 ) -> Result<Span<'a, f32>> {
     let (len, width) = ((side + 2).pow(2) * plane_len, PackedPanels::<f32>::width(cpu.simd));
     let (inputs, outputs) = (op.source.shape[1], op.out.shape[1]);
-    let streams = cpu.simd.has_bf16()
+    let streams = cpu.simd.level() == SimdLevel::Avx512
         && op.weight.dtype == Dtype::F32
         && (side == 4 && len >= STREAMED_ELEMENTS)
         && outputs.is_multiple_of(width);
@@ -44,8 +44,11 @@ pub fn transformed<'a>(
         cpu.team.run(split.tasks, &|task, _| {
             for first in split.range(task).map(|panel| panel * width) {
                 let out = Square::listed(all.get()[first * inputs..].as_ptr().cast(), 6, plane_len);
-                // SAFETY: the processor has the instructions, and each plane has this panel.
-                unsafe { with_pairs!(stream_panel(op, &weight, first..first + width, out)) };
+                Level::enter(
+                    // SAFETY: the processor has AVX-512, and each plane has this panel.
+                    #[inline(always)]
+                    || unsafe { stream_panel(op, &weight, first..first + width, out) },
+                );
             }
         });
         Ok(())

@@ -263,7 +263,7 @@ fn a_right_factor_of_whole_cache_lines() {
 }
 
 /// Deep and small, several blocks deep, wide, tall, and skinny in each direction.
-const LARGE_SIZES: [[usize; 3]; 22] = [
+const LARGE_SIZES: [[usize; 3]; 24] = [
     [7, 8200, 9],
     [1, 20_011, 1],
     [2, 9001, 19],
@@ -286,6 +286,9 @@ const LARGE_SIZES: [[usize; 3]; 22] = [
     [63, 170, 811],
     // Turned, and its depth cut into parts.
     [13, 8210, 67],
+    // Turned, where `a` runs down and so is streamed: in one part and in several.
+    [2711, 99, 5],
+    [301, 900, 6],
     // With AVX-512: taller tiles for one and for two vectors of columns, and three bands that stream `b`.
     [1201, 97, 13],
     [17, 8300, 19],

@@ -260,15 +260,15 @@ def test_an_index_out_of_range_does_not_reach_another_row(device):
 
 
 @pytest.mark.parametrize("largest", [64, 127])
-@pytest.mark.parametrize("rows", [1, 5, 70])
-def test_a_quantized_product_takes_the_integer_kernel(device, rng, rows, largest):
+@pytest.mark.parametrize(("rows", "cols"), [(1, 37), (5, 37), (70, 37), (9, 304)])
+def test_a_quantized_product_takes_the_integer_kernel(device, rng, rows, cols, largest):
     """Weights of up to 64 have a kernel of their own on the CPU."""
     text = """model (float[n, 96] x) => (float[] y) { q, scale, zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, w, zero)  floats = Cast <to = 1> (sums)  both = Mul(scale, scales)
         y = Mul(floats, both) }"""
-    w = rng.integers(-largest, largest + 1, (96, 37), np.int8)
+    w = rng.integers(-largest, largest + 1, (96, cols), np.int8)
     w[:, :2] = [largest, -largest]
-    scales, x = 2.0 ** rng.integers(-9, -3, 37), rng.normal(1, 1, (rows, 96))
+    scales, x = 2.0 ** rng.integers(-9, -3, cols), rng.normal(1, 1, (rows, 96))
     model = load(file := parse(text, w=w, scales=scales.astype(np.float32)), device)
     assert "dense q8_0" in model.describe()
     # Each input is rounded by at most half of a step, which spans 1 / 127 of the row's largest.

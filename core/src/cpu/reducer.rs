@@ -4,7 +4,9 @@ use std::cell::Cell;
 
 use super::block::Block;
 use super::element::Element;
-use super::simd::{Real, Simd, Span, Vector, dispatch, each_part, keep_rounds_apart, sum_lanes};
+use super::simd::{
+    Real, Simd, Span, Vector, dispatch, each_part, keep_rounds_apart, prefetch_for_now, sum_lanes,
+};
 use super::strip::{Stage, Strip};
 use crate::base::Dtype;
 use crate::ops::WriteMode;
@@ -192,12 +194,21 @@ impl<T: Real> Reducer for RealSum<T> {
 
 #[inline(always)]
 fn sum_along<V: Vector>(terms: Block<V::Lane>, len: usize, totals: &mut [V::Lane]) {
+    /// The bytes by which the prefetches lead. A vector that spans two cache lines is slow if it misses.
+    const AHEAD: usize = 2048;
     for (row, total) in totals.iter_mut().enumerate() {
         let row = terms.row(row, len);
         *total = sum_lanes(
             0..len,
             #[inline(always)]
-            |part| part.load::<V>(row),
+            |part| {
+                if part.end() - part.start == V::LANES {
+                    prefetch_for_now(
+                        row.as_ptr().wrapping_add(part.start).wrapping_byte_add(AHEAD),
+                    );
+                }
+                part.load::<V>(row)
+            },
         );
     }
 }
@@ -222,8 +233,17 @@ fn sum_down<V: Vector>(terms: Block<V::Lane>, len: usize, totals: Span<V::Lane>)
             },
         );
     }
-    for row in whole..len {
-        let row = terms.row(row, width);
+    // The last rows go in pairs, because memory delivers several rows at once more quickly.
+    for first in (whole..len - len % 2).step_by(2) {
+        let [upper, lower] = [terms.row(first, width), terms.row(first + 1, width)];
+        each_part::<V>(
+            width,
+            #[inline(always)]
+            |part| part.store(totals, part.load::<V>(totals) + part.load(upper) + part.load(lower)),
+        );
+    }
+    if len % 2 == 1 {
+        let row = terms.row(len - 1, width);
         each_part::<V>(
             width,
             #[inline(always)]

@@ -61,7 +61,8 @@ pub enum Path {
     /// Tiles over packed blocks.
     Blocked {
         /// Whether this computes `c' = b' a'`. A `b` that runs along the depth is then read where it
-        /// lies, and only the few rows of `a` and of `c` are transposed.
+        /// lies, and only the few rows of `a` and of `c` are transposed. The same holds for a
+        /// column-major `a` with a few columns of `b`.
         is_transposed: bool,
         depth: Depth,
     },
@@ -138,14 +139,18 @@ fn form_on_amx(a: &Matrix, b: &Matrix, math: MathMode) -> Option<Form> {
 
 fn is_worth_turning(a: &Matrix, b: &Matrix, tiling: Tiling) -> bool {
     let (rows, cols, len) = (a.rows, b.cols, a.cols);
+    // Transposed, this is a product of a few rows, which reads the large factor once where it lies.
+    let is_streamed = a.runs_down()
+        && cols <= TILE_ROWS
+        && rows >= 4 * tiling.cols
+        && rows.saturating_mul(len) >= TURNED_ELEMENTS / 2;
     let fills_vectors = 4 * rows.next_multiple_of(tiling.lanes) <= 5 * rows;
     let least = if fills_vectors { TURNED_ELEMENTS / 4 } else { TURNED_ELEMENTS };
-    tiling.lanes > 1
-        && b.runs_down()
+    let spares_packing = b.runs_down()
         && cols.saturating_mul(len) >= least
-        && len >= TURNED_DEPTH
         && rows <= TURNED_ROWS
-        && rows.saturating_mul(2 * (cols + len)) < cols.saturating_mul(len)
+        && rows.saturating_mul(2 * (cols + len)) < cols.saturating_mul(len);
+    tiling.lanes > 1 && len >= TURNED_DEPTH && (is_streamed || spares_packing)
 }
 
 impl Left {
@@ -283,6 +288,17 @@ mod tests {
     fn a_large_weight_stays_where_it_is_for_a_small_batch() {
         assert!(blocked(dense(Dtype::F32, [32, 2048, 2048])).0);
         assert!(!blocked(dense(Dtype::F32, [512, 2048, 2048])).0);
+    }
+
+    #[test]
+    fn a_transposed_left_factor_is_streamed_if_only_a_few_columns_need_it() {
+        // SAFETY: choosing reads no element.
+        let [x, dy] = [1536, 6].map(|cols| unsafe {
+            Matrix::new(without_amx(), 64, Dtype::F32, [512, cols], [cols, 1])
+        });
+        let (is_transposed, depth) =
+            blocked(choose([&x.transposed(), &dy], MathMode::Exact, true, || TILING));
+        assert!(is_transposed && depth.is_spaced);
     }
 
     #[test]

@@ -3,12 +3,12 @@
 
 use half::{bf16, f16};
 
-use super::tile::Multiply;
+use super::tile::{Multiply, is_wide};
 use super::{Batch, Product};
 use crate::base::{Dtype, Result};
 use crate::cpu::element::Element;
 use crate::cpu::matrix::{Dense, Matrix, steps};
-use crate::cpu::simd::{Real, Simd, Span, Vector, Widen, dispatch, prefetch};
+use crate::cpu::simd::{Real, Simd, Span, Vector, Widen, dispatch, prefetch, prefetch_for_now};
 use crate::cpu::strip::Stage;
 use crate::cpu::{Cpu, for_rows};
 
@@ -18,7 +18,8 @@ const GROUP: usize = 4;
 /// The most rows of the long factor whose results are finished together.
 const CHUNK: usize = 96;
 const DEPTH_BLOCK: usize = 4096;
-/// With AVX-512, rows of f16 and bf16 are prefetched this many bytes ahead. f32 is faster without that.
+/// With AVX-512, rows of f16 and bf16 are prefetched this many bytes ahead. f32 is faster without that,
+/// unless there are so many rows to multiply that the processor cannot run ahead by itself.
 const AHEAD: usize = 1024;
 
 /// The factors with the depth along their rows, the shorter one first.
@@ -178,6 +179,16 @@ unsafe fn dots<V: Vector>(
         // A short group repeats the last row.
         let rows = [0, 1, 2, 3].map(|index: usize| (first + index * spacing).min(many_rows - 1));
         let many = rows.map(|row| many.from(row, 0).first.cast_const());
+        // AVX-512 has the registers for all rows, so memory never waits for a second pass.
+        if is_wide::<V>() && few_rows > 2 {
+            let all = [0, 1, 2, 3].map(|row| few.from(row.min(few_rows - 1), 0).first.cast_const());
+            // SAFETY: the caller vouches for the rows.
+            let sums = unsafe { dots_of::<V, MAX_FEW, _>(all, many, len) };
+            for (out, sums) in out.iter_mut().zip(sums) {
+                rows.into_iter().zip(sums).for_each(|(row, sum)| out[row] = sum);
+            }
+            continue;
+        }
         for pair in steps(few_rows, 2) {
             let [upper, lower] = [0, 1].map(|row| few.from(pair.start + row, 0).first.cast_const());
             // SAFETY: the caller vouches for the rows.
@@ -207,6 +218,9 @@ unsafe fn dots_of<V: Vector, const FEW: usize, S: Widen<V::Lane>>(
             unsafe {
                 if size_of::<S>() == 2 && V::LANES == 32 {
                     prefetch(many.add(start).wrapping_byte_add(AHEAD));
+                }
+                if FEW == MAX_FEW {
+                    prefetch_for_now(many.add(start).wrapping_byte_add(AHEAD / 2));
                 }
                 let many = S::load::<V>(many.add(start));
                 for (sums, few) in sums.iter_mut().zip(few) {

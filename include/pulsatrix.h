@@ -1813,7 +1813,8 @@ typedef struct px_encode_options {
 #define PX_MATH_EXACT 0
 
 // Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps the precision of
-// f32, but then multiplies as a model does, which rounds differently with AMX and on AMD's Zen 5.
+// f32, but then multiplies as a model does, which rounds differently with AMX, and on AMD's Zen 3
+// and Zen 5.
 #define PX_MATH_TF32 1
 
 // Channels `i` and `i + n / 2`, as in the Llama of transformers.

@@ -133,8 +133,8 @@ ReduceOp: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "argmin", "ar
 
 MathMode: TypeAlias = Literal["exact", "tf32"]
 """- tf32: Allows a device with tensor cores to round f32 inputs to TF32. The CPU keeps the
-precision of f32, but then multiplies as a model does, which rounds differently with AMX and
-on AMD's Zen 5.
+precision of f32, but then multiplies as a model does, which rounds differently with AMX, and
+on AMD's Zen 3 and Zen 5.
 """
 
 Pairing: TypeAlias = Literal["halves", "neighbours"]

@@ -268,7 +268,7 @@ pub unsafe fn apply_natively(
     streams: bool,
 ) {
     let out = Pixels::<f32>::checked(&operands.0[1], 0..0, 0);
-    let streams = streams && (out.first as usize | out.pitch * 2).is_multiple_of(64);
+    let streams = streams && (out.first as usize | (out.pitch * 2)).is_multiple_of(64);
     // SAFETY: the caller vouches for the instructions.
     unsafe {
         with_pairs!(apply::<bf16::Widened>(

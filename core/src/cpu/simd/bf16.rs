@@ -56,12 +56,17 @@ pub unsafe fn round_exactly(values: Widened) -> Pairs {
         if !has_subnormals(front, back) {
             return round(front, back);
         }
-        std::hint::cold_path();
+        rarely();
         let mut rounded = Pairs::of(0.0);
         super::store_as_bf16(values, std::ptr::from_mut(&mut rounded).cast());
         rounded
     }
 }
+
+/// Tells the compiler that a branch is rarely taken.
+#[cold]
+#[inline]
+fn rarely() {}
 
 /// Makes pairs of two rows of 32 bf16, for the first or the second `half` of their columns.
 ///

@@ -28,14 +28,17 @@ CASES = {
 # In f32, Winograd's large tiles have fractions that are not exact.
 EXACT = [(case, "bf16") for case in CASES]
 EXACT += [(case, "full") for case in CASES if "tiles" not in case]
-LARGE_TILES = "without instructions for bf16, that type takes the large tiles of f32: `make test-twin`"
+LARGE_TILES = (
+    "without instructions for bf16, that type takes the large tiles of f32: `make test-twin`"
+)
 
 
 @pytest.fixture(scope="module")
 def multiplies_bf16():
     """Whether the processor's instructions for bf16 are used, which take subnormals as zero."""
-    factors = (px.Tensor(np.full((64, 64), 2.0**power), "bf16") for power in [-130, 100])
-    return not px.Tensor(px.ops.matmul(*factors), "f32").numpy().any()
+    a, b, c = (px.Tensor(np.full((256, 256), 2.0**power), "bf16") for power in [-130, 100, 0])
+    px.Blas().gemm(1, a, b, 0, c)
+    return not px.Tensor(c, "f32").numpy().any()
 
 
 def build(case, threads=2, activation="identity", **options):
@@ -134,7 +137,7 @@ def test_a_value_that_is_not_finite_reaches_only_what_reads_it(rng, case, value,
         if np.isfinite(value):
             assert np.isfinite(own[np.abs(exact) < 2.0**126]).all()
         elif "tiles" in case and not multiplies_bf16:
-            # The large tiles of f32 are not exact, but their errors are far below the sums' step of 1/16.
+            # The large tiles are not exact, but their errors are far below the sums' step of 1/16.
             np.testing.assert_equal(np.round(own * 4096) / 4096, exact)
         else:
             np.testing.assert_equal(own, exact)

@@ -8,10 +8,8 @@ max_bytes=40000000
 
 rm -rf $kit
 mkdir -p $kit/{bin,lib,python}
-# Linked anew without packed relocations, in case the other machine's glibc is older.
-mapfile -t exports < <(nm --dynamic --defined-only target/release/libpulsatrix.so | awk '{ print "-Wl,-u," $NF }')
-cc -shared -s -Wl,--gc-sections,-z,nodelete -o $kit/lib/libpulsatrix.so "${exports[@]}" \
-    target/release/libpulsatrix.a -lm
+# If the other machine's glibc is older than 2.36, build with PULSATRIX_OLD_GLIBC=1.
+strip -o $kit/lib/libpulsatrix.so target/release/libpulsatrix.so
 cp --no-dereference target/release/libpulsatrix.so.* $kit/lib
 for suite in conformance abi models; do
     binary=$(tools/test_binary.sh --test $suite)

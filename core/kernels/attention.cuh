@@ -155,7 +155,7 @@ struct Masks {
     }
 
     DEVICE bool has_key(Count key) const {
-        if (key >= keys || !a.key_mask) return key < keys;
+        if (key >= keys || a.mask_bytes == 0) return key < keys;
         const u64 address = a.key_mask.of(sample, 0).locate(key);
         return a.mask_bytes == 1   ? *global<u8>(address) != 0
                : a.mask_bytes == 4 ? *global<u32>(address) != 0

@@ -1,191 +1,193 @@
 // The forward pass for few queries, which is bound by reading the keys and values. A block takes a
-// stretch of them for several rows, which are the queries of all heads that share them, and a
-// second kernel merges the stretches. Those past `used_keys` cost nothing.
+// stretch of them for a few rows, which are queries of the heads that share them. If there are
+// several stretches, a second kernel merges them. Those past `used_keys` cost nothing.
 
-enum { STRETCH = BLOCK, ROWS = 4, LANE_CHANNELS = 8, RUNS = LANE_CHANNELS / SPAN };
+enum { STRETCH = BLOCK, MAX_ROWS = 4, LANE_CHANNELS = 8, RUNS = LANE_CHANNELS / SPAN };
 // The keys whose loads a group has under way at once.
 enum { AHEAD = SPAN };
+enum { MAX_CHANNELS = 32 * LANE_CHANNELS, WARPS = BLOCK / PX_WARP };
+
+struct Decoding : Attention {
+    u32 block_rows, has_stretches;
+};
+
+// One row's softmax over some of the keys, with one channel's weighted sum of their values.
+struct Partial {
+    T largest, sum, total;
+};
+
+// Merges the partial results that `part_at` gives for 0 to `count`.
+template <class Lookup> DEVICE Partial merged(i32 count, Lookup part_at) {
+    Partial all{-infinity(), 0, 0};
+    for (i32 i = 0; i < count; i++) all.largest = larger(all.largest, part_at(i).largest);
+    for (i32 i = 0; i < count; i++) {
+        const Partial part = part_at(i);
+        const T factor = exp_of(part.largest - shift_for(all.largest));
+        all.sum = mul_add(factor, part.sum, all.sum);
+        all.total = mul_add(factor, part.total, all.total);
+    }
+    return all;
+}
 
 // For one row and stretch: the largest score, the sum of the weights, and each channel's total.
-DEVICE T *partial_of(const Attention &a, i64 row_number, i64 stretch) {
+DEVICE T *partials_of(const Attention &a, i64 row_number, i64 stretch) {
     return global<T>(a.workspace) +
            (row_number * divide_up(a.keys, STRETCH) + stretch) * (a.channels + 2);
 }
 
-struct Stretch {
-    T scores[ROWS][STRETCH];
-    bool present[STRETCH];
-    T totals[BLOCK * LANE_CHANNELS];
+struct Query {
+    i64 sample, head, position;
+
+    DEVICE void store(const Attention &a, i32 channel, Partial all) const {
+        store_float(a.y.of(sample, head).locate(position, channel), a.dtype,
+                    all.total * reciprocal_or_zero(all.sum));
+        if (a.lse && channel == 0)
+            *global<T>(a.lse.of(sample, head).locate(position)) =
+                shift_for(all.largest) + log_of(all.sum);
+    }
 };
 
-// `a.width` neighbouring threads share a key.
-DEVICE i32 own_channel(const Attention &a, i32 run) {
-    return ((threadIdx.x & (a.width - 1)) + run * a.width) * SPAN;
-}
-
-// Gives each group its keys' or values' channels. All groups take the same number of turns.
-template <class Visit>
-DEVICE void for_keys(const Attention &a, const Stretch &stretch, Rows rows, i64 first, i32 count,
-                     Visit visit) {
-    const i32 groups = BLOCK / a.width, group = threadIdx.x / a.width;
-    ROLLED for (i32 start = 0; start < count; start += AHEAD * groups) {
-        Channels x[AHEAD][RUNS];
-        UNROLL for (i32 i = 0; i < AHEAD * RUNS; i++) {
-            const i32 key = start + i / RUNS * groups + group;
-            x[i / RUNS][i % RUNS] = a.fetch(rows, first + key, own_channel(a, i % RUNS),
-                                            key < count && stretch.present[key]);
-        }
-        UNROLL for (i32 turn = 0; turn < AHEAD; turn++) {
-            if (start + turn * groups >= count) break;
-            T channels[LANE_CHANNELS];
-            UNROLL for (i32 run = 0; run < RUNS; run++) {
-                const Channels wide = a.widen(x[turn][run]);
-                UNROLL for (i32 i = 0; i < SPAN; i++) channels[run * SPAN + i] = wide.at[i];
-            }
-            visit(start + turn * groups + group, channels);
-        }
-    }
-}
-
-// The rows of a block. Each sees the keys of its stretch from `skipped` to `seen`.
+// A thread's share of a key, a value or a query. `a.width` neighbouring threads have all of it.
 struct Share {
-    i64 sample, key_head, first_row, first_key;
-    i32 rows, keys, skipped[ROWS], seen[ROWS];
+    Channels runs[RUNS];
 
-    DEVICE i64 head(const Attention &a, i32 r) const {
-        return key_head * a.group + u32(first_row + r) / u32(a.queries);
+    static DEVICE i32 channel(const Attention &a, i32 i) {
+        return (threadIdx.x % a.width + i / SPAN * a.width) * SPAN + i % SPAN;
     }
-    DEVICE i64 query(const Attention &a, i32 r) const {
-        return u32(first_row + r) % u32(a.queries);
+    DEVICE void fetch(const Attention &a, Rows rows, i64 row, bool wanted) {
+        UNROLL for (i32 run = 0; run < RUNS; run++) runs[run] =
+            a.fetch(rows, row, channel(a, run * SPAN), wanted);
     }
-    DEVICE T *partial(const Attention &a, i32 r) const {
-        return partial_of(a, a.row_number(sample, key_head * a.group, first_row + r),
-                          first_key / STRETCH);
+    DEVICE T at(const Attention &a, i32 i) const { return a.widen(runs[i / SPAN]).at[i % SPAN]; }
+};
+
+// One query, and its running softmax over the keys that a group of threads has taken.
+struct Row {
+    Query query;
+    Share q;
+    // It sees the keys of the stretch from `skipped` to `seen`.
+    i32 skipped, seen;
+    T largest = -infinity(), sum = 0, totals[LANE_CHANNELS] = {};
+
+    DEVICE void rescale(T top) {
+        const T factor = exp_of(largest - shift_for(top));
+        largest = top;
+        sum *= factor;
+        UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) totals[i] *= factor;
+    }
+
+    // A key that is not present has the number -1.
+    DEVICE void absorb(const Attention &a, const i32 (&keys)[AHEAD], const Share (&k)[AHEAD],
+                       const Share (&v)[AHEAD]) {
+        const auto sees = [&](i32 turn) { return keys[turn] >= skipped && keys[turn] < seen; };
+        T scores[AHEAD], top = largest;
+        UNROLL for (i32 turn = 0; turn < AHEAD; turn++) {
+            T dot = 0;
+            UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) dot =
+                mul_add(q.at(a, i), k[turn].at(a, i), dot);
+            for (u32 mask = a.width / 2; mask > 0; mask /= 2) dot += shuffle_xor(dot, mask);
+            scores[turn] = sees(turn) ? dot * T(a.scale) : -infinity();
+            top = larger(top, scores[turn]);
+        }
+        rescale(top);
+        UNROLL for (i32 turn = 0; turn < AHEAD; turn++) {
+            if (!sees(turn)) continue;
+            const T weight = exp_of(scores[turn] - shift_for(top));
+            sum += weight;
+            UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) totals[i] =
+                mul_add(weight, v[turn].at(a, i), totals[i]);
+        }
+    }
+
+    // Merges the groups of the block. Each thread gets the channel of its own number.
+    DEVICE Partial gather(const Attention &a) {
+        __shared__ T warps[WARPS][2 + MAX_CHANNELS];
+        T top = largest, *own = warps[threadIdx.x / PX_WARP];
+        for (u32 mask = a.width; mask < PX_WARP; mask *= 2)
+            top = larger(top, shuffle_xor(top, mask));
+        rescale(top);
+        for (u32 mask = a.width; mask < PX_WARP; mask *= 2) {
+            sum += shuffle_xor(sum, mask);
+            UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) totals[i] +=
+                shuffle_xor(totals[i], mask);
+        }
+        __syncthreads();
+        if (threadIdx.x % PX_WARP < a.width) {
+            UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) own[2 + Share::channel(a, i)] = totals[i];
+        }
+        if (threadIdx.x % PX_WARP == 0) own[0] = largest, own[1] = sum;
+        __syncthreads();
+        if (i32(threadIdx.x) >= a.channels) return {};
+        return merged(WARPS, [&](i32 warp) {
+            return Partial{warps[warp][0], warps[warp][1], warps[warp][2 + threadIdx.x]};
+        });
     }
 };
 
-DEVICE void score_keys(const Attention &a, const Share &share, Stretch &stretch) {
-    Channels q[ROWS][RUNS];
-    UNROLL for (i32 r = 0; r < ROWS; r++) {
-        const Rows rows = a.q.of(share.sample, share.head(a, r));
-        UNROLL for (i32 run = 0; run < RUNS; run++) q[r][run] =
-            a.widen(a.fetch(rows, share.query(a, r), own_channel(a, run), r < share.rows));
+// Takes the rows from `first_row` on, of those that share a key head.
+DEVICE void attend(const Decoding &a, i64 sample, i64 key_head, u32 first_row, i64 stretch) {
+    const Masks masks(a, sample);
+    const i64 first = stretch * STRETCH;
+    if (a.has_stretches && first >= masks.keys) return;
+    const u32 queries = u32(a.queries), end = u32(a.group) * queries;
+    Row rows[MAX_ROWS];
+    UNROLL for (u32 r = 0; r < MAX_ROWS; r++) {
+        if (r >= a.block_rows) break;
+        const u32 row = lesser(first_row + r, end - 1);
+        const Query query = rows[r].query = {sample, key_head * a.group + row / queries, row % queries};
+        rows[r].q.fetch(a, a.q.of(sample, query.head), query.position, true);
+        rows[r].skipped = greater(Band::clamped(masks.first_key(query.position) - first), 0);
+        rows[r].seen = Band::clamped(masks.key_end(query.position + 1) - first);
     }
-    for_keys(a, stretch, a.k.of(share.sample, share.key_head), share.first_key, share.keys,
-             [&](i32 key, const T *k) {
-                 T dots[ROWS] = {};
-                 UNROLL for (i32 i = 0; i < ROWS * LANE_CHANNELS; i++) dots[i % ROWS] +=
-                     q[i % ROWS][i / ROWS / SPAN].at[i / ROWS % SPAN] * k[i / ROWS];
-                 ROLLED for (u32 mask = a.width / 2; mask > 0; mask /= 2) {
-                     UNROLL for (i32 r = 0; r < ROWS; r++) dots[r] += shuffle_xor(dots[r], mask);
-                 }
-                 if (own_channel(a, 0) != 0) return;
-                 UNROLL for (i32 r = 0; r < ROWS; r++) stretch.scores[r][key] = dots[r];
-             });
-}
 
-// Each row has its own threads.
-DEVICE void weigh_keys(const Attention &a, const Share &share, Stretch &stretch) {
-    enum { WIDTH = BLOCK / ROWS, EACH = STRETCH / WIDTH };
-    const i32 r = threadIdx.x / WIDTH;
-    const Group group{0, true, WIDTH, threadIdx.x % WIDTH};
-    i32 skipped = 0, seen = 0;
-    UNROLL for (i32 row = 0; row < ROWS; row++) {
-        skipped = row == r ? share.skipped[row] : skipped;
-        seen = row == r ? share.seen[row] : seen;
+    const i32 count = Band::clamped(masks.keys - first), groups = BLOCK / a.width;
+    ROLLED for (i32 start = 0; start < count; start += AHEAD * groups) {
+        i32 keys[AHEAD];
+        Share k[AHEAD], v[AHEAD];
+        UNROLL for (i32 turn = 0; turn < AHEAD; turn++) {
+            const i32 key = start + turn * groups + threadIdx.x / a.width;
+            const bool is_present =
+                key < count && first + key >= masks.first_key(0) && masks.has_key(first + key);
+            keys[turn] = is_present ? key : -1;
+            k[turn].fetch(a, a.k.of(sample, key_head), first + key, is_present);
+            v[turn].fetch(a, a.v.of(sample, key_head), first + key, is_present);
+        }
+        UNROLL for (u32 r = 0; r < MAX_ROWS; r++) if (r < a.block_rows) rows[r].absorb(a, keys, k, v);
     }
-    T scores[EACH], largest = -infinity(), sum = 0;
-    UNROLL for (i32 i = 0; i < EACH; i++) {
-        const i32 key = group.lane + i * WIDTH;
-        scores[i] = key >= skipped && key < seen && stretch.present[key]
-                        ? stretch.scores[r][key] * T(a.scale)
-                        : -infinity();
-        largest = larger(largest, scores[i]);
-    }
-    largest = group.fold(largest, [](T x, T y) { return larger(x, y); });
-    UNROLL for (i32 i = 0; i < EACH; i++) sum += stretch.scores[r][group.lane + i * WIDTH] =
-        exp_of(scores[i] - shift_for(largest));
-    sum = group.sum(sum);
-    if (group.lane != 0 || r >= share.rows) return;
-    share.partial(a, r)[0] = largest;
-    share.partial(a, r)[1] = sum;
-}
 
-DEVICE void add_values(const Attention &a, const Share &share, Stretch &stretch) {
-    T totals[ROWS][LANE_CHANNELS] = {};
-    for_keys(a, stretch, a.v.of(share.sample, share.key_head), share.first_key, share.keys,
-             [&](i32 key, const T *v) {
-                 UNROLL for (i32 r = 0; r < ROWS; r++) {
-                     if (key < share.skipped[r] || key >= share.seen[r]) continue;
-                     const T weight = stretch.scores[r][key];
-                     UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) totals[r][i] += weight * v[i];
-                 }
-             });
-    const u32 pitch = a.width * LANE_CHANNELS;
-    UNROLL for (i32 r = 0; r < ROWS; r++) {
-        if (r >= share.rows) break;
-        __syncthreads();
-        UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++)
-            stretch.totals[threadIdx.x / a.width * pitch + own_channel(a, i / SPAN) + i % SPAN] =
-            totals[r][i];
-        __syncthreads();
+    UNROLL for (u32 r = 0; r < MAX_ROWS; r++) {
+        if (r >= a.block_rows || first_row + r >= end) break;
+        const Partial all = rows[r].gather(a);
+        const Query query = rows[r].query;
         if (i32(threadIdx.x) >= a.channels) continue;
-        T total = 0;
-        ROLLED for (u32 at = threadIdx.x; at < BLOCK * LANE_CHANNELS; at += pitch) total +=
-            stretch.totals[at];
-        share.partial(a, r)[2 + threadIdx.x] = total;
+        if (!a.has_stretches) {
+            query.store(a, threadIdx.x, all);
+            continue;
+        }
+        T *partials = partials_of(a, a.row_number(sample, query.head, query.position), stretch);
+        partials[2 + threadIdx.x] = all.total;
+        if (threadIdx.x == 0) partials[0] = all.largest, partials[1] = all.sum;
     }
 }
 
-KERNEL(attention_stretches, Attention) {
-    __shared__ Stretch stretch;
-    const u64 rows = a.group * a.queries, parts = divide_up(rows, ROWS),
-              per_stretch = a.batch * a.key_heads * parts;
-    for (u64 task = blockIdx.x; task < per_stretch * divide_up(a.keys, STRETCH);
-         task += gridDim.x) {
-        const u64 head = task % per_stretch / parts;
-        Share share{i64(head / a.key_heads), i64(head % a.key_heads), i64(task % parts * ROWS),
-                    i64(task / per_stretch * STRETCH)};
-        const Masks masks(a, share.sample);
-        if (share.first_key >= masks.keys) continue;
-        share.rows = i32(lesser(rows - share.first_row, u64(ROWS)));
-        share.keys = i32(lesser(masks.keys - share.first_key, i64(STRETCH)));
-        UNROLL for (i32 r = 0; r < ROWS; r++) share.seen[r] =
-            r < share.rows ? Band::clamped(masks.key_end(share.query(a, r) + 1) - share.first_key)
-                           : 0;
-        UNROLL for (i32 r = 0; r < ROWS; r++) share.skipped[r] =
-            Band::clamped(masks.first_key(share.query(a, r)) - share.first_key);
-
-        const i64 own_key = share.first_key + threadIdx.x;
-        stretch.present[threadIdx.x] = own_key >= masks.first_key(0) && masks.has_key(own_key);
-        __syncthreads();
-        score_keys(a, share, stretch);
-        __syncthreads();
-        weigh_keys(a, share, stretch);
-        __syncthreads();
-        add_values(a, share, stretch);
-    }
+// The host sends only as many tasks as there can be blocks.
+KERNEL(attention_stretches, Decoding) {
+    const u32 parts = u32(divide_up(u32(a.group * a.queries), a.block_rows)),
+              heads = u32(a.batch * a.key_heads), head = blockIdx.x / parts % heads;
+    attend(a, head / u32(a.key_heads), head % u32(a.key_heads), blockIdx.x % parts * a.block_rows,
+           blockIdx.x / parts / heads);
 }
 
 // A thread for each element of the output.
-KERNEL(attention_merge, Attention) {
-    const i64 pitch = a.channels + 2;
-    for (u64 task = thread_number(); task < u64(a.batch * a.heads * a.queries * a.channels);
-         task += thread_count()) {
-        const i64 row = task / a.channels, channel = task % a.channels, query = row % a.queries,
-                  head = row / a.queries % a.heads, sample = row / a.queries / a.heads;
-        const i64 stretches = divide_up(Masks(a, sample).keys, STRETCH);
-        const T *partials = partial_of(a, row, 0);
-        T largest = -infinity(), sum = 0, total = 0;
-        for (i64 i = 0; i < stretches; i++) largest = larger(largest, partials[i * pitch]);
-        for (i64 i = 0; i < stretches; i++) {
-            const T factor = exp_of(partials[i * pitch] - shift_for(largest));
-            sum += factor * partials[i * pitch + 1];
-            total += factor * partials[i * pitch + 2 + channel];
-        }
-        store_float(a.y.of(sample, head).locate(query, channel), a.dtype,
-                    total * reciprocal_or_zero(sum));
-        if (a.lse && channel == 0)
-            *global<T>(a.lse.of(sample, head).locate(query)) = shift_for(largest) + log_of(sum);
-    }
+KERNEL(attention_merge, Decoding) {
+    const u32 row = u32(thread_number()) / a.channels, channel = u32(thread_number()) % a.channels,
+              head = row / u32(a.queries);
+    const Query query{head / u32(a.heads), head % u32(a.heads), row % u32(a.queries)};
+    if (query.sample >= a.batch) return;
+    const T *partials = partials_of(a, row, 0);
+    const i32 stretches = i32(divide_up(Masks(a, query.sample).keys, STRETCH));
+    query.store(a, channel, merged(stretches, [&](i32 stretch) {
+                    const T *own = partials + stretch * (a.channels + 2);
+                    return Partial{own[0], own[1], own[2 + channel]};
+                }));
 }

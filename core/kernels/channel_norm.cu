@@ -2,6 +2,9 @@
 // into a few coefficients for each channel, and apply them. A set is the channels of one owner
 // that share their statistics.
 
+// The most pixels that a thread has in one chunk.
+enum { THREAD_PIXELS = 16 };
+
 struct Sums {
     T first, second;
 };
@@ -12,6 +15,8 @@ struct ChannelNorm {
     Chunks chunks;
     Cells cells;
     Images x, dy, residual, out;
+    // With these two, the sums first make `dy` as the backward pass of a ReLU.
+    Images relu_saved, relu_gradient;
     Images weight, bias, mean, rstd, running_mean, running_variance, dweight, dbias;
     // [owners][channels][chunks], so that those of a set lie together.
     Sums *sums;
@@ -80,17 +85,34 @@ template <class Visit> DEVICE void for_sets(const ChannelNorm &a, Visit visit) {
                [&](Group group) { visit(Set(a, group)); });
 }
 
-// A chunk's mean, and its sum of squares about that. The second reading comes from cache.
-KERNEL(channel_moments, ChannelNorm) {
+// A chunk's mean, and its sum of squares about that. Each thread keeps its pixels in registers,
+// since the chunks of all running blocks would not fit the cache.
+RESIDENT_KERNEL(channel_moments, ChannelNorm, sizeof(T) == 4 ? 2 : 1) {
     a.chunks.for_each([&](const Chunk &chunk) {
-        const auto load = [&](Pixel pixel) { return a.x.load(pixel, chunk.channel, chunk.count); };
-        const Pack<T> sums = a.chunks.sum(chunk, load);
+        const auto for_own = [&](auto visit) {
+            const u32 step = BLOCK / chunk.width, length = u32(chunk.end - chunk.first);
+            UNROLL_IF_FIXED for (u32 turn = 0; turn < THREAD_PIXELS; turn++) {
+                const u32 pixel = threadIdx.x / chunk.width + turn * step;
+                if (chunk.count > 0 && pixel < length) visit(turn, chunk.first + pixel);
+            }
+        };
+        Fetched own[THREAD_PIXELS];
+        Pack<T> sums = {}, squares = {};
+        for_own([&](u32 turn, u64 pixel) {
+            own[turn] = a.x.fetch(a.x.offset(a.chunks.pixels.at(pixel), chunk.channel), chunk.count);
+        });
+        for_own([&](u32 turn, u64) {
+            const Pack<T> x = a.x.decode(own[turn]);
+            UNROLL for (int i = 0; i < PACK; i++) sums.at[i] += x.at[i];
+        });
+        sums = chunk.fold(sums);
         PACK_OF(means, sums.at[i] / T(chunk.end - chunk.first));
-        a.store_sums(chunk, means, a.chunks.sum(chunk, [&](Pixel pixel) {
-            const Pack<T> x = load(pixel);
-            PACK_OF(squares, (x.at[i] - means.at[i]) * (x.at[i] - means.at[i]));
-            return squares;
-        }));
+        for_own([&](u32 turn, u64) {
+            const Pack<T> x = a.x.decode(own[turn]);
+            UNROLL for (int i = 0; i < PACK; i++) squares.at[i] =
+                mul_add(x.at[i] - means.at[i], x.at[i] - means.at[i], squares.at[i]);
+        });
+        a.store_sums(chunk, means, chunk.fold(squares));
     });
 }
 
@@ -141,8 +163,14 @@ KERNEL(channel_gradient_sums, ChannelNorm) {
                                        : T(0));
         Pack<T> plain = {}, centred = {};
         a.chunks.for_pixels(chunk, [&](Pixel pixel) {
-            const Pack<T> x = a.x.load(pixel, chunk.channel, chunk.count),
-                          dy = a.dy.load(pixel, chunk.channel, chunk.count);
+            const auto load = [&](const Images &images) {
+                return images.load(pixel, chunk.channel, chunk.count);
+            };
+            const Pack<T> x = load(a.x),
+                          dy = a.relu_saved
+                                   ? derive(RELU, true, load(a.relu_saved), load(a.relu_gradient))
+                                   : load(a.dy);
+            if (a.relu_saved) a.dy.store(pixel, chunk.channel, chunk.count, dy);
             UNROLL for (int i = 0; i < PACK; i++) {
                 plain.at[i] += dy.at[i];
                 centred.at[i] = mul_add(dy.at[i], x.at[i] - means.at[i], centred.at[i]);

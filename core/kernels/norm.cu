@@ -11,66 +11,31 @@ struct LayerNorm {
     T *partials;
     u64 part_rows;
 
-    DEVICE Pack<T> load_or(const Operand &vector, u64 index, u32 count, T absent) const {
-        PACK_OF(repeated, absent);
-        return vector ? vector.strip(shape, 0).load(index, count) : repeated;
-    }
-};
-
-struct Normalizer {
-    Strip x;
-    T mean, rstd;
-
-    static DEVICE Normalizer saved(const LayerNorm &a, u64 row) {
-        return {a.x.strip(a.shape, row), a.centred ? a.mean.strip(a.shape, row).get() : T(0),
-                a.rstd.strip(a.shape, row).get()};
-    }
-
-    DEVICE Pack<T> load(u64 index, u32 count) const {
-        const Pack<T> values = x.load(index, count);
-        PACK_OF(normalized, (values.at[i] - mean) * rstd);
-        return normalized;
+    DEVICE Normalizer saved(u64 row) const {
+        return {x.strip(shape, row), centred ? mean.strip(shape, row).get() : T(0),
+                rstd.strip(shape, row).get()};
     }
 };
 
 KERNEL(layer_norm, LayerNorm) {
-    const T length = T(a.shape.length());
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
-        Normalizer row{a.x.strip(a.shape, group.task), 0, 1};
-        const Strip addend = a.addend.strip(a.shape, group.task),
-                    sum = a.sum.strip(a.shape, group.task);
+        const Strip x = a.x.strip(a.shape, group.task), sum = a.sum.strip(a.shape, group.task),
+                    addend = a.addend.strip(a.shape, group.task);
+        // The first pass also adds the residual. Each thread reads back only what it wrote.
         const auto terms = [&](u64 index, u32 count) {
-            const Pack<T> x = row.x.load(index, count);
-            if (!addend) return x;
-            const Pack<T> y = addend.load(index, count);
-            PACK_OF(sums, x.at[i] + y.at[i]);
+            const Pack<T> values = x.load(index, count);
+            if (!addend) return values;
+            const Pack<T> addends = addend.load(index, count);
+            PACK_OF(sums, values.at[i] + addends.at[i]);
             sum.store(index, count, sums);
             return rounded_to(sum.dtype, sums);
         };
-        const auto squares_of = [](Pack<T> x) {
-            PACK_OF(squares, x.at[i] * x.at[i]);
-            return squares;
-        };
-        // The first pass also adds the residual. Each thread reads back only what it wrote.
-        const T first_sum = group.sum_packs(a.shape, [&](u64 index, u32 count) {
-            return a.centred ? terms(index, count) : squares_of(terms(index, count));
-        });
-        if (addend) row.x = sum;
-        T squares = first_sum;
-        if (a.centred) {
-            row.mean = first_sum / length;
-            squares = group.sum_packs(
-                a.shape, [&](u64 index, u32 count) { return squares_of(row.load(index, count)); });
-        }
-        row.rstd = 1 / sqrt_of(squares / length + T(a.eps));
-
-        const Strip out = a.out.strip(a.shape, group.task);
+        const Normalizer row =
+            Normalizer::measure(group, a.shape, addend ? sum : x, a.centred, a.eps, terms);
+        const Strip out = a.out.strip(a.shape, group.task), weight = a.weight.strip(a.shape, 0),
+                    bias = a.bias.strip(a.shape, 0);
         group.for_packs(a.shape, [&](u64 index, u32 count) {
-            const Pack<T> x = row.load(index, count);
-            const Pack<T> weight = a.load_or(a.weight, index, count, 1),
-                          bias = a.load_or(a.bias, index, count, 0);
-            PACK_OF(y, mul_add(x.at[i], weight.at[i], bias.at[i]));
-            out.store(index, count, y);
+            out.store(index, count, row.result(weight, bias, index, count));
         });
         if (!group.active || group.lane != 0) return;
         if (a.mean) a.mean.strip(a.shape, group.task).set(0, row.mean);
@@ -81,11 +46,11 @@ KERNEL(layer_norm, LayerNorm) {
 KERNEL(layer_norm_backward, LayerNorm) {
     const T length = T(a.shape.length());
     for_groups(a.shape.strips, u32(a.width), [&](Group group) {
-        const Normalizer row = Normalizer::saved(a, group.task);
+        const Normalizer row = a.saved(group.task);
         const Strip dy = a.dy.strip(a.shape, group.task), dx = a.out.strip(a.shape, group.task);
         const auto weighted = [&](u64 index, u32 count) {
             const Pack<T> gradient = dy.load(index, count),
-                          weight = a.load_or(a.weight, index, count, 1);
+                          weight = a.weight.strip(a.shape, 0).load_or(1, index, count);
             PACK_OF(products, gradient.at[i] * weight.at[i]);
             return products;
         };
@@ -121,7 +86,7 @@ KERNEL(layer_norm_parameters, LayerNorm) {
         Pack<T> dweight = {}, dbias = {};
         ROLLED for (u64 row = part * a.part_rows;
                     row < lesser(a.shape.strips, (part + 1) * a.part_rows); row++) {
-            const Pack<T> x = Normalizer::saved(a, row).load(index, count),
+            const Pack<T> x = a.saved(row).load(index, count),
                           dy = a.dy.strip(a.shape, row).load(index, count);
             UNROLL for (int i = 0; i < PACK; i++) {
                 dweight.at[i] = mul_add(dy.at[i], x.at[i], dweight.at[i]);

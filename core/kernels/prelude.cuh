@@ -43,9 +43,11 @@ enum { BLOCK = 256, PACK = PX_PACK, MAX_AXES = 9 };
 #ifdef PX_FIXED_WORDS
 #define INLINED_IF_FIXED DEVICE
 #define UNROLL_IF_FIXED UNROLL
+#define FOUR_AT_ONCE_IF_FIXED _Pragma("unroll 4")
 #else
 #define INLINED_IF_FIXED OUTLINED
 #define UNROLL_IF_FIXED ROLLED
+#define FOUR_AT_ONCE_IF_FIXED ROLLED
 #endif
 
 template <class Arguments> DEVICE Arguments with_constants(const Arguments &given) {
@@ -66,30 +68,46 @@ template <class Arguments> DEVICE Arguments with_constants(const Arguments &give
 #define PX_ENTRY(name, Arguments, ...)                                                             \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Arguments a)
 #endif
-#define CHECK_SIZE(name, Arguments)                                                                \
-    static_assert(sizeof(Arguments) == PX_BYTES_##name, "the host's struct differs")
+
+// From sm_90 on, a kernel may start while the one before it still runs, which hides the time that a
+// launch takes. It must not read or write memory before this call returns.
+DEVICE void wait_for_previous_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+// In a kernel's body, `a` is its arguments. A streaming kernel has them with their constants, and
+// must use `given` for an array whose index is not constant.
 #if PX_STREAMING
-#define KERNEL(name, Arguments)                                                                    \
-    CHECK_SIZE(name, Arguments);                                                                   \
-    DEVICE void run_##name(const Arguments &a);                                                    \
-    PX_ENTRY(name, Arguments, BLOCK) {                                                             \
-        if (OCCURS(PX_FIXED_KERNELS, PX_NUMBER_##name)) run_##name(with_constants(a));             \
+#define RUN_KERNEL(name)                                                                           \
+    if (OCCURS(PX_FIXED_KERNELS, PX_NUMBER_##name)) run_##name(with_constants(a), a)
+#else
+#define RUN_KERNEL(name) run_##name(a, a)
+#endif
+#define DEFINE_KERNEL(name, Arguments, waits, ...)                                                 \
+    static_assert(sizeof(Arguments) == PX_BYTES_##name, "the host's struct differs");              \
+    DEVICE void run_##name(const Arguments &a, const Arguments &given);                            \
+    PX_ENTRY(name, Arguments, __VA_ARGS__) {                                                       \
+        if (waits) wait_for_previous_kernel();                                                     \
+        RUN_KERNEL(name);                                                                          \
     }                                                                                              \
-    DEVICE void run_##name(const Arguments &a)
-#else
-#define KERNEL(name, Arguments)                                                                    \
-    CHECK_SIZE(name, Arguments);                                                                   \
-    PX_ENTRY(name, Arguments, BLOCK)
-#endif
-// Leaves a multiprocessor the registers for that many blocks, of which one runs while another
-// waits. On AMD's cards shared memory is the limit.
+    DEVICE void run_##name(const Arguments &a, const Arguments &given)
+
+// These bounds leave a multiprocessor the registers for that many blocks, of which one runs while
+// another waits. On AMD's cards shared memory is the limit.
 #if PX_HIP
-#define RESIDENT_KERNEL(name, Arguments, blocks) KERNEL(name, Arguments)
+#define RESIDENT(blocks) BLOCK
 #else
-#define RESIDENT_KERNEL(name, Arguments, blocks)                                                   \
-    CHECK_SIZE(name, Arguments);                                                                   \
-    PX_ENTRY(name, Arguments, BLOCK, blocks)
+#define RESIDENT(blocks) BLOCK, blocks
 #endif
+#define KERNEL(name, Arguments) DEFINE_KERNEL(name, Arguments, true, BLOCK)
+#define RESIDENT_KERNEL(name, Arguments, blocks)                                                   \
+    DEFINE_KERNEL(name, Arguments, true, RESIDENT(blocks))
+// Its body calls `wait_for_previous_kernel` itself, after it has asked the cache for some data.
+#define PREFETCHING_KERNEL(name, Arguments, blocks)                                                \
+    DEFINE_KERNEL(name, Arguments, false, RESIDENT(blocks))
 
 // The ABI's dtypes, and one that only carries the bits of half types.
 enum Dtype { F32, F64, F16, BF16, I8, U8, I32, I64, U64, BOOL, F8E4M3, U16 };

@@ -14,7 +14,9 @@ struct Reduce {
     u64 parts;
     u64 part_len; // In packs along rows, and in terms down columns.
     u64 width;
-    u64 partials; // The address of 32 bytes for each part of each output.
+    // The address of a reducer for each part of each output, and the reducers between the outputs
+    // and between the parts. Those that neighbouring threads write lie together.
+    u64 partials, output_step, part_step;
 
     DEVICE u64 length() const { return terms.strips * terms.length(); }
 
@@ -25,7 +27,7 @@ struct Reduce {
     }
 
     template <class R> DEVICE R &partial(u64 output, u64 part) const {
-        return *global<R>(partials + (output * parts + part) * 32);
+        return global<R>(partials)[output * output_step + part * part_step];
     }
 
     DEVICE u64 outputs() const { return kept.strips * kept.length(); }
@@ -192,7 +194,7 @@ KERNEL(reduce_rows, Reduce) {
                                          : 0;
             const Strip first = a.terms_of(output, 0);
             R total = neutral;
-            ROLLED for (u64 pack = part * a.part_len + group.lane; pack < end;
+            FOUR_AT_ONCE_IF_FIXED for (u64 pack = part * a.part_len + group.lane; pack < end;
                         pack += group.width) {
                 const Place at(a.terms, pack);
                 Pack<T> terms =
@@ -230,7 +232,7 @@ KERNEL(reduce_columns, Reduce) {
             const Strip first = a.starts.strip(a.kept, at.strip);
             R totals[PACK];
             UNROLL for (u32 i = 0; i < PACK; i++) totals[i] = neutral;
-            ROLLED for (u64 index = part * a.part_len + slice; index < end; index += SLICES) {
+            FOUR_AT_ONCE_IF_FIXED for (u64 index = part * a.part_len + slice; index < end; index += SLICES) {
                 Strip row = first;
                 row.address += index * a.x.strides[0] * size_of(row.dtype);
                 const Pack<T> terms = row.load(at.index, at.count);

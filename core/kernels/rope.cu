@@ -1,6 +1,6 @@
 // A thread takes a pack of pairs of one token through several heads, which share its angles.
 
-enum { MAX_PAIRS = 64, HEADS_PER_THREAD = 4 };
+enum { HEADS_PER_THREAD = 4 };
 
 struct Rope {
     // (batch, length, heads, channels).
@@ -21,15 +21,6 @@ struct Rope {
     f64 turns[MAX_PAIRS];
 };
 
-DEVICE void sincospi_of(f32 x, f32 *sine, f32 *cosine) { sincospif(x, sine, cosine); }
-DEVICE void sincospi_of(f64 x, f64 *sine, f64 *cosine) { sincospi(x, sine, cosine); }
-
-DEVICE void turn(T &x, T &y, T sine, T cosine) {
-    const T turned = x * cosine - y * sine;
-    y = x * sine + y * cosine;
-    x = turned;
-}
-
 KERNEL(rope, Rope) {
     // Arguments serve a warp one address at a time.
     __shared__ f64 turns[MAX_PAIRS];
@@ -44,11 +35,8 @@ KERNEL(rope, Rope) {
         const f64 position = a.positions.address
                                  ? a.positions.of(sample, token, 0, a.positions_dtype).get<f64>()
                                  : f64(token);
-        Pack<T> sines, cosines;
-        UNROLL for (u32 i = 0; i < PACK; i++) {
-            const f64 angle = position * turns[own + i];
-            sincospi_of(T(2 * (angle - rint(angle))), &sines.at[i], &cosines.at[i]);
-        }
+        Turn angles[PACK];
+        UNROLL for (u32 i = 0; i < PACK; i++) angles[i] = Turn(position, turns[own + i]);
 
         const u64 pair = a.first_pair + own, front = a.half ? pair : 2 * pair,
                   back = front + (a.half ? a.half : u64(PACK));
@@ -62,10 +50,9 @@ KERNEL(rope, Rope) {
             UNROLL for (u32 i = 0; i < PACK; i++) {
                 Pack<T> &holder = i < PACK / 2 ? fronts : backs;
                 if (a.half)
-                    turn(fronts.at[i], backs.at[i], sines.at[i], cosines.at[i]);
+                    angles[i].apply(fronts.at[i], backs.at[i]);
                 else
-                    turn(holder.at[2 * i % PACK], holder.at[2 * i % PACK + 1], sines.at[i],
-                         cosines.at[i]);
+                    angles[i].apply(holder.at[2 * i % PACK], holder.at[2 * i % PACK + 1]);
             }
             out.store(front, front_count, fronts);
             out.store(back, back_count, backs);

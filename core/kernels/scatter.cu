@@ -15,13 +15,18 @@ struct Scatter {
     u64 table_pitch; // In bytes.
     u64 accumulates;
     u64 width;
+    // Without it, no index occurs twice.
     const Entry *sorted;
     Pack<T> *partials; // A row of packs for each piece.
     Fault *fault;
 
     DEVICE u64 packs() const { return row.strips * row.packs_per_strip(); }
+    DEVICE Entry entry(u64 slot) const {
+        return sorted ? sorted[slot] : Entry{indices.strip(places, slot).get<u64>(), slot};
+    }
     DEVICE bool continues(u64 slot) const {
-        return slot > 0 && slot < places.strips && sorted[slot - 1].key == sorted[slot].key;
+        return sorted && slot > 0 && slot < places.strips &&
+               sorted[slot - 1].key == sorted[slot].key;
     }
 
     // The end of the slots that have the same index.
@@ -38,7 +43,7 @@ struct Scatter {
         end = lesser(end, (slot / PIECE + 1) * PIECE);
         ROLLED for (; slot < end; slot++) {
             Strip strip = first;
-            strip.address += starts.strip(places, sorted[slot].position).address - starts.address;
+            strip.address += starts.strip(places, entry(slot).position).address - starts.address;
             const Pack<T> pack = strip.load(at.index, at.count);
             UNROLL for (int i = 0; i < PACK; i++) total.at[i] += pack.at[i];
         }
@@ -58,7 +63,7 @@ KERNEL(scatter_pieces, Scatter) {
 
 KERNEL(scatter_rows, Scatter) {
     for_groups(a.places.strips, u32(a.width), [&](Group group) {
-        const u64 slot = group.task, index = a.sorted[slot].key;
+        const u64 slot = group.task, index = a.entry(slot).key;
         if (!group.active || a.continues(slot)) return;
         if (index >= a.table_rows)
             return a.fault->raise(Fault::TABLE_ROW, index, a.table_rows, a.indices.dtype == U64);

@@ -20,8 +20,6 @@ struct Sort {
     DEVICE u64 run_pitch() const { return lesser(kept, span); }
 };
 
-DEVICE Entry last_entry() { return {~u64(0), ~u64(0)}; }
-
 // Batcher's bitonic network, between barriers of its own.
 DEVICE void sort_shared(Entry *entries, u32 count) {
     u32 padded = 1;

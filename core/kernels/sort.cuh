@@ -8,6 +8,8 @@ struct alignas(16) Entry {
     }
 };
 
+DEVICE Entry last_entry() { return {~u64(0), ~u64(0)}; }
+
 // Floats come largest first, after NaN and with the two zeros equal; indices come smallest first.
 DEVICE u64 key_of(T value) {
 #if PX_FLOAT

@@ -46,6 +46,13 @@ struct Strip {
         return pack;
     }
 
+    DEVICE Pack<T> load_or(T absent, u64 index, u32 count) const {
+        if (*this) return load(index, count);
+        Pack<T> pack;
+        UNROLL for (u32 i = 0; i < PACK; i++) pack.at[i] = absent;
+        return pack;
+    }
+
     template <class V> DEVICE void store(u64 index, u32 count, Pack<V> pack) const {
         if (is_run(index, count)) {
             store_run<PACK>(locate(index), dtype, pack.at);

@@ -14,13 +14,6 @@ struct Slide {
         return end > start ? lesser(dilation.quotient(end - start - 1) + 1, kernel) : 0;
     }
 
-    // The positions of an output's taps within the image.
-    template <class Visit> DEVICE void for_positions(u64 output, Visit visit) const {
-        const u64 end = taps_before(output, padding + size);
-        ROLLED for (u64 tap = taps_before(output, padding); tap < end; tap++)
-            visit(position(output, tap));
-    }
-
     // Each (output, tap) that lies at a position.
     template <class Visit> DEVICE void for_readers(u64 position, Visit visit) const {
         const u64 padded = position + padding, reach = (kernel - 1) * dilation.value + 1;

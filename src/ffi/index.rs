@@ -31,7 +31,13 @@ pub extern "C" fn px_scatter_add_rows(
     table: Option<&px_tensor>,
 ) -> px_status {
     guard("px_scatter_add_rows", || {
-        run_op!(device, ScatterRows { mode: WriteMode::Accumulate }, rows, indices, table)
+        run_op!(
+            device,
+            ScatterRows { are_distinct: false, mode: WriteMode::Accumulate },
+            rows,
+            indices,
+            table
+        )
     })
 }
 

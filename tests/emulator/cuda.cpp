@@ -144,13 +144,31 @@ int cuModuleGetFunction(const Function **out, Module *module, const char *name) 
     return IN_CONTEXT(find_kernel(module, name, out));
 }
 
-int cuLaunchKernel(const Function *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                   Stream *stream, void **parameters, void **extra) {
+struct LaunchAttribute {
+    int id;
+    alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    Stream *stream;
+    const LaunchAttribute *attributes;
+    unsigned attribute_count;
+};
+
+// A kernel that may start early still runs after the one before it, which is one of the legal orders.
+int cuLaunchKernelEx(const LaunchConfig *config, const Function *kernel, void **parameters,
+                     void **extra) {
+    constexpr int PROGRAMMATIC_STREAM_SERIALIZATION = 6;
     const auto held = lock_machine();
-    require(parameters && !extra && shared_bytes == 0, "only a list of parameters is emulated");
-    return launch(cuda_card(), kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z},
-                  parameters[0], stream);
+    require(parameters && !extra && config->shared_bytes == 0,
+            "only a list of parameters is emulated");
+    for (unsigned index = 0; index < config->attribute_count; index++) {
+        require(config->attributes[index].id == PROGRAMMATIC_STREAM_SERIALIZATION &&
+                    cuda_card().major >= 9,
+                "the only emulated attribute is an early start, which needs compute capability 9");
+    }
+    return launch(cuda_card(), kernel, config->grid, config->block, parameters[0], config->stream);
 }
 
 // Any mode but the thread-local one would make other threads' allocations illegal.

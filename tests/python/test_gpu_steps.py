@@ -45,7 +45,8 @@ def test_gpt2_gives_the_vendor_only_aligned_products(device, counted, gpt2, prec
     costs = counted(lambda: model.loss_and_gradient("cross_entropy", tokens, tokens), *names)
     is_cuda, is_half = device.kind == "cuda", precision in ("bf16", "f16")
     # Each of two blocks has four dense layers with a bias and one GELU, and then comes the head.
-    assert costs == [3 * 9, 0, 8 * is_cuda, 2 * 2 * is_cuda * is_half]
+    # In f32, products as small as these take the library's own kernel.
+    assert costs == [count * is_half for count in (3 * 9, 0, 8 * is_cuda, 2 * 2 * is_cuda)]
 
     cpu = px.Device("cpu")
     exact = gpt2(cpu, "full")
@@ -55,15 +56,45 @@ def test_gpt2_gives_the_vendor_only_aligned_products(device, counted, gpt2, prec
     assert distance(model.gradient(), exact.gradient()) < bound
 
 
+def test_a_large_product_of_odd_sizes_is_cut_at_whole_accesses(device, counted, rng):
+    def gradient(device):
+        model = px.Model(device=device, seed=1)
+        model.dense(model.dense(model.input([8]), 520), 1027)
+        model.set_precision("bf16")
+        model.loss_and_gradient("cross_entropy", x, y)
+        return model.gradient()
+
+    x, y, found = rng.normal(size=(512, 8)).astype(np.float32), rng.integers(1027, size=512), []
+    # The first layer has two products, and each of the second's three is cut in two.
+    assert counted(lambda: found.append(gradient(device)), "vendor_products") == [2 + 3 * 2]
+    assert distance(found[0], gradient(px.Device("cpu"))) < 2**-8
+
+
+@pytest.mark.parametrize("precision", ["full", "tf32"])
+def test_a_deep_product_in_f32_goes_to_the_vendor_aligned(device, counted, rng, precision):
+    def gradient(device):
+        model = px.Model(device=device, seed=1)
+        model.dense(model.input([1025]), 65)
+        model.set_precision(precision)
+        model.loss_and_gradient("cross_entropy", x, y)
+        return model.gradient()
+
+    x, y, found = rng.normal(size=(1025, 1025)).astype(np.float32), rng.integers(65, size=1025), []
+    names = ("vendor_products", "misaligned_products")
+    assert counted(lambda: found.append(gradient(device)), *names) == [2, 0]
+    assert distance(found[0], gradient(px.Device("cpu"))) < 1e-5
+
+
 def test_odd_parameters_leave_the_working_copy_aligned(device, counted):
     model = px.Model(device=device)
     x = model.input([8])
     model.set_outputs([model.dense(x, 3), model.dense(x, 8), model.dense(x, 5)])
-    expected = model.predict_all(np.ones((2, 8), np.float32))
+    # Fewer rows would not go to the vendor's library.
+    expected = model.predict_all(np.ones((5, 8), np.float32))
     model.set_precision("bf16")
     found = []
     names = ("vendor_products", "misaligned_products", "launches")
-    x = px.Tensor(np.ones((2, 8), np.float32), device=device)
+    x = px.Tensor(np.ones((5, 8), np.float32), device=device)
     model.predict_all(x)
     with px.Profile(device):
         costs = counted(lambda: found.extend(model.predict_all(x)), *names)

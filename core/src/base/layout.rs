@@ -153,6 +153,9 @@ impl Layout {
     /// The same elements as a matrix whose rows are the last axis, if one stride reaches every row.
     #[inline(never)]
     pub fn as_rows(&self) -> Option<Self> {
+        if self.shape.is_empty() {
+            return None;
+        }
         let leading = self.without_last(1);
         let row_stride = leading.axes().next_back().map_or(0, |(_, stride)| stride);
         let mut expected = row_stride;

@@ -32,6 +32,7 @@ use self::backend::Backend;
 use self::queue::Queue;
 use crate::base::{Dims, Dtype, ErrorKind, Lock, Result, ensure};
 use crate::cpu::{SimdLevel, is_helper_thread};
+pub use crate::gpu::Recording;
 use crate::gpu::{Context, Event, Gpu, Pool};
 use crate::memory::{
     Allocator, DeviceId, Heap, Ledger, MemoryKind, MemoryStats, Region, Tensor, View,
@@ -184,6 +185,21 @@ impl Device {
                     queue.launch(op.op()).map(|()| op.visit_spent(|view| queue.discard(view)))
                 })
             })
+        })
+    }
+
+    /// Runs `work`, which replays the same ops each time until the recording is cleared, and says
+    /// whether it has replayed all of them. A GPU then repeats their launches instead.
+    pub fn recorded(&self, recording: &mut Recording, work: &dyn Fn() -> Result<bool>) -> Result {
+        if self.gpu.is_none() {
+            return work().map(drop);
+        }
+        self.sequence(|| {
+            if self.on_gpu(|gpu| gpu.repeat(recording))? {
+                return Ok(());
+            }
+            let start = self.on_gpu(Gpu::start_recording)?;
+            if work()? { self.on_gpu(|gpu| gpu.end_recording(start, recording)) } else { Ok(()) }
         })
     }
 

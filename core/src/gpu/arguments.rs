@@ -55,10 +55,10 @@ impl Shape {
         self.packs().div_ceil(BLOCK)
     }
 
-    /// The threads that share a strip: enough for about eight packs each, or one if there are few strips.
+    /// The threads that share a strip: enough for about four packs each, or one if there are few strips.
     pub fn width(&self) -> usize {
         let packs = self.length().div_ceil(self.pack());
-        group_width(packs.min(32).max(if self.strips < 1024 { packs } else { packs / 8 }))
+        group_width(packs.min(32).max(if self.strips < 1024 { packs } else { packs / 4 }))
     }
 
     /// A group for each strip.

@@ -164,8 +164,8 @@ impl Gpu {
         };
         let inputs: SmallVec<[_; 2]> =
             [x].into_iter().chain(y).map(|input| input.stretched(out.shape())).collect();
-        if !self.chain.admits(out, &inputs, factor) {
-            self.close_chain()?;
+        if self.gathered.is_some() || !self.chain.admits(out, &inputs, factor) {
+            self.close_fusions()?;
         }
         let step = Step {
             kind,
@@ -181,11 +181,27 @@ impl Gpu {
         if self.queue.is_in_sequence() { Ok(()) } else { self.close_chain() }
     }
 
-    /// Nothing reads these elements again before it writes them, so a chain need not store them.
+    /// Nothing reads these elements again before it writes them, so a fused kernel need not store them.
     pub fn discard(&mut self, view: &View) {
+        self.gathered.iter_mut().for_each(|gathered| gathered.discard(view));
         if let Some(position) = self.chain.position(view) {
             self.chain.stored &= !(1 << position);
         }
+    }
+
+    /// If all that waits is ReLU's backward pass into `dx`, the caller takes that over, and gets the saved
+    /// activation and the gradient. `x` is what else the caller reads as it writes `dx`.
+    pub(super) fn take_relu_backward(&mut self, dx: &View, x: &View) -> Option<[View; 2]> {
+        let (Chain { operands, stored, .. }, [step]) = (&self.chain, &self.chain.steps[..]) else {
+            return None;
+        };
+        let is_derivative = matches!(step.kind, 1 | 2) && step.accumulates == 0;
+        (is_derivative && step.op == UnaryOp::Relu as u8 && *stored == 1).then_some(())?;
+        let [out, saved, dy] = step.operands.map(|position| operands[usize::from(position)]);
+        let suits = is_same(&out, dx)
+            && !overlaps(dx, x)
+            && [saved, dy].iter().all(|input| input.dtype() == dx.dtype());
+        suits.then(|| self.chain = Chain::default()).map(|()| [saved, dy])
     }
 
     pub(super) fn close_chain(&mut self) -> Result {

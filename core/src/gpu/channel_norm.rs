@@ -10,8 +10,9 @@ use crate::base::{Dtype, Result};
 use crate::memory::{Tensor, View};
 use crate::ops::Checked;
 use crate::ops::channel_norm::*;
+use crate::ops::elementwise::UnaryOp;
 
-family!("channel_norm", variants: FLOATS, streaming: true, headers: ["images.cuh", "chunks.cuh"], Arguments: channel_moments channel_statistics channel_gradient_sums channel_parameters channel_slopes channel_apply);
+family!("channel_norm", variants: FLOATS, streaming: true, headers: ["activation.cuh", "images.cuh", "chunks.cuh"], Arguments: channel_moments channel_statistics channel_gradient_sums channel_parameters channel_slopes channel_apply);
 
 /// Of each owner and channel.
 const COEFFICIENTS: usize = 4;
@@ -25,6 +26,8 @@ struct Arguments {
     dy: Images,
     residual: Images,
     out: Images,
+    /// The activation that a ReLU has saved, and the gradient from which it makes `dy`.
+    relu: [Images; 2],
     weight: Images,
     bias: Images,
     /// The mean and rstd.
@@ -48,16 +51,17 @@ struct Arguments {
 
 impl Streaming for Arguments {
     fn name_constants(&self, constants: &mut Collector) {
-        let vectors = [&self.saved, &self.running, &self.gradients].into_iter().flatten();
+        let pairs = [&self.relu, &self.saved, &self.running, &self.gradients].into_iter().flatten();
         for images in [&self.x, &self.dy, &self.residual, &self.out, &self.weight, &self.bias]
             .into_iter()
-            .chain(vectors)
+            .chain(pairs)
         {
             images.name_constants(constants);
         }
         constants.word(&self.statistics);
         constants.word(&self.accumulates);
         constants.word(&self.rectifies);
+        constants.uses_op(UnaryOp::Relu as u64);
         constants.uses_pack(self.pack);
     }
 }
@@ -106,7 +110,12 @@ impl Kernels for Gpu {
         };
         let (chunks, has_parameters) = (arguments.chunks, op.dweight.or(op.dbias).is_some());
         if has_parameters || !is_constant {
-            self.stream(&FAMILY, "channel_gradient_sums", dtype, chunks.tasks, &arguments)?;
+            let relu =
+                self.take_relu_backward(&op.dy, &op.x).map_or_else(Default::default, |views| {
+                    views.map(|view| Images::streamed(&view, common.pack))
+                });
+            let summing = Arguments { relu, ..arguments };
+            self.stream(&FAMILY, "channel_gradient_sums", dtype, chunks.tasks, &summing)?;
         }
         if has_parameters {
             let channels = (op.x.shape()[1], chunks.owners * chunks.count());

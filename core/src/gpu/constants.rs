@@ -35,15 +35,22 @@ impl Constants {
         collector.constants
     }
 
+    /// Only the pack, on which the order of sums depends. The kernel is then slower, but has the same bits.
+    pub fn general(&self) -> Self {
+        Self { pack: self.pack, words: SmallVec::new(), dtypes: !0, ops: !0 }
+    }
+
     /// The lines that go before the source of the family's kernel of that number.
     pub fn definitions(&self, kernel: usize) -> String {
         let Self { words, dtypes, ops, .. } = self;
-        let words = words.iter().fold(String::new(), |mut text, (index, value)| {
-            let _ = write!(text, " FIX({index}, {value:#x})");
-            text
-        });
+        let mut text = String::new();
+        if !words.is_empty() {
+            text += "#define PX_FIXED_WORDS";
+            words.iter().for_each(|(index, value)| _ = write!(text, " FIX({index}, {value:#x})"));
+            text += "\n";
+        }
         format!(
-            "#define PX_FIXED_WORDS{words}\n#define PX_FIXED_KERNELS {:#x}\n\
+            "{text}#define PX_FIXED_KERNELS {:#x}\n\
              #define PX_FIXED_DTYPES {dtypes:#x}\n#define PX_FIXED_OPS {ops:#x}\n",
             1 << kernel
         )

@@ -102,6 +102,9 @@ impl Gpu {
 
 impl Kernels for Gpu {
     fn cast(&mut self, op: Checked<Cast>) -> Result {
+        if self.follow(|products| products.cast(&op)) {
+            return Ok(());
+        }
         self.copy_elements(&op.src, &op.dst)
     }
 

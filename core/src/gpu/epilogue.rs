@@ -27,6 +27,11 @@ pub struct Steps {
 }
 
 impl Steps {
+    pub fn name_constants(&self, constants: &mut Collector) {
+        constants.word(&self.kind);
+        constants.uses_op(self.op.into());
+    }
+
     pub fn of(op: &Gemm) -> Self {
         let (kind, unary) = match op.epilogue {
             Epilogue::None => (0, UnaryOp::Identity),
@@ -60,8 +65,7 @@ struct Arguments {
 impl Streaming for Arguments {
     fn name_constants(&self, constants: &mut Collector) {
         constants.frame(&self.shape, &self.operands);
-        constants.word(&self.steps.kind);
-        constants.uses_op(self.steps.op.into());
+        self.steps.name_constants(constants);
     }
 }
 

@@ -30,6 +30,9 @@ impl Streaming for Arguments {
 
 impl Kernels for Gpu {
     fn swiglu(&mut self, op: Checked<Swiglu>) -> Result {
+        if self.follow(|products| products.gate(&op)) {
+            return Ok(());
+        }
         let Frame { shape, operands } =
             Frame::unordered([whole(&op.gate), whole(&op.up), None, whole(&op.out), None])
                 .streaming(op.gate.dtype());

@@ -203,6 +203,16 @@ pub struct Slide {
 }
 
 impl Slide {
+    /// Fixes the window, but not the sizes of the images.
+    pub fn name_constants(&self, constants: &mut Collector) {
+        for divisor in [&self.stride, &self.dilation] {
+            constants.word(&divisor.value);
+            constants.word(&divisor.reciprocal);
+        }
+        constants.word(&self.kernel);
+        constants.word(&self.padding);
+    }
+
     /// Along the height and the width, given the shapes of the images and of the positions.
     pub fn both(window: &Window, x: &Dims, slid: &Dims) -> [Self; 2] {
         [0, 1].map(|axis| Self {

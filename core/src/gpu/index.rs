@@ -92,6 +92,9 @@ pub fn picking_frames(table: &View, indices: &View, rows: &View) -> [Frame<2>; 2
 
 impl Kernels for Gpu {
     fn scatter_rows(&mut self, op: Checked<ScatterRows>) -> Result {
+        if self.follow(|products| products.scatter(&op)) {
+            return Ok(());
+        }
         self.sum_rows_by_index(&op)
     }
 

@@ -3,10 +3,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Gpu;
 use super::arguments::{Frame, Operand, Shape, whole};
 use super::epilogue::Steps;
+use super::few_rows::Product;
 use super::programs::{NUMBERS, family};
+use super::{Gpu, small_product};
 use crate::base::{Layout, Result};
 use crate::memory::View;
 use crate::ops::Checked;
@@ -33,7 +34,11 @@ impl Kernels for Gpu {
         if op.c.count() == 0 {
             return Ok(());
         }
-        if self.vendor_takes_factors(&op) {
+        if let Some(product) = Product::dense(&op) {
+            self.multiply_few_rows(&product)
+        } else if small_product::suits(&op) {
+            self.multiply_small(&op)
+        } else if self.vendor_takes_factors(&op) {
             self.multiply_by_vendor(&op)
         } else {
             self.multiply_by_own_kernel(&op)

@@ -14,6 +14,7 @@ mod elementwise;
 mod epilogue;
 mod event;
 mod fault;
+mod few_rows;
 mod field;
 mod gate;
 mod images;
@@ -22,6 +23,7 @@ mod indexed;
 mod logic;
 mod loss;
 mod matmul;
+mod matrix;
 mod norm;
 mod pixel_sums;
 mod polyak;
@@ -40,6 +42,7 @@ mod rope;
 mod scan;
 mod scatter;
 mod select;
+mod small_product;
 mod softmax;
 mod sort;
 mod step;
@@ -63,7 +66,8 @@ use smallvec::SmallVec;
 
 use self::constants::{Constants, Streaming};
 use self::programs::{Family, Programs, Variant};
-use self::queue::{Command, Queue};
+pub use self::queue::Recording;
+use self::queue::{Command, Mark, Queue};
 use crate::base::{Dtype, Result};
 use crate::memory::{Ledger, MemoryKind, Region};
 use crate::ops::Kernels;
@@ -82,8 +86,11 @@ pub struct Gpu {
     /// It stays in place, because graphs keep its address.
     blas_workspace: Option<Region>,
     uploads: Option<upload::Buffers>,
+    mailbox: Option<Region>,
     /// The elementwise ops that wait for more to join them.
     chain: chain::Chain,
+    /// The same for products of a few rows. At most one of the two holds anything.
+    gathered: Option<few_rows::Gathered>,
     fault: fault::Flag,
 }
 
@@ -100,7 +107,7 @@ impl Gpu {
         let blas =
             vendor_blas.then(|| context.with(|_| context.vendor.blas())).transpose()?.flatten();
         Ok(Self {
-            queue: Queue::new(Arc::clone(context), Arc::clone(pool), blas),
+            queue: Queue::new(Arc::clone(context), Arc::clone(pool), blas, programs.may_overlap),
             programs,
             context: Arc::clone(context),
             pool: Arc::clone(pool),
@@ -108,7 +115,9 @@ impl Gpu {
             workspaces: Default::default(),
             blas_workspace: None,
             uploads: None,
+            mailbox: None,
             chain: Default::default(),
+            gathered: None,
             fault: fault::Flag::new(pool)?,
         })
     }
@@ -121,8 +130,21 @@ impl Gpu {
         self.queue.capture_postponed()
     }
 
+    pub fn start_recording(&mut self) -> Result<Mark> {
+        self.close_fusions().map(|()| self.queue.mark())
+    }
+
+    pub fn end_recording(&mut self, start: Mark, recording: &mut Recording) -> Result {
+        self.close_fusions().map(|()| self.queue.record_since(start, recording))
+    }
+
+    /// Queues a recording's commands again, and says whether they still hold.
+    pub fn repeat(&mut self, recording: &Recording) -> Result<bool> {
+        self.close_fusions().map(|()| self.queue.repeat(recording))
+    }
+
     pub fn end_sequence(&mut self) -> Result {
-        let closed = self.close_chain();
+        let closed = self.close_fusions();
         closed.and(self.queue.end_sequence())
     }
 
@@ -186,13 +208,18 @@ impl Gpu {
         })
     }
 
+    /// Launches the ops that have waited for others to join them.
+    fn close_fusions(&mut self) -> Result {
+        self.close_chain().and_then(|()| self.close_gathered())
+    }
+
     /// Whatever queues work without [`Self::submit`] calls this first.
     fn flush(&mut self) -> Result {
-        self.close_chain().and_then(|()| self.queue.flush())
+        self.close_fusions().and_then(|()| self.queue.flush())
     }
 
     fn submit(&mut self, command: Command) -> Result {
-        self.close_chain().and_then(|()| self.queue.submit(command))
+        self.close_fusions().and_then(|()| self.queue.submit(command))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Region> {

@@ -10,7 +10,7 @@ use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::norm::*;
 
-family!("norm", variants: FLOATS, streaming: true, headers: ["activation.cuh"], Arguments: layer_norm layer_norm_backward layer_norm_parameters);
+family!("norm", variants: FLOATS, streaming: true, headers: ["activation.cuh", "normalizer.cuh"], Arguments: layer_norm layer_norm_backward layer_norm_parameters);
 
 const PART_ROWS: usize = 32;
 
@@ -66,8 +66,8 @@ impl Arguments {
     }
 }
 
-impl Kernels for Gpu {
-    fn layer_norm(&mut self, op: Checked<LayerNorm>) -> Result {
+impl Gpu {
+    pub(super) fn normalize_rows(&mut self, op: &LayerNorm) -> Result {
         let arguments = Arguments::new(
             &op.x,
             op.centred,
@@ -89,6 +89,12 @@ impl Kernels for Gpu {
             arguments.shape.group_blocks(),
             &Arguments { eps: op.eps, ..arguments },
         )
+    }
+}
+
+impl Kernels for Gpu {
+    fn layer_norm(&mut self, op: Checked<LayerNorm>) -> Result {
+        if self.gather_norm(&op)? { Ok(()) } else { self.normalize_rows(&op) }
     }
 
     fn layer_norm_backward(&mut self, op: Checked<LayerNormBackward>) -> Result {

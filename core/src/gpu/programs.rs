@@ -61,7 +61,7 @@ pub const NUMBERS: &[Variant] = &[
 /// Declares `FAMILY`. The sizes go to the compiler, which checks them against the kernels' structs.
 macro_rules! family {
     (@files $($file:expr),+) => {
-        &[$(($file, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file)))),+]
+        &[$(($file, include_str!(concat!(env!("OUT_DIR"), "/", $file)))),+]
     };
     ($name:literal, variants: $variants:expr, $(f8: $f8:literal,)? $(streaming: $streaming:literal,)? headers: [$($header:literal),*], $($arguments:ty: $($kernel:ident)+),+ $(,)?) => {
         pub const FAMILY: $crate::gpu::programs::Family = $crate::gpu::programs::Family {
@@ -151,6 +151,11 @@ pub struct Programs {
     context: Arc<Context>,
     compiler: &'static dyn Compiler,
     pub target: Target,
+    pub multiprocessors: usize,
+    /// Whether a kernel may start before the one before it has ended. See `kernels/prelude.cuh`.
+    pub may_overlap: bool,
+    /// Whether `PULSATRIX_GENERAL_KERNELS` asks for few programs rather than fast ones.
+    is_general: bool,
     /// All that an image depends on besides its source and options.
     identity: String,
     /// With its image, which a driver may go on reading.
@@ -189,7 +194,11 @@ impl Programs {
         Ok(Self {
             context,
             compiler,
+            multiprocessors: driver.attribute(index, Attribute::Multiprocessors)? as usize,
+            // Graphs have such edges since CUDA 12.3.
+            may_overlap: target.is_nvidia_from((9, 0)) && driver.versions()?.0 >= 12030,
             target,
+            is_general: std::env::var_os("PULSATRIX_GENERAL_KERNELS").is_some_and(|own| own == "1"),
             identity,
             modules: HashMap::new(),
             functions: HashMap::new(),
@@ -204,7 +213,7 @@ impl Programs {
         constants: Option<Constants>,
     ) -> Result<Handle> {
         assert!(family.is_streaming == constants.is_some());
-        let only = constants.map(|constants| (kernel, constants));
+        let only = constants.map(|own| (kernel, if self.is_general { own.general() } else { own }));
         let key = (Program { family: family.name, variant, only }, kernel);
         if let Some(&function) = self.functions.get(&key) {
             return Ok(function);

@@ -3,97 +3,96 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Gpu;
+use super::arguments::{PACK, WIDEST_ACCESS};
+use super::constants::{Collector, Streaming};
 use super::driver::BLOCK;
+use super::few_rows::Product;
+use super::matrix::Matrix;
 use super::programs::{SINGLE, family};
 use crate::base::{Dtype, Result};
-use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::quantized::*;
 
-family!("quantized", variants: SINGLE, headers: [], Arguments: dequantize quantized_linear);
+family!("quantized", variants: SINGLE, streaming: true, headers: ["matrix.cuh", "quantized.cuh"], Arguments: dequantize);
 
-/// The rows that a block multiplies together. Beyond a few such bands, dequantizing once is quicker.
-const BAND_ROWS: usize = 4;
-const MAX_DIRECT_ROWS: usize = 4 * BAND_ROWS;
-
-/// A matrix, or a vector as one row. All zeros if it is absent.
+/// `Quantized` of `kernels/quantized.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-struct Matrix {
+pub struct Panels {
     address: usize,
-    pitch_bytes: usize,
-    stride: usize,
-    dtype: u64,
+    panel_bytes: usize,
+    /// The format, and its bytes in a block, its f16 fields and its code for 0.
+    pub format: [u8; 4],
+    is_aligned: u32,
 }
 
-impl Matrix {
-    fn new(view: Option<View>) -> Self {
-        view.map_or_else(Self::default, |view| Self {
-            address: view.address(),
-            pitch_bytes: view.strides()[0].wrapping_mul(view.dtype().size()),
-            stride: view.strides().width(),
-            dtype: view.dtype() as u64,
-        })
+impl Panels {
+    /// Stands for a weight that is not quantized.
+    pub const DENSE: Self = Self {
+        address: 0,
+        panel_bytes: 0,
+        format: [Format::Q6K as u8 + 1, 0, 0, 0],
+        is_aligned: 0,
+    };
+
+    pub fn new(weight: &Quantized) -> Self {
+        let (own, address) = (weight.format, weight.blocks.address());
+        Self {
+            address,
+            panel_bytes: weight.panel_bytes(),
+            format: [own as u8, own.block_bytes() as u8, own.halves() as u8, own.zero() as u8],
+            is_aligned: address.is_multiple_of(WIDEST_ACCESS).into(),
+        }
+    }
+
+    /// All but the address.
+    pub fn form(&self) -> (usize, [u8; 4], u32) {
+        (self.panel_bytes, self.format, self.is_aligned)
     }
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Arguments {
-    blocks: usize,
+    weight: Panels,
+    out: Matrix,
+    indices: Matrix,
     weight_rows: usize,
     groups: usize,
-    panel_bytes: usize,
-    format: u32,
-    block_bytes: u32,
-    halves: u32,
-    zero: i32,
-    /// x, the output, the bias and the indices.
-    operands: [Matrix; 4],
     rows: usize,
     fault: usize,
 }
 
-impl Gpu {
-    fn quantized_arguments(
-        &self,
-        weight: &Quantized,
-        out: View,
-        rest: [Option<View>; 3],
-    ) -> Arguments {
-        let (Quantized { format, shape: [rows, cols], blocks }, [x, bias, indices]) =
-            (*weight, rest);
-        Arguments {
-            blocks: blocks.address(),
-            weight_rows: rows,
-            groups: cols / GROUP,
-            panel_bytes: weight.panel_bytes(),
-            format: format as u32,
-            block_bytes: format.block_bytes() as u32,
-            halves: format.halves() as u32,
-            zero: format.zero(),
-            operands: [x, Some(out), bias, indices].map(Matrix::new),
-            rows: out.shape()[0],
-            fault: self.fault.address(),
-        }
+impl Streaming for Arguments {
+    fn name_constants(&self, constants: &mut Collector) {
+        constants.word(&self.weight.format);
+        self.out.name_constants(constants);
+        self.indices.name_constants(constants);
+        constants.uses_pack(2 * PACK);
     }
 }
 
 impl Kernels for Gpu {
     fn dequantize(&mut self, op: Checked<Dequantize>) -> Result {
-        let arguments = self.quantized_arguments(&op.weight, op.out, [None, None, op.indices]);
-        let threads = arguments.rows.next_multiple_of(PANEL_ROWS) * arguments.groups;
-        self.launch(&FAMILY, "dequantize", Dtype::F32, threads.div_ceil(BLOCK), &arguments)
+        let ([weight_rows, cols], rows) = (op.weight.shape, op.out.shape()[0]);
+        let arguments = Arguments {
+            weight: Panels::new(&op.weight),
+            out: Matrix::new(&op.out),
+            indices: Matrix::of(op.indices.as_ref()),
+            weight_rows,
+            groups: cols / GROUP,
+            rows,
+            fault: self.fault.address(),
+        };
+        let threads = rows.next_multiple_of(PANEL_ROWS) * arguments.groups;
+        self.stream(&FAMILY, "dequantize", Dtype::F32, threads.div_ceil(BLOCK), &arguments)
     }
 
     fn quantized_linear(&mut self, op: Checked<QuantizedLinear>) -> Result {
-        let arguments = self.quantized_arguments(&op.weight, op.out, [Some(op.x), op.bias, None]);
-        if arguments.rows > MAX_DIRECT_ROWS {
-            return op.run_by_tiles(self);
+        match Product::quantized(&op) {
+            Some(product) => self.multiply_few_rows(&product),
+            None => op.run_by_tiles(self),
         }
-        let blocks =
-            arguments.weight_rows.div_ceil(PANEL_ROWS) * arguments.rows.div_ceil(BAND_ROWS);
-        self.launch(&FAMILY, "quantized_linear", Dtype::F32, blocks, &arguments)
     }
 
     fn quantized_linear_backward(&mut self, op: Checked<QuantizedLinearBackward>) -> Result {

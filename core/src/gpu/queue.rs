@@ -2,6 +2,7 @@
 //! comes again, with the very same arguments, is captured and from then on is one launch of a graph.
 
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -14,12 +15,49 @@ use crate::base::{ErrorKind, Result};
 
 const KEPT_SEQUENCES: usize = 64;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are launches, which must not allocate")]
 pub enum Command {
-    Launch { function: Handle, blocks: u32, arguments: SmallVec<[u64; 128]> },
+    Launch { function: Handle, blocks: u32, arguments: SmallVec<[u64; 256]> },
     Gemm(GemmCall),
     Conv(ConvCall),
+}
+
+impl Hash for Command {
+    /// A step has many kilobytes of arguments, so a sum stands in for them.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Launch { function, arguments, .. } => {
+                arguments
+                    .iter()
+                    .fold(*function as u64, |sum, &word| sum.wrapping_add(word))
+                    .hash(state);
+            }
+            Self::Gemm(call) => call.matrices.hash(state),
+            Self::Conv(call) => call.tensors.hash(state),
+        }
+    }
+}
+
+/// The commands that a list of ops became. Repeating them spares the host the work of every op.
+#[derive(Default)]
+pub struct Recording {
+    commands: Vec<Command>,
+    /// The queue's edition when they were made.
+    edition: Option<u64>,
+}
+
+impl Recording {
+    pub fn clear(&mut self) {
+        self.edition = None;
+    }
+}
+
+/// A place among the pending commands.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    position: usize,
+    flushes: u64,
 }
 
 /// The vendor's libraries that the device uses.
@@ -36,10 +74,11 @@ impl Command {
         driver: &dyn Driver,
         Libraries { blas, cudnn }: &mut Libraries,
         stream: Handle,
+        overlaps: bool,
     ) -> Result {
         match self {
             Self::Launch { function, blocks, arguments } => {
-                driver.launch(*function, *blocks, arguments, stream)
+                driver.launch(*function, *blocks, arguments, stream, overlaps)
             }
             Self::Gemm(call) => blas.as_mut().expect("it prepared the call").multiply(call, stream),
             Self::Conv(call) => cudnn
@@ -49,6 +88,16 @@ impl Command {
                 .convolve(call, stream),
         }
     }
+}
+
+/// Each command, and whether it may start early. Only our own kernels are known to allow that.
+fn with_overlaps(
+    commands: &[Command],
+    may_overlap: bool,
+) -> impl Iterator<Item = (&Command, bool)> {
+    let allows =
+        commands.iter().map(move |own| may_overlap && matches!(own, Command::Launch { .. }));
+    commands.iter().zip([false].into_iter().chain(allows))
 }
 
 struct Sequence {
@@ -77,6 +126,11 @@ pub struct Queue {
     /// How many sequences are open; inner ones join the outermost.
     depth: usize,
     pending: Vec<Command>,
+    /// Counts the flushes, between which other work can reach the stream.
+    flushes: u64,
+    /// Changes when commands that were made earlier may point to freed memory.
+    edition: u64,
+    may_overlap: bool,
     may_capture: bool,
     /// Those that came a second time while none could be captured.
     postponed: Vec<Vec<Command>>,
@@ -88,13 +142,21 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(context: Arc<Context>, pool: Arc<Pool>, blas: Option<Box<dyn Blas>>) -> Self {
+    pub fn new(
+        context: Arc<Context>,
+        pool: Arc<Pool>,
+        blas: Option<Box<dyn Blas>>,
+        may_overlap: bool,
+    ) -> Self {
         Self {
             context,
             pool,
             libraries: Libraries { blas, cudnn: None },
             depth: 0,
             pending: Vec::new(),
+            flushes: 0,
+            edition: 0,
+            may_overlap,
             may_capture: true,
             postponed: Vec::new(),
             sequences: HashMap::new(),
@@ -106,6 +168,31 @@ impl Queue {
     pub fn submit(&mut self, command: Command) -> Result {
         self.pending.push(command);
         if self.depth == 0 { self.flush() } else { Ok(()) }
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { position: self.pending.len(), flushes: self.flushes }
+    }
+
+    /// Ops that have flushed the queue did more than their commands say, and leave no recording.
+    pub fn record_since(&self, start: Mark, recording: &mut Recording) {
+        recording.edition = (start.flushes == self.flushes).then_some(self.edition);
+        recording.commands.clear();
+        if recording.edition.is_some() {
+            recording.commands.extend_from_slice(&self.pending[start.position..]);
+        }
+    }
+
+    pub fn repeat(&mut self, recording: &Recording) -> bool {
+        let holds = self.is_in_sequence() && recording.edition == Some(self.edition);
+        if holds {
+            self.pending.extend_from_slice(&recording.commands);
+        }
+        holds
+    }
+
+    pub fn void_recordings(&mut self) {
+        self.edition += 1;
     }
 
     pub fn is_in_sequence(&self) -> bool {
@@ -136,6 +223,7 @@ impl Queue {
 
     /// Whatever else uses the stream calls this first.
     pub fn flush(&mut self) -> Result {
+        self.flushes += 1;
         if self.pending.is_empty() {
             return Ok(());
         }
@@ -152,9 +240,11 @@ impl Queue {
     }
 
     fn run(&mut self, driver: &dyn Driver) -> Result {
-        let Self { context, pool, libraries, pending, .. } = self;
-        pending.iter().try_for_each(|command| {
-            pool.retrying_after_release(|| command.send(driver, libraries, context.stream))
+        let Self { context, pool, libraries, pending, may_overlap, .. } = self;
+        with_overlaps(pending, *may_overlap).try_for_each(|(command, overlaps)| {
+            pool.retrying_after_release(|| {
+                command.send(driver, libraries, context.stream, overlaps)
+            })
         })
     }
 
@@ -196,10 +286,10 @@ impl Queue {
         let stream = self.capture_stream.map_or_else(|| driver.create_stream(), Ok)?;
         self.capture_stream = Some(stream);
         driver.begin_capture(stream)?;
-        let sent = self
-            .pending
-            .iter()
-            .try_for_each(|command| command.send(driver, &mut self.libraries, stream));
+        let sent =
+            with_overlaps(&self.pending, self.may_overlap).try_for_each(|(command, overlaps)| {
+                command.send(driver, &mut self.libraries, stream, overlaps)
+            });
         let graph = driver.end_capture(stream).inspect_err(|_| {
             // HIP may leave the stream of a spoilt capture unusable.
             self.capture_stream = None;

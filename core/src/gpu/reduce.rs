@@ -21,7 +21,8 @@ const PART_PACKS: usize = 16 * BLOCK;
 const PART_ROWS: usize = 128;
 /// The packs of columns that a block sums.
 const BAND: usize = 32;
-const PARTIAL_BYTES: usize = 32;
+/// Of the largest reducer.
+const PARTIAL_BYTES: usize = 24;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -38,6 +39,7 @@ struct Arguments {
     part_len: usize,
     width: usize,
     partials: usize,
+    partial_steps: [usize; 2],
 }
 
 impl Streaming for Arguments {
@@ -141,6 +143,7 @@ impl Gpu {
             part_len,
             width,
             partials: address_of(partials.as_deref().copied()),
+            partial_steps: if down_columns { [1, outputs] } else { [parts, 1] },
             ..arguments
         };
         match down_columns {

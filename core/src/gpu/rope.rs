@@ -9,10 +9,10 @@ use crate::memory::View;
 use crate::ops::Checked;
 use crate::ops::rope::*;
 
-family!("rope", variants: FLOATS, headers: [], Arguments: rope);
+family!("rope", variants: FLOATS, headers: ["turn.cuh"], Arguments: rope);
 
 /// The frequencies travel with the launch, whose arguments must stay small enough not to allocate.
-const MAX_PAIRS: usize = 64;
+pub const MAX_PAIRS: usize = 64;
 const HEADS_PER_THREAD: usize = 4;
 
 #[repr(C)]
@@ -44,18 +44,27 @@ struct Arguments {
     turns: [f64; MAX_PAIRS],
 }
 
+/// The turns from one position to the next, of the pairs from that one on. Those past the last are 0.
+pub fn turns_from(op: &Rope, first_pair: usize) -> [f64; MAX_PAIRS] {
+    let (channels, direction) = (op.x.shape().width(), if op.inverse { -1.0 } else { 1.0 });
+    let mut all = [0.0; MAX_PAIRS];
+    for (turns, pair) in all.iter_mut().zip(first_pair..op.rotation.turned(channels) / 2) {
+        *turns = direction * op.rotation.turns(pair, channels);
+    }
+    all
+}
+
 impl Kernels for Gpu {
     fn rope(&mut self, op: Checked<Rope>) -> Result {
+        if self.follow(|products| products.turn(&op)) {
+            return Ok(());
+        }
         let (shape, dtype) = (op.x.shape(), op.x.dtype());
         let (batch, length, heads, channels) = (shape[0], shape[1], shape[2], shape[3]);
         let turned = op.rotation.turned(channels);
         let positions = op.positions.map(|view| view.stretched(&shape.without_last(2)));
-        let direction = if op.inverse { -1.0 } else { 1.0 };
         for first_pair in (0..turned / 2).step_by(MAX_PAIRS) {
-            let (pairs, mut turns) = (MAX_PAIRS.min(turned / 2 - first_pair), [0.0; MAX_PAIRS]);
-            for (turns, pair) in turns[..pairs].iter_mut().zip(first_pair..) {
-                *turns = direction * op.rotation.turns(pair, channels);
-            }
+            let pairs = MAX_PAIRS.min(turned / 2 - first_pair);
             let arguments = Arguments {
                 operands: [Some(op.x), Some(op.out), positions]
                     .map(|view| view.map(Heads::new).unwrap_or_default()),
@@ -65,7 +74,7 @@ impl Kernels for Gpu {
                 first_pair: first_pair as u32,
                 pairs: pairs as u32,
                 half: if op.rotation.pairing == Pairing::Halves { turned / 2 } else { 0 },
-                turns,
+                turns: turns_from(&op, first_pair),
             };
             let threads = batch * length * heads.div_ceil(HEADS_PER_THREAD) * pairs.div_ceil(PACK);
             self.launch(&FAMILY, "rope", dtype, threads.div_ceil(BLOCK), &arguments)?;

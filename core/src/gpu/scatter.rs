@@ -41,8 +41,8 @@ impl Gpu {
         let [row, places] = picking_frames(&op.table, &op.indices, &op.rows);
         let (pieces, width) = (count.div_ceil(PIECE), group_width(row.shape.packs()));
         let partials = self.temporary(dtype, [pieces, row.shape.packs(), PACK])?;
-        let (sorted, _lists) =
-            self.sort(op.indices.dtype(), places.shape, places.operands[0], count)?;
+        let sort = || self.sort(op.indices.dtype(), places.shape, places.operands[0], count);
+        let lists = (!op.are_distinct).then(sort).transpose()?;
         let arguments = Arguments {
             row: row.shape,
             row_operands: row.operands,
@@ -52,12 +52,14 @@ impl Gpu {
             table_pitch: row_pitch(&op.table),
             accumulates: op.mode as u64,
             width,
-            sorted: sorted.address,
+            sorted: lists.as_ref().map_or(0, |(sorted, _)| sorted.address),
             partials: partials.address(),
             fault: self.fault.address(),
         };
         let blocks = |groups: usize| groups.div_ceil(BLOCK / width);
-        self.launch(&FAMILY, "scatter_pieces", dtype, blocks(pieces - 1), &arguments)?;
+        if !op.are_distinct {
+            self.launch(&FAMILY, "scatter_pieces", dtype, blocks(pieces - 1), &arguments)?;
+        }
         self.launch(&FAMILY, "scatter_rows", dtype, blocks(count), &arguments)
     }
 }

@@ -1,15 +1,15 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Gpu;
-use super::arguments::{Frame, Operand, Shape, whole};
+use super::arguments::{Frame, Operand, PACK, Shape, whole};
 use super::driver::BLOCK;
 use super::programs::{FLOATS, family};
-use super::sort::Sorted;
-use crate::base::{Layout, Result};
+use super::sort::{ENTRY_BYTES, Sorted};
+use crate::base::{Dtype, Layout, Result};
 use crate::ops::Checked;
 use crate::ops::select::*;
 
-family!("select", variants: FLOATS, headers: ["sort.cuh"], Arguments: top_k_of_sorted top_k_by_counting);
+family!("select", variants: FLOATS, headers: ["sort.cuh"], Arguments: top_k_of_sorted first_of_parts first_of_rows top_k_by_counting);
 
 /// Up to here a block for each row would mostly idle.
 const SHORT_ROW: usize = 64;
@@ -34,6 +34,14 @@ impl Kernels for Gpu {
             view.as_ref().map(|view| (view, Layout { shape: *x.shape(), ..*view.layout() }))
         });
         let Frame { shape, operands } = Frame::rows(op.axis, [whole(x), values, indices]);
+        if k == 1 && shape.length() > BLOCK * PACK {
+            let parts = shape.length().div_ceil(BLOCK * PACK);
+            let firsts = self.temporary(Dtype::U8, [shape.strips, parts, ENTRY_BYTES])?;
+            let sorted = Sorted { address: firsts.address(), pitch: parts };
+            let arguments = Arguments { shape, operands, k, sorted };
+            self.launch(&FAMILY, "first_of_parts", dtype, shape.strips * parts, &arguments)?;
+            return self.launch(&FAMILY, "first_of_rows", dtype, shape.strips, &arguments);
+        }
         let lists = (shape.length() > SHORT_ROW).then(|| self.sort(dtype, shape, operands[0], k));
         let lists = lists.transpose()?;
         let (kernel, threads, sorted) = match &lists {

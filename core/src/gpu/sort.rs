@@ -19,7 +19,7 @@ const CAPACITY: usize = 1024;
 const FAN_IN: usize = 16;
 /// More would leave one long row too few blocks.
 const MAX_PER_THREAD: usize = 16;
-const ENTRY_BYTES: usize = 16;
+pub const ENTRY_BYTES: usize = 16;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,7 +40,7 @@ struct Arguments {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Sorted {
     pub address: usize,
-    pitch: usize,
+    pub pitch: usize,
 }
 
 impl Gpu {

@@ -1,10 +1,15 @@
 //! Copies between the host and the card.
 
+use std::slice::from_raw_parts;
+use std::sync::Arc;
+
 use super::{Event, Gpu};
 use crate::base::{Layout, Result};
-use crate::memory::View;
+use crate::memory::{Ledger, MemoryKind, Region, View};
 use crate::ops::Checked;
 use crate::ops::elementwise::{Cast, Kernels};
+
+const MAILBOX_BYTES: usize = 4096;
 
 impl Gpu {
     pub fn wait(&mut self) -> Result {
@@ -27,9 +32,26 @@ impl Gpu {
     pub fn copy_out(&mut self, src: &View, bytes: &mut [u8]) -> Result {
         self.through_packed(src, |gpu, packed| {
             gpu.move_unless_same(src, packed)?;
-            gpu.copy_bytes(bytes.as_mut_ptr() as usize, packed.address(), bytes.len())?;
-            gpu.wait()
+            let Some(mailbox) = gpu.mailbox(bytes.len()) else {
+                gpu.copy_bytes(bytes.as_mut_ptr() as usize, packed.address(), bytes.len())?;
+                return gpu.wait();
+            };
+            gpu.copy_bytes(mailbox, packed.address(), bytes.len())?;
+            gpu.wait()?;
+            // SAFETY: the mailbox has room for the bytes, and the copy into it has ended.
+            bytes.copy_from_slice(unsafe { from_raw_parts(mailbox as *const u8, bytes.len()) });
+            Ok(())
         })
+    }
+
+    /// The address of pinned memory for a small read, unless the system has none left. A copy to other
+    /// memory would wait for the card, and that of the fault flag would then wait a second time.
+    fn mailbox(&mut self, bytes: usize) -> Option<usize> {
+        if self.mailbox.is_none() {
+            let pool = Arc::clone(&self.pool);
+            self.mailbox = Ledger::new().allocate(pool, MAILBOX_BYTES, MemoryKind::Pinned).ok();
+        }
+        self.mailbox.as_ref().filter(|_| bytes <= MAILBOX_BYTES).map(Region::address)
     }
 
     /// The point after all that has been queued so far.

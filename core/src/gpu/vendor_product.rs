@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::Gpu;
-use super::driver::Gelu;
+use super::driver::{FAST_ALIGNMENT, Gelu};
 use super::matmul::last_two;
 use super::vendor_call::{leading_dimension, padded_rows};
 use crate::base::{Dtype, Result};
@@ -16,6 +16,11 @@ use crate::ops::matmul::*;
 /// A larger result passes through the workspace in slices, each a multiple of `SLICE_ROWS`.
 const STAGED_ELEMENTS: usize = 64 << 20;
 const SLICE_ROWS: usize = 128;
+/// From this many multiply-adds on, a second launch costs less than a slower kernel would.
+const WORTH_A_SPLIT: usize = 1 << 28;
+/// The axes of a matrix, counted from the last.
+const ROWS: usize = 2;
+const COLUMNS: usize = 1;
 
 impl Gpu {
     pub(super) fn vendor_takes_factors(&self, op: &Gemm) -> bool {
@@ -34,11 +39,14 @@ impl Gpu {
     }
 
     pub(super) fn multiply_by_vendor(&mut self, op: &Gemm) -> Result {
+        if let Some(parts) = without_ragged_end(op) {
+            return parts.iter().try_for_each(|part| self.multiply_by_vendor(part));
+        }
         let gelu = fused_gelu(op);
         if gelu != Gelu::None && self.call_vendor(op, gelu)? {
             return Ok(());
         }
-        let may_round_sums = op.c.dtype() == op.c.dtype().computed() || op.math == MathMode::Half;
+        let may_round_sums = may_round_sums(op);
         let rest = Gemm { alpha: 1.0, beta: 0.0, scales: [None; 2], ..*op };
         if (may_round_sums || commutes_with_rounding(&op.epilogue))
             && self.call_vendor(op, Gelu::None)?
@@ -58,7 +66,7 @@ impl Gpu {
         let (rows, _) = last_two(op.c.shape());
         let step = (STAGED_ELEMENTS / (op.c.count() / rows) / SLICE_ROWS).max(1) * SLICE_ROWS;
         (0..rows).step_by(step).try_for_each(|first| {
-            self.multiply_through_workspace(&slice_rows(op, first..rows.min(first + step)))
+            self.multiply_through_workspace(&slice_result(op, ROWS, first..rows.min(first + step)))
         })
     }
 
@@ -99,19 +107,59 @@ fn commutes_with_rounding(epilogue: &Epilogue) -> bool {
     }
 }
 
-fn slice_rows(op: &Gemm, rows: Range<usize>) -> Gemm {
-    let slice = |view: View| {
-        let axis = view.rank() - 2;
-        view.swapped(0, axis).slice(rows.clone()).swapped(0, axis)
+/// The fastest kernels need each operand's contiguous axis to hold a multiple of 16 bytes, which padding
+/// its pitch does not achieve. With GPT-2's 50,257 classes, an H100 would take seven times as long. So a
+/// large product is cut into one that has such sizes, and one for the few elements after them.
+fn without_ragged_end(op: &Gemm) -> Option<[Gemm; 2]> {
+    let ((rows, cols), depth) = (last_two(op.c.shape()), op.depth());
+    let uses_tensor_cores = op.a.dtype().is_half() || op.math == MathMode::Tf32;
+    if !uses_tensor_cores || op.c.count().saturating_mul(depth) < WORTH_A_SPLIT {
+        return None;
+    }
+    let halves = |size: usize, operands: [(&View, usize); 2]| {
+        let whole = size - size % (FAST_ALIGNMENT / op.a.dtype().size());
+        let matters = operands.iter().any(|(view, axis)| view.strides()[view.rank() - axis] == 1);
+        (matters && (1..size).contains(&whole)).then_some([0..whole, whole..size])
     };
+    if let Some(halves) = halves(cols, [(&op.b, COLUMNS), (&op.c, COLUMNS)]) {
+        return Some(halves.map(|half| slice_result(op, COLUMNS, half)));
+    }
+    if let Some(halves) = halves(rows, [(&op.a, ROWS), (&op.c, ROWS)]) {
+        return Some(halves.map(|half| slice_result(op, ROWS, half)));
+    }
+    // The few terms come first, so that only their small sum is rounded twice.
+    let halves = halves(depth, [(&op.a, COLUMNS), (&op.b, ROWS)]).filter(|_| may_round_sums(op))?;
+    let [most, few] = halves.map(|half| Gemm {
+        a: slice(op.a, COLUMNS, half.clone()),
+        b: slice(op.b, ROWS, half),
+        ..*op
+    });
+    Some([Gemm { bias: None, epilogue: Epilogue::None, ..few }, Gemm { beta: 1.0, ..most }])
+}
+
+fn may_round_sums(op: &Gemm) -> bool {
+    op.c.dtype() == op.c.dtype().computed() || op.math == MathMode::Half
+}
+
+fn slice(view: View, axis: usize, range: Range<usize>) -> View {
+    view.narrowed(view.rank() - axis, range)
+}
+
+/// The product that computes some rows or some columns of the result.
+fn slice_result(op: &Gemm, axis: usize, range: Range<usize>) -> Gemm {
+    let part = |view: View| slice(view, axis, range.clone());
     let epilogue = match op.epilogue {
         Epilogue::None => Epilogue::None,
         Epilogue::Activate { op, preactivation } => {
-            Epilogue::Activate { op, preactivation: preactivation.map(slice) }
+            Epilogue::Activate { op, preactivation: preactivation.map(part) }
         }
         Epilogue::Derive(derivative) => {
-            Epilogue::Derive(Derivative { saved: slice(derivative.saved), ..derivative })
+            Epilogue::Derive(Derivative { saved: part(derivative.saved), ..derivative })
         }
     };
-    Gemm { a: slice(op.a), c: slice(op.c), epilogue, ..*op }
+    let whole = Gemm { c: part(op.c), epilogue, ..*op };
+    match axis {
+        ROWS => Gemm { a: part(op.a), ..whole },
+        _ => Gemm { b: part(op.b), bias: op.bias.map(part), ..whole },
+    }
 }

@@ -45,6 +45,7 @@ impl Gpu {
         if slot(&mut self.workspaces).as_ref().is_none_or(|block| block.bytes() < bytes) {
             // Collected commands may still use the old block, which goes back to the pool.
             self.flush()?;
+            self.queue.void_recordings();
             *slot(&mut self.workspaces) = None;
             let block = self.allocate(bytes).within("the workspace")?;
             *slot(&mut self.workspaces) = Some(Arc::new(block));

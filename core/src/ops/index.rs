@@ -40,6 +40,8 @@ impl Op for GatherRows {
 pub struct ScatterRows {
     pub rows: View,
     pub indices: View,
+    /// Whether the caller knows that no index occurs twice, which spares a GPU a sort.
+    pub are_distinct: bool,
     pub mode: WriteMode,
     pub table: View,
 }
@@ -136,7 +138,7 @@ impl EncoderBackward {
                 ops.push(Fill::zeros(table))?;
             }
             if let Some(indices) = indices {
-                ops.push(ScatterRows { rows: self.dy, indices, mode, table })?;
+                ops.push(ScatterRows { rows: self.dy, indices, are_distinct: false, mode, table })?;
             } else {
                 let batched = [shape.without_last(1).count(), shape.width(), table.shape()[1]];
                 let (x, out) = (self.dy.stretched(&batched.into()), table.slice(0..shape.width()));

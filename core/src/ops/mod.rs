@@ -136,8 +136,9 @@ impl Prepared {
     /// Notes that this op is the last to read the view.
     pub fn spend(&mut self, view: &View) {
         let (mut spent, mut bit) = (self.spent, 1u32);
+        let is_spent = |own: &View| own == view || Some(*own) == view.as_rows();
         self.op().visit_operands(&mut |operand| {
-            spent |= if operand.view() == Some(view) { bit } else { 0 };
+            spent |= if operand.view().is_some_and(is_spent) { bit } else { 0 };
             bit <<= 1;
         });
         self.spent = spent;

@@ -9,6 +9,7 @@ pub trait Kernels {
 }
 
 /// Layer norm, or without `centred` RMS norm, whose mean counts as 0.
+#[derive(Clone, Copy)]
 pub struct LayerNorm {
     pub centred: bool,
     pub x: View,

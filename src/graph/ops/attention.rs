@@ -225,7 +225,7 @@ fn remember(ops: &mut Emitter, inputs: &mut Attended, start: usize) -> Result<Vi
     for (rows, start) in [(&mut inputs.k, start), (&mut inputs.v, start + heads * channels)] {
         let [table, whole] = cache.heads(start, [heads, channels]);
         let (indices, mode) = (cache.places, WriteMode::Overwrite);
-        ops.push(ScatterRows { rows: *rows, indices, mode, table })?;
+        ops.push(ScatterRows { rows: *rows, indices, are_distinct: true, mode, table })?;
         *rows = whole;
     }
     Ok(cache.used)

@@ -126,7 +126,13 @@ impl Computation for Gathered {
                     ops.push(Fill::zeros(dx))?;
                 }
                 let (rows, table) = (leading(&dy, axis, indices.rank()), leading(&dx, axis, 1));
-                ops.push(ScatterRows { rows, indices, mode: WriteMode::Accumulate, table })
+                ops.push(ScatterRows {
+                    rows,
+                    indices,
+                    are_distinct: false,
+                    mode: WriteMode::Accumulate,
+                    table,
+                })
             });
             scatter.accumulating()
         });

@@ -59,7 +59,13 @@ impl Computation for Scattered {
         let Self { rows, indices, y } = *self;
         instruction!(reads(rows, indices), writes(y), |ops| {
             ops.push(Fill::zeros(y))?;
-            ops.push(ScatterRows { rows, indices, mode: WriteMode::Overwrite, table: y })
+            ops.push(ScatterRows {
+                rows,
+                indices,
+                are_distinct: false,
+                mode: WriteMode::Overwrite,
+                table: y,
+            })
         })
     }
 

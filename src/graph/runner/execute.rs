@@ -1,5 +1,6 @@
 //! Runs one half of the prepared plan, and emits its ops first if their memory has moved.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Plan, Runner};
 use crate::base::{Context, Result, check_free_memory};
-use crate::device::Device;
+use crate::device::{Device, Recording};
 use crate::graph::passes::{Milestone, milestones};
 use crate::graph::program::{Bindings, Instruction, Place, Program, Storage, ValueId};
 use crate::graph::{Cache, Pass};
@@ -25,6 +26,8 @@ pub struct Emitted {
     key: Option<Key>,
     /// Of each instruction.
     ops: Vec<Vec<Prepared>>,
+    /// Of all the ops, and of those without the inputs' gradients.
+    recordings: [Recording; 2],
 }
 
 /// All that emitted ops take from their bindings.
@@ -65,7 +68,8 @@ pub struct Watcher<'a> {
 pub enum Extent<'a> {
     All,
     WithoutInputGradients,
-    /// It is asked before each instruction, and the run ends when it returns true.
+    /// It is asked before each instruction, and the run ends when it returns true. A GPU that repeats a
+    /// recording queues all of it at once, and does not ask.
     Until(&'a dyn Fn() -> bool),
     Watched(Watcher<'a>),
 }
@@ -109,6 +113,7 @@ impl Runner {
         let emitted = &mut emitted[half as usize];
         if emitted.key.as_ref() != Some(&key) {
             emitted.key = None;
+            emitted.recordings.iter_mut().for_each(Recording::clear);
             if emitted.ops.is_empty() {
                 let ops = OPS_PER_INSTRUCTION * instructions.len();
                 check_free_memory(ops * size_of::<Prepared>()).within("the plan")?;
@@ -147,15 +152,24 @@ impl Runner {
         }
         let skips = matches!(extent, Extent::WithoutInputGradients);
         let ends = if let Extent::Until(ends) = extent { Some(ends) } else { None };
+        let (Emitted { ops, recordings, .. }, has_ended) = (emitted, Cell::new(false));
         let run = |range: Range<usize>| {
-            let steps = instructions[range.clone()].iter().zip(&emitted.ops[range]);
+            let steps = instructions[range.clone()].iter().zip(&ops[range]);
             let wanted =
                 steps.filter(|(instruction, _)| !(skips && instruction.for_input_gradients));
-            let wanted = wanted.take_while(|_| !ends.is_some_and(|ends| ends()));
+            let wanted = wanted.take_while(|_| {
+                has_ended.set(ends.is_some_and(|ends| ends()));
+                !has_ended.get()
+            });
             replay(device, program, wanted, &bindings)
         };
         let (Extent::Watched(watcher), Some(gradient)) = (extent, gradient) else {
-            return run(0..instructions.len()).and(rescale(true, 0..count));
+            let all = || run(0..instructions.len()).map(|()| !has_ended.get());
+            let outcome = match instructions.iter().any(|own| own.host_call().is_some()) {
+                true => all().map(drop),
+                false => device.recorded(&mut recordings[usize::from(skips)], &all),
+            };
+            return outcome.and(rescale(true, 0..count));
         };
         let (mut done, mut unfinished) = (0, count);
         for (end, milestone) in milestones(program, gradient, watcher.least_elements) {

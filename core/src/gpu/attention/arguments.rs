@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::gpu::arguments::address_of;
+use crate::gpu::constants::Collector;
 use crate::gpu::random::Draws;
 use crate::memory::View;
 use crate::ops::attention::{Attended, Attention, AttentionBackward, Sizes};
@@ -102,6 +103,13 @@ impl Arguments {
         };
         arguments.in_runs = arguments.is_in_runs(dtype.size(), super::span(dtype)).into();
         arguments
+    }
+
+    /// Fixes the dtype, the size of a head, and how its channels are loaded.
+    pub fn name_constants(&self, constants: &mut Collector) {
+        for field in [&self.dtype, &self.mask_bytes, &self.causal, &self.in_runs] {
+            constants.word(field);
+        }
     }
 
     /// The most bytes between neighbouring positions of any operand.

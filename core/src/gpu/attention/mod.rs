@@ -2,6 +2,7 @@
 //! compiles only what it runs.
 
 mod arguments;
+pub mod decode;
 
 use self::arguments::Arguments;
 use super::driver::BLOCK;
@@ -48,7 +49,6 @@ attention_family!(
     ["ptx.cuh", "attention_fragments.cuh", "attention_statistics.cuh"],
     attention_statistics attention_query_gradients attention_key_gradients
 );
-attention_family!(decode: "attention_decode", FLOATS, [], attention_stretches attention_merge);
 attention_family!(weights: "attention_weights", FLOATS, ["attention_tiles.cuh"], attention_weights);
 
 const TENSOR_BLOCK_ROWS: usize = 128;
@@ -59,10 +59,6 @@ const TENSOR_MAX_COUNT: usize = 1 << 29;
 /// The threads that share a row, in the portable tiles and for the statistics.
 const LANES: usize = 16;
 const STATISTICS_TILE: usize = 64;
-const DECODE_MAX_QUERIES: usize = 8;
-const DECODE_STRETCH: usize = BLOCK;
-const DECODE_ROWS: usize = 4;
-const DECODE_LANE_CHANNELS: usize = 8;
 
 /// The channels that a portable kernel takes at a time.
 fn span(dtype: Dtype) -> usize {
@@ -117,27 +113,13 @@ impl Gpu {
             parts: channels.div_ceil(head),
         }
     }
-
-    fn decode(&mut self, inputs: &Attended, mut arguments: Arguments) -> Result {
-        let Sizes { batch, queries, keys, heads, key_heads, channels } = inputs.sizes();
-        let (dtype, stretches) = (inputs.q.dtype().computed(), keys.div_ceil(DECODE_STRETCH));
-        let partials = [batch, heads, queries, stretches, channels + 2];
-        let partials = self.temporary(dtype, partials)?;
-        arguments.workspace = partials.address();
-        arguments.width = channels.div_ceil(DECODE_LANE_CHANNELS).next_power_of_two() as u32;
-        let parts = (heads / key_heads * queries).div_ceil(DECODE_ROWS);
-        let blocks = batch * key_heads * parts * stretches;
-        self.launch(&decode::FAMILY, "attention_stretches", dtype, blocks, &arguments)?;
-        let blocks = inputs.q.count().div_ceil(BLOCK);
-        self.launch(&decode::FAMILY, "attention_merge", dtype, blocks, &arguments)
-    }
 }
 
 impl Kernels for Gpu {
     fn attention(&mut self, op: Checked<Attention>) -> Result {
         let (inputs, arguments, dtype) = (&op.inputs, Arguments::forward(&op), op.out.dtype());
-        let Sizes { batch, queries, keys, heads, .. } = inputs.sizes();
-        if queries <= DECODE_MAX_QUERIES && keys > DECODE_MAX_QUERIES && inputs.dropout == 0.0 {
+        let Sizes { batch, queries, heads, .. } = inputs.sizes();
+        if decode::suits(inputs) {
             self.decode(inputs, arguments)?;
         } else {
             let tiling = self.tiling(inputs, &arguments);

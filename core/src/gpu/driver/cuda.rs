@@ -55,7 +55,7 @@ status_table!(Cuda {
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
-    cuLaunchKernel(CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void, *mut *mut c_void);
+    cuLaunchKernelEx(*const sys::CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
     cuStreamBeginCapture_v2(CUstream, sys::CUstreamCaptureMode);
     cuStreamEndCapture(CUstream, *mut CUgraph);
     cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
@@ -313,18 +313,36 @@ impl Driver for Cuda {
             .map(|function: CUfunction| function as Handle)
     }
 
-    fn launch(&self, function: Handle, blocks: u32, arguments: &[u64], stream: Handle) -> Result {
+    fn launch(
+        &self,
+        function: Handle,
+        blocks: u32,
+        arguments: &[u64],
+        stream: Handle,
+        overlaps: bool,
+    ) -> Result {
+        let mut overlapping = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        overlapping.value.programmaticStreamSerializationAllowed = 1;
+        let configuration = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: BLOCK as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream as _,
+            attrs: &raw mut overlapping,
+            numAttrs: overlaps.into(),
+        };
         let mut parameters = [arguments.as_ptr().cast_mut().cast::<c_void>()];
-        call!(self.cuLaunchKernel(
+        call!(self.cuLaunchKernelEx(
+            &raw const configuration,
             function as _,
-            blocks,
-            1,
-            1,
-            BLOCK as u32,
-            1,
-            1,
-            0,
-            stream as _,
             parameters.as_mut_ptr(),
             null_mut()
         ))

@@ -326,7 +326,14 @@ impl Driver for Hip {
     }
 
     /// The header of ROCm 5 says that the list of parameters is not implemented, so they go as extras.
-    fn launch(&self, function: Handle, blocks: u32, arguments: &[u64], stream: Handle) -> Result {
+    fn launch(
+        &self,
+        function: Handle,
+        blocks: u32,
+        arguments: &[u64],
+        stream: Handle,
+        _overlaps: bool,
+    ) -> Result {
         let ([buffer, size, end], mut bytes) = (LAUNCH_MARKERS, size_of_val(arguments));
         let mut extras =
             [buffer, arguments.as_ptr() as usize, size, (&raw mut bytes) as usize, end];

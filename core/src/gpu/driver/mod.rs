@@ -126,8 +126,16 @@ pub trait Driver: Sync {
     fn load_module(&self, image: &[u8]) -> Result<Handle>;
     fn unload_module(&self, module: Handle) -> Result;
     fn function(&self, module: Handle, name: &CStr) -> Result<Handle>;
-    /// The kernel takes one struct, whose bytes these are.
-    fn launch(&self, function: Handle, blocks: u32, arguments: &[u64], stream: Handle) -> Result;
+    /// The kernel takes one struct, whose bytes these are. With `overlaps`, which only CUDA is given, it
+    /// may start while the kernel before it runs.
+    fn launch(
+        &self,
+        function: Handle,
+        blocks: u32,
+        arguments: &[u64],
+        stream: Handle,
+        overlaps: bool,
+    ) -> Result;
 
     /// Other threads' calls stay legal meanwhile, except those that take [`WHOLE_CARD`].
     fn begin_capture(&self, stream: Handle) -> Result;

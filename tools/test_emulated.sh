@@ -15,6 +15,13 @@ for suite in conformance abi models; do
     timed.sh "$suite on emulated hip:0, reversed" \
         emulated.sh PULSATRIX_TEST_DEVICE=hip:0 EMULATOR_ORDER=reversed "$binary" --quiet
 done
+# Attention has other kernels on cuda:0, which is a Hopper, than on cuda:1. The two warpgroups of
+# Hopper's kernels play different parts, so they run in both orders.
+binary=$(test_binary.sh --test conformance)
+for device in cuda:0 cuda:1; do
+    timed.sh "attention on emulated $device, reversed" \
+        emulated.sh PULSATRIX_TEST_DEVICE=$device EMULATOR_ORDER=reversed "$binary" --quiet attention
+done
 for device in cuda:0 hip:0; do
     timed.sh "Python on emulated $device" emulated.sh PULSATRIX_TEST_DEVICE=$device \
         PULSATRIX_LIBRARY="$PWD/target/release/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python

@@ -23,6 +23,12 @@ DEVICE u64 low_bits(i32 count) {
     return count <= 0 ? 0 : count >= 64 ? ~u64(0) : (u64(1) << count) - 1;
 }
 
+// Sets the sign of each half that is NaN or infinite: adding 1 to an exponent of all ones carries.
+DEVICE u32 exponent_carries(u32 pair) {
+    return PX_BF16 ? (pair & 0x7F807F80u) + 0x00800080u : (pair & 0x7C007C00u) + 0x04000400u;
+}
+enum : u32 { SIGNS = 0x80008000u };
+
 // Rows are padded so that the eight of one matrix lie in different banks.
 struct alignas(16) Tile {
     enum { RUNS = PX_HEAD / 8 };
@@ -39,16 +45,14 @@ struct alignas(16) Tile {
         }
     }
 
-    // For the whole warp. Adding 1 to an exponent of all ones carries into the sign's place.
+    // For the whole warp.
     DEVICE bool is_finite(i32 first, i32 rows) const {
-        const u32 exponents = PX_BF16 ? 0x7F807F80u : 0x7C007C00u,
-                  ones = PX_BF16 ? 0x00800080u : 0x04000400u;
         u32 carries = 0;
         ROLLED for (i32 run = lane(); run < rows * RUNS; run += 32) {
             const Run<u32, 4> pairs = *(const Run<u32, 4> *)&at[first + run / RUNS][run % RUNS * 8];
-            UNROLL for (i32 i = 0; i < 4; i++) carries |= (pairs.at[i] & exponents) + ones;
+            UNROLL for (i32 i = 0; i < 4; i++) carries |= exponent_carries(pairs.at[i]);
         }
-        return ballot(carries & 0x80008000u) == 0;
+        return ballot(carries & SIGNS) == 0;
     }
 };
 
@@ -109,6 +113,7 @@ template <i32 columns> struct Dropout {
 template <i32 columns> struct Factor {
     u32 at[columns / 16][4];
 
+    Factor() = default;
     DEVICE Factor(const Block<columns> &block) {
         UNROLL for (i32 i = 0; i < columns / 4; i++) at[i / 4][i % 4] =
             ptx_cvt_pair(block.at[i / 2][i % 2 * 2 + 1], block.at[i / 2][i % 2 * 2]);
@@ -202,6 +207,50 @@ struct Totals : Block<PX_HEAD> {
         }
     }
 };
+
+// The running softmax of a lane's two rows, before the scale. Each lane has its part of the sums.
+struct Softmax {
+    f32 largest[2] = {-infinity(), -infinity()}, sums[2] = {}, factors[2] = {};
+
+    // Turns dot products into weights.
+    template <i32 columns> DEVICE void absorb(f32 rate, Block<columns> &dots) {
+        f32 top[] = {largest[0], largest[1]}, shifts[2];
+        dots.each([&](f32 dot, i32 half, i32) { top[half] = larger(top[half], dot); });
+        UNROLL for (i32 half = 0; half < 2; half++) {
+            top[half] = largest_of_lanes<4>(top[half]);
+            shifts[half] = shift_for(top[half]);
+            factors[half] = ptx_ex2((largest[half] - shifts[half]) * rate);
+            largest[half] = top[half];
+            sums[half] *= factors[half];
+        }
+        dots.each([&](f32 &dot, i32 half, i32) {
+            sums[half] += dot = ptx_ex2((dot - shifts[half]) * rate);
+        });
+    }
+
+    // Brings the totals to the scale of the latest weights.
+    DEVICE void rescale(Totals &totals) const {
+        totals.each([&](f32 &total, i32 half, i32) { total *= factors[half]; });
+    }
+
+    // Divides the totals by the sums of the weights, and writes the log-sum-exp.
+    DEVICE void finish(const Attention &a, const Task &task, Totals &totals) {
+        UNROLL for (i32 half = 0; half < 2; half++) {
+            const i32 query = task.first + warp_row() + own_row(half);
+            const f32 sum = sum_lanes<4>(sums[half]);
+            factors[half] = reciprocal_or_zero(sum) * f32(a.keep_scale);
+            if (a.lse && own_column() == 0 && query < i32(a.queries))
+                *global<f32>(a.lse.of(task.sample, task.head).locate(query)) =
+                    __fmul_rn(shift_for(largest[half]), f32(a.scale)) + log_of(sum);
+        }
+        rescale(totals);
+    }
+};
+
+// For the backward pass. It rounds like the forward pass, so that no score exceeds the log-sum-exp.
+DEVICE f32 weight_of(f32 dot, f32 scale, f32 lse) {
+    return ptx_ex2((__fmul_rn(dot, scale) - lse) * LOG2_E);
+}
 
 DEVICE u64 present_keys(const Masks &masks, i32 first) {
     if (!masks.a.key_mask) return low_bits(lesser(masks.keys - first, i32(TILE_ROWS)));

@@ -14,6 +14,8 @@ DEVICE Statistics *statistics_of(const Attention &a, i64 sample, i64 head) {
            (sample * a.heads + head) * divide_up(a.queries, STATISTICS_TILE) * STATISTICS_TILE;
 }
 
+// On Hopper the kernel for dq does this on the way.
+#ifdef PX_BYTES_attention_statistics
 KERNEL(attention_statistics, Attention) {
     enum { WIDTH = 16 };
     for_groups(a.batch * a.heads * a.queries, WIDTH, [&](Group group) {
@@ -34,3 +36,4 @@ KERNEL(attention_statistics, Attention) {
                                                      expected};
     });
 }
+#endif

@@ -13,8 +13,7 @@ DEVICE void differentiate(const Attention &a, const Sight<columns> &sight, Block
     if (a.drops()) (dropout = draw_dropout()).apply(slopes, f32(a.keep_scale));
     weights.each([&](f32 &weight, i32 half, i32 column) {
         const Statistics query = statistics_at(half, column);
-        // Rounded as in the forward pass, so that no score exceeds the log-sum-exp.
-        weight = ptx_ex2((__fmul_rn(weight, f32(a.scale)) - query.lse) * LOG2_E);
+        weight = weight_of(weight, f32(a.scale), query.lse);
         f32 &slope = slopes.at[column / 8][2 * half + column % 2];
         slope = weight * (slope - query.expected);
     });

@@ -145,6 +145,7 @@ int compile(Program *program, int count, const char *const *options, const std::
     }
     // Without one NVRTC gives no cubin, and hipRTC needs a file that may not be installed.
     require(has_target, "no option names the current card's architecture");
+    if (target == "--gpu-architecture=sm_90a") words.emplace_back("-D__CUDA_ARCH_FEAT_SM90_ALL");
     if (const std::string folder = setting("EMULATOR_PROGRAMS"); !folder.empty()) {
         const std::string stem = folder + "/" + name_for(all_options + program->source);
         std::ofstream(stem + ".cu") << program->source;
@@ -166,7 +167,8 @@ int compile(Program *program, int count, const char *const *options, const std::
 
 std::string nvrtc_target() {
     const auto held = lock_machine();
-    return "--gpu-architecture=sm_" + std::to_string(10 * cuda_card().major + cuda_card().minor);
+    const int capability = 10 * cuda_card().major + cuda_card().minor;
+    return "--gpu-architecture=sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
 }
 
 std::string hiprtc_target() { return std::string("--offload-arch=") + hip_card().architecture; }
@@ -180,7 +182,7 @@ int give_bytes(char *out, const std::string &bytes, size_t terminator) {
 
 #define COMPILER(prefix, Code)                                                                     \
     int prefix##Version(int *major, int *minor) {                                                  \
-        return give(major, injects("newer-compiler") ? 13 : 12) + give(minor, 0);                  \
+        return give(major, injects("newer-compiler") ? 13 : 12) + give(minor, 4);                  \
     }                                                                                              \
     int prefix##CreateProgram(Program **out, const char *source, const char *, int,                \
                               const char *const *, const char *const *) {                          \

@@ -15,6 +15,15 @@ struct EmulatedPosition {
     unsigned kernels, dtypes, ops;
 };
 
+// One thread's operands of wgmma. The left factor is in registers unless `left` is null.
+struct EmulatedWgmma {
+    bool is_bf16, is_transposed, adds;
+    unsigned columns;
+    float *sums;
+    const unsigned *left;
+    unsigned long long left_descriptor, right_descriptor;
+};
+
 extern "C" {
 extern EmulatedPosition *const emulator_position;
 void emulator_barrier();
@@ -25,6 +34,15 @@ void emulator_mma(bool is_bf16, float *sums, const unsigned *left, const unsigne
 void emulator_ldmatrix(bool transposed, unsigned *registers, const void *row);
 void emulator_cp_async(void *shared, const void *global, unsigned bytes);
 void emulator_cp_async_wait_all();
+void emulator_cp_async_commit();
+void emulator_cp_async_wait(unsigned pending);
+int emulator_uniform(int value);
+unsigned emulator_shared_address(const void *whole, unsigned long bytes, const void *part);
+void emulator_fence_proxy_async();
+void emulator_wgmma_fence();
+void emulator_wgmma(EmulatedWgmma operands);
+void emulator_wgmma_commit();
+void emulator_wgmma_wait(unsigned pending);
 unsigned emulator_cvt_pair(bool is_bf16, float high, float low);
 float emulator_ex2(float x);
 }

@@ -6,8 +6,14 @@ test_on_both_vendors!(
     half_types_take_nvidias_tensor_cores,
     the_causal_mask_saves_half_the_products,
     what_is_hidden_changes_no_bit,
+    a_head_gives_the_same_bits_among_many,
     a_warm_call_neither_allocates_nor_waits,
 );
+
+/// Among NVIDIA's emulated cards, the first has wgmma and the second has only mma.
+fn cards(gpu: &Vendor) -> impl Iterator<Item = Device> {
+    (0..if gpu.kind == PX_DEVICE_CUDA { 2 } else { 1 }).map(|index| gpu.open(index))
+}
 
 /// One head, attending to itself.
 struct Head<'a> {
@@ -22,7 +28,10 @@ struct Head<'a> {
 
 impl<'a> Head<'a> {
     fn new(device: &'a Device, dtype: Dtype, length: usize, channels: usize, causal: bool) -> Self {
-        let shape = [1, length, 1, channels];
+        Self::of_samples(device, dtype, [1, length, 1, channels], causal)
+    }
+
+    fn of_samples(device: &'a Device, dtype: Dtype, shape: [usize; 4], causal: bool) -> Self {
         Self {
             device,
             options: px_attention_options {
@@ -31,7 +40,7 @@ impl<'a> Head<'a> {
             },
             inputs: [(); 4].map(|()| device.random(dtype, &shape, Packed)),
             outputs: [(); 4].map(|()| device.poisoned(dtype, &shape, Packed)),
-            lse: device.poisoned(dtype.computed(), &[1, 1, length], Packed),
+            lse: device.poisoned(dtype.computed(), &[shape[0], 1, shape[1]], Packed),
         }
     }
 
@@ -79,20 +88,22 @@ fn half_types_take_nvidias_tensor_cores(gpu: &Vendor) {
 }
 
 fn the_causal_mask_saves_half_the_products(gpu: &Vendor) {
-    if gpu.kind == PX_DEVICE_CUDA {
-        let device = gpu.open(0);
+    for device in cards(gpu).filter(|_| gpu.kind == PX_DEVICE_CUDA) {
         let [full, causal] = [false, true]
             .map(|causal| Head::new(&device, Bf16, 384, 64, causal).tensor_core_products());
         assert!(10 * causal < 6 * full, "{causal} of {full}");
     }
 }
 
-/// The position lies within a tile, so its neighbours on both sides share products with it.
 fn what_is_hidden_changes_no_bit(gpu: &Vendor) {
+    cards(gpu).for_each(|device| expect_no_bit_from_hidden_position(&device));
+}
+
+/// The position lies within a tile, so its neighbours on both sides share products with it.
+fn expect_no_bit_from_hidden_position(device: &Device) {
     const POSITION: usize = 53;
-    let device = gpu.open(0);
     for (dtype, channels) in [(F16, 64), (Bf16, 128), (F32, 64)] {
-        let head = Head::new(&device, dtype, 70, channels, true);
+        let head = Head::new(device, dtype, 70, channels, true);
         let results = || {
             head.queue_both_passes();
             head.outputs.each_ref().map(Tensor::bits)
@@ -125,11 +136,34 @@ fn what_is_hidden_changes_no_bit(gpu: &Vendor) {
     }
 }
 
-fn a_warm_call_neither_allocates_nor_waits(gpu: &Vendor) {
+/// With more tiles than the card has room for blocks, each block on Hopper takes several.
+fn a_head_gives_the_same_bits_among_many(gpu: &Vendor) {
+    const SAMPLES: usize = 135;
+    if gpu.kind != PX_DEVICE_CUDA {
+        return;
+    }
     let device = gpu.open(0);
-    let head = Head::new(&device, Bf16, 20, 64, true);
-    head.queue_both_passes();
-    let costs =
-        counted([c"allocations", c"synchronizations", c"launches"], || head.queue_both_passes());
-    assert_eq!(costs, [0, 0, 4]);
+    let [one, many] =
+        [1, SAMPLES].map(|samples| Head::of_samples(&device, Bf16, [samples, 257, 1, 8], true));
+    for (single, repeated) in one.inputs.iter().zip(&many.inputs) {
+        repeated.set_reals(&single.reals().repeat(SAMPLES));
+    }
+    one.queue_both_passes();
+    many.queue_both_passes();
+    for (which, (single, repeated)) in one.outputs.iter().zip(&many.outputs).enumerate() {
+        assert!(repeated.bits() == single.bits().repeat(SAMPLES), "output {which}");
+    }
+}
+
+fn a_warm_call_neither_allocates_nor_waits(gpu: &Vendor) {
+    for (index, device) in cards(gpu).enumerate() {
+        let head = Head::new(&device, Bf16, 20, 64, true);
+        head.queue_both_passes();
+        let costs = counted([c"allocations", c"synchronizations", c"launches"], || {
+            head.queue_both_passes()
+        });
+        // Hopper needs no kernel for the statistics.
+        let is_hopper = gpu.kind == PX_DEVICE_CUDA && index == 0;
+        assert_eq!(costs, [0, 0, if is_hopper { 3 } else { 4 }]);
+    }
 }

@@ -51,6 +51,9 @@ const FAMILIES: &[Family] = &[
     super::upload::FAMILY,
 ];
 
+const HOPPER_FAMILIES: &[Family] =
+    &[super::attention::hopper::FAMILY, super::attention::hopper_backward::FAMILY];
+
 /// All variants for all targets take a quarter of an hour. So unless `PULSATRIX_TEST_VARIANTS` is
 /// `all`, a vendor's targets take the families by turns, each in its first variant. With
 /// `--nocapture` it shows how long each program takes.
@@ -58,7 +61,8 @@ fn compile_all(target: &Target, (turn, turns): (usize, usize)) {
     let takes_all = std::env::var("PULSATRIX_TEST_VARIANTS").is_ok_and(|value| value == "all");
     let (turn, turns, variants) = if takes_all { (0, 1, usize::MAX) } else { (turn, turns, 1) };
     let compiler = target.vendor.compiler().unwrap();
-    for family in FAMILIES.iter().skip(turn).step_by(turns) {
+    let particular = if super::attention::has_wgmma(target) { HOPPER_FAMILIES } else { &[] };
+    for family in FAMILIES.iter().skip(turn).step_by(turns).chain(particular) {
         for &variant in
             family.variants.iter().filter(|variant| variant.suits(target)).take(variants)
         {
@@ -87,7 +91,7 @@ macro_rules! targets {
 
 targets! {
     nvidia_sm_80: Nvidia 1 of 2, (8, 0), 32, "--gpu-architecture=sm_80";
-    nvidia_sm_90: Nvidia 2 of 2, (9, 0), 32, "--gpu-architecture=sm_90";
+    nvidia_sm_90: Nvidia 2 of 2, (9, 0), 32, "--gpu-architecture=sm_90a";
     amd_gfx90a: Amd 1 of 3, (9, 0), 64, "--offload-arch=gfx90a";
     amd_gfx942: Amd 2 of 3, (9, 4), 64, "--offload-arch=gfx942";
     amd_gfx1100: Amd 3 of 3, (11, 0), 32, "--offload-arch=gfx1100";
@@ -96,11 +100,11 @@ targets! {
 #[test]
 #[ignore = "checks nothing more, and writes what `make kernel-resources` reads"]
 fn write_images_for_sm_90() {
-    let option = Some("--gpu-architecture=sm_90".to_owned());
+    let option = Some("--gpu-architecture=sm_90a".to_owned());
     let target = Target { vendor: Vendor::Nvidia, capability: (9, 0), warp: 32, option };
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/images");
     std::fs::create_dir_all(&folder).unwrap();
-    for family in FAMILIES.iter().filter(|family| !family.is_streaming) {
+    for family in FAMILIES.iter().chain(HOPPER_FAMILIES).filter(|family| !family.is_streaming) {
         let (source, options) = family.program(&target, family.variants[0], None);
         let image = compile(target.vendor.compiler().unwrap(), &source, &options).unwrap();
         std::fs::write(folder.join(format!("{}.cubin", family.name)), image).unwrap();
@@ -111,9 +115,10 @@ fn write_images_for_sm_90() {
 fn every_kernel_file_belongs_to_a_family() {
     for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap() {
         let name = entry.unwrap().file_name();
+        let families = FAMILIES.iter().chain(HOPPER_FAMILIES);
         assert!(
             name.to_string_lossy().ends_with(".wgsl")
-                || FAMILIES.iter().flat_map(|family| family.files).any(|(file, _)| name == *file),
+                || families.flat_map(|family| family.files).any(|(file, _)| name == *file),
             "{name:?} is never compiled"
         );
     }

@@ -10,6 +10,9 @@ use super::{Compiler, terminated_text};
 use crate::base::{Result, ensure, error};
 use crate::system::folder_of;
 
+/// The suffix allows the instructions that only Hopper has, and more static shared memory.
+const HOPPER_TARGET: &str = "--gpu-architecture=sm_90a";
+
 status_table!(Nvrtc {
     nvrtcVersion(*mut c_int, *mut c_int);
     nvrtcGetNumSupportedArchs(*mut c_int);
@@ -77,11 +80,12 @@ impl Compiler for Nvrtc {
             Unavailable,
             "this NVRTC no longer supports compute capability {major}.{minor}: install NVRTC 12"
         );
-        Ok(nearest.map(|nearest| {
-            format!(
-                "--gpu-architecture={}_{nearest}",
-                if nearest == wanted { "sm" } else { "compute" }
-            )
+        // NVRTC 12.1 limits static shared memory to 48 KiB even there, and 12.4 to 164 KiB.
+        let has_hopper_target = self.version()? >= (12, 4);
+        Ok(nearest.map(|nearest| match nearest {
+            _ if nearest != wanted => format!("--gpu-architecture=compute_{nearest}"),
+            90 if has_hopper_target => HOPPER_TARGET.to_owned(),
+            _ => format!("--gpu-architecture=sm_{nearest}"),
         }))
     }
 

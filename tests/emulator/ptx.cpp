@@ -313,7 +313,7 @@ unsigned emulator_shared_address(const void *whole, unsigned long bytes, const v
     require(bytes <= MAX_SHARED_BYTES, "NVRTC 12.4 allows only 164 KiB of static shared memory");
     window = static_cast<const char *>(whole);
     window_bytes = bytes;
-    return unsigned(WINDOW_START + (static_cast<const char *>(part) - window));
+    return unsigned(WINDOW_START + size_t(static_cast<const char *>(part) - window));
 }
 
 void emulator_fence_proxy_async() { has_unfenced_copy.at(emulator_position->thread.x) = false; }

@@ -2,7 +2,7 @@
 # Checks a GPU and times it beside PyTorch. This is `run` in the folder that `make gpu-kit` builds. It
 # needs Python 3.11 or later, and for the timings PyTorch, torchvision, transformers and NumPy.
 #
-# Usage: [PYTHON=python3] [OUT=results] ./run [--quick] [--device cuda:0] [PART...]
+# Usage: [PYTHON=python3] [OUT=results] [PEERS=all] ./run [--quick] [--device cuda:0] [PART...]
 #
 # The parts are below, the most valuable first, and all run by default. Each ends within nine minutes.
 #   smoke      the examples, and a short training against the CPU's
@@ -11,6 +11,7 @@
 #   kernels    the other timings
 #   suites     the test suites, with a process for each family of ops
 #   sanitizer  compute-sanitizer
+# With PEERS=all the timings include torch.compile, which takes minutes more.
 # All logs go into one archive in OUT, and a summary is printed last. --quick tries the kit itself, on
 # few and tiny cases, and proves nothing about a GPU.
 set -uo pipefail
@@ -63,7 +64,7 @@ has_modules() { "$python" -c 'import importlib.util as u, sys; sys.exit(not all(
 bench() {
     has_modules numpy torch "${@:3}" || { note "bench-$1: skipped, because $python lacks one of numpy torch ${*:3}" && return; }
     step "bench-$1" "$2" "$python" -m bench --library lib/libpulsatrix.so --device "$device" \
-        --data data/fashion-mnist --only "$1" --peers eager --json "$logs/$1.json" ${quick:+--quick --rounds 1}
+        --data data/fashion-mnist --only "$1" --peers "${PEERS:-eager}" --json "$logs/$1.json" ${quick:+--quick --rounds 1}
     grep "^$1  " "$logs/bench-$1.log" | tr --squeeze-repeats ' ' | sed 's/^/    /' | tee --append "$logs/summary"
 }
 
@@ -104,9 +105,10 @@ each_family() {
     done
 }
 
+# Specializing the kernels for every case of the suites would not end in time.
 suites() {
     for suite in conformance models abi; do
-        each_family $suite $suite
+        PULSATRIX_GENERAL_KERNELS=${PULSATRIX_GENERAL_KERNELS:-1} each_family $suite $suite
     done
     wait
     grep --only-matching --no-messages 'worst error: F32.*' "$logs/conformance-accuracy.log" >>"$logs/summary"
@@ -123,7 +125,7 @@ sanitizer() {
     step memcheck-training 60 "${tool[@]}" memcheck bin/train_mlp --device "$device" --epochs 1
     step racecheck-training 60 "${tool[@]}" racecheck bin/train_mlp --device "$device" --epochs 1
     step racecheck-kernels 60 "${tool[@]}" racecheck bin/kernels --device "$device"
-    PULSATRIX_TEST_SMALL=1 each_family memcheck conformance "${tool[@]}" memcheck
+    PULSATRIX_GENERAL_KERNELS=1 PULSATRIX_TEST_SMALL=1 each_family memcheck conformance "${tool[@]}" memcheck
     wait
 }
 

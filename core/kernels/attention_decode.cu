@@ -113,7 +113,8 @@ struct Row {
         }
         __syncthreads();
         if (threadIdx.x % PX_WARP < a.width) {
-            UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) own[2 + Share::channel(a, i)] = totals[i];
+            UNROLL for (i32 i = 0; i < LANE_CHANNELS; i++) own[2 + Share::channel(a, i)] =
+                totals[i];
         }
         if (threadIdx.x % PX_WARP == 0) own[0] = largest, own[1] = sum;
         __syncthreads();
@@ -134,7 +135,8 @@ DEVICE void attend(const Decoding &a, i64 sample, i64 key_head, u32 first_row, i
     UNROLL for (u32 r = 0; r < MAX_ROWS; r++) {
         if (r >= a.block_rows) break;
         const u32 row = lesser(first_row + r, end - 1);
-        const Query query = rows[r].query = {sample, key_head * a.group + row / queries, row % queries};
+        const Query query =
+            rows[r].query = {sample, key_head * a.group + row / queries, row % queries};
         rows[r].q.fetch(a, a.q.of(sample, query.head), query.position, true);
         rows[r].skipped = greater(Band::clamped(masks.first_key(query.position) - first), 0);
         rows[r].seen = Band::clamped(masks.key_end(query.position + 1) - first);
@@ -152,7 +154,8 @@ DEVICE void attend(const Decoding &a, i64 sample, i64 key_head, u32 first_row, i
             k[turn].fetch(a, a.k.of(sample, key_head), first + key, is_present);
             v[turn].fetch(a, a.v.of(sample, key_head), first + key, is_present);
         }
-        UNROLL for (u32 r = 0; r < MAX_ROWS; r++) if (r < a.block_rows) rows[r].absorb(a, keys, k, v);
+        UNROLL for (u32 r = 0; r < MAX_ROWS; r++) if (r < a.block_rows) rows[r].absorb(a, keys, k,
+                                                                                       v);
     }
 
     UNROLL for (u32 r = 0; r < MAX_ROWS; r++) {

@@ -99,7 +99,8 @@ RESIDENT_KERNEL(channel_moments, ChannelNorm, sizeof(T) == 4 ? 2 : 1) {
         Fetched own[THREAD_PIXELS];
         Pack<T> sums = {}, squares = {};
         for_own([&](u32 turn, u64 pixel) {
-            own[turn] = a.x.fetch(a.x.offset(a.chunks.pixels.at(pixel), chunk.channel), chunk.count);
+            own[turn] =
+                a.x.fetch(a.x.offset(a.chunks.pixels.at(pixel), chunk.channel), chunk.count);
         });
         for_own([&](u32 turn, u64) {
             const Pack<T> x = a.x.decode(own[turn]);
@@ -166,10 +167,9 @@ KERNEL(channel_gradient_sums, ChannelNorm) {
             const auto load = [&](const Images &images) {
                 return images.load(pixel, chunk.channel, chunk.count);
             };
-            const Pack<T> x = load(a.x),
-                          dy = a.relu_saved
-                                   ? derive(RELU, true, load(a.relu_saved), load(a.relu_gradient))
-                                   : load(a.dy);
+            const Pack<T> x = load(a.x), dy = a.relu_saved ? derive(RELU, true, load(a.relu_saved),
+                                                                    load(a.relu_gradient))
+                                                           : load(a.dy);
             if (a.relu_saved) a.dy.store(pixel, chunk.channel, chunk.count, dy);
             UNROLL for (int i = 0; i < PACK; i++) {
                 plain.at[i] += dy.at[i];

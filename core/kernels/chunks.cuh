@@ -53,8 +53,9 @@ struct Chunks {
     // This thread's share.
     template <class Visit> DEVICE void for_pixels(const Chunk &chunk, Visit visit) const {
         if (chunk.count == 0) return;
-        FOUR_AT_ONCE_IF_FIXED for (u64 pixel = chunk.first + threadIdx.x / chunk.width; pixel < chunk.end;
-                    pixel += BLOCK / chunk.width) visit(pixels.at(pixel));
+        FOUR_AT_ONCE_IF_FIXED for (u64 pixel = chunk.first + threadIdx.x / chunk.width;
+                                   pixel < chunk.end; pixel += BLOCK / chunk.width)
+            visit(pixels.at(pixel));
     }
 
     template <class Terms> DEVICE Pack<T> sum(const Chunk &chunk, Terms terms) const {

@@ -1,14 +1,12 @@
-// Dense layers for a few rows of `x`, which are bound by reading the weights. One launch may also do
-// the norm before them and the small ops after them, each rounded as it would be on its own.
+// Dense layers for a few rows of `x`, which are bound by reading the weights. One launch may also
+// do the norm before them and the small ops after them, each rounded as it would be on its own.
 //
 // A block takes a tile of sixteen outputs at a time. Each thread takes four of them through every
 // 64th stretch of the row, and the threads' sums are added in a fixed order. A tile has two halves
 // of eight neighbours, so that an output meets the one with which it is gated or turned.
 
-enum { MAX_PARTS = 3, MAX_ROWS = 4, STAGED = 8192 };
+enum { MAX_PARTS = 3, MAX_ROWS = 4 };
 enum { TILE = 16, HALF = TILE / 2, OWN = 4, QUARTETS = TILE / OWN, SLICES = BLOCK / QUARTETS };
-// The neighbours in a row that a thread multiplies at a time.
-enum { STEP = 8 };
 
 // One weight, and what becomes of its outputs.
 struct Part {
@@ -16,7 +14,7 @@ struct Part {
     // The dense weight counts if the format is DENSE.
     Quantized quantized;
     // `out` always has its dtype, but is absent if nothing reads it. `copy` has another dtype.
-    Matrix dense, bias, out, copy;
+    Matrix dense, bias, preactivation, out, copy;
     // The last of those two is also copied to a row of this table of (rows, heads, channels).
     u64 table;
     u32 outputs, tiles;
@@ -26,7 +24,8 @@ struct Part {
 
 struct FewRows {
     Part parts[MAX_PARTS];
-    // With a `norm_width`, the factor is the norm of `x`, which may also be written to `normalized`.
+    // With a `norm_width`, the factor is the norm of `x`, which may also be written to
+    // `normalized`.
     Matrix x, normalized, norm_weight, norm_bias;
     // It is added to the first part.
     Matrix addend;
@@ -34,7 +33,8 @@ struct FewRows {
     u32 rows, depth;
     // With `is_gated`, the first part becomes its SiLU times the second.
     u8 part_count, band_rows, is_gated, is_centred;
-    u32 norm_width;
+    // With `rounds_x`, all weights are quantized, and the factor is rounded to integers.
+    u16 norm_width, rounds_x;
     // Of the heads. Each row has a position and an index into the tables, whose strides are bytes.
     u64 channels;
     const i64 *positions, *indices;
@@ -42,18 +42,6 @@ struct FewRows {
     Fault *fault;
     f64 turns[MAX_PAIRS];
 };
-
-// The normalized rows. Groups are padded, so that those of a warp lie in different banks.
-struct alignas(16) Stage {
-    f32 values[STAGED + STAGED / 8];
-
-    DEVICE f32 *at(u32 position) { return values + position + position / GROUP * 4; }
-};
-
-DEVICE Stage &stage() {
-    __shared__ Stage stage;
-    return stage;
-}
 
 DEVICE void normalize(const FewRows &a) {
     const Shape shape{{a.depth}, a.rows, 1, PACK, true};
@@ -75,15 +63,28 @@ DEVICE void normalize(const FewRows &a) {
     __syncthreads();
 }
 
-typedef Run<f32, STEP> Step;
+DEVICE Step factor_at(const FewRows &a, u32 row, u32 column) {
+    return a.norm_width ? *(const Step *)stage().at(row * a.depth + column)
+                        : load_step(a.x.row(row), column);
+}
 
-DEVICE Step load_step(Strip row, u32 column) {
-    Step step;
-    UNROLL for (u32 first = 0; first < STEP; first += PACK) {
-        const Pack<T> pack = row.load(column + first, PACK);
-        UNROLL for (u32 i = 0; i < PACK; i++) step.at[first + i] = pack.at[i];
-    }
-    return step;
+// The integers take the place of the normalized rows, so all are made before any is stored.
+DEVICE void round_to_integers(const FewRows &a) {
+    enum { TURNS = (STAGED_INTEGERS / Integers::COUNT + BLOCK - 1) / BLOCK };
+    const auto for_own = [&](auto visit) {
+        UNROLL_IF_FIXED for (u32 turn = 0; turn < TURNS; turn++) {
+            const u32 position = (turn * BLOCK + threadIdx.x) * Integers::COUNT;
+            if (position < a.rows * a.depth) visit(turn, position);
+        }
+        __syncthreads();
+    };
+    Integers own[TURNS];
+    for_own([&](u32 turn, u32 position) {
+        const u32 row = a.band_rows == 1 ? 0 : position / a.depth,
+                  column = position - row * a.depth;
+        own[turn] = Integers::of(factor_at(a, row, column), factor_at(a, row, column + STEP));
+    });
+    for_own([&](u32 turn, u32 position) { stage().store(position, own[turn]); });
 }
 
 // The code of a weight goes straight into a float's mantissa, on top of a power of two that the
@@ -105,15 +106,36 @@ struct Sums {
     f32 at[MAX_ROWS][OWN] = {};
 
     // Rows past the last repeat it, so that the loop has no branch.
-    DEVICE void add(const FewRows &a, u32 first_row, u32 column, const Step (&weights)[OWN]) {
+    template <class Visit> DEVICE void for_rows(const FewRows &a, u32 first_row, Visit visit) {
         UNROLL for (u32 r = 0; r < MAX_ROWS; r++) {
-            if (r >= a.band_rows) break;
-            const u32 row = a.band_rows == 1 ? 0 : lesser(first_row + r, a.rows - 1);
-            const Step x = a.norm_width ? *(const Step *)stage().at(row * a.depth + column)
-                                        : load_step(a.x.row(row), column);
-            UNROLL for (u32 i = 0; i < STEP * OWN; i++) at[r][i % OWN] =
-                mul_add(weights[i % OWN].at[i / OWN], x.at[i / OWN], at[r][i % OWN]);
+            if (r < a.band_rows)
+                visit(at[r], a.band_rows == 1 ? 0 : lesser(first_row + r, a.rows - 1));
         }
+    }
+
+    DEVICE void add(const FewRows &a, u32 first_row, u32 column, const Step (&weights)[OWN]) {
+        for_rows(a, first_row, [&](f32(&sums)[OWN], u32 row) {
+            const Step x = factor_at(a, row, column);
+            UNROLL for (u32 i = 0; i < STEP * OWN; i++) sums[i % OWN] =
+                mul_add(weights[i % OWN].at[i / OWN], x.at[i / OWN], sums[i % OWN]);
+        });
+    }
+
+    // Multiplies the codes of one half of a group by the factor's integers.
+    DEVICE void add_codes(const FewRows &a, u32 first_row, u32 column, const Quantized &weight,
+                          const Unpacked (&groups)[OWN], u32 half) {
+        for_rows(a, first_row, [&](f32(&sums)[OWN], u32 row) {
+            const Integers x = stage().load(row * a.depth + column + half * Integers::COUNT);
+            UNROLL for (u32 own = 0; own < OWN; own++) {
+                const Unpacked &group = groups[own];
+                i32 dot = -i32(group.zero) * x.summary.sum;
+                UNROLL for (u32 i = 0; i < Integers::COUNT / 2; i++) dot =
+                    add_products(dot, x.pairs.at[i], group.codes[half * QUADS / 2 + i / 2], i % 2);
+                f32 sum = group.scales[half] * f32(dot);
+                if (weight.halves > 1) sum = mul_add(group.offset, f32(x.summary.sum), sum);
+                sums[own] = mul_add(sum, x.summary.scale, sums[own]);
+            }
+        });
     }
 };
 
@@ -126,8 +148,8 @@ struct Tile {
         if (a.is_gated) back = a.parts[1];
         const u32 channels = part.pairing == Part::HALVES ? u32(a.channels) : u32(TILE),
                   per_head = channels / TILE;
-        first[0] = a.is_gated ? number * HALF
-                              : number / per_head * channels + number % per_head * HALF;
+        first[0] =
+            a.is_gated ? number * HALF : number / per_head * channels + number % per_head * HALF;
         first[1] = a.is_gated ? first[0] : first[0] + channels / 2;
     }
 
@@ -188,6 +210,11 @@ struct Tile {
         ROLLED for (u32 group = slice; group < a.depth / GROUP; group += SLICES) {
             Unpacked groups[OWN];
             weight.unpack(output(place), group, groups);
+            if (a.rounds_x) {
+                UNROLL for (u32 half = 0; half < 2; half++)
+                    sums.add_codes(a, first_row, group * GROUP, weight, groups, half);
+                continue;
+            }
             UNROLL for (u32 start = 0; start < GROUP; start += STEP) {
                 UNROLL for (u32 i = 0; i < OWN; i++) weights[i] =
                     weights_of(groups[i], start, weight.format == Q8_0);
@@ -230,12 +257,15 @@ struct Pair {
             if (a.addend) addends[side] = a.addend.row(row).get(output);
         });
         if (tile.front.pairing) position = a.positions[row];
-        if (tile.front.has_table) index = a.indices[row];
+        if (tile.front.has_table || tile.back.has_table) index = a.indices[row];
     }
 
     DEVICE void finish(const FewRows &a, const f64 *turns, const Tile &tile, T (&y)[2]) const {
         tile.for_halves([&](u32 side, const Part &part) {
+            const u32 output = tile.output(places[side]);
             if (part.bias) y[side] += biases[side];
+            if (part.preactivation && output < part.outputs)
+                part.preactivation.row(row).set(output, y[side]);
             y[side] = rounded(part.out.dtype, activated(part.activation, y[side]));
             if (a.addend) y[side] += addends[side];
         });
@@ -303,6 +333,7 @@ PREFETCHING_KERNEL(multiply_few_rows, FewRows, 3) {
     with_tile(a, blockIdx.x, prefetch);
     wait_for_previous_kernel();
     if (a.norm_width) normalize(a);
+    if (a.rounds_x) round_to_integers(a);
     const u32 tiles = a.parts[0].tiles + a.parts[1].tiles + a.parts[2].tiles;
     ROLLED for (u32 number = blockIdx.x; number < tiles; number += gridDim.x) {
         with_tile(a, number + gridDim.x, prefetch);

@@ -64,7 +64,8 @@ KERNEL(pool_maximum, Pooling) {
         PACK_OF(largest, -infinity());
         for_taps(a, a.down, window.row, [&](u64 down, u64 row) {
             for_taps(a, a.across, window.col, [&](u64 across, u64 col) {
-                const Pack<T> values = a.x.load(a.pixel_at(window.sample, row, col), channel, count);
+                const Pack<T> values =
+                    a.x.load(a.pixel_at(window.sample, row, col), channel, count);
                 UNROLL for (int i = 0; i < PACK; i++) {
                     const T value = values.at[i], best = largest.at[i];
                     if (winners.at[i] == nobody || (best == best && !(value <= best))) {
@@ -89,7 +90,8 @@ KERNEL(pool_average, Pooling) {
         for_taps(a, a.down, window.row, [&](u64, u64 row) {
             Pack<T> sums = {};
             for_taps(a, a.across, window.col, [&](u64, u64 col) {
-                const Pack<T> values = a.x.load(a.pixel_at(window.sample, row, col), channel, count);
+                const Pack<T> values =
+                    a.x.load(a.pixel_at(window.sample, row, col), channel, count);
                 UNROLL for (int i = 0; i < PACK; i++) sums.at[i] += values.at[i];
             });
             UNROLL for (int i = 0; i < PACK; i++) totals.at[i] += sums.at[i];

@@ -44,7 +44,9 @@ struct Quantized {
         const Run<u16, count> scales = fields<count, u16>(block + 2 * lane, 0),
                               seconds = fields<count, u16>(block + 2 * lane, halves - 1);
 #define EACH_ROW(...) UNROLL for (u32 i = 0; i < count; i++) __VA_ARGS__
-        EACH_ROW(out[i] = {{}, {from_f16(scales.at[i]), from_f16(scales.at[i])}, f32(zero),
+        EACH_ROW(out[i] = {{},
+                           {from_f16(scales.at[i]), from_f16(scales.at[i])},
+                           f32(zero),
                            halves > 1 ? from_f16(seconds.at[i]) : 0});
 // Each quad's codes get some bits of a word, from bit `place` on.
 #define TAKE(word, shift, mask, place)                                                             \

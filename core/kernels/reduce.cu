@@ -195,7 +195,7 @@ KERNEL(reduce_rows, Reduce) {
             const Strip first = a.terms_of(output, 0);
             R total = neutral;
             FOUR_AT_ONCE_IF_FIXED for (u64 pack = part * a.part_len + group.lane; pack < end;
-                        pack += group.width) {
+                                       pack += group.width) {
                 const Place at(a.terms, pack);
                 Pack<T> terms =
                     (at.strip == 0 ? first : a.terms_of(output, at.strip)).load(at.index, at.count);
@@ -232,7 +232,8 @@ KERNEL(reduce_columns, Reduce) {
             const Strip first = a.starts.strip(a.kept, at.strip);
             R totals[PACK];
             UNROLL for (u32 i = 0; i < PACK; i++) totals[i] = neutral;
-            FOUR_AT_ONCE_IF_FIXED for (u64 index = part * a.part_len + slice; index < end; index += SLICES) {
+            FOUR_AT_ONCE_IF_FIXED for (u64 index = part * a.part_len + slice; index < end;
+                                       index += SLICES) {
                 Strip row = first;
                 row.address += index * a.x.strides[0] * size_of(row.dtype);
                 const Pack<T> terms = row.load(at.index, at.count);

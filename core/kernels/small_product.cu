@@ -1,5 +1,6 @@
-// A product so small that only its latency counts. A block takes 16 x 16 results, and each sixteen of
-// its threads take every sixteenth stretch of the depth, so that every thread has few loads to wait for.
+// A product so small that only its latency counts. A block takes 16 x 16 results, and each sixteen
+// of its threads take every sixteenth stretch of the depth, so that every thread has few loads to
+// wait for.
 
 enum { TILE = 16, SPAN = TILE / PACK, SLICES = BLOCK / (SPAN * SPAN) };
 
@@ -12,7 +13,8 @@ struct SmallProduct {
     u32 is_left_transposed, is_right_transposed;
 };
 
-// A square of a factor, by the place in the result and then by the depth. It is 0 outside the factor.
+// A square of a factor, by the place in the result and then by the depth. It is 0 outside the
+// factor.
 struct Square {
     T at[PACK][PACK];
 

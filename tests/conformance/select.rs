@@ -53,7 +53,7 @@ fn top_k_of_long_and_of_many_lines() {
 
 #[test]
 fn nan_ranks_highest_and_ties_go_to_the_first_index() {
-    for_cases(FLOATS, &[&[2, 45], &[300]], &|case| {
+    for_cases(FLOATS, &[&[2, 45], &[300], &[1030]], &|case| {
         // A NaN may have either sign.
         let choices = [&special_values(case.dtype)[..], &[-NAN]].concat();
         let draw = |_| choices[case.random_word() as usize % choices.len()];

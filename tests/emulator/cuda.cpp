@@ -156,7 +156,8 @@ struct LaunchConfig {
     unsigned attribute_count;
 };
 
-// A kernel that may start early still runs after the one before it, which is one of the legal orders.
+// A kernel that may start early still runs after the one before it, which is one of the legal
+// orders.
 int cuLaunchKernelEx(const LaunchConfig *config, const Function *kernel, void **parameters,
                      void **extra) {
     constexpr int PROGRAMMATIC_STREAM_SERIALIZATION = 6;

@@ -62,7 +62,9 @@ inline int atomicMin(int *place, int value) {
 // Each of the selector's four low digits picks one of the eight bytes of the two words.
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = (unsigned long long)high << 32 | low;
-    const auto pick = [&](int at) { return unsigned(bytes >> 8 * (selector >> 4 * at & 7) & 0xFF); };
+    const auto pick = [&](int at) {
+        return unsigned(bytes >> 8 * (selector >> 4 * at & 7) & 0xFF);
+    };
     return pick(0) | pick(1) << 8 | pick(2) << 16 | pick(3) << 24;
 }
 

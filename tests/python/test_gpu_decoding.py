@@ -96,6 +96,65 @@ def test_every_rotary_embedding_is_fused_rightly(gpu, pairing, channels):
     np.testing.assert_allclose(found, decode(build(px.Device("cpu")), 2), atol=1e-5)
 
 
+def test_the_second_factor_of_a_gate_reaches_its_row_of_the_cache(gpu):
+    model = px.Model(device=gpu, seed=1)
+    x = model.embedding(model.tokens(32), 21, 16)
+    gate, up = model.dense(x, 16), model.dense(x, 16)
+    model.dense(model.attention(model.swiglu(gate, up), up, up, 1, 1, causal=True), 21)
+    expect_the_bits_of_single_ops(model, 2)
+
+
+def test_a_copy_in_the_memory_of_a_spent_norm_is_not_taken_for_it(gpu, rng):
+    model = px.Model(device=gpu, seed=1)
+    model.dense(model.concat([model.dense(model.rms_norm(model.input([16])), 16)], 1), 16)
+    x = rng.normal(size=(2, 16)).astype(np.float32)
+    fused = model.predict(x)
+    with px.Profile(gpu):
+        np.testing.assert_array_equal(fused, model.predict(x))
+
+
+def test_recomputing_few_rows_changes_no_bit(gpu, rng):
+    model = px.Model(device=gpu, seed=1)
+    hidden = model.input([16])
+    for _ in range(12):
+        hidden = model.dense(hidden, 16, activation="gelu")
+    x, gradients = rng.normal(size=(2, 16)).astype(np.float32), []
+    for recomputes in (False, True):
+        model.set_recompute(recomputes)
+        model.loss_and_gradient("mse", x, x)
+        gradients.append(np.array(model.gradient()))
+    np.testing.assert_array_equal(*gradients)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_no_address_changes_the_bits_of_few_rows(gpu, rng, dtype):
+    values = [rng.normal(size=shape).astype(np.float32) for shape in [(3, 520), (19, 520)]]
+
+    def multiply(offset):
+        memories = [px.Tensor.zeros([own.size + offset], dtype, device=gpu) for own in values]
+        operands = [own[offset:].reshape(-1, 520) for own in memories]
+        for operand, own in zip(operands, values, strict=True):
+            operand[:] = own
+        px.ops.copy(px.ops.linear(*operands), out := px.Tensor.zeros([3, 19], device=gpu))
+        return out.numpy()
+
+    np.testing.assert_array_equal(multiply(0), multiply(1))
+
+
+def test_quantized_weights_meet_inputs_of_any_size(gpu, rng):
+    """Each sixteen inputs share a scale, which must not reach the other rows."""
+    blocks = px.ops.quantize("q8_0", rng.normal(size=(16, 64)).astype(np.float32), device=gpu)
+    px.ops.dequantize("q8_0", blocks, out=(weight := px.Tensor.zeros([16, 64], device=gpu)))
+    x = rng.normal(size=(5, 64)).astype(np.float32) * np.float32([[1], [1e-30], [1e30], [0], [1]])
+    x[0, 0], x[4, 5] = np.nextafter(np.float32(4), 0), np.nan
+    px.ops.quantized_linear("q8_0", x, blocks, out=(found := px.Tensor.zeros([5, 16], device=gpu)))
+    found, weight = found.numpy(), weight.numpy().astype(np.float64)
+    # An input is off by at most half a step, and the largest of its sixteen has 2^14 steps or more.
+    bound = 2**-15 * np.abs(x[:4]).max(1, keepdims=True) * np.abs(weight).sum(1)
+    assert (np.abs(found[:4] - x[:4] @ weight.T) <= bound).all()
+    assert np.isnan(found[4]).all()
+
+
 @pytest.mark.parametrize(
     ("kind", "form", "launches_in_a_block"),
     [

@@ -21,7 +21,7 @@ def cuda(device, counted):
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("inputs", [16, 15])
 def test_no_address_changes_a_products_algorithm(cuda, counted, rng, dtype, inputs):
-    shapes = [(3, inputs), (8, inputs), (8,), (3, 8)]
+    shapes = [(5, inputs), (8, inputs), (8,), (5, 8)]
     values = [rng.integers(-4, 4, size=shape).astype(np.float32) for shape in shapes]
 
     def multiply(offset):
@@ -31,7 +31,7 @@ def test_no_address_changes_a_products_algorithm(cuda, counted, rng, dtype, inpu
             operands.append(memory[offset:].reshape(*own.shape))
             operands[-1][:] = own
         px.ops.linear(*operands[:3], out=operands[3])
-        found = np.empty((3, 8), np.float32)
+        found = np.empty((5, 8), np.float32)
         px.ops.copy(operands[3], result := px.Tensor(found, device=cuda))
         assert (result.numpy() == values[0] @ values[1].T + values[2]).all()
 

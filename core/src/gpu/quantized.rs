@@ -89,7 +89,7 @@ impl Kernels for Gpu {
     }
 
     fn quantized_linear(&mut self, op: Checked<QuantizedLinear>) -> Result {
-        match Product::quantized(&op) {
+        match Product::quantized(&op, &self.programs.target) {
             Some(product) => self.multiply_few_rows(&product),
             None => op.run_by_tiles(self),
         }

@@ -18,6 +18,7 @@ pub struct Part {
     pub quantized: Panels,
     pub dense: Matrix,
     pub bias: Matrix,
+    pub preactivation: Matrix,
     pub out: Matrix,
     pub copy: Matrix,
     pub table: usize,
@@ -45,7 +46,8 @@ pub struct Arguments {
     pub band_rows: u8,
     pub is_gated: u8,
     pub is_centred: u8,
-    pub norm_width: u32,
+    pub norm_width: u16,
+    pub rounds_x: u16,
     pub channels: usize,
     pub positions: usize,
     pub indices: usize,
@@ -61,7 +63,7 @@ impl Streaming for Arguments {
             constants.word(&part.quantized.format);
             constants.word(&part.activation);
             constants.uses_op(part.activation.into());
-            for matrix in [&part.dense, &part.bias, &part.out, &part.copy] {
+            for matrix in [&part.dense, &part.bias, &part.preactivation, &part.out, &part.copy] {
                 matrix.name_constants(constants);
             }
         }

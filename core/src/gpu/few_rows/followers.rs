@@ -48,7 +48,7 @@ impl Gathered {
             if is_matrix(x, &out) { [x, &residual.addend] } else { [&residual.addend, x] };
         let addend = other.as_rows().filter(|addend| addend.shape() == out.shape())?;
         (self.results.len() == 1 && is_matrix(own, &out)).then_some(())?;
-        self.take_on(&[Some(&addend)], None)?;
+        self.take_on(&[Some(&addend)], &[])?;
         self.arguments.addend = Matrix::new(&addend);
         Some(())
     }
@@ -75,7 +75,7 @@ impl Gathered {
             && op.rotation.turned(channels) == channels
             && channels <= 2 * MAX_PAIRS
             && channels.is_multiple_of(TILE);
-        suits.then(|| self.take_on(&[Some(&positions)], None))??;
+        suits.then(|| self.take_on(&[Some(&positions)], &[]))??;
         let own = &mut self.arguments;
         (own.channels, own.positions, own.turns) = (channels, positions.address(), turns);
         own.parts[number].pairing = 1 + op.rotation.pairing as u16;
@@ -87,7 +87,7 @@ impl Gathered {
         let copy =
             op.dst.as_rows().filter(|copy| copy.shape() == self.results[number].0.shape())?;
         let suits = op.src.shape() == op.dst.shape() && takes_cast(op.src.dtype(), copy.dtype());
-        suits.then(|| self.take_on(&[], Some(&copy)))??;
+        suits.then(|| self.take_on(&[], &[Some(&copy)]))??;
         (self.results[number].1, self.arguments.parts[number].copy) =
             (Some(copy), Matrix::new(&copy));
         Some(())
@@ -113,7 +113,7 @@ impl Gathered {
             && self.takes_numbers(&op.indices, own.indices)
             && (own.indices == 0 || own.table_layout == layout)
             && self.takes_heads_of(channels);
-        suits.then(|| self.take_on(&[Some(&op.indices)], Some(table)))??;
+        suits.then(|| self.take_on(&[Some(&op.indices)], &[Some(table)]))??;
         let own = &mut self.arguments;
         (own.channels, own.indices, own.table_layout) = (channels, op.indices.address(), layout);
         (own.parts[number].table, own.parts[number].has_table) = (table.address(), 1);

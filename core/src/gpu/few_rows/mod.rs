@@ -14,7 +14,7 @@ use self::arguments::{Arguments, MAX_PARTS, Part};
 use super::Gpu;
 use super::arguments::{group_width, streaming_pack};
 use super::matrix::Matrix;
-use super::programs::{SINGLE, family};
+use super::programs::{SINGLE, Target, family};
 use super::quantized::Panels;
 use crate::base::{Dtype, Result};
 use crate::memory::{View, same_elements};
@@ -25,7 +25,7 @@ use crate::ops::quantized::QuantizedLinear;
 
 family!(
     "few_rows", variants: SINGLE, streaming: true,
-    headers: ["activation.cuh", "matrix.cuh", "normalizer.cuh", "quantized.cuh", "turn.cuh"],
+    headers: ["activation.cuh", "matrix.cuh", "normalizer.cuh", "quantized.cuh", "staged_rows.cuh", "turn.cuh"],
     Arguments: multiply_few_rows
 );
 
@@ -40,8 +40,9 @@ const TILE: usize = 16;
 const STEP: usize = 8;
 /// One block reads a whole row, so a long one with few outputs would leave most of the card idle.
 const MAX_DENSE_DEPTH: usize = 1 << 15;
-/// The normalized values that fit in shared memory.
-const STAGED: usize = 8192;
+/// The values of the left factor that fit in shared memory, as floats and as 16-bit integers.
+const STAGED_FLOATS: usize = 8192;
+const STAGED_INTEGERS: usize = 14336;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 3;
 
 /// `out = activation(x weight' + bias)`.
@@ -50,17 +51,20 @@ pub struct Product {
     /// The matrix of (outputs, inputs), or the bytes of its panels.
     weight: View,
     panels: Option<Panels>,
+    /// Whether `x` is rounded to 16-bit integers, with which a quantized weight takes half the instructions.
+    rounds_x: bool,
     bias: Option<View>,
+    preactivation: Option<View>,
     activation: UnaryOp,
     out: View,
 }
 
 impl Product {
     pub fn dense(op: &Gemm) -> Option<Self> {
-        let activation = match op.epilogue {
-            Epilogue::None => UnaryOp::Identity,
-            Epilogue::Activate { op, preactivation: None } => op,
-            _ => return None,
+        let (activation, preactivation) = match op.epilogue {
+            Epilogue::None => (UnaryOp::Identity, None),
+            Epilogue::Activate { op, preactivation } => (op, preactivation),
+            Epilogue::Derive(_) => return None,
         };
         let (&Gemm { a: x, bias, c: out, .. }, depth) = (op, op.depth());
         let suits = out.rank() == 2
@@ -70,14 +74,26 @@ impl Product {
             && op.b.strides()[0] == 1
             && (1..=MAX_DENSE_DEPTH).contains(&depth)
             && depth.is_multiple_of(STEP);
-        let product = Self { x, weight: op.b.transposed(), panels: None, bias, activation, out };
+        let product = Self {
+            x,
+            weight: op.b.transposed(),
+            panels: None,
+            rounds_x: false,
+            bias,
+            preactivation,
+            activation,
+            out,
+        };
         Some(product).filter(|own| suits && own.fits(MAX_DENSE_ROWS))
     }
 
-    pub fn quantized(op: &QuantizedLinear) -> Option<Self> {
+    /// Only NVIDIA's cards multiply 16-bit integers by bytes.
+    pub fn quantized(op: &QuantizedLinear, target: &Target) -> Option<Self> {
         let (&QuantizedLinear { x, bias, out, .. }, weight) = (op, op.weight.blocks);
         let (panels, activation) = (Some(Panels::new(&op.weight)), UnaryOp::Identity);
-        Some(Self { x, weight, panels, bias, activation, out })
+        let rounds_x =
+            !op.is_exact && x.count() <= STAGED_INTEGERS && target.is_nvidia_from((6, 1));
+        Some(Self { x, weight, panels, rounds_x, bias, preactivation: None, activation, out })
             .filter(|own| own.fits(MAX_QUANTIZED_ROWS))
     }
 
@@ -138,10 +154,10 @@ impl Gathered {
             && op.mean.or(op.rstd).is_none()
             && x.dtype() != Dtype::F64
             && rows <= MAX_QUANTIZED_ROWS
-            && (1..=STAGED).contains(&x.count())
+            && (1..=STAGED_FLOATS).contains(&x.count())
             && depth.is_multiple_of(STEP);
         let mut own = suits.then(|| Self::new(x))?;
-        own.take_on(&[op.weight.as_ref(), op.bias.as_ref()], Some(&out))?;
+        own.take_on(&[op.weight.as_ref(), op.bias.as_ref()], &[Some(&out)])?;
         let packs = depth / streaming_pack(x.dtype(), x.dtype().is_half());
         own.arguments = Arguments {
             normalized: Matrix::new(&out),
@@ -149,32 +165,39 @@ impl Gathered {
             norm_bias: Matrix::of(op.bias.as_ref()),
             eps: op.eps,
             is_centred: op.centred.into(),
-            norm_width: group_width(packs) as u32,
+            norm_width: group_width(packs) as u16,
             ..own.arguments
         };
         Some(Self { norm: Some(*op), factor: out, ..own })
     }
 
     /// Adds operands, unless they would race with those that it has.
-    fn take_on(&mut self, reads: &[Option<&View>], written: Option<&View>) -> Option<()> {
-        let reads = reads.iter().flatten();
-        if reads.clone().chain(&written).any(|view| meets(&self.writes, view))
-            || written.is_some_and(|view| meets(&self.reads, view))
+    fn take_on(&mut self, reads: &[Option<&View>], writes: &[Option<&View>]) -> Option<()> {
+        let [reads, writes] = [reads, writes].map(|views| views.iter().flatten());
+        if reads.clone().chain(writes.clone()).any(|view| meets(&self.writes, view))
+            || writes.clone().any(|view| meets(&self.reads, view))
         {
             return None;
         }
         self.reads.extend(reads.map(|view| view.addresses()));
-        self.writes.extend(written.map(View::addresses));
+        self.writes.extend(writes.map(|view| view.addresses()));
         Some(())
     }
 
     fn join(&mut self, product: &Product) -> Option<()> {
-        let Arguments { part_count, is_gated, addend, .. } = self.arguments;
+        let Arguments { part_count, is_gated, addend, rounds_x, .. } = self.arguments;
         let has_room = usize::from(part_count) < MAX_PARTS && is_gated == 0 && addend.access == 0;
-        let shares_factor =
-            product.x.shape() == self.factor.shape() && is_matrix(&product.x, &self.factor);
-        (has_room && shares_factor).then_some(())?;
-        self.take_on(&[Some(&product.weight), product.bias.as_ref()], Some(&product.out))?;
+        // The memory of a norm's result that has been discarded may hold another value by now.
+        let has_factor = self.norm.is_none() || self.arguments.normalized.access != 0;
+        let shares_factor = has_factor
+            && product.x.shape() == self.factor.shape()
+            && is_matrix(&product.x, &self.factor);
+        let rounds_alike = part_count == 0 || rounds_x == u16::from(product.rounds_x);
+        (has_room && shares_factor && rounds_alike).then_some(())?;
+        self.take_on(
+            &[Some(&product.weight), product.bias.as_ref()],
+            &[Some(&product.out), product.preactivation.as_ref()],
+        )?;
         self.push(product);
         Some(())
     }
@@ -185,6 +208,7 @@ impl Gathered {
             quantized: product.panels.unwrap_or(Panels::DENSE),
             dense: Matrix::of(Some(&product.weight).filter(|_| product.panels.is_none())),
             bias: Matrix::of(product.bias.as_ref()),
+            preactivation: Matrix::of(product.preactivation.as_ref()),
             out: Matrix::new(&product.out),
             outputs: outputs as u32,
             tiles: outputs.div_ceil(TILE) as u32,
@@ -192,6 +216,7 @@ impl Gathered {
             ..Part::zeroed()
         };
         self.arguments.part_count += 1;
+        self.arguments.rounds_x = product.rounds_x.into();
         self.results.push((product.out, None));
     }
 

@@ -51,7 +51,7 @@ def widest(instructions: str, code: str) -> str:
 def hot_loops(code: str) -> list[int]:
     """Returns the lengths of the innermost loops that move 16 bytes at a time.
 
-    Each takes one pack through one pass. Branches that are seldom taken count too, but not the
+    Each takes its packs through one pass. Branches that are seldom taken count too, but not the
     subroutines that they call, such as a division's for subnormal numbers.
     """
     listing = [(int(address, 16), text) for address, text in INSTRUCTION.findall(code)]
@@ -79,7 +79,7 @@ def judge(folder: Path) -> tuple[list[str], bool]:
         Path(image.name).write_bytes(NVRTC.compile(program))
         found = {name: rest for name, *rest in kernels(Path(image.name))}
     (registers, stack, _), code = found[case["kernel"]]
-    loops, pack = hot_loops(str(code)), program.definition("PX_PACK") or 1
+    loops, pack = hot_loops(str(code)), case["packs"] * (program.definition("PX_PACK") or 1)
     per_byte = sum(loops) / (pack * case["bytes"])
     passes = bool(loops) and per_byte <= MOST_INSTRUCTIONS_PER_BYTE and stack == "0"
     figures = [str(len(loops)), f"{sum(loops) / pack:.0f}", f"{per_byte:.1f}"]

@@ -20,7 +20,8 @@ import pulsatrix as px
 from pulsatrix import ops
 from pulsatrix.types import Dtype, UnaryOp
 
-ROWS, WIDTH = 2, 768
+# A product with fewer rows would have a kernel of its own.
+ROWS, WIDTH = 5, 768
 # Odd like GPT-2's, with a padded pitch as a plan gives it.
 CLASSES, PITCH = 2049, 2056
 ACTIVATIONS: tuple[UnaryOp, ...] = (
@@ -43,6 +44,8 @@ class Case:
     kernel: str
     bytes_per_element: int
     run: Callable[[], object]
+    # The packs that each turn of the kernel's loop takes.
+    packs: int = 1
 
 
 def cases(device: px.Device, dtype: Dtype) -> Iterator[Case]:
@@ -84,10 +87,10 @@ def cases(device: px.Device, dtype: Dtype) -> Iterator[Case]:
     )
     mean, rstd = wide(WIDTH), wide(WIDTH)
     forward = partial(ops.batch_norm, images, weight, bias, 1e-5, True, 0.1, out=out)
-    yield Case("batch norm, its statistics", "channel_moments", size, forward)
+    yield Case("batch norm, its statistics", "channel_moments", size, forward, 16)
     yield Case("batch norm", "channel_apply", 2 * size, forward)
     backward = partial(ops.batch_norm_backward, images, weight, True, mean, rstd, gradient, out)
-    yield Case("batch norm, its gradient's sums", "channel_gradient_sums", 2 * size, backward)
+    yield Case("batch norm, its gradient's sums", "channel_gradient_sums", 2 * size, backward, 4)
     yield Case("batch norm, backward", "channel_apply", 3 * size, backward)
 
     yield Case("softmax", "softmax", 2 * size, partial(ops.softmax, x, -1, out=y))
@@ -96,7 +99,8 @@ def cases(device: px.Device, dtype: Dtype) -> Iterator[Case]:
     logits, targets = zeros(ROWS, PITCH)[:, :CLASSES], zeros(ROWS, dtype="i32")
     loss = partial(ops.cross_entropy, logits, targets, -100, wide(), gradient=logits)
     yield Case("cross entropy", "cross_entropy", 2 * size, loss)
-    yield Case("bias gradient", "reduce_columns", size, partial(ops.reduce, "sum", x, 0, out=bias))
+    column_sums = partial(ops.reduce, "sum", x, 0, out=bias)
+    yield Case("bias gradient", "reduce_columns", size, column_sums, 4)
 
     # Half weights have a master copy. It is read and written, as are they and both moments.
     update = partial(px.Optimizer("adamw", device=device).step, x, dy)
@@ -129,7 +133,8 @@ def main(folder: Path, device_name: str) -> None:
             own = folder / "cases" / f"{number:02}-{dtype}"
             collect(own, case.run)
             fields = {"name": case.name, "dtype": dtype, "kernel": case.kernel}
-            (own / "case.json").write_text(json.dumps(fields | {"bytes": case.bytes_per_element}))
+            sizes = {"bytes": case.bytes_per_element, "packs": case.packs}
+            (own / "case.json").write_text(json.dumps(fields | sizes))
     collect(folder / "gpt2-step", partial(gpt2_step, px.Device(device_name)))
 
 

@@ -87,25 +87,26 @@ template <class Visit> DEVICE void for_sets(const ChannelNorm &a, Visit visit) {
 
 // A chunk's mean, and its sum of squares about that. Each thread keeps its pixels in registers,
 // since the chunks of all running blocks would not fit the cache.
-RESIDENT_KERNEL(channel_moments, ChannelNorm, sizeof(T) == 4 ? 2 : 1) {
+KERNEL(channel_moments, ChannelNorm) {
     a.chunks.for_each([&](const Chunk &chunk) {
+        const u32 step = BLOCK / chunk.width, first = threadIdx.x / chunk.width,
+                  length = u32(chunk.end - chunk.first),
+                  turns = chunk.count > 0 ? (length + step - 1 - first) / step : 0;
         const auto for_own = [&](auto visit) {
-            const u32 step = BLOCK / chunk.width, length = u32(chunk.end - chunk.first);
             UNROLL_IF_FIXED for (u32 turn = 0; turn < THREAD_PIXELS; turn++) {
-                const u32 pixel = threadIdx.x / chunk.width + turn * step;
-                if (chunk.count > 0 && pixel < length) visit(turn, chunk.first + pixel);
+                if (turn < turns) visit(turn, chunk.first + first + u64(turn) * step);
             }
         };
-        Fetched own[THREAD_PIXELS];
+        Fetched own[THREAD_PIXELS] = {};
         Pack<T> sums = {}, squares = {};
         for_own([&](u32 turn, u64 pixel) {
             own[turn] =
                 a.x.fetch(a.x.offset(a.chunks.pixels.at(pixel), chunk.channel), chunk.count);
         });
-        for_own([&](u32 turn, u64) {
+        UNROLL_IF_FIXED for (u32 turn = 0; turn < THREAD_PIXELS; turn++) {
             const Pack<T> x = a.x.decode(own[turn]);
             UNROLL for (int i = 0; i < PACK; i++) sums.at[i] += x.at[i];
-        });
+        }
         sums = chunk.fold(sums);
         PACK_OF(means, sums.at[i] / T(chunk.end - chunk.first));
         for_own([&](u32 turn, u64) {

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
+use std::io::Read;
 use std::sync::Arc;
+
+use flate2::bufread::MultiGzDecoder;
 
 use super::arguments::PACK;
 use super::cache::Entry;
@@ -14,8 +17,8 @@ use crate::base::{Context as _, Dtype, ErrorKind, Result};
 /// One file of `kernels/`, with the headers that it needs.
 pub struct Family {
     pub name: &'static str,
-    /// The name and the text of each, in order.
-    pub files: &'static [(&'static str, &'static str)],
+    /// The name of each and its text as gzip, in order.
+    pub files: &'static [(&'static str, &'static [u8])],
     /// Each kernel's name, and the size of its arguments.
     pub kernels: &'static [(&'static str, usize)],
     pub variants: &'static [Variant],
@@ -61,7 +64,7 @@ pub const NUMBERS: &[Variant] = &[
 /// Declares `FAMILY`. The sizes go to the compiler, which checks them against the kernels' structs.
 macro_rules! family {
     (@files $($file:expr),+) => {
-        &[$(($file, include_str!(concat!(env!("OUT_DIR"), "/", $file)))),+]
+        &[$(($file, include_bytes!(concat!(env!("OUT_DIR"), "/", $file)))),+]
     };
     ($name:literal, variants: $variants:expr, $(f8: $f8:literal,)? $(streaming: $streaming:literal,)? headers: [$($header:literal),*], $($arguments:ty: $($kernel:ident)+),+ $(,)?) => {
         pub const FAMILY: $crate::gpu::programs::Family = $crate::gpu::programs::Family {
@@ -102,8 +105,10 @@ impl Family {
             let number = self.kernels.iter().position(|(name, _)| name == kernel);
             constants.definitions(number.expect("the kernel is of this family"))
         });
-        let source = self.files.iter().fold(definitions, |source, (name, text)| {
-            source + &format!("#line 1 \"kernels/{name}\"\n{text}")
+        let source = self.files.iter().fold(definitions, |mut source, &(name, packed)| {
+            source += &format!("#line 1 \"kernels/{name}\"\n");
+            MultiGzDecoder::new(packed).read_to_string(&mut source).expect("the build packed it");
+            source
         });
         let dtype = variant.dtype.computed();
         let mut options = vec![

@@ -11,18 +11,19 @@ RESIDENT_KERNEL(attention, Attention, ForwardPlan::BLOCKS) {
     typedef Shared<ForwardPlan, 1, Presence<COLUMNS>> Memory;
     typedef KeyWalk<Memory, true> Walk;
     __shared__ Memory shared;
+    const Descriptors<Memory> descriptors(shared);
     const f32 rate = computed_once(f32(a.scale) * LOG2_E);
     const i32 end = i32(a.queries);
     const auto fetch_own = [&](const Task &task) {
         shared.own[0].fetch(a, a.q.of(task.sample, task.head), task.first, end);
     };
     for_own_tasks<Walk>(a, shared, fetch_own, [&](Walk &walk, auto move_on) {
-        const OwnRows<Memory> q(shared, 0);
+        const OwnRows<Memory> q(descriptors, 0);
         Softmax softmax;
         Block<COLUMNS> weights;
         Factor<COLUMNS> narrow_weights;
         Totals totals;
-        const auto dots = [&](i32 stage) { q.start_dots(weights, shared.describe(stage, 0)); };
+        const auto dots = [&](i32 stage) { q.start_dots(weights, descriptors.of_tile(stage, 0)); };
         const auto weigh = [&](i32 tile, i32 stage) {
             pin(weights);
             walk.hide(tile, stage, -infinity(), weights);
@@ -36,7 +37,7 @@ RESIDENT_KERNEL(attention, Attention, ForwardPlan::BLOCKS) {
             pin_all(narrow_weights, totals);
         };
         const auto sums = [&](i32 stage) {
-            start_sums(totals, narrow_weights, shared.describe(stage, 1));
+            start_sums(totals, narrow_weights, descriptors.of_tile(stage, 1));
         };
         for_tiles<ForwardPlan>(walk, dots, weigh, narrow, sums);
         pin(totals);

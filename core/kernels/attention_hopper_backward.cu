@@ -43,6 +43,7 @@ RESIDENT_KERNEL(attention_query_gradients, Attention, QueryPlan::BLOCKS) {
     typedef Shared<QueryPlan, 2, Presence<COLUMNS>> Memory;
     typedef KeyWalk<Memory, false> Walk;
     __shared__ Memory shared;
+    const Descriptors<Memory> descriptors(shared);
     const f32 scale = computed_once(f32(a.scale));
     const i32 end = i32(a.queries);
     Saved saved[2];
@@ -62,13 +63,13 @@ RESIDENT_KERNEL(attention_query_gradients, Attention, QueryPlan::BLOCKS) {
                 statistics_of(a, task.sample, task.head)[first + own_row(half)] = statistics[half];
         }
 
-        const OwnRows<Memory> q(shared, 0), dy(shared, 1);
+        const OwnRows<Memory> q(descriptors, 0), dy(descriptors, 1);
         Block<COLUMNS> scores, slopes;
         Factor<COLUMNS> narrow_slopes;
         Totals dq;
         const auto dots = [&](i32 stage) {
-            q.start_dots(scores, shared.describe(stage, 0));
-            dy.start_dots(slopes, shared.describe(stage, 1));
+            q.start_dots(scores, descriptors.of_tile(stage, 0));
+            dy.start_dots(slopes, descriptors.of_tile(stage, 1));
         };
         const auto weigh = [&](i32 tile, i32 stage) {
             pin_all(scores, slopes);
@@ -86,7 +87,7 @@ RESIDENT_KERNEL(attention_query_gradients, Attention, QueryPlan::BLOCKS) {
             pin_all(narrow_slopes, dq);
         };
         const auto sums = [&](i32 stage) {
-            start_sums(dq, narrow_slopes, shared.describe(stage, 0));
+            start_sums(dq, narrow_slopes, descriptors.of_tile(stage, 0));
         };
         for_tiles<QueryPlan>(walk, dots, weigh, narrow, sums);
         pin(dq);
@@ -133,7 +134,7 @@ struct QueryWalk {
 
     DEVICE void start(const Task &next) {
         task = next;
-        const Masks masks(a, task.sample);
+        const Masks masks = uniform_masks(a, task.sample);
         const i32 head = task.head * i32(a.group), first = task.first + warpgroup() * GROUP_ROWS;
         query = origin = rounded_down(masks.first_query(task.first));
         lead = task.first + warp_row() - masks.lead - origin;
@@ -142,7 +143,7 @@ struct QueryWalk {
         dy = own_run(a.dy.of(task.sample, head), 0);
         statistics = u64(statistics_of(a, task.sample, head) + 2 * threadIdx.x);
         const bool has_keys = Presence<BLOCK_ROWS>::of_keys(masks, task.first).has_any();
-        end = count = has_keys ? tiles_before(i32(a.queries) + COLUMNS - 1) : 0;
+        end = count = ptx_uniform(has_keys ? tiles_before(i32(a.queries) + COLUMNS - 1) : 0);
         begin = first < masks.keys ? lesser(count, tiles_before(masks.first_query(first))) : count;
         diagonal_end = lesser(count, tiles_before(after_diagonal(masks, task)));
         first_partial = tiles_before(i32(a.queries));
@@ -206,6 +207,7 @@ struct QueryWalk {
 RESIDENT_KERNEL(attention_key_gradients, Attention, KeyPlan::BLOCKS) {
     enum { COLUMNS = KeyPlan::COLUMNS };
     __shared__ KeyMemory shared;
+    const Descriptors<KeyMemory> descriptors(shared);
     const f32 scale = computed_once(f32(a.scale));
     const i32 end = i32(a.keys);
     const auto fetch_own = [&](const Task &task) {
@@ -213,13 +215,13 @@ RESIDENT_KERNEL(attention_key_gradients, Attention, KeyPlan::BLOCKS) {
         shared.own[1].fetch(a, a.v.of(task.sample, task.head), task.first, end);
     };
     for_own_tasks<QueryWalk>(a, shared, fetch_own, [&](QueryWalk &walk, auto move_on) {
-        const OwnRows<KeyMemory> k(shared, 0), v(shared, 1);
+        const OwnRows<KeyMemory> k(descriptors, 0), v(descriptors, 1);
         Block<COLUMNS> weights, slopes;
         Factor<COLUMNS> narrow_weights, narrow_slopes;
         Totals dk, dv;
         const auto dots = [&](i32 stage) {
-            k.start_dots(weights, shared.describe(stage, 0));
-            v.start_dots(slopes, shared.describe(stage, 1));
+            k.start_dots(weights, descriptors.of_tile(stage, 0));
+            v.start_dots(slopes, descriptors.of_tile(stage, 1));
         };
         const auto weigh = [&](i32 tile, i32 stage) {
             pin_all(weights, slopes);
@@ -243,8 +245,8 @@ RESIDENT_KERNEL(attention_key_gradients, Attention, KeyPlan::BLOCKS) {
             pin_all(narrow_weights, narrow_slopes, dk, dv);
         };
         const auto sums = [&](i32 stage) {
-            start_sums(dv, narrow_weights, shared.describe(stage, 1));
-            start_sums(dk, narrow_slopes, shared.describe(stage, 0));
+            start_sums(dv, narrow_weights, descriptors.of_tile(stage, 1));
+            start_sums(dk, narrow_slopes, descriptors.of_tile(stage, 0));
         };
         for_tiles<KeyPlan>(walk, dots, weigh, narrow, sums);
         pin_all(dk, dv);

@@ -14,6 +14,13 @@ DEVICE i32 warpgroup() { return ptx_uniform(threadIdx.x / (BLOCK / 2)); }
 // Left to itself, the compiler converts an f64 argument anew for every tile.
 DEVICE f32 computed_once(f32 value) { return bit_cast<f32>(ptx_uniform(bit_cast<i32>(value))); }
 
+DEVICE Masks uniform_masks(const Attention &a, i32 sample) {
+    Masks masks(a, sample);
+    masks.keys = ptx_uniform(masks.keys);
+    masks.lead = ptx_uniform(masks.lead);
+    return masks;
+}
+
 DEVICE u32 low_word_bits(i32 count) { return ~u32(~u64(0) << lesser(greater(count, 0), 32)); }
 
 // Has a bit for each row of a tile that exists and is not masked.
@@ -172,14 +179,11 @@ template <i32 rows> struct alignas(1024) Swizzled {
 // selects the swizzle.
 template <i32 rows> struct Descriptor {
     enum { ROW_BYTES = Swizzled<rows>::ROW_BYTES, PANEL_BYTES = Swizzled<rows>::PANEL_BYTES };
-    u32 low;
-
-    DEVICE Descriptor(u32 address, u32 rows_after)
-        : low(address % (1 << 18) / 16 + (PANEL_BYTES / 16 << 16) + rows_after * (ROW_BYTES / 16)) {
-    }
+    u32 start;
 
     DEVICE u64 after(u32 bytes) const {
-        return u64(low + bytes / 16) | u64(8 * ROW_BYTES / 16) << 32 | u64(1) << 62;
+        return u64(start + bytes / 16 + (PANEL_BYTES / 16 << 16)) | u64(8 * ROW_BYTES / 16) << 32 |
+               u64(1) << 62;
     }
     DEVICE u64 sixteen_channels(i32 step) const {
         return after(step / 4 * PANEL_BYTES + step % 4 * 32);
@@ -230,10 +234,23 @@ template <class Plan, i32 own_tiles, class Note> struct Shared : Plan {
     Note notes[Plan::STAGES];
     // Whether any of the block's tasks so far has replaced NaN or infinity.
     u32 has_cleaned;
+};
 
-    DEVICE Descriptor<Plan::COLUMNS> describe(i32 stage, i32 tile) const {
-        return {ptx_shared_address(*this, &stages[0][tile]),
-                u32(stage) * 2 * PANELS * Plan::COLUMNS};
+// Gives the descriptors of a block's tiles.
+template <class Shared> struct Descriptors {
+    Shared &shared;
+    u32 start;
+
+    DEVICE Descriptors(Shared &shared) : shared(shared), start(ptx_shared_address(shared) / 16) {}
+
+    DEVICE u32 start_of(const void *part) const {
+        return start + u32((const u8 *)part - (const u8 *)&shared) / 16;
+    }
+    DEVICE Descriptor<BLOCK_ROWS> of_own(i32 which) const {
+        return {start_of(&shared.own[which]) + warpgroup() * GROUP_ROWS * 8};
+    }
+    DEVICE Descriptor<Shared::COLUMNS> of_tile(i32 stage, i32 which) const {
+        return {start_of(&shared.stages[0][which]) + stage * u32(sizeof shared.stages[0] / 16)};
     }
 };
 
@@ -257,10 +274,10 @@ template <class Shared> struct OwnRows {
     Descriptor<BLOCK_ROWS> descriptor;
     Factor<PX_HEAD> factor;
 
-    DEVICE OwnRows(Shared &shared, i32 which)
-        : descriptor(ptx_shared_address(shared, &shared.own[which]), warpgroup() * GROUP_ROWS) {
+    DEVICE OwnRows(const Descriptors<Shared> &descriptors, i32 which)
+        : descriptor(descriptors.of_own(which)) {
         if constexpr (Shared::has(IN_REGISTERS)) {
-            shared.own[which].load(factor);
+            descriptors.shared.own[which].load(factor);
             pin(factor);
         }
     }
@@ -488,9 +505,7 @@ template <class Shared, bool sums_values> struct KeyWalk {
         task = next;
         k = own_run(a.k.of(task.sample, task.key_head), 0);
         v = own_run(a.v.of(task.sample, task.key_head), 0);
-        Masks masks(a, task.sample);
-        masks.keys = ptx_uniform(masks.keys);
-        masks.lead = ptx_uniform(masks.lead);
+        const Masks masks = uniform_masks(a, task.sample);
         count = sums_values || a.dq ? tiles_for(masks.key_end(task.first + BLOCK_ROWS)) : 0;
         if (a.key_mask) {
             // Padding at the end takes no time.

@@ -83,9 +83,10 @@ DEVICE void ptx_sync_warp() { __syncwarp(); }
 // Unlike __syncthreads, warps may reach this barrier at different places in the code.
 DEVICE void ptx_barrier() { asm volatile("bar.sync 1, %0;" : : "n"(i32(BLOCK)) : "memory"); }
 
-// The address of `part` in shared memory. Only the emulator needs the variable that contains it.
-template <class Whole> DEVICE u32 ptx_shared_address(const Whole &, const void *part) {
-    return u32(__cvta_generic_to_shared(part));
+// The address of a variable in shared memory, for descriptors. The shuffle separates it from the
+// threads' own addresses, and ptxas then computes the descriptors in uniform registers.
+template <class Variable> DEVICE u32 ptx_shared_address(const Variable &variable) {
+    return ptx_uniform(u32(__cvta_generic_to_shared(&variable)) % (1 << 18) + threadIdx.x % 32);
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

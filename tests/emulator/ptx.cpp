@@ -309,11 +309,11 @@ int emulator_uniform(int value) {
     return value;
 }
 
-unsigned emulator_shared_address(const void *whole, unsigned long bytes, const void *part) {
+unsigned emulator_shared_address(const void *variable, unsigned long bytes) {
     require(bytes <= MAX_SHARED_BYTES, "NVRTC 12.4 allows only 164 KiB of static shared memory");
-    window = static_cast<const char *>(whole);
+    window = static_cast<const char *>(variable);
     window_bytes = bytes;
-    return unsigned(WINDOW_START + size_t(static_cast<const char *>(part) - window));
+    return WINDOW_START;
 }
 
 void emulator_fence_proxy_async() { has_unfenced_copy.at(emulator_position->thread.x) = false; }

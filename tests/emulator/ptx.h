@@ -43,8 +43,8 @@ inline void ptx_sync_warp() { emulator_ballot(true); }
 
 inline void ptx_barrier() { emulator_barrier(); }
 
-template <class Whole> unsigned ptx_shared_address(const Whole &whole, const void *part) {
-    return emulator_shared_address(&whole, sizeof whole, part);
+template <class Variable> unsigned ptx_shared_address(const Variable &variable) {
+    return emulator_shared_address(&variable, sizeof variable);
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

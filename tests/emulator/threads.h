@@ -37,7 +37,7 @@ void emulator_cp_async_wait_all();
 void emulator_cp_async_commit();
 void emulator_cp_async_wait(unsigned pending);
 int emulator_uniform(int value);
-unsigned emulator_shared_address(const void *whole, unsigned long bytes, const void *part);
+unsigned emulator_shared_address(const void *variable, unsigned long bytes);
 void emulator_fence_proxy_async();
 void emulator_wgmma_fence();
 void emulator_wgmma(EmulatedWgmma operands);

@@ -11,6 +11,7 @@
 #   kernels    the other timings
 #   suites     the test suites, with a process for each family of ops
 #   sanitizer  compute-sanitizer
+# Run it a second time with PULSATRIX_EXPERIMENTAL_KERNELS=1 on an H100 or later.
 # With PEERS=all the timings include torch.compile, which takes minutes more.
 # All logs go into one archive in OUT, and a summary is printed last. --quick tries the kit itself, on
 # few and tiny cases, and proves nothing about a GPU.

@@ -15,18 +15,20 @@ for suite in conformance abi models; do
     timed.sh "$suite on emulated hip:0, reversed" \
         emulated.sh PULSATRIX_TEST_DEVICE=hip:0 EMULATOR_ORDER=reversed "$binary" --quiet
 done
-# Attention has other kernels on cuda:0, which is a Hopper, than on cuda:1. The two warpgroups of
-# Hopper's kernels play different parts, so they run in both orders.
+# The two warpgroups of Hopper's attention kernels play different parts, so they run in both orders.
 binary=$(test_binary.sh --test conformance)
-for device in cuda:0 cuda:1; do
-    timed.sh "attention on emulated $device, reversed" \
-        emulated.sh PULSATRIX_TEST_DEVICE=$device EMULATOR_ORDER=reversed "$binary" --quiet attention
+for order in forward reversed; do
+    timed.sh "experimental attention on emulated cuda:0, $order" emulated.sh PULSATRIX_TEST_DEVICE=cuda:0 \
+        PULSATRIX_EXPERIMENTAL_KERNELS=1 EMULATOR_ORDER=$order "$binary" --quiet attention
 done
 for device in cuda:0 hip:0; do
     timed.sh "Python on emulated $device" emulated.sh PULSATRIX_TEST_DEVICE=$device \
         PULSATRIX_LIBRARY="$PWD/target/release/libpulsatrix.so" target/python/bin/python -m pytest -q tests/python
 done
 binary=$(test_binary.sh --test gpu)
-timed.sh "tests/gpu, emulated" emulated.sh "$binary" --quiet --ignored
+for experimental in 0 1; do
+    timed.sh "tests/gpu, emulated, with PULSATRIX_EXPERIMENTAL_KERNELS=$experimental" \
+        emulated.sh PULSATRIX_EXPERIMENTAL_KERNELS=$experimental "$binary" --quiet --ignored
+done
 timed.sh "train_mlp on emulated cuda:0 and hip:0" \
     emulated.sh python3 tools/check_loss_curves.py build/train_mlp data/fashion-mnist cuda:0 hip:0

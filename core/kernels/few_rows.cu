@@ -178,7 +178,7 @@ struct Tile {
 
     // Asks the second-level cache for the weights.
     DEVICE void prefetch(const FewRows &a) const {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#if defined(__CUDA_ARCH__) && PX_OVERLAPS
         const u32 place = threadIdx.x;
         const bool is_dense = front.quantized.format == DENSE;
         const bool starts_panel = place == 0 || (place == HALF && first[1] != first[0] + HALF);

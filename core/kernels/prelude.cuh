@@ -69,10 +69,10 @@ template <class Arguments> DEVICE Arguments with_constants(const Arguments &give
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Arguments a)
 #endif
 
-// From sm_90 on, a kernel may start while the one before it still runs, which hides the time that a
-// launch takes. It must not read or write memory before this call returns.
+// With PX_OVERLAPS, a kernel may start while the one before it still runs, which hides the time
+// that a launch takes. It must not read or write memory before this call returns.
 DEVICE void wait_for_previous_kernel() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#if defined(__CUDA_ARCH__) && PX_OVERLAPS
     asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif

@@ -10,7 +10,7 @@ test_on_both_vendors!(
     a_warm_call_neither_allocates_nor_waits,
 );
 
-/// Among NVIDIA's emulated cards, the first has wgmma and the second has only mma.
+/// Among NVIDIA's emulated cards, the first has wgmma for the experimental kernels, and the second has only mma.
 fn cards(gpu: &Vendor) -> impl Iterator<Item = Device> {
     (0..if gpu.kind == PX_DEVICE_CUDA { 2 } else { 1 }).map(|index| gpu.open(index))
 }
@@ -162,8 +162,10 @@ fn a_warm_call_neither_allocates_nor_waits(gpu: &Vendor) {
         let costs = counted([c"allocations", c"synchronizations", c"launches"], || {
             head.queue_both_passes()
         });
-        // Hopper needs no kernel for the statistics.
-        let is_hopper = gpu.kind == PX_DEVICE_CUDA && index == 0;
-        assert_eq!(costs, [0, 0, if is_hopper { 3 } else { 4 }]);
+        // The kernels for Hopper need none for the statistics.
+        let uses_wgmma = gpu.kind == PX_DEVICE_CUDA
+            && index == 0
+            && std::env::var("PULSATRIX_EXPERIMENTAL_KERNELS").is_ok_and(|value| value == "1");
+        assert_eq!(costs, [0, 0, if uses_wgmma { 3 } else { 4 }]);
     }
 }

@@ -86,7 +86,7 @@ macro_rules! targets {
         #[ignore = "needs the vendor's compiler: `make test-kernels`"]
         fn $name() {
             let (vendor, option) = (Vendor::$vendor, Some($option.to_owned()));
-            compile_all(&Target { vendor, capability: $capability, warp: $warp, option }, ($turn - 1, $turns));
+            compile_all(&Target { vendor, capability: $capability, warp: $warp, overlaps: vendor == Vendor::Nvidia && $capability >= (9, 0), option }, ($turn - 1, $turns));
         }
     )+};
 }
@@ -103,7 +103,8 @@ targets! {
 #[ignore = "checks nothing more, and writes what `make kernel-resources` reads"]
 fn write_images_for_sm_90() {
     let option = Some("--gpu-architecture=sm_90a".to_owned());
-    let target = Target { vendor: Vendor::Nvidia, capability: (9, 0), warp: 32, option };
+    let target =
+        Target { vendor: Vendor::Nvidia, capability: (9, 0), warp: 32, overlaps: true, option };
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/images");
     std::fs::create_dir_all(&folder).unwrap();
     for family in FAMILIES.iter().chain(HOPPER_FAMILIES).filter(|family| !family.is_streaming) {

@@ -107,7 +107,12 @@ impl Gpu {
         let blas =
             vendor_blas.then(|| context.with(|_| context.vendor.blas())).transpose()?.flatten();
         Ok(Self {
-            queue: Queue::new(Arc::clone(context), Arc::clone(pool), blas, programs.may_overlap),
+            queue: Queue::new(
+                Arc::clone(context),
+                Arc::clone(pool),
+                blas,
+                programs.target.overlaps,
+            ),
             programs,
             context: Arc::clone(context),
             pool: Arc::clone(pool),

@@ -83,6 +83,8 @@ pub struct Target {
     pub vendor: Vendor,
     pub capability: (u32, u32),
     pub warp: u32,
+    /// Whether a kernel may start before the one before it has ended. See `kernels/prelude.cuh`.
+    pub overlaps: bool,
     pub option: Option<String>,
 }
 
@@ -119,6 +121,7 @@ impl Family {
             format!("-DPX_HIP={}", u8::from(target.vendor == Vendor::Amd)),
             format!("-DPX_PACK={}", only.map_or(PACK, |(_, constants)| constants.pack)),
             format!("-DPX_STREAMING={}", u8::from(self.is_streaming)),
+            format!("-DPX_OVERLAPS={}", u8::from(target.overlaps)),
             format!("-DPX_F8={}", u8::from(self.takes_f8)),
             format!("-DPX_TENSOR={}", u8::from(variant.dtype != dtype)),
             format!("-DPX_BF16={}", u8::from(variant.dtype == Dtype::Bf16)),
@@ -157,8 +160,9 @@ pub struct Programs {
     compiler: &'static dyn Compiler,
     pub target: Target,
     pub multiprocessors: usize,
-    /// Whether a kernel may start before the one before it has ended. See `kernels/prelude.cuh`.
-    pub may_overlap: bool,
+    /// Whether `PULSATRIX_EXPERIMENTAL_KERNELS` allows what has only run under emulation, and could fail
+    /// in ways that the emulator cannot show.
+    pub is_experimental: bool,
     /// Whether `PULSATRIX_GENERAL_KERNELS` asks for few programs rather than fast ones.
     is_general: bool,
     /// All that an image depends on besides its source and options.
@@ -184,7 +188,13 @@ impl Programs {
             driver.attribute(index, Attribute::Major)?,
             driver.attribute(index, Attribute::Minor)?,
         );
+        let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| value == "1");
+        let is_experimental = is_set("PULSATRIX_EXPERIMENTAL_KERNELS");
+        // Graphs have edges for an early start since CUDA 12.3.
+        let can_overlap =
+            vendor == Vendor::Nvidia && capability >= (9, 0) && driver.versions()?.0 >= 12030;
         let target = Target {
+            overlaps: can_overlap && is_experimental,
             vendor,
             capability,
             warp: driver.attribute(index, Attribute::WarpWidth)?,
@@ -200,10 +210,9 @@ impl Programs {
             context,
             compiler,
             multiprocessors: driver.attribute(index, Attribute::Multiprocessors)? as usize,
-            // Graphs have such edges since CUDA 12.3.
-            may_overlap: target.is_nvidia_from((9, 0)) && driver.versions()?.0 >= 12030,
+            is_experimental,
             target,
-            is_general: std::env::var_os("PULSATRIX_GENERAL_KERNELS").is_some_and(|own| own == "1"),
+            is_general: is_set("PULSATRIX_GENERAL_KERNELS"),
             identity,
             modules: HashMap::new(),
             functions: HashMap::new(),

@@ -5,7 +5,7 @@ mod arguments;
 pub mod decode;
 
 use self::arguments::Arguments;
-use super::driver::{Attribute, BLOCK};
+use super::driver::BLOCK;
 use super::programs::{FLOATS, Family, Target, Variant, family};
 use super::{Gpu, MAX_BLOCKS};
 use crate::base::{Dtype, Result};
@@ -109,7 +109,7 @@ impl Tiling {
 }
 
 impl Gpu {
-    fn tiling(&self, inputs: &Attended, arguments: &Arguments) -> Result<Tiling> {
+    fn tiling(&self, inputs: &Attended, arguments: &Arguments) -> Tiling {
         let Sizes { batch, queries, keys, heads, channels, .. } = inputs.sizes();
         let (dtype, length) = (inputs.q.dtype(), queries.max(keys));
         let head = if channels > 64 && dtype != Dtype::F64 { 128 } else { 64 };
@@ -132,25 +132,25 @@ impl Gpu {
             && (1e-30..1e30).contains(&inputs.score_scale())
         {
             // Drawing the random numbers of dropout takes longer than the products.
-            if !has_wgmma(&self.programs.target) || inputs.dropout != 0.0 {
-                return Ok(on_tensor_cores);
+            let may_use_wgmma = self.programs.is_experimental && has_wgmma(&self.programs.target);
+            if !may_use_wgmma || inputs.dropout != 0.0 {
+                return on_tensor_cores;
             }
-            let (driver, index) = (self.context.vendor.driver()?, self.context.index);
-            return Ok(Tiling {
+            return Tiling {
                 forward: &hopper::FAMILY,
                 backward: &hopper_backward::FAMILY,
-                multiprocessors: Some(driver.attribute(index, Attribute::Multiprocessors)? as usize),
+                multiprocessors: Some(self.programs.multiprocessors),
                 ..on_tensor_cores
-            });
+            };
         }
-        Ok(Tiling {
+        Tiling {
             forward: &portable::FAMILY,
             backward: &portable_backward::FAMILY,
             variant: Variant::with_head(dtype.computed(), head),
             rows: LANES * span(dtype),
             parts: channels.div_ceil(head),
             multiprocessors: None,
-        })
+        }
     }
 }
 
@@ -161,7 +161,7 @@ impl Kernels for Gpu {
         if decode::suits(inputs) {
             self.decode(inputs, arguments)?;
         } else {
-            let tiling = self.tiling(inputs, &arguments)?;
+            let tiling = self.tiling(inputs, &arguments);
             let blocks = tiling.blocks(batch, heads, queries);
             self.launch_variant(tiling.forward, "attention", tiling.variant, blocks, &arguments)?;
         }
@@ -176,7 +176,7 @@ impl Kernels for Gpu {
         let statistics = [batch, heads, queries.next_multiple_of(STATISTICS_TILE), 2];
         let statistics = self.temporary(op.lse.dtype(), statistics)?;
         arguments.workspace = statistics.address();
-        let tiling = self.tiling(inputs, &arguments)?;
+        let tiling = self.tiling(inputs, &arguments);
         let (any, dk_or_dv) = (op.dq.or(op.dk).or(op.dv), op.dk.or(op.dv));
         // On Hopper the kernel for `dq` writes the statistics, and does only that without `dq`.
         let (for_statistics, for_dq) =

@@ -108,7 +108,7 @@ fn commutes_with_rounding(epilogue: &Epilogue) -> bool {
 }
 
 /// The fastest kernels need each operand's contiguous axis to hold a multiple of 16 bytes, which padding
-/// its pitch does not achieve. With GPT-2's 50,257 classes, an H100 would take seven times as long. So a
+/// its pitch does not achieve. With GPT-2's 50,257 classes, an H100 ran at an eighth of its speed. So a
 /// large product is cut into one that has such sizes, and one for the few elements after them.
 fn without_ragged_end(op: &Gemm) -> Option<[Gemm; 2]> {
     let ((rows, cols), depth) = (last_two(op.c.shape()), op.depth());
